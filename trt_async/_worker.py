@@ -1,0 +1,42 @@
+"""A thread that runs jobs in the order they were given."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+
+class Worker:
+    """One daemon thread and its queue. Jobs must not raise.
+
+    ``concurrent.futures`` would not do: it refuses work once the interpreter starts to exit,
+    which is when a harness that was never closed is torn down, and its ``submit`` takes a lock,
+    so a finalizer could not call it. ``SimpleQueue.put`` is re-entrant.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=f"trt-async {name}", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # An idle worker must not keep its last job's tensors alive.
+
+    def submit(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
+
+    def flush(self) -> None:
+        """Block until the jobs given so far have run. The worker must not have been stopped."""
+        reached = threading.Event()
+        self.submit(reached.set)
+        reached.wait()
+
+    def stop(self) -> None:
+        """Let the thread end after the jobs given so far."""
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        """Stop, and block until the thread has ended."""
+        self.stop()
+        self._thread.join()

@@ -1,0 +1,49 @@
+"""Every error that trt_async raises, named for the caller's situation."""
+
+
+class Error(Exception):
+    """Base of every error that trt_async raises."""
+
+
+class InvalidInput(Error, ValueError):
+    """A name, shape, range or option is wrong. Nothing was enqueued."""
+
+
+class InvalidType(Error, TypeError):
+    """An argument or a tensor has the wrong type. Nothing was enqueued."""
+
+
+class InvalidLog(Error, ValueError):
+    """The file is not a log that this release can read."""
+
+
+class InvalidModel(Error, ValueError):
+    """The model cannot be read, built or loaded."""
+
+
+class Unavailable(Error):
+    """A package, a driver or a GPU is missing, or cannot do what was asked."""
+
+
+class OutOfMemory(Error):
+    """An allocation was refused: by the device, the memory limit or a handler."""
+
+
+class CallbackError(Error):
+    """Python code raised inside a TensorRT callback. The exception is the ``__cause__``."""
+
+
+class InferenceError(Error):
+    """This request failed. The engine is still usable."""
+
+
+class DeviceFault(Error):
+    """The GPU reported an error from which the process cannot recover."""
+
+
+class Overloaded(Error):
+    """The engine's queue is full. The request was not accepted; try again later."""
+
+
+class Closed(Error):
+    """The engine or harness is closed, or closing."""

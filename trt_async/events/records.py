@@ -1,0 +1,440 @@
+"""What can happen, as frozen records. One record is one line of the log.
+
+No record holds an address, a handle or a tensor's contents. Owners, allocations, streams,
+engines, contexts and requests are small integers, and 0 means "none" for all but a stream,
+where it is CUDA's default stream.
+
+These classes are the log format: a field may be added with a default, and anything else needs a
+new ``FORMAT`` and a migration.
+"""
+
+import time
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from trt_async.events.vocabulary import Interface, Line, Status, Step
+
+FORMAT = 1
+
+Level = Literal["debug", "info", "warning", "error"]
+Shape = tuple[int, ...]
+
+
+class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event"):
+    """What every line has. The bridge fills in ``run`` and ``seq``, which counts from 1."""
+
+    level: Level = "debug"
+    timestamp: float = field(default_factory=time.time)
+    run: str = ""
+    seq: int = 0
+
+    @property
+    def event(self) -> str:
+        """The name in the log, such as ``trt.memory.allocated``."""
+        return str(self.__struct_config__.tag)
+
+
+class _Info(Event, frozen=True, kw_only=True):
+    level: Level = "info"
+
+
+class _Warning(Event, frozen=True, kw_only=True):
+    level: Level = "warning"
+
+
+class _Error(Event, frozen=True, kw_only=True):
+    level: Level = "error"
+
+
+# The run
+
+
+class RunStarted(_Info, frozen=True, tag="trt.run.started"):
+    """A ``watch`` run does not show its work or its waits, and never closes its engines."""
+
+    backend: Literal["tensorrt", "dry-run"]
+    line: Line
+    tensorrt: str = ""
+    gpu: str = ""
+    mode: Literal["harness", "watch", "scenario"] = "harness"
+    pid: int = 0
+    format: int = FORMAT
+
+
+class RunEnded(_Info, frozen=True, tag="trt.run.ended"):
+    pass
+
+
+class Gap(_Error, frozen=True, tag="trt.run.gap"):
+    """At least ``lost`` events are missing, from here or from shortly before."""
+
+    lost: int
+    reason: str
+
+
+class DeviceFailed(_Error, frozen=True, tag="trt.device.failed"):
+    """The first fatal CUDA error. After it no wait can succeed."""
+
+    diagnostic: str
+
+
+# Owners
+
+
+class OwnerCreated(Event, frozen=True, tag="trt.owner.created"):
+    owner: int
+    interface: Interface
+    line: Line
+    limit: int | None = None  # An allocator's memory limit, in bytes.
+
+
+class OwnerStepped(Event, frozen=True, tag="trt.owner.stepped"):
+    """A step was attempted. It took effect only if ``status`` is ok."""
+
+    owner: int
+    step: Step
+    status: Status = Status.OK
+    context: int = 0
+    #: The interface that it was attached as: one allocator can serve as either kind.
+    interface: Interface | None = None
+    #: The callbacks that the attached object implements.
+    methods: tuple[str, ...] = ()
+    #: The owner that TensorRT says is in place: after an attach, failed or not, and before a
+    #: detach. 0 if there is none, -1 for a stranger, None where TensorRT cannot be asked.
+    found: int | None = None
+    in_flight: int = 0  # Callbacks running at that moment.
+    diagnostic: str = ""
+
+
+class CallbackFailed(_Error, frozen=True, tag="trt.callback.failed"):
+    """An exception in a callback. Unless it ``escaped``, it is kept for the awaiting task."""
+
+    owner: int
+    callback: str
+    diagnostic: str
+    request: int = 0
+    escaped: bool = False
+
+
+class Expecting(Event, frozen=True, tag="trt.owner.expecting"):
+    """An enqueue begins, in which an output allocator or debug listener awaits these tensors."""
+
+    owner: int
+    request: int
+    tensors: tuple[str, ...]
+
+
+class Collected(Event, frozen=True, tag="trt.owner.collected"):
+    """That enqueue is over and its buffers are free. If it failed, no tensor was owed."""
+
+    owner: int
+    request: int
+    status: Status = Status.OK
+
+
+# Memory. A stream of None is a synchronous call: the memory is usable on any stream as soon as
+# it is allocated, and its release waits for the whole device.
+
+
+class Allocated(Event, frozen=True, tag="trt.memory.allocated"):
+    owner: int
+    allocation: int
+    size: int
+    alignment: int
+    stream: int | None
+    aligned: bool = True
+    callback: bool = True  # False for memory that the harness takes for itself.
+    engine: int = 0
+    phase: str = ""
+    request: int = 0
+    origin: str = ""  # What it is for, or under ``watch`` the user's ``file:line``.
+
+
+class Refused(_Warning, frozen=True, tag="trt.memory.refused"):
+    owner: int
+    size: int
+    alignment: int
+    stream: int | None
+    status: Status
+    diagnostic: str
+    callback: bool = True
+    engine: int = 0
+    phase: str = ""
+    request: int = 0
+    origin: str = ""
+
+
+class Released(Event, frozen=True, tag="trt.memory.released"):
+    """A release was asked for. ``allocation`` is 0 for an address that the owner never gave."""
+
+    owner: int
+    allocation: int
+    stream: int | None
+    status: Status = Status.OK
+
+
+class Held(Event, frozen=True, tag="trt.memory.held"):
+    """The allocation now belongs to the caller, and may outlive its engine and its owner."""
+
+    owner: int
+    allocation: int
+
+
+class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
+    """Device bytes, by the ledger and by the driver. None where the driver does not say."""
+
+    live: int
+    pool_used: int | None
+    pool_reserved: int | None
+    unattributed: int | None  # This process's device memory outside the pool.
+
+
+# Streams
+
+
+class Submitted(Event, frozen=True, tag="trt.stream.submitted"):
+    """Work that touches the allocations in ``uses`` was put on a stream."""
+
+    stream: int
+    kind: Literal["replay", "enqueue", "copy"]
+    uses: tuple[int, ...]
+
+
+class Synchronized(Event, frozen=True, tag="trt.stream.synchronized"):
+    """The host saw the end of everything on the stream."""
+
+    stream: int
+
+
+class Waited(Event, frozen=True, tag="trt.stream.waited"):
+    """Later work on ``stream`` waits for everything now on the stream ``on``."""
+
+    stream: int
+    on: int
+
+
+# Engines
+
+
+class EngineOpened(_Info, frozen=True, tag="trt.engine.opened"):
+    """A load begins. ``EngineClosed`` follows in the end, even if it fails."""
+
+    engine: int
+    name: str
+
+
+class EngineLoaded(_Info, frozen=True, tag="trt.engine.loaded"):
+    engine: int
+    seconds: float
+
+
+class EngineClosed(_Info, frozen=True, tag="trt.engine.closed"):
+    engine: int
+
+
+class LaneOpened(_Info, frozen=True, tag="trt.lane.opened"):
+    engine: int
+    lane: int
+    stream: int
+
+
+class GraphCaptured(_Info, frozen=True, tag="trt.graph.captured"):
+    engine: int
+    lane: int
+    shapes: dict[str, Shape]
+
+
+class Declined(_Info, frozen=True, tag="trt.engine.declined"):
+    """The engine does without a graph or a further lane, and says why."""
+
+    engine: int
+    what: Literal["graph", "lane"]
+    reason: str
+
+
+class Inferred(Event, frozen=True, tag="trt.inference.finished"):
+    """One execution, of one request or a batch. Under ``watch`` it lists no request."""
+
+    engine: int
+    lane: int
+    path: Literal["replay", "enqueue"]
+    requests: tuple[int, ...]
+    queued_us: tuple[int, ...]  # For each request, from ``infer`` until it had a lane.
+    run_us: int  # From then until the host saw the end: staging, copies and GPU time.
+    #: For each request, what ``structlog.contextvars`` had bound. Empty if none had any.
+    context: tuple[dict[str, Any], ...] = ()
+    status: Status = Status.OK
+    diagnostic: str = ""
+
+
+class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
+    """A request that never ran."""
+
+    engine: int
+    request: int
+    reason: Literal["cancelled", "overloaded", "failed"]
+    context: dict[str, Any] = {}
+
+
+# Callbacks
+
+
+class OutputRequested(Event, frozen=True, tag="trt.output.requested"):
+    """One output allocator callback, and the buffer that the tensor had after it."""
+
+    owner: int
+    request: int
+    kind: Literal["reallocate", "notify"]
+    tensor: str
+    size: int = 0
+    alignment: int = 0
+    shape: Shape = ()
+    has_memory: bool = False
+    has_stream: bool = False
+    allocation: int = 0
+    capacity: int = 0
+    itemsize: int = 1
+    status: Status = Status.OK
+
+
+class TensorSeen(Event, frozen=True, tag="trt.debug.tensor"):
+    """A debug tensor's summary. The range is of its finite values, None if it has none."""
+
+    owner: int
+    request: int
+    tensor: str
+    dtype: str
+    location: Literal["host", "device"]
+    shape: Shape
+    layer: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    nans: int = 0
+    infs: int = 0
+    copied: bool = False
+    escaped: bool = False  # A view of TensorRT's memory outlived the callback.
+    in_flight: int = 1
+    status: Status = Status.OK  # Not ok: it could not be summarised.
+
+
+class TensorLayout(Struct, frozen=True, gc=False):
+    """One input or output of an algorithm. The inspector gives only a type and a format."""
+
+    dtype: str
+    format: str = ""
+    strides: Shape | None = None
+    vectorized_dim: int | None = None
+    components: int | None = None
+
+
+class AlgorithmSeen(Event, frozen=True, tag="trt.algorithm.snapshot"):
+    """A copy of the algorithm chosen for one layer. None marks a part that was not to be had."""
+
+    owner: int  # 0 when the engine inspector is the source.
+    engine: int
+    layer: str
+    inputs: int | None = None
+    outputs: int | None = None
+    shapes: tuple[tuple[Shape, ...], ...] | None = None  # For each tensor: min, opt, max, or one.
+    layouts: tuple[TensorLayout, ...] | None = None
+    implementation: str | None = None
+    tactic: str | None = None
+    timing_ms: float | None = None
+    workspace: int | None = None
+    escaped: bool = False  # A lent object outlived the callback.
+
+
+class AlgorithmsOffered(Event, frozen=True, tag="trt.algorithm.offered"):
+    owner: int
+    engine: int
+    layer: str
+    offered: int
+    kept: int
+    escaped: bool = False
+
+
+class LayerTimed(Event, frozen=True, tag="trt.layer.timed"):
+    owner: int
+    engine: int
+    request: int
+    layer: str
+    ms: float
+
+
+class BuildProgressed(Event, frozen=True, tag="trt.build.progressed"):
+    owner: int
+    engine: int
+    phase: str
+    state: Literal["started", "stepped", "finished", "cancelled"]
+    done: int = 0
+    steps: int = 0
+    parent: str = ""
+
+
+class ErrorReported(_Warning, frozen=True, tag="trt.error.reported"):
+    """TensorRT told the error recorder. The call that failed raises with the same words."""
+
+    owner: int
+    code: str
+    message: str
+
+
+class Logged(Event, frozen=True, tag="trt.logger.message"):
+    """TensorRT's own message, at its own level."""
+
+    owner: int
+    message: str
+
+
+# Rotation
+
+
+class Rotated(_Info, frozen=True, tag="trt.log.rotated"):
+    """The last line of a full file. The run goes on in the next."""
+
+
+class Checkpoint(_Info, frozen=True, tag="trt.log.checkpoint"):
+    """The first line of the next file: the earlier events that still matter, in their order."""
+
+    carried: tuple["AnyEvent", ...]
+    format: int = FORMAT
+
+
+AnyEvent = (
+    RunStarted
+    | RunEnded
+    | Gap
+    | DeviceFailed
+    | OwnerCreated
+    | OwnerStepped
+    | CallbackFailed
+    | Expecting
+    | Collected
+    | Allocated
+    | Refused
+    | Released
+    | Held
+    | MemorySampled
+    | Submitted
+    | Synchronized
+    | Waited
+    | EngineOpened
+    | EngineLoaded
+    | EngineClosed
+    | LaneOpened
+    | GraphCaptured
+    | Declined
+    | Inferred
+    | Dropped
+    | OutputRequested
+    | TensorSeen
+    | AlgorithmSeen
+    | AlgorithmsOffered
+    | LayerTimed
+    | BuildProgressed
+    | ErrorReported
+    | Logged
+    | Rotated
+    | Checkpoint
+)
