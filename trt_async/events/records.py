@@ -9,25 +9,29 @@ new ``FORMAT`` and a migration.
 """
 
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from trt_async.events.vocabulary import Interface, Line, Status, Step
 
 FORMAT = 1
 
 Level = Literal["debug", "info", "warning", "error"]
-Shape = tuple[int, ...]
+
+# The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Time = Annotated[float, Meta(ge=0, le=1e11)]
+Shape = tuple[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)], ...]
 
 
 class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event"):
     """What every line has. The bridge fills in ``run`` and ``seq``, which counts from 1."""
 
     level: Level = "debug"
-    timestamp: float = field(default_factory=time.time)
+    timestamp: Time = field(default_factory=time.time)
     run: str = ""
-    seq: int = 0
+    seq: Count = 0
 
     @property
     def event(self) -> str:
@@ -69,7 +73,7 @@ class RunEnded(_Info, frozen=True, tag="trt.run.ended"):
 class Gap(_Error, frozen=True, tag="trt.run.gap"):
     """At least ``lost`` events are missing, from here or from shortly before."""
 
-    lost: int
+    lost: Count
     reason: str
 
 
@@ -86,7 +90,7 @@ class OwnerCreated(Event, frozen=True, tag="trt.owner.created"):
     owner: int
     interface: Interface
     line: Line
-    limit: int | None = None  # An allocator's memory limit, in bytes.
+    limit: Count | None = None  # An allocator's memory limit, in bytes.
 
 
 class OwnerStepped(Event, frozen=True, tag="trt.owner.stepped"):
@@ -140,7 +144,7 @@ class Collected(Event, frozen=True, tag="trt.owner.collected"):
 class Allocated(Event, frozen=True, tag="trt.memory.allocated"):
     owner: int
     allocation: int
-    size: int
+    size: Count
     alignment: int
     stream: int | None
     aligned: bool = True
@@ -184,10 +188,10 @@ class Held(Event, frozen=True, tag="trt.memory.held"):
 class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
     """Device bytes, by the ledger and by the driver. None where the driver does not say."""
 
-    live: int
-    pool_used: int | None
-    pool_reserved: int | None
-    unattributed: int | None  # This process's device memory outside the pool.
+    live: Count
+    pool_used: Count | None
+    pool_reserved: Count | None
+    unattributed: Count | None  # This process's device memory outside the pool.
 
 
 # Streams
@@ -226,7 +230,7 @@ class EngineOpened(_Info, frozen=True, tag="trt.engine.opened"):
 
 class EngineLoaded(_Info, frozen=True, tag="trt.engine.loaded"):
     engine: int
-    seconds: float
+    seconds: Time
 
 
 class EngineClosed(_Info, frozen=True, tag="trt.engine.closed"):
@@ -260,8 +264,8 @@ class Inferred(Event, frozen=True, tag="trt.inference.finished"):
     lane: int
     path: Literal["replay", "enqueue"]
     requests: tuple[int, ...]
-    queued_us: tuple[int, ...]  # For each request, from ``infer`` until it had a lane.
-    run_us: int  # From then until the host saw the end: staging, copies and GPU time.
+    queued_us: tuple[Count, ...]  # For each request, from ``infer`` until it had a lane.
+    run_us: Count  # From then until the host saw the end: staging, copies and GPU time.
     #: For each request, what ``structlog.contextvars`` had bound. Empty if none had any.
     context: tuple[dict[str, Any], ...] = ()
     status: Status = Status.OK
@@ -287,14 +291,14 @@ class OutputRequested(Event, frozen=True, tag="trt.output.requested"):
     request: int
     kind: Literal["reallocate", "notify"]
     tensor: str
-    size: int = 0
+    size: Count = 0
     alignment: int = 0
     shape: Shape = ()
     has_memory: bool = False
     has_stream: bool = False
     allocation: int = 0
-    capacity: int = 0
-    itemsize: int = 1
+    capacity: Count = 0
+    itemsize: Count = 1
     status: Status = Status.OK
 
 
@@ -341,8 +345,7 @@ class AlgorithmSeen(Event, frozen=True, tag="trt.algorithm.snapshot"):
     implementation: str | None = None
     tactic: str | None = None
     timing_ms: float | None = None
-    workspace: int | None = None
-    escaped: bool = False  # A lent object outlived the callback.
+    workspace: Count | None = None
 
 
 class AlgorithmsOffered(Event, frozen=True, tag="trt.algorithm.offered"):
@@ -351,7 +354,6 @@ class AlgorithmsOffered(Event, frozen=True, tag="trt.algorithm.offered"):
     layer: str
     offered: int
     kept: int
-    escaped: bool = False
 
 
 class LayerTimed(Event, frozen=True, tag="trt.layer.timed"):
@@ -359,7 +361,7 @@ class LayerTimed(Event, frozen=True, tag="trt.layer.timed"):
     engine: int
     request: int
     layer: str
-    ms: float
+    ms: Time
 
 
 class BuildProgressed(Event, frozen=True, tag="trt.build.progressed"):

@@ -1,0 +1,202 @@
+"""Bytes in, events out. The parser does no I/O; ``read`` and ``follow`` feed it."""
+
+import codecs
+import gzip
+import itertools
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from io import BufferedIOBase
+from typing import Any, cast
+
+import msgspec
+
+from trt_async.errors import InvalidLog
+from trt_async.events.records import FORMAT, AnyEvent, Checkpoint, Event, RunStarted
+
+MAX_LINE = 16 << 20
+MAX_DEPTH = 64
+
+LogPath = str | os.PathLike[str]
+
+_CHUNK = 1 << 16  # Small enough that a chunk's events are still in the cache when folded.
+_NAMED_DAMAGE = 20
+_OPENING = b'{"event":"trt.'
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError)
+
+_BRACES_AS_BRACKETS = bytes.maketrans(b"{", b"[")
+_ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
+_ALL_BUT_NESTING = bytes(set(range(256)) - set(b"[]{}"))
+_ESCAPE = re.compile(rb"\\.")
+
+
+def _may_nest_deeply(lines: bytes) -> bool:
+    return b"[" * (MAX_DEPTH + 1) in lines.translate(_BRACES_AS_BRACKETS, _ALL_BUT_OPENERS)
+
+
+def _nests_deeply(line: bytes) -> bool:
+    outside_strings = b"".join(_ESCAPE.sub(b"", line).split(b'"')[::2])
+    steps = (1 if c in b"[{" else -1 for c in outside_strings.translate(None, _ALL_BUT_NESTING))
+    return any(depth > MAX_DEPTH for depth in itertools.accumulate(steps))
+
+
+class LogParser:
+    """Skips other programs' lines, and notes our own damaged ones by number."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.damage: list[str] = []
+        self.torn = False  # The last line is the beginning of one of ours.
+        self._events = 0
+        self._damaged = 0
+        self._lines = 0
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[Event]:
+        """Return the events of the lines that ``data`` completes."""
+        head, newline, tail = data.rpartition(b"\n")
+        unfinished = len(self._rest) + (data.find(b"\n") if newline else len(data))
+        if unfinished > MAX_LINE:
+            raise InvalidLog(f"{self._where(1)} is longer than the limit of {MAX_LINE:,} bytes")
+        if not newline:
+            self._rest += data
+            return []
+        lines, self._rest = bytes(self._rest) + head, bytearray(tail)
+        events = self._parse_all(lines)
+        if events is None:
+            parsed = (self._parse(line, n) for n, line in enumerate(lines.split(b"\n"), 1))
+            events = [event for event in parsed if event is not None]
+        self._lines += lines.count(b"\n") + 1
+        self._events += len(events)
+        return events
+
+    def finish(self) -> list[Event]:
+        """Parse a last line that has no newline, and refuse a file that was no log."""
+        last, damaged = bytes(self._rest), self._damaged
+        if not last and not self._lines:
+            raise InvalidLog(f"{self.name} is empty")
+        events = self.feed(b"\n")
+        self.torn = self._damaged > damaged
+        if last and _OPENING.startswith(last) and not self.torn:
+            self.torn = True
+            self.note(f"{self._where(0)} is cut short")
+        if not self._events and not self.torn:
+            raise InvalidLog(
+                self.damage[0]
+                if self.damage
+                else f"{self.name} is not a trt_async log: no line of it is a trt.* event "
+                "in UTF-8 JSON"
+            )
+        return events
+
+    def note(self, damage: str) -> None:
+        self._damaged += 1
+        if self._damaged <= _NAMED_DAMAGE:
+            self.damage.append(damage)
+        else:
+            self.damage[_NAMED_DAMAGE:] = [
+                f"{self.name} has {self._damaged - _NAMED_DAMAGE:,} more damaged lines"
+            ]
+
+    def _parse_all(self, lines: bytes) -> list[Event] | None:
+        """The fast way, for a stretch that holds nothing but sound events."""
+        if _may_nest_deeply(lines):
+            return None
+        try:
+            events = _decoder.decode_lines(lines)
+        except (*_MALFORMED, RecursionError):
+            return None
+        for event in events:
+            if not event.seq or type(event) is RunStarted or type(event) is Checkpoint:
+                return None
+        return events
+
+    def _parse(self, line: bytes, number: int) -> Event | None:
+        if b'"trt.' not in line:
+            return None
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if not line.startswith(b"{"):
+            return None
+        if _may_nest_deeply(line) and _nests_deeply(line):
+            raise InvalidLog(f"{self._where(number)} nests deeper than the limit of {MAX_DEPTH}")
+        try:
+            event = _decoder.decode(line)
+        except _MALFORMED as error:
+            if self._is_ours(line, number):
+                self.note(f"{self._where(number)} is damaged: {str(error)[:200]}")
+            return None
+        if not event.seq:  # An application's own copy of an event, from structlog.
+            return None
+        self._check_format(getattr(event, "format", FORMAT), number)
+        return event
+
+    def _is_ours(self, line: bytes, number: int) -> bool:
+        try:
+            fields: dict[str, Any] = msgspec.json.decode(line)
+        except _MALFORMED:
+            return True
+        if not str(fields.get("event")).startswith("trt.") or "seq" not in fields:
+            return False
+        self._check_format(fields.get("format"), number)
+        return True
+
+    def _check_format(self, found: object, number: int) -> None:
+        if isinstance(found, int) and found > FORMAT:
+            raise InvalidLog(
+                f"{self._where(number)} is in log format {found}, and this release reads up to "
+                f"{FORMAT}. Upgrade trt-async."
+            )
+
+    def _where(self, number: int) -> str:
+        return f"{self.name}, line {self._lines + number}"
+
+
+def parser_for(path: LogPath) -> LogParser:
+    return LogParser("standard input" if path == "-" else os.fspath(path))
+
+
+def read_bursts(path: LogPath, parser: LogParser) -> Iterator[list[Event]]:
+    """The events of a plain or gzipped file, or of standard input for ``"-"``, some at a time."""
+    try:
+        with ExitStack() as stack:
+            raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            zipped = raw.peek(2).startswith(b"\x1f\x8b")
+            file = cast(BufferedIOBase, stack.enter_context(gzip.open(raw)) if zipped else raw)
+            while data := file.read1(_CHUNK):
+                yield parser.feed(data)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        parser.note(f"{parser.name} is damaged: {error}")
+    except OSError as error:
+        raise InvalidLog(f"cannot read {parser.name}: {error.strerror}") from error
+    yield parser.finish()
+
+
+def read(path: LogPath) -> Iterator[Event]:
+    """Every event in a log, in the file's order and in constant memory."""
+    return itertools.chain.from_iterable(read_bursts(path, parser_for(path)))
+
+
+def follow(path: LogPath, parser: LogParser, interval: float = 0.1) -> Iterator[list[Event]]:
+    """Read a log as it grows, through rotations, for ever. An empty list means "caught up"."""
+    try:
+        while True:
+            with open(path, "rb", buffering=0) as file:
+                replaced = False
+                while (data := file.read(_CHUNK)) or not replaced:
+                    if not data:
+                        # Once the name has moved on, one more pass reads the old file's end.
+                        replaced = os.path.exists(path) and not os.path.samestat(
+                            os.stat(path), os.fstat(file.fileno())
+                        )
+                        if not replaced:
+                            yield []
+                            time.sleep(interval)
+                    elif events := parser.feed(data):
+                        yield events
+    except OSError as error:
+        raise InvalidLog(f"cannot read {parser.name}: {error.strerror}") from error
