@@ -1,0 +1,1 @@
+"""Stored logs: verdicts, summaries, reports and comparisons."""

@@ -1,0 +1,160 @@
+"""Feeds each run's events to its gates, and notices the ones that are missing."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, get_args
+
+from trt_async.events import (
+    AnyEvent,
+    Checkpoint,
+    EngineClosed,
+    EngineOpened,
+    Event,
+    Gap,
+    Interface,
+    Line,
+    Rotated,
+    RunEnded,
+    RunStarted,
+    supports,
+)
+from trt_async.gates.algorithms import AlgorithmGate
+from trt_async.gates.debug import DebugGate
+from trt_async.gates.growth import GrowthGate
+from trt_async.gates.ledger import Ledger
+from trt_async.gates.lifecycle import GATE_OF, Lifecycle
+from trt_async.gates.output import OutputGate
+from trt_async.gates.report import Report, RunReport, Usage
+from trt_async.gates.results import Result, Verdict, overall
+from trt_async.gates.run import Handlers, Run
+
+
+class RunJudge:
+    """Every gate, over one run. ``also`` adds a fold of the caller's own."""
+
+    def __init__(self, also: Handlers | None = None) -> None:
+        self.run = run = Run()
+        self.seq = 0
+        self._start = 1
+        self._rotated_at = -1
+        self._lifecycle = lifecycle = Lifecycle(run)
+        self.ledger = Ledger(run, lifecycle)
+        self._growth = GrowthGate(run, self.ledger)
+        self._gates = (
+            self.ledger,
+            OutputGate(run, lifecycle),
+            DebugGate(run, lifecycle),
+            AlgorithmGate(run, lifecycle),
+            lifecycle,
+            self._growth,
+        )
+        folds = [*(gate.handlers() for gate in self._gates), also or {}, self._handlers()]
+        self._dispatch: dict[type[Event], list[Callable[[Any], None]]] = {
+            kind: [fold[kind] for fold in folds if kind in fold] for kind in get_args(AnyEvent)
+        }
+
+    def feed(self, events: Iterable[Event]) -> None:
+        dispatch, seq = self._dispatch, self.seq
+        for event in events:
+            if event.seq != seq + 1 or not seq:
+                if event.seq <= seq:  # A second copy of a line, or of a whole file.
+                    continue
+                self._jump(seq, event)
+            seq = event.seq
+            for handle in dispatch[type(event)]:
+                handle(event)
+        self.seq = seq
+
+    def report(self, *, live: bool = False) -> RunReport:
+        """With ``live``, a run that has not ended is judged as far as it has got."""
+        run = self.run
+        run.open_ended = live or self._rotated_at == self.seq
+        gates = {result.gate: result for result in (gate.result() for gate in self._gates)}
+        blockers = run.doubts
+        if all(result.verdict is Verdict.NOT_APPLICABLE for result in gates.values()):
+            blockers = blockers or ["no gate applies: no callback was made"]
+        notes = []
+        if self._start > 1:
+            notes.append(f"judged from the checkpoint at event {self._start:,}")
+        if run.open_ended and not run.ended:
+            notes.append(f"judged up to event {self.seq:,}; the run goes on")
+        doubt = [Verdict.INCONCLUSIVE] if blockers else []
+        return RunReport(
+            run.id,
+            overall([*doubt, *(result.verdict for result in gates.values())]),
+            any(result.runtime_proof for name, result in gates.items() if name != "lifecycle"),
+            run.header,
+            self.seq - self._start + 1,
+            self._growth.inferences,
+            run.ended,
+            tuple(blockers),
+            tuple(notes),
+            tuple(finding for result in gates.values() for finding in result.findings),
+            gates,
+            {kind: self._usage(kind, gates[GATE_OF[kind]]) for kind in Interface},
+        )
+
+    def _usage(self, interface: Interface, gate: Result) -> Usage:
+        callbacks, line = self._lifecycle.callbacks[interface], self.run.line
+        if line is not Line.UNKNOWN and not supports(line, interface):
+            return Usage("unused", callbacks, (f"line {line} lacks it",))
+        if not callbacks:
+            return Usage("unused", 0, ())
+        if self.run.evidence == "runtime":
+            return Usage("proven", callbacks, gate.blockers)
+        return Usage("dry-run", callbacks, (*gate.blockers, "real TensorRT did not make the calls"))
+
+    def _jump(self, previous: int, event: Event) -> None:
+        """Deal with a run's first event, or the first after a hole."""
+        self.run.id = event.run
+        if not previous and isinstance(event, Checkpoint):
+            self._start = event.seq
+            for carried in event.carried:
+                for handle in self._dispatch[type(carried)]:
+                    handle(carried)
+            self._lifecycle.callbacks.clear()  # Those were made in another file.
+        elif event.seq > previous + 1:
+            self._lose(f"events {previous + 1:,} to {event.seq - 1:,} are missing")
+        if self.run.header is None and not isinstance(event, RunStarted):
+            self._lose("the run's first line is missing")
+
+    def _lose(self, sign: str) -> None:
+        self.run.loss = self.run.loss or sign
+
+    def _handlers(self) -> Handlers:
+        return {
+            RunStarted: lambda event: setattr(self.run, "header", event),
+            RunEnded: lambda event: setattr(self.run, "ended", True),
+            Rotated: lambda event: setattr(self, "_rotated_at", event.seq),
+            Gap: lambda event: self._lose(f"events were lost: {event.reason}"),
+            EngineOpened: lambda event: self.run.engines.update({event.engine: event.name}),
+            EngineClosed: self._engine_closed,
+        }
+
+    def _engine_closed(self, event: EngineClosed) -> None:
+        self.run.engines.pop(event.engine, None)
+
+
+class Judge:
+    """Sorts the events of any number of runs, interleaved or not, to a judge for each."""
+
+    def __init__(self, new_judge: Callable[[str], RunJudge] = lambda run: RunJudge()) -> None:
+        self.runs: dict[str, RunJudge] = {}
+        self._new_judge = new_judge
+
+    def feed(self, events: Iterable[Event]) -> None:
+        for run, stretch in groupby(events, attrgetter("run")):
+            if run not in self.runs:
+                self.runs[run] = self._new_judge(run)
+            self.runs[run].feed(stretch)
+
+    def report(self, *, live: bool = False) -> Report:
+        return Report.of([judge.report(live=live) for judge in self.runs.values()])
+
+
+def judge(events: Iterable[Event]) -> Report:
+    """Every gate, over events that are already in memory."""
+    court = Judge()
+    court.feed(events)
+    return court.report()

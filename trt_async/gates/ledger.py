@@ -1,0 +1,210 @@
+"""The allocator ledger safety gate."""
+
+from collections.abc import Iterable
+
+from trt_async.events import (
+    Allocated,
+    CallbackFailed,
+    DeviceFailed,
+    EngineClosed,
+    Held,
+    OwnerCreated,
+    OwnerStepped,
+    Refused,
+    Released,
+    RunEnded,
+    State,
+    Status,
+    Step,
+    Submitted,
+    Synchronized,
+    Waited,
+)
+from trt_async.gates.allocator import Account
+from trt_async.gates.lifecycle import GATE_OF, Lifecycle
+from trt_async.gates.ordering import Order
+from trt_async.gates.results import Result, format_bytes
+from trt_async.gates.run import Handlers, Run
+
+
+class Ledger:
+    def __init__(self, run: Run, lifecycle: Lifecycle) -> None:
+        self._run = run
+        self._lifecycle = lifecycle
+        self._order = Order()
+        self._accounts: dict[int, Account] = {}
+        self._limits: dict[int, int] = {}
+        self.live: dict[int, Allocated] = {}
+        self.held: set[int] = set()
+        self.leaked: set[int] = set()
+        self._ready: set[int] = set()  # Live, and known to be usable on any stream.
+        self._used = False
+        self._called = False
+        self._device_failed = False
+
+    def handlers(self) -> Handlers:
+        return {
+            OwnerCreated: self._created,
+            OwnerStepped: self._stepped,
+            CallbackFailed: self._count,
+            Allocated: self._allocated,
+            Refused: self._refused,
+            Released: self._released,
+            Held: self._handed_over,
+            Submitted: self._submitted,
+            Synchronized: self._order.synchronized,
+            Waited: self._order.waited,
+            EngineClosed: self._engine_closed,
+            RunEnded: self._ended,
+            DeviceFailed: self._failed,
+        }
+
+    def result(self) -> Result:
+        run = self._run
+        kept = self.live.keys() - self.leaked if run.watched and run.ended else self.held
+        notes = []
+        if kept:
+            size = format_bytes(sum(self.live[allocation].size for allocation in kept))
+            notes.append(f"held by the program: {size} in {len(kept):,} allocations")
+        unseen = ["release-order", "use-order", "device"] if run.watched else []
+        if run.watched and not self.leaked and not self._any_released():
+            unseen.append("leak")
+        return run.conclude(
+            "ledger",
+            used=self._used,
+            called=self._called,
+            unseen=unseen if self._limits else [*unseen, "limit"],
+            notes=notes,
+            states=[account.snapshot() for account in self._accounts.values()],
+        )
+
+    def _any_released(self) -> bool:
+        return any(account.now.state is State.RELEASED for account in self._accounts.values())
+
+    def _find(self, check: str, message: str, *events: int, absence: bool = True) -> None:
+        self._run.find("ledger", check, message, *events, absence=absence)
+
+    def _count(self, event: Allocated | Refused | Released | OwnerStepped | CallbackFailed) -> None:
+        if account := self._accounts.get(event.owner):
+            account.apply(event)
+
+    def _created(self, event: OwnerCreated) -> None:
+        if GATE_OF[event.interface] == "ledger":
+            self._accounts[event.owner] = Account(event.owner, event.line)
+            if event.limit is not None:
+                self._limits[event.owner] = event.limit
+
+    def _stepped(self, event: OwnerStepped) -> None:
+        self._count(event)
+        account = self._accounts.get(event.owner)
+        if account and event.step is Step.RELEASE and event.status is Status.OK:
+            self._find_leaks(account.live.values(), f"owner {event.owner} was released", event.seq)
+
+    def _refused(self, event: Allocated | Refused) -> None:
+        self._used = True
+        self._called |= event.callback
+        self._lifecycle.called(event, count=event.callback)
+        self._count(event)
+
+    def _allocated(self, event: Allocated) -> None:
+        self._refused(event)  # Whatever the answer, it was asked.
+        self.live[event.allocation] = event
+        if not event.aligned:
+            wrong = f"{self._describe(event)} is not aligned to {event.alignment}"
+            self._find("alignment", wrong, event.seq, absence=False)
+        limit = self._limits.get(event.owner)
+        if limit is not None and (live := self._accounts[event.owner].now.live_bytes) > limit:
+            self._find("limit", f"{live:,} bytes are live, past the limit of {limit:,}", event.seq)
+
+    def _handed_over(self, event: Held) -> None:
+        if event.allocation in self.live:
+            self.held.add(event.allocation)
+
+    def _released(self, event: Released) -> None:
+        self._used = True
+        allocation = event.allocation
+        if allocation not in self.held:
+            self._lifecycle.called(event, count=False, also=State.DETACHED)
+        self._count(event)
+        if event.status is Status.INVALID_STATE:
+            twice = f"allocation {allocation} was released twice"
+            self._find("double-release", twice, event.seq, absence=False)
+        elif event.status is not Status.OK or allocation not in self.live:
+            unknown = f"owner {event.owner} was asked to release memory that it had not given"
+            self._find("unknown-release", unknown, event.seq)
+        else:
+            block = self.live.pop(allocation)
+            self._ready.discard(allocation)
+            self.held.discard(allocation)
+            if event.stream is None:
+                self._order.device_synchronized(event.seq)
+            elif not self._run.watched and not self._device_failed:
+                self._check_release(block, event.stream, event.seq)
+
+    def _check_release(self, block: Allocated, stream: int, seq: int) -> None:
+        for other, then in [*self._order.users(block.allocation), (block.stream, block.seq)]:
+            if not self._order.precedes(other, then, stream):
+                what = "its allocation" if then == block.seq else "work that uses it"
+                self._find(
+                    "release-order",
+                    f"{self._describe(block)} was released on stream {stream}, "
+                    f"which does not wait for {what} on stream {other}",
+                    then,
+                    seq,
+                )
+                return
+
+    def _submitted(self, event: Submitted) -> None:
+        uses = event.uses
+        if not self._ready.issuperset(uses):
+            for allocation in uses:
+                self._check_use(allocation, event)
+        pending = self._order.pending
+        if event.stream in pending:
+            pending[event.stream][uses] = event.seq
+        else:
+            pending[event.stream] = {uses: event.seq}
+
+    def _check_use(self, allocation: int, work: Submitted) -> None:
+        block = self.live.get(allocation)
+        if block is None:
+            late = f"work on stream {work.stream} uses allocation {allocation}, which is not live"
+            self._find("release-order", late, work.seq)
+        elif self._order.finished(block.stream, block.seq):
+            self._ready.add(allocation)
+        elif not self._order.precedes(block.stream, block.seq, work.stream):
+            self._find(
+                "use-order",
+                f"{self._describe(block)} is used on stream {work.stream}, "
+                f"which does not wait for its allocation on stream {block.stream}",
+                block.seq,
+                work.seq,
+            )
+
+    def _engine_closed(self, event: EngineClosed) -> None:
+        own = (block for block in self.live.values() if block.engine == event.engine)
+        self._find_leaks(own, "its engine closed", event.seq)
+
+    def _ended(self, event: RunEnded) -> None:
+        if not self._run.watched:
+            self._find_leaks(self.live.values(), "the run ended", event.seq)
+
+    def _find_leaks(self, blocks: Iterable[Allocated], when: str, seq: int) -> None:
+        for block in blocks:
+            if block.allocation not in self.held and block.allocation not in self.leaked:
+                self.leaked.add(block.allocation)
+                self._find("leak", f"{self._describe(block)} was live when {when}", block.seq, seq)
+
+    def _failed(self, event: DeviceFailed) -> None:
+        self._device_failed = True
+        self._find("device", event.diagnostic, event.seq, absence=False)
+
+    def _describe(self, block: Allocated) -> str:
+        facts = [
+            f"{block.size:,} bytes",
+            block.engine and self._run.engine_name(block.engine),
+            block.phase and f"phase {block.phase}",
+            block.request and f"request {block.request}",
+            block.origin,
+        ]
+        return f"allocation {block.allocation} ({', '.join(str(f) for f in facts if f)})"

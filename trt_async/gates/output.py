@@ -1,0 +1,74 @@
+"""The output allocator gate."""
+
+import math
+
+from trt_async.events import Collected, Expecting, Interface, OutputRequested, Status
+from trt_async.gates.lifecycle import Lifecycle
+from trt_async.gates.results import Result
+from trt_async.gates.run import Handlers, Run
+
+
+class OutputGate:
+    def __init__(self, run: Run, lifecycle: Lifecycle) -> None:
+        self._run = run
+        self._lifecycle = lifecycle
+        #: For each open enqueue, by owner and request: its start, and the shapes still owed.
+        self._open: dict[tuple[int, int], tuple[int, set[str]]] = {}
+        self._holders: dict[int, OutputRequested] = {}  # By allocation.
+        self._used = False
+
+    def handlers(self) -> Handlers:
+        return {
+            Expecting: self._expecting,
+            OutputRequested: self._requested,
+            Collected: self._collected,
+        }
+
+    def result(self) -> Result:
+        called = self._lifecycle.callbacks[Interface.OUTPUT_ALLOCATOR] > 0
+        return self._run.conclude("output", used=self._used or called, called=called)
+
+    def _expecting(self, event: Expecting) -> None:
+        life = self._lifecycle.owners.get(event.owner)
+        if life and life.interface is Interface.OUTPUT_ALLOCATOR:
+            self._used = True
+            self._open[event.owner, event.request] = (event.seq, set(event.tensors))
+
+    def _requested(self, event: OutputRequested) -> None:
+        self._lifecycle.called(event)
+        enqueue = self._open.get((event.owner, event.request))
+        if event.kind == "notify":
+            self._check_shape(event)
+            if enqueue:
+                enqueue[1].discard(event.tensor)
+        elif event.status is Status.OK and enqueue:
+            holder = self._holders.get(event.allocation, event)
+            self._holders[event.allocation] = event
+            if (holder.owner, holder.request) != (event.owner, event.request):
+                shared = (
+                    f"request {event.request} was given the buffer of {event.tensor!r} "
+                    f"while request {holder.request} held it"
+                )
+                self._run.find("output", "exclusive", shared, holder.seq, event.seq, absence=True)
+
+    def _check_shape(self, event: OutputRequested) -> None:
+        told = f"output {event.tensor!r} has the shape {event.shape[:9]}"
+        if len(event.shape) > 8 or any(axis < 0 for axis in event.shape):
+            self._run.find("output", "shape-valid", told, event.seq)
+        elif event.status is Status.OK:
+            size = math.prod(event.shape) * event.itemsize
+            if size > event.capacity:
+                small = f"{told}, which needs {size:,} bytes, in a buffer of {event.capacity:,}"
+                self._run.find("output", "shape-fits", small, event.seq)
+
+    def _collected(self, event: Collected) -> None:
+        key = (event.owner, event.request)
+        if key not in self._open:
+            return
+        start, owed = self._open.pop(key)
+        for allocation, holder in list(self._holders.items()):
+            if (holder.owner, holder.request) == key:
+                del self._holders[allocation]
+        for tensor in sorted(owed) if event.status is Status.OK else ():
+            never = f"request {event.request} was never told the shape of {tensor!r}"
+            self._run.find("output", "shape-notified", never, start, event.seq, absence=True)

@@ -1,0 +1,70 @@
+"""What all the gates say together, of one run and of many."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from trt_async.events import Interface, RunStarted
+from trt_async.gates.results import Finding, Record, Result, Verdict, overall
+
+
+class Usage(Record, frozen=True):
+    """What a run shows of one callback interface."""
+
+    shown: Literal["unused", "dry-run", "proven"]
+    callbacks: int
+    blockers: tuple[str, ...]
+
+
+class RunReport(Record, frozen=True):
+    run: str
+    verdict: Verdict
+    runtime_proof: bool
+    header: RunStarted | None
+    events: int
+    inferences: int
+    ended: bool
+    blockers: tuple[str, ...]
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    gates: dict[str, Result]
+    interfaces: dict[Interface, Usage]
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(state.peak_bytes for state in self.gates["ledger"].states)
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(state.live_bytes for state in self.gates["ledger"].states)
+
+    def __str__(self) -> str:
+        return _summary(self.verdict, self.runtime_proof, [*self.blockers, *self.findings])
+
+
+class Report(Record, frozen=True):
+    """``runtime_proof`` holds only if it holds for every run. ``damage`` names damaged lines."""
+
+    verdict: Verdict
+    runtime_proof: bool
+    findings: tuple[Finding, ...]
+    runs: tuple[RunReport, ...]
+    damage: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, runs: Sequence[RunReport], damage: Sequence[str] = ()) -> Self:
+        return cls(
+            overall(run.verdict for run in runs),
+            bool(runs) and all(run.runtime_proof for run in runs),
+            tuple(finding for run in runs for finding in run.findings),
+            tuple(runs),
+            tuple(damage),
+        )
+
+    def __str__(self) -> str:
+        blockers = [blocker for run in self.runs for blocker in run.blockers]
+        return _summary(self.verdict, self.runtime_proof, [*blockers, *self.findings, *self.damage])
+
+
+def _summary(verdict: Verdict, proof: bool, reasons: Sequence[object]) -> str:
+    head = f"{verdict} ({'with' if proof else 'no'} runtime proof)"
+    return "\n  ".join([head, *map(str, reasons)])
