@@ -1,0 +1,215 @@
+"""The owner behind ``IGpuAsyncAllocator`` and ``IGpuAllocator``, and the ledger's source."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from trt_async.errors import InvalidInput, OutOfMemory
+from trt_async.events import (
+    Allocated,
+    Held,
+    Interface,
+    Refused,
+    Released,
+    State,
+    Status,
+    Synchronized,
+)
+from trt_async.owners.base import Owner, callback
+from trt_async.owners.journal import Journal, describe
+from trt_async.owners.memory import Memory
+from trt_async.owners.scope import Scope, current_scope
+
+_REMEMBERED_RELEASES = 1024  # Further back, a double release reads as an unknown one.
+
+
+def is_alignment(value: int) -> bool:
+    return value > 0 and value & (value - 1) == 0
+
+
+class AllocationRequest(Struct, frozen=True):
+    """What a handler is asked. An alignment of 0 means any."""
+
+    size: int
+    alignment: int = 0
+    reason: str = ""
+    engine: int = 0
+    phase: str = ""
+    request: int = 0
+
+    def __post_init__(self) -> None:
+        if self.size < 0:
+            raise InvalidInput(f"a size cannot be negative, got {self.size}")
+        if self.alignment and not is_alignment(self.alignment):
+            raise InvalidInput(f"an alignment is 0 or a power of two, got {self.alignment}")
+
+
+#: Returns True to allow an allocation. It runs on TensorRT's thread, so it must not wait.
+AllocationHandler = Callable[[AllocationRequest], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Device memory, and its name in the ledger."""
+
+    id: int
+    size: int
+    address: int = field(repr=False)
+
+
+class AllocatorOwner(Owner):
+    """Serves allocations from ``memory``, within ``limit``, if ``handler`` agrees.
+
+    With ``settle``, an allocation is waited for before it is returned, unless it is on the
+    stream of the current ``Scope``. TensorRT allocates on streams of its own and destroys them
+    before it returns, so this is the only moment at which they can be waited for.
+    """
+
+    interface = Interface.GPU_ASYNC_ALLOCATOR
+
+    def __init__(
+        self,
+        journal: Journal,
+        memory: Memory,
+        *,
+        limit: int | None = None,
+        handler: AllocationHandler | None = None,
+        settle: bool = False,
+    ) -> None:
+        super().__init__(journal, limit=limit)
+        self.memory = memory
+        self.limit = limit
+        self.handler = handler
+        self.settle = settle
+        self.live_bytes = 0
+        self._live: dict[int, Block] = {}
+        self._released: OrderedDict[int, int] = OrderedDict()
+        # Guards arithmetic on live_bytes and nothing else. It is re-entrant because a collection
+        # can start anywhere, destroy a context, and so call deallocate on this very thread.
+        self._counting = threading.RLock()
+
+    @callback(fallback=0)
+    def allocate(self, size: int, alignment: int, stream: int | None = None) -> int:
+        """TensorRT's allocation. The answer is 0 for a refusal, and for a size of 0."""
+        block = self._obtain(current_scope(), size, alignment, stream) if size else None
+        return block.address if block else 0
+
+    @callback(fallback=False)
+    def deallocate(self, address: int, stream: int | None = None) -> bool:
+        """TensorRT's release, which no handler can veto. Null may be released."""
+        return address == 0 or self._free(address, stream)
+
+    def take(self, size: int, stream: int | None, purpose: str, alignment: int = 256) -> Block:
+        """Allocate for the harness itself, or raise ``OutOfMemory``."""
+        scope = current_scope()
+        block = self._obtain(scope, max(size, 1), alignment, stream, purpose)
+        if block is None:
+            raise OutOfMemory(f"no memory for {purpose}: {scope.refusal}")
+        return block
+
+    def give_back(self, block: Block, stream: int | None) -> None:
+        self._free(block.address, stream)
+
+    def hand_over(self, block: Block) -> None:
+        """Record that the block is now the caller's, and so no leak."""
+        self.journal.emit(Held(self.id, block.id))
+
+    def _obtain(
+        self, scope: Scope, size: int, alignment: int, stream: int | None, purpose: str = ""
+    ) -> Block | None:
+        stream_id = None if stream is None else self.journal.stream_id(stream)
+        source = (not purpose, scope.engine, scope.phase, scope.request, purpose or scope.origin)
+        try:
+            address = self._reserve(scope, size, alignment, stream, purpose)
+        except _Refusal as refusal:
+            status, scope.refusal = refusal.args
+            self.journal.emit(
+                Refused(self.id, size, alignment, stream_id, status, scope.refusal, *source)
+            )
+            return None
+
+        block = self._live[address] = Block(self.journal.new_id("allocation"), size, address)
+        aligned = alignment == 0 or address % alignment == 0
+        self.journal.emit(
+            Allocated(self.id, block.id, size, alignment, stream_id, aligned, *source)
+        )
+        if not purpose:
+            scope.allocations.append(block.id)
+        if self.settle and stream is not None and stream != scope.stream:
+            try:
+                self.memory.synchronize(stream)
+            except BaseException:
+                self._free(address, stream)
+                raise
+            self.journal.emit(Synchronized(self.journal.stream_id(stream)))
+        return block
+
+    def _reserve(
+        self, scope: Scope, size: int, alignment: int, stream: int | None, purpose: str
+    ) -> int:
+        if self.state is not State.ATTACHED:
+            raise _Refusal(Status.INVALID_STATE, f"the allocator is {self.state}")
+        try:
+            reason = purpose or scope.origin
+            asked = AllocationRequest(
+                size, alignment, reason, scope.engine, scope.phase, scope.request
+            )
+        except InvalidInput as error:
+            raise _Refusal(Status.INVALID_ARGUMENT, str(error)) from None
+        if scope.phase == "capture":
+            # It would become a node of the graph, and recur at each replay with no callback.
+            raise _Refusal(Status.NOT_SUPPORTED, "nothing may be allocated during a capture")
+        try:
+            allowed = self.handler is None or bool(self.handler(asked))
+        except Exception as error:
+            self._failed("handler", error)
+            raise _Refusal(Status.RUNTIME_ERROR, f"the handler raised {describe(error)}") from None
+        if not allowed:
+            raise _Refusal(Status.OUT_OF_MEMORY, f"the handler refused {size:,} bytes")
+
+        with self._counting:
+            live = self.live_bytes
+            fits = self.limit is None or live + size <= self.limit
+            if fits:
+                self.live_bytes += size
+        if not fits:
+            raise _Refusal(
+                Status.OUT_OF_MEMORY,
+                f"{size:,} bytes on top of {live:,} would pass memory_limit={self.limit:,}",
+            )
+        try:
+            return self.memory.allocate(size, alignment, stream)
+        except BaseException as error:
+            self._uncount(size)
+            if isinstance(error, OutOfMemory):
+                raise _Refusal(Status.OUT_OF_MEMORY, str(error)) from None
+            raise
+
+    def _free(self, address: int, stream: int | None) -> bool:
+        stream_id = None if stream is None else self.journal.stream_id(stream)
+        block = self._live.pop(address, None)  # Atomic: of two releases, one gets the block.
+        if block is None:
+            earlier = self._released.get(address, 0)
+            status = Status.INVALID_STATE if earlier else Status.NOT_FOUND
+            self.journal.emit(Released(self.id, earlier, stream_id, status, level="error"))
+            return False
+        self._released[address] = block.id
+        if len(self._released) > _REMEMBERED_RELEASES:
+            self._released.popitem(last=False)
+        # The event goes first. Once the bytes are uncounted another thread may take them, and
+        # its allocation must come later in the log.
+        self.journal.emit(Released(self.id, block.id, stream_id))
+        self._uncount(block.size)
+        self.memory.free(address, stream)
+        return True
+
+    def _uncount(self, size: int) -> None:
+        with self._counting:
+            self.live_bytes -= size
+
+
+class _Refusal(Exception):
+    """A status and its reason, on the way to becoming an event."""

@@ -1,0 +1,154 @@
+"""The owner behind ``IDebugListener``."""
+
+import math
+import traceback
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from trt_async.events import Collected, Expecting, Interface, Shape, Status, TensorSeen
+from trt_async.owners.base import Owner, callback
+from trt_async.owners.journal import Journal, scrub
+from trt_async.owners.memory import Memory, borrow
+
+#: Gets a summary and a read-only view, which is valid only until it returns.
+TensorHandler = Callable[[TensorSeen, NDArray[Any]], None]
+
+DEFAULT_COPY_LIMIT = 64 << 20
+_CHUNK = 1 << 20  # Elements summarised at a time, so that no temporary is as large as the tensor.
+
+
+@dataclass
+class Trace:
+    """The debug tensors of one request, in the order that they arrived."""
+
+    tensors: list[TensorSeen] = field(default_factory=list)
+    copies: dict[str, NDArray[Any]] = field(default_factory=dict)
+    too_large: list[str] = field(default_factory=list)  # Wanted, but past the byte cap.
+    missing: list[str] = field(default_factory=list)  # Asked for, and never arrived.
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def first_bad(self) -> TensorSeen | None:
+        """The first tensor that holds a NaN or an Inf."""
+        return next((seen for seen in self.tensors if seen.nans or seen.infs), None)
+
+
+class DebugOwner(Owner):
+    """Summarises each tensor while TensorRT's address for it is still valid.
+
+    ``layers`` maps a tensor's name to the layer that writes it.
+    """
+
+    interface = Interface.DEBUG_LISTENER
+
+    def __init__(
+        self,
+        journal: Journal,
+        memory: Memory,
+        *,
+        layers: Mapping[str, str] | None = None,
+        handler: TensorHandler | None = None,
+    ) -> None:
+        super().__init__(journal)
+        self._memory = memory
+        self._layers = layers or {}
+        self._handler = handler
+        self._request = 0
+        self._trace: Trace | None = None
+        self._wanted: Collection[str] = ()
+        self._room = 0
+
+    def expect(
+        self,
+        request: int,
+        tensors: Collection[str] = (),
+        copy: Collection[str] = (),
+        limit: int = DEFAULT_COPY_LIMIT,
+    ) -> Trace:
+        """Begin an enqueue. The trace fills as it runs, with copies of up to ``limit`` bytes."""
+        asked = tuple(dict.fromkeys([*tensors, *copy]))
+        self._request, self._wanted, self._room = request, copy, limit
+        self._trace = Trace(missing=list(asked))
+        self.journal.emit(Expecting(self.id, request, asked))
+        return self._trace
+
+    def collect(self, request: int, status: Status = Status.OK) -> None:
+        self._trace, self._wanted, self._request = None, (), 0
+        self.journal.emit(Collected(self.id, request, status))
+
+    @callback(fallback=False)
+    def process_debug_tensor(
+        self,
+        address: int,
+        location: Literal["host", "device"],
+        dtype: np.dtype[Any] | str,
+        shape: Shape,
+        name: str,
+        stream: int,
+    ) -> bool:
+        """``dtype`` is a name for the packed types, which NumPy cannot read."""
+        layer = self._layers.get(name, "")
+        seen = TensorSeen(self.id, self._request, scrub(name), str(dtype), location, shape, layer)
+        seen = replace(seen, in_flight=self.in_flight, status=Status.NOT_SUPPORTED)
+        try:
+            if not isinstance(dtype, str):
+                seen = replace(seen, status=Status.RUNTIME_ERROR)  # Until it has been read.
+                size = math.prod(shape) * dtype.itemsize
+                on_host = location == "host"
+                data = (
+                    borrow(address, size) if on_host else self._memory.read(address, size, stream)
+                )
+                data.flags.writeable = False
+                lent = weakref.ref(data)
+                seen = self._examine(seen, data.view(dtype).reshape(shape))
+                del data
+                seen = replace(seen, escaped=on_host and lent() is not None)
+        finally:
+            if self._trace is not None:
+                self._trace.tensors.append(seen)
+                if name in self._trace.missing:
+                    self._trace.missing.remove(name)
+            self.journal.emit(seen)
+        return True
+
+    def _examine(self, seen: TensorSeen, tensor: NDArray[Any]) -> TensorSeen:
+        seen = replace(seen, status=Status.OK, **_summarise(tensor))
+        if seen.nans or seen.infs:
+            seen = replace(seen, level="info")
+        if self._trace is not None and seen.tensor in self._wanted:
+            if tensor.nbytes <= self._room:
+                self._room -= tensor.nbytes
+                self._trace.copies[seen.tensor] = tensor.copy()
+                seen = replace(seen, copied=True)
+            else:
+                self._trace.too_large.append(seen.tensor)
+        if self._handler is not None:
+            try:
+                self._handler(seen, tensor)
+            except Exception as error:
+                # The exception lives on, and its frames must not keep the view.
+                traceback.clear_frames(error.__traceback__)
+                self._failed("handler", error)
+            del tensor
+        return seen
+
+
+def _summarise(tensor: NDArray[Any]) -> dict[str, Any]:
+    flat = tensor.reshape(-1)
+    low, high, nans, infs = math.inf, -math.inf, 0, 0
+    for start in range(0, flat.size, _CHUNK):
+        values = flat[start : start + _CHUNK].astype(np.float64)
+        finite = values[np.isfinite(values)]
+        not_numbers = int(np.isnan(values).sum())
+        nans += not_numbers
+        infs += values.size - finite.size - not_numbers
+        if finite.size:
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+    bounds = {"minimum": low, "maximum": high} if low <= high else {}
+    return {"nans": nans, "infs": infs, **bounds}

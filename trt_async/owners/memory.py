@@ -1,0 +1,49 @@
+"""Where owners get memory from."""
+
+import itertools
+from types import SimpleNamespace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Memory(Protocol):
+    """Device memory, callable from any thread. A stream of None makes the call synchronous."""
+
+    def allocate(self, size: int, alignment: int, stream: int | None) -> int:
+        """Return an address, or raise ``OutOfMemory``."""
+
+    def free(self, address: int, stream: int | None) -> None: ...
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
+        """Copy to the host, after the work on the stream."""
+
+
+def borrow(address: int, size: int) -> NDArray[np.uint8]:
+    """A view of host memory that somebody else keeps alive. Its own views keep *it* alive."""
+    if size == 0:
+        return np.empty(0, np.uint8)
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class SyntheticMemory:
+    """Addresses with nothing behind them, for walking an owner through its paces."""
+
+    def __init__(self) -> None:
+        self._slots = itertools.count(1)
+
+    def allocate(self, size: int, alignment: int, stream: int | None) -> int:
+        return next(self._slots) << 48
+
+    def free(self, address: int, stream: int | None) -> None:
+        pass
+
+    def synchronize(self, stream: int) -> None:
+        pass
+
+    def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
+        return np.zeros(size, np.uint8)
