@@ -85,9 +85,10 @@ class AllocatorOwner(Owner):
         self.handler = handler
         self.settle = settle
         self.live_bytes = 0
+        self.charged_bytes = 0
         self._live: dict[int, Block] = {}
         self._released: OrderedDict[int, int] = OrderedDict()
-        # Guards arithmetic on live_bytes and nothing else. It is re-entrant because a collection
+        # Guards the two byte counts and nothing else. It is re-entrant because a collection
         # can start anywhere, destroy a context, and so call deallocate on this very thread.
         self._counting = threading.RLock()
 
@@ -116,6 +117,11 @@ class AllocatorOwner(Owner):
     def hand_over(self, block: Block) -> None:
         """Record that the block is now the caller's, and so no leak."""
         self.journal.emit(Held(self.id, block.id))
+
+    def charge(self, size: int) -> None:
+        """Count against the limit memory that the driver took. A negative size is a refund."""
+        with self._counting:
+            self.charged_bytes += size
 
     def _obtain(
         self, scope: Scope, size: int, alignment: int, stream: int | None, purpose: str = ""
@@ -171,7 +177,7 @@ class AllocatorOwner(Owner):
             raise _Refusal(Status.OUT_OF_MEMORY, f"the handler refused {size:,} bytes")
 
         with self._counting:
-            live = self.live_bytes
+            live = self.live_bytes + self.charged_bytes
             fits = self.limit is None or live + size <= self.limit
             if fits:
                 self.live_bytes += size

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, Concatenate, ParamSpec, Protocol, TypeVar
 
+from trt_async.errors import Unavailable
 from trt_async.events import (
     LIFECYCLE,
     CallbackFailed,
@@ -64,6 +65,11 @@ class Owner:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}, {self.state}>"
 
+    @classmethod
+    def callbacks(cls) -> tuple[str, ...]:
+        """The names of the methods that TensorRT calls."""
+        return tuple(name for name in dir(cls) if hasattr(getattr(cls, name), "__wrapped__"))
+
     @property
     def in_flight(self) -> int:
         return len(self._running)
@@ -89,6 +95,11 @@ class Owner:
         if status is Status.OK:
             self._socket, self._context = socket, context
         return status
+
+    def require_attach(self, socket: Socket | None = None, *, context: int = 0) -> None:
+        """Attach, for a caller that cannot go on otherwise."""
+        if (status := self.attach(socket, context=context)) is not Status.OK:
+            raise Unavailable(f"cannot attach the {self.interface} owner: {status}")
 
     def detach(self) -> Status:
         socket, self._socket = self._socket, None

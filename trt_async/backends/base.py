@@ -1,0 +1,130 @@
+"""The seam. Everything above it is the same code on a GPU and in a dry-run.
+
+Every method may block, and belongs on a thread that has called ``enter_thread``, except
+``Stream.launch`` and ``Stream.done``. A wrapper owns its native object and drops it in ``close``.
+No function keeps one in a local variable across a ``raise``, where a traceback would keep it too.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.backends.files import ModelFile
+from trt_async.backends.signature import Shapes, Signature
+from trt_async.events import RunStarted, Shape
+from trt_async.owners import AllocatorOwner, LoggerOwner, Memory, Owner
+from trt_async.owners.algorithms import AlgorithmHandler
+from trt_async.owners.base import Socket
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What a backend needs to know to build or load one model."""
+
+    shapes: Shapes | Sequence[Shapes] | None = None
+    max_batch: int | None = None
+    debug: tuple[str, ...] | None = None  # The tensors to mark, or None for no debugging.
+    select: AlgorithmHandler | None = None
+    plugins: tuple[str, ...] = ()
+    allow_host_code: bool = False
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+
+class DeviceMemory(Memory, Protocol):
+    def usage(self) -> tuple[int, int, int | None]:
+        """Bytes used in the pool, reserved by it, and held by this process outside it."""
+
+    def available(self) -> int: ...
+
+    def trim(self) -> None: ...
+
+
+class HostMemory(Protocol):
+    """Pinned staging. ``array`` stays readable after ``close``."""
+
+    @property
+    def array(self) -> NDArray[np.uint8]: ...
+
+    def close(self) -> None: ...
+
+
+class Graph(Protocol):
+    def close(self) -> None: ...
+
+
+class Stream(Protocol):
+    @property
+    def handle(self) -> int: ...
+
+    def copy_in(self, address: int, host: Any, offset: int, size: int) -> None: ...
+
+    def copy_out(self, address: int, host: Any, offset: int, size: int) -> None: ...
+
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    def wait(self, other: Any) -> None: ...
+
+    def capture(self, submit: Callable[[], None]) -> Graph:
+        """Record what ``submit`` puts on the stream, instead of running it."""
+
+    def launch(self, graph: Any) -> None: ...
+
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None:
+        """Sleep until the stream is done."""
+
+    def close(self) -> None: ...
+
+
+class Context(Protocol):
+    def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
+        """Set input shapes and any addresses. A shape tensor's address is on the host."""
+
+    def output_shapes(self) -> dict[str, Shape]:
+        """For the inputs as bound. An axis that depends on the data is -1."""
+
+    def enqueue(self, stream: Any) -> None: ...
+
+    def socket(self, owner: Owner) -> Socket:
+        """For an output allocator, a debug listener or a profiler."""
+
+    def close(self) -> None: ...
+
+
+class Model(Protocol):
+    signature: Signature
+    scratch_size: int
+    context_cost: int  # Device bytes that a context takes outside the allocator.
+
+    def context(self, profile: int, scratch: int, stream: Any, *, one_shape: bool) -> Context:
+        """``one_shape`` promises that it will run a single shape, and may be tuned for it."""
+
+    def layers(self) -> list[dict[str, Any]]:
+        """The engine inspector's account of each layer."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    header: RunStarted
+    dlpack_device: tuple[int, int]
+
+    @property
+    def memory(self) -> DeviceMemory: ...
+
+    def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None: ...
+
+    def enter_thread(self) -> None: ...
+
+    def stream(self) -> Stream: ...
+
+    def pin(self, size: int) -> HostMemory: ...
+
+    def load(self, file: ModelFile, options: LoadOptions) -> Model: ...
+
+    def close(self) -> None: ...

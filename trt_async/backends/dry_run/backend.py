@@ -1,0 +1,61 @@
+"""The ``dry-run`` backend."""
+
+import os
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.dry_run.device import DryRunDevice, DryRunStream, HostArray
+from trt_async.backends.dry_run.model import DryRunModel
+from trt_async.backends.files import ModelFile
+from trt_async.backends.plug import attached
+from trt_async.errors import Closed, InvalidModel, Unavailable
+from trt_async.events import Line, RunStarted
+from trt_async.owners import AllocatorOwner, LoggerOwner, ProgressOwner
+from trt_async.owners.scope import current_scope
+
+_DLPACK_CPU = 1
+
+
+class DryRunBackend:
+    """It calls the owners as TensorRT-RTX does, that being the line that it is checked against."""
+
+    dlpack_device = (_DLPACK_CPU, 0)
+
+    def __init__(self) -> None:
+        self.memory = DryRunDevice()
+        self.header = RunStarted("dry-run", Line.RTX, pid=os.getpid())
+
+    def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
+        self._allocator = allocator
+        allocator.require_attach()
+        logger.require_attach()
+
+    def enter_thread(self) -> None:
+        """There is no context to make current."""
+
+    def stream(self) -> DryRunStream:
+        return DryRunStream(self.memory)
+
+    def pin(self, size: int) -> HostArray:
+        return HostArray(size)
+
+    def load(self, file: ModelFile, options: LoadOptions) -> DryRunModel:
+        if not file.is_onnx:
+            raise InvalidModel(
+                f"{file.path} is not an ONNX file, which the dry-run backend needs. "
+                "A plan runs only on the tensorrt backend."
+            )
+        if options.select is not None:
+            raise Unavailable("the dry-run backend has no algorithm selector; line 10 has one")
+        progress = ProgressOwner(self._allocator.journal, current_scope().engine, options.cancel)
+        with attached(progress):
+            progress.phase_start("Loading with ONNX Runtime", None, 1)
+            model = DryRunModel(self.memory, file, options)
+            go_on = progress.step_complete("Loading with ONNX Runtime", 0)
+            progress.phase_finish("Loading with ONNX Runtime")
+        if not go_on:
+            raise Closed("the build was cancelled")
+        model.allocate_weights(self._allocator)
+        return model
+
+    def close(self) -> None:
+        """The memory lives as long as any output that is held in it."""

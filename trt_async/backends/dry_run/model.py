@@ -1,0 +1,223 @@
+"""An ONNX Runtime session that behaves as an engine and its contexts do."""
+
+import math
+import time
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.dry_run.device import DryRunDevice, DryRunStream
+from trt_async.backends.dry_run.graph import GraphFacts
+from trt_async.backends.files import ModelFile
+from trt_async.backends.plug import Plug
+from trt_async.backends.signature import Signature, resolve_profiles
+from trt_async.errors import InferenceError, InvalidInput, InvalidModel
+from trt_async.events import Interface, Shape
+from trt_async.owners import AllocatorOwner, Owner
+from trt_async.owners.journal import describe, scrub
+from trt_async.owners.memory import borrow
+from trt_async.owners.scope import failure
+
+Arrays = dict[str, NDArray[Any]]
+
+_OUTPUT_ALIGNMENT = 512
+
+
+class DryRunModel:
+    # Nominal sizes, so that lanes and graphs count against a memory limit here too.
+    scratch_size = 1 << 16
+    context_cost = 1 << 16
+
+    def __init__(self, device: DryRunDevice, file: ModelFile, options: LoadOptions) -> None:
+        self.device = device
+        try:
+            model = onnx.load(file.path, format="protobuf")
+        except Exception as error:
+            remedy = "If it is damaged, export it again."
+            raise InvalidModel(f"cannot parse {file.path}: {describe(error)}. {remedy}") from error
+        self._size = model.ByteSize() or 1
+        self.facts = facts = GraphFacts(model.graph)
+        profiles = resolve_profiles(facts.inputs, options.shapes, options.max_batch)
+        self.signature = Signature(facts.inputs, facts.outputs, profiles)
+        self._nodes = [
+            (node.name or f"{node.op_type}_{i}", node.op_type, [*node.input], [*node.output])
+            for i, node in enumerate(model.graph.node)
+        ]
+        self.debug_tensors = [] if options.debug is None else self._expose(model, options.debug)
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level = 4  # Its errors are raised as well as printed.
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        source = model.SerializeToString() if self.debug_tensors else file.path
+        try:
+            self._session = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise InvalidModel(
+                f"ONNX Runtime cannot load {file.path}: {scrub(str(error))}"
+            ) from error
+
+    def _expose(self, model: onnx.ModelProto, marked: tuple[str, ...]) -> list[str]:
+        """Make an output of every tensor that a node computes."""
+        tensors = [t for _, kind, _, out in self._nodes for t in out if t and kind != "Constant"]
+        if unmarked := sorted(set(marked) - set(tensors)):
+            raise InvalidInput(f"debug names {unmarked}, which no layer writes")
+        hidden = (name for name in tensors if name not in self.signature.outputs)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in hidden)
+        return tensors
+
+    def allocate_weights(self, allocator: AllocatorOwner) -> None:
+        """TensorRT allocates them on a temporary stream, and frees them on yet another."""
+        self._allocator = allocator
+        self.weights = allocator.allocate(self._size, 512, next(self.device.handles))
+        if not self.weights:
+            raise failure(InvalidModel, "the dry-run backend cannot load the model")
+
+    def compute(self, inputs: Arrays) -> Arrays:
+        names = list(dict.fromkeys([*self.signature.outputs, *self.debug_tensors]))
+        try:
+            # OrtValue, because bf16 does not pass through ONNX Runtime's NumPy interface.
+            feed = {name: _to_value(array) for name, array in inputs.items()}
+            values = self._session.run_with_ort_values(names, feed)
+        except Exception as error:
+            raise InferenceError(f"ONNX Runtime cannot run this: {scrub(str(error))}") from error
+        return {n: _to_array(v) for n, v in zip(names, values, strict=True) if v.is_tensor()}
+
+    def context(
+        self, profile: int, scratch: int, stream: DryRunStream, *, one_shape: bool
+    ) -> "DryRunContext":
+        return DryRunContext(self, scratch)
+
+    def layers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "Name": name,
+                "LayerType": kind,
+                "TacticName": "onnxruntime",
+                "Inputs": [{"Name": tensor} for tensor in inputs],
+                "Outputs": [{"Name": tensor} for tensor in outputs],
+            }
+            for name, kind, inputs, outputs in self._nodes
+        ]
+
+    def close(self) -> None:
+        self._session = None
+        self._allocator.deallocate(self.weights, next(self.device.handles))
+
+
+def _to_value(array: NDArray[Any]) -> Any:
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    bits = array.view(f"u{array.itemsize}")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind)
+
+
+def _to_array(value: Any) -> NDArray[Any]:
+    dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(value.element_type()), value.shape()
+    size = math.prod(shape) * dtype.itemsize
+    return borrow(value.data_ptr() if size else 0, size).view(dtype).reshape(shape).copy()
+
+
+class DryRunContext:
+    def __init__(self, model: DryRunModel, scratch: int) -> None:
+        self._model = model
+        self._device = model.device
+        self._scratch = scratch
+        self._shapes: dict[str, Shape] = {}
+        self._addresses: dict[str, int] = {}
+        self._expected: dict[str, Shape] = {}
+        self._shims: dict[Interface, Any] = {}
+
+    def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
+        sizes: dict[str, int] = {}
+        for name, shape in shapes.items():
+            for axis, size in zip(self._model.facts.axis_names[name], shape, strict=True):
+                if axis and sizes.setdefault(axis, size) != size:
+                    raise InvalidInput(
+                        f"the shapes {dict(shapes)} do not go together: "
+                        f"the axes named {axis!r} must be equal"
+                    )
+        self._shapes |= shapes
+        self._addresses |= addresses
+
+    def output_shapes(self) -> dict[str, Shape]:
+        results, unknown = self._compute(), self._model.facts.data_dependent
+        self._expected = {
+            name: tuple(
+                -1 if axis in unknown.get(name, ()) else size
+                for axis, size in enumerate(results[name].shape)
+            )
+            for name in self._model.signature.outputs
+        }
+        return self._expected
+
+    def enqueue(self, stream: DryRunStream) -> None:
+        if Interface.OUTPUT_ALLOCATOR in self._shims:
+            stream.synchronize()  # Only a run tells the shapes, and the callbacks are due now.
+            self._enqueue_with_callbacks(stream)
+        elif stream.capturing and self._model.facts.data_dependent:
+            raise InferenceError("data-dependent shapes cannot be captured")
+        else:
+            stream.put(self._run_into_bound_outputs)
+
+    def _run_into_bound_outputs(self) -> None:
+        results = self._compute()
+        for name, shape in self._expected.items():
+            if results[name].shape != shape:
+                raise InferenceError(f"output {name!r} changed shape with the data: pass graphs=0")
+            self._write(self._addresses[name], results[name])
+
+    def _enqueue_with_callbacks(self, stream: DryRunStream) -> None:
+        started = time.perf_counter()
+        results = self._compute()
+        elapsed = time.perf_counter() - started
+        allocator = self._shims[Interface.OUTPUT_ALLOCATOR].owner
+        for name in self._model.signature.outputs:
+            result = results[name]
+            address = allocator.reallocate_output(
+                name, 0, result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
+            )
+            if not address:
+                raise failure(InferenceError, "the dry-run backend cannot run this request")
+            allocator.notify_shape(name, result.shape)
+            stream.put(lambda a=address, r=result: self._write(a, r))  # type: ignore[misc]
+        if listener := self._shims.get(Interface.DEBUG_LISTENER):
+            for name in filter(results.__contains__, self._model.debug_tensors):
+                tensor = results[name]
+                arguments = (tensor.ctypes.data, "host", tensor.dtype, tensor.shape, name, 0)
+                listener.owner.deliver("process_debug_tensor", *arguments)
+        if profiler := self._shims.get(Interface.PROFILER):
+            profiler.owner.report_layer_time("onnxruntime", elapsed * 1000)
+
+    def _compute(self) -> Arrays:
+        for address in (self._model.weights, self._scratch):
+            self._device.view(address, 1)  # A real engine would read both.
+        inputs = {}
+        for name, spec in self._model.signature.inputs.items():
+            shape = self._shapes.get(name, spec.shape)
+            size = math.prod(shape) * spec.dtype.itemsize
+            if name not in self._addresses:  # Only the output shapes are wanted.
+                inputs[name] = np.zeros(shape, spec.dtype)
+            else:
+                read = borrow if spec.is_shape_tensor else self._device.view
+                inputs[name] = read(self._addresses[name], size).view(spec.dtype).reshape(shape)
+        return self._model.compute(inputs)
+
+    def _write(self, address: int, result: NDArray[Any]) -> None:
+        self._device.view(address, result.nbytes).view(result.dtype)[:] = result.reshape(-1)
+
+    def socket(self, owner: Owner) -> Plug:
+        def put(shim: Any) -> None:
+            if shim is None:
+                del self._shims[owner.interface]
+            else:
+                self._shims[owner.interface] = shim
+
+        shim = SimpleNamespace(owner=owner, methods=owner.callbacks())
+        return Plug(shim, put, lambda: self._shims.get(owner.interface))
+
+    def close(self) -> None:
+        self._addresses.clear()

@@ -1,0 +1,1 @@
+"""Real TensorRT, on a real GPU."""

@@ -1,0 +1,66 @@
+"""The ``tensorrt`` backend."""
+
+import contextlib
+import os
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.files import ModelFile
+from trt_async.backends.nvidia.building import build_plan
+from trt_async.backends.nvidia.driver import Device, PinnedMemory
+from trt_async.backends.nvidia.library import Library, find_library
+from trt_async.backends.nvidia.model import TensorRTModel
+from trt_async.backends.nvidia.pool import Pool
+from trt_async.backends.nvidia.streams import CudaStream
+from trt_async.errors import DeviceFault, InvalidInput
+from trt_async.events import RunStarted
+from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
+
+_DLPACK_CUDA = 2
+
+
+class TensorRTBackend:
+    def __init__(self, ordinal: int, library: Library | None = None) -> None:
+        self._device = Device(ordinal)
+        self.library = library or find_library()
+        self.memory = Pool(self._device)
+        self.dlpack_device = (_DLPACK_CUDA, ordinal)
+        self.header = RunStarted(
+            "tensorrt", self.library.line, self.library.version, self._device.name, pid=os.getpid()
+        )
+
+    def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
+        self._journal = allocator.journal
+        self._logger = logger
+        self._allocator = self.library.shims.async_allocator(allocator)
+        allocator.require_attach()
+        logger.require_attach(self.library.logger_socket(logger))
+
+    def enter_thread(self) -> None:
+        self._device.adopt_thread()
+        self.library.work_for(self._logger)
+
+    def stream(self) -> CudaStream:
+        return CudaStream()
+
+    def pin(self, size: int) -> PinnedMemory:
+        return PinnedMemory(size)
+
+    def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
+        self.library.load_plugins(options.plugins)
+        if file.is_onnx:
+            plan = build_plan(self.library, self._journal, file, options)
+        elif options.shapes or options.select:
+            raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are already fixed")
+        else:
+            plan = file.read_plan()
+        model = TensorRTModel(self.library, self.memory, ErrorOwner(self._journal))
+        try:
+            model.deserialize(str(file.path), plan, self._allocator, options)
+        except BaseException:
+            model.close()
+            raise
+        return model
+
+    def close(self) -> None:
+        with contextlib.suppress(DeviceFault):
+            self.memory.trim()

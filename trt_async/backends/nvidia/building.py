@@ -1,0 +1,104 @@
+"""ONNX in, plan out. TensorRT-RTX does this with no GPU."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.files import ModelFile
+from trt_async.backends.nvidia.library import Library
+from trt_async.backends.plug import Plug, attached, for_life
+from trt_async.backends.signature import TensorSpec, dtype_of, resolve_profiles
+from trt_async.errors import Closed, InvalidInput, InvalidModel, Unavailable
+from trt_async.owners import ErrorOwner, Journal, ProgressOwner, SelectorOwner
+from trt_async.owners.journal import scrub
+from trt_async.owners.scope import current_scope, failure
+
+
+def build_plan(library: Library, journal: Journal, file: ModelFile, options: LoadOptions) -> Any:
+    """Return the plan, as a buffer. Tensors keep the types that the ONNX file gives them."""
+    if not hasattr(library.trt, "Builder"):
+        raise Unavailable(f"{library.trt.__name__} has no builder. Build a plan elsewhere.")
+    with ExitStack() as stack:
+        return _Build(library, journal, options, stack).run(file)
+
+
+class _Build:
+    def __init__(
+        self, library: Library, journal: Journal, options: LoadOptions, stack: ExitStack
+    ) -> None:
+        self._trt, self._options = library.trt, options
+        trt, shims, engine = library.trt, library.shims, current_scope().engine
+        self._builder = trt.Builder(library.logger)
+        errors = ErrorOwner(journal)
+        recorder = shims.error_recorder(errors)
+        put = lambda shim: setattr(self._builder, "error_recorder", shim)  # noqa: E731
+        stack.enter_context(attached(errors, for_life(recorder, put)))
+        stack.callback(self._close)
+
+        typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        self._network = self._builder.create_network(typed)
+        self._parser = trt.OnnxParser(self._network, library.logger)
+        self._config = self._builder.create_builder_config()
+        self._config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+
+        progress = ProgressOwner(journal, engine, options.cancel)
+        socket = self._socket("progress_monitor", shims.progress_monitor(progress))
+        stack.enter_context(attached(progress, socket))
+        if options.select is not None:
+            if not hasattr(trt, "IAlgorithmSelector"):
+                raise Unavailable(f"line {library.line} has no algorithm selector; 10 has one")
+            selector = SelectorOwner(journal, engine, options.select)
+            socket = self._socket("algorithm_selector", shims.algorithm_selector(selector))
+            stack.enter_context(attached(selector, socket))
+
+    def _socket(self, attribute: str, shim: Any) -> Plug:
+        return for_life(shim, lambda shim: setattr(self._config, attribute, shim))
+
+    def run(self, file: ModelFile) -> Any:
+        # Given a path, the parser finds external weights beside the file.
+        if not self._parser.parse_from_file(str(file.path)):
+            errors = [self._parser.get_error(i).desc() for i in range(self._parser.num_errors)]
+            current_scope().messages[:0] = map(scrub, errors)
+            remedy = "If it is damaged, export it again; for a custom operator, pass plugins=."
+            raise failure(InvalidModel, f"TensorRT cannot parse {file.path}", remedy)
+        self._add_profiles()
+        if self._options.debug is not None:
+            self._mark_debug(self._options.debug)
+        plan = None
+        if not self._options.cancel.is_set():
+            plan = self._builder.build_serialized_network(self._network, self._config)
+        if self._options.cancel.is_set():
+            raise Closed("the build was cancelled")
+        if plan is None:
+            raise failure(InvalidModel, f"TensorRT cannot build {file.path}")
+        return plan
+
+    def _add_profiles(self) -> None:
+        inputs = {}
+        for tensor in map(self._network.get_input, range(self._network.num_inputs)):
+            dtype = dtype_of(tensor.name, tensor.dtype.name)
+            spec = TensorSpec(tensor.name, dtype, tuple(tensor.shape), tensor.is_shape_tensor)
+            inputs[spec.name] = spec
+        dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
+        for ranges in resolve_profiles(inputs, self._options.shapes, self._options.max_batch):
+            if dynamic:
+                profile = self._builder.create_optimization_profile()
+                for spec in dynamic:
+                    put = profile.set_shape_input if spec.is_shape_tensor else profile.set_shape
+                    put(spec.name, *ranges[spec.name])
+                self._config.add_optimization_profile(profile)
+
+    def _mark_debug(self, names: tuple[str, ...]) -> None:
+        if hasattr(self._network, "mark_unfused_tensors_as_debug_tensors"):  # Since 10.12.
+            self._network.mark_unfused_tensors_as_debug_tensors()
+        unmarked = set(names)
+        for layer in map(self._network.get_layer, range(self._network.num_layers)):
+            for tensor in map(layer.get_output, range(layer.num_outputs)):
+                if tensor is not None and tensor.name in unmarked:
+                    self._network.mark_debug(tensor)
+                    unmarked.remove(tensor.name)
+        if unmarked:
+            raise InvalidInput(f"debug names {sorted(unmarked)}, which no layer writes")
+
+    def _close(self) -> None:
+        self._parser = self._config = self._network = self._builder = None

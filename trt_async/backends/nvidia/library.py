@@ -1,0 +1,101 @@
+"""Whichever TensorRT is installed. Nothing here needs a GPU."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from trt_async.backends.nvidia.shims import Shims
+from trt_async.backends.plug import Plug
+from trt_async.errors import InvalidModel, Unavailable
+from trt_async.events import Level, Line
+from trt_async.owners import LoggerOwner
+
+PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
+
+_LEVELS: dict[str, Level] = {
+    "INTERNAL_ERROR": "error",
+    "ERROR": "error",
+    "WARNING": "warning",
+    "INFO": "info",
+}
+
+
+def line_of(trt: Any) -> Line:
+    if "rtx" in trt.__name__:
+        return Line.RTX
+    major = trt.__version__.split(".")[0]
+    return next((line for line in Line if line == major), Line.UNKNOWN)
+
+
+class Library:
+    """TensorRT keeps the first logger that it is given, for the whole process.
+
+    So there is one, and it passes each message to the owner that its thread works for.
+    """
+
+    def __init__(self, trt: Any) -> None:
+        self.trt = trt
+        self.line = line_of(trt)
+        self.version = str(trt.__version__)
+        if int(self.version.split(".")[0]) < 10 and self.line is not Line.RTX:
+            raise Unavailable(f"TensorRT {self.version} is too old: trt_async needs 10 or later")
+        self.shims = Shims(trt)
+        self._listeners: list[LoggerOwner] = []
+        self._thread = threading.local()
+        self.logger = self.shims.logger(self._log)
+
+    def logger_socket(self, owner: LoggerOwner) -> Plug:
+        def put(present: LoggerOwner | None) -> None:
+            if present is None:
+                self._listeners.remove(owner)
+            else:
+                self._listeners.append(owner)
+
+        return Plug(owner, put)
+
+    def work_for(self, owner: LoggerOwner) -> None:
+        self._thread.owner = owner
+
+    def load_plugins(self, paths: Iterable[str]) -> None:
+        if hasattr(self.trt, "init_libnvinfer_plugins"):  # The lean runtime has none.
+            self.trt.init_libnvinfer_plugins(self.logger, "")
+        for path in paths:
+            try:
+                plugin = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                raise InvalidModel(f"cannot load the plugin library {path}: {error}") from error
+            # Without this entry point, a library registers its plugins as it is loaded.
+            if hasattr(plugin, "getCreators"):
+                self.trt.get_plugin_registry().load_library(path)
+
+    def _log(self, severity: Any, message: str) -> None:
+        if level := _LEVELS.get(severity.name):
+            listeners = self._listeners.copy()
+            own = getattr(self._thread, "owner", None)
+            for owner in [own] if own in listeners else listeners[-1:]:
+                owner.log(level, message)
+
+
+@functools.cache
+def library_of(trt: Any) -> Library:
+    return Library(trt)
+
+
+def find_library() -> Library:
+    """The first of ``PACKAGES`` that is installed, unless ``TRT_ASYNC_TENSORRT`` names one."""
+    chosen = os.environ.get("TRT_ASYNC_TENSORRT")
+    for name in [chosen] if chosen else PACKAGES:
+        if importlib.util.find_spec(name):
+            try:
+                return library_of(importlib.import_module(name))
+            except (ImportError, OSError) as error:
+                raise Unavailable(f"{name} is installed, but does not load: {error}") from error
+    raise Unavailable(
+        f"{chosen or 'TensorRT'} is not installed. Install trt-async's 'cu12', 'cu13' or 'rtx' "
+        "extra, or with no GPU use the dry-run backend."
+    )

@@ -1,0 +1,216 @@
+"""A deserialised engine, with a runtime of its own, and its execution contexts."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from trt_async.backends.base import DeviceMemory, LoadOptions
+from trt_async.backends.nvidia.library import Library
+from trt_async.backends.nvidia.streams import CudaStream
+from trt_async.backends.plug import Plug, for_life
+from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
+from trt_async.errors import InferenceError, InvalidInput, InvalidModel
+from trt_async.events import Line, Shape
+from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, ProfilerOwner
+from trt_async.owners.scope import current_scope, failure
+
+#: What TensorRT's complaint contains, and what to do about it. The first match wins.
+_REMEDIES = (
+    (("plugin",), "It needs a plugin that is not registered: pass its library in plugins=."),
+    (("host code", "hostcode"), "It holds host code: if you trust it, pass allow_host_code=True."),
+    (
+        ("compute capability", "incompatible device", "unsupported_cc"),
+        "It was built for another GPU: build it again on this one.",
+    ),
+    (("magictag", "magic tag"), "It is no plan, or is for another TensorRT: build it again here."),
+    (("version",), "It was built by another TensorRT version: build it again with this one."),
+    (("",), "It is truncated, damaged or no plan: copy or build it again."),
+)
+
+
+def remedy_for(messages: list[str]) -> str:
+    said = " ".join(messages).lower()
+    return next(remedy for signs, remedy in _REMEDIES if any(sign in said for sign in signs))
+
+
+class TensorRTModel:
+    signature: Signature
+    scratch_size: int
+
+    def __init__(self, library: Library, memory: DeviceMemory, errors: ErrorOwner) -> None:
+        self._library = library
+        self._trt = library.trt
+        self._memory = memory
+        self._errors = errors
+        self._runtime: Any = None
+        self._engine: Any = None
+        self._cache: Any = None
+        self._configs: dict[bool, Any] = {}
+        self._context_costs: list[int] = []
+        self.context_cost = 0
+
+    def deserialize(self, name: str, plan: Any, allocator: Any, options: LoadOptions) -> None:
+        self._runtime = self._trt.Runtime(self._library.logger)
+        self._runtime.gpu_allocator = allocator
+        self._runtime.engine_host_code_allowed = options.allow_host_code
+        recorder = self._library.shims.error_recorder(self._errors)
+        self._errors.require_attach(
+            for_life(recorder, lambda shim: setattr(self._runtime, "error_recorder", shim))
+        )
+        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        if self._engine is None:
+            what = f"TensorRT {self._library.version} cannot load {name}"
+            raise failure(InvalidModel, what, remedy_for(current_scope().messages))
+        self.signature = self._describe()
+        self.scratch_size = self._engine.device_memory_size_v2
+        for tensor in options.debug or ():
+            if not self._engine.is_debug_tensor(tensor):
+                raise InvalidInput(f"{tensor!r} was not marked for debugging when {name} was built")
+        if self._library.line is Line.RTX:
+            self._configure()
+
+    def _describe(self) -> Signature:
+        inputs: dict[str, TensorSpec] = {}
+        outputs: dict[str, TensorSpec] = {}
+        for index in range(self._engine.num_io_tensors):
+            name = self._engine.get_tensor_name(index)
+            is_input = self._engine.get_tensor_mode(name).name == "INPUT"
+            on_host = self._engine.get_tensor_location(name).name == "HOST"
+            dtype = dtype_of(name, self._engine.get_tensor_dtype(name).name)
+            if (layout := self._engine.get_tensor_format(name).name) != "LINEAR":
+                raise InvalidModel(f"tensor {name!r} has the format {layout}. Build it as LINEAR.")
+            if on_host and not is_input:
+                raise InvalidModel(f"output {name!r} is in host memory, which is not supported")
+            spec = TensorSpec(name, dtype, tuple(self._engine.get_tensor_shape(name)), on_host)
+            (inputs if is_input else outputs)[name] = spec
+        profiles = tuple(
+            {name: self._range(spec, profile) for name, spec in inputs.items()}
+            for profile in range(self._engine.num_optimization_profiles)
+        )
+        return Signature(inputs, outputs, profiles)
+
+    def _range(self, spec: TensorSpec, profile: int) -> Range:
+        if spec.is_shape_tensor:
+            low, best, high = self._engine.get_tensor_profile_values(profile, spec.name)
+        elif -1 in spec.shape:
+            low, best, high = self._engine.get_tensor_profile_shape(spec.name, profile)
+        else:
+            low = best = high = spec.shape
+        return (tuple(low), tuple(best), tuple(high))
+
+    def _configure(self) -> None:
+        """RTX compiles kernels as it runs. Tuning costs host memory for each shape, and by
+        default swaps kernels in later, behind a graph's back. So only a graph's context tunes,
+        and at once."""
+        strategies = self._trt.DynamicShapesKernelSpecializationStrategy
+        for one_shape, strategy in ((False, strategies.NONE), (True, strategies.EAGER)):
+            config = self._configs[one_shape] = self._engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self._user_managed)
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
+            self._cache = self._cache or config.create_runtime_cache()
+            config.set_runtime_cache(self._cache)
+
+    @property
+    def _user_managed(self) -> Any:
+        return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+
+    def context(
+        self, profile: int, scratch: int, stream: CudaStream, *, one_shape: bool
+    ) -> "TensorRTContext":
+        before = self._memory.available()
+        context = TensorRTContext(
+            self._library,
+            self.signature,
+            self._engine.create_execution_context(self._configs.get(one_shape, self._user_managed)),
+        )
+        try:
+            context.prepare(profile, scratch, self.scratch_size, stream)
+            # Anybody may allocate meanwhile, so believe the middle one of a few measurements.
+            cost = max(before - self._memory.available(), 0)
+            costs = self._context_costs = [*self._context_costs[-4:], cost]
+            self.context_cost = sorted(costs)[(len(costs) - 1) // 2]
+        except BaseException:
+            context.close()
+            raise
+        return context
+
+    def layers(self) -> list[dict[str, Any]]:
+        as_json = self._trt.LayerInformationFormat.JSON
+        found = json.loads(self._engine.create_engine_inspector().get_engine_information(as_json))
+        return [{"Name": layer} if isinstance(layer, str) else layer for layer in found["Layers"]]
+
+    def close(self) -> None:
+        self._configs.clear()
+        self._cache = None
+        self._engine = None
+        self._runtime = None
+        self._errors.close()
+
+
+class TensorRTContext:
+    def __init__(self, library: Library, signature: Signature, native: Any) -> None:
+        self._shims = library.shims
+        self._signature = signature
+        self._native = native
+
+    def prepare(self, profile: int, scratch: int, size: int, stream: CudaStream) -> None:
+        if self._native is None:
+            raise failure(InferenceError, "TensorRT cannot create an execution context")
+        if profile and not self._native.set_optimization_profile_async(profile, stream.handle):
+            raise failure(InferenceError, f"TensorRT cannot select profile {profile}")
+        self._native.set_device_memory(scratch, size)
+
+    def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
+        for name, shape in shapes.items():
+            # A refusal leaves the previous shape in place, so it must never go unnoticed.
+            if not self._native.set_input_shape(name, shape):
+                raise failure(InvalidInput, f"TensorRT refuses the shape {shape} for {name!r}")
+        for name, address in addresses.items():
+            if not self._native.set_tensor_address(name, address):
+                raise failure(InferenceError, f"TensorRT refuses the buffer for {name!r}")
+        try:
+            self._native.infer_shapes()
+        except RuntimeError:
+            raise failure(InvalidInput, f"the shapes {dict(shapes)} do not go together") from None
+
+    def output_shapes(self) -> dict[str, Shape]:
+        return {
+            name: tuple(self._native.get_tensor_shape(name)) for name in self._signature.outputs
+        }
+
+    def enqueue(self, stream: CudaStream) -> None:
+        if not self._native.execute_async_v3(stream.handle):
+            raise failure(InferenceError, "TensorRT cannot run this request")
+
+    def socket(self, owner: Owner) -> Plug:
+        match owner:
+            case OutputOwner():
+                first = next(iter(self._signature.outputs))
+                return Plug(
+                    self._shims.output_allocator(owner),
+                    self._put_output_allocator,
+                    lambda: self._native.get_output_allocator(first),
+                )
+            case DebugOwner():
+                return Plug(
+                    self._shims.debug_listener(owner),
+                    self._put_debug_listener,
+                    lambda: self._native.get_debug_listener(),
+                )
+        assert isinstance(owner, ProfilerOwner)
+        shim = self._shims.profiler(owner)
+        return for_life(shim, lambda shim: setattr(self._native, "profiler", shim))
+
+    def _put_output_allocator(self, shim: Any) -> bool:
+        answers = [self._native.set_output_allocator(n, shim) for n in self._signature.outputs]
+        return all(answers)
+
+    def _put_debug_listener(self, shim: Any) -> bool:
+        accepted: bool = self._native.set_debug_listener(shim)
+        self._native.set_all_tensors_debug_state(shim is not None)
+        if hasattr(type(self._native), "unfused_tensors_debug_state"):
+            self._native.unfused_tensors_debug_state = shim is not None
+        return accepted
+
+    def close(self) -> None:
+        self._native = None

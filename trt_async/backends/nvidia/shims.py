@@ -1,0 +1,139 @@
+"""The thin TensorRT subclasses. Each converts its arguments and calls an owner."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from trt_async.backends.signature import DTYPES
+from trt_async.errors import Unavailable
+from trt_async.events import Interface
+from trt_async.owners import (
+    AllocatorOwner,
+    DebugOwner,
+    ErrorOwner,
+    OutputOwner,
+    ProfilerOwner,
+    ProgressOwner,
+    SelectorOwner,
+)
+
+
+class Shims:
+    """The base classes belong to whichever package is installed, so each class is made late."""
+
+    def __init__(self, trt: Any) -> None:
+        self._trt = trt
+
+    def _make(self, interface: Interface, owner: object, **methods: Callable[..., Any]) -> Any:
+        """An instance of a TensorRT interface, with these functions as its overrides."""
+        base = getattr(self._trt, interface, None)
+        if base is None:
+            raise Unavailable(f"TensorRT {self._trt.__version__} has no {interface}")
+        shim = _subclass(base, tuple(methods))()
+        shim.owner, shim.methods = owner, methods
+        return shim
+
+    @functools.cached_property
+    def stream_comes_first(self) -> bool:
+        """Builds differ on whether ``allocate_async`` gets (stream, flags) or (flags, stream).
+
+        Both are integers, so ask the binding: call through C++, by keyword, and see what arrives.
+        """
+        arrived: list[int] = []
+
+        def allocate_async(size: int, alignment: int, third: int, fourth: int) -> int:
+            arrived.extend([third, fourth])
+            return 0
+
+        probe = self._make(Interface.GPU_ASYNC_ALLOCATOR, None, allocate_async=allocate_async)
+        self._trt.IGpuAsyncAllocator.allocate_async(probe, size=1, alignment=1, flags=0, stream=7)
+        if sorted(arrived) != [0, 7]:
+            raise Unavailable(f"TensorRT {self._trt.__version__} has an unknown allocate_async")
+        return arrived[0] == 7
+
+    def async_allocator(self, owner: AllocatorOwner) -> Any:
+        position = 0 if self.stream_comes_first else 1
+        return self._make(
+            Interface.GPU_ASYNC_ALLOCATOR,
+            owner,
+            allocate_async=lambda size, align, *rest: owner.allocate(size, align, rest[position]),
+            deallocate_async=owner.deallocate,
+            reallocate=lambda address, alignment, size: 0,  # TensorRT then allocates anew.
+        )
+
+    def sync_allocator(self, owner: AllocatorOwner) -> Any:
+        def allocate(size: int, alignment: int, *flags_and_stream: int) -> int:
+            return owner.allocate(size, alignment)
+
+        def deallocate(address: int, *stream: int) -> bool:
+            return owner.deallocate(address)
+
+        return self._make(
+            Interface.GPU_ALLOCATOR,
+            owner,
+            allocate=allocate,
+            allocate_async=allocate,
+            deallocate=deallocate,
+            deallocate_async=deallocate,
+            reallocate=lambda address, alignment, size: 0,
+        )
+
+    def output_allocator(self, owner: OutputOwner) -> Any:
+        return self._make(
+            Interface.OUTPUT_ALLOCATOR,
+            owner,
+            reallocate_output=owner.reallocate_output,
+            reallocate_output_async=owner.reallocate_output,
+            notify_shape=owner.notify_shape,
+        )
+
+    def debug_listener(self, owner: DebugOwner) -> Any:
+        def process(address: int, place: Any, kind: Any, shape: Any, name: str, stream: int) -> Any:
+            dtype = DTYPES.get(kind.name, kind.name.lower())
+            arguments = (address, place.name.lower(), dtype, tuple(shape), name, stream)
+            return owner.deliver("process_debug_tensor", *arguments)
+
+        return self._make(Interface.DEBUG_LISTENER, owner, process_debug_tensor=process)
+
+    def profiler(self, owner: ProfilerOwner) -> Any:
+        return self._make(Interface.PROFILER, owner, report_layer_time=owner.report_layer_time)
+
+    def progress_monitor(self, owner: ProgressOwner) -> Any:
+        return self._make(
+            Interface.PROGRESS_MONITOR,
+            owner,
+            phase_start=owner.phase_start,
+            step_complete=owner.step_complete,
+            phase_finish=owner.phase_finish,
+        )
+
+    def algorithm_selector(self, owner: SelectorOwner) -> Any:
+        return self._make(
+            Interface.ALGORITHM_SELECTOR,
+            owner,
+            select_algorithms=owner.select_algorithms,
+            report_algorithms=owner.report_algorithms,
+        )
+
+    def error_recorder(self, owner: ErrorOwner) -> Any:
+        return self._make(
+            Interface.ERROR_RECORDER,
+            owner,
+            report_error=lambda code, message: owner.report_error(code.name.lower(), message),
+            get_num_errors=lambda: len(owner.errors),
+            get_error_code=lambda i: getattr(self._trt.ErrorCodeTRT, owner.errors[i].code.upper()),
+            get_error_desc=lambda i: owner.errors[i].message,
+            has_overflowed=lambda: len(owner.errors) >= owner.CAPACITY,
+            clear=lambda: owner.errors.clear(),
+        )
+
+    def logger(self, log: Callable[[Any, str], None]) -> Any:
+        return self._make(Interface.LOGGER, None, log=log)
+
+
+@functools.cache
+def _subclass(base: type, names: tuple[str, ...]) -> type:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda self, *args: self.methods[name](*args)
+
+    return type(f"{base.__name__[1:]}Shim", (base,), {name: forward(name) for name in names})
