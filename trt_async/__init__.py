@@ -1,1 +1,51 @@
 """Await TensorRT from asyncio or trio, with every allocation and callback on record."""
+
+from trt_async.analysis.checking import check
+from trt_async.backends.signature import TensorSpec
+from trt_async.errors import (
+    CallbackError,
+    Closed,
+    DeviceFault,
+    Error,
+    InferenceError,
+    InvalidInput,
+    InvalidLog,
+    InvalidModel,
+    InvalidType,
+    OutOfMemory,
+    Overloaded,
+    Unavailable,
+)
+from trt_async.events.reader import read
+from trt_async.events.writer import Rotating
+from trt_async.gates import Report, Verdict
+from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.device_array import DeviceArray
+from trt_async.runtime.engine import Engine
+from trt_async.runtime.harness import Harness, open_harness
+
+__all__ = [
+    "CallbackError",
+    "Closed",
+    "DeviceArray",
+    "DeviceFault",
+    "Engine",
+    "Error",
+    "Harness",
+    "InferenceError",
+    "InvalidInput",
+    "InvalidLog",
+    "InvalidModel",
+    "InvalidType",
+    "LengthBuckets",
+    "OutOfMemory",
+    "Overloaded",
+    "Report",
+    "Rotating",
+    "TensorSpec",
+    "Unavailable",
+    "Verdict",
+    "check",
+    "open_harness",
+    "read",
+]

@@ -72,6 +72,10 @@ class LogWriter:
         self._worker = Worker("log")
 
     @property
+    def rotates(self) -> bool:
+        return self._rotation is not None
+
+    @property
     def full(self) -> bool:
         return self._rotation is not None and self._size >= self._rotation.max_bytes
 

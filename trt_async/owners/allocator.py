@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -117,6 +117,10 @@ class AllocatorOwner(Owner):
     def hand_over(self, block: Block) -> None:
         """Record that the block is now the caller's, and so no leak."""
         self.journal.emit(Held(self.id, block.id))
+
+    def still_live(self, allocations: Iterable[int]) -> tuple[int, ...]:
+        live = {block.id for block in self._live.copy().values()}
+        return tuple(allocation for allocation in allocations if allocation in live)
 
     def charge(self, size: int) -> None:
         """Count against the limit memory that the driver took. A negative size is a refund."""

@@ -1,0 +1,105 @@
+"""Carries events from any thread to the event loop, in order, and never makes a sender wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from trt_async.events import Event, Gap
+from trt_async.runtime.loop import Loop
+
+CAPACITY = 1 << 17
+GATHER = 0.01  # Seconds for which a burst builds up, so that the loop is woken once for it.
+PATIENCE = 0.2  # Seconds after which a loop that has not come is taken to be blocked or gone.
+
+_SLICE = 256
+
+
+class Bridge:
+    """``deliver`` gets the events, some at a time, and is never run by two threads at once.
+
+    It runs on the loop. A courier thread times the bursts, and delivers them itself if the loop
+    does not turn up, so that the record does not depend on the application's good health.
+    """
+
+    def __init__(self, loop: Loop, deliver: Callable[[list[Event]], None]) -> None:
+        self._loop = loop
+        self._deliver = deliver
+        # An event's place in this queue is its place in the run. None marks a loss.
+        self._queue: deque[Event | None] = deque()
+        self._lost = 0
+        self._overflowing = False
+        self._asleep = True
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._served = threading.Event()
+        self._closed = threading.Event()
+        self.delivering = threading.RLock()
+        self._busy = False
+        self._courier = threading.Thread(target=self._run, name="trt-async bridge", daemon=True)
+        self._courier.start()
+
+    def emit(self, event: Event) -> None:
+        # No lock: deque.append and SimpleQueue.put are atomic and re-entrant, so this is safe
+        # from any thread, and from a destructor that interrupts it. The flags may race, which
+        # costs a spare marker or a spare ring of the bell. The count is only a lower bound.
+        if len(self._queue) < CAPACITY:
+            self._queue.append(event)
+            self._overflowing = False
+        else:
+            self._lost += 1
+            if not self._overflowing:
+                self._overflowing = True
+                self._queue.append(None)
+        # The event is queued before this flag is read, and the courier sets the flag before it
+        # looks at the queue. So either it sees the event, or it hears the bell.
+        if self._asleep:
+            self._asleep = False
+            self._bell.put(None)
+
+    def drain(self) -> None:
+        """Deliver, on this thread, what has been emitted so far."""
+        for _ in range(len(self._queue) // _SLICE + 1):
+            self._deliver_slice()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._served.set()
+        self._bell.put(None)
+        self._courier.join()
+        self.drain()
+
+    def _run(self) -> None:
+        while True:
+            self._bell.get()
+            if self._closed.wait(GATHER):
+                return
+            self._asleep = True
+            self._served.clear()
+            self._loop.soon(self._serve)
+            if not self._closed.is_set() and not self._served.wait(PATIENCE):
+                self.drain()
+
+    def _serve(self) -> None:
+        self._deliver_slice()
+        if len(self._queue) >= _SLICE:  # Let other tasks run between the slices of a long burst.
+            self._loop.soon(self._serve)
+        else:
+            self._deliver_slice()
+            self._served.set()
+
+    def _deliver_slice(self) -> None:
+        with self.delivering:
+            if self._busy:  # The application's logger asked for a report.
+                return
+            self._busy = True
+            try:
+                pop = self._queue.popleft
+                events = [pop() or self._gap() for _ in range(min(len(self._queue), _SLICE))]
+                if events:
+                    self._deliver(events)
+            finally:
+                self._busy = False
+
+    def _gap(self) -> Gap:
+        lost, self._lost = self._lost, 0
+        return Gap(max(lost, 1), "they came faster than they could be recorded")

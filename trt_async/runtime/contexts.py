@@ -1,0 +1,113 @@
+"""The two ways to run a model on a lane: a plain enqueue, and the replay of a CUDA graph."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trt_async.backends.base import Context, Graph, Model
+from trt_async.events import Status
+from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
+from trt_async.owners.allocator import Block
+from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.layout import Layout, Packing
+from trt_async.runtime.requests import Request
+from trt_async.runtime.resources import Resources
+from trt_async.runtime.streams import RecordedStream
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What all the lanes of one engine run."""
+
+    engine: int
+    model: Model
+    weights: tuple[int, ...]  # The allocations that loading made.
+    lengths: LengthBuckets | None
+    profile: bool
+    debug: tuple[str, ...] | None
+    writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
+
+
+class PlainContext:
+    """Runs any shape of one profile, with TensorRT's callbacks attached."""
+
+    def __init__(
+        self, shared: Resources, loaded: Loaded, context: Context, uses: tuple[int, ...]
+    ) -> None:
+        self.context = context
+        self._loaded = loaded
+        self._uses = uses
+        journal, specs = shared.journal, loaded.model.signature.outputs
+        itemsizes = {name: spec.dtype.itemsize for name, spec in specs.items()}
+        self._outputs = OutputOwner(shared.allocator, itemsizes)
+        self._listener = None
+        self._owners: list[Owner] = [self._outputs]
+        if loaded.debug is not None:
+            self._listener = DebugOwner(journal, shared.backend.memory, layers=loaded.writers)
+            self._owners.append(self._listener)
+        if loaded.profile:
+            self._owners.append(ProfilerOwner(journal))
+        context_id = journal.new_id("context")
+        try:
+            for owner in self._owners:
+                owner.require_attach(context.socket(owner), context=context_id)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def run(
+        self, stream: RecordedStream, request: Request, inputs: Block
+    ) -> Iterator[tuple[Packing, Sequence[tuple[int, int]]]]:
+        """Enqueue. The request holds the output buffers, whose places it gets, for the block."""
+        outputs, listener, status = self._outputs, self._listener, Status.RUNTIME_ERROR
+        outputs.expect(request.id)
+        if listener:
+            request.trace = listener.expect(
+                request.id, self._loaded.debug or (), *request.copy or ()
+            )
+        try:
+            stream.submit(
+                "enqueue", (*self._uses, inputs.id), partial(self.context.enqueue, stream.raw)
+            )
+            specs = self._loaded.model.signature.outputs.values()
+            results = {spec: outputs.result(spec.name) for spec in specs}
+            yield (
+                Packing((spec, shape) for spec, (_, shape) in results.items()),
+                [(block.id, block.address) if block else (0, 0) for block, _ in results.values()],
+            )
+            status = Status.OK
+        finally:
+            outputs.collect(request.id, status)
+            if listener:
+                listener.collect(request.id, status)
+
+    def close(self) -> None:
+        for owner in self._owners:
+            owner.close()
+        self.context.close()
+
+
+@dataclass(slots=True)
+class Replay:
+    """A graph, on a context of its own that shares the lane's scratch memory."""
+
+    context: Context
+    graph: Graph
+    uses: tuple[int, ...]
+    device_in: Block
+    device_out: Block
+    outputs: Packing
+    #: The staging memory that the graph copies from and to. None if it has no copies in it.
+    staged: tuple[list[NDArray[Any]], list[NDArray[Any]]] | None
+    small: bool  # Staging takes so little time that the loop may do it.
+    seconds: float  # How long it is expected to take.
+    layout: Layout  # Its shape tensors are host memory that the context points to.
+
+    def close(self) -> None:
+        self.graph.close()
+        self.context.close()

@@ -1,0 +1,90 @@
+"""An output that stays on the GPU."""
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async._worker import Worker
+from trt_async.events import Shape
+from trt_async.owners import AllocatorOwner
+from trt_async.owners.allocator import Block
+from trt_async.runtime import dlpack
+
+_DEFAULT_STREAMS = (0, 1)  # As DLPack spells CUDA's legacy default stream.
+
+
+@functools.cache
+def janitor() -> Worker:
+    """Frees for finalizers, which run wherever the collector does, and must not call CUDA."""
+    return Worker("janitor")
+
+
+def finish_releases() -> None:
+    """Block until the outputs that have been dropped so far are freed."""
+    if janitor.cache_info().currsize:
+        janitor().flush()
+
+
+class DeviceArray:
+    """The caller's to keep, also after the harness has closed. It is complete when it arrives.
+
+    Hand it to ``torch.from_dlpack``, ``cupy.from_dlpack`` or ``infer``, with no copy. It is freed
+    when the last of them lets go, and after their work on the stream that they took it on.
+    """
+
+    def __init__(
+        self,
+        allocator: AllocatorOwner,
+        block: Block,
+        dtype: np.dtype[Any],
+        shape: Shape,
+        device: tuple[int, int],
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self._allocator = allocator
+        self._block = block
+        self._device = device
+        self._side_streams: set[int] = set()
+        allocator.hand_over(block)
+        free = functools.partial(_free, allocator, block, self._side_streams)
+        weakref.finalize(self, janitor().submit, free).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.dtype}{list(self.shape)}, allocation {self._block.id}>"
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host. This blocks."""
+        tensor = self._borrow()
+        data = self._allocator.memory.read(tensor.address, tensor.nbytes, 0)
+        return data.view(self.dtype).reshape(self.shape)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self._device):
+            raise BufferError("a DeviceArray is only shared in place; for a copy, use numpy()")
+        if stream is not None and stream not in _DEFAULT_STREAMS:
+            self._side_streams.add(stream)
+        return dlpack.lend(self._borrow(), self._device)
+
+    def _borrow(self) -> dlpack.Borrowed:
+        block = self._block
+        return dlpack.Borrowed(self.dtype, self.shape, None, block.address, self, block.id)
+
+
+def _free(allocator: AllocatorOwner, block: Block, side_streams: set[int]) -> None:
+    # A consumer's own stream may have been destroyed by now. Then it cannot be named, and the
+    # only safe order is after everything.
+    allocator.deallocate(block.address, None if side_streams else 0)

@@ -1,0 +1,167 @@
+"""An engine's lanes: which are idle, when there should be more, and their chores."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from trt_async.errors import CallbackError, Closed, Error
+from trt_async.events import Declined
+from trt_async.owners.journal import scrub
+from trt_async.runtime.graphs import COOLDOWN, GraphPolicy
+from trt_async.runtime.lane import Lane
+from trt_async.runtime.layout import Layout
+from trt_async.runtime.loading import Holding
+from trt_async.runtime.loop import Outcome, Then
+from trt_async.runtime.options import Options
+from trt_async.runtime.resources import Resources
+
+
+class Fleet:
+    """Lives on the loop. ``on_idle`` is called whenever a chore has given a lane back."""
+
+    def __init__(
+        self,
+        shared: Resources,
+        holding: Holding,
+        options: Options,
+        on_idle: Callable[[], None],
+    ) -> None:
+        self._shared = shared
+        self._loaded = holding.loaded
+        lanes = holding.lanes
+        self._on_idle = on_idle
+        self.lanes = lanes  # Whose workers teardown must join, those on their way in or out too.
+        self.open = lanes.copy()
+        self.idle = lanes.copy()
+        self.capturing = False
+        self.stopped = False
+        #: What a callback raised during a chore, which no task was awaiting.
+        self.unclaimed: CallbackError | None = None
+        self._most_lanes, graphs = options.most_lanes, options.most_graphs
+        self._opening: Outcome | None = None
+        self._not_before = 0.0
+        self._declined: set[str] = set()
+        if reason := self._why_no_graphs():
+            self._decline("graph", reason)
+            graphs = 0
+        self.graphs = GraphPolicy(graphs, partial(self._decline, "graph"))
+
+    def lease(self, layout: Layout) -> Lane:
+        """An idle lane: the most recent that has the layout's graph, else the most recent."""
+        idle, key = self.idle, layout.key
+        if key not in idle[-1].replays:
+            for index in range(len(idle) - 2, -1, -1):
+                if key in idle[index].replays:
+                    return idle.pop(index)
+        return idle.pop()
+
+    def release(self, lane: Lane) -> None:
+        while lane.chores and self.stopped:
+            lane.chores.popleft()[1](Closed("the engine is closed"))
+        if lane.chores:
+            chore, then = lane.chores.popleft()
+            self._shared.loop.offload(lane.worker, chore, partial(self._chore_over, lane, then))
+        else:
+            self.idle.append(lane)
+
+    def assign(self, lane: Lane, chore: Callable[[], object], then: Then) -> None:
+        """Run a chore on a lane's worker, as soon as the lane is free."""
+        if lane not in self.open:
+            then(None)
+            return
+        lane.chores.append((chore, then))
+        if lane in self.idle:
+            self.idle.remove(lane)
+            self.release(lane)
+
+    def consider_capture(self, lane: Lane, layout: Layout, then: Then | None = None) -> None:
+        """For a lane that has just run a layout with no graph, and has not been released.
+
+        Its requests have their answers already. Only one lane at a time is spared for this.
+        """
+        if self.graphs.wants(layout, expected=then is not None) and (then or not self.capturing):
+            self.capturing = True
+            captured = partial(self._captured, layout, then)
+            lane.chores.appendleft((partial(lane.capture, layout), captured))
+        elif then:
+            then(None)
+
+    @property
+    def may_grow(self) -> bool:
+        full = len(self.open) >= self._most_lanes
+        return not (full or self._opening or self.stopped or time.monotonic() < self._not_before)
+
+    def grow(self) -> Outcome | None:
+        """Start to open one more lane, if that is allowed now. Return the opening in progress."""
+        if not self.may_grow:
+            return self._opening
+        self._opening = Outcome()
+        lane = Lane(self._shared, self._loaded)
+        self.lanes.append(lane)
+        opening = partial(lane.open, like=self.open[0])
+        self._shared.loop.offload(lane.worker, opening, partial(self._opened, lane))
+        return self._opening
+
+    def raise_unclaimed(self) -> None:
+        error, self.unclaimed = self.unclaimed, None
+        if error is not None:
+            raise error
+
+    def shrink(self, lane: Lane, error: Error) -> None:
+        """Close a leased lane that could not get memory, and so make room for the others."""
+        self.open.remove(lane)
+        self._retire(lane, error)
+
+    def _retire(self, lane: Lane, error: Error) -> None:
+        self._not_before = time.monotonic() + COOLDOWN
+        self._decline("lane", str(error))
+        while lane.chores:
+            lane.chores.popleft()[1](None)
+        self._shared.loop.offload(lane.worker, lane.close, partial(self._retired, lane))
+
+    def _retired(self, lane: Lane, error: Error | None) -> None:
+        if not self.stopped:  # Otherwise teardown has the list.
+            lane.worker.stop()
+            self.lanes.remove(lane)
+        self._on_idle()
+
+    def _opened(self, lane: Lane, error: Error | None) -> None:
+        opening, self._opening = self._opening, None
+        assert opening is not None
+        if error is None:
+            self.open.append(lane)
+            self.idle.insert(0, lane)
+        else:
+            self._retire(lane, self._noted(error))
+        opening()
+        self._on_idle()
+
+    def _captured(self, layout: Layout, then: Then | None, error: Error | None) -> None:
+        self.capturing = False
+        if error is not None and not self.stopped:
+            self.graphs.failed(layout, self._noted(error))
+        if then:
+            then(None)
+
+    def _chore_over(self, lane: Lane, then: Then, error: Error | None) -> None:
+        then(error and self._shared.note(error))
+        self.release(lane)
+        self._on_idle()
+
+    def _noted(self, error: Error) -> Error:
+        if isinstance(error, CallbackError):
+            self.unclaimed = error
+        return self._shared.note(error)
+
+    def _decline(self, what: Literal["graph", "lane"], reason: str) -> None:
+        if reason not in self._declined:
+            if len(self._declined) > 256:
+                self._declined.clear()
+            self._declined.add(reason)
+            self._shared.journal.emit(Declined(self._loaded.engine, what, scrub(reason)))
+
+    def _why_no_graphs(self) -> str | None:
+        if self._loaded.debug is not None:
+            return "a replay would deliver no debug tensors"
+        return "a replay would report no layer times" if self._loaded.profile else None

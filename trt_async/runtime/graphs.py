@@ -1,0 +1,54 @@
+"""Which shapes get a CUDA graph."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from trt_async.errors import Error, OutOfMemory
+from trt_async.runtime.lane import Uncapturable
+from trt_async.runtime.layout import Layout
+
+SIGHTINGS = 3  # A shape recurs once it has run this often.
+ATTEMPTS = 3  # Another thread can spoil a capture, so one failure does not condemn a shape.
+COOLDOWN = 5.0  # Seconds before memory that was refused is asked for again.
+
+_REMEMBERED_SHAPES = 4096
+
+
+class GraphPolicy:
+    """Admits up to ``capacity`` shapes, for good: to destroy a context would stall the loop."""
+
+    def __init__(self, capacity: int, decline: Callable[[str], None]) -> None:
+        self._capacity = capacity
+        self._decline = decline
+        self._admitted: set[object] = set()
+        self._sightings: Counter[object] = Counter()
+        self._failures: Counter[object] = Counter()
+        self._not_before = 0.0
+        self._impossible = capacity == 0
+
+    def wants(self, layout: Layout, *, expected: bool = False) -> bool:
+        """Called for a layout that ran with no graph. ``expected`` means that it will recur."""
+        key = layout.key
+        if self._impossible or self._failures[key] >= ATTEMPTS:
+            return False
+        if key not in self._admitted:
+            if len(self._sightings) >= _REMEMBERED_SHAPES:
+                self._sightings.clear()
+            self._sightings[key] += 1
+            if self._sightings[key] < SIGHTINGS and not expected:
+                return False
+            if len(self._admitted) >= self._capacity:
+                self._decline(f"the cache is full, with {self._capacity} shapes")
+                return False
+            self._admitted.add(key)
+        return time.monotonic() >= self._not_before
+
+    def failed(self, layout: Layout, error: Error) -> None:
+        if isinstance(error, Uncapturable):
+            self._impossible = True
+        elif isinstance(error, OutOfMemory):
+            self._not_before = time.monotonic() + COOLDOWN
+        else:
+            self._failures[layout.key] += 1
+        self._decline(str(error))

@@ -1,0 +1,252 @@
+"""A stream, with its scratch memory, staging, contexts and worker thread.
+
+A lane serves one job at a time. The scheduler sees to that, so nothing here needs a lock against
+another job. ``start``, ``finished`` and ``collect`` are quick enough for the loop; the rest blocks,
+and runs on the lane's worker.
+"""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from trt_async.backends.base import Context
+from trt_async.errors import Closed, DeviceFault, InferenceError, OutOfMemory
+from trt_async.events import GraphCaptured, LaneOpened, Shape
+from trt_async.owners.scope import Scope, current_scope
+from trt_async.runtime import staging
+from trt_async.runtime.contexts import Loaded, PlainContext, Replay
+from trt_async.runtime.layout import ALIGNMENT, Layout, Packing, find_profile
+from trt_async.runtime.loop import Then
+from trt_async.runtime.requests import Request
+from trt_async.runtime.resources import Resources
+from trt_async.runtime.streams import RecordedStream
+from trt_async.runtime.transfers import Transfers
+
+SMALL = 1 << 20  # Bytes, in and out, that the loop may copy: about a tenth of a millisecond.
+
+
+class Uncapturable(InferenceError):
+    """No shape of this model can be captured."""
+
+
+class Lane:
+    stream: RecordedStream
+    transfers: Transfers
+
+    def __init__(self, shared: Resources, loaded: Loaded) -> None:
+        self.id = shared.journal.new_id("lane")
+        self.worker = shared.new_worker(f"lane {self.id}")
+        self.replays: dict[object, Replay] = {}  # By the key of their layout.
+        self.chores: deque[tuple[Callable[[], object], Then]] = deque()
+        self._shared = shared
+        self._loaded = loaded
+        self._plain: dict[int, PlainContext] = {}  # By profile.
+        self._undo = ExitStack()
+        self._closed = False
+        # At exit, a loop may still be running on a daemon thread as the lane is closed.
+        self._on_loop = threading.Lock()
+
+    # On the loop
+
+    def start(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
+        assert replay.staged is not None
+        views = replay.staged[0]
+        if len(requests) == 1 and requests[0].form.exact:
+            for view, tensor in zip(views, requests[0].tensors):  # noqa: B905
+                view[...] = tensor
+        else:
+            staging.join(views, layout, requests, self._loaded.lengths)
+        with self._on_loop:
+            if self._closed:
+                raise Closed("the engine is closed")
+            self.stream.replay(replay.graph, replay.uses)
+
+    def finished(self) -> bool:
+        with self._on_loop:
+            if self._closed:
+                raise Closed("the engine is closed")
+            return self.stream.done()
+
+    def collect(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
+        assert replay.staged is not None
+        views = replay.staged[1]
+        if len(requests) == 1 and requests[0].form.exact:
+            outputs = requests[0].outputs = {}
+            for view, slot in zip(views, replay.outputs.slots):  # noqa: B905
+                outputs[slot.name] = view.copy()
+        else:
+            staging.split(views, replay.outputs, layout, requests, self._loaded.lengths)
+
+    # On the worker
+
+    def open(self, like: "Lane | None" = None) -> None:
+        """Make the first lane, or one more ``like`` it if there is room."""
+        shared, model = self._shared, self._loaded.model
+        if like is not None:
+            staged = like.transfers.device_in.size + like.transfers.device_out.size
+            self._afford(model.scratch_size + staged)
+        self.stream = shared.new_stream()
+        self._undo.callback(self.stream.raw.close)
+        self.transfers = Transfers(shared, self.stream, self._loaded.lengths)
+        self._undo.callback(self.transfers.close)
+        with self._working("lane"):
+            handle = self.stream.handle
+            self._scratch = shared.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)
+            self._undo.callback(shared.allocator.give_back, self._scratch, handle)
+            self._plain_context(0)
+            if like is not None:
+                self._charge()
+        shared.journal.emit(LaneOpened(self._loaded.engine, self.id, self.stream.id))
+
+    def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        with self._working("load"):
+            profile = find_profile(self._loaded.model.signature, shapes) or 0
+            context = self._plain_context(profile).context
+            context.bind(shapes, {})
+            return context.output_shapes()
+
+    def run(self, layout: Layout, requests: Sequence[Request]) -> None:
+        """Run a job from start to end, and leave the outputs in its requests."""
+        replay = self.replays.get(layout.key)
+        if replay and replay.staged:
+            self.start(replay, layout, requests)
+            self.see_out(replay, layout, requests)
+            return
+        with self._working("infer", requests[0].id):
+            if replay:
+                self.transfers.upload(layout, requests, replay.device_in)
+                self.stream.replay(replay.graph, replay.uses)
+                block = replay.device_out
+                places = replay.outputs.addresses(block.address).values()
+                sources = [(block.id, address) for address in places]
+                self.transfers.download(layout, requests, replay.outputs, sources)
+            else:
+                plain = self._plain_context(layout.profile)
+                inputs = self.transfers.device_in.reserve(layout.inputs.size)
+                plain.context.bind(layout.shapes, layout.addresses(inputs.address))
+                self.transfers.upload(layout, requests, inputs)
+                with plain.run(self.stream, requests[0], inputs) as results:
+                    self.transfers.download(layout, requests, *results)
+
+    def rehearse(self, layout: Layout, request: Request) -> None:
+        """Run a request for nobody, padded to any layout that it fits."""
+        request.form = replace(request.form, exact=False)
+        self.run(layout, [request])
+        request.outputs = {}
+
+    def see_out(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
+        """Sleep through the rest of a job that has been started."""
+        started = time.perf_counter()
+        self.stream.synchronize()
+        replay.seconds += (time.perf_counter() - started - replay.seconds) / 2
+        self.collect(replay, layout, requests)
+
+    def capture(self, layout: Layout) -> None:
+        """Make a graph for the layout that has just run, whose inputs are still on the device."""
+        transfers, stream = self.transfers, self.stream
+        self._afford(layout.inputs.size)
+        with ExitStack() as unless_kept, self._working("graph"):
+            context, uses = self._context(layout.profile, one_shape=True)
+            unless_kept.callback(context.close)
+            device_in = transfers.device_in.reserve(layout.inputs.size, bake=True)
+            context.bind(layout.shapes, layout.addresses(device_in.address))
+            outputs = self._fixed_outputs(context)
+            device_out = transfers.device_out.reserve(outputs.size, bake=True)
+            context.bind({}, outputs.addresses(device_out.address))
+            uses = (*uses, device_in.id, device_out.id)
+
+            steps: list[Callable[[], None]] = [partial(context.enqueue, stream.raw)]
+            stream.submit("enqueue", uses, steps[0])  # What TensorRT defers, it does now.
+            stream.synchronize()
+            staged, size_in, size_out = None, layout.inputs.size, outputs.size
+            if not layout.on_device:
+                host_in = transfers.host_in.reserve(size_in, bake=True)
+                host_out = transfers.host_out.reserve(size_out, bake=True)
+                staged = (layout.inputs.views(host_in.array), outputs.views(host_out.array))
+                steps.insert(0, partial(stream.raw.copy_in, device_in.address, host_in, 0, size_in))
+                steps.append(
+                    partial(stream.raw.copy_out, device_out.address, host_out, 0, size_out)
+                )
+            with Scope(self._loaded.engine, "capture"):
+                graph = stream.raw.capture(partial(_in_turn, steps))
+                unless_kept.callback(graph.close)
+
+            for _ in range(2):  # The first launch uploads the graph. Time the second.
+                started = time.perf_counter()
+                stream.replay(graph, uses)
+                stream.synchronize()
+            seconds = time.perf_counter() - started
+            small = staged is not None and size_in + size_out <= SMALL
+            self._charge()
+            self.replays[layout.key] = Replay(
+                context, graph, uses, device_in, device_out, outputs, staged, small, seconds, layout
+            )
+            unless_kept.pop_all()
+        self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
+
+    def close(self) -> None:
+        """Wait for the GPU, then let go of everything: contexts first, the stream last."""
+        with self._on_loop:
+            if self._closed:
+                return
+            self._closed = True
+        if hasattr(self, "stream"):
+            with contextlib.suppress(InferenceError, DeviceFault):
+                self.stream.synchronize()
+        for contexts in (self.replays, self._plain):
+            while contexts:
+                contexts.popitem()[1].close()
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def _working(self, phase: str, request: int = 0) -> Iterator[None]:
+        """However the block ends, the GPU is done with this lane afterwards."""
+        with Scope(self._loaded.engine, phase, request, stream=self.stream.handle):
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(InferenceError):
+                    self.stream.synchronize()
+                raise
+
+    def _context(self, profile: int, *, one_shape: bool) -> tuple[Context, tuple[int, ...]]:
+        """A new context, and the allocations that running it uses."""
+        made = current_scope().allocations
+        before = len(made)
+        context = self._loaded.model.context(
+            profile, self._scratch.address, self.stream.raw, one_shape=one_shape
+        )
+        own = self._shared.allocator.still_live(made[before:])
+        return context, (*self._loaded.weights, self._scratch.id, *own)
+
+    def _plain_context(self, profile: int) -> PlainContext:
+        if profile not in self._plain:
+            made = self._context(profile, one_shape=False)
+            self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
+        return self._plain[profile]
+
+    def _fixed_outputs(self, context: Context) -> Packing:
+        specs, shapes = self._loaded.model.signature.outputs, context.output_shapes()
+        for name, shape in shapes.items():
+            if -1 in shape:
+                raise Uncapturable(f"the shape of output {name!r} depends on the data")
+        return Packing((specs[name], shape) for name, shape in shapes.items())
+
+    def _afford(self, size: int) -> None:
+        if reason := self._shared.lacks_room(size + self._loaded.model.context_cost):
+            raise OutOfMemory(reason)
+
+    def _charge(self) -> None:
+        cost = self._loaded.model.context_cost
+        self._shared.allocator.charge(cost)
+        self._undo.callback(self._shared.allocator.charge, -cost)
+
+
+def _in_turn(steps: Sequence[Callable[[], None]]) -> None:
+    for step in steps:
+        step()

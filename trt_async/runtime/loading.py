@@ -1,0 +1,119 @@
+"""The blocking ends of an engine's life: load and teardown, in order, on one thread."""
+
+import os
+import re
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from trt_async.backends.base import Model
+from trt_async.backends.files import identify
+from trt_async.events import EngineClosed, EngineLoaded, EngineOpened
+from trt_async.owners.algorithms import inspected
+from trt_async.owners.journal import scrub
+from trt_async.owners.scope import Scope
+from trt_async.runtime.batching import check_batchable, check_lengths
+from trt_async.runtime.contexts import Loaded
+from trt_async.runtime.lane import Lane
+from trt_async.runtime.loop import Then, as_error
+from trt_async.runtime.options import Options
+from trt_async.runtime.resources import Resources
+
+_ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
+
+
+class Holding:
+    """Owns everything native that belongs to one engine.
+
+    Teardown is queued behind the load on the same worker, so it needs no care about how far a
+    cancelled load had got.
+    """
+
+    def __init__(self, shared: Resources, name: str, options: Options) -> None:
+        self.id = shared.journal.new_id("engine")
+        self.name = scrub(name)
+        self.worker = shared.new_worker(f"engine {self.id}")
+        self.lanes: list[Lane] = []
+        self.metadata: dict[str, Any] = {}
+        self._shared = shared
+        self._options = options
+        self._load_options = options.for_backend()
+        self._model: Model | None = None
+        self.closed = False
+        self._waiting: list[Then] = []
+        self._asking = threading.Lock()
+        shared.journal.emit(EngineOpened(self.id, self.name))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        shared, options, started = self._shared, self._options, time.perf_counter()
+        file = identify(path)
+        self.metadata = file.metadata
+        with Scope(self.id, "load") as scope:
+            self._model = model = shared.backend.load(file, self._load_options)
+            debug = self._load_options.debug
+            # The inspector holds the GIL for tens of milliseconds, so it runs only on request.
+            layers = model.layers() if options.algorithms or debug is not None else []
+        for layer in layers if options.algorithms is True else ():
+            shared.journal.emit(inspected(self.id, layer))
+        weights = shared.allocator.still_live(scope.allocations)
+        self.loaded = Loaded(
+            self.id, model, weights, options.lengths, options.profile, debug, _writers(layers)
+        )
+
+        lane = Lane(shared, self.loaded)
+        self.lanes.append(lane)
+        lane.open()
+        if options.max_batch:
+            check_batchable(model.signature, options.max_batch, lane.output_shapes)
+        if options.lengths:
+            check_lengths(model.signature, options.lengths, lane.output_shapes)
+        shared.journal.emit(EngineLoaded(self.id, time.perf_counter() - started))
+        shared.sample()
+
+    def close_soon(self, then: Then) -> None:
+        """From any thread, any number of times. ``then`` runs on the loop, if there is one."""
+        self._load_options.cancel.set()
+        with self._asking:
+            if self.closed:
+                self._shared.loop.soon(lambda: then(None))
+                return
+            self._waiting.append(then)
+        self.worker.submit(self._close_and_tell)
+        self.worker.stop()
+
+    def _close_and_tell(self) -> None:
+        error = None
+        try:
+            self._close()
+        except BaseException as exception:
+            error = as_error(exception)
+        with self._asking:
+            self.closed = True
+        for then in self._waiting:
+            self._shared.loop.soon(partial(then, error))
+
+    def _close(self) -> None:
+        """Drain, then contexts, engine and runtime."""
+        lanes = self.lanes.copy()
+        for lane in lanes:
+            lane.worker.join()
+        try:
+            with Scope(self.id, "close"):
+                for lane in lanes:
+                    lane.close()
+                if self._model is not None:
+                    self._model.close()
+        finally:
+            self._shared.journal.emit(EngineClosed(self.id))
+
+
+def _writers(layers: list[dict[str, Any]]) -> dict[str, str]:
+    """For each tensor, the ONNX nodes that were fused to write it, or else TensorRT's layer."""
+    return {
+        tensor["Name"]: scrub(
+            " + ".join(_ONNX_LAYER.findall(layer.get("Metadata", ""))) or layer["Name"]
+        )
+        for layer in layers
+        for tensor in layer.get("Outputs", ())
+    }

@@ -1,0 +1,254 @@
+"""From the caller's arguments to a request that is known to be good."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import anyio
+import numpy as np
+
+from trt_async.backends.signature import Signature, TensorSpec
+from trt_async.errors import Error, InvalidInput, InvalidType
+from trt_async.events import Shape
+from trt_async.owners import Trace
+from trt_async.owners.journal import describe
+from trt_async.runtime import dlpack
+from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buckets
+from trt_async.runtime.device_array import DeviceArray
+from trt_async.runtime.layout import Layout, find_profile, out_of_range
+from trt_async.runtime.resources import Resources
+
+T = TypeVar("T")
+
+_REMEMBERED_FORMS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What follows from a request's shapes alone, worked out once for each."""
+
+    layout: Layout  # For running it alone.
+    group: object  # Requests of one group can be joined. None if it always runs alone.
+    rows: int
+    length: int | None  # Its true length, if it is padded to a longer one.
+    device_outputs: bool
+    exact: bool  # Alone, it fills its layout with no padding.
+
+
+class Request:
+    """The loop's side of one ``infer``. A worker writes only ``outputs`` and ``trace``."""
+
+    outputs: dict[str, Any]
+    error: Error | None = None
+    done = False
+    alone = False  # It must not share an execution, whatever its form allows.
+    job: Any = None  # While it has a lane.
+    wakeup: anyio.Event | None = None
+    context: dict[str, Any] | None = None
+    copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
+    trace: Trace | None = None
+
+    def __init__(self, request_id: int, tensors: list[Any], form: Form) -> None:
+        self.id = request_id
+        self.tensors = tensors  # In the order of the layout's slots.
+        self.form = form
+        self.arrived = time.perf_counter()
+
+
+class Admission:
+    """Checks inputs against the model. Nothing that it refuses has touched a lane."""
+
+    def __init__(
+        self,
+        shared: Resources,
+        signature: Signature,
+        max_batch: int | None,
+        lengths: LengthBuckets | None,
+    ) -> None:
+        self._shared = shared
+        self._signature = signature
+        self._specs = list(signature.inputs.values())
+        self._ids = shared.journal.counter("request")
+        self.max_batch = max_batch
+        self.lengths = lengths
+        self.row_buckets = row_buckets(max_batch) if max_batch else ()
+        self._forms: dict[object, Form] = {}
+        self._layouts: dict[object, Layout] = {}
+
+    def admit(self, inputs: Mapping[str, Any], device_outputs: bool) -> Request:
+        tensors, extents, on_device = [], [], device_outputs
+        try:
+            if len(inputs) != len(self._specs):
+                raise KeyError
+            given = [inputs[spec.name] for spec in self._specs]
+        except (KeyError, TypeError, IndexError):
+            raise self._wrong_names(inputs) from None
+        for spec, tensor in zip(self._specs, given):  # noqa: B905 (strict costs time here)
+            if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
+                tensor = self._convert(spec, tensor)
+                on_device |= type(tensor) is dlpack.Borrowed
+            if spec.is_shape_tensor:
+                extents.append(_values(spec, tensor))
+            else:
+                tensors.append(tensor)
+                extents.append(tensor.shape)
+        key = (on_device, device_outputs, *extents)
+        form = self._forms.get(key) or _remember(
+            self._forms, key, self._form(extents, on_device, device_outputs)
+        )
+        return Request(next(self._ids), tensors, form)
+
+    def joined(self, form: Form, rows: int) -> Layout:
+        """The layout for ``rows`` rows of a group, padded to a bucket where one fits."""
+        key = (form.group, rows)
+        if layout := self._layouts.get(key):
+            return layout
+        extents = self._padded_rows(form.layout.shapes, rows)
+        assert extents is not None
+        return _remember(
+            self._layouts, key, Layout(self._signature, extents, form.layout.on_device)
+        )
+
+    def batches_like(self, request: Request) -> list[tuple[Layout, Request]]:
+        """Every layout in which such a request may run, largest first, each with a stand-in."""
+        form = request.form
+        if form.group is None:
+            return [(form.layout, request)]
+        row = [_first_row(tensor) for tensor in request.tensors]
+        stand_in = Request(request.id, row, replace(form, rows=1))
+        most = self.most_rows(form)
+        sizes = sorted({min(rows, most) for rows in self.row_buckets}, reverse=True)
+        return [(self.joined(form, rows), stand_in) for rows in sizes]
+
+    def most_rows(self, form: Form) -> int:
+        """How many rows of a group one execution can take."""
+        shapes = form.layout.shapes
+        reach = (
+            min(ranges[name][2][0] for name in shapes)
+            for ranges in self._signature.profiles
+            if all(
+                low <= size <= high
+                for name, shape in shapes.items()
+                for low, size, high in zip(
+                    ranges[name][0][1:], shape[1:], ranges[name][2][1:], strict=True
+                )
+            )
+        )
+        return min(self.max_batch or 0, max(reach))
+
+    def _padded_rows(self, shapes: dict[str, Shape], rows: int) -> dict[str, Shape] | None:
+        least = (max(low[0] for low, _, _ in r.values()) for r in self._signature.profiles)
+        for size in (round_up(rows, self.row_buckets), rows, *sorted(n for n in least if n > rows)):
+            extents = {name: resized(shape, 0, size) for name, shape in shapes.items()}
+            if find_profile(self._signature, extents) is not None:
+                return extents
+        return None
+
+    def _form(self, given: list[Shape], on_device: bool, device_outputs: bool) -> Form:
+        signature = self._signature
+        extents = true = dict(zip(signature.inputs, given, strict=True))
+        if find_profile(signature, true) is None:
+            raise out_of_range(signature, true)
+
+        length = None
+        if self.lengths and not on_device:  # Padding a row on the GPU would need a kernel.
+            axis, fill = self.lengths.axis, self.lengths.fill
+            own = _agreed({name: true[name][axis] for name in fill}, f"axis {axis}")
+            size = round_up(own, self.lengths.sizes)
+            padded = {n: resized(s, axis, size) if n in fill else s for n, s in true.items()}
+            if size != own and find_profile(signature, padded) is not None:
+                extents, length = padded, own
+
+        group, rows = None, 0
+        if self.max_batch:
+            rows = _agreed({name: shape[0] for name, shape in true.items()}, "the batch axis")
+            if 0 < rows <= self.max_batch:
+                group = (on_device, device_outputs, *(shape[1:] for shape in extents.values()))
+                extents = self._padded_rows(extents, rows) or extents
+        layout = Layout(signature, extents, on_device)
+        return Form(layout, group, rows, length, device_outputs, exact=extents == true)
+
+    def _convert(self, spec: TensorSpec, given: Any) -> Any:
+        tensor: Any
+        if isinstance(given, np.ndarray | np.generic):
+            tensor = np.asarray(given)
+        elif isinstance(given, DeviceArray) and given._allocator is self._shared.allocator:
+            tensor = given._borrow()
+        elif hasattr(given, "__dlpack__"):
+            try:
+                tensor = self._borrow(spec, given)
+            except Error:
+                raise
+            except Exception as error:
+                unshared = f"input {spec.name!r} cannot be shared: {describe(error)}"
+                raise InvalidType(unshared) from error
+        else:
+            raise InvalidType(
+                f"input {spec.name!r} is a {type(given).__name__}, expected a NumPy array "
+                f"or a DLPack tensor of {spec.dtype}"
+            )
+        if tensor.dtype != spec.dtype and tensor.dtype != spec.dtype.newbyteorder():
+            raise InvalidType(
+                f"input {spec.name!r} has the type {tensor.dtype}, expected {spec.dtype}"
+            )
+        return tensor
+
+    def _borrow(self, spec: TensorSpec, given: Any) -> Any:
+        device = tuple(map(int, given.__dlpack_device__()))
+        if device[0] in (dlpack.CPU, dlpack.PINNED):
+            tensor = dlpack.borrow(given.__dlpack__())
+            return np.asarray(tensor).view(tensor.dtype)
+        if device != (own := self._shared.backend.dlpack_device):
+            raise InvalidInput(
+                f"input {spec.name!r} is on the DLPack device {device}, expected the host or {own}"
+            )
+        # This runs in the caller's task, where the producer's current stream is the right one.
+        intake = self._shared.intake.handle
+        tensor = dlpack.borrow(given.__dlpack__(stream=intake))
+        if tensor.strides is not None:  # The producer has the kernels to put that right.
+            dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
+            tensor = dlpack.borrow(dense.__dlpack__(stream=intake))
+        if tensor.strides is not None:
+            raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
+        return tensor
+
+    def _wrong_names(self, inputs: object) -> Error:
+        names = list(self._signature.inputs)
+        if not isinstance(inputs, Mapping):
+            return InvalidType(f"inputs is a {type(inputs).__name__}, expected a dict of {names}")
+        faults = {
+            "missing": [name for name in names if name not in inputs],
+            "unknown": [name for name in inputs if name not in names][:16],
+        }
+        found = ", ".join(f"{fault} {which}" for fault, which in faults.items() if which)
+        return InvalidInput(f"wrong inputs: {found}; expected {names}")
+
+
+def _values(spec: TensorSpec, tensor: Any) -> Shape:
+    if type(tensor) is dlpack.Borrowed:
+        raise InvalidInput(f"input {spec.name!r} is a shape tensor, and must be on the host")
+    if tensor.shape != spec.shape:
+        raise InvalidInput(
+            f"input {spec.name!r} has the shape {tensor.shape}, expected {spec.shape}"
+        )
+    return tuple(tensor.reshape(-1).tolist())
+
+
+def _first_row(tensor: Any) -> Any:
+    if type(tensor) is dlpack.Borrowed:
+        return replace(tensor, shape=resized(tensor.shape, 0, 1))
+    return tensor[:1]
+
+
+def _agreed(sizes: dict[str, int], axis: str) -> int:
+    if len(set(sizes.values())) > 1:
+        raise InvalidInput(f"the inputs must agree on {axis}, got {sizes}")
+    return next(iter(sizes.values()))
+
+
+def _remember(cache: dict[object, T], key: object, value: T) -> T:
+    if len(cache) >= _REMEMBERED_FORMS:
+        cache.clear()
+    cache[key] = value
+    return value

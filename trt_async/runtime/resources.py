@@ -1,0 +1,78 @@
+"""What the engines of one harness share."""
+
+from typing import Any
+
+from trt_async._worker import Worker
+from trt_async.backends.base import Backend
+from trt_async.errors import DeviceFault, Error
+from trt_async.events import DeviceFailed, MemorySampled
+from trt_async.owners import AllocatorOwner, LoggerOwner
+from trt_async.runtime.loop import Loop
+from trt_async.runtime.streams import RecordedStream
+
+SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
+
+
+class Resources:
+    def __init__(
+        self, loop: Loop, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner
+    ) -> None:
+        self.loop = loop
+        self.backend = backend
+        self.allocator = allocator
+        self.logger = logger
+        self.journal = allocator.journal
+        self.fault: DeviceFault | None = None
+        self.schedulers: list[Any] = []  # Of the open engines, to be told of a fault.
+        self.next_sample = 0.0
+        backend.attach(allocator, logger)
+        backend.enter_thread()
+        #: Producers of device inputs make this stream wait for theirs, and lanes wait for it.
+        self.intake = self.new_stream()
+
+    def new_worker(self, name: str) -> Worker:
+        worker = Worker(name)
+        worker.submit(self.backend.enter_thread)
+        return worker
+
+    def new_stream(self) -> RecordedStream:
+        return RecordedStream(self.backend.stream(), self.journal)
+
+    def lacks_room(self, size: int) -> str | None:
+        """Why a lane or a graph, which the engine can do without, should not take this much.
+
+        They leave a quarter of the limit, and most of what the device has free, to the requests.
+        """
+        allocator = self.allocator
+        taken = allocator.live_bytes + allocator.charged_bytes
+        if allocator.limit is not None and 4 * (taken + size) > 3 * allocator.limit:
+            return "there is no room under the memory limit"
+        if 4 * size > self.backend.memory.available():
+            return "the GPU is nearly full"
+        return None
+
+    def measure(self) -> MemorySampled:
+        try:
+            return MemorySampled(self.allocator.live_bytes, *self.backend.memory.usage())
+        except Error:  # After a fault, the driver answers nothing.
+            return MemorySampled(self.allocator.live_bytes, None, None, None)
+
+    def sample(self) -> None:
+        self.journal.emit(self.measure())
+
+    def note(self, error: Error) -> Error:
+        """On the loop, for every error from a worker. After a fault, all have that one cause."""
+        if self.fault is None and isinstance(error, DeviceFault):
+            self.fault = DeviceFault(*error.args)
+            self.journal.emit(DeviceFailed(str(error)))
+            for scheduler in self.schedulers:
+                scheduler.refuse(self.fault)
+        return error if self.fault is None else DeviceFault(*self.fault.args)
+
+    def close(self) -> None:
+        self.intake.raw.close()
+        self.backend.close()
+        self.sample()
+        self.logger.close()
+        self.allocator.close()
+        self.allocator.raise_pending()

@@ -1,0 +1,294 @@
+"""Gives requests to lanes, and answers to requests. All of it runs on the event loop.
+
+A job is started at once, by whoever finds a lane free, and then somebody must see it end. If that
+should be soon, one of its own requests polls for it. Otherwise, or if that task is cancelled, the
+lane's worker sleeps until then. Either way the job keeps its lane for as long as the GPU needs it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Literal
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from trt_async.errors import (
+    CallbackError,
+    DeviceFault,
+    Error,
+    InvalidInput,
+    OutOfMemory,
+    Overloaded,
+)
+from trt_async.events import Dropped, Inferred, Status
+from trt_async.owners.journal import scrub
+from trt_async.runtime.context_vars import bound_context
+from trt_async.runtime.contexts import Replay
+from trt_async.runtime.fleet import Fleet
+from trt_async.runtime.lane import Lane
+from trt_async.runtime.layout import Layout
+from trt_async.runtime.loading import Holding
+from trt_async.runtime.loop import as_error, twin
+from trt_async.runtime.options import Options
+from trt_async.runtime.requests import Admission, Request
+from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
+from trt_async.runtime.waiting import Waiting
+
+POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
+SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.
+
+_STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUMENT}
+
+
+@dataclass(slots=True)
+class Job:
+    lane: Lane
+    layout: Layout
+    requests: list[Request]
+    replay: Replay | None
+    started: float
+    poller: Request | None = None
+
+
+@dataclass(slots=True)
+class Counts:
+    requests: int = 0
+    executions: int = 0
+    replays: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    overloaded: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self, shared: Resources, holding: Holding, admission: Admission, options: Options
+    ) -> None:
+        self._shared = shared
+        self._engine = holding.id
+        self._emit = shared.journal.emit
+        self._admission = admission
+        self._sampler = holding.worker
+        self._max_queue = options.max_queue
+        self.fleet = Fleet(shared, holding, options, self._dispatch)
+        self.waiting = Waiting(admission.most_rows)
+        self.jobs: dict[Lane, Job] = {}
+        self.counts = Counts()
+        self.refusal: Error | None = None  # What any further request gets.
+        self._on_drained: Callable[[], None] | None = None
+        self._dispatch_due = False
+
+    async def run(self, request: Request) -> None:
+        """Return when the request has its outputs, or raise."""
+        fleet = self.fleet
+        if fleet.unclaimed is not None:
+            fleet.raise_unclaimed()
+        if fleet.idle and not self.waiting.size and (request.form.group is None or not self.jobs):
+            self._start(request.form.layout, [request])
+        else:
+            self._enqueue(request)
+        request.context = bound_context()  # While the GPU works.
+        try:
+            while not request.done:
+                if request.job is not None and request.job.poller is request:
+                    await self._poll(request.job, request)
+                else:
+                    request.wakeup = anyio.Event()
+                    await request.wakeup.wait()
+        except BaseException:
+            self._abandon(request)
+            raise
+        if request.error is not None:
+            raise request.error
+
+    def drain(self, refusal: Error, then: Callable[[], None]) -> None:
+        """Refuse whoever comes, and call ``then`` once those accepted have their answers."""
+        self.refusal = self.refusal or refusal
+        self._on_drained = then
+        self._dispatch()
+
+    def refuse(self, error: Error) -> None:
+        """Fail whoever waits, and whoever comes. Running jobs end on their workers."""
+        self.refusal = self.refusal if isinstance(self.refusal, DeviceFault) else error
+        self.fleet.stopped = True
+        for request in self.waiting.everybody():
+            self._drop(request, "failed")
+            self._answer(request, twin(error))
+        for job in self.jobs.values():
+            self._leave_to_worker(job)
+        self._dispatch()
+
+    def _enqueue(self, request: Request) -> None:
+        free = len(self.fleet.idle) * (self._admission.max_batch or 1)
+        if self.waiting.size >= self._max_queue + free:
+            self.counts.overloaded += 1
+            self._emit(Dropped(self._engine, request.id, "overloaded", bound_context() or {}))
+            raise Overloaded(f"{self.waiting.size} requests are waiting. Try again later.")
+        self.waiting.add(request)
+        # Not at once: the other tasks that were woken with this one should be in its batch.
+        if not self._dispatch_due and (self.fleet.idle or self.fleet.may_grow):
+            self._dispatch_due = True
+            self._shared.loop.soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        fleet, waiting = self.fleet, self.waiting
+        while waiting.size and (batch := waiting.next_batch()):
+            if not fleet.idle:
+                # A lone caller should not get a second lane because its first is capturing.
+                if self.jobs or waiting.size > 1:
+                    fleet.grow()
+                break
+            for request in batch:
+                waiting.remove(request)
+            form, rows = batch[0].form, sum(request.form.rows for request in batch)
+            self._start(self._admission.joined(form, rows) if batch[1:] else form.layout, batch)
+        if self._on_drained and not waiting.size and not self.jobs:
+            drained, self._on_drained = self._on_drained, None
+            fleet.stopped = True
+            drained()
+
+    def _start(self, layout: Layout, requests: list[Request]) -> None:
+        lane = self.fleet.lease(layout)
+        replay = lane.replays.get(layout.key)
+        job = self.jobs[lane] = Job(lane, layout, requests, replay, perf_counter())
+        if replay is None or not replay.small:
+            self._offload(job, partial(lane.run, layout, requests))
+        else:
+            try:
+                lane.start(replay, layout, requests)
+            except Exception as error:
+                self._shared.loop.soon(partial(self._finish, job, as_error(error)))
+            else:
+                job.poller = requests[0]
+                if replay.seconds > POLL:
+                    self._leave_to_worker(job)
+                elif requests[0].wakeup is not None:
+                    requests[0].wakeup.set()
+        for request in requests:
+            request.job = job
+        self.waiting.started(requests[0].form.group)
+
+    async def _poll(self, job: Job, request: Request) -> None:
+        lane, replay = job.lane, job.replay
+        assert replay is not None
+        give_up = job.started + 2 * POLL
+        try:
+            while True:
+                await checkpoint()
+                if job.poller is not request:
+                    return
+                until = perf_counter() + SPIN if len(self.jobs) == 1 else 0
+                while not (finished := lane.finished()) and perf_counter() < until:
+                    pass
+                if finished:
+                    break
+                if perf_counter() > give_up:
+                    replay.seconds = 2 * POLL
+                    self._leave_to_worker(job)
+                    return
+            lane.collect(replay, job.layout, job.requests)
+        except Exception as error:
+            self._finish(job, as_error(error))
+        else:
+            self._finish(job, None)
+
+    def _leave_to_worker(self, job: Job) -> None:
+        if job.poller is not None:
+            assert job.replay is not None
+            job.poller = None
+            self._offload(job, partial(job.lane.see_out, job.replay, job.layout, job.requests))
+
+    def _offload(self, job: Job, work: Callable[[], None]) -> None:
+        self._shared.loop.offload(job.lane.worker, work, partial(self._finish, job))
+
+    def _abandon(self, request: Request) -> None:
+        if request.done:
+            return
+        request.done = True
+        self.counts.cancelled += 1
+        if request.job is None:
+            self._drop(request, "cancelled")
+            self._dispatch()
+        elif request.job.poller is request:
+            self._leave_to_worker(request.job)
+
+    def _drop(self, request: Request, reason: Literal["cancelled", "failed"]) -> None:
+        self.waiting.remove(request)
+        self._emit(Dropped(self._engine, request.id, reason, request.context or {}))
+
+    def _finish(self, job: Job, error: Error | None) -> None:
+        """The GPU is done with the job."""
+        lane, requests, now = job.lane, job.requests, perf_counter()
+        del self.jobs[lane]
+        job.poller = None
+        self.waiting.finished(requests[0].form.group)
+        if error is None:
+            self._record(job, now)
+            for request in requests:
+                self._answer(request, None)
+            if job.replay is None:
+                self.fleet.consider_capture(lane, job.layout)
+            self.fleet.release(lane)
+        else:
+            self._fail(job, now, self._shared.note(error))
+        if now > self._shared.next_sample:
+            self._shared.next_sample = now + SAMPLE_INTERVAL
+            self._sampler.submit(self._shared.sample)
+        if self.waiting.size or self._on_drained:
+            self._dispatch()
+
+    def _fail(self, job: Job, now: float, error: Error) -> None:
+        self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
+        fleet = self.fleet
+        # With one lane fewer there may be room. Alone, each request shows whose fault it was.
+        crowded = isinstance(error, OutOfMemory) and len(fleet.open) > 1
+        mixed = len(job.requests) > 1 and not isinstance(error, CallbackError)
+        retry = (crowded or mixed) and not fleet.stopped
+        for request in reversed(job.requests):
+            if retry and not request.done:
+                request.job, request.outputs = None, {}
+                request.alone |= not crowded
+                self.waiting.add(request, first=True)
+            else:
+                self._answer(request, error if len(job.requests) == 1 else twin(error))
+        if crowded and retry:
+            fleet.shrink(job.lane, error)
+        else:
+            fleet.release(job.lane)
+
+    def _answer(self, request: Request, error: Error | None) -> None:
+        request.job = None
+        if not request.done:
+            request.done, request.error = True, error
+            self.counts.requests += 1
+            self.counts.failed += error is not None
+            if request.wakeup is not None:
+                request.wakeup.set()
+
+    def _record(
+        self, job: Job, now: float, status: Status = Status.OK, diagnostic: str = ""
+    ) -> None:
+        started, requests = job.started, job.requests
+        ids, queued, bound = [], [], False
+        for request in requests:
+            ids.append(request.id)
+            queued.append(int((started - request.arrived) * 1e6))
+            bound = bound or request.context is not None
+        self.counts.executions += 1
+        self.counts.replays += job.replay is not None
+        self._emit(
+            Inferred(
+                self._engine,
+                job.lane.id,
+                "enqueue" if job.replay is None else "replay",
+                tuple(ids),
+                tuple(queued),
+                int((now - started) * 1e6),
+                tuple(request.context or {} for request in requests) if bound else (),
+                status,
+                diagnostic,
+            )
+        )

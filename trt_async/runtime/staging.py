@@ -1,0 +1,67 @@
+"""Joins requests' arrays into staging memory, and splits the results out again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.errors import InferenceError
+from trt_async.events import Shape
+from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.layout import Layout, Packing
+from trt_async.runtime.requests import Request
+
+Views = Sequence[NDArray[Any]]
+
+
+def join(
+    views: Views, layout: Layout, requests: Sequence[Request], lengths: LengthBuckets | None
+) -> None:
+    for index, (view, slot) in enumerate(zip(views, layout.inputs.slots, strict=True)):
+        parts = [request.tensors[index] for request in requests]
+        if not view.ndim:
+            view[...] = parts[0]
+            continue
+        rows = sum(map(len, parts))
+        if lengths and slot.name in lengths.fill:
+            view[:rows] = lengths.fill[slot.name]
+            row = 0
+            for part in parts:
+                view[row:][tuple(map(slice, part.shape))] = part
+                row += len(part)
+        else:
+            np.concatenate(parts, out=view[:rows])
+        if rows < len(view):  # Spare rows repeat a real one, which the model is known to accept.
+            view[rows:] = view[rows - 1]
+
+
+def check_rows(name: str, shape: Shape, layout: Layout) -> None:
+    """The check at load tried a few shapes. This one sees them all."""
+    rows = layout.inputs.slots[0].shape[0]
+    if shape[:1] != (rows,):
+        raise InferenceError(f"output {name!r} has the shape {shape} for a batch of {rows} rows")
+
+
+def split(
+    views: Views,
+    outputs: Packing,
+    layout: Layout,
+    requests: Sequence[Request],
+    lengths: LengthBuckets | None,
+) -> None:
+    """Give each request copies of its own, for the staging memory is about to be reused."""
+    batched = requests[0].form.group is not None
+    for request in requests:
+        request.outputs = {}
+    for view, slot in zip(views, outputs.slots, strict=True):
+        if batched:
+            check_rows(slot.name, slot.shape, layout)
+        row = 0
+        for request in requests:
+            form = request.form
+            own = view[row : row + form.rows] if batched else view
+            if lengths and form.length is not None and slot.name in lengths.cut:
+                own = own[(slice(None),) * lengths.axis + (slice(form.length),)]
+            request.outputs[slot.name] = own.copy()
+            row += form.rows

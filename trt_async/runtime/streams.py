@@ -1,0 +1,41 @@
+"""A stream on record. The call that submits, waits or sees the end is the one that says so."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from trt_async.backends.base import Graph, Stream
+from trt_async.events import Submitted, Synchronized, Waited
+from trt_async.owners import Journal
+
+
+class RecordedStream:
+    def __init__(self, raw: Stream, journal: Journal) -> None:
+        self.raw = raw
+        self.handle = raw.handle
+        self.id = journal.stream_id(raw.handle)
+        self._emit = journal.emit
+
+    def submit(
+        self, kind: Literal["enqueue", "copy"], uses: tuple[int, ...], work: Callable[[], None]
+    ) -> None:
+        # On record first: work that fails half-way has still touched the stream.
+        self._emit(Submitted(self.id, kind, uses))
+        work()
+
+    def replay(self, graph: Graph, uses: tuple[int, ...]) -> None:
+        self.raw.launch(graph)  # All or nothing, so the event can be made while the GPU works.
+        self._emit(Submitted(self.id, "replay", uses))
+
+    def wait(self, other: "RecordedStream") -> None:
+        self.raw.wait(other.raw)
+        self._emit(Waited(self.id, other.id))
+
+    def done(self) -> bool:
+        if not self.raw.done():
+            return False
+        self._emit(Synchronized(self.id))
+        return True
+
+    def synchronize(self) -> None:
+        self.raw.synchronize()
+        self._emit(Synchronized(self.id))
