@@ -1,17 +1,20 @@
 """ONNX in, plan out. TensorRT-RTX does this with no GPU."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from trt_async.backends.base import LoadOptions
-from trt_async.backends.files import ModelFile
-from trt_async.backends.nvidia.library import Library
+from trt_async.backends.files import ModelFile, identify
+from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.plug import Plug, attached, for_life
 from trt_async.backends.signature import TensorSpec, dtype_of, resolve_profiles
 from trt_async.errors import Closed, InvalidInput, InvalidModel, Unavailable
-from trt_async.owners import ErrorOwner, Journal, ProgressOwner, SelectorOwner
+from trt_async.events import Event
+from trt_async.owners import Journal, LoggerOwner, ProgressOwner, SelectorOwner
 from trt_async.owners.journal import scrub
-from trt_async.owners.scope import current_scope, failure
+from trt_async.owners.scope import Scope, current_scope, failure
 
 
 def build_plan(library: Library, journal: Journal, file: ModelFile, options: LoadOptions) -> Any:
@@ -22,17 +25,27 @@ def build_plan(library: Library, journal: Journal, file: ModelFile, options: Loa
         return _Build(library, journal, options, stack).run(file)
 
 
+def build_file(path: Path, options: LoadOptions, emit: Callable[[Event], None]) -> Any:
+    """``build_plan``, for a caller that has no harness."""
+    library, file = find_library(), identify(path)
+    if not file.is_onnx:
+        raise InvalidModel(f"{file.path} is not an ONNX file")
+    journal = Journal(emit, library.line)
+    logger = LoggerOwner(journal)
+    with Scope(phase="build"), attached(logger, library.logger_socket(logger)):
+        library.load_plugins(options.plugins)
+        return build_plan(library, journal, file, options)
+
+
 class _Build:
     def __init__(
         self, library: Library, journal: Journal, options: LoadOptions, stack: ExitStack
     ) -> None:
         self._trt, self._options = library.trt, options
         trt, shims, engine = library.trt, library.shims, current_scope().engine
+        # It gets no error recorder. The parser would hand that back to the network as it dies,
+        # and the bindings destroy the network first.
         self._builder = trt.Builder(library.logger)
-        errors = ErrorOwner(journal)
-        recorder = shims.error_recorder(errors)
-        put = lambda shim: setattr(self._builder, "error_recorder", shim)  # noqa: E731
-        stack.enter_context(attached(errors, for_life(recorder, put)))
         stack.callback(self._close)
 
         typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)

@@ -43,7 +43,7 @@ class Device:
             check(cu.cuInit(0))
             count = check(cu.cuDeviceGetCount())
         except Exception as error:  # With no driver, cuda-python raises types of its own.
-            reason = str(error).splitlines()[0][:120]
+            reason = str(error) if isinstance(error, Error) else "the driver is not installed"
             raise Unavailable(
                 f"there is no usable NVIDIA GPU ({reason}). With none, use the dry-run backend."
             ) from error

@@ -1,0 +1,62 @@
+import functools
+
+import pytest
+from hypothesis import settings
+
+import trt_async
+from tests import models
+from trt_async.backends import why_no_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+no_gpu = functools.cache(why_no_gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and no_gpu():
+        pytest.skip("needs a GPU: " + no_gpu().split(" (")[0])
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["dry-run", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def backend(request):
+    """A test that asks for this, or for ``harness``, is part of both backends' contract."""
+    return request.param
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+@pytest.fixture
+def double(tmp_path):
+    return models.save(tmp_path, models.DOUBLE, "double.onnx")
+
+
+async def _judged(backend, log):
+    async with trt_async.open_harness(log, backend=backend) as harness:
+        yield harness
+    stored, live = trt_async.check(log), harness.report()
+    assert stored == live
+    assert stored.verdict != "failed", str(stored)
+    assert stored.runs[0].live_bytes == 0 or "held" in stored.runs[0].gates["ledger"].notes[0]
+
+
+@pytest.fixture
+async def harness(backend, log):
+    """Whatever the test did, the stored log must agree with the live gates, and not fail."""
+    async for harness in _judged(backend, log):
+        yield harness
+
+
+@pytest.fixture
+async def dry(log):
+    """The same, on the dry-run backend alone."""
+    async for harness in _judged("dry-run", log):
+        yield harness

@@ -1,0 +1,38 @@
+"""Helpers that several test modules share."""
+
+import subprocess
+import sys
+
+import anyio
+
+
+async def gather(*coroutines):
+    """Run together, and return each one's result or exception."""
+    results = [None] * len(coroutines)
+
+    async def run(index, coroutine):
+        try:
+            results[index] = await coroutine
+        except Exception as error:
+            results[index] = error
+
+    async with anyio.create_task_group() as tasks:
+        for index, coroutine in enumerate(coroutines):
+            tasks.start_soon(run, index, coroutine)
+    return results
+
+
+async def until(condition):
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def command(*arguments, **options):
+    """Run ``trt-async`` as a user would."""
+    return python("-m", "trt_async", *arguments, **options)

@@ -1,0 +1,3 @@
+from trt_async.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The ``trt-async`` command. Commands are thin, and errors become exit codes here alone."""
+
+import sys
+
+import typer
+
+from trt_async.cli import build, check, demo, run
+from trt_async.cli.terminal import UNUSABLE, errors, plain
+from trt_async.errors import Error
+
+app = typer.Typer(
+    help="Await TensorRT, with every allocation and callback on record.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(run.run)
+app.command()(build.build)
+app.command()(check.check)
+
+
+def main() -> None:
+    try:
+        app(prog_name="trt-async")
+    except Error as error:
+        errors.print("[bold red]error:[/]", plain(error, lines=True), soft_wrap=True)
+        sys.exit(UNUSABLE)

@@ -1,0 +1,53 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.nvidia.building import build_file
+from trt_async.cli import flags
+from trt_async.cli.progress import working
+from trt_async.cli.terminal import console, plain
+from trt_async.errors import InvalidInput
+from trt_async.gates.results import format_bytes
+
+
+def build(
+    onnx: Annotated[Path, typer.Argument(help="The ONNX file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the plan.")],
+    min_shapes: flags.MinShapes = "",
+    opt_shapes: flags.OptShapes = "",
+    max_shapes: flags.MaxShapes = "",
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Keep debug tensors, for `run --debug`.")
+    ] = False,
+    plugins: flags.Plugins = None,
+) -> None:
+    """Build a plan from an ONNX file. With TensorRT-RTX this needs no GPU."""
+    if output.resolve() == onnx.resolve():
+        raise InvalidInput("the plan would overwrite the ONNX file")
+    options = LoadOptions(
+        flags.parse_ranges(min_shapes, opt_shapes, max_shapes),
+        debug=() if debug else None,
+        plugins=tuple(map(str, plugins or ())),
+    )
+    # Written beside its place and then moved, so that a failure leaves an older plan whole.
+    draft = output.with_name(f".{output.name}.{os.getpid()}")
+    try:
+        with (
+            draft.open("wb") as file,
+            working(f"Building {onnx}") as bars,
+            ThreadPoolExecutor(1) as thread,  # So that Ctrl-C lands here, not inside a callback.
+        ):
+            try:
+                size = file.write(thread.submit(build_file, onnx, options, bars.show).result())
+            finally:
+                options.cancel.set()
+        draft.replace(output)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {output}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    console.print(plain(f"Wrote {output}, {format_bytes(size)}."))

@@ -1,0 +1,75 @@
+"""A report, for the terminal."""
+
+from rich import box
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from trt_async.cli.terminal import console, plain
+from trt_async.gates import Report, RunReport, Verdict
+from trt_async.gates.results import format_bytes
+
+_STYLES = {
+    Verdict.PASSED: "green",
+    Verdict.FAILED: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+    Verdict.NOT_APPLICABLE: "dim",
+}
+_FULL_RUNS = 3  # With more runs than this, one that passed gets a single line.
+
+
+def badge(verdict: Verdict) -> Text:
+    return Text(verdict, _STYLES[verdict])
+
+
+def table(*headers: str) -> Table:
+    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def print_report(report: Report, *, overview: bool = False) -> None:
+    for run in report.runs:
+        console.print(plain(_title(run), "bold"), badge(run.verdict))
+        if len(report.runs) <= _FULL_RUNS or run.verdict is not Verdict.PASSED:
+            _print_run(run, overview)
+    for damage in report.damage:
+        console.print(plain(damage, "yellow"), soft_wrap=True)
+    proof = "with runtime proof" if report.runtime_proof else "with no runtime proof"
+    console.print(Text.assemble("Verdict: ", badge(report.verdict), f", {proof}"))
+
+
+def _title(run: RunReport) -> str:
+    header = run.header
+    if header is None:
+        where = "of unknown origin"
+    elif header.backend == "dry-run":
+        where = "dry-run"
+    else:
+        where = f"TensorRT {header.tensorrt} on {header.gpu or 'no GPU'}"
+    return f"Run {run.run or '?'}, {where}:"
+
+
+def _print_run(run: RunReport, overview: bool) -> None:
+    peak = format_bytes(run.peak_bytes)
+    console.print(f"{run.events:,} events, {run.inferences:,} inferences, peak memory {peak}")
+    for line in (*run.blockers, *run.notes):
+        console.print(plain(line, "yellow" if line in run.blockers else "dim"))
+
+    gates = table("Gate", "Verdict", "Notes")
+    for name, result in run.gates.items():
+        proof = ["runtime proof"] if result.runtime_proof else []
+        gates.add_row(name, badge(result.verdict), plain("; ".join([*proof, *result.notes])))
+    console.print(Padding(gates, (1, 0), expand=False))
+
+    if overview:
+        interfaces = table("Interface", "Shown", "Callbacks", "Blocked by")
+        for interface, usage in run.interfaces.items():
+            blockers = plain("; ".join(usage.blockers[:2]))
+            style = "dim" if usage.shown == "unused" else ""
+            interfaces.add_row(
+                interface, usage.shown, f"{usage.callbacks:,}", blockers, style=style
+            )
+        console.print(Padding(interfaces, (0, 0, 1, 0), expand=False))
+
+    for finding in run.findings:
+        label = Text("warning", "yellow") if finding.verdict == "passed" else badge(finding.verdict)
+        console.print(label, plain(finding), soft_wrap=True)
