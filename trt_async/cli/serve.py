@@ -1,0 +1,105 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trt_async import Engine, Error, Harness, InvalidInput, Unavailable, Verdict
+from trt_async.cli import driving, flags
+from trt_async.cli.progress import working
+from trt_async.cli.terminal import EXIT_CODES, console, plain
+from trt_async.cli.verdicts import print_report
+
+
+def serve(
+    models: Annotated[
+        list[str], typer.Argument(metavar="NAME=MODEL...", help="Plans or ONNX files, by name.")
+    ],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    min_shapes: flags.MinShapes = "",
+    opt_shapes: flags.OptShapes = "",
+    max_shapes: flags.MaxShapes = "",
+    max_batch: flags.MaxBatch = None,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Requests that may wait for a model. More get 503.")
+    ] = 4096,
+    max_body: Annotated[int, typer.Option(min=1, help="Bytes in a request. More get 413.")] = 64
+    << 20,
+    warmup: Annotated[bool, typer.Option(help="Run zeros through each model first.")] = True,
+    drain: Annotated[
+        int, typer.Option(min=1, help="Seconds for accepted requests to finish, on SIGTERM.")
+    ] = 25,
+    backend: flags.Backend = "tensorrt",
+    device: Annotated[int, typer.Option(min=0, help="Which GPU.")] = 0,
+    memory_limit: flags.MemoryLimit = None,
+    plugins: flags.Plugins = None,
+    log: flags.Log = None,
+) -> None:
+    """Serve models over HTTP, in the Open Inference Protocol (KServe v2).
+
+    A shape spelt NAME=x:1x8 is for that model alone. Exits 1 if a gate or the GPU failed.
+    """
+    try:
+        from trt_async.serving import app, server
+    except ImportError as error:
+        raise Unavailable(f"this command needs trt-async's 'serve' extra: {error}") from error
+
+    paths: dict[str, Path] = {}
+    for model in models:
+        name, _, path = model.partition("=")
+        if not path:
+            raise InvalidInput(f"a model is spelt NAME=FILE, got {model!r}")
+        if name in paths:
+            raise InvalidInput(f"two models are named {name!r}")
+        app.check_name(name)
+        paths[name] = Path(path)
+    shapes = _by_model(flags.parse_ranges(min_shapes, opt_shapes, max_shapes) or {}, paths)
+
+    async def load(harness: Harness) -> dict[str, Engine]:
+        options = {"max_batch": max_batch, "max_queue": max_queue, "plugins": plugins or ()}
+        engines = {}
+        for name, path in paths.items():
+            engines[name] = await driving.load(
+                harness, path, name=name, shapes=shapes[name] or None, **options
+            )
+            if warmup:
+                await _warm_up(engines[name], bool(max_batch))
+        return engines
+
+    def announce(url: str) -> None:
+        console.print(plain(f"Serving {', '.join(paths)} ({backend}) at {url}"), soft_wrap=True)
+
+    options = {"log": log, "backend": backend, "device": device, "memory_limit": memory_limit}
+    served = app.InferenceApp(load, max_body=max_body, **options)
+    if report := server.run(served, host, port, drain, announce):
+        print_report(report)
+        if report.verdict is Verdict.FAILED:  # An idle server's run may well be inconclusive.
+            raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+def _by_model(ranges: dict[str, Any], models: dict[str, Path]) -> dict[str, dict[str, Any]]:
+    shapes: dict[str, dict[str, Any]] = {model: {} for model in models}
+    for key, bounds in ranges.items():
+        model, _, tensor = key.partition("=")
+        if tensor and model in shapes:
+            shapes[model][tensor] = bounds
+        else:
+            for own in shapes.values():
+                own.setdefault(key, bounds)
+    return shapes
+
+
+async def _warm_up(engine: Engine, batching: bool) -> None:
+    examples = [
+        {
+            name: (max(low[0], 1), *best[1:]) if batching else best
+            for name, (low, best, _) in profile.items()
+        }
+        for profile in engine.profiles
+    ]
+    try:
+        with working(f"Warming up {engine.name}"):
+            await engine.warmup(*examples)
+    except Error as error:
+        hint = "If the model cannot take zeros, pass --no-warmup."
+        raise type(error)(f"cannot warm up {engine.name!r}: {error}. {hint}") from error

@@ -1,0 +1,128 @@
+"""A tensor's values as JSON text, a piece at a time.
+
+A JSON library holds the GIL until it is done, so a thread would not spare the loop, and it makes
+an object of every value. Taken in pieces, a tensor costs the loop one short turn after another,
+and little memory beyond its own.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from anyio.lowlevel import checkpoint
+from numpy.typing import NDArray
+
+from trt_async.errors import InvalidInput
+from trt_async.events import Shape
+
+PIECE = 1 << 16  # Bytes of text read in one turn.
+_VALUES = 1 << 12  # Values written in one turn.
+
+# JSON has no words for these three, but Python's clients write them, bare.
+_NOT_FINITE = re.compile(rb"NaN|-?Infinity")
+_FLOATS = msgspec.json.Decoder(list[float | Literal["NaN", "Infinity", "-Infinity"]])
+_INTEGERS = msgspec.json.Decoder(list[int])
+_BOOLEANS = msgspec.json.Decoder(list[bool])
+
+_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+_SPACE = b" \t\r\n"
+_STRAY_VALUE = re.compile(rb"\[(?<=[^\[,]\[)|\][^\],]")
+
+
+async def read(body: bytes, span: range, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
+    """``span`` is from an opening bracket to a closing one. It is flat, or nested as the shape."""
+    count = math.prod(shape)
+    if count > len(span) // 2:
+        raise _mismatch(shape)
+    flat = body.find(b"[", span.start + 1, span.stop) < 0
+    skeleton = _skeleton((count,) if flat else shape, len(span))
+    tensor = np.empty(count, dtype)
+    marks = filled = 0
+    for piece in _pieces(body, span):
+        if marks:
+            await checkpoint()
+        punctuation = piece.translate(None, _NOT_PUNCTUATION)
+        if not skeleton.startswith(punctuation, marks):
+            raise _mismatch(shape)
+        marks += len(punctuation)
+        if not flat and _STRAY_VALUE.search(piece.translate(None, _SPACE)):
+            raise InvalidInput("its data is not valid JSON")
+        text = piece.removesuffix(b",").translate(_BLANK_BRACKETS)
+        values = _values(text if count else text.replace(b",", b""), dtype)
+        if filled + len(values) > count:
+            raise _mismatch(shape)
+        tensor[filled : filled + len(values)] = values
+        filled += len(values)
+    if (marks, filled) != (len(skeleton), count):
+        raise _mismatch(shape)
+    return tensor
+
+
+async def write(tensor: NDArray[Any]) -> list[bytes]:
+    """The values, flat, without the brackets around them."""
+    flat, pieces = tensor.reshape(-1), []
+    for start in range(0, flat.size, _VALUES):
+        if start:
+            await checkpoint()
+        values = flat[start : start + _VALUES].tolist()
+        text = msgspec.json.encode(values)
+        if b"null" in text:  # Which would lose the difference between NaN and infinity.
+            text = json.dumps(values, separators=(",", ":")).encode()
+        pieces.append((b"," if start else b"") + text[1:-1])
+    return pieces
+
+
+def _skeleton(shape: Shape, most: int) -> bytes:
+    """The brackets and commas of an array of this shape. Empty if they would not fit."""
+    if 0 in shape:
+        shape = shape[: shape.index(0) + 1]
+    text = b""
+    for size in reversed(shape):
+        if size * (len(text) + 1) > most:
+            return b""
+        text = b"".join((b"[", (text + b",") * (size - 1), text if size else b"", b"]"))
+    return text
+
+
+def _pieces(body: bytes, span: range) -> Iterator[bytes]:
+    start = span.start
+    while span.stop - start > PIECE:
+        end = body.rfind(b",", start, start + PIECE) + 1
+        if not end:
+            raise InvalidInput(f"its data goes on for {PIECE} bytes without a comma")
+        yield body[start:end]
+        start = end
+    yield body[start : span.stop]
+
+
+def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        if dtype.kind in "biu":
+            decoder = _BOOLEANS if dtype.kind == "b" else _INTEGERS
+            return np.array(decoder.decode(b"[%b]" % text), dtype)
+        if b"N" in text or b"I" in text:
+            text = _NOT_FINITE.sub(rb'"\g<0>"', text)
+        wide = np.array(_FLOATS.decode(b"[%b]" % text), np.float64)
+    except (OverflowError, msgspec.ValidationError) as error:
+        reason = str(error).partition(" - at ")[0]  # The position is in the piece, not the tensor.
+        raise InvalidInput(f"a value does not fit {dtype}: {reason}") from None
+    except msgspec.DecodeError:
+        raise InvalidInput("its data is not valid JSON") from None
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(dtype)
+        lost = np.isfinite(wide) & ~np.isfinite(narrow)
+    if lost.any():
+        raise InvalidInput(f"a value does not fit {dtype}: {wide[lost][0]}")
+    return narrow
+
+
+def _mismatch(shape: Shape) -> InvalidInput:
+    return InvalidInput(
+        f"its data does not match the shape {list(shape)}: "
+        f"expected {math.prod(shape)} values, flat or nested as the shape is"
+    )
