@@ -5,6 +5,8 @@ import sys
 
 import anyio
 
+import trt_async
+
 
 async def gather(*coroutines):
     """Run together, and return each one's result or exception."""
@@ -36,3 +38,10 @@ def python(*arguments, **options):
 def command(*arguments, **options):
     """Run ``trt-async`` as a user would."""
     return python("-m", "trt_async", *arguments, **options)
+
+
+def logged(harness, log, kind):
+    """The events of one kind that an open harness has written so far."""
+    harness.report()
+    harness._recording._writer.flush()
+    return [event for event in trt_async.read(log) if isinstance(event, kind)]

@@ -23,6 +23,7 @@ from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.device_array import DeviceArray
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
+from trt_async.watching import watch
 
 __all__ = [
     "CallbackError",
@@ -48,4 +49,5 @@ __all__ = [
     "check",
     "open_harness",
     "read",
+    "watch",
 ]

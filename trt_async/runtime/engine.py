@@ -110,26 +110,34 @@ class Engine:
             request = self._admission.admit(self._with_zeros(example), device_outputs)
             rehearsals |= {job[0].key: job for job in self._admission.batches_like(request)}
         fleet = self._scheduler.fleet
-        while opening := fleet.grow():
-            await opening.wait()
-        for lane in fleet.open.copy():
-            for layout, request in rehearsals.values():
-                self._check_ready()
-                if layout.key not in lane.replays:
-                    await self._rehearse(lane, layout, request)
+        warm: set[Lane] = set()
+        while True:  # Lane by lane: if memory runs out, graphs are worth more than lanes.
+            if lane := next((lane for lane in fleet.open if lane not in warm), None):
+                warm.add(lane)
+                for layout, request in rehearsals.values():
+                    self._check_ready()
+                    if layout.key not in lane.replays:
+                        await self._rehearse(lane, layout, request)
+            elif opening := fleet.grow():
+                await opening.wait()
+            else:
+                break
         fleet.raise_unclaimed()
 
     async def _rehearse(self, lane: Lane, layout: Layout, request: Request) -> None:
-        fleet, over = self._scheduler.fleet, Outcome()
+        fleet, captured, ran = self._scheduler.fleet, Outcome(), Outcome()
 
-        def ran(error: Error | None) -> None:
+        def preloaded(error: Error | None) -> None:
             if error is None and lane in fleet.open and layout.key not in lane.replays:
-                fleet.consider_capture(lane, layout, over)
+                fleet.consider_capture(lane, layout, captured)
             else:
-                over(error)
+                captured(error)
 
-        fleet.assign(lane, functools.partial(lane.rehearse, layout, request), ran)
-        await over.wait()
+        fleet.assign(lane, functools.partial(lane.preload, layout, request), preloaded)
+        await captured.wait()
+        if layout.key not in lane.replays:  # It will take the plain path, so warm that.
+            fleet.assign(lane, functools.partial(lane.run, layout, [request]), ran)
+            await ran.wait()
 
     def _with_zeros(self, example: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(example, Mapping):

@@ -41,7 +41,9 @@ class Fleet:
         self._most_lanes, graphs = options.most_lanes, options.most_graphs
         self._opening: Outcome | None = None
         self._not_before = 0.0
-        self._declined: set[str] = set()
+        self._retired_at = 0.0
+        self._parked: Lane | None = None
+        self._declined: set[tuple[str, str]] = set()
         if reason := self._why_no_graphs():
             self._decline("graph", reason)
             graphs = 0
@@ -90,7 +92,7 @@ class Fleet:
     @property
     def may_grow(self) -> bool:
         full = len(self.open) >= self._most_lanes
-        return not (full or self._opening or self.stopped or time.monotonic() < self._not_before)
+        return not (full or self._opening or self.stopped or time.perf_counter() < self._not_before)
 
     def grow(self) -> Outcome | None:
         """Start to open one more lane, if that is allowed now. Return the opening in progress."""
@@ -108,13 +110,35 @@ class Fleet:
         if error is not None:
             raise error
 
-    def shrink(self, lane: Lane, error: Error) -> None:
-        """Close a leased lane that could not get memory, and so make room for the others."""
-        self.open.remove(lane)
-        self._retire(lane, error)
+    def make_room(self, lane: Lane, error: Error, since: float) -> bool:
+        """Take back a lane whose job could not get memory, and give up something optional.
+
+        False if there is nothing left to give up, and so no point in trying the job again.
+        """
+        self._not_before = time.perf_counter() + COOLDOWN
+        if len(self.open) > 1:
+            self.open.remove(lane)
+            self._retire(lane, error)
+        elif len(self.lanes) > 1:  # Another is on its way in or out.
+            self._parked = lane
+        elif self._retired_at > since:
+            self.release(lane)
+        elif lane.replays:
+            self.graphs.failed(None, error)
+            lane.chores.appendleft((lane.shed_graphs, lambda error: None))
+            self.release(lane)
+        else:
+            return False
+        return True
+
+    def _unpark(self) -> None:
+        lane, self._parked = self._parked, None
+        if lane is not None:
+            self.release(lane)
+        self._on_idle()
 
     def _retire(self, lane: Lane, error: Error) -> None:
-        self._not_before = time.monotonic() + COOLDOWN
+        self._not_before = time.perf_counter() + COOLDOWN
         self._decline("lane", str(error))
         while lane.chores:
             lane.chores.popleft()[1](None)
@@ -124,7 +148,8 @@ class Fleet:
         if not self.stopped:  # Otherwise teardown has the list.
             lane.worker.stop()
             self.lanes.remove(lane)
-        self._on_idle()
+        self._retired_at = time.perf_counter()
+        self._unpark()
 
     def _opened(self, lane: Lane, error: Error | None) -> None:
         opening, self._opening = self._opening, None
@@ -135,12 +160,12 @@ class Fleet:
         else:
             self._retire(lane, self._noted(error))
         opening()
-        self._on_idle()
+        self._unpark()
 
     def _captured(self, layout: Layout, then: Then | None, error: Error | None) -> None:
         self.capturing = False
         if error is not None and not self.stopped:
-            self.graphs.failed(layout, self._noted(error))
+            self.graphs.failed(layout.key, self._noted(error))
         if then:
             then(None)
 
@@ -155,10 +180,10 @@ class Fleet:
         return self._shared.note(error)
 
     def _decline(self, what: Literal["graph", "lane"], reason: str) -> None:
-        if reason not in self._declined:
+        if (what, reason) not in self._declined:
             if len(self._declined) > 256:
                 self._declined.clear()
-            self._declined.add(reason)
+            self._declined.add((what, reason))
             self._shared.journal.emit(Declined(self._loaded.engine, what, scrub(reason)))
 
     def _why_no_graphs(self) -> str | None:

@@ -44,11 +44,11 @@ class GraphPolicy:
             self._admitted.add(key)
         return time.monotonic() >= self._not_before
 
-    def failed(self, layout: Layout, error: Error) -> None:
+    def failed(self, key: object, error: Error) -> None:
         if isinstance(error, Uncapturable):
             self._impossible = True
         elif isinstance(error, OutOfMemory):
             self._not_before = time.monotonic() + COOLDOWN
         else:
-            self._failures[layout.key] += 1
+            self._failures[key] += 1
         self._decline(str(error))

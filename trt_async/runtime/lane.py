@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 from trt_async.backends.base import Context
@@ -47,6 +46,7 @@ class Lane:
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
         self._undo = ExitStack()
+        self._graph_charges = ExitStack()
         self._closed = False
         # At exit, a loop may still be running on a daemon thread as the lane is closed.
         self._on_loop = threading.Lock()
@@ -89,18 +89,17 @@ class Lane:
         shared, model = self._shared, self._loaded.model
         if like is not None:
             staged = like.transfers.device_in.size + like.transfers.device_out.size
-            self._afford(model.scratch_size + staged)
+            self._afford(model.scratch_size + staged + len(like.replays) * model.context_cost)
         self.stream = shared.new_stream()
         self._undo.callback(self.stream.raw.close)
         self.transfers = Transfers(shared, self.stream, self._loaded.lengths)
-        self._undo.callback(self.transfers.close)
         with self._working("lane"):
             handle = self.stream.handle
             self._scratch = shared.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)
             self._undo.callback(shared.allocator.give_back, self._scratch, handle)
             self._plain_context(0)
             if like is not None:
-                self._charge()
+                self._charge(self._undo)
         shared.journal.emit(LaneOpened(self._loaded.engine, self.id, self.stream.id))
 
     def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
@@ -133,11 +132,12 @@ class Lane:
                 with plain.run(self.stream, requests[0], inputs) as results:
                     self.transfers.download(layout, requests, *results)
 
-    def rehearse(self, layout: Layout, request: Request) -> None:
-        """Run a request for nobody, padded to any layout that it fits."""
-        request.form = replace(request.form, exact=False)
-        self.run(layout, [request])
-        request.outputs = {}
+    def preload(self, layout: Layout, request: Request) -> None:
+        """Put inputs on the device without running them, which is all that a capture needs."""
+        with self._working("graph"):
+            inputs = self.transfers.device_in.reserve(layout.inputs.size)
+            self.transfers.upload(layout, [request], inputs)
+            self.stream.synchronize()
 
     def see_out(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
         """Sleep through the rest of a job that has been started."""
@@ -147,7 +147,7 @@ class Lane:
         self.collect(replay, layout, requests)
 
     def capture(self, layout: Layout) -> None:
-        """Make a graph for the layout that has just run, whose inputs are still on the device."""
+        """Make a graph for a layout whose inputs are on the device, as they are after a run."""
         transfers, stream = self.transfers, self.stream
         self._afford(layout.inputs.size)
         with ExitStack() as unless_kept, self._working("graph"):
@@ -182,12 +182,19 @@ class Lane:
                 stream.synchronize()
             seconds = time.perf_counter() - started
             small = staged is not None and size_in + size_out <= SMALL
-            self._charge()
+            self._charge(self._graph_charges)
             self.replays[layout.key] = Replay(
                 context, graph, uses, device_in, device_out, outputs, staged, small, seconds, layout
             )
             unless_kept.pop_all()
         self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
+
+    def shed_graphs(self) -> None:
+        """Give up the graphs, and the buffers that they kept from being freed."""
+        while self.replays:
+            self.replays.popitem()[1].close()
+        self._graph_charges.close()
+        self.transfers.close()
 
     def close(self) -> None:
         """Wait for the GPU, then let go of everything: contexts first, the stream last."""
@@ -198,9 +205,9 @@ class Lane:
         if hasattr(self, "stream"):
             with contextlib.suppress(InferenceError, DeviceFault):
                 self.stream.synchronize()
-        for contexts in (self.replays, self._plain):
-            while contexts:
-                contexts.popitem()[1].close()
+            self.shed_graphs()
+        while self._plain:
+            self._plain.popitem()[1].close()
         self._undo.close()
 
     @contextlib.contextmanager
@@ -241,10 +248,10 @@ class Lane:
         if reason := self._shared.lacks_room(size + self._loaded.model.context_cost):
             raise OutOfMemory(reason)
 
-    def _charge(self) -> None:
+    def _charge(self, until: ExitStack) -> None:
         cost = self._loaded.model.context_cost
         self._shared.allocator.charge(cost)
-        self._undo.callback(self._shared.allocator.charge, -cost)
+        until.callback(self._shared.allocator.charge, -cost)
 
 
 def _in_turn(steps: Sequence[Callable[[], None]]) -> None:

@@ -24,13 +24,15 @@ _REVIEW_INTERVAL = 1.0  # Seconds between looks for the findings that are derive
 
 class Recording:
     def __init__(self, loop: Loop, header: RunStarted, log: LogTarget | None, logger: Any) -> None:
+        """``logger`` gets every event. If it is None, structlog's default gets findings and
+        errors, and if it is False, nobody is told."""
         self._loop = loop
         self._run = new_run_id()
         self._judge = RunJudge()
         self._writer = None if log is None else LogWriter(log, lambda gap: self.journal.emit(gap))
         self._carry = Carry() if self._writer and self._writer.rotates else None
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
-        self._verbose = logger is not None
+        self._verbose = logger not in (None, False)
         self._subscriptions: list[Subscription] = []
         self._announced: set[object] = set()
         self._reviewed = (time.monotonic(), 0)
@@ -114,6 +116,8 @@ class Recording:
     def _tell(self, fields: dict[str, Any]) -> None:
         """Pass an event to structlog. Should that write to the log's own file, the renamed
         ``seq`` keeps its copy from being read as evidence."""
+        if self._logger is False:
+            return
         fields.pop("timestamp", None)
         if "seq" in fields:
             fields["event_seq"] = fields.pop("seq")

@@ -116,7 +116,7 @@ class Admission:
         if form.group is None:
             return [(form.layout, request)]
         row = [_first_row(tensor) for tensor in request.tensors]
-        stand_in = Request(request.id, row, replace(form, rows=1))
+        stand_in = Request(request.id, row, replace(form, rows=1, exact=False))
         most = self.most_rows(form)
         sizes = sorted({min(rows, most) for rows in self.row_buckets}, reverse=True)
         return [(self.joined(form, rows), stand_in) for rows in sizes]

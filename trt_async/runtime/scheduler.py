@@ -243,21 +243,18 @@ class Scheduler:
     def _fail(self, job: Job, now: float, error: Error) -> None:
         self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
         fleet = self.fleet
-        # With one lane fewer there may be room. Alone, each request shows whose fault it was.
-        crowded = isinstance(error, OutOfMemory) and len(fleet.open) > 1
+        crowded = isinstance(error, OutOfMemory) and not fleet.stopped
+        if not (crowded := crowded and fleet.make_room(job.lane, error, job.started)):
+            fleet.release(job.lane)
+        # Alone, each request of a batch shows whose fault it was.
         mixed = len(job.requests) > 1 and not isinstance(error, CallbackError)
-        retry = (crowded or mixed) and not fleet.stopped
         for request in reversed(job.requests):
-            if retry and not request.done:
+            if (crowded or mixed) and not fleet.stopped and not request.done:
                 request.job, request.outputs = None, {}
                 request.alone |= not crowded
                 self.waiting.add(request, first=True)
             else:
                 self._answer(request, error if len(job.requests) == 1 else twin(error))
-        if crowded and retry:
-            fleet.shrink(job.lane, error)
-        else:
-            fleet.release(job.lane)
 
     def _answer(self, request: Request, error: Error | None) -> None:
         request.job = None

@@ -35,6 +35,15 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def current_ordinal() -> int:
+    """The device that this thread is using, as CUDA's runtime would choose it."""
+    try:
+        code, device = cu.cuCtxGetDevice()
+    except Exception:  # There is no driver, as Device will explain.
+        return 0
+    return 0 if code else int(device)
+
+
 class Device:
     """Borrows the primary context, which PyTorch and CuPy use too, for the life of the process."""
 
@@ -62,14 +71,18 @@ class Device:
     @contextmanager
     def current(self) -> Iterator[None]:
         """For anybody's thread, which is left as it was found."""
-        check(cu.cuCtxPushCurrent(self._context))
+        code, device = cu.cuCtxGetDevice()
+        foreign = code or int(device) != int(self.handle)
+        if foreign:
+            check(cu.cuCtxPushCurrent(self._context))
         mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
         try:
             yield
         finally:
             if mode is not None:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
-            cu.cuCtxPopCurrent()
+            if foreign:
+                cu.cuCtxPopCurrent()
 
 
 class PinnedMemory:

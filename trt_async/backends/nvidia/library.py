@@ -17,13 +17,6 @@ from trt_async.owners import LoggerOwner
 
 PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
 
-_LEVELS: dict[str, Level] = {
-    "INTERNAL_ERROR": "error",
-    "ERROR": "error",
-    "WARNING": "warning",
-    "INFO": "info",
-}
-
 
 def line_of(trt: Any) -> Line:
     if "rtx" in trt.__name__:
@@ -73,12 +66,11 @@ class Library:
             if hasattr(plugin, "getCreators"):
                 self.trt.get_plugin_registry().load_library(path)
 
-    def _log(self, severity: Any, message: str) -> None:
-        if level := _LEVELS.get(severity.name):
-            listeners = self._listeners.copy()
-            own = getattr(self._thread, "owner", None)
-            for owner in [own] if own in listeners else listeners[-1:]:
-                owner.log(level, message)
+    def _log(self, level: Level, message: str) -> None:
+        listeners = self._listeners.copy()
+        own = getattr(self._thread, "owner", None)
+        for owner in [own] if own in listeners else listeners[-1:]:
+            owner.log(level, message)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ class Pool:
     """Owns the CUDA pool until the last reference goes, for held outputs outlive the harness."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -38,7 +38,7 @@ class Pool:
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
         padding = alignment if alignment > _NATURAL_ALIGNMENT else 0
         on = _PER_THREAD_STREAM if stream is None else stream
-        with self._device.current():
+        with self.device.current():
             start = int(check(cu.cuMemAllocFromPoolAsync(size + padding, self._pool, on)))
             self._retain()
             if stream is None:
@@ -51,7 +51,7 @@ class Pool:
 
     def free(self, address: int, stream: int | None) -> None:
         # After a fault there is nothing left to free.
-        with contextlib.suppress(DeviceFault), self._device.current():
+        with contextlib.suppress(DeviceFault), self.device.current():
             if stream is None:
                 with capturing:
                     check(cu.cuCtxSynchronize())
@@ -60,12 +60,12 @@ class Pool:
             self._retain()
 
     def synchronize(self, stream: int) -> None:
-        with self._device.current():
+        with self.device.current():
             check(cu.cuStreamSynchronize(stream))
 
     def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
-        with self._device.current():
+        with self.device.current():
             if size:
                 check(cu.cuMemcpyDtoHAsync(data.ctypes.data, address, size, stream))
             check(cu.cuStreamSynchronize(stream))
@@ -78,12 +78,12 @@ class Pool:
         return self._get(_Attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT), reserved, outside
 
     def available(self) -> int:
-        with self._device.current():
+        with self.device.current():
             code, free, _ = cu.cuMemGetInfo()
         return int(check((code, free)))
 
     def trim(self) -> None:
-        with self._device.current():
+        with self.device.current():
             check(cu.cuStreamSynchronize(0))  # Where TensorRT and held outputs free.
             check(cu.cuMemPoolTrimTo(self._pool, 0))
 

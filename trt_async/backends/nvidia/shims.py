@@ -1,21 +1,39 @@
 """The thin TensorRT subclasses. Each converts its arguments and calls an owner."""
 
+import ctypes
 import functools
 from collections.abc import Callable
+from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
 
 from trt_async.backends.signature import DTYPES
 from trt_async.errors import Unavailable
-from trt_async.events import Interface
+from trt_async.events import Interface, Level
 from trt_async.owners import (
     AllocatorOwner,
     DebugOwner,
     ErrorOwner,
     OutputOwner,
+    Owner,
     ProfilerOwner,
     ProgressOwner,
     SelectorOwner,
 )
+
+# The bindings pass a void* as a capsule with no name.
+_open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+_LEVELS: dict[str, Level] = {
+    "INTERNAL_ERROR": "error",
+    "ERROR": "error",
+    "WARNING": "warning",
+    "INFO": "info",
+}
 
 
 class Shims:
@@ -33,11 +51,22 @@ class Shims:
         shim.owner, shim.methods = owner, methods
         return shim
 
+    def allocate(self, allocator: Any, size: int, alignment: int, stream: int) -> int:
+        """Call any allocator as TensorRT does: through C++, and back into its override."""
+        answer = self._trt.IGpuAllocator.allocate_async(
+            allocator, size=size, alignment=alignment, flags=0, stream=stream
+        )
+        return 0 if answer is None else int(_open_capsule(answer, None))
+
+    def deallocate(self, allocator: Any, address: int, stream: int) -> bool:
+        memory = _new_capsule(address, None, None) if address else None
+        return bool(self._trt.IGpuAllocator.deallocate_async(allocator, memory, stream))
+
     @functools.cached_property
     def stream_comes_first(self) -> bool:
         """Builds differ on whether ``allocate_async`` gets (stream, flags) or (flags, stream).
 
-        Both are integers, so ask the binding: call through C++, by keyword, and see what arrives.
+        Both are integers, so ask the binding: call it by keyword, and see what arrives.
         """
         arrived: list[int] = []
 
@@ -46,10 +75,25 @@ class Shims:
             return 0
 
         probe = self._make(Interface.GPU_ASYNC_ALLOCATOR, None, allocate_async=allocate_async)
-        self._trt.IGpuAsyncAllocator.allocate_async(probe, size=1, alignment=1, flags=0, stream=7)
+        self.allocate(probe, size=1, alignment=1, stream=7)
         if sorted(arrived) != [0, 7]:
             raise Unavailable(f"TensorRT {self._trt.__version__} has an unknown allocate_async")
         return arrived[0] == 7
+
+    def of(self, owner: Owner, interface: Interface | None = None) -> Any:
+        """The object to give TensorRT, for any owner."""
+        makers: dict[Interface, Callable[[Any], Any]] = {
+            Interface.GPU_ASYNC_ALLOCATOR: self.async_allocator,
+            Interface.GPU_ALLOCATOR: self.sync_allocator,
+            Interface.OUTPUT_ALLOCATOR: self.output_allocator,
+            Interface.DEBUG_LISTENER: self.debug_listener,
+            Interface.PROFILER: self.profiler,
+            Interface.PROGRESS_MONITOR: self.progress_monitor,
+            Interface.ALGORITHM_SELECTOR: self.algorithm_selector,
+            Interface.ERROR_RECORDER: self.error_recorder,
+            Interface.LOGGER: lambda owner: self.logger(owner.log, owner),
+        }
+        return makers[interface or owner.interface](owner)
 
     def async_allocator(self, owner: AllocatorOwner) -> Any:
         position = 0 if self.stream_comes_first else 1
@@ -127,8 +171,12 @@ class Shims:
             clear=lambda: owner.errors.clear(),
         )
 
-    def logger(self, log: Callable[[Any, str], None]) -> Any:
-        return self._make(Interface.LOGGER, None, log=log)
+    def logger(self, log: Callable[[Level, str], None], owner: Owner | None = None) -> Any:
+        def convert(severity: Any, message: str) -> None:
+            if level := _LEVELS.get(severity.name):
+                log(level, message)
+
+        return self._make(Interface.LOGGER, owner, log=convert)
 
 
 @functools.cache

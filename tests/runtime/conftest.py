@@ -1,0 +1,19 @@
+import contextlib
+
+import pytest
+
+
+@pytest.fixture
+def paused(dry):
+    """Hold up all work on the dry-run device, for a ``with`` block."""
+
+    @contextlib.contextmanager
+    def pause():
+        running = dry._shared.backend.memory.running
+        running.clear()
+        try:
+            yield
+        finally:
+            running.set()
+
+    return pause

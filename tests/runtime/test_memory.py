@@ -1,0 +1,149 @@
+import gc
+
+import anyio
+import numpy as np
+import pytest
+
+import trt_async
+from tests.models import ROWS, rows, save
+from tests.support import gather, logged
+from trt_async import CallbackError, OutOfMemory
+from trt_async.events import Allocated, Declined
+from trt_async.runtime.streams import RecordedStream
+
+WEIGHTED = "weighted (float[n, 4] x) => (float[n, 4096] y) { y = MatMul(x, w) }"
+
+
+@pytest.fixture
+def weighted(tmp_path):
+    return save(tmp_path, WEIGHTED, w=np.random.default_rng(0).random((4, 4096), np.float32))
+
+
+async def test_every_allocation_is_attributed_and_the_pool_agrees(harness, weighted, log):
+    engine = await harness.load(weighted, ROWS)
+    await engine.infer({"x": rows(2)})
+    blocks = logged(harness, log, Allocated)
+    assert {(b.engine, b.phase, b.request, b.callback) for b in blocks} == {
+        (1, "load", 0, True),
+        (1, "lane", 0, False),
+        (1, "infer", 1, False),
+    }
+    statistics = harness.statistics()
+    assert statistics.live_bytes == statistics.pool_used_bytes == sum(b.size for b in blocks)
+    await engine.aclose()
+    await harness.trim()
+    assert (harness.statistics().live_bytes, harness.statistics().pool_reserved_bytes) == (0, 0)
+
+
+async def test_a_load_past_the_limit_is_refused_and_leaves_nothing(backend, weighted):
+    async with trt_async.open_harness(backend=backend, memory_limit=1000) as harness:
+        with pytest.raises(OutOfMemory, match="would pass memory_limit=1,000"):
+            await harness.load(weighted, ROWS)
+        assert harness.statistics().live_bytes == 0
+    assert harness.report().verdict == "passed"
+
+
+async def test_a_request_past_the_limit_fails_alone(backend, double):
+    async with trt_async.open_harness(backend=backend, memory_limit=1 << 20) as harness:
+        engine = await harness.load(double, {"x": ((1, 4), (1, 4), (1 << 17, 4))})
+        for count in (1 << 17, 40_000):  # No room for the input, then none for the output.
+            with pytest.raises(OutOfMemory, match="memory_limit"):
+                await engine.infer({"x": rows(count)})
+        np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))
+    assert harness.report().verdict == "passed"
+
+
+async def test_lanes_and_graphs_stay_within_the_limit_and_fail_no_request(double, log):
+    limit = 1_000_000
+    async with trt_async.open_harness(log, backend="dry-run", memory_limit=limit) as harness:
+        engine = await harness.load(double, {"x": ((1, 4), (1, 4), (20_000, 4))})
+        await engine.warmup({"x": (1, 4)})
+        assert 1 < engine.statistics().lanes < 8
+        assert {e.what for e in logged(harness, log, Declined)} == {"lane"}
+        await engine.warmup(*({"x": (count, 4)} for count in range(2, 6)))
+        assert {e.what for e in logged(harness, log, Declined)} == {"lane", "graph"}
+        inputs = [rows(20_000, seed) for seed in range(12)]  # Only one of these fits at a time.
+        results = await gather(*(engine.infer({"x": x}) for x in inputs))
+    for x, outputs in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(outputs["y"], x + x)
+    assert harness.report().verdict == "passed"
+    assert harness.report().runs[0].peak_bytes <= limit
+
+
+@pytest.mark.parametrize("phase", ["load", "lane", "infer"])
+async def test_a_handlers_exception_is_raised_in_the_task_that_awaits(backend, weighted, phase):
+    def handler(request):
+        if request.phase == phase:
+            raise ZeroDivisionError("mine")
+        return True
+
+    async with trt_async.open_harness(backend=backend, on_allocate=handler) as harness:
+        with pytest.raises(CallbackError, match="ZeroDivisionError: mine") as caught:
+            await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert harness.report().verdict == "passed"
+
+
+async def test_an_owner_that_withholds_a_release_fails_the_gate(backend, weighted, monkeypatch):
+    monkeypatch.setattr(trt_async.owners.AllocatorOwner, "deallocate", lambda *arguments: True)
+    async with trt_async.open_harness(backend=backend) as harness:
+        await harness.load(weighted, ROWS)
+    report = harness.report()
+    assert (report.verdict, {finding.check for finding in report.findings}) == ("failed", {"leak"})
+    assert "model.onnx, phase load" in report.findings[0].message
+
+
+async def test_without_the_wait_for_tensorrts_own_stream_the_gate_fails(backend, weighted):
+    async with trt_async.open_harness(backend=backend) as harness:
+        harness._shared.allocator.settle = False
+        await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
+    assert "use-order" in {finding.check for finding in harness.report().findings}
+
+
+async def test_without_the_wait_for_a_lane_the_gate_fails(weighted, monkeypatch):
+    monkeypatch.setattr(RecordedStream, "synchronize", lambda self: None)
+    async with trt_async.open_harness(backend="dry-run") as harness:
+        await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
+    assert {finding.check for finding in harness.report().findings} == {"release-order"}
+
+
+async def test_loading_and_closing_one_engine_fails_no_request_of_another(
+    harness, double, weighted
+):
+    engine = await harness.load(double, ROWS)
+    churning, answered = True, 0
+
+    async def caller(seed):
+        nonlocal answered
+        while churning:
+            x = rows(2, seed)
+            np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
+            answered += 1
+            await anyio.sleep(0.002)
+
+    async def churn():
+        nonlocal churning
+        try:
+            for _ in range(3):
+                async with await harness.load(weighted, ROWS, lanes=2) as other:
+                    await other.warmup({"x": (1, 4)})
+        finally:
+            churning = False
+
+    assert await gather(churn(), *map(caller, range(8))) == [None] * 9
+    assert answered >= 8
+
+
+async def test_the_collector_may_run_anywhere(harness, double):
+    engine = await harness.load(double, ROWS)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1, 10, 10**6)
+    try:
+        for _ in range(5):
+            cycle = await gather(
+                *(engine.infer({"x": rows(1)}, device_outputs=True) for _ in "abcd")
+            )
+            assert all(np.array_equal(outputs["y"].numpy(), 2 * rows(1)) for outputs in cycle)
+            cycle.append(cycle)
+    finally:
+        gc.set_threshold(*thresholds)

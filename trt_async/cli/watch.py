@@ -1,0 +1,26 @@
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trt_async import watching
+from trt_async.errors import InvalidInput
+from trt_async.events.writer import LogWriter
+
+
+def watch(
+    program: Annotated[list[str], typer.Argument(help="SCRIPT [ARGS], or -m MODULE [ARGS].")],
+    log: Annotated[Path, typer.Option(help="Append the events to this file.")],
+) -> None:
+    """Run a Python program, unmodified, and record what its TensorRT runtimes allocate."""
+    if not program[0].startswith("-") and not os.path.exists(program[0]):
+        raise InvalidInput(f"there is no script {program[0]}. Give a Python file, or -m MODULE.")
+    LogWriter(log, lambda gap: None).close()
+    boot = str(Path(watching.__file__).with_name("boot"))
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
+        "TRT_ASYNC_WATCH": str(log.absolute()),
+    }
+    os.execve(sys.executable, [sys.executable, *program], environment)

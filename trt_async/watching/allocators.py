@@ -1,0 +1,87 @@
+"""The allocators that a watched program's runtimes get, and the memory behind them."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.backends.nvidia.shims import Shims
+from trt_async.errors import OutOfMemory, Unavailable
+from trt_async.owners import AllocatorOwner
+from trt_async.owners.scope import Scope, current_scope
+from trt_async.watching.origins import origin
+
+if TYPE_CHECKING:
+    from trt_async.backends.nvidia.pool import Pool
+
+
+class AttributingAllocator(AllocatorOwner):
+    """Blames each allocation on a line of the program, and never raises into that program."""
+
+    def allocate(self, size: int, alignment: int, stream: int | None = None) -> int:
+        call = current_scope()
+        with Scope(call.engine, call.phase, origin=origin(), stream=call.stream) as scope:
+            address = super().allocate(size, alignment, stream)
+            scope.exceptions.clear()  # They are in the log.
+        return address
+
+    def deallocate(
+        self, address: int, stream: int | None = None, _exiting: Any = sys.is_finalizing
+    ) -> bool:
+        # An engine in a global is destroyed while the interpreter is being taken apart, when no
+        # module can be relied on. The process's memory is about to go in any case.
+        return bool(_exiting()) or super().deallocate(address, stream)
+
+
+class Pools:
+    """Memory on whichever GPU the calling thread is using."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, Pool] = {}
+        self._homes: dict[int, Pool] = {}
+
+    def current(self) -> "Pool":
+        try:
+            from trt_async.backends.nvidia.driver import Device, current_ordinal
+            from trt_async.backends.nvidia.pool import Pool
+        except ImportError as error:
+            needs = "watching needs trt-async's 'cu12', 'cu13' or 'rtx' extra"
+            raise Unavailable(f"{needs}: {error}") from error
+        ordinal = current_ordinal()
+        return self._pools.get(ordinal) or self._pools.setdefault(ordinal, Pool(Device(ordinal)))
+
+    def allocate(self, size: int, alignment: int, stream: int | None) -> int:
+        pool = self.current()
+        address = pool.allocate(size, alignment, stream)
+        self._homes[address] = pool
+        return address
+
+    def free(self, address: int, stream: int | None) -> None:
+        self._homes.pop(address).free(address, stream)
+
+    def synchronize(self, stream: int) -> None:
+        self.current().synchronize(stream)
+
+    def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
+        return self.current().read(address, size, stream)
+
+    def usage(self) -> list[tuple[int, int, int | None]]:
+        return [pool.usage() for pool in list(self._pools.values())]
+
+
+class TheirMemory(Pools):
+    """The program's own allocator."""
+
+    def __init__(self, allocator: Any, shims: Shims) -> None:
+        super().__init__()
+        self._allocator = allocator
+        self._shims = shims
+
+    def allocate(self, size: int, alignment: int, stream: int | None) -> int:
+        if not (address := self._shims.allocate(self._allocator, size, alignment, stream or 0)):
+            raise OutOfMemory("the program's own allocator refused")
+        return address
+
+    def free(self, address: int, stream: int | None) -> None:
+        self._shims.deallocate(self._allocator, address, stream or 0)
