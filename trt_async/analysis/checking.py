@@ -4,9 +4,10 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+from trt_async.analysis.following import follow
 from trt_async.errors import InvalidInput
-from trt_async.events.reader import LogPath, follow, parser_for, read, read_bursts
-from trt_async.gates import Report
+from trt_async.events.reader import LogPath, parser_for, read, read_bursts
+from trt_async.gates import Report, RunReport
 from trt_async.gates.judging import Judge, RunJudge
 
 
@@ -16,24 +17,49 @@ def check(path: LogPath, *more: LogPath, last: bool = False) -> Report:
 
 
 def hear(judge: Judge, paths: Sequence[LogPath], *, last: bool = False) -> Report:
+    """Feed whole logs to a judge. The report has the runs in the order that they began."""
     damage: list[str] = []
+    began: dict[str, float] = {}
     torn = False
-    for path in sorted(paths, key=_beginning) if len(paths) > 1 else paths:
+    for path in _in_order(paths):
         parser = parser_for(path)
         for events in read_bursts(path, parser):
             judge.feed(events)
+            if len(began) < len(judge.runs):
+                for event in events:
+                    began.setdefault(event.run, event.timestamp)
         damage += parser.damage
         torn |= parser.torn
-    runs = [run.report() for run in judge.runs.values()]
-    if torn and all(run.ended for run in runs):  # Then the torn line began a run of its own.
-        runs.append(RunJudge().report())
+    # Within one file, the order of the lines is surer than the clock.
+    names = sorted(began, key=began.__getitem__) if len(paths) > 1 else list(began)
+    runs = [judge.runs[name].report() for name in (names[-1:] if last else names)]
+    if torn and all(other.run.ended for other in judge.runs.values()):
+        runs.append(RunJudge().report())  # Then the torn line began a run of its own.
     return Report.of(runs[-1:] if last else runs, damage)
 
 
-def _beginning(path: LogPath) -> float:
+def _in_order(paths: Sequence[LogPath]) -> Sequence[LogPath]:
     """A shell puts ``log``, ``log.1`` and ``log.10`` in any order but the right one."""
-    first = next(read(path), None) if os.path.isfile(path) else None
-    return first.timestamp if first else math.inf
+    if len(paths) == 1:
+        return paths
+    firsts = [(path, next(read(path), None) if os.path.isfile(path) else None) for path in paths]
+    began: dict[str, float] = {}
+    for _, first in firsts:
+        if first:
+            began[first.run] = min(first.timestamp, began.get(first.run, math.inf))
+    # The clock orders the runs, but it may be set back, so seq orders the files of each.
+    firsts.sort(key=lambda it: (began[it[1].run], it[1].seq) if it[1] else (math.inf, 0))
+    return [path for path, _ in firsts]
+
+
+def setting(run: RunReport) -> str:
+    """What a run ran on, in a few words."""
+    header = run.header
+    if header is None:
+        return "of unknown origin"
+    if header.backend == "dry-run":
+        return "dry-run"
+    return f"TensorRT {header.tensorrt} on {header.gpu or 'no GPU'}"
 
 
 def check_as_it_grows(path: LogPath, *, last: bool = False) -> Iterator[Report]:

@@ -28,7 +28,7 @@ def check(
     )
     shown = None
     for report in reports:
-        gist = [(run.verdict, run.ended, len(run.findings)) for run in report.runs]
+        gist = [(run.verdict, run.ended, len(run.findings)) for run in report.runs], report.damage
         if gist != shown:
             shown = gist
             if as_json:

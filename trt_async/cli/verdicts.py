@@ -1,10 +1,12 @@
 """A report, for the terminal."""
 
+from collections.abc import Sequence
+
 from rich import box
-from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from trt_async.analysis.checking import setting
 from trt_async.cli.terminal import console, plain
 from trt_async.gates import Report, RunReport, Verdict
 from trt_async.gates.results import format_bytes
@@ -22,30 +24,27 @@ def badge(verdict: Verdict) -> Text:
     return Text(verdict, _STYLES[verdict])
 
 
-def table(*headers: str) -> Table:
-    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def table(*headers: str, numbers: Sequence[str] = ()) -> Table:
+    columns = [Column(header, overflow="fold") for header in headers]
+    columns += [Column(header, justify="right", no_wrap=True) for header in numbers]
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def print_table(rows: Table) -> None:
+    if rows.row_count:
+        console.print(rows)
+        console.print()
 
 
 def print_report(report: Report, *, overview: bool = False) -> None:
     for run in report.runs:
-        console.print(plain(_title(run), "bold"), badge(run.verdict))
+        console.print(plain(f"Run {run.run or '?'}, {setting(run)}:", "bold"), badge(run.verdict))
         if len(report.runs) <= _FULL_RUNS or run.verdict is not Verdict.PASSED:
             _print_run(run, overview)
     for damage in report.damage:
         console.print(plain(damage, "yellow"), soft_wrap=True)
     proof = "with runtime proof" if report.runtime_proof else "with no runtime proof"
     console.print(Text.assemble("Verdict: ", badge(report.verdict), f", {proof}"))
-
-
-def _title(run: RunReport) -> str:
-    header = run.header
-    if header is None:
-        where = "of unknown origin"
-    elif header.backend == "dry-run":
-        where = "dry-run"
-    else:
-        where = f"TensorRT {header.tensorrt} on {header.gpu or 'no GPU'}"
-    return f"Run {run.run or '?'}, {where}:"
 
 
 def _print_run(run: RunReport, overview: bool) -> None:
@@ -58,7 +57,8 @@ def _print_run(run: RunReport, overview: bool) -> None:
     for name, result in run.gates.items():
         proof = ["runtime proof"] if result.runtime_proof else []
         gates.add_row(name, badge(result.verdict), plain("; ".join([*proof, *result.notes])))
-    console.print(Padding(gates, (1, 0), expand=False))
+    console.print()
+    print_table(gates)
 
     if overview:
         interfaces = table("Interface", "Shown", "Callbacks", "Blocked by")
@@ -68,7 +68,7 @@ def _print_run(run: RunReport, overview: bool) -> None:
             interfaces.add_row(
                 interface, usage.shown, f"{usage.callbacks:,}", blockers, style=style
             )
-        console.print(Padding(interfaces, (0, 0, 1, 0), expand=False))
+        print_table(interfaces)
 
     for finding in run.findings:
         label = Text("warning", "yellow") if finding.verdict == "passed" else badge(finding.verdict)

@@ -1,29 +1,31 @@
-"""Bytes in, events out. The parser does no I/O; ``read`` and ``follow`` feed it."""
+"""Bytes in, events out. The parser does no I/O; ``read_bursts`` feeds it."""
 
 import codecs
+import glob
 import gzip
 import itertools
 import os
 import re
 import sys
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from io import BufferedIOBase
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 
-from trt_async.errors import InvalidLog
+from trt_async.errors import InvalidLog, InvalidType
 from trt_async.events.records import FORMAT, AnyEvent, Checkpoint, Event, RunStarted
 
 MAX_LINE = 16 << 20
 MAX_DEPTH = 64
+CHUNK = 1 << 16  # Small enough that a chunk's events are still in the cache when folded.
+GZIP = b"\x1f\x8b"
 
 LogPath = str | os.PathLike[str]
 
-_CHUNK = 1 << 16  # Small enough that a chunk's events are still in the cache when folded.
 _NAMED_DAMAGE = 20
 _OPENING = b'{"event":"trt.'
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
@@ -51,11 +53,12 @@ class LogParser:
     def __init__(self, name: str) -> None:
         self.name = name
         self.damage: list[str] = []
-        self.torn = False  # The last line is the beginning of one of ours.
-        self._events = 0
+        self.torn = False  # The file stops in the middle of something.
         self._damaged = 0
         self._lines = 0
         self._rest = bytearray()
+        self._latest: Event | None = None
+        self._stranger = 0  # The number of a line that was skipped since then.
 
     def feed(self, data: bytes) -> list[Event]:
         """Return the events of the lines that ``data`` completes."""
@@ -67,31 +70,33 @@ class LogParser:
             self._rest += data
             return []
         lines, self._rest = bytes(self._rest) + head, bytearray(tail)
-        events = self._parse_all(lines)
-        if events is None:
-            parsed = (self._parse(line, n) for n, line in enumerate(lines.split(b"\n"), 1))
-            events = [event for event in parsed if event is not None]
-        self._lines += lines.count(b"\n") + 1
-        self._events += len(events)
+        count = lines.count(b"\n") + 1
+        events = self._parse_all(lines, count) or list(self._parse_each(lines))
+        self._lines += count
         return events
 
     def finish(self) -> list[Event]:
         """Parse a last line that has no newline, and refuse a file that was no log."""
         last, damaged = bytes(self._rest), self._damaged
-        if not last and not self._lines:
+        if not (last or self._lines or damaged):
             raise InvalidLog(f"{self.name} is empty")
         events = self.feed(b"\n")
-        self.torn = self._damaged > damaged
-        if last and _OPENING.startswith(last) and not self.torn:
-            self.torn = True
+        if last and _OPENING.startswith(last) and self._damaged == damaged:
             self.note(f"{self._where(0)} is cut short")
-        if not self._events and not self.torn:
+        self.torn = not events and self._damaged > damaged
+        if self._latest is None and not self.torn:
             raise InvalidLog(
                 self.damage[0]
                 if self.damage
                 else f"{self.name} is not a trt_async log: no line of it is a trt.* event "
                 "in UTF-8 JSON"
             )
+        return events
+
+    def next_file(self) -> list[Event]:
+        """End the last line, and count from 1 again."""
+        events = self.feed(b"\n")
+        self._lines = self._stranger = 0
         return events
 
     def note(self, damage: str) -> None:
@@ -103,18 +108,37 @@ class LogParser:
                 f"{self.name} has {self._damaged - _NAMED_DAMAGE:,} more damaged lines"
             ]
 
-    def _parse_all(self, lines: bytes) -> list[Event] | None:
-        """The fast way, for a stretch that holds nothing but sound events."""
-        if _may_nest_deeply(lines):
+    def _parse_all(self, lines: bytes, count: int) -> list[Event] | None:
+        """The fast way, for a stretch in which every line is one sound event."""
+        if self._stranger or _may_nest_deeply(lines):
             return None
         try:
             events = _decoder.decode_lines(lines)
         except (*_MALFORMED, RecursionError):
             return None
+        if len(events) != count:  # To msgspec, a newline is white space like any other.
+            return None
         for event in events:
             if not event.seq or type(event) is RunStarted or type(event) is Checkpoint:
                 return None
+        self._latest = events[-1]
         return events
+
+    def _parse_each(self, lines: bytes) -> Iterator[Event]:
+        for number, line in enumerate(lines.split(b"\n"), 1):
+            if not line or line.isspace():
+                continue
+            damaged, latest = self._damaged, self._latest
+            event = self._parse(line, number)
+            if event is None:
+                self._stranger = self._lines + number if self._damaged == damaged else 0
+                continue
+            # A line of ours that is damaged past recognition is known by the hole it leaves.
+            if self._stranger and latest and (latest.run, latest.seq + 2) == (event.run, event.seq):
+                where = self._where(self._stranger - self._lines)
+                self.note(f"{where} is damaged: it stands where event {event.seq - 1:,} should")
+            self._latest, self._stranger = event, 0
+            yield event
 
     def _parse(self, line: bytes, number: int) -> Event | None:
         if b'"trt.' not in line:
@@ -157,23 +181,29 @@ class LogParser:
 
 
 def parser_for(path: LogPath) -> LogParser:
-    return LogParser("standard input" if path == "-" else os.fspath(path))
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"a log is a path, got {type(path).__name__}")
+    name = os.fsencode(path).decode(errors="replace")
+    return LogParser("standard input" if path == "-" else name)
 
 
 def read_bursts(path: LogPath, parser: LogParser) -> Iterator[list[Event]]:
     """The events of a plain or gzipped file, or of standard input for ``"-"``, some at a time."""
+    cut = False
     try:
         with ExitStack() as stack:
             raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            zipped = raw.peek(2).startswith(b"\x1f\x8b")
+            zipped = raw.peek(2).startswith(GZIP)
             file = cast(BufferedIOBase, stack.enter_context(gzip.open(raw)) if zipped else raw)
-            while data := file.read1(_CHUNK):
+            while data := file.read1(CHUNK):
                 yield parser.feed(data)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         parser.note(f"{parser.name} is damaged: {error}")
+        cut = True
     except OSError as error:
         raise InvalidLog(f"cannot read {parser.name}: {error.strerror}") from error
     yield parser.finish()
+    parser.torn |= cut
 
 
 def read(path: LogPath) -> Iterator[Event]:
@@ -181,22 +211,11 @@ def read(path: LogPath) -> Iterator[Event]:
     return itertools.chain.from_iterable(read_bursts(path, parser_for(path)))
 
 
-def follow(path: LogPath, parser: LogParser, interval: float = 0.1) -> Iterator[list[Event]]:
-    """Read a log as it grows, through rotations, for ever. An empty list means "caught up"."""
-    try:
-        while True:
-            with open(path, "rb", buffering=0) as file:
-                replaced = False
-                while (data := file.read(_CHUNK)) or not replaced:
-                    if not data:
-                        # Once the name has moved on, one more pass reads the old file's end.
-                        replaced = os.path.exists(path) and not os.path.samestat(
-                            os.stat(path), os.fstat(file.fileno())
-                        )
-                        if not replaced:
-                            yield []
-                            time.sleep(interval)
-                    elif events := parser.feed(data):
-                        yield events
-    except OSError as error:
-        raise InvalidLog(f"cannot read {parser.name}: {error.strerror}") from error
+def rotated(path: LogPath) -> dict[int, Path]:
+    """The files that a log has left behind, oldest first and by number, gzipped or not."""
+    path = Path(path)
+    numbers = {
+        piece: piece.name[len(path.name) + 1 :].removesuffix(".gz")
+        for piece in path.parent.glob(f"{glob.escape(path.name)}.*")
+    }
+    return dict(sorted((int(n), piece) for piece, n in numbers.items() if n.isdecimal()))

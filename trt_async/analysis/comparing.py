@@ -1,0 +1,153 @@
+"""Two runs side by side, and whether the second is worse than it is allowed to be."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from trt_async.analysis.profiling import Activity, study
+from trt_async.errors import InvalidInput
+from trt_async.events.reader import LogPath
+from trt_async.gates import RunReport, Verdict
+from trt_async.gates.results import Record
+
+Measure = Literal["peak_bytes", "median_us", "p99_us"]
+
+_PERCENTILES: dict[Measure, int] = {"median_us": 50, "p99_us": 99}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that each may rise, in percent, and how many tactics may change. None is any."""
+
+    peak_bytes: float | None = None
+    median_us: float | None = None
+    p99_us: float | None = None
+    tactics: int | None = None
+
+    def __post_init__(self) -> None:
+        for limit in vars(self).values():
+            if limit is not None and not limit >= 0:  # NaN would let everything through.
+                raise InvalidInput(f"a limit is a number from 0 up, got {limit}")
+
+
+class Figure(Record, frozen=True):
+    """``change`` is in percent: None if a side is missing, or if it rose from nothing."""
+
+    measure: Measure
+    engine: str | None
+    a: int | None
+    b: int | None
+    change: float | None
+    exceeded: bool
+
+
+class Tactic(Record, frozen=True):
+    """A layer whose tactic differs. None means that the engine has no such layer."""
+
+    engine: str
+    layer: str
+    a: str | None
+    b: str | None
+
+
+class Comparison(Record, frozen=True):
+    """``verdict`` is failed if there are regressions, and else inconclusive if there are doubts."""
+
+    verdict: Verdict
+    regressions: list[str]
+    doubts: list[str]
+    runs: tuple[str, str]
+    verdicts: dict[str, tuple[Verdict, Verdict]]
+    figures: list[Figure]
+    layers_compared: int
+    tactics: list[Tactic]
+
+
+def compare(first: LogPath, second: LogPath, limits: Limits) -> Comparison:
+    """Compare the latest run of each log."""
+    (a, engines_a), (b, engines_b) = _latest(first), _latest(second)
+    verdicts = {"overall": (a.verdict, b.verdict)}
+    verdicts |= {gate: (a.gates[gate].verdict, b.gates[gate].verdict) for gate in a.gates}
+    figures = [_figure("peak_bytes", None, a.peak_bytes, b.peak_bytes, limits)]
+    tactics: list[Tactic] = []
+    layers = 0
+    for name, old, new in _pairs(engines_a, engines_b):
+        for measure, percent in _PERCENTILES.items() if old.total or new.total else ():
+            before, after = (x.total.percentile(percent) if x.total else None for x in (old, new))
+            figures.append(_figure(measure, name, before, after, limits))
+        for layer in old.tactics | new.tactics if old.tactics and new.tactics else ():
+            layers += 1
+            if old.tactics.get(layer) != new.tactics.get(layer):
+                tactics.append(Tactic(name, layer, old.tactics.get(layer), new.tactics.get(layer)))
+
+    regressions = [
+        f"the {gate} gate fails in B, and did not in A"
+        for gate in a.gates
+        if b.gates[gate].verdict is Verdict.FAILED and a.gates[gate].verdict is not Verdict.FAILED
+    ]
+    regressions += [_excess(figure, limits) for figure in figures if figure.exceeded]
+    if limits.tactics is not None and len(tactics) > limits.tactics:
+        regressions.append(f"tactics changed in {len(tactics):,} layers, past {limits.tactics:,}")
+    doubts = list(_doubts(a, b, figures, layers, limits))
+    verdict = Verdict.FAILED if regressions else Verdict.INCONCLUSIVE if doubts else Verdict.PASSED
+    return Comparison(
+        verdict, regressions, doubts, (a.run, b.run), verdicts, figures, layers, tactics
+    )
+
+
+def describe(figure: Figure) -> str:
+    latency = f"{figure.measure.removesuffix('_us')} latency of {figure.engine}"
+    return "peak memory" if figure.engine is None else latency
+
+
+def _latest(path: LogPath) -> tuple[RunReport, dict[str, Activity]]:
+    report, profiles = study([path], last=True)
+    [run] = report.runs
+    return run, profiles[run.run].engines if profiles else {}
+
+
+def _pairs(
+    a: dict[str, Activity], b: dict[str, Activity]
+) -> Iterator[tuple[str, Activity, Activity]]:
+    """By name. A lone engine is paired with a lone engine, since a new build has a new name."""
+    if len(a) == len(b) == 1:
+        a = dict(zip(b, a.values(), strict=True))
+    for name in a | b:
+        yield name, a.get(name, Activity()), b.get(name, Activity())
+
+
+def _figure(
+    measure: Measure, engine: str | None, a: int | None, b: int | None, limits: Limits
+) -> Figure:
+    if a is None or b is None:
+        return Figure(measure, engine, a, b, None, False)
+    change = 100 * (b - a) / a if a else None if b else 0.0
+    limit = getattr(limits, measure)
+    return Figure(measure, engine, a, b, change, limit is not None and 100 * (b - a) > limit * a)
+
+
+def _excess(figure: Figure, limits: Limits) -> str:
+    rise = "from nothing" if figure.change is None else f"by {figure.change:.1f}%"
+    return f"{describe(figure)} rose {rise}, past {getattr(limits, figure.measure):g}%"
+
+
+def _doubts(
+    a: RunReport, b: RunReport, figures: list[Figure], layers: int, limits: Limits
+) -> Iterator[str]:
+    """A limit that could not be applied has not been kept."""
+    if b.verdict is Verdict.INCONCLUSIVE:
+        yield f"B is inconclusive: {'; '.join(b.blockers) or 'see trt-async check'}"
+    if limits == Limits():
+        return
+    if a.blockers:
+        yield f"A is incomplete: {'; '.join(a.blockers)}"
+    if a.header and b.header and a.header.backend != b.header.backend:
+        yield f"A ran on {a.header.backend}, and B on {b.header.backend}"
+    for measure in _PERCENTILES:
+        if getattr(limits, measure) is not None:
+            baseline = [f for f in figures if f.measure == measure and f.a is not None]
+            if not baseline:
+                yield f"A has no {measure.removesuffix('_us')} latency to compare with"
+            yield from (f"B has no {describe(f)}" for f in baseline if f.b is None)
+    if limits.tactics is not None and not layers:
+        yield "no engine has tactics in both logs: load it with algorithms=True"

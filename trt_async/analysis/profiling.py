@@ -1,0 +1,283 @@
+"""Where a run's memory and time went: a fold beside the gates, in the same pass over the log."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trt_async.analysis.checking import hear
+from trt_async.analysis.measures import Histogram, Point, Timeline, clip, entry, fit
+from trt_async.events import (
+    AlgorithmSeen,
+    Allocated,
+    CallbackFailed,
+    Checkpoint,
+    Declined,
+    DeviceFailed,
+    Dropped,
+    EngineClosed,
+    EngineLoaded,
+    EngineOpened,
+    ErrorReported,
+    Event,
+    Gap,
+    GraphCaptured,
+    Inferred,
+    LayerTimed,
+    MemorySampled,
+    Refused,
+    Released,
+    Rotated,
+    RunEnded,
+    RunStarted,
+    Status,
+)
+from trt_async.events.reader import LogPath
+from trt_async.gates import Report
+from trt_async.gates.growth import origin_of
+from trt_async.gates.judging import Judge, RunJudge
+from trt_async.gates.ledger import Ledger
+
+# Past these, older runs keep only their verdicts, and further names are counted together.
+MAX_RUNS = 12
+MAX_ENGINES = 32
+MAX_SERIES = 48
+MAX_LANES = 32
+MAX_ORIGINS = 1000
+MAX_LAYERS = 10_000
+MAX_INCIDENTS = 20
+
+
+@dataclass
+class Lane:
+    executions: int = 0
+    replays: int = 0
+    busy_us: int = 0
+
+
+@dataclass
+class Layer:
+    calls: int = 0
+    ms: float = 0
+
+    @property
+    def mean_us(self) -> float:
+        return 1000 * self.ms / self.calls
+
+
+@dataclass
+class Origin:
+    allocations: int = 0
+    peak: int = 0
+    live: int = 0
+    leaked: int = 0  # It outlived what it belonged to, even if it was released in the end.
+
+
+@dataclass
+class Activity:
+    """What the engines of one name did. Times are microseconds, of requests that succeeded."""
+
+    inferences: int = 0
+    failed: int = 0
+    dropped: int = 0
+    queued: Histogram = field(default_factory=Histogram)
+    running: Histogram = field(default_factory=Histogram)
+    total: Histogram = field(default_factory=Histogram)
+    batches: Histogram = field(default_factory=Histogram)
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)
+    tactics: dict[str, str] = field(default_factory=dict)
+    first: float = float("inf")  # From the start of its first execution to the end of its last.
+    last: float = 0
+
+    def latencies(self) -> dict[str, Histogram]:
+        """Time on a lane is staging, copies and the GPU's work, until the host saw the end."""
+        parts = {"queued": self.queued, "on a lane": self.running, "total": self.total}
+        return parts if self.total else {}
+
+    def slowest_layers(self) -> list[tuple[str, Layer]]:
+        return sorted(self.layers.items(), key=lambda it: -it[1].ms)
+
+    def busy(self, lane: Lane) -> float:
+        return min(1, lane.busy_us / 1e6 / max(self.last - self.first, 1e-6))
+
+
+def incident(event: Event) -> str:
+    """What went wrong, or slower than it might, in the words of an event that says so."""
+    match event:
+        case Gap():
+            return f"Events were lost: {event.reason}"
+        case Declined():
+            return f"Did without a {event.what}: {event.reason}"
+        case Refused():
+            return f"An allocation was refused: {event.diagnostic}"
+        case CallbackFailed():
+            return f"{event.callback} raised: {event.diagnostic}"
+        case DeviceFailed():
+            return f"The device failed: {event.diagnostic}"
+        case ErrorReported():
+            return f"TensorRT reported: {event.message}"
+        case Inferred() if event.status is not Status.OK:
+            return f"An inference failed: {event.diagnostic}"
+    return ""
+
+
+class Profile:
+    def __init__(self, ledger: Ledger) -> None:
+        self.seconds = 0.0
+        self.live = 0
+        self.memory = Timeline()  # Live bytes, by engine and phase.
+        self.samples = Timeline()  # What the driver says.
+        self.engines: dict[str, Activity] = {}
+        self.incidents: Counter[str] = Counter()
+        self._ledger = ledger
+        self._first: Event | None = None
+        self._start = 0.0
+        self._names: dict[int, str] = {}
+        self._series: dict[str, int] = {}
+        self._origins: dict[str, Origin] = {}
+        self._blocks: dict[int, tuple[int, str, str]] = {}  # Size, series and origin.
+
+    def apply(self, event: Event) -> None:
+        if self._first is None:
+            self._first, self._start = event, event.timestamp
+        self.seconds = max(self.seconds, event.timestamp - self._start)
+        if fold := FOLDS[type(event)]:
+            fold(self, event)
+
+    def name(self, engine: int) -> str:
+        return self._names.get(engine) or (f"engine {engine}" if engine else "no engine")
+
+    def origins(self) -> list[tuple[str, Origin]]:
+        """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
+        origins = {name: replace(origin) for name, origin in self._origins.items()}
+        for allocation, (size, _, name) in self._blocks.items():
+            if allocation in self._ledger.leaked:
+                origins[name].leaked += size
+                origins[name].live -= size
+        return sorted(origins.items(), key=lambda it: (-it[1].leaked, -it[1].live, -it[1].peak))
+
+    def _activity(self, engine: int) -> Activity:
+        return entry(self.engines, self.name(engine), Activity, MAX_ENGINES)
+
+    def _checkpoint(self, event: Checkpoint) -> None:
+        """If the log begins here, what it carried over was the state at time 0."""
+        if any(carried is self._first for carried in event.carried):
+            self._start, self.seconds, self.memory = event.timestamp, 0, Timeline()
+            self._change("", 0)
+
+    def _opened(self, event: EngineOpened) -> None:
+        name = clip(event.name)
+        twin = name in self._names.values()
+        self._names[event.engine] = f"{name}#{event.engine}" if twin else name
+
+    def _closed(self, event: EngineClosed) -> None:
+        self._names.pop(event.engine, None)
+
+    def _allocated(self, event: Allocated) -> None:
+        engine = self.name(event.engine)
+        series = fit(" · ".join(filter(None, [engine, event.phase])), self._series, MAX_SERIES)
+        name = fit(origin_of(event, engine), self._origins, MAX_ORIGINS)
+        origin = entry(self._origins, name, Origin, MAX_ORIGINS)
+        origin.allocations += 1
+        origin.live += event.size
+        origin.peak = max(origin.peak, origin.live)
+        self._blocks[event.allocation] = (event.size, series, name)
+        self._change(series, event.size)
+
+    def _released(self, event: Released) -> None:
+        if event.status is Status.OK and event.allocation in self._blocks:
+            size, series, name = self._blocks.pop(event.allocation)
+            origin = self._origins[name]
+            origin.live -= size
+            origin.leaked += size * (event.allocation in self._ledger.leaked)
+            self._change(series, -size)
+
+    def _change(self, series: str, size: int) -> None:
+        self.live += size
+        if size:
+            self._series[series] = self._series.get(series, 0) + size
+        self.memory.add(Point(self.seconds, self.live, self._series.copy()))
+
+    def _sampled(self, event: MemorySampled) -> None:
+        said = {"reserved by the pool": event.pool_reserved, "outside the pool": event.unattributed}
+        if parts := {name: size for name, size in said.items() if size is not None}:
+            self.samples.add(Point(self.seconds, sum(parts.values()), parts))
+
+    def _inferred(self, event: Inferred) -> None:
+        activity, run_us = self._activity(event.engine), event.run_us
+        activity.inferences += len(event.requests) or 1
+        if event.status is not Status.OK:
+            activity.failed += len(event.requests) or 1
+            self._incident(event)
+        elif event.requests:  # A watched program's inferences are counted, and not timed.
+            for queued in event.queued_us:
+                activity.queued.add(queued)
+                activity.running.add(run_us)
+                activity.total.add(queued + run_us)
+            activity.batches.add(len(event.requests))
+            activity.first = min(activity.first, event.timestamp - run_us / 1e6)
+            activity.last = max(activity.last, event.timestamp)
+            lane = entry(activity.lanes, str(event.lane), Lane, MAX_LANES)
+            lane.executions += 1
+            lane.replays += event.path == "replay"
+            lane.busy_us += run_us
+
+    def _dropped(self, event: Dropped) -> None:
+        self._activity(event.engine).dropped += 1
+
+    def _timed(self, event: LayerTimed) -> None:
+        layer = entry(self._activity(event.engine).layers, event.layer, Layer, MAX_LAYERS)
+        layer.calls += 1
+        layer.ms += event.ms
+
+    def _chosen(self, event: AlgorithmSeen) -> None:
+        tactics = self._activity(event.engine).tactics
+        if len(tactics) < MAX_LAYERS:
+            choice = " ".join(filter(None, [event.implementation, event.tactic]))
+            tactics[clip(event.layer)] = clip(choice)
+
+    def _incident(self, event: Event) -> None:
+        self.incidents[fit(incident(event), self.incidents, MAX_INCIDENTS)] += 1
+
+
+#: The events that a profile or a trace takes. Those with no fold only move the clock.
+FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
+    **dict.fromkeys([RunStarted, RunEnded, Rotated, EngineLoaded, GraphCaptured]),
+    **dict.fromkeys(
+        [Gap, Declined, Refused, CallbackFailed, DeviceFailed, ErrorReported], Profile._incident
+    ),
+    Checkpoint: Profile._checkpoint,
+    EngineOpened: Profile._opened,
+    EngineClosed: Profile._closed,
+    Allocated: Profile._allocated,
+    Released: Profile._released,
+    MemorySampled: Profile._sampled,
+    Inferred: Profile._inferred,
+    Dropped: Profile._dropped,
+    LayerTimed: Profile._timed,
+    AlgorithmSeen: Profile._chosen,
+}
+
+
+def study(
+    paths: Sequence[LogPath], *, last: bool = False, also: Callable[[Event], None] | None = None
+) -> tuple[Report, dict[str, Profile]]:
+    """Judge the logs, and profile their latest runs. ``also`` sees the events of ``FOLDS``."""
+    profiles: dict[str, Profile] = {}
+
+    def new_judge(run: str) -> RunJudge:
+        def apply(event: Event) -> None:
+            if run in profiles:
+                profiles[run].apply(event)
+            if also:
+                also(event)
+
+        judge = RunJudge(also=dict.fromkeys(FOLDS, apply))
+        profiles[run] = Profile(judge.ledger)
+        if len(profiles) > MAX_RUNS:
+            del profiles[next(iter(profiles))]
+        return judge
+
+    report = hear(Judge(new_judge), paths, last=last)
+    return report, {run.run: profiles[run.run] for run in report.runs if run.run in profiles}

@@ -1,0 +1,99 @@
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from trt_async.analysis.measures import format_us
+from trt_async.analysis.profiling import Profile, study
+from trt_async.analysis.tracing import Trace
+from trt_async.cli.terminal import console, plain
+from trt_async.cli.verdicts import print_report, print_table, table
+from trt_async.errors import InvalidInput, Unavailable
+from trt_async.gates.results import format_bytes
+
+_ROWS = 8
+
+
+def report(
+    logs: Annotated[
+        list[str], typer.Argument(help="Logs, plain or gzipped; - for standard input.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write one HTML page that works offline.")
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a trace for Perfetto.")] = None,
+    last: Annotated[bool, typer.Option("--last", help="Report only the latest run.")] = False,
+) -> None:
+    """Show where the memory and the time went. Exits 0 whatever the verdict."""
+    targets = [path for path in (output, trace) if path]
+    named = [*map(os.path.realpath, logs), *map(os.path.realpath, targets)]
+    for target in targets:
+        if named.count(os.path.realpath(target)) > 1:
+            raise InvalidInput(f"{target} is named twice, and would be overwritten")
+    if output:  # Before a long read, not after it.
+        try:
+            from trt_async.analysis.page import render
+        except ImportError as error:
+            raise Unavailable("the HTML page needs: pip install 'trt-async[report]'") from error
+
+    with ExitStack() as files:
+        page = files.enter_context(_replacing(output)) if output else None
+        tracer = Trace(files.enter_context(_replacing(trace))) if trace else None
+        verdicts, profiles = study(logs, last=last, also=tracer.add if tracer else None)
+        if tracer:
+            tracer.close()
+        if page:
+            page.write(render(verdicts, profiles).encode())
+
+    print_report(verdicts)
+    for run, profile in profiles.items():
+        console.print()
+        console.print(plain(f"Run {run}, over {format_us(profile.seconds * 1e6)}", "bold"), "\n")
+        _print_profile(profile)
+    for target in targets:
+        console.print(plain(f"Wrote {target}"), soft_wrap=True)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """The old file stays until the new one is whole."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InvalidInput(f"cannot write {path}: it is not a plain file")
+    final = Path(os.path.realpath(path))
+    draft = final.with_name(f".trt-async-{os.getpid()}-{final.name[-100:]}")
+    try:
+        with ExitStack() as afterwards:
+            with draft.open("wb") as file:
+                afterwards.callback(draft.unlink, missing_ok=True)
+                yield file
+            draft.replace(final)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
+
+
+def _print_profile(profile: Profile) -> None:
+    memory = table("Memory from", numbers=["Leaked", "Still live", "Peak"])
+    for name, origin in profile.origins()[:_ROWS]:
+        sizes = (format_bytes(n) if n else "-" for n in (origin.leaked, origin.live, origin.peak))
+        memory.add_row(plain(name), *sizes, style="red" if origin.leaked else "")
+    print_table(memory)
+
+    engines = table("Engine", numbers=["Inferences", "Failed", "Dropped", "Median batch", "Lanes"])
+    latency = table("Engine", "Latency", numbers=["Median", "p99", "Longest"])
+    layers = table("Engine", "Slowest layers", numbers=["Mean"])
+    for name, engine in profile.engines.items():
+        counts = (f"{count:,}" for count in (engine.inferences, engine.failed, engine.dropped))
+        batch = engine.batches.percentile(50)
+        engines.add_row(plain(name), *counts, str(batch or "-"), str(len(engine.lanes) or "-"))
+        for row, (part, times) in enumerate(engine.latencies().items()):
+            figures = (times.percentile(50), times.percentile(99), times.largest)
+            latency.add_row(plain("" if row else name), part, *map(format_us, figures))
+        for row, (layer, spent) in enumerate(engine.slowest_layers()[:_ROWS]):
+            layers.add_row(plain("" if row else name), plain(layer), format_us(spent.mean_us))
+    for each in (engines, latency, layers):
+        print_table(each)
+    for words, count in profile.incidents.items():
+        console.print(plain(f"{words} ({count:,} in all)", "yellow"), soft_wrap=True)
