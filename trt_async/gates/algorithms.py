@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from trt_async.events import AlgorithmSeen, AlgorithmsOffered, Interface, Line, supports
 from trt_async.gates.checks import REMEDIES
+from trt_async.gates.excerpt import as_line
 from trt_async.gates.lifecycle import Lifecycle
 from trt_async.gates.results import Finding, Result, Verdict
 from trt_async.gates.run import Handlers, Run, conclude
@@ -25,7 +26,8 @@ def missing_parts(snapshot: AlgorithmSeen) -> tuple[str, ...]:
 
 def _lacking(line: Line) -> list[str]:
     has_it = supports(line, Interface.ALGORITHM_SELECTOR)
-    return [] if has_it else [f"line: line {line} has no IAlgorithmSelector"]
+    lacks = "is not known to have an" if line is Line.UNKNOWN else "has no"
+    return [] if has_it else [f"line: line {line} {lacks} IAlgorithmSelector"]
 
 
 def algorithm_gate(
@@ -42,7 +44,7 @@ def algorithm_gate(
     flags = [selector_owner, result_lifetime, timing, context, io, variant]
     remedies = REMEDIES["algorithms"]
     unready = [check for check, ready in zip(remedies, flags, strict=True) if not ready]
-    if lacking := _lacking(Line(line)):
+    if lacking := _lacking(as_line(line)):
         blockers = [*lacking, *(f"{check}: not ready" for check in unready)]
         return conclude("algorithms", used=False, blockers=blockers)
     return conclude(
@@ -53,8 +55,8 @@ def algorithm_gate(
 
 def algorithm_surface(line: Line | str) -> Result:
     """What this package supports on a line. With no selector, the inspector gives two parts."""
-    selector = supports(Line(line), Interface.ALGORITHM_SELECTOR)
-    inspector = Line(line) is not Line.UNKNOWN
+    selector = supports(as_line(line), Interface.ALGORITHM_SELECTOR)
+    inspector = as_line(line) is not Line.UNKNOWN
     return algorithm_gate(
         line,
         selector_owner=selector,

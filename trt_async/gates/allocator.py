@@ -5,19 +5,18 @@ from types import SimpleNamespace
 
 from msgspec.structs import asdict, replace
 
-from trt_async.errors import InvalidInput
 from trt_async.events import (
     Allocated,
     CallbackFailed,
     Event,
     Line,
-    OwnerCreated,
     OwnerStepped,
     Refused,
     Released,
     State,
     Status,
 )
+from trt_async.gates.excerpt import excerpt
 from trt_async.gates.lifecycle import state_after
 from trt_async.gates.results import Record
 
@@ -117,13 +116,8 @@ class Account:
 
 def allocator_state(events: Iterable[Event], owner: int) -> AllocatorState:
     """The state of an allocator owner after ``events``, which may be any prefix of a run."""
-    account = None
-    for event in events:
-        if getattr(event, "owner", None) == owner:
-            if isinstance(event, OwnerCreated):
-                account = Account(owner, event.line)
-            elif account is not None:
-                account.apply(event)
-    if account is None:
-        raise InvalidInput(f"these events do not create owner {owner}")
+    own = excerpt(events, owner, "ledger")
+    account = Account(owner, own.line)
+    for event in own.events:
+        account.apply(event)
     return account.snapshot()

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from trt_async.events import (
     Allocated,
     AnyEvent,
@@ -14,7 +12,9 @@ from trt_async.events import (
     EngineOpened,
     Event,
     Expecting,
+    Gap,
     Held,
+    Inferred,
     OutputRequested,
     OwnerCreated,
     OwnerStepped,
@@ -28,55 +28,99 @@ from trt_async.events import (
     Waited,
 )
 
+#: For each stream, the events that show how far it is known to have got. The first says how far.
+Proofs = dict[int, tuple[Waited | Synchronized, ...]]
+
 
 class Carry:
     """Files each event under what it is about, and forgets the file when that is over."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[object, ...], list[AnyEvent]] = {}
+        self._live: dict[int, Allocated] = {}
+        self._work: dict[int, dict[tuple[int, ...], Submitted]] = {}
+        self._finished: Proofs = {}
+        self._awaits: dict[int, Proofs] = {}
 
     def feed(self, events: Iterable[Event]) -> None:
-        kept = self._kept
         for event in events:
-            match event:
-                case Submitted() | Waited():
-                    kept.setdefault(("work", event.stream), []).append(event)
-                case Synchronized():
-                    waits = [e for e in kept.pop(("work", event.stream), ()) if type(e) is Waited]
-                    earlier = [] if waits else kept.get(("stream", event.stream), [])[:-1]
-                    kept["stream", event.stream] = [*earlier, *waits, event]
-                case RunStarted() | DeviceFailed():
-                    kept[(event.event,)] = [event]
-                case OwnerStepped(step=Step.RELEASE, status=Status.OK):
-                    if not self._holds_memory(event.owner):
-                        kept.pop(("owner", event.owner), None)
-                case OwnerCreated() | OwnerStepped(status=Status.OK):
-                    kept.setdefault(("owner", event.owner), []).append(event)
-                case EngineOpened():
-                    kept["engine", event.engine] = [event]
-                case EngineClosed():
-                    kept.pop(("engine", event.engine), None)
-                case Allocated() | Held():
-                    kept.setdefault(("memory", event.allocation), []).append(event)
-                case Released(status=Status.OK):
-                    kept.pop(("memory", event.allocation), None)
-                case Expecting():
-                    kept["enqueue", event.owner, event.request] = [event]
-                case OutputRequested() | TensorSeen():
-                    kept.get(("enqueue", event.owner, event.request), []).append(event)
-                case Collected():
-                    kept.pop(("enqueue", event.owner, event.request), None)
+            if type(event) is Submitted:
+                self._work.setdefault(event.stream, {})[event.uses] = event
+            elif type(event) is Synchronized:
+                self._work.pop(event.stream, None)
+                self._finished[event.stream] = (event,)
+                if event.stream in self._awaits:
+                    self._learn(self._finished, self._awaits.pop(event.stream), event)
+            elif type(event) is not Inferred:
+                self._file(event)
 
     def checkpoint(self) -> Checkpoint:
-        events = sorted((e for file in self._kept.values() for e in file), key=lambda e: e.seq)
-        return Checkpoint(tuple(map(self._without_released, events)))
+        self._forget_what_is_over()
+        files: list[Iterable[AnyEvent]] = [self._live.values(), *self._kept.values()]
+        files += [work.values() for work in self._work.values()]
+        for proofs in (self._finished, *self._awaits.values()):
+            files += proofs.values()
+        by_seq = {event.seq: event for file in files for event in file}
+        return Checkpoint(tuple(by_seq[seq] for seq in sorted(by_seq)))
 
-    def _without_released(self, event: AnyEvent) -> AnyEvent:
-        """Unfinished work may name memory whose release is queued behind it."""
-        if not isinstance(event, Submitted):
-            return event
-        return replace(event, uses=tuple(n for n in event.uses if ("memory", n) in self._kept))
+    def _file(self, event: Event) -> None:
+        kept = self._kept
+        match event:
+            case Waited():
+                proofs = {**self._awaits.get(event.on, {}), event.on: ()}
+                self._learn(self._awaits.setdefault(event.stream, {}), proofs, event)
+            case Allocated():
+                self._live[event.allocation] = event
+            case Held():
+                kept["held", event.allocation] = [event]
+            case Released(status=Status.OK):
+                self._live.pop(event.allocation, None)
+                kept.pop(("held", event.allocation), None)
+                if event.stream is None:  # It waited for the whole device.
+                    kept[("idle",)] = [event]
+                    self._work.clear()
+            case Expecting():
+                kept["enqueue", event.owner, event.request] = [event]
+            case OutputRequested() | TensorSeen():
+                kept.get(("enqueue", event.owner, event.request), []).append(event)
+            case Collected():
+                kept.pop(("enqueue", event.owner, event.request), None)
+            case OwnerCreated() | OwnerStepped(status=Status.OK):
+                kept.setdefault(("owner", event.owner), []).append(event)
+            case EngineOpened():
+                kept["engine", event.engine] = [event]
+            case EngineClosed():
+                kept.pop(("engine", event.engine), None)
+            case RunStarted() | DeviceFailed() | Gap():  # After a gap, all of this is in doubt.
+                kept.setdefault((event.event,), [event])
 
-    def _holds_memory(self, owner: int) -> bool:
-        files = self._kept.values()
-        return any(type(file[0]) is Allocated and file[0].owner == owner for file in files)
+    def _learn(self, known: Proofs, news: Proofs, step: Waited | Synchronized) -> None:
+        for stream, earlier in news.items():
+            proof = (*earlier, step)
+            if proof[0].seq > max(_reach(known, stream), _reach(self._finished, stream)):
+                known[stream] = proof
+
+    def _forget_what_is_over(self) -> None:
+        live = self._live
+        self._work = {
+            stream: {
+                uses: event
+                for uses, event in work.items()
+                if event.seq > _reach(self._finished, stream) and not live.keys().isdisjoint(uses)
+            }
+            for stream, work in self._work.items()
+        }
+        busy = {stream for stream, work in self._work.items() if work}
+        streams = busy | {block.stream for block in live.values()}
+        for proofs in (self._finished, *self._awaits.values()):
+            for stream in proofs.keys() - streams:
+                del proofs[stream]
+        holders = {block.owner for block in live.values()}
+        for key, (*_, last) in list(self._kept.items()):
+            match last:
+                case OwnerStepped(step=Step.RELEASE) if last.owner not in holders:
+                    del self._kept[key]
+
+
+def _reach(proofs: Proofs, stream: int) -> int:
+    return proofs[stream][0].seq if stream in proofs else 0

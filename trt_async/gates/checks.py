@@ -7,6 +7,9 @@ _OWNER = {
     "no-throw": "Catch exceptions in the override, or call the owner's own method.",
 }
 
+#: Reported, but no verdict rests on them.
+WARNINGS = frozenset({"arrival"})
+
 REMEDIES: dict[str, dict[str, str]] = {
     "ledger": {
         "leak": "Destroy contexts and engines before what they belong to, and look for a "

@@ -16,13 +16,13 @@ from trt_async.events import (
     TensorSeen,
     supports,
 )
-from trt_async.gates.checks import REMEDIES
+from trt_async.gates.checks import REMEDIES, WARNINGS
 from trt_async.gates.lifecycle import Lifecycle
 from trt_async.gates.listener import Cited, DebugSnapshot, advance
-from trt_async.gates.results import Finding, Record, Result, Verdict
+from trt_async.gates.results import Finding, Record, Result, Verdict, worst
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run, conclude
 
-PREREQUISITES = tuple(name for name in REMEDIES["debug"] if name != "arrival")
+PREREQUISITES = tuple(name for name in REMEDIES["debug"] if name not in WARNINGS)
 CALLBACK_TABLE = ("process_debug_tensor",)
 
 
@@ -38,10 +38,10 @@ class Prerequisite(Record, frozen=True):
         return f"{self.name}: {self.verdict}" + (f" ({self.blocker})" if self.blocker else "")
 
 
-def _faults(s: DebugSnapshot, over: bool, lossy: bool) -> Iterator[tuple[str, Verdict, str, Cited]]:
-    """Everything that stands against a prerequisite, the weightiest first."""
+def _faults(s: DebugSnapshot, live: bool) -> Iterator[tuple[str, Verdict, str, Cited]]:
+    """Everything that stands against a prerequisite, causes before their effects."""
     failed, unknown = Verdict.FAILED, Verdict.INCONCLUSIVE
-    absent = unknown if lossy else failed  # For a fault that a lost event could explain away.
+    absent = unknown if s.lossy else failed  # For a fault that a lost event could explain away.
 
     for name, cited, verdict, what in [
         ("borrowed-tensor", s.escaped_views, failed, "a view of a tensor outlived its callback"),
@@ -63,26 +63,29 @@ def _faults(s: DebugSnapshot, over: bool, lossy: bool) -> Iterator[tuple[str, Ve
         if s.confirmed is False:
             yield "attach-entry", failed, "TensorRT did not confirm the attach", s.last_attach
         if s.confirmed is None:
-            for name in ("attach-entry", "callback-table", "stable-owner"):
+            for name in ("attach-entry", "stable-owner"):
                 yield name, unknown, "it was not attached through TensorRT", s.last_attach
-        if lacking := [method for method in CALLBACK_TABLE if method not in s.methods]:
+        if s.confirmed is None and not s.methods:
+            yield "callback-table", unknown, "it was not attached through TensorRT", s.last_attach
+        elif lacking := [method for method in CALLBACK_TABLE if method not in s.methods]:
             yield "callback-table", failed, f"it lacks {', '.join(lacking)}", s.last_attach
-    if over and s.attached:
-        yield "attach-and-detach", absent, "it was never detached", s.last_attach
-    if over and not s.released:
-        yield "detach-before-release", absent, "it was never released", s.last_attach
+    if s.run_ended or not live:
+        verdict, was = (absent, "was never") if s.run_ended else (unknown, "is not yet")
+        if s.attached:
+            yield "attach-and-detach", verdict, f"it {was} detached", s.last_attach
+        if not s.released:
+            yield "detach-before-release", verdict, f"it {was} released", s.last_attach
 
 
-def prerequisites(
-    snapshot: DebugSnapshot, *, over: bool = True, lossy: bool = False
-) -> tuple[Prerequisite, ...]:
-    """The eight, for an owner whose life is ``over``. ``lossy`` says that events are missing."""
+def prerequisites(snapshot: DebugSnapshot, *, live: bool = False) -> tuple[Prerequisite, ...]:
+    """The eight. With ``live``, a listener that is still in use is judged as far as it has got."""
     found = {
         name: Prerequisite(name, snapshot.owner, snapshot.line, Verdict.PASSED)
         for name in PREREQUISITES
     }
-    for name, verdict, blocker, cited in reversed(list(_faults(snapshot, over, lossy))):
-        found[name] = replace(found[name], verdict=verdict, blocker=blocker, events=cited)
+    for name, verdict, blocker, cited in _faults(snapshot, live):
+        if worst([verdict, found[name].verdict]) is not found[name].verdict:
+            found[name] = replace(found[name], verdict=verdict, blocker=blocker, events=cited)
     return tuple(found.values())
 
 
@@ -100,8 +103,15 @@ def debug_gate(snapshot: DebugSnapshot, results: Sequence[Prerequisite] | None =
             )
     if snapshot.line is Line.V8:
         return conclude("debug", used=False, blockers=[_LINE_8], states=[snapshot])
-    findings = _findings(snapshot, results)
-    return conclude("debug", findings, used=_used(snapshot), states=[snapshot])
+    return conclude(
+        "debug",
+        _findings(snapshot, results),
+        used=_used(snapshot),
+        doubts=["events are missing"] if snapshot.lossy else [],
+        evidence=snapshot.evidence,
+        called=snapshot.invocations > 0,
+        states=[snapshot],
+    )
 
 
 _LINE_8 = "line 8 has no IDebugListener"
@@ -112,10 +122,10 @@ def _used(snapshot: DebugSnapshot) -> bool:
 
 
 def _findings(s: DebugSnapshot, results: Sequence[Prerequisite], run: str = "") -> list[Finding]:
-    said = [
-        (result.name, result.verdict, result.blocker, result.events)
-        for result in results
-        if result.verdict in (Verdict.FAILED, Verdict.INCONCLUSIVE)
+    said = [  # A prerequisite that is said not to apply has not been shown to hold.
+        (r.name, worst([r.verdict, Verdict.INCONCLUSIVE]), r.blocker or "not shown", r.events)
+        for r in results
+        if r.verdict != Verdict.PASSED
     ] + [
         ("arrival", Verdict.PASSED, f"tensor {tensor!r} was asked for and never arrived", (seq,))
         for tensor, seq in s.missing.items()
@@ -144,15 +154,17 @@ class DebugGate:
         }
 
     def result(self) -> Result:
-        run, snapshots = self._run, list(self._snapshots.values())
+        run = self._run
+        snapshots = [
+            replace(snapshot, evidence=run.evidence, run_ended=run.ended, lossy=bool(run.loss))
+            for snapshot in self._snapshots.values()
+        ]
         if run.line is Line.V8:
             return run.conclude("debug", used=False, blockers=[_LINE_8], states=snapshots)
         findings = [
             finding
             for s in snapshots
-            for finding in _findings(
-                s, prerequisites(s, over=run.ended, lossy=bool(run.loss)), run.id
-            )
+            for finding in _findings(s, prerequisites(s, live=True), run.id)
         ]
         findings.sort(key=lambda finding: list(Verdict).index(finding.verdict))
         return run.conclude(

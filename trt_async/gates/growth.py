@@ -1,7 +1,8 @@
 """The growth gate: does memory, by origin, keep rising with the number of inferences?"""
 
+import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from trt_async.events import (
     Allocated,
@@ -19,6 +20,8 @@ from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
 MIN_INFERENCES = 40
 _WINDOWS = 4
 _MOST_POINTS = 256
+_FEW_POINTS = 6  # In a window. With fewer, chance alone can make the floors of noise rise.
+_CACHES = ("lane", "graph")  # The phases in which the harness fills its bounded caches.
 _UNATTRIBUTED = "device memory outside the allocator"
 
 
@@ -34,7 +37,7 @@ class Series:
         self._points.append((inferences, sizes))
         if len(self._points) > _MOST_POINTS:
             del self._points[1::2]
-            self._stride = max(1, (inferences - self._start) // len(self._points))
+            self._stride = math.ceil((inferences - self._start) / len(self._points))
         self.due = inferences + self._stride
 
     def windows(self) -> list[list[tuple[int, dict[str, int]]]]:
@@ -53,15 +56,24 @@ class Series:
         windows = self.windows()
         for origin, latest in windows[-1][-1][1].items() if windows else ():
             values = [[sizes.get(origin, 0) for _, sizes in window] for window in windows]
-            floors, peaks = [min(v) for v in values], [max(v) for v in values]
-            rises = [after - before for before, after in pairwise(floors)]
-            if (
-                min(rises) > 0  # A one-off cost rises once.
-                and floors[-1] > peaks[0]  # Noise stays within its own range.
-                and peaks[-1] > peaks[-2]  # A cache that has filled is flat at the end,
-                and 2 * rises[-1] >= rises[0]  # and one that is nearly full slows down.
-            ):
-                yield origin, sum(rises) / (windows[-1][0][0] - windows[0][0][0]), latest
+            if rate := _steady_rate([window[0][0] for window in windows], values):
+                yield origin, rate, latest
+
+
+def _steady_rate(starts: list[int], windows: list[list[int]]) -> float:
+    """Bytes for each inference, or 0 for anything but steady growth."""
+    floors, peaks = [min(window) for window in windows], [max(window) for window in windows]
+    steps = pairwise(zip(starts, floors, strict=True))
+    rates = [(high - low) / (end - start) for (start, low), (end, high) in steps]
+    falls = any(after < before for before, after in pairwise(chain(*windows)))
+    steady = (
+        min(rates) > 0  # A one-off cost rises once.
+        and all(floors[k + 2] > peaks[k] for k in range(_WINDOWS - 2))  # Noise keeps its range.
+        and not (falls and len(windows[0]) < _FEW_POINTS)
+        and peaks[-1] > peaks[-2]  # A cache that has filled is flat at the end,
+        and rates[-1] > 0.4 * rates[0]  # and one that is nearly full slows down.
+    )
+    return (floors[-1] - floors[0]) / (starts[-1] - starts[0]) if steady else 0
 
 
 class GrowthGate:
@@ -92,12 +104,14 @@ class GrowthGate:
         findings = [
             self._finding(check, *growth) for check in series for growth in series[check].rising()
         ]
-        short = [f"too short to judge: fewer than {MIN_INFERENCES} inferences"]
+        few = f"{MIN_INFERENCES} inferences"
+        if self.inferences >= MIN_INFERENCES:
+            few = f"{4 * _WINDOWS} executions"
         return self._run.conclude(
             "growth",
             findings[:MAX_FINDINGS],
             unseen=unseen,
-            notes=short if self.inferences < MIN_INFERENCES else [],
+            notes=[f"too short to judge: fewer than {few}"] if "ledger-growth" in unseen else [],
         )
 
     def _finding(self, check: str, origin: str, rate: float, latest: int) -> Finding:
@@ -105,12 +119,11 @@ class GrowthGate:
             f"{origin} grows by {format_bytes(rate)} for each inference, "
             f"and has reached {format_bytes(latest)}"
         )
-        absence = check == "ledger-growth"
-        return self._run.finding("growth", check, message, self._first[origin], absence=absence)
+        return self._run.finding("growth", check, message, self._first[origin], absence=True)
 
     def _allocated(self, event: Allocated) -> None:
         # The harness's own memory is bounded by its lanes, until it hands some to the caller.
-        if event.callback:
+        if event.callback and event.phase not in _CACHES:
             self._count(event)
 
     def _held(self, event: Held) -> None:

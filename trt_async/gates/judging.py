@@ -99,11 +99,15 @@ class RunJudge:
         callbacks, line = self._lifecycle.callbacks[interface], self.run.line
         if line is not Line.UNKNOWN and not supports(line, interface):
             return Usage("unused", callbacks, (f"line {line} lacks it",))
+        blamed = interface in self._lifecycle.blamed
         if not callbacks:
-            return Usage("unused", 0, ())
+            return Usage("unused", 0, gate.blockers if blamed else ())
+        # Unrelated interfaces share the lifecycle gate, and one's fault does not block another.
+        shared = gate.gate == "lifecycle" and not blamed
+        blockers = tuple(self.run.doubts) if shared else gate.blockers
         if self.run.evidence == "runtime":
-            return Usage("proven", callbacks, gate.blockers)
-        return Usage("dry-run", callbacks, (*gate.blockers, "real TensorRT did not make the calls"))
+            return Usage("proven", callbacks, blockers)
+        return Usage("dry-run", callbacks, (*blockers, "real TensorRT did not make the calls"))
 
     def _jump(self, previous: int, event: Event) -> None:
         """Deal with a run's first event, or the first after a hole."""
@@ -113,7 +117,10 @@ class RunJudge:
             for carried in event.carried:
                 for handle in self._dispatch[type(carried)]:
                     handle(carried)
-            self._lifecycle.callbacks.clear()  # Those were made in another file.
+            # Those events were judged in their own file, where none was missing between them.
+            self.run.forget_findings()
+            self._lifecycle.forget_callbacks()
+            self.ledger.leaked.clear()
         elif event.seq > previous + 1:
             self._lose(f"events {previous + 1:,} to {event.seq - 1:,} are missing")
         if self.run.header is None and not isinstance(event, RunStarted):

@@ -126,6 +126,8 @@ class Ledger:
         if allocation not in self.held:
             self._lifecycle.called(event, count=False, also=State.DETACHED)
         self._count(event)
+        if event.status is Status.OK and event.stream is None:
+            self._order.device_synchronized(event.seq)
         if event.status is Status.INVALID_STATE:
             twice = f"allocation {allocation} was released twice"
             self._find("double-release", twice, event.seq, absence=False)
@@ -136,9 +138,7 @@ class Ledger:
             block = self.live.pop(allocation)
             self._ready.discard(allocation)
             self.held.discard(allocation)
-            if event.stream is None:
-                self._order.device_synchronized(event.seq)
-            elif not self._run.watched and not self._device_failed:
+            if event.stream is not None and not self._run.watched and not self._device_failed:
                 self._check_release(block, event.stream, event.seq)
 
     def _check_release(self, block: Allocated, stream: int, seq: int) -> None:

@@ -14,6 +14,7 @@ from trt_async.events import (
     Logged,
     OwnerCreated,
     OwnerStepped,
+    Released,
     State,
     Status,
 )
@@ -36,6 +37,7 @@ class Life:
     interface: Interface
     state: State = State.CREATED
     since: int = 0  # The seq of the event that put it in that state.
+    draining: int = 0  # Callbacks that were running at its detach, and so may still end.
 
 
 class Lifecycle:
@@ -45,6 +47,7 @@ class Lifecycle:
         self._run = run
         self.owners: dict[int, Life] = {}
         self.callbacks: Counter[Interface] = Counter()
+        self.blamed: set[Interface] = set()
 
     def handlers(self) -> Handlers:
         return {
@@ -58,15 +61,24 @@ class Lifecycle:
         """Note a callback, which is in order while its owner is attached, or ``also``."""
         life = self.owners.get(event.owner)
         if life is None:
-            unknown = f"owner {event.owner} was called, but never created"
+            unknown = f"owner {event.owner} was called before it was created, or once released"
             self._run.find("lifecycle", "callback-order", unknown, event.seq, absence=True)
             return
         self.callbacks[life.interface] += count
-        if life.state is not State.ATTACHED and life.state is not also:
-            when = "before it was attached" if life.state is State.CREATED else f"once {life.state}"
-            message = f"owner {event.owner} was called {when}"
-            certain = life.state is State.RELEASED
-            self._find(life, "callback-order", message, life.since, event.seq, absence=not certain)
+        if life.state is State.ATTACHED or life.state is also:
+            return
+        if life.draining:
+            life.draining -= 1
+            return
+        when = "before it was attached" if life.state is State.CREATED else f"once {life.state}"
+        message = f"owner {event.owner} was called {when}"
+        # A lost attach explains any state but the last, and a lost hand-over any release.
+        absence = life.state is not State.RELEASED or isinstance(event, Released)
+        self._find(life, "callback-order", message, life.since, event.seq, absence=absence)
+
+    def forget_callbacks(self) -> None:
+        self.callbacks.clear()
+        self.blamed.clear()
 
     def result(self) -> Result:
         called = any(n for kind, n in self.callbacks.items() if GATE_OF[kind] == "lifecycle")
@@ -77,16 +89,18 @@ class Lifecycle:
 
     def _stepped(self, event: OwnerStepped) -> None:
         life = self.owners.get(event.owner)
-        if life is None:
-            return
         if event.status in WRONG_STEP:
             message = f"owner {event.owner}: {event.diagnostic}"
-            self._find(life, "owner-steps", message, life.since, event.seq)
-        elif event.status is Status.OK:
+            if life:
+                self._find(life, "owner-steps", message, life.since, event.seq)
+            else:  # A checkpoint does not carry an owner that has been released.
+                self._run.find("lifecycle", "owner-steps", message, event.seq)
+        elif life and event.status is Status.OK:
             if (life.state, event.step) not in LIFECYCLE:
                 message = f"owner {event.owner} took the step {event.step} while {life.state}"
                 self._find(life, "owner-steps", message, life.since, event.seq, absence=True)
             life.state, life.since = state_after(event), event.seq
+            life.draining = event.in_flight if life.state is State.DETACHED else 0
             life.interface = event.interface or life.interface
 
     def _failed(self, event: CallbackFailed) -> None:
@@ -95,6 +109,7 @@ class Lifecycle:
             self._find(life, "no-throw", message, event.seq)
 
     def _find(self, life: Life, check: str, message: str, *events: int, **how: bool) -> None:
+        self.blamed.add(life.interface)
         gate = GATE_OF[life.interface]
         if gate == "algorithms":
             check = "result-lifetime"

@@ -1,19 +1,18 @@
 """A debug listener's snapshot, as a fold of its events."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
 
-from trt_async.errors import InvalidInput
 from trt_async.events import (
     CallbackFailed,
     Collected,
     Event,
     Expecting,
     Line,
-    OwnerCreated,
     OwnerStepped,
     Shape,
     State,
@@ -21,8 +20,9 @@ from trt_async.events import (
     Step,
     TensorSeen,
 )
+from trt_async.gates.excerpt import excerpt
 from trt_async.gates.lifecycle import WRONG_STEP, state_after
-from trt_async.gates.results import Record
+from trt_async.gates.results import Evidence, Record
 
 Cited = tuple[int, ...]  # The seq of the first few events of a kind. Empty means none.
 _MOST_CITED = 8
@@ -57,6 +57,10 @@ class DebugSnapshot(Record, frozen=True):
     stray_callbacks: Cited = ()  # While it was not attached.
     awaited: tuple[str, ...] = ()  # In the enqueue that is running.
     missing: dict[str, int] = field(default_factory=dict)  # Never arrived, and when first.
+    draining: int = 0  # Callbacks that were running at its detach, and so may still end.
+    evidence: Evidence = "dry-run"
+    run_ended: bool = False
+    lossy: bool = False  # Events are missing.
 
     @property
     def attached(self) -> bool:
@@ -65,6 +69,13 @@ class DebugSnapshot(Record, frozen=True):
     @property
     def released(self) -> bool:
         return self.state is State.RELEASED
+
+    def __str__(self) -> str:
+        return (
+            f"line={self.line} owner={self.owner} state={self.state} "
+            f"invocations={self.invocations} failures={self.failures} in_flight={self.in_flight} "
+            f"operation={self.last_operation} tensor={self.last_tensor!r}"
+        )
 
 
 def advance(now: DebugSnapshot, event: Event) -> DebugSnapshot:
@@ -87,9 +98,11 @@ def advance(now: DebugSnapshot, event: Event) -> DebugSnapshot:
             changes.update(in_flight=event.in_flight, failures=now.failures + (not ok))
             if ok:
                 changes["state"] = state_after(event)
+                changes["draining"] = event.in_flight if event.step is Step.DETACH else 0
             if ok and attaching:
                 changes.update(methods=event.methods, context=event.context)
-                changes["confirmed"] = in_place and now.confirmed is not False
+                answers = {in_place, now.confirmed if now.last_attach else True}
+                changes["confirmed"] = next(a for a in (False, None, True) if a in answers)
                 changes["last_attach"] = (event.seq,)
             if event.step is Step.RELEASE:
                 changes["release_requested"] = True
@@ -108,11 +121,12 @@ def advance(now: DebugSnapshot, event: Event) -> DebugSnapshot:
                 last_shape=event.shape,
                 invocations=now.invocations + 1,
                 in_flight=event.in_flight - 1,
+                draining=max(now.draining - 1, 0),
                 awaited=tuple(name for name in now.awaited if name != event.tensor),
             )
             cite("escaped_views", event.escaped)
             cite("unread_tensors", event.status is Status.RUNTIME_ERROR)
-            cite("stray_callbacks", not now.attached)
+            cite("stray_callbacks", not now.attached and not now.draining)
         case CallbackFailed():
             did(event.callback, Status.RUNTIME_ERROR)
             changes["failures"] = now.failures + 1
@@ -127,13 +141,7 @@ def advance(now: DebugSnapshot, event: Event) -> DebugSnapshot:
 
 def debug_snapshot(events: Iterable[Event], owner: int) -> DebugSnapshot:
     """The snapshot of a debug listener after ``events``, which may be any prefix of a run."""
-    snapshot = None
-    for event in events:
-        if getattr(event, "owner", None) == owner:
-            if isinstance(event, OwnerCreated):
-                snapshot = DebugSnapshot(owner, event.line)
-            elif snapshot is not None:
-                snapshot = advance(snapshot, event)
-    if snapshot is None:
-        raise InvalidInput(f"these events do not create owner {owner}")
-    return snapshot
+    own = excerpt(events, owner, "debug")
+    evidence: Evidence = "runtime" if own.real else "dry-run"
+    first = DebugSnapshot(owner, own.line, evidence=evidence, run_ended=own.ended, lossy=own.lossy)
+    return reduce(advance, own.events, first)

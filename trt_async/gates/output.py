@@ -2,7 +2,7 @@
 
 import math
 
-from trt_async.events import Collected, Expecting, Interface, OutputRequested, Status
+from trt_async.events import Collected, Expecting, Interface, OutputRequested, RunEnded, Status
 from trt_async.gates.lifecycle import Lifecycle
 from trt_async.gates.results import Result
 from trt_async.gates.run import Handlers, Run
@@ -14,7 +14,7 @@ class OutputGate:
         self._lifecycle = lifecycle
         #: For each open enqueue, by owner and request: its start, and the shapes still owed.
         self._open: dict[tuple[int, int], tuple[int, set[str]]] = {}
-        self._holders: dict[int, OutputRequested] = {}  # By allocation.
+        self._holders: dict[tuple[int, str], OutputRequested] = {}  # By owner and tensor.
         self._used = False
 
     def handlers(self) -> Handlers:
@@ -22,11 +22,13 @@ class OutputGate:
             Expecting: self._expecting,
             OutputRequested: self._requested,
             Collected: self._collected,
+            RunEnded: self._ended,
         }
 
     def result(self) -> Result:
         called = self._lifecycle.callbacks[Interface.OUTPUT_ALLOCATOR] > 0
-        return self._run.conclude("output", used=self._used or called, called=called)
+        unseen = [] if self._used else ["shape-notified", "exclusive"]  # These need an enqueue.
+        return self._run.conclude("output", used=self._used or called, called=called, unseen=unseen)
 
     def _expecting(self, event: Expecting) -> None:
         life = self._lifecycle.owners.get(event.owner)
@@ -42,9 +44,10 @@ class OutputGate:
             if enqueue:
                 enqueue[1].discard(event.tensor)
         elif event.status is Status.OK and enqueue:
-            holder = self._holders.get(event.allocation, event)
-            self._holders[event.allocation] = event
-            if (holder.owner, holder.request) != (event.owner, event.request):
+            # A larger buffer is no better: to make it, the owner freed the one that was held.
+            holder = self._holders.get((event.owner, event.tensor), event)
+            self._holders[event.owner, event.tensor] = event
+            if holder.request != event.request:
                 shared = (
                     f"request {event.request} was given the buffer of {event.tensor!r} "
                     f"while request {holder.request} held it"
@@ -65,10 +68,19 @@ class OutputGate:
         key = (event.owner, event.request)
         if key not in self._open:
             return
-        start, owed = self._open.pop(key)
-        for allocation, holder in list(self._holders.items()):
+        if event.status is Status.OK:
+            self._find_owed(key, event.seq)
+        del self._open[key]
+        for buffer, holder in list(self._holders.items()):
             if (holder.owner, holder.request) == key:
-                del self._holders[allocation]
-        for tensor in sorted(owed) if event.status is Status.OK else ():
-            never = f"request {event.request} was never told the shape of {tensor!r}"
-            self._run.find("output", "shape-notified", never, start, event.seq, absence=True)
+                del self._holders[buffer]
+
+    def _ended(self, event: RunEnded) -> None:
+        for key in self._open:
+            self._find_owed(key, event.seq)
+
+    def _find_owed(self, key: tuple[int, int], seq: int) -> None:
+        start, owed = self._open[key]
+        for tensor in sorted(owed):
+            never = f"request {key[1]} was never told the shape of {tensor!r}"
+            self._run.find("output", "shape-notified", never, start, seq, absence=True)

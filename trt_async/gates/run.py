@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from trt_async.events import Event, Line, RunStarted
-from trt_async.gates.checks import REMEDIES
+from trt_async.gates.checks import REMEDIES, WARNINGS
 from trt_async.gates.results import Evidence, Finding, Result, Verdict, worst
 
 #: A fold says which events it wants, and what to call with each.
@@ -29,12 +29,13 @@ def conclude(
 ) -> Result:
     """Draw a verdict. A check with no finding passes, unless it is in doubt or ``unseen``."""
     clean = Verdict.INCONCLUSIVE if doubts else Verdict.PASSED
-    checks = dict.fromkeys(REMEDIES[gate], clean if used else Verdict.NOT_APPLICABLE)
+    names = [name for name in REMEDIES[gate] if name not in WARNINGS]
+    checks = dict.fromkeys(names, clean if used else Verdict.NOT_APPLICABLE)
     checks |= dict.fromkeys(unseen, Verdict.NOT_APPLICABLE)
     reasons = [*blockers, *(doubts if used else ())]
     for finding in findings:
-        checks[finding.check] = worst([checks[finding.check], finding.verdict])
-        if finding.verdict is not Verdict.PASSED:
+        if finding.check not in WARNINGS:
+            checks[finding.check] = worst([checks[finding.check], finding.verdict])
             reasons.append(f"{finding.check}: {finding.message}")
     return Result(
         gate,
@@ -99,6 +100,10 @@ class Run:
         self._counts[key] += 1
         if self._counts[key] <= MAX_FINDINGS:
             self.findings.append(finding)
+
+    def forget_findings(self) -> None:
+        self.findings.clear()
+        self._counts.clear()
 
     def conclude(
         self, gate: str, more: Sequence[Finding] = (), notes: Sequence[str] = (), **facts: Any

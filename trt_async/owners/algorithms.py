@@ -27,13 +27,13 @@ class SelectorOwner(Owner):
     @callback(fallback=())  # An empty answer leaves the choice to TensorRT.
     def select_algorithms(self, context: Any, choices: Sequence[Any]) -> Sequence[int]:
         kept = list(range(len(choices)))
-        if self._handler is not None:
-            answer = self._handler([self._copy(context, choice) for choice in choices])
+        if self._handler is not None and choices:
+            answer = list(self._handler([self._copy(context, choice) for choice in choices]))
             # The binding copies the answer into an array of len(choices), and does not check.
             if not answer or not set(answer) <= set(kept):
                 raise InvalidInput(
                     f"a selector must keep some of the positions 0 to {len(choices) - 1} "
-                    f"for layer {context.name!r}, got {list(answer)}"
+                    f"for layer {context.name!r}, got {answer}"
                 )
             kept = list(dict.fromkeys(map(int, answer)))
         self.journal.emit(

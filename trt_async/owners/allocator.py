@@ -206,6 +206,7 @@ class AllocatorOwner(Owner):
             status = Status.INVALID_STATE if earlier else Status.NOT_FOUND
             self.journal.emit(Released(self.id, earlier, stream_id, status, level="error"))
             return False
+        self._released.pop(address, None)  # Pools reuse addresses, and this is now the newest.
         self._released[address] = block.id
         if len(self._released) > _REMEMBERED_RELEASES:
             self._released.popitem(last=False)

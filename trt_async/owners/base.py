@@ -1,5 +1,6 @@
 """The life that every owner shares, and the guard around every callback."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -68,7 +69,8 @@ class Owner:
     @classmethod
     def callbacks(cls) -> tuple[str, ...]:
         """The names of the methods that TensorRT calls."""
-        return tuple(name for name in dir(cls) if hasattr(getattr(cls, name), "__wrapped__"))
+        members = [member for base in cls.__mro__ for member in vars(base).items()]
+        return tuple(sorted({name for name, member in members if hasattr(member, "guarded")}))
 
     @property
     def in_flight(self) -> int:
@@ -88,9 +90,12 @@ class Owner:
             try:
                 socket.install()
             except Exception as error:
-                facts |= {"found": socket.occupant(), "diagnostic": describe(error)}
+                if _occupant(socket) == self.id:  # Leave nothing half attached.
+                    with contextlib.suppress(Exception):
+                        socket.remove()
+                facts |= {"found": _occupant(socket), "diagnostic": describe(error)}
                 return self._record(Step.ATTACH, Status.RUNTIME_ERROR, **facts)
-            facts |= {"found": socket.occupant(), "methods": socket.methods}
+            facts |= {"found": _occupant(socket), "methods": socket.methods}
         status = self._step(Step.ATTACH, **facts)
         if status is Status.OK:
             self._socket, self._context = socket, context
@@ -105,7 +110,7 @@ class Owner:
         socket, self._socket = self._socket, None
         facts: dict[str, Any] = {"context": self._context}
         if socket is not None:
-            facts["found"] = socket.occupant()
+            facts["found"] = _occupant(socket)
             try:
                 socket.remove()
             except Exception as error:
@@ -167,6 +172,13 @@ class Owner:
         self.journal.emit(CallbackFailed(self.id, name, describe(error), request))
 
 
+def _occupant(socket: Socket) -> int | None:
+    try:
+        return socket.occupant()
+    except Exception:
+        return None
+
+
 def callback(
     fallback: Any,
 ) -> Callable[[Callable[Concatenate[OwnerT, P], T]], Callable[Concatenate[OwnerT, P], T]]:
@@ -184,6 +196,7 @@ def callback(
             finally:
                 self._running.pop()
 
+        vars(guarded)["guarded"] = True
         return guarded
 
     return guard

@@ -131,14 +131,21 @@ class DebugOwner(Owner):
         if self._handler is not None:
             try:
                 self._handler(seen, tensor)
-            except Exception as error:
-                # The exception lives on, and its frames must not keep the view.
-                traceback.clear_frames(error.__traceback__)
+            except BaseException as error:
+                _clear_frames(error)  # The exception lives on, and must not keep the view.
                 self._failed("handler", error)
             del tensor
         return seen
 
 
+def _clear_frames(error: BaseException) -> None:
+    chain = [error]
+    for link in chain:
+        traceback.clear_frames(link.__traceback__)
+        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
+
+
+@np.errstate(invalid="ignore")  # To widen a signalling NaN is no error here.
 def _summarise(tensor: NDArray[Any]) -> dict[str, Any]:
     flat = tensor.reshape(-1)
     low, high, nans, infs = math.inf, -math.inf, 0, 0

@@ -16,7 +16,10 @@ def scrub(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return scrub(f"{type(error).__name__}: {error}")
+    try:
+        return scrub(f"{type(error).__name__}: {error}")
+    except Exception:  # Its own __str__ raised, and this may be the last guard before TensorRT.
+        return type(error).__name__
 
 
 class Journal:

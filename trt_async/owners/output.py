@@ -31,7 +31,7 @@ class OutputRequest(Struct, frozen=True):
         force_setattr(self, "shape", () if self.shape is None else tuple(map(int, self.shape)))
         if self.kind not in ("reallocate", "notify"):
             raise InvalidInput(f"kind is 'reallocate' or 'notify', got {self.kind!r}")
-        if not self.tensor.strip():
+        if not isinstance(self.tensor, str) or not self.tensor.strip():
             raise InvalidInput("an output request needs a tensor name")
         if self.rank > MAX_RANK:
             raise InvalidInput(f"{self.tensor!r} has rank {self.rank}; the most is {MAX_RANK}")
@@ -44,9 +44,16 @@ class OutputRequest(Struct, frozen=True):
 
     @classmethod
     def reallocate(
-        cls, tensor: str, size: int, alignment: int, shape: Iterable[int] = (), reason: str = ""
+        cls,
+        tensor: str,
+        size: int,
+        alignment: int,
+        shape: Iterable[int] | None = None,
+        reason: str = "",
     ) -> Self:
-        return cls("reallocate", tensor, size, alignment, tuple(shape), reason)
+        return cls(
+            "reallocate", tensor, size, alignment, () if shape is None else tuple(shape), reason
+        )
 
     @property
     def rank(self) -> int:

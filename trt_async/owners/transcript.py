@@ -1,6 +1,5 @@
 """A run that is kept in a list, with no loop and no file."""
 
-import threading
 import uuid
 
 from msgspec.structs import force_setattr
@@ -20,14 +19,16 @@ class Transcript(Journal):
         super().__init__(self._append, line)
         self.events: list[Event] = []
         self._run = new_run_id()
-        self._appending = threading.RLock()
         self.emit(RunStarted("dry-run", line, mode="scenario"))
 
     def stream_id(self, handle: int) -> int:
         return handle
 
     def _append(self, event: Event) -> None:
-        with self._appending:
-            self.events.append(event)
-            force_setattr(event, "run", self._run)
-            force_setattr(event, "seq", len(self.events))
+        # No lock could keep a destructor out. Instead, an event's number is its place in the
+        # list, and whoever comes between writes the same numbers.
+        force_setattr(event, "run", self._run)
+        earliest = len(self.events)
+        self.events.append(event)
+        for index in range(earliest, len(self.events)):
+            force_setattr(self.events[index], "seq", index + 1)

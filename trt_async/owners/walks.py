@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from trt_async.errors import InvalidInput
 from trt_async.events import Interface, Line, RunEnded, State, Status, supports
 from trt_async.gates import AllocatorState, Result, Verdict, allocator_state, judge
+from trt_async.gates.excerpt import as_line
 from trt_async.gates.run import conclude
 from trt_async.owners.allocator import AllocationRequest, AllocatorOwner
 from trt_async.owners.memory import SyntheticMemory
@@ -18,7 +19,7 @@ def ledger_dry_run(
     owner: AllocatorOwner,
     line: Line | str,
     request: AllocationRequest,
-    target: Interface = Interface.GPU_ALLOCATOR,
+    target: Interface | str = Interface.GPU_ALLOCATOR,
     stream: int = 0,
 ) -> Result:
     """Walk attach, allocate, release and detach, with no TensorRT and no GPU.
@@ -26,9 +27,12 @@ def ledger_dry_run(
     A stand-in with the owner's id, handler and limit does the walking, so the owner and its log
     are untouched and it may be in use. ``result.states[0]`` is the state after the walk.
     """
-    line = Line(line)
+    line = as_line(line)
     if target not in _TARGETS:
         raise InvalidInput(f"the target is one of {', '.join(_TARGETS)}, got {target}")
+    target = Interface(target)
+    if stream < 0:
+        raise InvalidInput(f"a synthetic stream is a number from 0 up, got {stream}")
     if not request.size:
         raise InvalidInput("a dry-run needs a request of at least one byte")
     transcript = Transcript(line)
@@ -62,9 +66,11 @@ def ledger_snapshot(
     owner: AllocatorOwner, operation: str = "snapshot", line: Line | str | None = None
 ) -> Result:
     """Copy the owner's lifecycle state and run nothing. With no ledger, it cannot pass."""
+    if not operation.strip():
+        raise InvalidInput("a snapshot's operation label cannot be blank")
     state = AllocatorState(
         owner.id,
-        Line(line or owner.journal.line),
+        as_line(line or owner.journal.line),
         owner.state,
         owner.transitions,
         last_operation=operation,
