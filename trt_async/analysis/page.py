@@ -38,12 +38,12 @@ _templates.filters |= {
 
 
 def render(report: Report, profiles: dict[str, Profile]) -> str:
-    rank = list(Verdict).index
+    rank, newest_first = list(Verdict).index, report.runs[::-1]
     return _templates.get_template("page.html").render(
         report=report,
-        runs=sorted(report.runs[::-1], key=lambda run: rank(run.verdict)),
+        runs=sorted(newest_first, key=lambda run: rank(run.verdict)),
         findings=sorted(report.findings, key=lambda finding: rank(finding.verdict)),
-        profiles=[(run, profiles[run.run]) for run in report.runs[::-1] if run.run in profiles],
+        profiles=[(run, profiles[run.run]) for run in newest_first if run.run in profiles],
         charts=charts,
         plotly=get_plotlyjs(),
     )

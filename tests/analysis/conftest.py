@@ -1,0 +1,3 @@
+from tests.logs.samples import cli, real
+
+__all__ = ["cli", "real"]

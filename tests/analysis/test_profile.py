@@ -1,0 +1,104 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
+from trt_async import events as ev
+from trt_async.analysis import profiling
+from trt_async.analysis.measures import OTHERS, Histogram, Point, Timeline, clip
+from trt_async.analysis.profiling import Lane, Origin, study
+
+
+@pytest.fixture
+def profile_of(log):
+    return lambda *body, **how: study([save(log, made(*body, **how))])[1]["a"]
+
+
+@given(st.lists(st.integers(0, 10**12), min_size=1), st.sampled_from([50, 90, 99, 100]))
+def test_a_percentile_is_within_its_stated_error(values, percent):
+    histogram = Histogram()
+    for value in values:
+        histogram.add(value)
+    exact = sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+    assert histogram.percentile(percent) == pytest.approx(exact, rel=0.004)
+
+
+def test_a_timeline_stays_small_and_keeps_every_spike_and_the_end():
+    timeline, noise = Timeline(), random.Random(0)
+    spikes = {3: 900, 20_000: 700, 49_000: 800}
+    for time in range(50_000):
+        timeline.add(Point(time, spikes.get(time, noise.randrange(100)), {}))
+    points = timeline.points()
+    assert len(points) <= 800
+    assert {point.time: point.total for point in points if point.total >= 100} == spikes
+    assert points[-1].time == 49_999
+    assert [point.time for point in points] == sorted(point.time for point in points)
+
+
+def test_long_names_that_differ_at_the_end_stay_apart():
+    first, second = clip("x" * 999 + "a"), clip("x" * 999 + "b")
+    assert first != second
+    assert len(first) == 200
+
+
+def test_memory_is_split_by_engine_and_phase(profile_of):
+    profile = profile_of(
+        *(ev.EngineOpened(2, "net"), allocated(2, 300, engine=2), allocated(3, 50)),
+        *(released(2), released(3)),
+    )
+    points = profile.memory.points()
+    assert [point.total for point in points] == [1024, 1324, 1374, 1074, 1024, 0]
+    assert points[2].parts == {"net · load": 1024, "net#2 · infer": 300, "net · infer": 50}
+
+
+def test_leaks_are_told_from_memory_that_is_held_or_was_released_in_time(profile_of):
+    profile = profile_of(
+        *(allocated(2, 10, origin="lost"), allocated(3, 20, origin="lost")),
+        *(allocated(4, 500, origin="kept"), ev.Held(1, 4)),
+        *(allocated(5, 7, origin="late", engine=2), ev.EngineClosed(2), released(5)),
+    )
+    assert [(name.split(",")[0], origin) for name, origin in profile.origins()] == [
+        ("lost", Origin(2, peak=30, leaked=30)),
+        ("late", Origin(1, peak=7, leaked=7)),
+        ("kept", Origin(1, peak=500, live=500)),
+        ("net", Origin(1, peak=1024)),
+    ]
+
+
+def test_latency_is_counted_for_each_request_that_succeeded(profile_of):
+    failed = inferred(9999, 9999, status=ev.Status.RUNTIME_ERROR, diagnostic="no")
+    dropped = ev.Dropped(1, 9, "cancelled")
+    profile = profile_of(inferred(100, 10, 20, 30), inferred(200, 5, lane=2), failed, dropped)
+    engine = profile.engines["net"]
+    assert (engine.inferences, engine.failed, engine.dropped) == (5, 1, 1)
+    assert engine.running.counts == {100: 3, 200: 1}
+    assert engine.total.counts == {110: 1, 120: 1, 130: 1, 205: 1}
+    assert engine.batches.counts == {3: 1, 1: 1}
+    assert engine.lanes == {"1": Lane(1, 1, 100), "2": Lane(1, 1, 200)}
+    assert engine.busy(engine.lanes["2"]) == pytest.approx(200 / 1100, rel=0.01)
+    assert profile.incidents == {"An inference failed: no": 1}
+
+
+def test_a_watched_program_has_origins_and_counts_but_no_latency(profile_of):
+    profile = profile_of(allocated(2, 64, "", 0, origin="app.py:12"), inferred(40), mode="watch")
+    assert "app.py:12" in dict(profile.origins())
+    assert profile.engines["net"].inferences == 1
+    assert profile.engines["net"].latencies() == {}
+
+
+def test_names_past_the_limits_are_counted_together(profile_of):
+    count = profiling.MAX_ORIGINS + 50
+    profile = profile_of(*(allocated(n + 2, 1, phase=f"p{n}") for n in range(count)))
+    origins, last = dict(profile.origins()), profile.memory.points()[-1]
+    assert (len(origins), origins[OTHERS].leaked) == (profiling.MAX_ORIGINS + 1, 51)
+    assert (len(last.parts), sum(last.parts.values())) == (profiling.MAX_SERIES + 1, count)
+
+
+def test_every_run_is_judged_and_the_latest_are_profiled(log):
+    runs = [made(run=str(n), start=EPOCH + n) for n in range(20)]
+    report, profiles = study([save(log, *runs)])
+    assert len(report.runs) == 20
+    assert list(profiles) == [str(n) for n in range(8, 20)]

@@ -1,0 +1,96 @@
+import json
+from itertools import pairwise
+
+import pytest
+
+from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
+from tests.support import python
+from trt_async import events as ev
+
+
+def test_the_summary_has_leaks_latency_and_layers(cli, log):
+    body = [allocated(2, 2048, origin="[bold]cache"), inferred(200, 50)]
+    result = cli("report", save(log, made(*body, ev.LayerTimed(1, 1, 1, "conv", 1.5))))
+    assert result.code == 0
+    for words in [
+        "Verdict: failed",
+        "[bold]cache, net, phase infer 2.0 KiB - 2.0 KiB",
+        "net queued 50 µs 50 µs 50 µs on a lane 200 µs 200 µs 200 µs total 250 µs",
+        "net conv 1.50 ms",
+    ]:
+        assert words in result.words
+
+
+BASE_INSTALL = """
+import sys
+sys.modules.update(dict.fromkeys(["plotly", "jinja2", "onnx", "onnxruntime", "cuda", "starlette"]))
+from trt_async.cli import main
+log = sys.argv[1]
+for sys.argv[1:] in (
+    ["check", log], ["diff", log, log], ["report", log, "--trace", "t"], ["report", log, "-o", "p"]
+):
+    try:
+        main()
+    except SystemExit as exited:
+        print("exit", exited.code, file=sys.stderr)
+"""
+
+
+def test_only_the_page_needs_more_than_the_base_install(real, log):
+    log.write_bytes(real)
+    result = python("-c", BASE_INSTALL, log, cwd=log.parent)
+    needs = "error: the HTML page needs: pip install 'trt-async[report]'"
+    assert result.stderr.splitlines() == ["exit 0", "exit 0", "exit 0", needs, "exit 2"]
+
+
+def test_an_output_never_replaces_a_log(cli, real, log):
+    log.write_bytes(real)
+    (link := log.with_name("link")).symlink_to(log)
+    for option in ("-o", "--trace"):
+        result = cli("report", log, option, link)
+        assert (result.code, "would be overwritten" in result.err) == (2, True)
+    assert log.read_bytes() == real
+
+
+def test_a_log_that_is_refused_leaves_the_old_output_and_nothing_else(cli, log):
+    log.touch()
+    (old := log.with_name("trace.json")).write_text("old")
+    assert cli("report", log, "--trace", old).code == 2
+    assert old.read_text() == "old"
+    assert set(log.parent.iterdir()) == {log, old}
+
+
+@pytest.mark.parametrize("target", ["missing/trace.json", "."])
+def test_an_output_that_cannot_be_written_is_named(cli, log, target):
+    result = cli("report", save(log, made()), "--trace", log.parent / target)
+    assert result.code == 2
+    assert f"cannot write {log.parent / target}" in result.err
+
+
+@pytest.fixture
+def trace_of(cli, log):
+    def trace(*runs):
+        assert cli("report", save(log, *runs), "--trace", log.with_name("t.json")).code == 0
+        events = json.loads(log.with_name("t.json").read_text())["traceEvents"]
+        return {phase: [e for e in events if e["ph"] == phase] for phase in "MXCbei"}
+
+    return trace
+
+
+def test_a_trace_has_executions_waits_memory_and_incidents(trace_of):
+    body = [inferred(300, 40, lane=2), allocated(2, 76), released(2), ev.Gap(1, "why")]
+    trace, end = trace_of(made(*body)), round(EPOCH * 1e6) + 5000
+    assert [e["args"]["name"] for e in trace["M"]] == ["run a (dry-run)", "net, lane 2"]
+    [execution], [began], [ended] = trace["X"], trace["b"], trace["e"]
+    assert (execution["ts"], execution["dur"]) == (end - 300, 300)
+    assert execution["tid"] == trace["M"][1]["tid"]
+    assert (began["ts"], ended["ts"], began["id2"]) == (end - 340, end - 300, ended["id2"])
+    assert [e["args"]["bytes"] for e in trace["C"]] == [1024, 1100, 1024, 0]
+    assert [e["args"]["what"] for e in trace["i"]] == ["Events were lost: why"]
+
+
+def test_slices_on_a_lane_never_overlap_and_runs_never_share_a_lane(trace_of):
+    body = [inferred(1010, 0)] * 5
+    slices = trace_of(made(*body), made(*body, run="b"))["X"]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices[:5]))
+    assert len({e["pid"] for e in slices}) == len({e["tid"] for e in slices}) == 2
