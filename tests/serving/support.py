@@ -1,0 +1,145 @@
+"""Requests in the protocol, an ASGI client with no server, and servers in subprocesses."""
+
+import contextlib
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import anyio
+import ml_dtypes
+import numpy as np
+
+import trt_async
+
+JSON_SIZE = "inference-header-content-length"
+
+TYPES = {
+    "BOOL": ("bool", np.array([True, False, True])),
+    "UINT8": ("uint8", np.array([0, 7, 255], np.uint8)),
+    "INT8": ("int8", np.array([-128, 7, 127], np.int8)),
+    "INT32": ("int32", np.array([-(2**31), 7, 2**31 - 1], np.int32)),
+    "INT64": ("int64", np.array([-(2**63), 2**53 + 1, 2**63 - 1], np.int64)),
+    "FP16": ("float16", np.array([-65504, 0.1, 6e-8], np.float16)),
+    "BF16": ("bfloat16", np.array([-3e38, 0.1, 1e-30], ml_dtypes.bfloat16)),
+    "FP32": ("float", np.array([-3.4028235e38, 0.1, 1e-45], np.float32)),
+}
+
+
+def tensor(data, shape=(1, 4), datatype="FP32", name="x"):
+    return {"name": name, "shape": shape, "datatype": datatype, "data": data}
+
+
+def as_json(x, **more):
+    return json.dumps({"inputs": [tensor(x.tolist(), x.shape)], **more}).encode()
+
+
+def in_binary(blob, shape=(1, 4), datatype="FP32", size=None, **more):
+    """The body, and the size of its JSON."""
+    x = {"name": "x", "shape": shape, "datatype": datatype}
+    x["parameters"] = {"binary_data_size": len(blob) if size is None else size}
+    head = json.dumps({"inputs": [x], **more}).encode()
+    return head + blob, len(head)
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body[: int(self.headers.get(JSON_SIZE, len(self.body)))])
+
+    @property
+    def y(self):
+        assert self.status == 200, self.body
+        (output,) = self.json["outputs"]
+        if "data" in output:
+            return np.array(output["data"], np.float32).reshape(output["shape"])
+        offset = int(self.headers[JSON_SIZE])
+        return np.frombuffer(self.body, np.float32, offset=offset).reshape(output["shape"])
+
+
+async def call(app, path, body=None, headers=(), gone=None):
+    """``body`` is bytes or an iterator of chunks. The client leaves when ``gone`` is set."""
+    chunks, sent = iter([body or b""] if isinstance(body, bytes | None) else body), []
+    reading = True
+
+    async def receive():
+        nonlocal reading
+        if reading:
+            chunk = next(chunks, None)
+            reading = chunk is not None
+            return {"type": "http.request", "body": chunk or b"", "more_body": reading}
+        await (gone or anyio.Event()).wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "GET" if body is None else "POST", "path": path}
+    scope["headers"] = [(k.encode(), str(v).encode()) for k, v in dict(headers).items()]
+    await app({**scope, "query_string": b""}, receive, send)
+    start, *rest = sent
+    headers = {k.decode(): v.decode() for k, v in start["headers"]}
+    return Answer(start["status"], headers, b"".join(message["body"] for message in rest))
+
+
+def connect(port):
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60))
+
+
+def answer_on(connection):
+    response = connection.getresponse()
+    headers = {name.lower(): value for name, value in response.getheaders()}
+    return Answer(response.status, headers, response.read())
+
+
+def fetch(port, path, body=None, headers=()):
+    with connect(port) as connection:
+        connection.request("GET" if body is None else "POST", path, body, dict(headers))
+        return answer_on(connection)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def running(*arguments, **options):
+    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    """``trt-async serve``, and its port."""
+    command = ("-m", "trt_async", "serve", "--backend", "dry-run", "--port", 0, *arguments)
+    with running(*command, stdout=subprocess.PIPE) as process:
+        yield process, int(re.search(r"http://127.0.0.1:(\d+)", process.stdout.readline())[1])
+
+
+@contextlib.contextmanager
+def listening():
+    """A socket for a server to inherit. Clients wait in its queue until the server is up."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener, listener.getsockname()[1]
+
+
+def logged(log, kind):
+    return [event for event in trt_async.read(log) if isinstance(event, kind)]

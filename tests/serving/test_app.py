@@ -1,0 +1,210 @@
+import contextlib
+import itertools
+
+import anyio
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import trt_async
+from tests import models
+from tests.serving.support import JSON_SIZE, as_json, call, in_binary, logged
+from tests.support import gather, until
+from trt_async.events import Dropped, Inferred
+from trt_async.serving import InferenceApp
+
+INFER = "/v2/models/double/infer"
+X = models.rows(1)
+
+
+@pytest.fixture
+def make(double, log):
+    def make(backend="dry-run", max_body=10_000, **options):
+        async def load(harness):
+            return {"double": await harness.load(double, models.ROWS, **options)}
+
+        return InferenceApp(load, log=log, backend=backend, max_body=max_body)
+
+    return make
+
+
+@pytest.fixture
+async def app(make):
+    app = make(lanes=1, max_queue=1)
+    async with app.lifespan():
+        yield app
+
+
+@contextlib.asynccontextmanager
+async def stuck(app):
+    """One request holds the only lane until the block ends, and then gets its answer."""
+    device, engine = app.harness._shared.backend.memory, app.engines["double"]
+    device.running.clear()
+
+    async def hold():
+        assert ((await call(app, INFER, as_json(X))).y == 2 * X).all()
+
+    async with anyio.create_task_group() as tasks:
+        try:
+            tasks.start_soon(hold)
+            await until(lambda: engine.statistics().running)
+            yield tasks, engine
+        finally:
+            device.running.set()
+
+
+async def metrics(app):
+    page = (await call(app, "/metrics")).body.decode()
+    samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
+    return {(s.name.removeprefix("trt_async_"), *s.labels.values()): s.value for s in samples}
+
+
+async def test_concurrent_clients_share_batches_and_get_their_own_answers(make, backend, log):
+    app, xs = make(backend, max_batch=16), [models.rows(1 + i % 3, i) for i in range(60)]
+
+    def ask(index, x):
+        if index % 2:
+            return call(app, INFER, as_json(x))
+        body, size = in_binary(x.tobytes(), x.shape, parameters={"binary_data_output": True})
+        return call(app, INFER, [body[:9], body[9:]], {JSON_SIZE: size})
+
+    async with app.lifespan():
+        answers = await gather(*itertools.starmap(ask, enumerate(xs)))
+        assert app.engines["double"].statistics().executions < len(xs)
+    for x, answer in zip(xs, answers, strict=True):
+        np.testing.assert_array_equal(answer.y, 2 * x)
+    assert trt_async.check(log).verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "cause"),
+    [
+        (INFER, b"{", {}, 400, "not an inference request"),
+        (INFER, b'{"inputs": []}', {}, 400, "missing ['x']"),
+        (INFER, as_json(np.zeros((1, 5))), {}, 400, "expected (1, 4) to (16, 4)"),
+        (INFER, as_json(X).replace(b"FP32", b"INT32"), {}, 400, "expected 'FP32'"),
+        (INFER, as_json(X).replace(b'"x"', b'"%b"' % (b"x" * 5000)), {}, 400, "expected ['x']"),
+        (INFER, as_json(X), {JSON_SIZE: "-1"}, 400, "a number of bytes"),
+        (INFER, as_json(X), {"content-encoding": "gzip"}, 415, "compressed"),
+        (INFER, None, {}, 405, "Method Not Allowed"),
+        ("/v2/models/triple/infer", as_json(X), {}, 404, "expected one of ['double']"),
+        ("/v2/models/double/versions/2/infer", as_json(X), {}, 404, "version 1"),
+        ("/v2/repository/index", b"", {}, 404, "Not Found"),
+    ],
+    ids=itertools.count(),
+)
+async def test_a_bad_request_gets_the_protocols_error_and_the_next_succeeds(
+    app, path, body, headers, status, cause
+):
+    answer = await call(app, path, body, headers)
+    assert (answer.status, list(answer.json)) == (status, ["error"])
+    assert cause in answer.json["error"]
+    assert len(answer.body) < 1100
+    np.testing.assert_array_equal((await call(app, INFER, as_json(X))).y, 2 * X)
+
+
+async def test_a_body_past_the_limit_is_not_read(app):
+    chunks = iter([b" " * 1000] * 100)
+    assert (await call(app, INFER, chunks, {"content-length": 10_001})).status == 413
+    assert chunks.__length_hint__() == 100
+    assert (await call(app, INFER, chunks)).status == 413
+    assert chunks.__length_hint__() == 89
+    assert (await call(app, INFER, as_json(X).ljust(10_000))).status == 200
+
+
+async def test_tensors_of_many_megabytes_go_in_and_come_out(double):
+    x = models.rows(600_000)
+
+    async def load(harness):
+        return {"double": await harness.load(double, {"x": (x.shape,) * 3})}
+
+    app = InferenceApp(load, backend="dry-run")
+    body, size = in_binary(x.tobytes(), x.shape, parameters={"binary_data_output": True})
+    async with app.lifespan():
+        answer = await call(app, INFER, [body[:999], body[999:]], {JSON_SIZE: size})
+    assert int(answer.headers["content-length"]) == len(answer.body)
+    np.testing.assert_array_equal(answer.y, 2 * x)
+
+
+async def test_overload_gets_503_at_once(app):
+    async with stuck(app) as (tasks, engine):
+        tasks.start_soon(call, app, INFER, as_json(X))
+        await until(lambda: engine.statistics().queued)
+        answer = await call(app, INFER, as_json(X))
+        assert (answer.status, answer.headers["retry-after"]) == (503, "1")
+    assert (await call(app, INFER, as_json(X))).status == 200
+
+
+async def test_a_client_that_leaves_cancels_its_request_and_no_other(make, log):
+    app, gone = make(lanes=1), anyio.Event()
+    async with app.lifespan(), stuck(app) as (tasks, engine):
+        tasks.start_soon(call, app, INFER, as_json(X, id="impatient"), (), gone)
+        await until(lambda: engine.statistics().queued)
+        gone.set()
+        await until(lambda: engine.statistics().cancelled)
+        assert (await metrics(app))["http_request_seconds_count", "double", "499"] == 1
+    (dropped,) = logged(log, Dropped)
+    assert (dropped.reason, dropped.context) == ("cancelled", {"request_id": "impatient"})
+
+
+async def test_a_requests_id_comes_back_and_reaches_its_events_alone(make, log):
+    app = make()
+    async with app.lifespan():
+        assert (await call(app, INFER, as_json(X, id="first"))).json["id"] == "first"
+        assert "id" not in (await call(app, INFER, as_json(X))).json
+        await call(app, INFER, as_json(X), {"x-request-id": "third"})
+    contexts = [event.context for event in logged(log, Inferred)]
+    assert contexts == [({"request_id": "first"},), (), ({"request_id": "third"},)]
+
+
+async def test_after_a_device_fault_every_probe_says_no(app):
+    probes = ("/v2/health/live", "/v2/health/ready", "/v2/models/double/ready")
+    assert [(await call(app, probe)).status for probe in probes] == [200] * 3
+    app.harness._shared.backend.memory.fault = "an illegal address"
+    answer = await call(app, INFER, as_json(X))
+    assert (answer.status, answer.json) == (503, {"error": "an illegal address"})
+    assert [(await call(app, probe)).status for probe in probes] == [400] * 3
+    assert (await metrics(app))["healthy",] == 0
+    assert (await call(app, "/v2/verdicts")).json["verdict"] != "passed"
+
+
+async def test_metrics_and_verdicts_are_live(app):
+    for path, body in [(INFER, as_json(X))] * 3 + [(INFER, b"?"), ("/v2/models/new/infer", b"")]:
+        await call(app, path, body)
+    seen, report = await metrics(app), (await call(app, "/v2/verdicts")).json
+    assert seen["requests_total", "double"] == 3
+    assert seen["http_request_seconds_count", "double", "200"] == 3
+    assert seen["http_request_seconds_count", "double", "400"] == 1
+    assert seen["device_bytes", "live"] > 0
+    assert seen["verdict", "all", report["verdict"]] == 1
+    assert not any("new" in key for key in seen)
+    assert (report["runs"][0]["inferences"], report["runtime_proof"]) == (3, False)
+
+
+async def test_an_engine_replaced_during_an_upload_fails_no_request(app, tmp_path):
+    square = models.save(tmp_path, models.DOUBLE.replace("Add", "Mul"))
+    new = await app.harness.load(square, models.ROWS)
+
+    def upload():
+        app.engines["double"] = new
+        yield as_json(X)
+
+    np.testing.assert_array_equal((await call(app, INFER, upload())).y, X * X)
+
+
+async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(make):
+    fastapi, app = pytest.importorskip("fastapi"), make()
+    api = fastapi.FastAPI(lifespan=app.lifespan)
+    api.mount("/gpu", app)
+    answer = await call(api, "/gpu" + INFER, as_json(X))
+    assert answer.status == 503
+    assert "lifespan=app.lifespan" in answer.json["error"]
+    async with api.router.lifespan_context(api):
+        np.testing.assert_array_equal((await call(api, "/gpu" + INFER, as_json(X))).y, 2 * X)
+
+
+async def test_an_exception_comes_out_of_the_lifespan_as_itself(make, log):
+    with pytest.raises(KeyError):
+        async with make().lifespan():
+            raise KeyError
+    assert trt_async.check(log).runs[0].ended

@@ -1,0 +1,153 @@
+import json
+import tracemalloc
+
+import anyio
+import numpy as np
+import pytest
+
+from tests.serving.support import TYPES, in_binary, tensor
+from trt_async import InvalidInput, InvalidType, TensorSpec
+from trt_async.serving import json_data, protocol
+
+
+async def decode(body, json_size=None, datatype="FP32"):
+    spec = TensorSpec("x", TYPES[datatype][1].dtype, (-1, -1))
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return await protocol.decode(body, json_size, {"x": spec}, {"y": spec, "z": spec})
+
+
+def with_data(text, shape, datatype="FP32"):
+    return json.dumps({"inputs": [tensor("@", shape, datatype)]}).replace('"@"', text).encode()
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "values"),
+    [
+        ("[1,2,3,4]", [2, 2], [[1, 2], [3, 4]]),
+        (" [ [1 ,2] ,\n[3,4e0 ] ] ", [2, 2], [[1, 2], [3, 4]]),
+        ("[5]", [], 5),
+        ("[]", [0, 3], np.zeros((0, 3))),
+        ("[[],[]]", [2, 0, 5], np.zeros((2, 0, 5))),
+        ("[NaN,Infinity,-Infinity]", [3], [np.nan, np.inf, -np.inf]),
+    ],
+)
+async def test_data_is_flat_or_nested_as_its_shape(text, shape, values):
+    x = (await decode(with_data(text, shape))).inputs["x"]
+    np.testing.assert_array_equal(x, np.array(values, np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("[1,2,3]", "[1,2,3,4,5]", "[[1,2,3],[4]]", "[[1,2,3,4]]", "[[[1],[2]],[[3],[4]]]"),
+        *("[1,2,3,]", "[1,2,3 4,]", "[1[,2],[3,4]]", "[[1,]2,[3,4]]", "[1,2,3,4]]", "[1,2,3,4"),
+        *('[1,2,3,"4"]', "[1,2,3,null]", "[1,2,3,{}]", "[1,2,3,true]", "[1,2,3,-NaN]", "4"),
+    ],
+)
+async def test_data_that_is_not_four_numbers_in_a_square_is_refused(text):
+    with pytest.raises(InvalidInput):
+        await decode(with_data(text, [2, 2]))
+
+
+@pytest.mark.parametrize(
+    ("datatype", "value"),
+    [
+        *(("BOOL", "1"), ("UINT8", "256"), ("UINT8", "-1"), ("INT8", "128"), ("INT8", "true")),
+        *(("INT32", "2147483648"), ("INT32", "1.5"), ("INT64", str(2**63)), ("INT64", "NaN")),
+        *(("FP16", "65520"), ("BF16", "1e39"), ("FP32", "-1e39"), ("FP32", "1e999")),
+        pytest.param("FP32", "9" * 400, id="a-long-float"),
+        pytest.param("INT64", "9" * 9000, id="a-long-integer"),
+    ],
+)
+async def test_a_value_that_does_not_fit_its_type_is_refused(datatype, value):
+    with pytest.raises(InvalidInput, match=r"input 'x': (a value does not fit|.*not valid JSON)"):
+        await decode(with_data(f"[{value}]", [1], datatype), datatype=datatype)
+
+
+GOOD = tensor([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not an inference request"),
+        (b'{"inputs": [], "id": "\xff"}', "not an inference request"),
+        ({"inputs": [GOOD], "output": []}, "unknown field `output`"),
+        ({"inputs": [GOOD, GOOD]}, "given twice"),
+        ({"inputs": [{**GOOD, "name": "w"}]}, r"unknown input 'w', expected \['x'\]"),
+        ({"inputs": [{**GOOD, "datatype": "FP64"}]}, "'FP64', expected 'FP32'"),
+        ({"inputs": [{**GOOD, "shape": [-1, 4]}]}, "shape"),
+        ({"inputs": [{**GOOD, "shape": [1] * 8 + [4]}]}, "length <= 8"),
+        ({"inputs": [tensor([], [0] + [2**31 - 1] * 7)]}, "input 'x'"),
+        ({"inputs": [{**GOOD, "data": None}]}, 'needs "data"'),
+        ({"inputs": [{**GOOD, "parameters": {"binary_data_size": 16}}]}, "not both"),
+        ({"inputs": [{**GOOD, "parameters": {"shared_memory_region": "r"}}]}, "not supported"),
+        ({"inputs": [GOOD], "outputs": [{"name": "w"}]}, "unknown output 'w'"),
+        ({"inputs": [GOOD], "outputs": [{"name": "y"}] * 2}, "twice"),
+        (
+            {"inputs": [GOOD], "outputs": [{"name": "y", "parameters": {"classification": 3}}]},
+            "'classification' is not supported",
+        ),
+        ({"inputs": [GOOD], "parameters": {"binary_data_output": "no"}}, "must be bool"),
+        ({"inputs": [GOOD], "id": "i" * protocol.MAX_ENVELOPE}, "not counting its data"),
+    ],
+)
+async def test_a_bad_request_is_refused_with_its_cause(body, cause):
+    with pytest.raises((InvalidInput, InvalidType), match=cause):
+        await decode(body)
+
+
+async def test_binary_data_must_fill_its_shape_and_the_body_exactly():
+    whole, size = in_binary(bytes(16))
+    for arguments, cause in [
+        (in_binary(bytes(12)), "its shape takes 16 bytes"),
+        (in_binary(bytes(12), size=16), "12 left"),
+        (in_binary(bytes(20), size=16), "4 bytes that no input claims"),
+        ((whole, len(whole) + 1), "Inference-Header-Content-Length"),
+        ((whole, size - 1), "not an inference request"),
+        ((*in_binary(b"\0\1\2\0", datatype="BOOL"), "BOOL"), "0 or 1"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            await decode(*arguments)
+
+
+async def test_a_binary_input_is_not_copied():
+    body, size = in_binary(bytes(16))
+    assert np.shares_memory((await decode(body, size)).inputs["x"], np.frombuffer(body, np.uint8))
+
+
+async def test_text_that_looks_like_data_stays_text():
+    text = '"data": [1, 2]}'
+    assert (await decode({"id": text, "inputs": [GOOD]})).id == text
+
+
+async def test_an_outputs_own_parameter_overrides_the_requests():
+    outputs = [{"name": "z", "parameters": {"binary_data": False}}, {"name": "y"}]
+    request = {"inputs": [], "outputs": outputs, "parameters": {"binary_data_output": True}}
+    assert list((await decode(request)).outputs.items()) == [("z", False), ("y", True)]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_large_tensor_takes_many_turns_of_the_loop_and_little_memory(nested):
+    x = np.random.default_rng(0).random((300, 500), np.float32)
+    body = with_data(json.dumps((x if nested else x.ravel()).tolist()), x.shape)
+    turns = 0
+
+    async def count():
+        nonlocal turns
+        while True:
+            turns += 1
+            await anyio.lowlevel.checkpoint()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(count)
+        tracemalloc.start()
+        call = await decode(body)
+        peak, reading = tracemalloc.get_traced_memory()[1], turns
+        tracemalloc.stop()
+        text = b"".join(await json_data.write(x))
+        tasks.cancel_scope.cancel()
+    np.testing.assert_array_equal(call.inputs["x"], x)
+    assert json.loads(b"[%b]" % text) == x.ravel().tolist()
+    assert min(reading, turns - reading) > 20
+    assert peak < len(body)
