@@ -27,7 +27,7 @@ def missing_parts(snapshot: AlgorithmSeen) -> tuple[str, ...]:
 def _lacking(line: Line) -> list[str]:
     has_it = supports(line, Interface.ALGORITHM_SELECTOR)
     lacks = "is not known to have an" if line is Line.UNKNOWN else "has no"
-    return [] if has_it else [f"line: line {line} {lacks} IAlgorithmSelector"]
+    return [] if has_it else [f"line {line} {lacks} IAlgorithmSelector"]
 
 
 def algorithm_gate(

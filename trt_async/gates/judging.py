@@ -59,6 +59,8 @@ class RunJudge:
         for event in events:
             if event.seq != seq + 1 or not seq:
                 if event.seq <= seq:  # A second copy of a line, or of a whole file.
+                    if 0 < event.seq < self._start:  # Or an earlier file, too late to be judged.
+                        self._lose("its files came out of order; check sorts them if named")
                     continue
                 self._jump(seq, event)
             seq = event.seq
