@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from trt_async.cli import build, check, demo, run
+from trt_async.cli import build, check, demo, diff, report, run, serve, watch
 from trt_async.cli.terminal import UNUSABLE, errors, plain
 from trt_async.errors import Error
 
@@ -18,6 +18,12 @@ app.command()(demo.demo)
 app.command()(run.run)
 app.command()(build.build)
 app.command()(check.check)
+app.command()(report.report)
+app.command()(diff.diff)
+app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
+    watch.watch
+)
+app.command()(serve.serve)
 
 
 def main() -> None:

@@ -9,22 +9,26 @@ from trt_async.events import Event, Gap
 from trt_async.runtime.loop import Loop
 
 CAPACITY = 1 << 17
-GATHER = 0.01  # Seconds for which a burst builds up, so that the loop is woken once for it.
+GATHER = 0.05  # Seconds for which a burst builds up, so that the loop is woken once for it.
 PATIENCE = 0.2  # Seconds after which a loop that has not come is taken to be blocked or gone.
 
-_SLICE = 256
+_SLICE = 512
 
 
 class Bridge:
-    """``deliver`` gets the events, some at a time, and is never run by two threads at once.
+    """``deliver`` gets the events, some at a time, and ``commit`` is called after each burst.
 
-    It runs on the loop. A courier thread times the bursts, and delivers them itself if the loop
-    does not turn up, so that the record does not depend on the application's good health.
+    They run on the loop, and never on two threads at once. A courier thread times the bursts, and
+    delivers them itself if the loop does not turn up, so that the record does not depend on the
+    application's good health.
     """
 
-    def __init__(self, loop: Loop, deliver: Callable[[list[Event]], None]) -> None:
+    def __init__(
+        self, loop: Loop, deliver: Callable[[list[Event]], None], commit: Callable[[], None]
+    ) -> None:
         self._loop = loop
         self._deliver = deliver
+        self._commit = commit
         # An event's place in this queue is its place in the run. None marks a loss.
         self._queue: deque[Event | None] = deque()
         self._lost = 0
@@ -58,8 +62,9 @@ class Bridge:
 
     def drain(self) -> None:
         """Deliver, on this thread, what has been emitted so far."""
-        for _ in range(len(self._queue) // _SLICE + 1):
-            self._deliver_slice()
+        for _ in range(len(self._queue) // _SLICE):
+            self._deliver_slice(last=False)
+        self._deliver_slice(last=True)
 
     def close(self) -> None:
         self._closed.set()
@@ -79,15 +84,16 @@ class Bridge:
             if not self._closed.is_set() and not self._served.wait(PATIENCE):
                 self.drain()
 
-    def _serve(self) -> None:
-        self._deliver_slice()
-        if len(self._queue) >= _SLICE:  # Let other tasks run between the slices of a long burst.
-            self._loop.soon(self._serve)
+    def _serve(self, left: int | None = None) -> None:
+        """Deliver a burst, and let other tasks run between its slices."""
+        left = len(self._queue) if left is None else left
+        self._deliver_slice(last=left <= _SLICE)
+        if left > _SLICE:
+            self._loop.soon(lambda: self._serve(left - _SLICE))
         else:
-            self._deliver_slice()
             self._served.set()
 
-    def _deliver_slice(self) -> None:
+    def _deliver_slice(self, *, last: bool) -> None:
         with self.delivering:
             if self._busy:  # The application's logger asked for a report.
                 return
@@ -97,6 +103,8 @@ class Bridge:
                 events = [pop() or self._gap() for _ in range(min(len(self._queue), _SLICE))]
                 if events:
                     self._deliver(events)
+                if last:
+                    self._commit()
             finally:
                 self._busy = False
 

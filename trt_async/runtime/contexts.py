@@ -1,6 +1,7 @@
 """The two ways to run a model on a lane: a plain enqueue, and the replay of a CUDA graph."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,11 @@ from trt_async.runtime.requests import Request
 from trt_async.runtime.resources import Resources
 from trt_async.runtime.streams import RecordedStream
 
+#: How many large jobs of one engine are on the GPU at once. It shares itself out evenly, so jobs
+#: that start together end together, and it would then idle while all their lanes were refilled.
+#: With the other lanes staged and waiting their turn, it never does.
+WINDOW = 4
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -30,6 +36,7 @@ class Loaded:
     profile: bool
     debug: tuple[str, ...] | None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
+    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(WINDOW))
 
 
 class PlainContext:
@@ -74,13 +81,13 @@ class PlainContext:
             stream.submit(
                 "enqueue", (*self._uses, inputs.id), partial(self.context.enqueue, stream.raw)
             )
+            status = Status.OK  # From here on, TensorRT owes what it was to tell the owners.
             specs = self._loaded.model.signature.outputs.values()
             results = {spec: outputs.result(spec.name) for spec in specs}
             yield (
                 Packing((spec, shape) for spec, (_, shape) in results.items()),
                 [(block.id, block.address) if block else (0, 0) for block, _ in results.values()],
             )
-            status = Status.OK
         finally:
             outputs.collect(request.id, status)
             if listener:

@@ -1,8 +1,8 @@
 """A stream, with its scratch memory, staging, contexts and worker thread.
 
 A lane serves one job at a time. The scheduler sees to that, so nothing here needs a lock against
-another job. ``start``, ``finished`` and ``collect`` are quick enough for the loop; the rest blocks,
-and runs on the lane's worker.
+another job. The first four methods are quick enough for the loop if the job is small. The rest
+block, and run on the lane's worker.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ class Lane:
 
     # On the loop
 
-    def start(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
+    def stage(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
         assert replay.staged is not None
         views = replay.staged[0]
         if len(requests) == 1 and requests[0].form.exact:
@@ -61,6 +61,8 @@ class Lane:
                 view[...] = tensor
         else:
             staging.join(views, layout, requests, self._loaded.lengths)
+
+    def launch(self, replay: Replay) -> None:
         with self._on_loop:
             if self._closed:
                 raise Closed("the engine is closed")
@@ -113,8 +115,11 @@ class Lane:
         """Run a job from start to end, and leave the outputs in its requests."""
         replay = self.replays.get(layout.key)
         if replay and replay.staged:
-            self.start(replay, layout, requests)
-            self.see_out(replay, layout, requests)
+            self.stage(replay, layout, requests)
+            with self._loaded.turns:
+                self.launch(replay)
+                self.stream.synchronize()
+            self.collect(replay, layout, requests)
             return
         with self._working("infer", requests[0].id):
             if replay:

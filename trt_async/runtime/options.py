@@ -44,8 +44,8 @@ class Options:
 
     @property
     def most_lanes(self) -> int:
-        """A full batch keeps more of the GPU busy than a single request does."""
-        return self.lanes or (4 if self.max_batch else 8)
+        """Each lane has a context for every graph, and length buckets multiply the graphs."""
+        return self.lanes or (4 if self.lengths and self.max_batch else 8)
 
     @property
     def most_graphs(self) -> int:

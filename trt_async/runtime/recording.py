@@ -19,6 +19,7 @@ from trt_async.runtime.bridge import Bridge
 from trt_async.runtime.loop import Loop
 from trt_async.runtime.subscription import Subscription
 
+_LARGEST_WRITE = 4096  # Events. Encoding them holds the loop for about a millisecond.
 _REVIEW_INTERVAL = 1.0  # Seconds between looks for the findings that are derived, not stored.
 
 
@@ -34,9 +35,10 @@ class Recording:
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
         self._verbose = logger not in (None, False)
         self._subscriptions: list[Subscription] = []
+        self._unwritten: list[Event] = []
         self._announced: set[object] = set()
         self._reviewed = (time.monotonic(), 0)
-        self._bridge = Bridge(loop, self._deliver)
+        self._bridge = Bridge(loop, self._deliver, self._commit)
         self.journal = Journal(self._bridge.emit, header.line)
         self.journal.emit(header)
 
@@ -97,12 +99,20 @@ class Recording:
         if self._carry:
             self._carry.feed(events)
         if self._writer:
-            self._writer.write(events)
+            self._unwritten += events
+            if self._carry or len(self._unwritten) >= _LARGEST_WRITE:
+                self._commit()
         for subscription in self._subscriptions:
             subscription._offer(events)
         for event in events:
             if verbose or event.level == "error":
                 self._tell(msgspec.to_builtins(event))
+
+    def _commit(self) -> None:
+        """Each write costs several hand-overs of the GIL, so there is one for each burst."""
+        if self._writer and self._unwritten:
+            events, self._unwritten = self._unwritten, []
+            self._writer.write(events)
 
     def _announce_findings(self) -> None:
         self._reviewed = (time.monotonic(), len(self._judge.run.findings))

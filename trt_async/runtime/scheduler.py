@@ -158,7 +158,8 @@ class Scheduler:
             self._offload(job, partial(lane.run, layout, requests))
         else:
             try:
-                lane.start(replay, layout, requests)
+                lane.stage(replay, layout, requests)
+                lane.launch(replay)
             except Exception as error:
                 self._shared.loop.soon(partial(self._finish, job, as_error(error)))
             else:

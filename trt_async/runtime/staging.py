@@ -14,6 +14,8 @@ from trt_async.runtime.requests import Request
 
 Views = Sequence[NDArray[Any]]
 
+_HELD_COPY = 1 << 15
+
 
 def join(
     views: Views, layout: Layout, requests: Sequence[Request], lengths: LengthBuckets | None
@@ -63,5 +65,12 @@ def split(
             own = view[row : row + form.rows] if batched else view
             if lengths and form.length is not None and slot.name in lengths.cut:
                 own = own[(slice(None),) * lengths.axis + (slice(form.length),)]
-            request.outputs[slot.name] = own.copy()
+            request.outputs[slot.name] = _copy(own)
             row += form.rows
+
+
+def _copy(view: NDArray[Any]) -> NDArray[Any]:
+    if view.nbytes > _HELD_COPY or view.size < 500:
+        return view.copy()
+    # NumPy lets go of the GIL to copy 500 elements, and getting it back takes far longer.
+    return np.ndarray(view.shape, view.dtype, bytearray(view.tobytes()))

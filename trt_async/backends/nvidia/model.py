@@ -1,12 +1,13 @@
 """A deserialised engine, with a runtime of its own, and its execution contexts."""
 
 import json
+import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from trt_async.backends.base import DeviceMemory, LoadOptions
+from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
 from trt_async.backends.nvidia.library import Library
-from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.backends.plug import Plug, for_life
 from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel
@@ -17,12 +18,12 @@ from trt_async.owners.scope import current_scope, failure
 #: What TensorRT's complaint contains, and what to do about it. The first match wins.
 _REMEDIES = (
     (("plugin",), "It needs a plugin that is not registered: pass its library in plugins=."),
-    (("host code", "hostcode"), "It holds host code: if you trust it, pass allow_host_code=True."),
+    (("hostcode",), "It holds host code: if you trust it, pass allow_host_code=True."),
     (
-        ("compute capability", "incompatible device", "unsupported_cc"),
+        ("compute capability", "incompatible device"),
         "It was built for another GPU: build it again on this one.",
     ),
-    (("magictag", "magic tag"), "It is no plan, or is for another TensorRT: build it again here."),
+    (("magictag",), "It is no plan, or is for another TensorRT: build it again here."),
     (("version",), "It was built by another TensorRT version: build it again with this one."),
     (("",), "It is truncated, damaged or no plan: copy or build it again."),
 )
@@ -48,6 +49,9 @@ class TensorRTModel:
         self._configs: dict[bool, Any] = {}
         self._context_costs: list[int] = []
         self.context_cost = 0
+        # RTX compiles when a context is made and when it meets a shape, into a cache that the
+        # contexts share. Two threads that do so at once crash the process.
+        self._compiling = threading.Lock() if library.line is Line.RTX else nullcontext()
 
     def deserialize(self, name: str, plan: Any, allocator: Any, options: LoadOptions) -> None:
         self._runtime = self._trt.Runtime(self._library.logger)
@@ -115,14 +119,12 @@ class TensorRTModel:
         return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
     def context(
-        self, profile: int, scratch: int, stream: CudaStream, *, one_shape: bool
+        self, profile: int, scratch: int, stream: Stream, *, one_shape: bool
     ) -> "TensorRTContext":
-        before = self._memory.available()
-        context = TensorRTContext(
-            self._library,
-            self.signature,
-            self._engine.create_execution_context(self._configs.get(one_shape, self._user_managed)),
-        )
+        context = TensorRTContext(self._library, self.signature, self._compiling)
+        with self._compiling:
+            before = self._memory.available()
+            context.create(self._engine, self._configs.get(one_shape, self._user_managed))
         try:
             context.prepare(profile, scratch, self.scratch_size, stream)
             # Anybody may allocate meanwhile, so believe the middle one of a few measurements.
@@ -148,12 +150,18 @@ class TensorRTModel:
 
 
 class TensorRTContext:
-    def __init__(self, library: Library, signature: Signature, native: Any) -> None:
+    def __init__(self, library: Library, signature: Signature, compiling: Any) -> None:
         self._shims = library.shims
         self._signature = signature
-        self._native = native
+        self._compiling = compiling
+        self._native: Any = None
+        self._shapes: dict[str, Shape] = {}
+        self._settled = False  # It has run the shapes that it has now, so it compiles nothing.
 
-    def prepare(self, profile: int, scratch: int, size: int, stream: CudaStream) -> None:
+    def create(self, engine: Any, config: Any) -> None:
+        self._native = engine.create_execution_context(config)
+
+    def prepare(self, profile: int, scratch: int, size: int, stream: Stream) -> None:
         if self._native is None:
             raise failure(InferenceError, "TensorRT cannot create an execution context")
         if profile and not self._native.set_optimization_profile_async(profile, stream.handle):
@@ -161,6 +169,10 @@ class TensorRTContext:
         self._native.set_device_memory(scratch, size)
 
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
+        by_value = any(spec.is_shape_tensor for spec in self._signature.inputs.values())
+        if by_value or not shapes.items() <= self._shapes.items():
+            self._settled = False
+        self._shapes.update(shapes)
         for name, shape in shapes.items():
             # A refusal leaves the previous shape in place, so it must never go unnoticed.
             if not self._native.set_input_shape(name, shape):
@@ -178,8 +190,10 @@ class TensorRTContext:
             name: tuple(self._native.get_tensor_shape(name)) for name in self._signature.outputs
         }
 
-    def enqueue(self, stream: CudaStream) -> None:
-        if not self._native.execute_async_v3(stream.handle):
+    def enqueue(self, stream: Stream) -> None:
+        with nullcontext() if self._settled else self._compiling:
+            self._settled = self._native.execute_async_v3(stream.handle)
+        if not self._settled:
             raise failure(InferenceError, "TensorRT cannot run this request")
 
     def socket(self, owner: Owner) -> Plug:
@@ -213,4 +227,5 @@ class TensorRTContext:
         return accepted
 
     def close(self) -> None:
-        self._native = None
+        with self._compiling:
+            self._native = None

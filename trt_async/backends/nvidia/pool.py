@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from trt_async.backends.nvidia.driver import Device, capturing, check
+from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.errors import DeviceFault
 
 RETENTION = 256 << 20  # Free bytes that the pool keeps, so that it does not shrink at each wait.
@@ -31,8 +32,9 @@ class Pool:
         properties.location.id = device.ordinal
         with device.current():
             self._pool = check(cu.cuMemPoolCreate(properties))
-        weakref.finalize(self, cu.cuMemPoolDestroy, self._pool).atexit = False
-        self._padded: dict[int, int] = {}  # The true start of each over-aligned allocation.
+            self._anchor = CudaStream()  # Idle, and older than any allocation.
+        weakref.finalize(self, _destroy, self._pool, self._anchor).atexit = False
+        self._blocks: dict[int, tuple[int, int]] = {}  # The true start of each, and its stream.
         self._gpu = _management_handle(device)
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
@@ -43,20 +45,23 @@ class Pool:
             self._retain()
             if stream is None:
                 check(cu.cuStreamSynchronize(on))
-        if not padding:
-            return start
-        address = start + -start % alignment
-        self._padded[address] = start
+        address = start + -start % alignment if padding else start
+        self._blocks[address] = (start, on)
         return address
 
     def free(self, address: int, stream: int | None) -> None:
+        start, allocated_on = self._blocks.pop(address)
+        on = _PER_THREAD_STREAM if stream is None else stream
         # After a fault there is nothing left to free.
         with contextlib.suppress(DeviceFault), self.device.current():
             if stream is None:
                 with capturing:
                     check(cu.cuCtxSynchronize())
-            on = _PER_THREAD_STREAM if stream is None else stream
-            check(cu.cuMemFreeAsync(self._padded.pop(address, address), on))
+            if on not in (0, allocated_on):
+                # TensorRT frees on a stream made for the purpose, and compute-sanitizer does not
+                # take a new stream to be after the host's earlier waits. This tells it so.
+                self._anchor.hold_back(on)
+            check(cu.cuMemFreeAsync(start, on))
             self._retain()
 
     def synchronize(self, stream: int) -> None:
@@ -107,6 +112,11 @@ class Pool:
                     if process.pid == os.getpid() and process.usedGpuMemory is not None:
                         return int(process.usedGpuMemory)
         return None
+
+
+def _destroy(pool: Any, anchor: CudaStream) -> None:
+    anchor.close()
+    cu.cuMemPoolDestroy(pool)
 
 
 def _management_handle(device: Device) -> Any:

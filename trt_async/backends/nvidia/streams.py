@@ -44,6 +44,11 @@ class CudaStream:
         check(cu.cuEventRecord(self._event, other._stream))
         check(cu.cuStreamWaitEvent(self._stream, self._event, 0))
 
+    def hold_back(self, handle: int) -> None:
+        """Make a stream that is not ours wait for this one."""
+        check(cu.cuEventRecord(self._event, self._stream))
+        check(cu.cuStreamWaitEvent(handle, self._event, 0))
+
     def capture(self, submit: Callable[[], None]) -> CudaGraph:
         with capturing:
             check(cu.cuStreamBeginCapture(self._stream, _THREAD_LOCAL))

@@ -1,0 +1,171 @@
+"""The inference benchmarks. Each prepares, yields, and then yields one round of figures a turn."""
+
+import time
+
+import anyio
+import numpy as np
+
+import trt_async
+from benchmarks import models, peers
+from benchmarks.meters import (
+    awaited_times,
+    blocking_times,
+    cpu_share,
+    loop_lags,
+    mean_us,
+    median_us,
+    resident_mib,
+    throughput,
+)
+from trt_async.events import GraphCaptured
+
+LENGTHS = trt_async.LengthBuckets(
+    1, (32, 64, 128, 192, 256), fill={"input_ids": 0, "attention_mask": 0}, cut=["y"]
+)
+
+
+async def _agree(inputs, engine, *others):
+    ours = (await engine.infer(inputs))["y"].astype("f")
+    for other in others:
+        theirs = other(inputs)["y"].astype("f")
+        assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+
+
+async def small(harness, unlogged):
+    plan = models.plan("small")
+    inputs = {"x": np.random.default_rng(0).random((8, 256), np.float32)}
+    bare, poly = peers.BareLoop(plan, inputs["x"]).infer, peers.polygraphy(plan)
+    engine, quiet = await harness.load(plan), await unlogged.load(plan)
+    for each in (engine, quiet) * 10:
+        await _agree(inputs, each, bare, poly)
+    yield
+    while True:
+        cpu, times = {engine: 0.0, quiet: 0.0}, {engine: [], quiet: [], bare: []}
+        for _ in range(5):
+            times[bare] += blocking_times(bare, [inputs] * 2000)
+            for each in cpu:
+                started = time.process_time()
+                times[each] += await awaited_times(each.infer, [inputs] * 2000)
+                await anyio.sleep(0.07)  # For the last burst of events.
+                cpu[each] += (time.process_time() - started) * 1e6 / 10_000
+        yield {
+            "small bare": median_us(times[bare]),
+            "small bare mean": mean_us(times[bare]),
+            "small polygraphy": median_us(blocking_times(poly, [inputs] * 300)),
+            "small": median_us(times[engine]),
+            "small mean": mean_us(times[engine]),
+            "small cpu": cpu[engine],
+            "small cpu unlogged": cpu[quiet],
+        }
+
+
+async def resnet(harness, unlogged):
+    plan, requests = models.plan("resnet50"), [{"x": x} for x in models.images(64)]
+    bare, poly = peers.BareLoop(plan, requests[0]["x"]).infer, peers.polygraphy(plan)
+    engine = await harness.load(plan)
+    await engine.warmup(requests[0])
+    await _agree(requests[0], engine, bare, poly)
+    yield
+    while True:
+        yield {
+            "resnet bare": median_us(blocking_times(bare, requests * 3)),
+            "resnet polygraphy": median_us(blocking_times(poly, requests * 3)),
+            "resnet": median_us(await awaited_times(engine.infer, requests * 3)),
+            "resnet 64 callers": await throughput(engine.infer, requests, 64, 0.5),
+        }
+
+
+async def batched(harness, unlogged):
+    plan, requests = models.plan("resnet50"), [{"x": x} for x in models.images(256)]
+    engines = {}
+
+    async def prepare(name, owner, **options):
+        engines[name] = await owner.load(plan, **options)
+        await engines[name].warmup(requests[0])
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: prepare("logged", harness, max_batch=32))
+        tasks.start_soon(lambda: prepare("unlogged", unlogged, max_batch=32))
+        tasks.start_soon(lambda: prepare("unbatched", harness))
+    ceiling = peers.BareLoop(plan, np.concatenate([r["x"] for r in requests[:32]])).ceiling()
+    yield
+    while True:
+        figures = {"ceiling": ceiling()}
+        async with loop_lags() as lags:
+            figures["batched"] = await throughput(engines["logged"].infer, requests, 256)
+        figures["batched lag p99"] = float(np.percentile(lags, 99))
+        async with loop_lags():
+            figures["batched unlogged"] = await throughput(engines["unlogged"].infer, requests, 256)
+        for name in ("logged", "unbatched"):
+            times = await awaited_times(engines[name].infer, requests[:150])
+            figures[f"lone {name}"] = median_us(times)
+        yield figures
+
+
+def _sentences():
+    random = np.random.default_rng(0)
+    return [models.sentence(length, random) for length in random.integers(8, 257, 2000)]
+
+
+async def bert(harness, unlogged):
+    engine = await harness.load(models.plan("bert"), max_batch=32, lengths=LENGTHS)
+    await engine.warmup(*(dict.fromkeys(engine.inputs, (1, size)) for size in LENGTHS.sizes))
+    requests = _sentences()
+    await throughput(engine.infer, requests, 64, 0.3)
+    yield
+    while True:
+        before = harness.statistics(), resident_mib()
+        async with harness.events(capacity=10**6) as events:
+            rate = await throughput(engine.infer, requests, 64)
+            harness.report()
+        captures = [event async for event in events if isinstance(event, GraphCaptured)]
+        after = harness.statistics()
+        device = [s.pool_reserved_bytes + (s.unattributed_bytes or 0) for s in (before[0], after)]
+        yield {
+            "bert": rate,
+            "bert captures": len(captures),
+            "bert device MiB": device[1] / 2**20,
+            "bert device growth MiB": (device[1] - device[0]) / 2**20,
+            "bert host MiB": before[1],
+        }
+
+
+async def bert_polygraphy(harness, unlogged):
+    poly, random = peers.polygraphy(models.plan("bert")), np.random.default_rng(1)
+    for length in range(8, 257):
+        poly(models.sentence(length, random))
+    requests = _sentences()[:400]
+    yield
+    while True:
+        yield {"bert polygraphy": 1e6 / mean_us(blocking_times(poly, requests))}
+
+
+async def waiting(harness, unlogged):
+    engine = await harness.load(models.plan("slow"))
+    requests = [{"x": np.ones((4096, 1), np.float32)}] * 40
+    await awaited_times(engine.infer, requests)
+    yield
+    while True:
+        figures = {"slow ms": median_us(await awaited_times(engine.infer, requests[:5])) / 1000}
+        figures["cpu waiting"] = await cpu_share(awaited_times(engine.infer, requests))
+        await anyio.sleep(0.15)
+        yield figures | {"cpu idle": await cpu_share(anyio.sleep(0.3))}
+
+
+async def stalls(harness, unlogged):
+    """One round only, from cold. Its worst figure counts."""
+    source, plan, images = models.onnx_file("resnet50"), models.plan("resnet50"), models.images(2)
+    yield
+    figures = {}
+    async with loop_lags() as lags:
+        await harness.load(source, models.SHAPES["resnet50"])
+    figures["stall building"] = max(lags)
+    async with loop_lags() as lags:
+        engine = await harness.load(plan)
+    figures["stall loading"] = max(lags)
+    async with loop_lags() as lags:
+        await awaited_times(engine.infer, [{"x": np.concatenate(images)}] * 5)
+        await throughput(engine.infer, [{"x": images[0]}], 4, 2.5)
+    figures["stall new shapes"] = max(lags)
+    while True:
+        yield figures

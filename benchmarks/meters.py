@@ -1,0 +1,88 @@
+"""Ways to time a function that answers requests."""
+
+import contextlib
+import itertools
+import resource
+import statistics
+import time
+from time import perf_counter
+
+import anyio
+
+
+def blocking_times(infer, requests):
+    times = []
+    for inputs in requests:
+        started = perf_counter()
+        infer(inputs)
+        times.append(perf_counter() - started)
+    return times
+
+
+async def awaited_times(infer, requests):
+    times = []
+    for inputs in requests:
+        started = perf_counter()
+        await infer(inputs)
+        times.append(perf_counter() - started)
+    return times
+
+
+def median_us(times):
+    return statistics.median(times) * 1e6
+
+
+def mean_us(times):
+    return statistics.fmean(times) * 1e6
+
+
+async def throughput(infer, requests, callers, seconds=1.0):
+    """Requests per second from callers that each ask again at once, past the first ramp."""
+    supply, answered, running = itertools.cycle(requests), 0, True
+
+    async def caller():
+        nonlocal answered
+        while running:
+            await infer(next(supply))
+            answered += 1
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(callers):
+            tasks.start_soon(caller)
+        await anyio.sleep(0.1)
+        before, started = answered, perf_counter()
+        await anyio.sleep(seconds)
+        rate = (answered - before) / (perf_counter() - started)
+        running = False
+    return rate
+
+
+@contextlib.asynccontextmanager
+async def loop_lags():
+    """How late, in milliseconds, each 1 ms sleep ends while the block runs."""
+    lags = []
+
+    async def tick():
+        while True:
+            started = perf_counter()
+            await anyio.sleep(0.001)
+            lags.append((perf_counter() - started - 0.001) * 1000)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(tick)
+        await anyio.sleep(0)
+        yield lags
+        await anyio.sleep(0.003)
+        tasks.cancel_scope.cancel()
+
+
+async def cpu_share(awaitable):
+    """The percentage of one core that the whole process uses meanwhile."""
+    cpu, wall = time.process_time(), perf_counter()
+    await awaitable
+    return 100 * (time.process_time() - cpu) / (perf_counter() - wall)
+
+
+def resident_mib():
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * resource.getpagesize() / 2**20

@@ -1,0 +1,58 @@
+"""A log from an H100: ResNet-50 on TensorRT-RTX 1.5, five requests on one lane.
+
+It is in log format 1, and must open, whole, in every later release.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+import trt_async
+from trt_async import events
+from trt_async.backends.sample import save_perceptron
+
+RECORDED = Path(__file__).parents[1] / "data" / "resnet50-h100.jsonl"
+
+
+def test_it_opens_whole_and_passes_with_runtime_proof():
+    assert len(list(trt_async.read(RECORDED))) == len(RECORDED.read_bytes().splitlines())
+    report = trt_async.check(RECORDED)
+    assert (report.verdict, report.runtime_proof, report.damage) == ("passed", True, ())
+
+
+def test_its_ledger_agreed_with_the_cuda_pool():
+    samples = [e for e in trt_async.read(RECORDED) if isinstance(e, events.MemorySampled)]
+    assert [sample.live for sample in samples] == [sample.pool_used for sample in samples]
+    assert samples[0].live > samples[-1].live == 0
+
+
+def test_without_any_one_line_it_does_not_pass(tmp_path):
+    lines = RECORDED.read_bytes().splitlines(keepends=True)
+    for index in range(len(lines)):
+        (tmp_path / "cut.jsonl").write_bytes(b"".join(lines[:index] + lines[index + 1 :]))
+        assert trt_async.check(tmp_path / "cut.jsonl").verdict == "inconclusive"
+
+
+def skeleton(log):
+    """The calls that touch memory and streams, with no sizes or times."""
+    fields = {
+        events.Allocated: ("allocation", "stream", "alignment", "callback", "phase", "origin"),
+        events.Released: ("allocation",),
+        events.Submitted: ("stream", "kind", "uses"),
+        events.Synchronized: ("stream",),
+        events.OutputRequested: ("kind", "tensor", "has_memory", "has_stream"),
+    }
+    return [
+        (event.event, *(getattr(event, name) for name in fields[type(event)]))
+        for event in trt_async.read(log)
+        if type(event) in fields
+    ]
+
+
+async def test_the_dry_run_makes_the_same_calls_in_the_same_order(tmp_path, log):
+    save_perceptron(tmp_path / "model.onnx", rows=1)
+    async with trt_async.open_harness(log, backend="dry-run") as harness:
+        engine = await harness.load(tmp_path / "model.onnx", lanes=1)
+        for _ in range(5):
+            await engine.infer({"x": np.ones((1, 256), np.float32)})
+    assert skeleton(log) == skeleton(RECORDED)

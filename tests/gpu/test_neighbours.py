@@ -1,0 +1,89 @@
+"""Living in one process with PyTorch and CuPy."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import trt_async
+from tests.models import ROWS, rows, save
+from tests.support import gather
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["tensorrt"])]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("max_batch", [None, 8])
+async def test_a_slow_producer_is_waited_for_and_its_tensor_held(harness, double, torch, max_batch):
+    engine = await harness.load(double, ROWS, max_batch)
+    side = torch.cuda.Stream()
+
+    async def ask(seed):
+        source = torch.from_numpy(rows(3, seed)).cuda()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x = torch.zeros_like(source)
+            torch.cuda._sleep(40_000_000)  # Some 20 ms.
+            x += source
+            assert not side.query()
+            y = (await engine.infer({"x": x}))["y"]
+        np.testing.assert_array_equal(y, 2 * rows(3, seed))
+
+    for seed in range(6):
+        await ask(seed)
+    assert engine.statistics().replays
+
+
+async def test_tensors_go_in_and_come_out_without_the_host(harness, double, torch):
+    cupy = pytest.importorskip("cupy")
+    engine = await harness.load(double, ROWS)
+    x = rows(4)
+    for given in (torch.from_numpy(x).cuda().T, cupy.asarray(x).T, torch.from_numpy(x).T):
+        y = (await engine.infer({"x": given}, device_outputs=True))["y"]
+        in_torch = torch.from_dlpack(y)
+        with cupy.cuda.Stream():
+            in_cupy = cupy.from_dlpack(y)
+        assert in_torch.is_cuda
+        assert in_torch.data_ptr() == in_cupy.data.ptr
+        del y
+        np.testing.assert_array_equal(in_torch.cpu().numpy(), 2 * x.T)
+    with pytest.raises(trt_async.InvalidType, match="cannot be shared"):
+        await engine.infer({"x": torch.ones(1, 4, device="cuda", requires_grad=True)})
+
+
+async def test_bf16_passes_both_ways_and_outlives_the_harness(backend, tmp_path, torch):
+    model = save(tmp_path, "twice (bfloat16[4] x) => (bfloat16[4] y) { y = Add(x, x) }")
+    x = torch.arange(4, dtype=torch.bfloat16, device="cuda")
+    async with trt_async.open_harness() as harness:
+        engine = await harness.load(model)
+        y = torch.from_dlpack((await engine.infer({"x": x}, device_outputs=True))["y"])
+    assert torch.equal(y, x + x)
+
+
+async def test_capture_does_not_break_pytorch_on_another_thread(harness, double, torch):
+    stop, failures, rounds = threading.Event(), [], []
+
+    def neighbour():
+        try:
+            while not stop.is_set():
+                assert torch.ones(1000 + len(rounds), device="cuda").sum() == 1000 + len(rounds)
+                rounds.append(None)
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=neighbour)
+    thread.start()
+    try:
+        engine = await harness.load(double, ROWS)
+        await engine.warmup(*({"x": (count, 4)} for count in (1, 2, 3)))
+        results = await gather(*(engine.infer({"x": rows(2, seed)}) for seed in range(32)))
+    finally:
+        stop.set()
+        thread.join()
+    assert (failures, engine.statistics().graphs) == ([], 24)
+    assert rounds
+    assert all(np.array_equal(r["y"], 2 * rows(2, seed)) for seed, r in enumerate(results))

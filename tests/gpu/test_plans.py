@@ -1,0 +1,54 @@
+import json
+
+import numpy as np
+import pytest
+
+import trt_async
+from tests.models import ROWS, rows
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.nvidia.building import build_file
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def plan(double):
+    return bytes(build_file(double, LoadOptions(ROWS), lambda event: None))
+
+
+async def test_an_ultralytics_engine_loads_with_its_metadata(tmp_path, plan):
+    header = json.dumps({"task": "detect"}).encode()
+    path = tmp_path / "yolo.engine"
+    path.write_bytes(len(header).to_bytes(4, "little") + header + plan)
+    async with trt_async.open_harness() as harness:
+        engine = await harness.load(path)
+        assert engine.metadata == {"task": "detect"}
+        np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))
+
+
+def _from_the_future(plan):
+    """An RTX plan gives its minor version in its header, and again in the engine's."""
+    newer = bytearray(plan)
+    newer[0x19] = newer[0x8D] = 99
+    return newer
+
+
+@pytest.mark.parametrize(
+    ("spoil", "remedy"),
+    [
+        (lambda plan: plan[: len(plan) // 2], "truncated"),
+        (lambda plan: plan[:10], "truncated"),
+        (lambda plan: _from_the_future(plan), "another TensorRT"),
+    ],
+    ids=["half", "stub", "version"],
+)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_plan_that_cannot_load_gets_its_remedy(tmp_path, plan, spoil, remedy):
+    path = tmp_path / "bad.plan"
+    path.write_bytes(spoil(plan))
+    async with trt_async.open_harness() as harness:
+        with pytest.raises(trt_async.InvalidModel, match=f"(?s){remedy}.*TensorRT: "):
+            await harness.load(path)
+        assert harness.statistics().live_bytes == 0
+    assert not harness.report().findings
+    assert harness.report().runs[0].interfaces["IErrorRecorder"].shown == "proven"

@@ -1,0 +1,105 @@
+"""ResNet-50 and BERT, against PyTorch."""
+
+import numpy as np
+import pytest
+
+import trt_async
+from benchmarks import models
+from tests.support import gather
+from trt_async.events import MemorySampled
+from trt_async.testing import fault_sweep
+
+pytestmark = pytest.mark.gpu
+
+
+def error(ours, theirs):
+    ours, theirs = np.asarray(ours, "d"), np.asarray(theirs, "d")
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def by_pytorch(model, requests):
+    import torch
+
+    model = model.cuda()
+    with torch.no_grad():
+        tensors = ({k: torch.from_numpy(v).cuda() for k, v in r.items()} for r in requests)
+        return [model(*inputs.values()).cpu().numpy() for inputs in tensors]
+
+
+def assert_proven(log):
+    report = trt_async.check(log)
+    assert (report.verdict, report.runtime_proof) == ("passed", True), str(report)
+    *_, last = (event for event in trt_async.read(log) if isinstance(event, MemorySampled))
+    assert (last.live, last.pool_used) == (0, 0)
+
+
+@pytest.mark.parametrize("max_batch", [None, 32])
+async def test_resnet50_matches_pytorch_under_64_callers(log, max_batch):
+    requests = [{"x": x} for x in models.images(64)]
+    expected = by_pytorch(models.resnet50(), requests)
+    async with trt_async.open_harness(log) as harness:
+        engine = await harness.load(
+            models.onnx_file("resnet50"), models.SHAPES["resnet50"], max_batch
+        )
+        for warm in (False, True):
+            if warm:
+                await engine.warmup(requests[0])
+            for index, outputs in enumerate(await gather(*map(engine.infer, requests))):
+                errors = [error(outputs["y"], answer) for answer in expected]
+                assert np.argmin(errors) == index
+                assert errors[index] < 5e-3
+        statistics = harness.statistics()
+        assert statistics.live_bytes == statistics.pool_used_bytes > 50e6
+    assert engine.statistics().replays
+    assert_proven(log)
+
+
+async def test_bert_matches_pytorch_under_64_callers(log):
+    random = np.random.default_rng(0)
+    shapes = [(1, 9), (2, 40), (1, 128), (3, 200)] * 16
+    requests = [models.sentence(length, random, rows) for rows, length in shapes]
+    expected = by_pytorch(models.bert(), requests)
+    async with trt_async.open_harness(log) as harness:
+        engine = await harness.load(models.plan("bert"), lanes=4)
+        for warm in (False, True):
+            if warm:
+                await engine.warmup(*requests[:2])
+            results = await gather(*map(engine.infer, requests))
+            assert max(error(r["y"], e) for r, e in zip(results, expected, strict=True)) < 2e-3
+        statistics = harness.statistics()
+        assert statistics.live_bytes == statistics.pool_used_bytes
+    assert_proven(log)
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_padded_and_batched_sentences_match_pytorch(log):
+    random = np.random.default_rng(0)
+    requests = [models.sentence(length, random) for length in random.integers(8, 65, 64)]
+    expected = by_pytorch(models.bert(), requests)
+    lengths = trt_async.LengthBuckets(1, [64], {"input_ids": 0, "attention_mask": 0}, ["y"])
+    async with trt_async.open_harness(log) as harness:
+        engine = await harness.load(models.plan("bert"), max_batch=8, lengths=lengths, lanes=2)
+        results = await gather(*map(engine.infer, requests))
+    assert max(error(r["y"], e) for r, e in zip(results, expected, strict=True)) < 2e-3
+    assert engine.statistics().executions < 16
+    assert_proven(log)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced():
+    plan, (x,) = models.plan("resnet50"), models.images(1)
+
+    async def load_and_infer(harness):
+        engine = await harness.load(plan)
+        for _ in range(4):
+            await engine.infer({"x": x})
+
+    sweep = await fault_sweep(load_and_infer, backend="tensorrt")
+    assert (sweep.passed, sweep.balanced) == (True, True), str(sweep)
+    assert [trial.refused.phase for trial in sweep.trials] == [
+        "load",
+        "lane",
+        "infer",
+        "infer",
+        "graph",
+    ]
