@@ -76,7 +76,7 @@ def test_a_gate_that_begins_to_fail_is_a_regression(diff):
         (run(backend="tensorrt"), run(), "--max-latency", "A ran on tensorrt, and B on dry-run"),
         (run(), made(), "--max-latency", "B has no median latency of net"),
         (made(), run(), "--max-p99", "A has no p99 latency"),
-        (run(), run(tactics={}), "--max-tactics", "no engine has tactics in both logs"),
+        (run(), run(tactics={"conv": None}), "--max-tactics", "no engine has tactics in both logs"),
     ],
 )
 def test_a_limit_that_cannot_be_applied_is_not_kept(diff, a, b, option, words):

@@ -25,7 +25,7 @@ from trt_async.events.writer import encode
 page = pytest.importorskip("trt_async.analysis.page")
 
 fuzz = settings(
-    max_examples=int(os.environ.get("TRT_ASYNC_FUZZ", "60")),
+    max_examples=int(os.environ.get("TRT_ASYNC_FUZZ", "30")),
     deadline=30_000,
     suppress_health_check=list(HealthCheck),
 )

@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -52,6 +53,14 @@ def test_a_name_cannot_style_the_terminal_or_move_its_cursor(cli, log):
     assert "Run [red]\\r" in out
 
 
+def test_among_many_runs_each_gets_a_line_and_a_failed_one_is_shown_in_full(cli, log):
+    killed = [made(run=f"killed-{n}", ended=False) for n in range(30)]
+    out = cli("check", save(log, made(allocated(2, 64, origin="x" * 10**6)), *killed)).out
+    assert (out.count("Run killed-"), out.count("peak memory")) == (30, 10)
+    assert "ledger/leak" in out
+    assert len(out) < 100_000
+
+
 def test_interleaved_runs_are_judged_apart(log):
     save(log, [e for step in itertools.zip_longest(*RUNS.values()) for e in step if e])
     report = trt_async.check(log)
@@ -87,6 +96,13 @@ def test_standard_input_is_read_plain_or_gzipped(real, log, pack):
         result = command("check", "-", "--json", stdin=file)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["runs"][0]["inferences"] == 30
+
+
+def test_json_is_utf_8_whatever_the_locale(log):
+    save(log, made(run="Zoë"))
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = command("check", log, "--json", env=ascii_only, encoding="utf-8")
+    assert json.loads(result.stdout)["runs"][0]["run"] == "Zoë"
 
 
 def append(path, data):

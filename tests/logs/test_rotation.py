@@ -49,6 +49,12 @@ def test_the_files_together_in_any_order_agree_with_the_live_gates(rotation):
     assert live.verdict == "passed"
 
 
+def test_files_joined_in_the_wrong_order_never_pass(rotation, log):
+    paths, _ = rotation
+    log.write_bytes(b"".join(path.read_bytes() for path in [paths[-1], *paths[:-1]]))
+    assert trt_async.check(log).verdict == "inconclusive"
+
+
 def test_a_missing_file_is_a_gap(rotation):
     paths, _ = rotation
     assert trt_async.check(*paths[:3], *paths[4:]).verdict == "inconclusive"

@@ -31,7 +31,7 @@ def memory(profile: Profile) -> Figure | None:
         series[OTHERS] = [p.total - sum(p.parts.get(name, 0) for name in shown) for p in points]
     unit, scale = _unit(max(point.total for point in points))
     data = [
-        _steps(name, points, sizes, unit, scale, color=colour, width=0)
+        _line(name, points, sizes, unit, scale, color=colour, width=0, shape="hv")
         | {"stackgroup": "live", "fillcolor": f"{colour}d9"}
         for (name, sizes), colour in zip(series.items(), _COLOURS, strict=False)
     ]
@@ -46,8 +46,8 @@ def driver(profile: Profile) -> Figure | None:
     for name, colour in zip(_SAMPLED, _COLOURS[::2], strict=False):
         if known := [point for point in points if name in point.parts]:
             sizes = [point.parts[name] for point in known]
-            data.append(_steps(name, known, sizes, unit, scale, color=colour, width=2))
-            data[-1] |= {"mode": "lines+markers", "marker": {"size": 4}}
+            line = _line(name, known, sizes, unit, scale, color=colour, width=1.5)
+            data.append(line | {"mode": "lines+markers", "marker": {"size": 4}})
     return _over_time(profile, data, unit) if data else None
 
 
@@ -72,7 +72,13 @@ def latency(engine: Activity) -> Figure:
     ticks = [m * 10**power for power in range(int(low), int(high) + 2) for m in multiples]
     labels = [format_us(tick).replace(".00", "") for tick in ticks]
     axis = {"tickvals": [_log(tick) for tick in ticks], "ticktext": labels}
-    return _figure(data, axis, {"title": {"text": "requests"}}, barmode="overlay", showlegend=True)
+    return _figure(
+        data,
+        axis,
+        {"title": {"text": "requests", "standoff": 12}},
+        barmode="overlay",
+        showlegend=True,
+    )
 
 
 def batches(sizes: Histogram) -> Figure:
@@ -82,7 +88,7 @@ def batches(sizes: Histogram) -> Figure:
         "range": [0, max(sizes.largest, 7) + 1],
         "tickformat": "d",
     }
-    return _figure([bars | {"width": 0.8}], axis, {"title": {"text": "executions"}})
+    return _figure([bars | {"width": 0.8}], axis, {"title": {"text": "executions", "standoff": 12}})
 
 
 def _log(us: int) -> float:
@@ -94,7 +100,7 @@ def _unit(size: int) -> tuple[str, int]:
     return ("B", "KiB", "MiB", "GiB")[power], 1024**power
 
 
-def _steps(
+def _line(
     name: str, points: list[Point], sizes: list[int], unit: str, scale: int, **line: object
 ) -> Figure:
     return {
@@ -102,7 +108,7 @@ def _steps(
         "x": [round(point.time, 5) for point in points],
         "y": [round(size / scale, 3) for size in sizes],
         "mode": "lines",
-        "line": {"shape": "hv", **line},
+        "line": line,
         "hovertemplate": f"%{{y:,.1f}} {unit}",
     }
 
@@ -124,7 +130,7 @@ def _figure(data: list[Figure], x: Figure, y: Figure, **layout: object) -> Figur
         "data": data,
         "layout": {
             "xaxis": {**axis, "showgrid": False, "zeroline": False, "ticks": "outside", **x},
-            "yaxis": {**axis, "fixedrange": True, **y},
+            "yaxis": {**axis, "fixedrange": True, "ticklabelstandoff": 6, **y},
             "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": "#4a5365"},
             "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
             "margin": {"l": 8, "r": 8, "t": 8, "b": 8},

@@ -59,7 +59,8 @@ def setting(run: RunReport) -> str:
         return "of unknown origin"
     if header.backend == "dry-run":
         return "dry-run"
-    return f"TensorRT {header.tensorrt} on {header.gpu or 'no GPU'}"
+    product = "TensorRT-RTX" if header.line == "rtx" else "TensorRT"
+    return f"{product} {header.tensorrt} on {header.gpu or 'no GPU'}"
 
 
 def check_as_it_grows(path: LogPath, *, last: bool = False) -> Iterator[Report]:

@@ -134,6 +134,7 @@ class Profile:
         self._first: Event | None = None
         self._start = 0.0
         self._names: dict[int, str] = {}
+        self._taken: set[str] = set()  # An engine that is reloaded gets its name back.
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
         self._blocks: dict[int, tuple[int, str, str]] = {}  # Size, series and origin.
@@ -168,11 +169,13 @@ class Profile:
 
     def _opened(self, event: EngineOpened) -> None:
         name = clip(event.name)
-        twin = name in self._names.values()
-        self._names[event.engine] = f"{name}#{event.engine}" if twin else name
+        if name in self._taken:
+            name = f"{name}#{event.engine}"
+        self._names[event.engine] = name
+        self._taken.add(name)
 
     def _closed(self, event: EngineClosed) -> None:
-        self._names.pop(event.engine, None)
+        self._taken.discard(self._names.pop(event.engine, ""))
 
     def _allocated(self, event: Allocated) -> None:
         engine = self.name(event.engine)
@@ -233,8 +236,8 @@ class Profile:
 
     def _chosen(self, event: AlgorithmSeen) -> None:
         tactics = self._activity(event.engine).tactics
-        if len(tactics) < MAX_LAYERS:
-            choice = " ".join(filter(None, [event.implementation, event.tactic]))
+        choice = " ".join(filter(None, [event.implementation, event.tactic]))
+        if choice and len(tactics) < MAX_LAYERS:  # Two unknown tactics are not the same one.
             tactics[clip(event.layer)] = clip(choice)
 
     def _incident(self, event: Event) -> None:

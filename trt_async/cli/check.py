@@ -32,7 +32,7 @@ def check(
         if gist != shown:
             shown = gist
             if as_json:
-                print(report.to_json(), flush=True)
+                typer.echo(report.to_json().encode())  # UTF-8, whatever the locale.
             else:
                 print_report(report, overview=True)
     raise typer.Exit(EXIT_CODES[report.verdict])

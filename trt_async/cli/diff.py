@@ -32,7 +32,7 @@ def diff(
     """Compare the latest runs of two logs. Exits 1 if B is worse, 3 if that cannot be told."""
     comparison = compare(a, b, Limits(max_memory, max_latency, max_p99, max_tactics))
     if as_json:
-        print(comparison.to_json())
+        typer.echo(comparison.to_json().encode())
     else:
         _print(comparison)
     raise typer.Exit(EXIT_CODES[comparison.verdict])

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from trt_async.analysis.checking import setting
+from trt_async.analysis.measures import clip
 from trt_async.cli.terminal import console, plain
 from trt_async.gates import Report, RunReport, Verdict
 from trt_async.gates.results import format_bytes
@@ -18,6 +19,8 @@ _STYLES = {
     Verdict.NOT_APPLICABLE: "dim",
 }
 _FULL_RUNS = 3  # With more runs than this, one that passed gets a single line.
+_MOST_IN_FULL = 10  # And so do all but this many of the others, the worst and latest.
+_LONGEST = 2000
 
 
 def badge(verdict: Verdict) -> Text:
@@ -37,33 +40,44 @@ def print_table(rows: Table) -> None:
 
 
 def print_report(report: Report, *, overview: bool = False) -> None:
+    few = len(report.runs) <= _FULL_RUNS
+    notable = [run for run in report.runs if few or run.verdict is not Verdict.PASSED]
+    notable.sort(key=lambda run: run.verdict is Verdict.FAILED)
+    in_full = {run.run for run in notable[-_MOST_IN_FULL:]}
     for run in report.runs:
-        console.print(plain(f"Run {run.run or '?'}, {setting(run)}:", "bold"), badge(run.verdict))
-        if len(report.runs) <= _FULL_RUNS or run.verdict is not Verdict.PASSED:
+        title = _short(f"Run {run.run or '?'}, {setting(run)}:", "bold")
+        console.print(title, badge(run.verdict), soft_wrap=True)
+        if run.run in in_full:
             _print_run(run, overview)
+    if len(notable) > _MOST_IN_FULL:
+        console.print(f"{_MOST_IN_FULL} runs are shown in full; `check --json` has them all.")
     for damage in report.damage:
         console.print(plain(damage, "yellow"), soft_wrap=True)
     proof = "with runtime proof" if report.runtime_proof else "with no runtime proof"
     console.print(Text.assemble("Verdict: ", badge(report.verdict), f", {proof}"))
 
 
+def _short(value: object, style: str = "") -> Text:
+    return plain(clip(str(value), _LONGEST), style)
+
+
 def _print_run(run: RunReport, overview: bool) -> None:
     peak = format_bytes(run.peak_bytes)
     console.print(f"{run.events:,} events, {run.inferences:,} inferences, peak memory {peak}")
     for line in (*run.blockers, *run.notes):
-        console.print(plain(line, "yellow" if line in run.blockers else "dim"))
+        console.print(_short(line, "yellow" if line in run.blockers else "dim"))
 
     gates = table("Gate", "Verdict", "Notes")
     for name, result in run.gates.items():
         proof = ["runtime proof"] if result.runtime_proof else []
-        gates.add_row(name, badge(result.verdict), plain("; ".join([*proof, *result.notes])))
+        gates.add_row(name, badge(result.verdict), _short("; ".join([*proof, *result.notes])))
     console.print()
     print_table(gates)
 
     if overview:
         interfaces = table("Interface", "Shown", "Callbacks", "Blocked by")
         for interface, usage in run.interfaces.items():
-            blockers = plain("; ".join(usage.blockers[:2]))
+            blockers = _short("; ".join(usage.blockers[:2]))
             style = "dim" if usage.shown == "unused" else ""
             interfaces.add_row(
                 interface, usage.shown, f"{usage.callbacks:,}", blockers, style=style
@@ -72,4 +86,4 @@ def _print_run(run: RunReport, overview: bool) -> None:
 
     for finding in run.findings:
         label = Text("warning", "yellow") if finding.verdict == "passed" else badge(finding.verdict)
-        console.print(label, plain(finding), soft_wrap=True)
+        console.print(label, _short(finding), soft_wrap=True)
