@@ -26,7 +26,13 @@ from trt_async.backends.sample import perceptron, save_perceptron
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
 ROWS = (1, 1, 1, 2, 3, 5, 8, 40)
 CALLERS = 64
-HOST_SLACK_MIB = 96  # The C allocator's arenas do not give everything back.
+STRETCHES = 7
+RELOADS = 3
+
+NOISE = {"device MiB": 2, "host MiB": 16, "threads": 0, "descriptors": 0}
+#: TensorRT-RTX never gives back some memory of each load, with or without trt_async. A loop of
+#: bare loads of this model on 1.5 kept 0.25 MiB of device and 9 to 19 MiB of host memory each.
+KEPT_BY_A_LOAD = {"device MiB": 1, "host MiB": 20}
 
 
 class Torture:
@@ -70,19 +76,18 @@ class Torture:
         assert np.abs(y - expected).max() < 0.02, "a wrong answer"
         return "right"
 
-    async def epoch(self, harness, model, requests):
-        """Two engines, one of which is replaced under load. It ends with both closed."""
+    async def load(self, harness, model, max_batch):
+        while True:
+            with contextlib.suppress(trt_async.OutOfMemory):
+                return await harness.load(model, SHAPES, max_batch, lanes=3, graphs=6)
 
-        async def load(max_batch):
-            while True:
-                with contextlib.suppress(trt_async.OutOfMemory):
-                    return await harness.load(model, SHAPES, max_batch, lanes=3)
+    async def stretch(self, engines, requests, meanwhile=None):
+        """Most requests go to the first engine, which batches."""
 
         async def caller():
             for turn in turns:
-                if turn == requests // 2:
-                    old, engines[1] = engines[1], await load(None)
-                    await old.aclose()
+                if meanwhile and turn == requests // 4:
+                    await meanwhile()
                 try:
                     engine = engines[turn % 8 == 0]
                     self.outcomes[await self.request(engine)] += 1
@@ -92,14 +97,11 @@ class Torture:
                     assert engine not in engines
                     self.outcomes["closed"] += 1
 
-        turns, engines = iter(range(requests)), [await load(32), await load(None)]
-        self.refusing = True
+        turns, self.refusing = iter(range(requests)), True
         async with anyio.create_task_group() as tasks:
             for _ in range(CALLERS):
                 tasks.start_soon(caller)
         self.refusing = False
-        for engine in engines:
-            await engine.aclose()
 
 
 async def footprint(harness):
@@ -117,30 +119,58 @@ async def footprint(harness):
     }
 
 
+def compare(label, before, after, slack):
+    print(f"{label}:", ", ".join(f"{name} {before[name]} -> {after[name]}" for name in slack))
+    for name in slack:
+        assert after[name] <= before[name] + slack[name], f"{name} grew"
+
+
 async def main(arguments, folder):
     model, log = Path(folder, "model.onnx"), Path(folder, "run.jsonl")
     save_perceptron(model)
-    torture, footprints, started = Torture(arguments.loop == "asyncio"), [], time.monotonic()
-    async with trt_async.open_harness(
-        log, backend=arguments.backend, on_allocate=torture.allow
-    ) as harness:
-        for _ in range(arguments.epochs):
-            await torture.epoch(harness, model, arguments.requests // arguments.epochs)
-            footprints.append(await footprint(harness))
-            print(f"{time.monotonic() - started:5.0f} s", footprints[-1])
+    torture, started = Torture(arguments.loop == "asyncio"), time.monotonic()
+    share = arguments.requests // (RELOADS + STRETCHES)
+    options = {"backend": arguments.backend, "on_allocate": torture.allow}
+    async with trt_async.open_harness(log, **options) as harness:
+        engines = [await torture.load(harness, model, size) for size in (32, None)]
+        await engines[0].warmup({"x": (1, 256)})
+        await engines[1].warmup(*({"x": (rows, 256)} for rows in ROWS))
+        (await engines[0].infer({"x": torture.cases[0][0]}, device_outputs=True)).clear()
+        full = await footprint(harness)  # Every lane is open, and every graph made.
+
+        steady = []
+        for _ in range(STRETCHES):
+            await torture.stretch(engines, share)
+            steady.append(await footprint(harness))
+            print(f"{time.monotonic() - started:4.0f} s", steady[-1])
+
+        async def reload():
+            old, engines[1] = engines[1], await torture.load(harness, model, None)
+            await old.aclose()
+
+        closed = []
+        for _ in range(RELOADS):
+            await torture.stretch(engines, share, reload)
+            await engines[1].aclose()
+            closed.append(await footprint(harness))
+            print(f"{time.monotonic() - started:4.0f} s", closed[-1])
+            engines[1] = await torture.load(harness, model, None)
+
     report = trt_async.check(log)
     print(dict(torture.outcomes), f"{report.runs[0].events:,} events: {report}", sep="\n")
     assert report.verdict == harness.report().verdict == "passed"
-    warm, last = footprints[1], footprints[-1]
-    assert last["live bytes"] == 0
-    for name, value in last.items():
-        assert value <= warm[name] + HOST_SLACK_MIB * (name == "host MiB"), f"{name} grew"
+    assert report.runs[0].live_bytes == 0
+    ceiling = {name: max(full[name], steady[1][name]) for name in full}
+    compare("With no reloads", ceiling, steady[-1], NOISE)
+    kept = KEPT_BY_A_LOAD if arguments.backend == "tensorrt" else {}
+    loads = 2 * (RELOADS - 1)
+    slack = {name: noise + loads * kept.get(name, 0) for name, noise in NOISE.items()}
+    compare(f"Over {loads} loads", closed[0] | {"threads": full["threads"]}, closed[-1], slack)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--backend", default="tensorrt")
     parser.add_argument("--loop", default="asyncio")
     arguments = parser.parse_args()

@@ -73,7 +73,7 @@ def test_a_build_stops_at_the_step_after_it_is_cancelled(rtx, double):
 
 def test_an_unknown_operator_is_named_with_its_remedy(rtx, tmp_path):
     model = save(tmp_path, "custom (float[4] x) => (float[4] y) { y = Frobnicate(x) }")
-    with pytest.raises(trt_async.InvalidModel, match=r"(?s)pass plugins=.*TensorRT: .*[Pp]lugin"):
+    with pytest.raises(trt_async.InvalidModel, match=r"(?s)pass plugins=.*TensorRT: .*Frobnicate"):
         build_file(model, LoadOptions(), lambda event: None)
 
 

@@ -17,15 +17,14 @@ def minilm():
     model, vocabulary = (
         huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", n) for n in names
     )
-    tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-    tokenizer.no_padding()
+    tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
     requests = [
         {
             "input_ids": np.array([tokens.ids]),
             "attention_mask": np.array([tokens.attention_mask]),
             "token_type_ids": np.array([tokens.type_ids]),
         }
-        for tokens in tokenizer.encode_batch(SENTENCES)
+        for tokens in (tokenizer.encode(text, padding=None) for text in SENTENCES)
     ]
     session = onnxruntime.InferenceSession(model)
     return model, requests, [session.run(None, inputs)[0] for inputs in requests]
@@ -37,11 +36,12 @@ async def test_minilm_matches_onnx_runtime(dry, minilm, batched):
     shapes = dict.fromkeys(requests[0], ((1, 1), (4, 16), (8, 64)))
     lengths = trt_async.LengthBuckets(1, (8, 32), dict.fromkeys(shapes, 0), ["last_hidden_state"])
     engine = await dry.load(
-        model, shapes, **({"max_batch": 8, "lengths": lengths} if batched else {})
+        model, shapes, lanes=2, **({"max_batch": 8, "lengths": lengths} if batched else {})
     )
     for _ in range(2):
         for outputs, answer in zip(
             await gather(*map(engine.infer, requests)), expected, strict=True
         ):
             np.testing.assert_allclose(outputs["last_hidden_state"], answer, atol=1e-4, strict=True)
-    assert engine.statistics().replays or batched
+        await engine.warmup(*requests[:3])
+    assert engine.statistics().replays

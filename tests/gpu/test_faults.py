@@ -80,5 +80,5 @@ def test_compute_sanitizer_finds_no_stream_ordered_race(tmp_path):
     result = subprocess.run([*tool, *program], capture_output=True, text=True, timeout=280)
     lines = result.stdout.splitlines()
     assert lines[-2:] == ["passed", "========= ERROR SUMMARY: 0 errors"], "\n".join(
-        [line for line in lines if "Host Frame" not in line][:200] + [result.stderr[-2000:]]
+        [result.stderr[-2000:], *(line for line in lines[:2000] if "Host Frame" not in line)]
     )

@@ -32,6 +32,23 @@ async def test_concurrent_requests_are_joined_and_split_again(harness, double, l
     assert {e.shapes["x"][0] for e in logged(harness, log, GraphCaptured)} == {1, 2, 4, 8}
 
 
+@pytest.mark.parametrize("sandboxed", [False, True])
+async def test_large_rows_are_joined_whatever_their_layout(
+    harness, tmp_path, monkeypatch, sandboxed
+):
+    if sandboxed:
+        monkeypatch.setattr("trt_async.runtime.copying._read_memory", lambda *arguments: -1)
+    text = "wide (float[n, 2, 40000] x) => (float[n, 1, 40000] y) { y = ReduceMax(x, axes) }"
+    engine = await harness.load(save(tmp_path, text, axes=np.array([1])), max_batch=4, lanes=4)
+    await engine.warmup({"x": (1, 2, 40000)})
+    inputs = list(np.random.default_rng(0).random((40, 1, 2, 40000), np.float32))
+    inputs[7], inputs[20] = inputs[7][..., ::-1], inputs[20].astype(">f4")
+    results = await gather(*(engine.infer({"x": x}) for x in inputs))
+    for x, outputs in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(outputs["y"], x.max(axis=1, keepdims=True))
+    assert engine.statistics().executions < 20
+
+
 async def test_a_lone_request_does_not_wait(dry, double, paused):
     engine = await dry.load(double, ROWS, max_batch=8)
     async with anyio.create_task_group() as tasks:

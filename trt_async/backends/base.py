@@ -68,6 +68,11 @@ class Stream(Protocol):
 
     def wait(self, other: Any) -> None: ...
 
+    def mark(self) -> object:
+        """A point for other streams to ``follow``. It may outlive this one, or move forward."""
+
+    def follow(self, mark: Any) -> None: ...
+
     def capture(self, submit: Callable[[], None]) -> Graph:
         """Record what ``submit`` puts on the stream, instead of running it."""
 

@@ -1,5 +1,6 @@
 """The ``trt-async`` command. Commands are thin, and errors become exit codes here alone."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.command()(serve.serve)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A tensor's name need not fit the terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="trt-async")
     except Error as error:

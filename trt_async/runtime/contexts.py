@@ -1,7 +1,6 @@
 """The two ways to run a model on a lane: a plain enqueue, and the replay of a CUDA graph."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,12 +16,7 @@ from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
 from trt_async.runtime.resources import Resources
-from trt_async.runtime.streams import RecordedStream
-
-#: How many large jobs of one engine are on the GPU at once. It shares itself out evenly, so jobs
-#: that start together end together, and it would then idle while all their lanes were refilled.
-#: With the other lanes staged and waiting their turn, it never does.
-WINDOW = 4
+from trt_async.runtime.streams import RecordedStream, Window
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,7 @@ class Loaded:
     profile: bool
     debug: tuple[str, ...] | None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
-    turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(WINDOW))
+    window: Window = field(default_factory=Window)
 
 
 class PlainContext:

@@ -116,9 +116,10 @@ class Lane:
         replay = self.replays.get(layout.key)
         if replay and replay.staged:
             self.stage(replay, layout, requests)
-            with self._loaded.turns:
+            window = self._loaded.window
+            with window.turn(self.stream.raw) if requests[1:] else contextlib.nullcontext():
                 self.launch(replay)
-                self.stream.synchronize()
+            self.stream.synchronize()
             self.collect(replay, layout, requests)
             return
         with self._working("infer", requests[0].id):

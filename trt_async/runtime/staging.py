@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import InferenceError
 from trt_async.events import Shape
+from trt_async.runtime import copying
 from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
 
 Views = Sequence[NDArray[Any]]
-
-_HELD_COPY = 1 << 15
 
 
 def join(
@@ -33,7 +31,7 @@ def join(
                 view[row:][tuple(map(slice, part.shape))] = part
                 row += len(part)
         else:
-            np.concatenate(parts, out=view[:rows])
+            copying.concatenate(parts, view[:rows])
         if rows < len(view):  # Spare rows repeat a real one, which the model is known to accept.
             view[rows:] = view[rows - 1]
 
@@ -65,12 +63,5 @@ def split(
             own = view[row : row + form.rows] if batched else view
             if lengths and form.length is not None and slot.name in lengths.cut:
                 own = own[(slice(None),) * lengths.axis + (slice(form.length),)]
-            request.outputs[slot.name] = _copy(own)
+            request.outputs[slot.name] = copying.copy(own)
             row += form.rows
-
-
-def _copy(view: NDArray[Any]) -> NDArray[Any]:
-    if view.nbytes > _HELD_COPY or view.size < 500:
-        return view.copy()
-    # NumPy lets go of the GIL to copy 500 elements, and getting it back takes far longer.
-    return np.ndarray(view.shape, view.dtype, bytearray(view.tobytes()))

@@ -1,6 +1,8 @@
 """A stream on record. The call that submits, waits or sees the end is the one that says so."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from trt_async.backends.base import Graph, Stream
@@ -39,3 +41,24 @@ class RecordedStream:
     def synchronize(self) -> None:
         self.raw.synchronize()
         self._emit(Synchronized(self.id))
+
+
+class Window:
+    """Keeps only two of an engine's large batches on the GPU at once, first come, first served.
+
+    The GPU shares itself out evenly, so jobs that overlap end together, and it would then idle
+    while all their lanes were refilled. Here each is launched at once, but behind an earlier one.
+    Nothing relies on that order for safety, so it is not on record, and races only bend it.
+    """
+
+    SIZE = 2
+
+    def __init__(self) -> None:
+        self._marks: deque[object] = deque(maxlen=self.SIZE)
+
+    @contextmanager
+    def turn(self, stream: Stream) -> Iterator[None]:
+        if len(self._marks) == self._marks.maxlen:
+            stream.follow(self._marks[0])
+        yield
+        self._marks.append(stream.mark())

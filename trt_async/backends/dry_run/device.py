@@ -136,9 +136,15 @@ class DryRunStream:
         self.put(lambda: np.copyto(view(target, size), view(source, size)))
 
     def wait(self, other: "DryRunStream") -> None:
+        self.follow(other.mark())
+
+    def mark(self) -> threading.Event:
         reached = threading.Event()
-        other.put(reached.set)
-        self.put(reached.wait)
+        self.put(reached.set)
+        return reached
+
+    def follow(self, mark: threading.Event) -> None:
+        self.put(mark.wait)
 
     def capture(self, submit: Callable[[], None]) -> DryRunGraph:
         operations: list[Operation] = []

@@ -26,7 +26,7 @@ from trt_async.owners.scope import failure
 
 Arrays = dict[str, NDArray[Any]]
 
-_OUTPUT_ALIGNMENT = 512
+_OUTPUT_ALIGNMENT = 256
 
 
 class DryRunModel:
@@ -177,8 +177,8 @@ class DryRunContext:
         allocator = self._shims[Interface.OUTPUT_ALLOCATOR].owner
         for name in self._model.signature.outputs:
             result = results[name]
-            address = allocator.reallocate_output(
-                name, 0, result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
+            address = self._addresses[name] = allocator.reallocate_output(
+                name, self._addresses.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
             )
             if not address:
                 raise failure(InferenceError, "the dry-run backend cannot run this request")

@@ -1,5 +1,6 @@
 """CUDA streams and graphs. Closing ignores errors: after a fault, every call gives one."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +21,21 @@ class CudaGraph:
         cu.cuGraphExecDestroy(self.executable)
 
 
+class _Mark:
+    """Owns its event until the last stream that might follow it lets go."""
+
+    def __init__(self) -> None:
+        self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, cu.cuEventDestroy, self.event).atexit = False
+
+
 class CudaStream:
     """``launch`` and ``done`` need no current context, so the loop's thread is never given one."""
 
     def __init__(self) -> None:
         self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._event = check(cu.cuEventCreate(_SLEEPING))
+        self._mark = _Mark()
         self.handle = int(self._stream)
 
     def copy_in(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
@@ -43,6 +53,13 @@ class CudaStream:
     def wait(self, other: "CudaStream") -> None:
         check(cu.cuEventRecord(self._event, other._stream))
         check(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+
+    def mark(self) -> "_Mark":
+        check(cu.cuEventRecord(self._mark.event, self._stream))
+        return self._mark
+
+    def follow(self, mark: "_Mark") -> None:
+        check(cu.cuStreamWaitEvent(self._stream, mark.event, 0))
 
     def hold_back(self, handle: int) -> None:
         """Make a stream that is not ours wait for this one."""

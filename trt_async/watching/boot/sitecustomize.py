@@ -21,6 +21,7 @@ class _WholeProgram(Watcher):
             super()._imported(trt)
         except Error as error:
             print(f"trt-async watch: {error}", file=sys.stderr)
+            atexit.unregister(self.finish)
             raise SystemExit(2) from None
 
     def finish(self, pid: int) -> None:
