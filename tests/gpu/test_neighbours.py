@@ -87,3 +87,14 @@ async def test_capture_does_not_break_pytorch_on_another_thread(harness, double,
     assert (failures, engine.statistics().graphs) == ([], 24)
     assert rounds
     assert all(np.array_equal(r["y"], 2 * rows(2, seed)) for seed, r in enumerate(results))
+
+
+async def test_an_output_that_pytorch_is_changing_is_waited_for(harness, double, torch):
+    engine = await harness.load(double, ROWS)
+    for _ in range(2):  # The first time, compiling would outlast the sleep.
+        y = (await engine.infer({"x": rows(3)}, device_outputs=True))["y"]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            shared = torch.from_dlpack(y)
+            torch.cuda._sleep(100_000_000)
+            shared.mul_(2)
+        np.testing.assert_array_equal((await engine.infer({"x": y}))["y"], 8 * rows(3))

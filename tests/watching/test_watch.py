@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import trt_async
+from tests.models import rows
 from tests.support import command, python
 from trt_async.events import Allocated
 
@@ -114,3 +115,13 @@ def test_the_real_classes_are_watched_inside_the_block_only(log):
     assert vars(trt.Runtime)["deserialize_cuda_engine"] is original
     names = [event.event for event in trt_async.read(log)]
     assert (names.count("trt.engine.opened"), names[-1]) == (1, "trt.run.ended")
+
+
+@pytest.mark.gpu
+async def test_a_harness_in_a_watched_program_keeps_its_own_record(double):
+    with trt_async.watch() as watcher:
+        async with trt_async.open_harness(memory_limit=1 << 20) as harness:
+            engine = await harness.load(double, {"x": ((1, 4), (1, 4), (40_000, 4))})
+            with pytest.raises(trt_async.OutOfMemory):
+                await engine.infer({"x": rows(40_000)})
+    assert (watcher.used, harness.report().verdict) == (False, "passed")

@@ -42,6 +42,9 @@ class DeviceMemory(Memory, Protocol):
 
     def trim(self) -> None: ...
 
+    def drain(self) -> None:
+        """Wait for every stream on the device, other libraries' too."""
+
 
 class HostMemory(Protocol):
     """Pinned staging. ``array`` stays readable after ``close``."""

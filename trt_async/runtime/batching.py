@@ -3,12 +3,14 @@
 import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import numpy as np
 
 from trt_async.backends.signature import Signature
 from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.events import Shape
+from trt_async.runtime.arguments import check_count, listed
 from trt_async.runtime.layout import find_profile
 
 #: Gives the output shapes for input shapes, with -1 where an axis depends on the data.
@@ -29,13 +31,15 @@ class LengthBuckets:
     cut: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.axis < 1:
-            raise InvalidInput(f"the length axis comes after the batch axis, got {self.axis}")
-        if not self.sizes or not all(isinstance(size, int) and size > 0 for size in self.sizes):
-            raise InvalidInput(f"length buckets need positive sizes, got {self.sizes}")
+        check_count("axis", self.axis, 1)  # It comes after the batch axis.
+        sizes = sorted(set(map(int, listed("sizes", self.sizes, Integral))))
+        if not sizes or sizes[0] < 1:
+            raise InvalidInput(f"length buckets need positive sizes, got {sizes}")
         if not isinstance(self.fill, Mapping) or not self.fill:
             raise InvalidInput("fill is {input: value}, with an entry for each input to pad")
-        object.__setattr__(self, "sizes", tuple(sorted(set(self.sizes))))
+        listed("fill's values", list(self.fill.values()), Real)
+        object.__setattr__(self, "sizes", tuple(sizes))
+        object.__setattr__(self, "cut", listed("cut", self.cut, str))
 
 
 def round_up(size: int, buckets: Sequence[int]) -> int:
@@ -45,7 +49,7 @@ def round_up(size: int, buckets: Sequence[int]) -> int:
 
 
 def row_buckets(max_batch: int) -> tuple[int, ...]:
-    return (*(2**k for k in range((max_batch - 1).bit_length())), max_batch)
+    return (*(2**k for k in range(int(max_batch - 1).bit_length())), max_batch)
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

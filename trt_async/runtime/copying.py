@@ -37,6 +37,8 @@ def _gather(parts: Sequence[NDArray[Any]], out: NDArray[Any]) -> bool:
         p.flags.c_contiguous and p.dtype == out.dtype for p in parts
     ):
         return False
+    if sum(part.nbytes for part in parts) != out.nbytes:
+        return False
     spans = np.array([(a.ctypes.data, a.nbytes) for a in (out, *parts)], np.uintp)  # struct iovec
     target, sources = spans.ctypes.data, spans[1:].ctypes.data
     return bool(_read_memory(os.getpid(), target, 1, sources, len(parts), 0) == out.nbytes)

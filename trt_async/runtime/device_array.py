@@ -1,6 +1,7 @@
 """An output that stays on the GPU."""
 
 import functools
+import os
 import weakref
 from typing import Any
 
@@ -16,16 +17,22 @@ from trt_async.runtime import dlpack
 _DEFAULT_STREAMS = (0, 1)  # As DLPack spells CUDA's legacy default stream.
 
 
-@functools.cache
-def janitor() -> Worker:
-    """Frees for finalizers, which run wherever the collector does, and must not call CUDA."""
-    return Worker("janitor")
+#: Frees for finalizers, which run wherever the collector does, and must not call CUDA. There is
+#: one for each process id, since a forked child has none of its parent's threads.
+_janitors: dict[int, Worker] = {}
+
+
+def _janitor() -> Worker:
+    pid = os.getpid()
+    if pid not in _janitors and _janitors.setdefault(pid, new := Worker("janitor")) is not new:
+        new.stop()  # Another thread got there first.
+    return _janitors[pid]
 
 
 def finish_releases() -> None:
     """Block until the outputs that have been dropped so far are freed."""
-    if janitor.cache_info().currsize:
-        janitor().flush()
+    if janitor := _janitors.get(os.getpid()):
+        janitor.flush()
 
 
 class DeviceArray:
@@ -48,10 +55,11 @@ class DeviceArray:
         self._allocator = allocator
         self._block = block
         self._device = device
+        self._shared = False
         self._side_streams: set[int] = set()
         allocator.hand_over(block)
         free = functools.partial(_free, allocator, block, self._side_streams)
-        weakref.finalize(self, janitor().submit, free).atexit = False
+        weakref.finalize(self, _janitor().submit, free).atexit = False
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)}, allocation {self._block.id}>"
@@ -75,13 +83,16 @@ class DeviceArray:
     ) -> object:
         if copy or dl_device not in (None, self._device):
             raise BufferError("a DeviceArray is only shared in place; for a copy, use numpy()")
+        self._shared = True
         if stream is not None and stream not in _DEFAULT_STREAMS:
             self._side_streams.add(stream)
         return dlpack.lend(self._borrow(), self._device)
 
     def _borrow(self) -> dlpack.Borrowed:
         block = self._block
-        return dlpack.Borrowed(self.dtype, self.shape, None, block.address, self, block.id)
+        return dlpack.Borrowed(
+            self.dtype, self.shape, None, block.address, self, block.id, self._shared
+        )
 
 
 def _free(allocator: AllocatorOwner, block: Block, side_streams: set[int]) -> None:

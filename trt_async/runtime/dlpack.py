@@ -54,6 +54,7 @@ class Borrowed:
     address: int = field(repr=False)
     keeper: object = field(repr=False)
     allocation: int = 0  # Its id, if it is in our own ledger.
+    unordered: bool = False  # Somebody may be writing to it, on a stream that we do not know.
 
     @property
     def nbytes(self) -> int:

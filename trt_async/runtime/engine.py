@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from threading import get_ident
 from typing import Any, Self
 
 import numpy as np
@@ -11,11 +12,12 @@ from trt_async.backends.signature import Profile, TensorSpec
 from trt_async.errors import Closed, Error, InvalidInput
 from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
+from trt_async.runtime.arguments import check_count, listed
 from trt_async.runtime.lane import Lane
 from trt_async.runtime.layout import Layout
 from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Outcome, twin
-from trt_async.runtime.options import Options, check_count
+from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
 from trt_async.runtime.resources import Resources
 from trt_async.runtime.scheduler import Scheduler
@@ -52,6 +54,7 @@ class Engine:
         self._shared = shared
         self._holding = holding
         self._forget = forget
+        self._thread = get_ident()
         self._closed: Outcome | None = None
         self._admission = Admission(shared, signature, options.max_batch, options.lengths)
         self._scheduler = Scheduler(shared, holding, self._admission, options)
@@ -73,8 +76,8 @@ class Engine:
         The outputs are yours: NumPy arrays or, with ``device_outputs``, ``DeviceArray``s.
         """
         scheduler = self._scheduler
-        if scheduler.refusal is not None:
-            raise twin(scheduler.refusal)
+        if scheduler.refusal is not None or get_ident() != self._thread:
+            self._check_ready()
         request = self._admission.admit(inputs, device_outputs)
         await scheduler.run(request)
         return request.outputs
@@ -91,8 +94,9 @@ class Engine:
         if self._holding.loaded.debug is None:
             raise InvalidInput("to trace an engine, load it with debug=True")
         check_count("max_bytes", max_bytes, 0)
+        names = listed("copy", copy, str)
         request = self._admission.admit(inputs, False)
-        request.alone, request.copy = True, ([copy] if isinstance(copy, str) else copy, max_bytes)
+        request.alone, request.copy = True, (names, max_bytes)
         await self._scheduler.run(request)
         assert request.trace is not None
         request.trace.outputs = request.outputs
@@ -172,23 +176,31 @@ class Engine:
 
         If this is cancelled, the engine still closes.
         """
+        self._shared.loop.check_current()
         await self._begin_closing().wait()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception | None):  # Cancellation and Ctrl-C do not wait.
+            self._abort()
         await self.aclose()
 
     def _check_ready(self) -> None:
         if self._scheduler.refusal is not None:
             raise twin(self._scheduler.refusal)
+        self._shared.loop.check_current()
 
     def _begin_closing(self) -> Outcome:
         if self._closed is None:
             self._closed = Outcome()
             self._scheduler.drain(Closed(f"the engine {self.name!r} is closed"), self._tear_down)
         return self._closed
+
+    def _abort(self) -> None:
+        self._begin_closing()
+        self._scheduler.abort(Closed(f"the engine {self.name!r} is closed"))
 
     def _tear_down(self) -> None:
         def closed(error: Error | None) -> None:

@@ -98,8 +98,13 @@ class Fleet:
         """Start to open one more lane, if that is allowed now. Return the opening in progress."""
         if not self.may_grow:
             return self._opening
+        try:
+            lane = Lane(self._shared, self._loaded)
+        except RuntimeError as error:  # The process may have no more threads.
+            self._not_before = time.perf_counter() + COOLDOWN
+            self._decline("lane", str(error))
+            return None
         self._opening = Outcome()
-        lane = Lane(self._shared, self._loaded)
         self.lanes.append(lane)
         opening = partial(lane.open, like=self.open[0])
         self._shared.loop.offload(lane.worker, opening, partial(self._opened, lane))

@@ -21,12 +21,13 @@ from trt_async.gates import Report
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.allocator import AllocationHandler
+from trt_async.runtime.arguments import check_count
 from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.device_array import finish_releases
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Loop, Outcome, twin
-from trt_async.runtime.options import Options, check_count
+from trt_async.runtime.options import Options
 from trt_async.runtime.recording import Recording
 from trt_async.runtime.resources import Resources
 from trt_async.runtime.subscription import Subscription
@@ -48,7 +49,7 @@ def open_harness(
     ``on_allocate`` may veto any allocation by returning False.
     """
     check_count("device", device, 0)
-    check_count("memory_limit", memory_limit, 1)
+    check_count("memory_limit", memory_limit, 1, optional=True)
     return _Opening(partial(Harness, log, logger, backend, device, memory_limit, on_allocate))
 
 
@@ -119,7 +120,7 @@ class Harness:
             *(shapes, max_batch, lengths, lanes, graphs, max_queue),
             *(debug, profile, algorithms, plugins, allow_host_code),
         )
-        holding = Holding(self._shared, name or Path(model).name, options)
+        holding = Holding(self._shared, str(name or Path(model).name), options)
         self._engines[holding] = None
         loaded, forget = Outcome(), partial(self._forget, holding)
         self._loop.offload(holding.worker, partial(holding.load, model), loaded)
@@ -164,7 +165,11 @@ class Harness:
         self._check_healthy()
         trimmed = Outcome()
         self._loop.offload(self._worker, finish_releases, lambda error: None)
-        self._loop.offload(self._worker, self._shared.backend.memory.trim, trimmed)
+        self._loop.offload(
+            self._worker,
+            self._shared.backend.memory.trim,
+            lambda error: trimmed(error and self._shared.note(error)),
+        )
         await trimmed.wait()
 
     def _check_healthy(self) -> None:
@@ -172,6 +177,7 @@ class Harness:
             raise twin(self._shared.fault)
         if self._closing:
             raise Closed("the harness is closed")
+        self._loop.check_current()
 
     def _forget(self, holding: Holding) -> None:
         self._engines.pop(holding, None)
@@ -195,19 +201,22 @@ class Harness:
     async def _close(self, *, drain: bool) -> None:
         self._closing = True
         engines = [engine for engine in self._engines.values() if engine is not None]
+        errors: list[BaseException] = []
         try:
-            closings = [engine._begin_closing() for engine in engines]
-            for closing in closings if drain else ():
-                await closing.wait()
+            for closing in [engine._begin_closing() for engine in engines] if drain else ():
+                try:
+                    await closing.wait()
+                except Error as error:  # The other engines still get to finish.
+                    errors.append(error)
         finally:
             for engine in engines:
-                engine._scheduler.refuse(Closed("the harness is closed"))
+                engine._abort()
             self._begin_teardown()
             # Should a native cancellation pierce this, teardown goes on, and exit waits for it.
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(self._worker.join, limiter=anyio.CapacityLimiter(1))
-        if drain and self._failure is not None:
-            raise self._failure
+        if drain and (failure := errors[0] if errors else self._failure):
+            raise failure
 
     def _close_at_exit(self) -> None:
         self._closing = True

@@ -33,7 +33,6 @@ class Holding:
     def __init__(self, shared: Resources, name: str, options: Options) -> None:
         self.id = shared.journal.new_id("engine")
         self.name = scrub(name)
-        self.worker = shared.new_worker(f"engine {self.id}")
         self.lanes: list[Lane] = []
         self.metadata: dict[str, Any] = {}
         self._shared = shared
@@ -43,6 +42,7 @@ class Holding:
         self.closed = False
         self._waiting: list[Then] = []
         self._asking = threading.Lock()
+        self.worker = shared.new_worker(f"engine {self.id}")
         shared.journal.emit(EngineOpened(self.id, self.name))
 
     def load(self, path: str | os.PathLike[str]) -> None:

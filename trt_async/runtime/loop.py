@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from trt_async._worker import Worker
-from trt_async.errors import Error, InferenceError
+from trt_async.errors import Error, InferenceError, InvalidInput
 from trt_async.owners.journal import describe
 
 #: Runs on the loop when a job is over, with what the job raised, if it did.
@@ -36,6 +36,13 @@ def twin(error: Error) -> Error:
 class Loop:
     def __init__(self) -> None:
         self._token = anyio.lowlevel.current_token()
+
+    def check_current(self) -> None:
+        if anyio.lowlevel.current_token() != self._token:
+            raise InvalidInput(
+                "this harness belongs to another event loop. From a thread, reach that loop with "
+                "anyio.from_thread or asyncio.run_coroutine_threadsafe."
+            )
 
     def soon(self, callback: Callable[[], object]) -> None:
         """From any thread, the loop's own included. If the loop has gone, nobody is waiting."""

@@ -6,17 +6,10 @@ from dataclasses import dataclass
 
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.signature import Shapes
-from trt_async.errors import InvalidInput, InvalidType
+from trt_async.errors import InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
+from trt_async.runtime.arguments import check_count, listed
 from trt_async.runtime.batching import LengthBuckets, row_buckets
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if value is not None:
-        if not isinstance(value, int) or isinstance(value, bool):
-            raise InvalidType(f"{name} is a whole number, got {value!r}")
-        if value < least:
-            raise InvalidInput(f"{name} must be at least {least}, got {value}")
 
 
 @dataclass(frozen=True)
@@ -34,11 +27,9 @@ class Options:
     allow_host_code: bool
 
     def __post_init__(self) -> None:
-        for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0), ("max_queue", 0)):
-            check_count(name, getattr(self, name), least)
-        for name in ("debug", "plugins"):
-            if isinstance(getattr(self, name), str | os.PathLike):
-                raise InvalidType(f"{name} is a list, even of one")
+        check_count("max_queue", self.max_queue, 0)
+        for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0)):
+            check_count(name, getattr(self, name), least, optional=True)
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
 
@@ -56,12 +47,14 @@ class Options:
         return max(16, len(row_buckets(self.max_batch or 1)) * lengths)
 
     def for_backend(self) -> LoadOptions:
-        marked = () if isinstance(self.debug, bool) else tuple(self.debug)
+        marked = () if isinstance(self.debug, bool) else listed("debug", self.debug, str)
         return LoadOptions(
             self.shapes,
             self.max_batch,
             debug=marked if self.debug else None,
             select=self.algorithms if callable(self.algorithms) else None,
-            plugins=tuple(os.fspath(path) for path in self.plugins),
+            plugins=tuple(
+                os.fspath(path) for path in listed("plugins", self.plugins, str | os.PathLike)
+            ),
             allow_host_code=self.allow_host_code,
         )

@@ -12,12 +12,11 @@ from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
 from trt_async.events import Shape
 from trt_async.owners import Trace
-from trt_async.owners.journal import describe
 from trt_async.runtime import dlpack
 from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buckets
-from trt_async.runtime.device_array import DeviceArray
 from trt_async.runtime.layout import Layout, find_profile, out_of_range
 from trt_async.runtime.resources import Resources
+from trt_async.runtime.tensors import convert
 
 T = TypeVar("T")
 
@@ -86,7 +85,7 @@ class Admission:
             raise self._wrong_names(inputs) from None
         for spec, tensor in zip(self._specs, given):  # noqa: B905 (strict costs time here)
             if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
-                tensor = self._convert(spec, tensor)
+                tensor = convert(self._shared, spec, tensor)
                 on_device |= type(tensor) is dlpack.Borrowed
             if spec.is_shape_tensor:
                 extents.append(_values(spec, tensor))
@@ -168,50 +167,6 @@ class Admission:
                 extents = self._padded_rows(extents, rows) or extents
         layout = Layout(signature, extents, on_device)
         return Form(layout, group, rows, length, device_outputs, exact=extents == true)
-
-    def _convert(self, spec: TensorSpec, given: Any) -> Any:
-        tensor: Any
-        if isinstance(given, np.ndarray | np.generic):
-            tensor = np.asarray(given)
-        elif isinstance(given, DeviceArray) and given._allocator is self._shared.allocator:
-            tensor = given._borrow()
-        elif hasattr(given, "__dlpack__"):
-            try:
-                tensor = self._borrow(spec, given)
-            except Error:
-                raise
-            except Exception as error:
-                unshared = f"input {spec.name!r} cannot be shared: {describe(error)}"
-                raise InvalidType(unshared) from error
-        else:
-            raise InvalidType(
-                f"input {spec.name!r} is a {type(given).__name__}, expected a NumPy array "
-                f"or a DLPack tensor of {spec.dtype}"
-            )
-        if tensor.dtype != spec.dtype and tensor.dtype != spec.dtype.newbyteorder():
-            raise InvalidType(
-                f"input {spec.name!r} has the type {tensor.dtype}, expected {spec.dtype}"
-            )
-        return tensor
-
-    def _borrow(self, spec: TensorSpec, given: Any) -> Any:
-        device = tuple(map(int, given.__dlpack_device__()))
-        if device[0] in (dlpack.CPU, dlpack.PINNED):
-            tensor = dlpack.borrow(given.__dlpack__())
-            return np.asarray(tensor).view(tensor.dtype)
-        if device != (own := self._shared.backend.dlpack_device):
-            raise InvalidInput(
-                f"input {spec.name!r} is on the DLPack device {device}, expected the host or {own}"
-            )
-        # This runs in the caller's task, where the producer's current stream is the right one.
-        intake = self._shared.intake.handle
-        tensor = dlpack.borrow(given.__dlpack__(stream=intake))
-        if tensor.strides is not None:  # The producer has the kernels to put that right.
-            dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
-            tensor = dlpack.borrow(dense.__dlpack__(stream=intake))
-        if tensor.strides is not None:
-            raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
-        return tensor
 
     def _wrong_names(self, inputs: object) -> Error:
         names = list(self._signature.inputs)

@@ -89,8 +89,8 @@ class Scheduler:
             self._start(request.form.layout, [request])
         else:
             self._enqueue(request)
-        request.context = bound_context()  # While the GPU works.
         try:
+            request.context = bound_context()  # While the GPU works.
             while not request.done:
                 if request.job is not None and request.job.poller is request:
                     await self._poll(request.job, request)
@@ -120,8 +120,19 @@ class Scheduler:
             self._leave_to_worker(job)
         self._dispatch()
 
+    def abort(self, error: Error) -> None:
+        """Cut a drain short. It trusts none of the bookkeeping, which Ctrl-C may have torn."""
+        self.refuse(error)
+        self._drained()
+
+    def _drained(self) -> None:
+        then, self._on_drained = self._on_drained, None
+        self.fleet.stopped = True
+        if then is not None:
+            then()
+
     def _enqueue(self, request: Request) -> None:
-        free = len(self.fleet.idle) * (self._admission.max_batch or 1)
+        free = (len(self.fleet.open) - len(self.jobs)) * (self._admission.max_batch or 1)
         if self.waiting.size >= self._max_queue + free:
             self.counts.overloaded += 1
             self._emit(Dropped(self._engine, request.id, "overloaded", bound_context() or {}))
@@ -146,9 +157,7 @@ class Scheduler:
             form, rows = batch[0].form, sum(request.form.rows for request in batch)
             self._start(self._admission.joined(form, rows) if batch[1:] else form.layout, batch)
         if self._on_drained and not waiting.size and not self.jobs:
-            drained, self._on_drained = self._on_drained, None
-            fleet.stopped = True
-            drained()
+            self._drained()
 
     def _start(self, layout: Layout, requests: list[Request]) -> None:
         lane = self.fleet.lease(layout)

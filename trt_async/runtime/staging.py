@@ -23,13 +23,15 @@ def join(
         if not view.ndim:
             view[...] = parts[0]
             continue
-        rows = sum(map(len, parts))
+        # As admitted: a caller that was cancelled may have changed its arrays since.
+        counts = [request.form.rows for request in requests] if requests[1:] else [len(parts[0])]
+        rows = sum(counts)
         if lengths and slot.name in lengths.fill:
             view[:rows] = lengths.fill[slot.name]
             row = 0
-            for part in parts:
-                view[row:][tuple(map(slice, part.shape))] = part
-                row += len(part)
+            for part, count in zip(parts, counts, strict=True):
+                view[row : row + count][tuple(map(slice, part.shape))] = part
+                row += count
         else:
             copying.concatenate(parts, view[:rows])
         if rows < len(view):  # Spare rows repeat a real one, which the model is known to accept.

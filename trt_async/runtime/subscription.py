@@ -7,6 +7,7 @@ from typing import Self
 import anyio
 import anyio.lowlevel
 
+from trt_async.errors import InvalidInput
 from trt_async.events import Event, Gap
 from trt_async.runtime.loop import Loop
 
@@ -32,11 +33,13 @@ class Subscription:
         self._events: deque[Event] = deque()
         self._missed = 0  # Only ``_offer`` adds to this. Each gap says how much of it is news.
         self._told = 0
+        self._entered = False
         self._ended = False
         self._arrival = anyio.Event()
 
     async def __aenter__(self) -> Self:
         self._subscribe(self)
+        self._entered = True
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -47,6 +50,8 @@ class Subscription:
         return self
 
     async def __anext__(self) -> Event:
+        if not self._entered:
+            raise InvalidInput("subscribe first: async with harness.events() as events")
         await anyio.lowlevel.checkpoint()
         while True:
             ended = self._ended  # Read first: whatever came before the end is then in sight.

@@ -41,6 +41,8 @@ class Transfers:
         stream = self._stream
         borrowed = [t for request in requests for t in request.tensors if type(t) is Borrowed]
         uses = (target.id, *{tensor.allocation for tensor in borrowed} - {0})
+        if any(tensor.unordered for tensor in borrowed):
+            self._shared.backend.memory.drain()
         if borrowed:
             stream.wait(self._shared.intake)
             stream.submit("copy", uses, partial(self._gather, layout, requests, target))

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from trt_async.events import EngineLoaded, EngineOpened
 from trt_async.owners import Owner
-from trt_async.owners.scope import Scope
+from trt_async.owners.scope import Scope, active_scope
 from trt_async.watching.origins import origin
 from trt_async.watching.session import Session
 
@@ -45,6 +45,8 @@ class Patches:
 
             @functools.wraps(original)
             def method(target: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if active_scope() is not None:  # A harness's own call, and on its own record.
+                    return original(target, *args, **kwargs)
                 return wrapper(original, target, *args, **kwargs)
 
             self._replace(kind, name, method)

@@ -45,8 +45,7 @@ class DryRunDevice:
 
     def free(self, address: int, stream: int | None) -> None:
         if stream is None:
-            for other in list(self.streams.values()):
-                other.drain()
+            self.drain()
         if stream is not None and stream in self.streams:
             self.streams[stream].put(partial(self._blocks.pop, address))
         else:
@@ -55,6 +54,10 @@ class DryRunDevice:
     def synchronize(self, stream: int) -> None:
         if stream in self.streams:
             self.streams[stream].synchronize()
+
+    def drain(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.drain()
 
     def view(self, address: int, size: int) -> NDArray[np.uint8]:
         for start, block in self._blocks.copy().items():

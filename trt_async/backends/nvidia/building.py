@@ -75,8 +75,9 @@ class _Build:
             remedy = "If it is damaged, export it again; for a custom operator, pass plugins=."
             raise failure(InvalidModel, f"TensorRT cannot parse {file.path}", remedy)
         self._add_profiles()
-        if self._options.debug is not None:
-            self._mark_debug(self._options.debug)
+        debug = self._options.debug
+        if debug is not None and (unmarked := self._mark_debug(debug)):
+            raise InvalidInput(f"debug names {sorted(unmarked)}, which no layer writes")
         plan = None
         if not self._options.cancel.is_set():
             plan = self._builder.build_serialized_network(self._network, self._config)
@@ -87,11 +88,14 @@ class _Build:
         return plan
 
     def _add_profiles(self) -> None:
-        inputs = {}
-        for tensor in map(self._network.get_input, range(self._network.num_inputs)):
-            dtype = dtype_of(tensor.name, tensor.dtype.name)
-            spec = TensorSpec(tensor.name, dtype, tuple(tensor.shape), tensor.is_shape_tensor)
-            inputs[spec.name] = spec
+        found = [
+            (tensor.name, tensor.dtype.name, tuple(tensor.shape), tensor.is_shape_tensor)
+            for tensor in map(self._network.get_input, range(self._network.num_inputs))
+        ]
+        inputs = {
+            name: TensorSpec(name, dtype_of(name, kind), shape, by_value)
+            for name, kind, shape, by_value in found
+        }
         dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
         for ranges in resolve_profiles(inputs, self._options.shapes, self._options.max_batch):
             if dynamic:
@@ -101,7 +105,7 @@ class _Build:
                     put(spec.name, *ranges[spec.name])
                 self._config.add_optimization_profile(profile)
 
-    def _mark_debug(self, names: tuple[str, ...]) -> None:
+    def _mark_debug(self, names: tuple[str, ...]) -> set[str]:
         if hasattr(self._network, "mark_unfused_tensors_as_debug_tensors"):  # Since 10.12.
             self._network.mark_unfused_tensors_as_debug_tensors()
         unmarked = set(names)
@@ -110,8 +114,7 @@ class _Build:
                 if tensor is not None and tensor.name in unmarked:
                     self._network.mark_debug(tensor)
                     unmarked.remove(tensor.name)
-        if unmarked:
-            raise InvalidInput(f"debug names {sorted(unmarked)}, which no layer writes")
+        return unmarked
 
     def _close(self) -> None:
         self._parser = self._config = self._network = self._builder = None

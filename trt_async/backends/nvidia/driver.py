@@ -3,7 +3,7 @@
 import mmap
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,8 @@ class PinnedMemory:
 
     def __init__(self, size: int) -> None:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if size >= self.PIECE // 2:
+        pages.madvise(mmap.MADV_DONTFORK)  # Copy-on-write would leave the GPU with the old pages.
+        with suppress(OSError):  # Not every kernel has them.
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(pages, np.uint8)
         self.array.fill(0)  # Take the page faults here, outside the driver's lock.

@@ -55,8 +55,7 @@ class Pool:
         # After a fault there is nothing left to free.
         with contextlib.suppress(DeviceFault), self.device.current():
             if stream is None:
-                with capturing:
-                    check(cu.cuCtxSynchronize())
+                self.drain()
             if on not in (0, allocated_on):
                 # TensorRT frees on a stream made for the purpose, and compute-sanitizer does not
                 # take a new stream to be after the host's earlier waits. This tells it so.
@@ -67,6 +66,10 @@ class Pool:
     def synchronize(self, stream: int) -> None:
         with self.device.current():
             check(cu.cuStreamSynchronize(stream))
+
+    def drain(self) -> None:
+        with self.device.current(), capturing:
+            check(cu.cuCtxSynchronize())
 
     def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
