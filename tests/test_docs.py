@@ -39,7 +39,7 @@ def commands(page):
 
 
 def pages(has):
-    return pytest.mark.parametrize("page", filter(has, PAGES), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [*filter(has, PAGES)], ids=lambda page: page.name)
 
 
 @pytest.fixture

@@ -79,6 +79,7 @@ class Scheduler:
         self.refusal: Error | None = None  # What any further request gets.
         self._on_drained: Callable[[], None] | None = None
         self._dispatch_due = False
+        self._new_event = type(anyio.Event())  # Which library this is need not be asked each time.
 
     async def run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
@@ -95,7 +96,7 @@ class Scheduler:
                 if request.job is not None and request.job.poller is request:
                     await self._poll(request.job, request)
                 else:
-                    request.wakeup = anyio.Event()
+                    request.wakeup = self._new_event()
                     await request.wakeup.wait()
         except BaseException:
             self._abandon(request)
