@@ -24,7 +24,7 @@ from benchmarks.meters import resident_mib
 from trt_async.backends.sample import perceptron, save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
-ROWS = (1, 1, 1, 2, 3, 5, 8, 40)
+ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (40,)  # The last is too large to batch, and gets no graph.
 CALLERS = 64
 STRETCHES = 7
 RELOADS = 3
@@ -42,7 +42,7 @@ class Torture:
         self.refusing = False
         self.outcomes = Counter()
         numbers = np.random.default_rng(0)
-        inputs = [numbers.normal(size=(n, 256)).astype("f") for n in ROWS * 128]
+        inputs = [numbers.normal(size=(n, 256)).astype("f") for n in ROWS * 16]
         self.cases = [(x, perceptron(x)) for x in inputs]
 
     def allow(self, request):
@@ -79,7 +79,9 @@ class Torture:
     async def load(self, harness, model, max_batch):
         while True:
             with contextlib.suppress(trt_async.OutOfMemory):
-                return await harness.load(model, SHAPES, max_batch, lanes=3, graphs=6)
+                return await harness.load(
+                    model, SHAPES, max_batch, lanes=3, graphs=12 if max_batch else 5
+                )
 
     async def stretch(self, engines, requests, meanwhile=None):
         """Most requests go to the first engine, which batches."""
@@ -89,7 +91,7 @@ class Torture:
                 if meanwhile and turn == requests // 4:
                     await meanwhile()
                 try:
-                    engine = engines[turn % 8 == 0]
+                    engine = engines[turn % 16 == 0]
                     self.outcomes[await self.request(engine)] += 1
                 except trt_async.OutOfMemory:
                     self.outcomes["refused memory"] += 1
@@ -134,8 +136,8 @@ async def main(arguments, folder):
     async with trt_async.open_harness(log, **options) as harness:
         engines = [await torture.load(harness, model, size) for size in (32, None)]
         await engines[0].warmup({"x": (1, 256)})
-        await engines[1].warmup(*({"x": (rows, 256)} for rows in ROWS))
-        (await engines[0].infer({"x": torture.cases[0][0]}, device_outputs=True)).clear()
+        await engines[1].warmup(*({"x": (rows, 256)} for rows in sorted(set(ROWS))))
+        await engines[0].warmup({"x": (1, 256)}, device_outputs=True)
         full = await footprint(harness)  # Every lane is open, and every graph made.
 
         steady = []

@@ -28,6 +28,8 @@ class Unavailable(Error):
 class OutOfMemory(Error):
     """An allocation was refused: by the device, the memory limit or a handler."""
 
+    vetoed = False  # By a handler, so that to free other memory would not help.
+
 
 class CallbackError(Error):
     """Python code raised inside a TensorRT callback. The exception is the ``__cause__``."""

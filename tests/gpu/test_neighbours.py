@@ -20,7 +20,7 @@ def torch():
 @pytest.mark.parametrize("max_batch", [None, 8])
 async def test_a_slow_producer_is_waited_for_and_its_tensor_held(harness, double, torch, max_batch):
     engine = await harness.load(double, ROWS, max_batch)
-    side = torch.cuda.Stream()
+    side, unfinished = torch.cuda.Stream(), []
 
     async def ask(seed):
         source = torch.from_numpy(rows(3, seed)).cuda()
@@ -29,12 +29,13 @@ async def test_a_slow_producer_is_waited_for_and_its_tensor_held(harness, double
             x = torch.zeros_like(source)
             torch.cuda._sleep(40_000_000)  # Some 20 ms.
             x += source
-            assert not side.query()
+            unfinished.append(not side.query())
             y = (await engine.infer({"x": x}))["y"]
         np.testing.assert_array_equal(y, 2 * rows(3, seed))
 
     for seed in range(6):
         await ask(seed)
+    assert all(unfinished[1:])  # The first time, PyTorch waits as it loads its kernels.
     assert engine.statistics().replays
 
 

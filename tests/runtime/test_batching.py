@@ -66,9 +66,9 @@ async def test_max_batch_implies_the_range_of_the_first_axis(harness, double):
 async def test_a_request_that_fails_on_its_values_harms_no_other_in_its_batch(dry, tmp_path, log):
     text = "look (int64[n, 1] i) => (float[n, 1] y) { y = Gather(table, i) }"
     engine = await dry.load(save(tmp_path, text, table=np.arange(10, dtype="f")), max_batch=8)
-    indices = [1, 2, 3, 99, 4, 5]
+    indices = [1, 2, 3, 4, 5, 99, 99]  # The first to arrive runs alone, and may be any.
     results = await gather(*(engine.infer({"i": np.array([[i]])}) for i in indices))
-    assert isinstance(results.pop(3), InferenceError)
+    assert [type(results.pop()) for _ in range(2)] == [InferenceError] * 2
     assert [outputs["y"].item() for outputs in results] == [1, 2, 3, 4, 5]
     assert any(len(e.requests) > 1 and e.status != "ok" for e in logged(dry, log, Inferred))
 

@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -9,6 +10,7 @@ from tests.models import ROWS, rows, save
 from tests.support import gather, logged
 from trt_async import CallbackError, OutOfMemory
 from trt_async.events import Allocated, Declined
+from trt_async.runtime.graphs import Backoff
 from trt_async.runtime.streams import RecordedStream
 
 WEIGHTED = "weighted (float[n, 4] x) => (float[n, 4096] y) { y = MatMul(x, w) }"
@@ -147,3 +149,22 @@ async def test_the_collector_may_run_anywhere(harness, double):
             cycle.append(cycle)
     finally:
         gc.set_threshold(*thresholds)
+
+
+async def test_a_veto_fails_its_request_and_costs_no_lane_or_graph(harness, double):
+    engine = await harness.load(double, ROWS, lanes=2)
+    await engine.warmup({"x": (1, 4)})
+    harness._shared.allocator.handler = lambda request: False
+    with pytest.raises(OutOfMemory, match="the handler refused"):
+        await engine.infer({"x": rows(1)}, device_outputs=True)
+    assert (engine.statistics().lanes, engine.statistics().graphs) == (2, 2)
+
+
+def test_each_shortage_doubles_the_wait_before_memory_is_asked_for_again(monkeypatch):
+    now, backoff, tries = 0, Backoff(), []
+    monkeypatch.setattr("trt_async.runtime.graphs.time", SimpleNamespace(monotonic=lambda: now))
+    for now in range(100):
+        if backoff.over:
+            tries.append(now)
+        backoff.refused()
+    assert tries == [0, 5, 15, 35, 75]

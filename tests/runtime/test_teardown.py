@@ -10,6 +10,7 @@ from trt_async import Closed, DeviceFault
 PROGRAM = """
 import os, signal, sys, anyio, numpy as np, trt_async
 log, backend, model, loop, ending = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 
 async def use(harness):
     global engine, kept

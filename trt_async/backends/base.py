@@ -7,6 +7,7 @@ No function keeps one in a local variable across a ``raise``, where a traceback 
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -90,6 +91,9 @@ class Stream(Protocol):
 
 
 class Context(Protocol):
+    #: Hold it to make several calls with no wait for another context in between.
+    turn: AbstractContextManager[Any]
+
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
         """Set input shapes and any addresses. A shape tensor's address is on the host."""
 

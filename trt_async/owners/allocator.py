@@ -108,7 +108,7 @@ class AllocatorOwner(Owner):
         scope = current_scope()
         block = self._obtain(scope, max(size, 1), alignment, stream, purpose)
         if block is None:
-            raise OutOfMemory(f"no memory for {purpose}: {scope.refusal}")
+            raise scope.out_of_memory(f"no memory for {purpose}")
         return block
 
     def give_back(self, block: Block, stream: int | None) -> None:
@@ -177,6 +177,7 @@ class AllocatorOwner(Owner):
         except Exception as error:
             self._failed("handler", error)
             raise _Refusal(Status.RUNTIME_ERROR, f"the handler raised {describe(error)}") from None
+        scope.vetoed = not allowed
         if not allowed:
             raise _Refusal(Status.OUT_OF_MEMORY, f"the handler refused {size:,} bytes")
 

@@ -29,7 +29,13 @@ class Scope:
     reports: list[ErrorReported] = field(default_factory=list, init=False)
     exceptions: list[BaseException] = field(default_factory=list, init=False)
     refusal: str = field(default="", init=False)
+    vetoed: bool = field(default=False, init=False)
     _token: "Token[Scope | None]" = field(init=False)
+
+    def out_of_memory(self, what: str) -> OutOfMemory:
+        error = OutOfMemory(f"{what}: {self.refusal}")
+        error.vetoed = self.vetoed
+        return error
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -65,6 +71,6 @@ def failure(kind: type[Error], what: str, remedy: str = "") -> Error:
     """The error for a ``False`` or ``None`` from TensorRT, whose reason went to a callback."""
     scope = current_scope()
     if scope.refusal:
-        return OutOfMemory(f"{what}: {scope.refusal}")
+        return scope.out_of_memory(what)
     said = "".join(f"\nTensorRT: {message}" for message in dict.fromkeys(scope.messages[:8]))
     return kind(f"{what}. {remedy}".rstrip() + said)

@@ -54,8 +54,9 @@ class PlainContext:
             self._owners.append(ProfilerOwner(journal))
         context_id = journal.new_id("context")
         try:
-            for owner in self._owners:
-                owner.require_attach(context.socket(owner), context=context_id)
+            with context.turn:
+                for owner in self._owners:
+                    owner.require_attach(context.socket(owner), context=context_id)
         except BaseException:
             self.close()
             raise
@@ -88,9 +89,10 @@ class PlainContext:
                 listener.collect(request.id, status)
 
     def close(self) -> None:
-        for owner in self._owners:
-            owner.close()
-        self.context.close()
+        with self.context.turn:
+            for owner in self._owners:
+                owner.close()
+            self.context.close()
 
 
 @dataclass(slots=True)

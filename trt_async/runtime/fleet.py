@@ -8,7 +8,7 @@ from typing import Literal
 from trt_async.errors import CallbackError, Closed, Error
 from trt_async.events import Declined
 from trt_async.owners.journal import scrub
-from trt_async.runtime.graphs import COOLDOWN, GraphPolicy
+from trt_async.runtime.graphs import Backoff, GraphPolicy
 from trt_async.runtime.lane import Lane
 from trt_async.runtime.layout import Layout
 from trt_async.runtime.loading import Holding
@@ -40,7 +40,7 @@ class Fleet:
         self.unclaimed: CallbackError | None = None
         self._most_lanes, graphs = options.most_lanes, options.most_graphs
         self._opening: Outcome | None = None
-        self._not_before = 0.0
+        self._backoff = Backoff()
         self._retired_at = 0.0
         self._parked: Lane | None = None
         self._declined: set[tuple[str, str]] = set()
@@ -92,7 +92,7 @@ class Fleet:
     @property
     def may_grow(self) -> bool:
         full = len(self.open) >= self._most_lanes
-        return not (full or self._opening or self.stopped or time.perf_counter() < self._not_before)
+        return not (full or self._opening or self.stopped) and self._backoff.over
 
     def grow(self) -> Outcome | None:
         """Start to open one more lane, if that is allowed now. Return the opening in progress."""
@@ -101,7 +101,7 @@ class Fleet:
         try:
             lane = Lane(self._shared, self._loaded)
         except RuntimeError as error:  # The process may have no more threads.
-            self._not_before = time.perf_counter() + COOLDOWN
+            self._backoff.refused()
             self._decline("lane", str(error))
             return None
         self._opening = Outcome()
@@ -120,7 +120,7 @@ class Fleet:
 
         False if there is nothing left to give up, and so no point in trying the job again.
         """
-        self._not_before = time.perf_counter() + COOLDOWN
+        self._backoff.refused()
         if len(self.open) > 1:
             self.open.remove(lane)
             self._retire(lane, error)
@@ -143,7 +143,7 @@ class Fleet:
         self._on_idle()
 
     def _retire(self, lane: Lane, error: Error) -> None:
-        self._not_before = time.perf_counter() + COOLDOWN
+        self._backoff.refused()
         self._decline("lane", str(error))
         while lane.chores:
             lane.chores.popleft()[1](None)

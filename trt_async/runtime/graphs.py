@@ -10,9 +10,31 @@ from trt_async.runtime.layout import Layout
 
 SIGHTINGS = 3  # A shape recurs once it has run this often.
 ATTEMPTS = 3  # Another thread can spoil a capture, so one failure does not condemn a shape.
-COOLDOWN = 5.0  # Seconds before memory that was refused is asked for again.
 
 _REMEMBERED_SHAPES = 4096
+
+
+class Backoff:
+    """When memory that was refused may be asked for again.
+
+    Each refusal doubles the wait. TensorRT-RTX never frees a little of each context, so under
+    lasting pressure they must not be made and given up again at a steady rate.
+    """
+
+    FIRST = 5.0
+
+    def __init__(self) -> None:
+        self._wait = self.FIRST
+        self._until = 0.0
+
+    @property
+    def over(self) -> bool:
+        return time.monotonic() >= self._until
+
+    def refused(self) -> None:
+        if self.over:  # Several in one wait are one shortage.
+            self._until = time.monotonic() + self._wait
+            self._wait *= 2
 
 
 class GraphPolicy:
@@ -24,7 +46,7 @@ class GraphPolicy:
         self._admitted: set[object] = set()
         self._sightings: Counter[object] = Counter()
         self._failures: Counter[object] = Counter()
-        self._not_before = 0.0
+        self._backoff = Backoff()
         self._impossible = capacity == 0
 
     def wants(self, layout: Layout, *, expected: bool = False) -> bool:
@@ -42,13 +64,13 @@ class GraphPolicy:
                 self._decline(f"the cache is full, with {self._capacity} shapes")
                 return False
             self._admitted.add(key)
-        return time.monotonic() >= self._not_before
+        return self._backoff.over
 
     def failed(self, key: object, error: Error) -> None:
         if isinstance(error, Uncapturable):
             self._impossible = True
         elif isinstance(error, OutOfMemory):
-            self._not_before = time.monotonic() + COOLDOWN
+            self._backoff.refused()
         else:
             self._failures[key] += 1
         self._decline(str(error))

@@ -45,6 +45,7 @@ class Lane:
         self._shared = shared
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
+        self._recent: deque[object] = deque(maxlen=64)  # Layouts that it has no more to load for.
         self._undo = ExitStack()
         self._graph_charges = ExitStack()
         self._closed = False
@@ -117,12 +118,16 @@ class Lane:
         if replay and replay.staged:
             self.stage(replay, layout, requests)
             window = self._loaded.window
-            with window.turn(self.stream.raw) if requests[1:] else contextlib.nullcontext():
+            large_batch = len(requests) > 1 and not replay.small
+            with window.turn(self.stream.raw) if large_batch else contextlib.nullcontext():
                 self.launch(replay)
             self.stream.synchronize()
             self.collect(replay, layout, requests)
             return
-        with self._working("infer", requests[0].id):
+        routine = replay is not None or layout.key in self._recent
+        if not routine:
+            self._recent.append(layout.key)
+        with self._working("infer", requests[0].id, routine=routine):
             if replay:
                 self.transfers.upload(layout, requests, replay.device_in)
                 self.stream.replay(replay.graph, replay.uses)
@@ -178,7 +183,7 @@ class Lane:
                 steps.append(
                     partial(stream.raw.copy_out, device_out.address, host_out, 0, size_out)
                 )
-            with Scope(self._loaded.engine, "capture"):
+            with context.turn, Scope(self._loaded.engine, "capture"):
                 graph = stream.raw.capture(partial(_in_turn, steps))
                 unless_kept.callback(graph.close)
 
@@ -217,9 +222,10 @@ class Lane:
         self._undo.close()
 
     @contextlib.contextmanager
-    def _working(self, phase: str, request: int = 0) -> Iterator[None]:
+    def _working(self, phase: str, request: int = 0, *, routine: bool = False) -> Iterator[None]:
         """However the block ends, the GPU is done with this lane afterwards."""
-        with Scope(self._loaded.engine, phase, request, stream=self.stream.handle):
+        scope = Scope(self._loaded.engine, phase, request, stream=self.stream.handle)
+        with contextlib.nullcontext() if routine else self._shared.occupying_driver(), scope:
             try:
                 yield
             except BaseException:

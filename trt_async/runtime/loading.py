@@ -49,7 +49,7 @@ class Holding:
         shared, options, started = self._shared, self._options, time.perf_counter()
         file = identify(path)
         self.metadata = file.metadata
-        with Scope(self.id, "load") as scope:
+        with shared.occupying_driver(), Scope(self.id, "load") as scope:
             self._model = model = shared.backend.load(file, self._load_options)
             debug = self._load_options.debug
             # The inspector holds the GIL for tens of milliseconds, so it runs only on request.

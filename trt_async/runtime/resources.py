@@ -1,5 +1,7 @@
 """What the engines of one harness share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trt_async._worker import Worker
@@ -25,6 +27,7 @@ class Resources:
         self.fault: DeviceFault | None = None
         self.schedulers: list[Any] = []  # Of the open engines, to be told of a fault.
         self.next_sample = 0.0
+        self.driver_busy: list[None] = []  # A count, for append and pop are atomic.
         backend.attach(allocator, logger)
         backend.enter_thread()
         #: Producers of device inputs make this stream wait for theirs, and lanes wait for it.
@@ -37,6 +40,16 @@ class Resources:
 
     def new_stream(self) -> RecordedStream:
         return RecordedStream(self.backend.stream(), self.journal)
+
+    @contextmanager
+    def occupying_driver(self) -> Iterator[None]:
+        """Around work that loads kernels or makes contexts. It takes locks in the driver for which
+        a graph launch can wait ten milliseconds, so meanwhile the loop launches nothing itself."""
+        self.driver_busy.append(None)
+        try:
+            yield
+        finally:
+            self.driver_busy.pop()
 
     def lacks_room(self, size: int) -> str | None:
         """Why a lane or a graph, which the engine can do without, should not take this much.

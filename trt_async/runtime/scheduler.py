@@ -164,7 +164,7 @@ class Scheduler:
         lane = self.fleet.lease(layout)
         replay = lane.replays.get(layout.key)
         job = self.jobs[lane] = Job(lane, layout, requests, replay, perf_counter())
-        if replay is None or not replay.small:
+        if replay is None or not replay.small or self._shared.driver_busy:
             self._offload(job, partial(lane.run, layout, requests))
         else:
             try:
@@ -254,7 +254,7 @@ class Scheduler:
     def _fail(self, job: Job, now: float, error: Error) -> None:
         self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
         fleet = self.fleet
-        crowded = isinstance(error, OutOfMemory) and not fleet.stopped
+        crowded = isinstance(error, OutOfMemory) and not error.vetoed and not fleet.stopped
         if not (crowded := crowded and fleet.make_room(job.lane, error, job.started)):
             fleet.release(job.lane)
         # Alone, each request of a batch shows whose fault it was.

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -122,6 +123,8 @@ def _to_array(value: Any) -> NDArray[Any]:
 
 
 class DryRunContext:
+    turn: AbstractContextManager[Any] = nullcontext()
+
     def __init__(self, model: DryRunModel, scratch: int) -> None:
         self._model = model
         self._device = model.device

@@ -1,7 +1,12 @@
 """The ``tensorrt`` backend."""
 
 import contextlib
+import ctypes
+import mmap
 import os
+from typing import Any
+
+import numpy as np
 
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.files import ModelFile
@@ -59,8 +64,22 @@ class TensorRTBackend:
         except BaseException:
             model.close()
             raise
+        finally:
+            _discard(plan)
         return model
 
     def close(self) -> None:
         with contextlib.suppress(DeviceFault):
             self.memory.trim()
+
+
+def _discard(plan: Any) -> None:
+    """Give a plan's pages back now, with the GIL released. Its destructor would hold the GIL."""
+    data = np.frombuffer(plan, np.uint8)
+    skipped = -data.ctypes.data % mmap.PAGESIZE
+    pages = max(data.size - skipped, 0) // mmap.PAGESIZE
+    start, size = (
+        ctypes.c_void_p(data.ctypes.data + skipped),
+        ctypes.c_size_t(pages * mmap.PAGESIZE),
+    )
+    ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

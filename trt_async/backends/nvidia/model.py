@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
@@ -49,9 +49,9 @@ class TensorRTModel:
         self._configs: dict[bool, Any] = {}
         self._context_costs: list[int] = []
         self.context_cost = 0
-        # RTX compiles when a context is made and when it meets a shape, into a cache that the
-        # contexts share. Two threads that do so at once crash the process.
-        self._compiling = threading.Lock() if library.line is Line.RTX else nullcontext()
+        # RTX compiles into a cache that an engine's contexts share, and corrupts the heap if one
+        # is called while another compiles. Graph replays make no such call, and so never wait.
+        self._turn = threading.RLock() if library.line is Line.RTX else nullcontext()
 
     def deserialize(self, name: str, plan: Any, allocator: Any, options: LoadOptions) -> None:
         self._runtime = self._trt.Runtime(self._library.logger)
@@ -121,12 +121,12 @@ class TensorRTModel:
     def context(
         self, profile: int, scratch: int, stream: Stream, *, one_shape: bool
     ) -> "TensorRTContext":
-        context = TensorRTContext(self._library, self.signature, self._compiling)
-        with self._compiling:
-            before = self._memory.available()
-            context.create(self._engine, self._configs.get(one_shape, self._user_managed))
+        context = TensorRTContext(self._library, self.signature, self._turn)
         try:
-            context.prepare(profile, scratch, self.scratch_size, stream)
+            with self._turn:
+                before = self._memory.available()
+                context.create(self._engine, self._configs.get(one_shape, self._user_managed))
+                context.prepare(profile, scratch, self.scratch_size, stream)
             # Anybody may allocate meanwhile, so believe the middle one of a few measurements.
             cost = max(before - self._memory.available(), 0)
             costs = self._context_costs = [*self._context_costs[-4:], cost]
@@ -150,13 +150,13 @@ class TensorRTModel:
 
 
 class TensorRTContext:
-    def __init__(self, library: Library, signature: Signature, compiling: Any) -> None:
+    def __init__(
+        self, library: Library, signature: Signature, turn: AbstractContextManager[Any]
+    ) -> None:
         self._shims = library.shims
         self._signature = signature
-        self._compiling = compiling
+        self.turn = turn
         self._native: Any = None
-        self._shapes: dict[str, Shape] = {}
-        self._settled = False  # It has run the shapes that it has now, so it compiles nothing.
 
     def create(self, engine: Any, config: Any) -> None:
         self._native = engine.create_execution_context(config)
@@ -169,10 +169,10 @@ class TensorRTContext:
         self._native.set_device_memory(scratch, size)
 
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
-        by_value = any(spec.is_shape_tensor for spec in self._signature.inputs.values())
-        if by_value or not shapes.items() <= self._shapes.items():
-            self._settled = False
-        self._shapes.update(shapes)
+        with self.turn:
+            self._bind(shapes, addresses)
+
+    def _bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
         for name, shape in shapes.items():
             # A refusal leaves the previous shape in place, so it must never go unnoticed.
             if not self._native.set_input_shape(name, shape):
@@ -186,15 +186,13 @@ class TensorRTContext:
             raise failure(InvalidInput, f"the shapes {dict(shapes)} do not go together") from None
 
     def output_shapes(self) -> dict[str, Shape]:
-        return {
-            name: tuple(self._native.get_tensor_shape(name)) for name in self._signature.outputs
-        }
+        with self.turn:
+            return {n: tuple(self._native.get_tensor_shape(n)) for n in self._signature.outputs}
 
     def enqueue(self, stream: Stream) -> None:
-        with nullcontext() if self._settled else self._compiling:
-            self._settled = self._native.execute_async_v3(stream.handle)
-        if not self._settled:
-            raise failure(InferenceError, "TensorRT cannot run this request")
+        with self.turn:
+            if not self._native.execute_async_v3(stream.handle):
+                raise failure(InferenceError, "TensorRT cannot run this request")
 
     def socket(self, owner: Owner) -> Plug:
         match owner:
@@ -227,5 +225,5 @@ class TensorRTContext:
         return accepted
 
     def close(self) -> None:
-        with self._compiling:
+        with self.turn:
             self._native = None
