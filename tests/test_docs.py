@@ -106,3 +106,8 @@ def test_the_commands_run(page, folder):
 def test_every_link_to_a_file_leads_to_one(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_ci_runs_the_readmes_test_command():
+    _, tests = blocks(ROOT / "README.md", "sh")
+    assert tests in (ROOT / ".ci" / "run").read_text()
