@@ -1,6 +1,8 @@
 """A real ``trt-async serve``, over real sockets."""
 
+import contextlib
 import signal
+import socket
 import subprocess
 
 import numpy as np
@@ -103,37 +105,87 @@ def test_a_declared_length_past_the_limit_is_refused_before_any_of_it_is_sent(po
             assert answer_on(connection).status == status
 
 
-def test_closing_the_socket_cancels_a_queued_request(double, log, tmp_path):
-    script = tmp_path / "paused.py"
-    script.write_text(
-        "import sys\n"
+@contextlib.contextmanager
+def paused(model, log, drain):
+    """A server with one lane, whose device does nothing until it gets SIGUSR1."""
+    script = (
+        "import signal, sys\n"
         "from trt_async.serving import InferenceApp, server\n"
         "async def load(harness):\n"
         f"    engine = await harness.load(sys.argv[1], {models.ROWS}, lanes=1)\n"
         "    device = harness._shared.backend.memory\n"
         "    device.running.clear()\n"
-        "    app.add_route('/resume', lambda request: device.running.set() or Response())\n"
+        "    signal.signal(signal.SIGUSR1, lambda *_: device.running.set())\n"
         "    return {'double': engine}\n"
-        "from starlette.responses import Response\n"
         "app = InferenceApp(load, log=sys.argv[2], backend='dry-run')\n"
-        "server.run(app, '127.0.0.1', 0, 5, lambda url: print(url, flush=True))\n"
+        f"server.run(app, '127.0.0.1', 0, {drain}, lambda url: print(url, flush=True))\n"
     )
-    with running(script, double, log, stdout=subprocess.PIPE) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with running("-c", script, model, log, **pipes) as process:
         port = int(process.stdout.readline().rpartition(":")[2])
+        try:
+            yield process, port
+        finally:
+            process.send_signal(signal.SIGUSR1)
 
-        def has_one(gauge):
-            return f'_{gauge}{{model="double"}} 1'.encode() in fetch(port, "/metrics").body
 
-        with connect(port) as patient:
-            patient.request("POST", INFER, as_json(X))
-            wait_for(lambda: has_one("running"))
-            with connect(port) as impatient:
-                impatient.request("POST", INFER, as_json(X, id="impatient"))
-                wait_for(lambda: has_one("queued"))
-            wait_for(lambda: has_one("cancelled_total"))
-            fetch(port, "/resume")
-            np.testing.assert_array_equal(answer_on(patient).y, 2 * X)
+def wait_for_one(port, gauge):
+    wait_for(lambda: f'_{gauge}{{model="double"}} 1'.encode() in fetch(port, "/metrics").body)
+
+
+def test_closing_the_socket_cancels_a_queued_request(double, log):
+    with paused(double, log, 5) as (process, port), connect(port) as patient:
+        patient.request("POST", INFER, as_json(X))
+        wait_for_one(port, "running")
+        with connect(port) as impatient:
+            impatient.request("POST", INFER, as_json(X, id="impatient"))
+            wait_for_one(port, "queued")
+        wait_for_one(port, "cancelled_total")
+        process.send_signal(signal.SIGUSR1)
+        np.testing.assert_array_equal(answer_on(patient).y, 2 * X)
+        process.terminate()
+        assert process.wait(60) == 0
     assert [event.context for event in logged(log, Dropped)] == [{"request_id": "impatient"}]
+
+
+@pytest.mark.parametrize("by", ["time", "a second Ctrl-C"])
+def test_a_drain_cut_short_answers_503_and_prints_no_traceback(double, log, by):
+    with (
+        paused(double, log, 1 if by == "time" else 600) as (process, port),
+        connect(port) as idle,
+        connect(port) as uploading,
+        connect(port) as started,
+        connect(port) as queued,
+    ):
+        uploading.request("POST", INFER, b"{", {"content-length": 99})
+        for connection, gauge in ((started, "running"), (queued, "queued")):
+            connection.request("POST", INFER, as_json(X))
+            wait_for_one(port, gauge)
+        idle.request("GET", "/v2")
+        answer_on(idle)
+        process.send_signal(signal.SIGINT)
+        assert idle.sock.recv(1) == b""  # Shutdown has begun.
+        if by != "time":
+            process.send_signal(signal.SIGINT)
+        for answer in map(answer_on, (uploading, started, queued)):
+            assert answer.status == 503
+            assert "shutting down" in answer.json["error"]
+        process.send_signal(signal.SIGUSR1)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == 0
+    assert trt_async.check(log).runs[0].ended
+
+
+def test_a_signal_just_as_it_starts_to_serve_is_not_lost():
+    script = (
+        "import signal\n"
+        "from trt_async.serving import InferenceApp, server\n"
+        "async def load(harness): return {}\n"
+        "app = InferenceApp(load, backend='dry-run')\n"
+        "server.run(app, '127.0.0.1', 0, 5, lambda url: signal.raise_signal(signal.SIGTERM))\n"
+    )
+    with running("-c", script) as process:
+        assert process.wait(30) == 0
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -175,6 +227,20 @@ def test_a_port_in_use_is_told_before_any_model_loads():
     with listening() as (_, port):
         result = command("serve", "a=missing.onnx", "--port", port)
     assert (result.returncode, "cannot listen" in result.stderr) == (2, True)
+
+
+def test_a_port_taken_while_the_models_load_is_told_as_clearly():
+    from trt_async.serving import InferenceApp, server
+
+    async def load(harness):
+        rival.listen()
+        return {}
+
+    with socket.socket() as rival:  # As another server does, which has yet to load its own.
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        with pytest.raises(trt_async.Unavailable, match="cannot listen"):
+            server.run(InferenceApp(load, backend="dry-run"), *rival.getsockname(), 1, print)
 
 
 def test_without_the_extra_the_command_names_it():

@@ -3,14 +3,18 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import anyio
 import uvicorn
+from starlette.types import Message, Receive, Scope, Send
 
-from trt_async.errors import Unavailable
+from trt_async.errors import Closed, Unavailable
 from trt_async.gates import Report
 from trt_async.serving.app import InferenceApp
+from trt_async.serving.refusals import refusal
 
 
 def run(
@@ -21,7 +25,8 @@ def run(
     The lifespan is run here, since uvicorn would turn a bad model's error into a traceback.
     """
     config = uvicorn.Config(
-        app,
+        partial(_answer, app),
+        interface="asgi3",
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -30,40 +35,70 @@ def run(
         server_header=False,
         timeout_graceful_shutdown=drain,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config)
 
     async def serve(listener: socket.socket) -> Report | None:
         harness = None
+
+        def stop(number: int) -> None:
+            if harness is None:
+                loading.cancel()
+            server.handle_exit(number, None)
+            if server.force_exit:  # A second Ctrl-C. The harness would still run its whole queue.
+                for task in server.server_state.tasks:
+                    task.cancel()
+
         with anyio.CancelScope() as loading:
-            # Once it serves, uvicorn takes the signals, drains, and then sends them on to here.
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(
-                    number, lambda: None if server.started else loading.cancel()
-                )
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
             async with app.lifespan():
                 harness = app.harness
-                listener.listen()
+                with _claiming(host, port):  # Two servers may bind a port, until one listens.
+                    listener.listen()
                 shown = f"[{host}]" if ":" in host else host
                 announce(f"http://{shown}:{listener.getsockname()[1]}")
                 await server.serve([listener])
         return harness.report() if harness else None
 
+    # asyncio turns Nagle's algorithm off only on a socket that says it is TCP.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with (
-        _bind(host, port) as listener,
+        socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener,
         asyncio.Runner(loop_factory=config.get_loop_factory()) as loop,
     ):
+        # Before the models load, which may take minutes, so that a port in use is told at once.
+        with _claiming(host, port):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
         return loop.run(serve(listener))
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the models load, which may take minutes, so that a port in use is told at once."""
-    # asyncio turns Nagle's algorithm off only on a socket that says it is TCP.
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """``run`` has them from start to end, so that none is lost as they change hands."""
+        yield
+
+
+async def _answer(app: InferenceApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Only the end of a drain cancels a request. uvicorn would give it a traceback and a 500."""
+    begun = False
+
+    def sending(message: Message) -> Awaitable[None]:
+        nonlocal begun
+        begun = True
+        return send(message)
+
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
+        await app(scope, receive, sending)
+    except asyncio.CancelledError:
+        if not begun:
+            await refusal(Closed("the server is shutting down"))(scope, receive, send)
+
+
+@contextmanager
+def _claiming(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        listener.close()
         raise Unavailable(f"cannot listen on {host} port {port}: {error.strerror}") from error
-    return listener
