@@ -192,6 +192,28 @@ async def test_an_engine_replaced_during_an_upload_fails_no_request(app, tmp_pat
     np.testing.assert_array_equal((await call(app, INFER, upload())).y, X * X)
 
 
+@pytest.mark.parametrize("during", ["upload", "decoding"])
+async def test_a_request_is_read_against_the_engine_that_runs_it(make, tmp_path, during):
+    app, x = make(max_body=1 << 20), models.rows(5000)  # Its JSON is read in several turns.
+    renamed = models.save(tmp_path, models.DOUBLE.replace("y", "z"), "renamed.onnx")
+
+    async def replace():
+        app.engines["double"] = new
+
+    def upload():
+        if during == "upload":
+            app.engines["double"] = new
+        else:
+            tasks.start_soon(replace)
+        yield as_json(x)
+
+    async with app.lifespan(), anyio.create_task_group() as tasks:
+        new = await app.harness.load(renamed, {"x": (x.shape,) * 3})
+        answer = await call(app, INFER, upload())
+    assert answer.json["outputs"][0]["name"] == "z"
+    np.testing.assert_array_equal(answer.y, 2 * x)
+
+
 async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(make):
     fastapi, app = pytest.importorskip("fastapi"), make()
     api = fastapi.FastAPI(lifespan=app.lifespan)

@@ -61,9 +61,12 @@ class Service:
     ) -> tuple[list[bytes | memoryview], int | None]:
         json_size = bodies.size_in(headers, bodies.JSON_SIZE)
         body = await bodies.read(headers, receive, self._max_body)
-        call = await protocol.decode(body, json_size, engine.inputs, engine.outputs)
+        while True:  # It may be replaced during the upload, and again while large JSON is read.
+            engine = self.engines.get(name, engine)
+            call = await protocol.decode(body, json_size, engine.inputs, engine.outputs)
+            if self.engines.get(name, engine) is engine:
+                break
         del body  # JSON text is larger than its tensors, and need not wait in the queue.
-        engine = self.engines.get(name, engine)  # It may have been replaced during the upload.
         request_id = call.id or headers.get(b"x-request-id", b"").decode("latin-1")
         tokens = bind_contextvars(request_id=request_id) if request_id else {}
         try:
