@@ -1,4 +1,3 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ import typer
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
 from trt_async.cli import flags
+from trt_async.cli.files import replacing
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import console, plain
 from trt_async.errors import InvalidInput
@@ -33,21 +33,13 @@ def build(
         debug=() if debug else None,
         plugins=tuple(map(str, plugins or ())),
     )
-    # Written beside its place and then moved, so that a failure leaves an older plan whole.
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        with (
-            draft.open("wb") as file,
-            working(f"Building {onnx}") as bars,
-            ThreadPoolExecutor(1) as thread,  # So that Ctrl-C lands here, not inside a callback.
-        ):
-            try:
-                size = file.write(thread.submit(build_file, onnx, options, bars.show).result())
-            finally:
-                options.cancel.set()
-        draft.replace(output)
-    except OSError as error:
-        raise InvalidInput(f"cannot write {output}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        replacing(output) as file,
+        working(f"Building {onnx}") as bars,
+        ThreadPoolExecutor(1) as thread,  # So that Ctrl-C lands here, not inside a callback.
+    ):
+        try:
+            size = file.write(thread.submit(build_file, onnx, options, bars.show).result())
+        finally:
+            options.cancel.set()
     console.print(plain(f"Wrote {output}, {format_bytes(size)}."))

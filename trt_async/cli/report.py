@@ -1,14 +1,14 @@
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
 from trt_async.analysis.measures import format_us
 from trt_async.analysis.profiling import Profile, study
 from trt_async.analysis.tracing import Trace
+from trt_async.cli.files import replacing
 from trt_async.cli.terminal import console, plain
 from trt_async.cli.verdicts import print_report, print_table, table
 from trt_async.errors import InvalidInput, Unavailable
@@ -40,8 +40,8 @@ def report(
             raise Unavailable("the HTML page needs: pip install 'trt-async[report]'") from error
 
     with ExitStack() as files:
-        page = files.enter_context(_replacing(output)) if output else None
-        tracer = Trace(files.enter_context(_replacing(trace))) if trace else None
+        page = files.enter_context(replacing(output)) if output else None
+        tracer = Trace(files.enter_context(replacing(trace))) if trace else None
         verdicts, profiles = study(logs, last=last, also=tracer.add if tracer else None)
         if tracer:
             tracer.close()
@@ -55,23 +55,6 @@ def report(
         _print_profile(profile)
     for target in targets:
         console.print(plain(f"Wrote {target}"), soft_wrap=True)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """The old file stays until the new one is whole."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise InvalidInput(f"cannot write {path}: it is not a plain file")
-    final = Path(os.path.realpath(path))
-    draft = final.with_name(f".trt-async-{os.getpid()}-{final.name[-100:]}")
-    try:
-        with ExitStack() as afterwards:
-            with draft.open("wb") as file:
-                afterwards.callback(draft.unlink, missing_ok=True)
-                yield file
-            draft.replace(final)
-    except OSError as error:
-        raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
 
 
 def _print_profile(profile: Profile) -> None:
