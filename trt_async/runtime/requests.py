@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import anyio
 import numpy as np
 
 from trt_async.backends.signature import Signature, TensorSpec
@@ -17,6 +16,7 @@ from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buc
 from trt_async.runtime.layout import Layout, find_profile, out_of_range
 from trt_async.runtime.resources import Resources
 from trt_async.runtime.tensors import convert
+from trt_async.runtime.wakeups import Wakeup
 
 T = TypeVar("T")
 
@@ -35,24 +35,23 @@ class Form:
     exact: bool  # Alone, it fills its layout with no padding.
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """The loop's side of one ``infer``. A worker writes only ``outputs`` and ``trace``."""
 
-    outputs: dict[str, Any]
+    id: int
+    tensors: list[Any]  # In the order of the layout's slots.
+    form: Form
+    arrived: float = field(default_factory=time.perf_counter)
+    outputs: dict[str, Any] = field(init=False)
     error: Error | None = None
-    done = False
-    alone = False  # It must not share an execution, whatever its form allows.
+    done: bool = False
+    alone: bool = False  # It must not share an execution, whatever its form allows.
     job: Any = None  # While it has a lane.
-    wakeup: anyio.Event | None = None
+    wakeup: Wakeup | None = None
     context: dict[str, Any] | None = None
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
     trace: Trace | None = None
-
-    def __init__(self, request_id: int, tensors: list[Any], form: Form) -> None:
-        self.id = request_id
-        self.tensors = tensors  # In the order of the layout's slots.
-        self.form = form
-        self.arrived = time.perf_counter()
 
 
 class Admission:

@@ -11,7 +11,6 @@ from functools import partial
 from time import perf_counter
 from typing import Literal
 
-import anyio
 from anyio.lowlevel import checkpoint
 
 from trt_async.errors import (
@@ -35,6 +34,7 @@ from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
 from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
 from trt_async.runtime.waiting import Waiting
+from trt_async.runtime.wakeups import wakeup_factory
 
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
 SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.
@@ -79,7 +79,7 @@ class Scheduler:
         self.refusal: Error | None = None  # What any further request gets.
         self._on_drained: Callable[[], None] | None = None
         self._dispatch_due = False
-        self._new_event = type(anyio.Event())  # Which library this is need not be asked each time.
+        self._new_wakeup = wakeup_factory()
 
     async def run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
@@ -96,7 +96,7 @@ class Scheduler:
                 if request.job is not None and request.job.poller is request:
                     await self._poll(request.job, request)
                 else:
-                    request.wakeup = self._new_event()
+                    request.wakeup = self._new_wakeup()
                     await request.wakeup.wait()
         except BaseException:
             self._abandon(request)
@@ -133,29 +133,36 @@ class Scheduler:
             then()
 
     def _enqueue(self, request: Request) -> None:
-        free = (len(self.fleet.open) - len(self.jobs)) * (self._admission.max_batch or 1)
-        if self.waiting.size >= self._max_queue + free:
+        fleet, waiting = self.fleet, self.waiting
+        excess = waiting.size - self._max_queue
+        if excess >= 0 and excess >= self._free_places():
             self.counts.overloaded += 1
             self._emit(Dropped(self._engine, request.id, "overloaded", bound_context() or {}))
-            raise Overloaded(f"{self.waiting.size} requests are waiting. Try again later.")
-        self.waiting.add(request)
-        # Not at once: the other tasks that were woken with this one should be in its batch.
-        if not self._dispatch_due and (self.fleet.idle or self.fleet.may_grow):
+            raise Overloaded(f"{waiting.size} requests are waiting. Try again later.")
+        line = waiting.add(request)
+        if not (fleet.idle or fleet.may_grow):
+            return
+        if line.rows >= line.capacity:
+            self._dispatch()
+        elif not self._dispatch_due and waiting.may_leave(line):
+            # Not at once: the other tasks that were woken with this one should be in its batch.
             self._dispatch_due = True
             self._shared.loop.soon(self._dispatch)
+
+    def _free_places(self) -> int:
+        return (len(self.fleet.open) - len(self.jobs)) * (self._admission.max_batch or 1)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
         fleet, waiting = self.fleet, self.waiting
-        while waiting.size and (batch := waiting.next_batch()):
+        while waiting.size and (line := waiting.next_line()):
             if not fleet.idle:
                 # A lone caller should not get a second lane because its first is capturing.
                 if self.jobs or waiting.size > 1:
                     fleet.grow()
                 break
-            for request in batch:
-                waiting.remove(request)
-            form, rows = batch[0].form, sum(request.form.rows for request in batch)
+            batch, rows = waiting.take(line)
+            form = batch[0].form
             self._start(self._admission.joined(form, rows) if batch[1:] else form.layout, batch)
         if self._on_drained and not waiting.size and not self.jobs:
             self._drained()

@@ -10,8 +10,9 @@ from trt_async.runtime.requests import Form, Request
 PARTIAL_BATCHES = 2
 
 
-class _Line:
-    def __init__(self, capacity: int) -> None:
+class Line:
+    def __init__(self, group: object, capacity: int) -> None:
+        self.group = group
         self.requests: OrderedDict[Request, None] = OrderedDict()
         self.rows = 0
         self.capacity = capacity
@@ -24,27 +25,25 @@ class Waiting:
         self.size = 0
         self._running: dict[object, int] = {}  # Jobs, by group.
         self._most_rows = most_rows
-        self._lines: dict[object, _Line] = {}
+        self._lines: dict[object, Line] = {}
 
-    def add(self, request: Request, *, first: bool = False) -> None:
+    def add(self, request: Request, *, first: bool = False) -> Line:
         group = _group(request)
         line = self._lines.get(group)
         if line is None:
-            line = self._lines[group] = _Line(0 if group is None else self._most_rows(request.form))
+            capacity = 0 if group is None else self._most_rows(request.form)
+            line = self._lines[group] = Line(group, capacity)
         line.requests[request] = None
         if first:
             line.requests.move_to_end(request, last=False)
         line.rows += request.form.rows
         self.size += 1
+        return line
 
     def remove(self, request: Request) -> None:
-        group = _group(request)
-        line = self._lines[group]
+        line = self._lines[_group(request)]
         del line.requests[request]
-        line.rows -= request.form.rows
-        self.size -= 1
-        if not line.requests:
-            del self._lines[group]
+        self._left(line, 1, request.form.rows)
 
     def started(self, group: object) -> None:
         if group is not None:
@@ -57,23 +56,33 @@ class Waiting:
     def everybody(self) -> list[Request]:
         return [request for line in self._lines.values() for request in line.requests]
 
-    def next_batch(self) -> list[Request]:
-        """The oldest request that may leave, and those that can go with it. Nothing is removed."""
-        ready = [
-            line
-            for group, line in self._lines.items()
-            if line.rows >= line.capacity or self._running.get(group, 0) < PARTIAL_BATCHES
-        ]
+    def may_leave(self, line: Line) -> bool:
+        return line.rows >= line.capacity or self._running.get(line.group, 0) < PARTIAL_BATCHES
+
+    def next_line(self) -> Line | None:
+        """The one with the oldest request, of those that may leave."""
+        ready = filter(self.may_leave, self._lines.values())
+        return min(ready, key=lambda line: next(iter(line.requests)).id, default=None)
+
+    def take(self, line: Line) -> tuple[list[Request], int]:
+        """Remove its first request and those that can go with it. Return them, and their rows."""
         batch: list[Request] = []
-        if ready:
-            line = min(ready, key=lambda line: next(iter(line.requests)).id)
-            room = line.capacity
-            for request in line.requests:
-                room -= max(request.form.rows, 1)
-                if batch and room < 0:
-                    break
-                batch.append(request)
-        return batch
+        rows = 0
+        for request in line.requests:
+            if batch and (line.group is None or rows + request.form.rows > line.capacity):
+                break
+            batch.append(request)
+            rows += request.form.rows
+        for request in batch:
+            del line.requests[request]
+        self._left(line, len(batch), rows)
+        return batch, rows
+
+    def _left(self, line: Line, requests: int, rows: int) -> None:
+        line.rows -= rows
+        self.size -= requests
+        if not line.requests:
+            del self._lines[line.group]
 
 
 def _group(request: Request) -> object:

@@ -1,0 +1,68 @@
+"""One task sleeps, and the loop wakes it.
+
+``anyio.Event`` does this job too, at four times the cost. That was a third of the loop's time for
+a batched request, so here, and only here, the runtime speaks to asyncio and trio themselves.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol
+
+from anyio.lowlevel import current_token
+
+
+class Wakeup(Protocol):
+    """For one wait, by the task that made it, which must do nothing else in between."""
+
+    def wait(self) -> Awaitable[None]: ...
+
+    def set(self) -> None:
+        """It does nothing if the wait is over, or was cancelled."""
+
+
+def wakeup_factory() -> Callable[[], Wakeup]:
+    """For the running loop."""
+    loop = current_token().native_token
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        return partial(_AsyncioWakeup, loop.create_future)
+    return _trio_wakeup()
+
+
+class _AsyncioWakeup:
+    __slots__ = ("_future",)
+
+    def __init__(self, create_future: Callable[[], asyncio.Future[None]]) -> None:
+        self._future = create_future()
+
+    def wait(self) -> Awaitable[None]:
+        return self._future
+
+    def set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+
+def _trio_wakeup() -> Callable[[], Wakeup]:
+    from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+    class TrioWakeup:
+        __slots__ = ("_task",)
+
+        def __init__(self) -> None:
+            self._task: Task | None = current_task()
+
+        def wait(self) -> Awaitable[None]:
+            return wait_task_rescheduled(self._abort)
+
+        def set(self) -> None:
+            # Forgotten first: to reschedule a task twice would corrupt trio.
+            task, self._task = self._task, None
+            if task is not None:
+                reschedule(task)
+
+        def _abort(self, raise_cancel: object) -> Abort:
+            self._task = None
+            return Abort.SUCCEEDED
+
+    return TrioWakeup
