@@ -7,7 +7,9 @@ loop, getting it back takes longer than the copy. Thirty-two times a batch, that
 import ctypes
 import os
 import sys
+from array import array
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -31,22 +33,33 @@ def concatenate(parts: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
 
 
 def _gather(parts: Sequence[NDArray[Any]], out: NDArray[Any]) -> bool:
-    """Have Linux copy all the parts in one call, and so in one release of the GIL. It reads a
+    """Have Linux copy all the parts in one call, and so in one release of the GIL. It writes a
     process's memory, here our own. A sandbox may refuse that, and then it has done no harm."""
-    if _read_memory is None or not all(
-        p.flags.c_contiguous and p.dtype == out.dtype for p in parts
-    ):
+    if _write_memory is None or {part.dtype for part in parts} != {out.dtype}:
         return False
-    if sum(part.nbytes for part in parts) != out.nbytes:
+    spans = array("L", (0, 0)) * (1 + len(parts))  # Each an address and a size: struct iovec.
+    target, word = spans.buffer_info()[0], spans.itemsize
+    try:
+        for span, part in zip(count(target, 2 * word), (out, *parts)):
+            _locate(part, span, span + word)
+    except ValueError:  # It is not contiguous.
         return False
-    spans = np.array([(a.ctypes.data, a.nbytes) for a in (out, *parts)], np.uintp)  # struct iovec
-    target, sources = spans.ctypes.data, spans[1:].ctypes.data
-    return bool(_read_memory(os.getpid(), target, 1, sources, len(parts), 0) == out.nbytes)
+    if sum(spans[3::2]) != out.nbytes:
+        return False
+    return bool(
+        _write_memory(os.getpid(), target + 2 * word, len(parts), target, 1, 0) == out.nbytes
+    )
 
 
-_read_memory = None
+_word, _pointer = ctypes.c_ulong, ctypes.c_void_p
+
+# In Python's stable ABI, and several times as fast as an array's ``ctypes.data``.
+_locate = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, _pointer, _pointer)(
+    ("PyObject_AsReadBuffer", ctypes.pythonapi)
+)
+
+_write_memory = None
 if sys.platform == "linux":
-    _word, _pointer = ctypes.c_ulong, ctypes.c_void_p
-    _read_memory = ctypes.CFUNCTYPE(
+    _write_memory = ctypes.CFUNCTYPE(
         ctypes.c_ssize_t, ctypes.c_int, _pointer, _word, _pointer, _word, _word
-    )(("process_vm_readv", ctypes.CDLL(None)))
+    )(("process_vm_writev", ctypes.CDLL(None)))
