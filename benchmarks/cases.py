@@ -1,6 +1,7 @@
 """The inference benchmarks. Each prepares, yields, and then yields one round of figures a turn."""
 
 import time
+from collections import defaultdict
 
 import anyio
 import numpy as np
@@ -40,22 +41,25 @@ async def small(harness, unlogged):
         await _agree(inputs, each, bare, poly)
     yield
     while True:
-        cpu, times = {engine: 0.0, quiet: 0.0}, {engine: [], quiet: [], bare: []}
-        for _ in range(5):
-            times[bare] += blocking_times(bare, [inputs] * 2000)
-            for each in cpu:
+        times, cpu = {engine: [], quiet: [], bare: []}, {engine: [], quiet: []}
+        pair = [(engine, harness), (quiet, unlogged)]
+        for _ in range(12):  # Short turns, in both orders, for the CPU's speed wanders.
+            times[bare] += blocking_times(bare, [inputs] * 1000)
+            for each, owner in pair:
                 started = time.process_time()
-                times[each] += await awaited_times(each.infer, [inputs] * 2000)
-                await anyio.sleep(0.07)  # For the last burst of events.
-                cpu[each] += (time.process_time() - started) * 1e6 / 10_000
+                times[each] += await awaited_times(each.infer, [inputs] * 1000)
+                owner.report()  # It delivers the last events,
+                await anyio.sleep(0.003)  # and the log's thread writes them.
+                cpu[each].append((time.process_time() - started) / 1000)
+            pair.reverse()
         yield {
             "small bare": median_us(times[bare]),
             "small bare mean": mean_us(times[bare]),
             "small polygraphy": median_us(blocking_times(poly, [inputs] * 300)),
             "small": median_us(times[engine]),
             "small mean": mean_us(times[engine]),
-            "small cpu": cpu[engine],
-            "small cpu unlogged": cpu[quiet],
+            "small cpu": median_us(cpu[engine]),
+            "log cpu": median_us(np.subtract(cpu[engine], cpu[quiet])),
         }
 
 
@@ -67,10 +71,14 @@ async def resnet(harness, unlogged):
     await _agree(requests[0], engine, bare, poly)
     yield
     while True:
+        theirs, ours = [], []
+        for _ in range(4):
+            theirs += blocking_times(bare, requests)
+            ours += await awaited_times(engine.infer, requests)
         yield {
-            "resnet bare": median_us(blocking_times(bare, requests * 3)),
+            "resnet bare": median_us(theirs),
             "resnet polygraphy": median_us(blocking_times(poly, requests * 3)),
-            "resnet": median_us(await awaited_times(engine.infer, requests * 3)),
+            "resnet": median_us(ours),
             "resnet 64 callers": await throughput(engine.infer, requests, 64, 0.5),
         }
 
@@ -91,11 +99,15 @@ async def batched(harness, unlogged):
     yield
     while True:
         figures = {"ceiling": ceiling()}
-        async with loop_lags() as lags:
-            figures["batched"] = await throughput(engines["logged"].infer, requests, 256)
-        figures["batched lag p99"] = float(np.percentile(lags, 99))
-        async with loop_lags():
-            figures["batched unlogged"] = await throughput(engines["unlogged"].infer, requests, 256)
+        rates, lags = defaultdict(list), defaultdict(list)
+        for name in ("logged", "unlogged", "unlogged", "logged"):
+            async with loop_lags() as late:
+                rates[name].append(await throughput(engines[name].infer, requests, 256, 0.6))
+            lags[name] += late
+        figures["batched"] = np.mean(rates["logged"])
+        figures["batched unlogged"] = np.mean(rates["unlogged"])
+        figures["batched lag p99"] = np.percentile(lags["logged"], 99)
+        figures["batched lanes"] = engines["logged"].statistics().lanes
         for name in ("logged", "unbatched"):
             times = await awaited_times(engines[name].infer, requests[:150])
             figures[f"lone {name}"] = median_us(times)
