@@ -124,17 +124,23 @@ class TensorRTModel:
         context = TensorRTContext(self._library, self.signature, self._turn)
         try:
             with self._turn:
-                before = self._memory.available()
+                before = self._held()
                 context.create(self._engine, self._configs.get(one_shape, self._user_managed))
                 context.prepare(profile, scratch, self.scratch_size, stream)
-            # Anybody may allocate meanwhile, so believe the middle one of a few measurements.
-            cost = max(before - self._memory.available(), 0)
+                cost = max(self._held() - before, 0)
+            # Another thread may allocate meanwhile, so believe the middle one of a few.
             costs = self._context_costs = [*self._context_costs[-4:], cost]
             self.context_cost = sorted(costs)[(len(costs) - 1) // 2]
         except BaseException:
             context.close()
             raise
         return context
+
+    def _held(self) -> int:
+        """Rises with what the process takes outside the pool. Where NVML cannot tell, the only
+        gauge left also rises with the pool and with other processes."""
+        outside = self._memory.usage()[2]
+        return -self._memory.available() if outside is None else outside
 
     def layers(self) -> list[dict[str, Any]]:
         as_json = self._trt.LayerInformationFormat.JSON
