@@ -168,3 +168,7 @@ def test_each_shortage_doubles_the_wait_before_memory_is_asked_for_again(monkeyp
             tries.append(now)
         backoff.refused()
     assert tries == [0, 5, 15, 35, 75]
+    now += Backoff.FORGIVEN + 100
+    backoff.refused()
+    now += Backoff.FIRST
+    assert backoff.over  # That was a new shortage.

@@ -143,7 +143,6 @@ class Fleet:
         self._on_idle()
 
     def _retire(self, lane: Lane, error: Error) -> None:
-        self._backoff.refused()
         self._decline("lane", str(error))
         while lane.chores:
             lane.chores.popleft()[1](None)
@@ -163,14 +162,15 @@ class Fleet:
             self.open.append(lane)
             self.idle.insert(0, lane)
         else:
-            self._retire(lane, self._noted(error))
+            self._backoff.refused()
+            self._retire(lane, self._kept(self._shared.note(error)))
         opening()
         self._unpark()
 
     def _captured(self, layout: Layout, then: Then | None, error: Error | None) -> None:
         self.capturing = False
         if error is not None and not self.stopped:
-            self.graphs.failed(layout.key, self._noted(error))
+            self.graphs.failed(layout.key, self._kept(error))
         if then:
             then(None)
 
@@ -179,10 +179,10 @@ class Fleet:
         self.release(lane)
         self._on_idle()
 
-    def _noted(self, error: Error) -> Error:
+    def _kept(self, error: Error) -> Error:
         if isinstance(error, CallbackError):
             self.unclaimed = error
-        return self._shared.note(error)
+        return error
 
     def _decline(self, what: Literal["graph", "lane"], reason: str) -> None:
         if (what, reason) not in self._declined:

@@ -22,6 +22,7 @@ class Backoff:
     """
 
     FIRST = 5.0
+    FORGIVEN = 3600.0  # A refusal this long after the last wait is a new shortage.
 
     def __init__(self) -> None:
         self._wait = self.FIRST
@@ -32,8 +33,11 @@ class Backoff:
         return time.monotonic() >= self._until
 
     def refused(self) -> None:
-        if self.over:  # Several in one wait are one shortage.
-            self._until = time.monotonic() + self._wait
+        now = time.monotonic()
+        if now > self._until + self.FORGIVEN:
+            self._wait = self.FIRST
+        if now >= self._until:  # Several in one wait are one shortage.
+            self._until = now + self._wait
             self._wait *= 2
 
 
