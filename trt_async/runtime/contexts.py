@@ -105,9 +105,9 @@ class Replay:
     device_in: Block
     device_out: Block
     outputs: Packing
-    #: The staging memory that the graph copies from and to. None if it has no copies in it.
+    #: The staging memory that the graph copies from and to, which is so small that the loop may
+    #: fill it. None for a large job or device tensors, whose copies are outside the graph.
     staged: tuple[list[NDArray[Any]], list[NDArray[Any]]] | None
-    small: bool  # Staging takes so little time that the loop may do it.
     seconds: float  # How long it is expected to take.
     layout: Layout  # Its shape tensors are host memory that the context points to.
 

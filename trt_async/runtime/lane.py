@@ -117,10 +117,7 @@ class Lane:
         replay = self.replays.get(layout.key)
         if replay and replay.staged:
             self.stage(replay, layout, requests)
-            window = self._loaded.window
-            large_batch = len(requests) > 1 and not replay.small
-            with window.turn(self.stream.raw) if large_batch else contextlib.nullcontext():
-                self.launch(replay)
+            self.launch(replay)
             self.stream.synchronize()
             self.collect(replay, layout, requests)
             return
@@ -130,7 +127,9 @@ class Lane:
         with self._working("infer", requests[0].id, routine=routine):
             if replay:
                 self.transfers.upload(layout, requests, replay.device_in)
-                self.stream.replay(replay.graph, replay.uses)
+                window, batch = self._loaded.window, len(requests) > 1 and not layout.on_device
+                with window.turn(self.stream.raw) if batch else contextlib.nullcontext():
+                    self.stream.replay(replay.graph, replay.uses)
                 block = replay.device_out
                 places = replay.outputs.addresses(block.address).values()
                 sources = [(block.id, address) for address in places]
@@ -175,7 +174,7 @@ class Lane:
             stream.submit("enqueue", uses, steps[0])  # What TensorRT defers, it does now.
             stream.synchronize()
             staged, size_in, size_out = None, layout.inputs.size, outputs.size
-            if not layout.on_device:
+            if not layout.on_device and size_in + size_out <= SMALL:
                 host_in = transfers.host_in.reserve(size_in, bake=True)
                 host_out = transfers.host_out.reserve(size_out, bake=True)
                 staged = (layout.inputs.views(host_in.array), outputs.views(host_out.array))
@@ -183,6 +182,8 @@ class Lane:
                 steps.append(
                     partial(stream.raw.copy_out, device_out.address, host_out, 0, size_out)
                 )
+            elif not layout.on_device:
+                transfers.host_out.reserve(size_out)  # Pin it now, and not under a request.
             with context.turn, Scope(self._loaded.engine, "capture"):
                 graph = stream.raw.capture(partial(_in_turn, steps))
                 unless_kept.callback(graph.close)
@@ -192,10 +193,9 @@ class Lane:
                 stream.replay(graph, uses)
                 stream.synchronize()
             seconds = time.perf_counter() - started
-            small = staged is not None and size_in + size_out <= SMALL
             self._charge(self._graph_charges)
             self.replays[layout.key] = Replay(
-                context, graph, uses, device_in, device_out, outputs, staged, small, seconds, layout
+                context, graph, uses, device_in, device_out, outputs, staged, seconds, layout
             )
             unless_kept.pop_all()
         self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))

@@ -171,7 +171,7 @@ class Scheduler:
         lane = self.fleet.lease(layout)
         replay = lane.replays.get(layout.key)
         job = self.jobs[lane] = Job(lane, layout, requests, replay, perf_counter())
-        if replay is None or not replay.small or self._shared.driver_busy:
+        if replay is None or replay.staged is None or self._shared.driver_busy:
             self._offload(job, partial(lane.run, layout, requests))
         else:
             try:

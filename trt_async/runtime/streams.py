@@ -44,14 +44,15 @@ class RecordedStream:
 
 
 class Window:
-    """Keeps only two of an engine's large batches on the GPU at once, first come, first served.
+    """Keeps only three of an engine's large batches on the GPU at once, first come, first served.
 
     The GPU shares itself out evenly, so jobs that overlap end together, and it would then idle
     while all their lanes were refilled. Here each is launched at once, but behind an earlier one.
+    Its copies are outside the window, so its inputs are there when its turn comes.
     Nothing relies on that order for safety, so it is not on record, and races only bend it.
     """
 
-    SIZE = 2
+    SIZE = 3
 
     def __init__(self) -> None:
         self._marks: deque[object] = deque(maxlen=self.SIZE)

@@ -53,7 +53,7 @@ def _trio_wakeup() -> Callable[[], Wakeup]:
             self._task: Task | None = current_task()
 
         def wait(self) -> Awaitable[None]:
-            return wait_task_rescheduled(self._abort)
+            return wait_task_rescheduled(self._abort)  # noqa: ASYNC105 (the caller awaits it)
 
         def set(self) -> None:
             # Forgotten first: to reschedule a task twice would corrupt trio.
