@@ -1,5 +1,6 @@
 """Where owners get memory from."""
 
+import ctypes
 import itertools
 from types import SimpleNamespace
 from typing import Protocol
@@ -28,6 +29,12 @@ def borrow(address: int, size: int) -> NDArray[np.uint8]:
         return np.empty(0, np.uint8)
     interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+#: The address in a capsule of the given name.
+open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class SyntheticMemory:

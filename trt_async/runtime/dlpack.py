@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from trt_async.events import Shape
+from trt_async.owners.memory import open_capsule
 
 CPU = 1
 PINNED = 3
@@ -35,13 +36,8 @@ class _Tensor(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _open(capsule: object) -> _Tensor:
-    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    return _Tensor.from_address(open_capsule(capsule, b"dltensor"))
 
 
 @dataclass(frozen=True, slots=True)

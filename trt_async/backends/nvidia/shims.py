@@ -19,11 +19,9 @@ from trt_async.owners import (
     ProgressOwner,
     SelectorOwner,
 )
+from trt_async.owners.memory import open_capsule
 
 # The bindings pass a void* as a capsule with no name.
-_open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 _new_capsule = ctypes.PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
@@ -56,7 +54,7 @@ class Shims:
         answer = self._trt.IGpuAllocator.allocate_async(
             allocator, size=size, alignment=alignment, flags=0, stream=stream
         )
-        return 0 if answer is None else int(_open_capsule(answer, None))
+        return 0 if answer is None else int(open_capsule(answer, None))
 
     def deallocate(self, allocator: Any, address: int, stream: int) -> bool:
         memory = _new_capsule(address, None, None) if address else None
