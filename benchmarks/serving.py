@@ -26,7 +26,11 @@ from benchmarks import serving_load as load
 
 CONNECTIONS = 64
 TARGET = 3
-SERVERS = {"uvicorn, asyncio": apps.uvicorn_asyncio, "hypercorn, trio": apps.hypercorn_trio}
+SERVERS = {
+    "uvicorn, asyncio": apps.uvicorn_asyncio,
+    "hypercorn, trio": apps.hypercorn_trio,
+    "the same, tuned": apps.hypercorn_large_reads,
+}
 APPS = {"polygraphy": apps.peer, "trt_async": apps.ours, "empty": apps.empty}
 SETTLE = 1.0  # Seconds of load before each measurement.
 STARTUP = 90

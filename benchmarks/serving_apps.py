@@ -117,5 +117,13 @@ def hypercorn_trio(app, listener):
     trio.run(lambda: hypercorn.trio.serve(app, config, shutdown_trigger=terminated))
 
 
+def hypercorn_large_reads(app, listener):
+    """As in examples/serving/on_trio.py."""
+    import hypercorn.trio.tcp_server
+
+    hypercorn.trio.tcp_server.MAX_RECV = 1 << 19
+    hypercorn_trio(app, listener)
+
+
 def serve(server, make_app, listener, *arguments):
     server(make_app(*arguments), listener)
