@@ -27,12 +27,25 @@ SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
 ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (40,)  # The last is too large to batch, and gets no graph.
 CALLERS = 64
 STRETCHES = 7
-RELOADS = 3
+RELOADS = 5
 
-NOISE = {"device MiB": 2, "host MiB": 16, "threads": 0, "descriptors": 0}
-#: TensorRT-RTX never gives back some memory of each load, with or without trt_async. A loop of
-#: bare loads of this model on 1.5 kept 0.25 MiB of device and 9 to 19 MiB of host memory each.
-KEPT_BY_A_LOAD = {"device MiB": 1, "host MiB": 20}
+NOISE = {"device MiB": 2, "heap MiB": 2, "host MiB": 16, "threads": 0, "descriptors": 0}
+
+
+class _Heap(ctypes.Structure):
+    """glibc's mallinfo2. What is in use shows a leak long before the resident size does."""
+
+    _fields_ = (
+        ("_", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("_", ctypes.c_size_t * 2),
+    )
+
+
+libc = ctypes.CDLL(None)
+libc.mallinfo2.restype = _Heap
 
 
 class Torture:
@@ -110,21 +123,22 @@ async def footprint(harness):
     gc.collect()
     await harness.trim()
     await anyio.sleep(0.2)
-    ctypes.CDLL(None).malloc_trim(0)
-    memory = harness.statistics()
+    libc.malloc_trim(0)
+    memory, heap = harness.statistics(), libc.mallinfo2()
     return {
         "live bytes": memory.live_bytes,
         "device MiB": (memory.pool_reserved_bytes + (memory.unattributed_bytes or 0)) >> 20,
+        "heap MiB": round((heap.used + heap.mapped) / 2**20, 1),
         "host MiB": round(resident_mib()),
         "threads": threading.active_count(),
         "descriptors": len(os.listdir("/proc/self/fd")),
     }
 
 
-def compare(label, before, after, slack):
-    print(f"{label}:", ", ".join(f"{name} {before[name]} -> {after[name]}" for name in slack))
-    for name in slack:
-        assert after[name] <= before[name] + slack[name], f"{name} grew"
+def compare(label, before, after):
+    print(f"{label}:", ", ".join(f"{name} {before[name]} -> {after[name]}" for name in NOISE))
+    for name, noise in NOISE.items():
+        assert after[name] <= before[name] + noise, f"{name} grew"
 
 
 async def main(arguments, folder):
@@ -163,11 +177,9 @@ async def main(arguments, folder):
     assert report.verdict == harness.report().verdict == "passed"
     assert report.runs[0].live_bytes == 0
     ceiling = {name: max(full[name], steady[1][name]) for name in full}
-    compare("With no reloads", ceiling, steady[-1], NOISE)
-    kept = KEPT_BY_A_LOAD if arguments.backend == "tensorrt" else {}
+    compare("With no reloads", ceiling, steady[-1])
     loads = 2 * (RELOADS - 1)
-    slack = {name: noise + loads * kept.get(name, 0) for name, noise in NOISE.items()}
-    compare(f"Over {loads} loads", closed[0] | {"threads": full["threads"]}, closed[-1], slack)
+    compare(f"Over {loads} loads", closed[0] | {"threads": full["threads"]}, closed[-1])
 
 
 if __name__ == "__main__":

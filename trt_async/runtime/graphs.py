@@ -17,8 +17,8 @@ _REMEMBERED_SHAPES = 4096
 class Backoff:
     """When memory that was refused may be asked for again.
 
-    Each refusal doubles the wait. TensorRT-RTX never frees a little of each context, so under
-    lasting pressure they must not be made and given up again at a steady rate.
+    Each refusal doubles the wait. To destroy a context stalls the loop, so under lasting
+    pressure they must not be made and given up again at a steady rate.
     """
 
     FIRST = 5.0
