@@ -49,6 +49,19 @@ async def test_large_rows_are_joined_whatever_their_layout(
     assert engine.statistics().executions < 20
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Trio runs a burst in any order.
+async def test_a_full_batch_does_not_hurry_the_others_of_its_burst(dry, tmp_path, paused):
+    engine = await dry.load(save(tmp_path, TEXT), TEXT_SHAPES, max_batch=8)
+    short, full = ({"x": np.ones(s, "f"), "mask": np.ones(s, "i")} for s in ((1, 2), (8, 3)))
+    await engine.warmup(short, full)
+    async with anyio.create_task_group() as tasks:
+        with paused():
+            for inputs in [short] * 2 + [full] + [short] * 6:
+                tasks.start_soon(engine.infer, inputs)
+            await anyio.wait_all_tasks_blocked()
+            assert (engine.statistics().running, engine.statistics().queued) == (9, 0)
+
+
 async def test_a_lone_request_does_not_wait(dry, double, paused):
     engine = await dry.load(double, ROWS, max_batch=8)
     async with anyio.create_task_group() as tasks:

@@ -117,3 +117,37 @@ async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(
         }
         assert (harness.healthy, engine.ready, other.ready) == (False, False, False)
     assert [finding.check for finding in harness.report().findings] == ["device"]
+
+
+INTERRUPTED = """
+import signal, sys, anyio, numpy as np, trt_async
+from trt_async.runtime import scheduler, waiting
+model, loop = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)
+scheduler.POLL = 10  # The dry-run device is too slow to be polled otherwise.
+
+def interrupted(self, line, take=waiting.Waiting.take):
+    waiting.Waiting.take = take
+    batch = take(self, line)
+    signal.raise_signal(signal.SIGINT)
+    return batch
+
+async def main():
+    async with trt_async.open_harness(backend="dry-run") as harness:
+        engine = await harness.load(model, max_batch=4, lanes=1)
+        await engine.warmup({"x": (1, 4)})
+        waiting.Waiting.take = interrupted
+        async with anyio.create_task_group() as tasks:
+            for _ in range(5):
+                tasks.start_soon(engine.infer, {"x": np.ones((1, 4), "f")})
+
+try:
+    anyio.run(main, backend=loop)
+except* KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, anyio_backend):
+    result = python("-c", INTERRUPTED, double, anyio_backend)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "interrupted\n", "")

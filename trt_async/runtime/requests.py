@@ -14,9 +14,9 @@ from trt_async.owners import Trace
 from trt_async.runtime import dlpack
 from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buckets
 from trt_async.runtime.layout import Layout, find_profile, out_of_range
+from trt_async.runtime.native import Wakeup
 from trt_async.runtime.resources import Resources
 from trt_async.runtime.tensors import convert
-from trt_async.runtime.wakeups import Wakeup
 
 T = TypeVar("T")
 

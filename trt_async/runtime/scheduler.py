@@ -30,11 +30,11 @@ from trt_async.runtime.lane import Lane
 from trt_async.runtime.layout import Layout
 from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import as_error, twin
+from trt_async.runtime.native import defer_ctrl_c, wakeup_factory
 from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
 from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
 from trt_async.runtime.waiting import Waiting
-from trt_async.runtime.wakeups import wakeup_factory
 
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
 SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.
@@ -80,8 +80,9 @@ class Scheduler:
         self._on_drained: Callable[[], None] | None = None
         self._dispatch_due = False
         self._new_wakeup = wakeup_factory()
+        self.run = defer_ctrl_c(self._run)  # A caller also starts and ends the jobs of others.
 
-    async def run(self, request: Request) -> None:
+    async def _run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
         fleet = self.fleet
         if fleet.unclaimed is not None:
@@ -140,12 +141,8 @@ class Scheduler:
             self._emit(Dropped(self._engine, request.id, "overloaded", bound_context() or {}))
             raise Overloaded(f"{waiting.size} requests are waiting. Try again later.")
         line = waiting.add(request)
-        if not (fleet.idle or fleet.may_grow):
-            return
-        if line.rows >= line.capacity:
-            self._dispatch()
-        elif not self._dispatch_due and waiting.may_leave(line):
-            # Not at once: the other tasks that were woken with this one should be in its batch.
+        # Not at once: the other tasks that were woken with this one should be in its batch.
+        if not self._dispatch_due and (fleet.idle or fleet.may_grow) and waiting.may_leave(line):
             self._dispatch_due = True
             self._shared.loop.soon(self._dispatch)
 

@@ -1,19 +1,29 @@
-"""One task sleeps, and the loop wakes it.
-
-``anyio.Event`` does this job too, at four times the cost. That was a third of the loop's time for
-a batched request, so here, and only here, the runtime speaks to asyncio and trio themselves.
-"""
+"""The two things for which the runtime speaks to asyncio and trio themselves, and not to anyio."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from anyio.lowlevel import current_token
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def defer_ctrl_c(function: F) -> F:
+    """Have Ctrl-C wait for an ``await``, as it always does under ``asyncio.run``."""
+    if isinstance(current_token().native_token, asyncio.AbstractEventLoop):
+        return function
+    from trio.lowlevel import enable_ki_protection
+
+    return enable_ki_protection(function)
+
 
 class Wakeup(Protocol):
-    """For one wait, by the task that made it, which must do nothing else in between."""
+    """For one wait, by the task that made it, which must do nothing else in between.
+
+    An ``anyio.Event`` costs four times as much: a third of the loop's time for a batched request.
+    """
 
     def wait(self) -> Awaitable[None]: ...
 
