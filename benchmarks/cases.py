@@ -12,6 +12,7 @@ from benchmarks.meters import (
     awaited_times,
     blocking_times,
     cpu_share,
+    heap_mib,
     loop_lags,
     mean_us,
     median_us,
@@ -139,6 +140,21 @@ async def bert(harness, unlogged):
             "bert device MiB": device[1] / 2**20,
             "bert device growth MiB": (device[1] - device[0]) / 2**20,
             "bert host MiB": before[1],
+        }
+
+
+async def reshaping(harness, unlogged):
+    """BERT with no buckets and no graphs, so that its context wears and is replaced."""
+    engine, requests = await harness.load(models.plan("bert"), graphs=0), _sentences()[:1030]
+    await awaited_times(engine.infer, requests[:300])
+    yield
+    while True:
+        async with loop_lags() as lags:
+            times = await awaited_times(engine.infer, requests)
+        yield {
+            "reshaping": 1e6 / mean_us(times),
+            "reshaping stall": max(lags),
+            "reshaping heap MiB": heap_mib(),
         }
 
 

@@ -19,7 +19,7 @@ import trt_async
 from benchmarks import cases
 
 LOOPS = ("asyncio", "trio")
-CASES = ("small", "resnet", "batched", "bert", "bert_polygraphy", "waiting", "stalls")
+CASES = ("small", "resnet", "batched", "bert", "reshaping", "bert_polygraphy", "waiting", "stalls")
 
 #: What is shown, how it follows from the figures, and its target.
 ROWS = [

@@ -1,6 +1,7 @@
 """Ways to time a function that answers requests."""
 
 import contextlib
+import ctypes
 import itertools
 import resource
 import statistics
@@ -86,3 +87,13 @@ async def cpu_share(awaitable):
 def resident_mib():
     with open("/proc/self/statm") as pages:
         return int(pages.read().split()[1]) * resource.getpagesize() / 2**20
+
+
+def heap_mib():
+    """What is in use of glibc's heap. It shows a leak long before the resident size does."""
+
+    class Fields(ctypes.Structure):
+        _fields_ = (("words", ctypes.c_size_t * 10),)
+
+    words = ctypes.CFUNCTYPE(Fields)(("mallinfo2", ctypes.CDLL(None)))().words
+    return (words[4] + words[7]) / 2**20  # hblkhd and uordblks.

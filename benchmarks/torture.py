@@ -20,32 +20,19 @@ import anyio
 import numpy as np
 
 import trt_async
-from benchmarks.meters import resident_mib
+from benchmarks.meters import heap_mib, resident_mib
 from trt_async.backends.sample import perceptron, save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
-ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (40,)  # The last is too large to batch, and gets no graph.
+ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (
+    33,
+    40,
+)  # The last two are too large to batch, and get no graph.
 CALLERS = 64
-STRETCHES = 7
-RELOADS = 5
+STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
 
-NOISE = {"device MiB": 2, "heap MiB": 2, "host MiB": 16, "threads": 0, "descriptors": 0}
-
-
-class _Heap(ctypes.Structure):
-    """glibc's mallinfo2. What is in use shows a leak long before the resident size does."""
-
-    _fields_ = (
-        ("_", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("_", ctypes.c_size_t * 2),
-        ("used", ctypes.c_size_t),
-        ("_", ctypes.c_size_t * 2),
-    )
-
-
-libc = ctypes.CDLL(None)
-libc.mallinfo2.restype = _Heap
+#: The heap rises and falls by 2 MiB for each of six lanes, as contexts wear and are replaced.
+NOISE = {"device MiB": 2, "heap MiB": 12, "host MiB": 16, "threads": 0, "descriptors": 0}
 
 
 class Torture:
@@ -123,12 +110,12 @@ async def footprint(harness):
     gc.collect()
     await harness.trim()
     await anyio.sleep(0.2)
-    libc.malloc_trim(0)
-    memory, heap = harness.statistics(), libc.mallinfo2()
+    ctypes.CDLL(None).malloc_trim(0)
+    memory = harness.statistics()
     return {
         "live bytes": memory.live_bytes,
         "device MiB": (memory.pool_reserved_bytes + (memory.unattributed_bytes or 0)) >> 20,
-        "heap MiB": round((heap.used + heap.mapped) / 2**20, 1),
+        "heap MiB": round(heap_mib(), 1),
         "host MiB": round(resident_mib()),
         "threads": threading.active_count(),
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -145,7 +132,8 @@ async def main(arguments, folder):
     model, log = Path(folder, "model.onnx"), Path(folder, "run.jsonl")
     save_perceptron(model)
     torture, started = Torture(arguments.loop == "asyncio"), time.monotonic()
-    share = arguments.requests // (RELOADS + STRETCHES)
+    share = arguments.requests // 10
+    rest = (arguments.requests - STRETCHES * share) // arguments.reloads
     options = {"backend": arguments.backend, "on_allocate": torture.allow}
     async with trt_async.open_harness(log, **options) as harness:
         engines = [await torture.load(harness, model, size) for size in (32, None)]
@@ -165,8 +153,8 @@ async def main(arguments, folder):
             await old.aclose()
 
         closed = []
-        for _ in range(RELOADS):
-            await torture.stretch(engines, share, reload)
+        for _ in range(arguments.reloads):
+            await torture.stretch(engines, rest, reload)
             await engines[1].aclose()
             closed.append(await footprint(harness))
             print(f"{time.monotonic() - started:4.0f} s", closed[-1])
@@ -178,13 +166,17 @@ async def main(arguments, folder):
     assert report.runs[0].live_bytes == 0
     ceiling = {name: max(full[name], steady[1][name]) for name in full}
     compare("With no reloads", ceiling, steady[-1])
-    loads = 2 * (RELOADS - 1)
-    compare(f"Over {loads} loads", closed[0] | {"threads": full["threads"]}, closed[-1])
+    # Each of malloc's arenas keeps free pages from the compiler, so the resident size swings by
+    # up to 90 MiB before it settles. The heap in use does not, and is held to the first reading.
+    swing = max(reading["host MiB"] for reading in closed[: len(closed) // 2])
+    ceiling = closed[0] | {"threads": full["threads"], "host MiB": swing}
+    compare(f"Over {2 * (len(closed) - 1)} loads", ceiling, closed[-1])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--reloads", type=int, default=24, help="at least 2; each makes two loads")
     parser.add_argument("--backend", default="tensorrt")
     parser.add_argument("--loop", default="asyncio")
     arguments = parser.parse_args()

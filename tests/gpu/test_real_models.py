@@ -5,7 +5,9 @@ import pytest
 
 import trt_async
 from benchmarks import models
+from benchmarks.meters import heap_mib
 from tests.support import gather
+from trt_async.backends.sample import save_perceptron
 from trt_async.events import MemorySampled
 from trt_async.testing import fault_sweep
 
@@ -68,6 +70,21 @@ async def test_bert_matches_pytorch_under_64_callers(log):
             assert max(error(r["y"], e) for r, e in zip(results, expected, strict=True)) < 2e-3
         statistics = harness.statistics()
         assert statistics.live_bytes == statistics.pool_used_bytes
+    assert_proven(log)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_ever_changing_shapes_do_not_fill_host_memory(log, tmp_path):
+    """Left alone, a context of TensorRT-RTX would keep 23 MiB for these."""
+    save_perceptron(path := tmp_path / "model.onnx")
+    async with trt_async.open_harness(log) as harness:
+        engine = await harness.load(path, {"x": ((1, 256), (8, 256), (48, 256))}, graphs=0)
+        sizes = []
+        for _ in range(7):
+            for turn in range(1000):
+                await engine.infer({"x": np.ones((1 + turn % 7, 256), "f")})
+            sizes.append(heap_mib())
+    assert sizes[-1] - sizes[0] < 12
     assert_proven(log)
 
 

@@ -1,4 +1,5 @@
 import gc
+from itertools import groupby
 from types import SimpleNamespace
 
 import anyio
@@ -9,7 +10,7 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged
 from trt_async import CallbackError, OutOfMemory
-from trt_async.events import Allocated, Declined
+from trt_async.events import Allocated, Declined, Expecting
 from trt_async.runtime.graphs import Backoff
 from trt_async.runtime.streams import RecordedStream
 
@@ -158,6 +159,19 @@ async def test_a_veto_fails_its_request_and_costs_no_lane_or_graph(harness, doub
     with pytest.raises(OutOfMemory, match="the handler refused"):
         await engine.infer({"x": rows(1)}, device_outputs=True)
     assert (engine.statistics().lanes, engine.statistics().graphs) == (2, 2)
+
+
+async def test_a_context_is_replaced_once_it_has_changed_shape_too_often(harness, double, log):
+    engine = await harness.load(double, ROWS, graphs=0)
+    engine._holding.loaded.model.reshapes = 4
+    live = []
+    for count in [1] * 10 + [2, 1] * 6:
+        x = rows(count, len(live))
+        np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
+        live.append(harness.statistics().live_bytes)
+    owners = [event.owner for event in logged(harness, log, Expecting)]
+    assert [len(list(run)) for _, run in groupby(owners)] == [13, 4, 4, 1]
+    assert live[-1] == live[-9]
 
 
 def test_each_shortage_doubles_the_wait_before_memory_is_asked_for_again(monkeypatch):

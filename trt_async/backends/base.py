@@ -112,6 +112,7 @@ class Model(Protocol):
     signature: Signature
     scratch_size: int
     context_cost: int  # Device bytes that a context takes outside the allocator.
+    reshapes: float  # Changes of shape after which a context is to be replaced. Often infinite.
 
     def context(self, profile: int, scratch: int, stream: Any, *, one_shape: bool) -> Context:
         """``one_shape`` promises that it will run a single shape, and may be tuned for it."""

@@ -42,6 +42,8 @@ class PlainContext:
         self.context = context
         self._loaded = loaded
         self._uses = uses
+        self._shape: object = None
+        self._reshapes = 0
         journal, specs = shared.journal, loaded.model.signature.outputs
         itemsizes = {name: spec.dtype.itemsize for name, spec in specs.items()}
         self._outputs = OutputOwner(shared.allocator, itemsizes)
@@ -60,6 +62,15 @@ class PlainContext:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def worn(self) -> bool:
+        return self._reshapes >= self._loaded.model.reshapes
+
+    def bind(self, layout: Layout, inputs: Block) -> None:
+        self._reshapes += layout.key != self._shape
+        self._shape = layout.key
+        self.context.bind(layout.shapes, layout.addresses(inputs.address))
 
     @contextlib.contextmanager
     def run(

@@ -121,6 +121,8 @@ class Lane:
             self.stream.synchronize()
             self.collect(replay, layout, requests)
             return
+        if replay is None:
+            self._discard_if_worn(layout.profile)
         routine = replay is not None or layout.key in self._recent
         if not routine:
             self._recent.append(layout.key)
@@ -137,7 +139,7 @@ class Lane:
             else:
                 plain = self._plain_context(layout.profile)
                 inputs = self.transfers.device_in.reserve(layout.inputs.size)
-                plain.context.bind(layout.shapes, layout.addresses(inputs.address))
+                plain.bind(layout, inputs)
                 self.transfers.upload(layout, requests, inputs)
                 with plain.run(self.stream, requests[0], inputs) as results:
                     self.transfers.download(layout, requests, *results)
@@ -248,6 +250,12 @@ class Lane:
             made = self._context(profile, one_shape=False)
             self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
         return self._plain[profile]
+
+    def _discard_if_worn(self, profile: int) -> None:
+        if profile in self._plain and self._plain[profile].worn:
+            self._recent.clear()
+            with self._working("lane"):
+                self._plain.pop(profile).close()
 
     def _fixed_outputs(self, context: Context) -> Packing:
         specs, shapes = self._loaded.model.signature.outputs, context.output_shapes()

@@ -34,6 +34,7 @@ class DryRunModel:
     # Nominal sizes, so that lanes and graphs count against a memory limit here too.
     scratch_size = 1 << 16
     context_cost = 1 << 16
+    reshapes = math.inf
 
     def __init__(self, device: DryRunDevice, file: ModelFile, options: LoadOptions) -> None:
         self.device = device

@@ -1,6 +1,7 @@
 """A deserialised engine, with a runtime of its own, and its execution contexts."""
 
 import json
+import math
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,10 @@ from trt_async.errors import InferenceError, InvalidInput, InvalidModel
 from trt_async.events import Line, Shape
 from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.scope import current_scope, failure
+
+#: An RTX context keeps host memory for each enqueue of another shape than its last, 45 KiB for a
+#: small BERT, until it is destroyed. To destroy it holds the GIL, for longer the more it has kept.
+RTX_RESHAPES = 512
 
 #: What TensorRT's complaint contains, and what to do about it. The first match wins.
 _REMEDIES = (
@@ -49,6 +54,7 @@ class TensorRTModel:
         self._configs: dict[bool, Any] = {}
         self._context_costs: list[int] = []
         self.context_cost = 0
+        self.reshapes = RTX_RESHAPES if library.line is Line.RTX else math.inf
         # RTX compiles into a cache that an engine's contexts share, and corrupts the heap if one
         # is called while another compiles. Graph replays make no such call, and so never wait.
         self._turn = threading.RLock() if library.line is Line.RTX else nullcontext()
@@ -124,10 +130,11 @@ class TensorRTModel:
         context = TensorRTContext(self._library, self.signature, self._turn)
         try:
             with self._turn:
-                before = self._held()
+                before = self._gauges()
                 context.create(self._engine, self._configs.get(one_shape, self._user_managed))
                 context.prepare(profile, scratch, self.scratch_size, stream)
-                cost = max(self._held() - before, 0)
+                pairs = zip(before, self._gauges(), strict=True)
+            cost = next(max(b - a, 0) for a, b in pairs if a is not None and b is not None)
             # Another thread may allocate meanwhile, so believe the middle one of a few.
             costs = self._context_costs = [*self._context_costs[-4:], cost]
             self.context_cost = sorted(costs)[(len(costs) - 1) // 2]
@@ -136,11 +143,10 @@ class TensorRTModel:
             raise
         return context
 
-    def _held(self) -> int:
-        """Rises with what the process takes outside the pool. Where NVML cannot tell, the only
-        gauge left also rises with the pool and with other processes."""
-        outside = self._memory.usage()[2]
-        return -self._memory.available() if outside is None else outside
+    def _gauges(self) -> tuple[int | None, int]:
+        """Both rise with a context. The first is NVML's, which cannot always tell. The second also
+        rises with the pool and with other processes."""
+        return self._memory.usage()[2], -self._memory.available()
 
     def layers(self) -> list[dict[str, Any]]:
         as_json = self._trt.LayerInformationFormat.JSON
