@@ -43,6 +43,7 @@ ROWS = [
     ("CPU while waiting, % of a core", lambda f: f["cpu waiting"], "<=", 15),
     ("CPU when idle, % of a core", lambda f: f["cpu idle"], "<=", 0.5),
     ("Longest loop stall, ms", lambda f: max(f[k] for k in _STALLS), "<=", 10),
+    ("Stall to replace a context, ms", lambda f: f["reshaping stall"], "<=", 10),
 ]
 _STALLS = ("stall building", "stall loading", "stall new shapes")
 

@@ -27,7 +27,7 @@ SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
 ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (
     33,
     40,
-)  # The last two are too large to batch, and get no graph.
+)  # The last two get no batch and no graph.
 CALLERS = 64
 STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
 
