@@ -44,8 +44,8 @@ async def small(harness, unlogged):
     while True:
         times, cpu = {engine: [], quiet: [], bare: []}, {engine: [], quiet: []}
         pair = [(engine, harness), (quiet, unlogged)]
-        for _ in range(12):  # Short turns, in both orders, for the CPU's speed wanders.
-            times[bare] += blocking_times(bare, [inputs] * 1000)
+        for _ in range(24):  # Turns of one burst each, in both orders, for the CPU's speed wanders.
+            times[bare] += blocking_times(bare, [inputs] * 500)
             for each, owner in pair:
                 started = time.process_time()
                 times[each] += await awaited_times(each.infer, [inputs] * 1000)
