@@ -62,6 +62,17 @@ async def test_a_full_batch_does_not_hurry_the_others_of_its_burst(dry, tmp_path
             assert (engine.statistics().running, engine.statistics().queued) == (9, 0)
 
 
+async def test_a_full_batch_behind_a_partial_one_does_not_wait(dry, double, paused):
+    engine = await dry.load(double, ROWS, max_batch=8)
+    await engine.warmup({"x": (1, 4)})
+    async with anyio.create_task_group() as tasks:
+        with paused():
+            for count in (1, 1, 7, 8):
+                tasks.start_soon(engine.infer, {"x": rows(count)})
+                await anyio.wait_all_tasks_blocked()
+            assert (engine.statistics().running, engine.statistics().queued) == (4, 0)
+
+
 async def test_a_lone_request_does_not_wait(dry, double, paused):
     engine = await dry.load(double, ROWS, max_batch=8)
     async with anyio.create_task_group() as tasks:

@@ -77,6 +77,9 @@ class Stream(Protocol):
 
     def follow(self, mark: Any) -> None: ...
 
+    def hurried(self, when: Callable[[], bool]) -> AbstractContextManager[None]:
+        """In the block, a call that only submits work keeps the GIL, if ``when`` says so then."""
+
     def capture(self, submit: Callable[[], None]) -> Graph:
         """Record what ``submit`` puts on the stream, instead of running it."""
 

@@ -128,14 +128,7 @@ class Lane:
             self._recent.append(layout.key)
         with self._working("infer", requests[0].id, routine=routine):
             if replay:
-                self.transfers.upload(layout, requests, replay.device_in)
-                window, batch = self._loaded.window, len(requests) > 1 and not layout.on_device
-                with window.turn(self.stream.raw) if batch else contextlib.nullcontext():
-                    self.stream.replay(replay.graph, replay.uses)
-                block = replay.device_out
-                places = replay.outputs.addresses(block.address).values()
-                sources = [(block.id, address) for address in places]
-                self.transfers.download(layout, requests, replay.outputs, sources)
+                self._replay_with_copies(replay, layout, requests)
             else:
                 plain = self._plain_context(layout.profile)
                 inputs = self.transfers.device_in.reserve(layout.inputs.size)
@@ -143,6 +136,20 @@ class Lane:
                 self.transfers.upload(layout, requests, inputs)
                 with plain.run(self.stream, requests[0], inputs) as results:
                     self.transfers.download(layout, requests, *results)
+
+    def _replay_with_copies(
+        self, replay: Replay, layout: Layout, requests: Sequence[Request]
+    ) -> None:
+        stream, block = self.stream, replay.device_out
+        batch = len(requests) > 1 and not layout.on_device
+        # Each of these calls takes microseconds, and winning the GIL back from a loop that is busy
+        # with the callers of batches up to a millisecond.
+        with stream.raw.hurried(lambda: batch and not self._shared.driver_busy):
+            self.transfers.upload(layout, requests, replay.device_in)
+            with self._loaded.window.turn(stream.raw) if batch else contextlib.nullcontext():
+                stream.replay(replay.graph, replay.uses)
+            sources = [(block.id, at) for at in replay.outputs.addresses(block.address).values()]
+            self.transfers.download(layout, requests, replay.outputs, sources)
 
     def preload(self, layout: Layout, request: Request) -> None:
         """Put inputs on the device without running them, which is all that a capture needs."""

@@ -36,7 +36,7 @@ class Options:
     @property
     def most_lanes(self) -> int:
         """Each lane has a context for every graph, and buckets multiply the graphs."""
-        return self.lanes or (8 if not self.max_batch else 4 if self.lengths else 6)
+        return self.lanes or (8 if not self.max_batch else 4 if self.lengths else 7)
 
     @property
     def most_graphs(self) -> int:

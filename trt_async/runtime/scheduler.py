@@ -34,7 +34,7 @@ from trt_async.runtime.native import defer_ctrl_c, wakeup_factory
 from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
 from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
-from trt_async.runtime.waiting import Waiting
+from trt_async.runtime.waiting import Line, Waiting
 
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
 SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.
@@ -141,8 +141,10 @@ class Scheduler:
             self._emit(Dropped(self._engine, request.id, "overloaded", bound_context() or {}))
             raise Overloaded(f"{waiting.size} requests are waiting. Try again later.")
         line = waiting.add(request)
-        # Not at once: the other tasks that were woken with this one should be in its batch.
+        if fleet.idle and waiting.only_full(line):
+            self._start_next(line)
         if not self._dispatch_due and (fleet.idle or fleet.may_grow) and waiting.may_leave(line):
+            # Not at once: the other tasks that were woken with this one should be in its batch.
             self._dispatch_due = True
             self._shared.loop.soon(self._dispatch)
 
@@ -158,11 +160,14 @@ class Scheduler:
                 if self.jobs or waiting.size > 1:
                     fleet.grow()
                 break
-            batch, rows = waiting.take(line)
-            form = batch[0].form
-            self._start(self._admission.joined(form, rows) if batch[1:] else form.layout, batch)
+            self._start_next(line)
         if self._on_drained and not waiting.size and not self.jobs:
             self._drained()
+
+    def _start_next(self, line: Line) -> None:
+        batch, rows = self.waiting.take(line)
+        form = batch[0].form
+        self._start(self._admission.joined(form, rows) if batch[1:] else form.layout, batch)
 
     def _start(self, layout: Layout, requests: list[Request]) -> None:
         lane = self.fleet.lease(layout)

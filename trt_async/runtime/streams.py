@@ -44,7 +44,7 @@ class RecordedStream:
 
 
 class Window:
-    """Keeps only three of an engine's large batches on the GPU at once, first come, first served.
+    """Keeps only two of an engine's large batches on the GPU at once, first come, first served.
 
     The GPU shares itself out evenly, so jobs that overlap end together, and it would then idle
     while all their lanes were refilled. Here each is launched at once, but behind an earlier one.
@@ -52,7 +52,7 @@ class Window:
     Nothing relies on that order for safety, so it is not on record, and races only bend it.
     """
 
-    SIZE = 3
+    SIZE = 2
 
     def __init__(self) -> None:
         self._marks: deque[object] = deque(maxlen=self.SIZE)

@@ -56,8 +56,13 @@ class Waiting:
     def everybody(self) -> list[Request]:
         return [request for line in self._lines.values() for request in line.requests]
 
+    def only_full(self, line: Line) -> bool:
+        """Whether it has a full batch, which would overtake nobody by leaving now."""
+        return line.rows >= line.capacity and len(self._lines) == 1
+
     def may_leave(self, line: Line) -> bool:
-        return line.rows >= line.capacity or self._running.get(line.group, 0) < PARTIAL_BATCHES
+        full = line.rows >= line.capacity
+        return bool(line.requests) and (full or self._running.get(line.group, 0) < PARTIAL_BATCHES)
 
     def next_line(self) -> Line | None:
         """The one with the oldest request, of those that may leave."""

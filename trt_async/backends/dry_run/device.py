@@ -7,6 +7,7 @@ has been freed is a fatal fault. So a missing wait or an early release really go
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -148,6 +149,9 @@ class DryRunStream:
 
     def follow(self, mark: threading.Event) -> None:
         self.put(mark.wait)
+
+    def hurried(self, when: Callable[[], bool]) -> nullcontext[None]:
+        return nullcontext()
 
     def capture(self, submit: Callable[[], None]) -> DryRunGraph:
         operations: list[Operation] = []

@@ -1,9 +1,12 @@
 """The CUDA driver: its errors, one device's context, and pinned memory."""
 
+import ctypes
+import functools
 import mmap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,25 @@ def check(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise error_for(result[0])
     return result[-1]
+
+
+@functools.cache
+def keeping_gil() -> SimpleNamespace:
+    """The calls that submit a batch, as in ``cu`` but for one thing: those let go of the GIL."""
+    library = ctypes.PyDLL("libcuda.so.1")
+
+    def bind(symbol: str, words: int) -> Callable[..., tuple[Any]]:
+        function = library[symbol]
+        function.argtypes = [ctypes.c_void_p] * words
+        return lambda *arguments: (cu.CUresult(function(*map(int, arguments))),)
+
+    return SimpleNamespace(
+        cuMemcpyHtoDAsync=bind("cuMemcpyHtoDAsync_v2", 4),
+        cuMemcpyDtoHAsync=bind("cuMemcpyDtoHAsync_v2", 4),
+        cuStreamWaitEvent=bind("cuStreamWaitEvent", 3),
+        cuEventRecord=bind("cuEventRecord", 2),
+        cuGraphLaunch=bind("cuGraphLaunch", 2),
+    )
 
 
 def current_ordinal() -> int:

@@ -1,12 +1,13 @@
 """CUDA streams and graphs. Closing ignores errors: after a fault, every call gives one."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from trt_async.backends.nvidia.driver import PinnedMemory, capturing, check, error_for
+from trt_async.backends.nvidia.driver import PinnedMemory, capturing, check, error_for, keeping_gil
 
 _NOT_READY = 600
 _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -36,15 +37,27 @@ class CudaStream:
         self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._event = check(cu.cuEventCreate(_SLEEPING))
         self._mark = _Mark()
+        self._hurry: Callable[[], bool] | None = None
         self.handle = int(self._stream)
+
+    @contextmanager
+    def hurried(self, when: Callable[[], bool]) -> Iterator[None]:
+        self._hurry = when
+        try:
+            yield
+        finally:
+            self._hurry = None
+
+    def _calls(self) -> Any:
+        return keeping_gil() if self._hurry and self._hurry() else cu
 
     def copy_in(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
         for before, source, length in host.pieces(offset, size):
-            check(cu.cuMemcpyHtoDAsync(address + before, source, length, self._stream))
+            check(self._calls().cuMemcpyHtoDAsync(address + before, source, length, self._stream))
 
     def copy_out(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
         for before, target, length in host.pieces(offset, size):
-            check(cu.cuMemcpyDtoHAsync(target, address + before, length, self._stream))
+            check(self._calls().cuMemcpyDtoHAsync(target, address + before, length, self._stream))
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:
@@ -55,11 +68,11 @@ class CudaStream:
         check(cu.cuStreamWaitEvent(self._stream, self._event, 0))
 
     def mark(self) -> "_Mark":
-        check(cu.cuEventRecord(self._mark.event, self._stream))
+        check(self._calls().cuEventRecord(self._mark.event, self._stream))
         return self._mark
 
     def follow(self, mark: "_Mark") -> None:
-        check(cu.cuStreamWaitEvent(self._stream, mark.event, 0))
+        check(self._calls().cuStreamWaitEvent(self._stream, mark.event, 0))
 
     def hold_back(self, handle: int) -> None:
         """Make a stream that is not ours wait for this one."""
@@ -83,7 +96,7 @@ class CudaStream:
             cu.cuGraphDestroy(graph)
 
     def launch(self, graph: CudaGraph) -> None:
-        (code,) = cu.cuGraphLaunch(graph.executable, self._stream)
+        (code,) = self._calls().cuGraphLaunch(graph.executable, self._stream)
         if code:
             raise error_for(code)
 
@@ -97,7 +110,7 @@ class CudaStream:
 
     def synchronize(self) -> None:
         # cuStreamSynchronize would spin.
-        check(cu.cuEventRecord(self._event, self._stream))
+        check(self._calls().cuEventRecord(self._event, self._stream))
         check(cu.cuEventSynchronize(self._event))
 
     def close(self) -> None:
