@@ -167,7 +167,7 @@ async def main(arguments, folder):
     ceiling = {name: max(full[name], steady[1][name]) for name in full}
     compare("With no reloads", ceiling, steady[-1])
     # Each of malloc's arenas keeps free pages from the compiler, so the resident size swings by
-    # up to 90 MiB before it settles. The heap in use does not, and is held to the first reading.
+    # about 90 MiB before it settles. The heap in use does not, and is held to the first reading.
     swing = max(reading["host MiB"] for reading in closed[: len(closed) // 2])
     ceiling = closed[0] | {"threads": full["threads"], "host MiB": swing}
     compare(f"Over {2 * (len(closed) - 1)} loads", ceiling, closed[-1])

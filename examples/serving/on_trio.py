@@ -11,7 +11,7 @@ import hypercorn.trio.tcp_server
 from trt_async.serving import InferenceApp
 
 # Hypercorn reads 64 KiB at a time, and has no setting for it. Each read costs the loop about
-# 0.1 ms, so a server of images gains over half again from larger ones.
+# 0.1 ms, so a server of images gains about half again from larger ones.
 hypercorn.trio.tcp_server.MAX_RECV = 1 << 19
 
 
