@@ -174,6 +174,18 @@ async def test_a_context_is_replaced_once_it_has_changed_shape_too_often(harness
     assert live[-1] == live[-9]
 
 
+async def test_the_gates_forget_the_owners_of_replaced_contexts(dry, double, monkeypatch):
+    monkeypatch.setattr("trt_async.gates.lifecycle._REMEMBERED", 3)
+    engine = await dry.load(double, ROWS, graphs=0, profile=True)
+    engine._holding.loaded.model.reshapes = 1
+    known = []
+    for turn in range(12):
+        await engine.infer({"x": rows(1 + turn % 2)})
+        assert dry.report().verdict != "failed"
+        known.append(len(dry._recording._judge._lifecycle.owners))
+    assert known[0] < known[3] == known[-1]
+
+
 def test_each_shortage_doubles_the_wait_before_memory_is_asked_for_again(monkeypatch):
     now, backoff, tries = 0, Backoff(), []
     monkeypatch.setattr("trt_async.runtime.graphs.time", SimpleNamespace(monotonic=lambda: now))

@@ -1,6 +1,6 @@
 """Follows every owner through the lifecycle table, on behalf of the gate that judges it."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,11 @@ GATE_OF = dict.fromkeys(Interface, "lifecycle") | {
 
 WRONG_STEP = (Status.INVALID_STATE, Status.NOT_READY)
 
+# A context's owners come and go with the traffic, so only the last released are remembered. To
+# call or step a forgotten one is still a finding, which says less.
+_OF_CONTEXTS = (Interface.OUTPUT_ALLOCATOR, Interface.PROFILER)
+_REMEMBERED = 4096
+
 
 @dataclass(slots=True)
 class Life:
@@ -46,6 +51,7 @@ class Lifecycle:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.owners: dict[int, Life] = {}
+        self._released: deque[int] = deque()
         self.callbacks: Counter[Interface] = Counter()
         self.blamed: set[Interface] = set()
 
@@ -102,6 +108,10 @@ class Lifecycle:
             life.state, life.since = state_after(event), event.seq
             life.draining = event.in_flight if life.state is State.DETACHED else 0
             life.interface = event.interface or life.interface
+            if life.state is State.RELEASED and life.interface in _OF_CONTEXTS:
+                self._released.append(event.owner)
+                if len(self._released) > _REMEMBERED:
+                    self.owners.pop(self._released.popleft(), None)
 
     def _failed(self, event: CallbackFailed) -> None:
         if event.escaped and (life := self.owners.get(event.owner)):
