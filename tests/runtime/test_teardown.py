@@ -122,8 +122,9 @@ async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(
 INTERRUPTED = """
 import signal, sys, anyio, numpy as np, trt_async
 from trt_async.runtime import scheduler, waiting
-model, loop = sys.argv[1:]
+model, loop, by = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
+turns, inputs = iter(range(4)), {"x": np.ones((1, 4), "f")}
 scheduler.POLL = 10  # The dry-run device is too slow to be polled otherwise.
 
 def interrupted(self, line, take=waiting.Waiting.take):
@@ -134,12 +135,15 @@ def interrupted(self, line, take=waiting.Waiting.take):
 
 async def main():
     async with trt_async.open_harness(backend="dry-run") as harness:
-        engine = await harness.load(model, max_batch=4, lanes=1)
+        engine = await harness.load(model, max_batch=3, lanes=2)
         await engine.warmup({"x": (1, 4)})
         waiting.Waiting.take = interrupted
         async with anyio.create_task_group() as tasks:
-            for _ in range(5):
-                tasks.start_soon(engine.infer, {"x": np.ones((1, 4), "f")})
+            for _ in range(4):
+                tasks.start_soon(call, engine)
+
+async def call(engine):
+    await (engine.aclose() if next(turns) == 3 and by == "aclose" else engine.infer(inputs))
 
 try:
     anyio.run(main, backend=loop)
@@ -148,6 +152,7 @@ except* KeyboardInterrupt:
 """
 
 
-def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, anyio_backend):
-    result = python("-c", INTERRUPTED, double, anyio_backend)
+@pytest.mark.parametrize("by", ["infer", "aclose"])
+def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, anyio_backend, by):
+    result = python("-c", INTERRUPTED, double, anyio_backend, by)
     assert (result.returncode, result.stdout, result.stderr) == (0, "interrupted\n", "")

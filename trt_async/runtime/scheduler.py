@@ -80,7 +80,8 @@ class Scheduler:
         self._on_drained: Callable[[], None] | None = None
         self._dispatch_due = False
         self._new_wakeup = wakeup_factory()
-        self.run = defer_ctrl_c(self._run)  # A caller also starts and ends the jobs of others.
+        # Whoever calls these also starts and ends the jobs of others.
+        self.run, self.drain = defer_ctrl_c(self._run), defer_ctrl_c(self._drain)
 
     async def _run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
@@ -105,7 +106,7 @@ class Scheduler:
         if request.error is not None:
             raise request.error
 
-    def drain(self, refusal: Error, then: Callable[[], None]) -> None:
+    def _drain(self, refusal: Error, then: Callable[[], None]) -> None:
         """Refuse whoever comes, and call ``then`` once those accepted have their answers."""
         self.refusal = self.refusal or refusal
         self._on_drained = then
