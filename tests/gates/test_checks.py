@@ -51,6 +51,24 @@ def test_a_healthy_run_passes_every_gate_that_it_uses():
     assert [name for name, gate in report.gates.items() if not gate.passed] == ["growth"]
 
 
+@pytest.mark.parametrize(
+    ("misuse", "check"),
+    [
+        (lambda s, owner: s.call(owner, "report_layer_time", "conv", 0.25), "callback-order"),
+        (lambda s, owner: owner.release(), "owner-steps"),
+    ],
+)
+def test_the_misuse_of_a_forgotten_owner_still_fails(monkeypatch, misuse, check):
+    def story(s):
+        first, second = (s.attach(ProfilerOwner(s.journal)) for _ in range(2))
+        first.close()
+        second.close()
+        misuse(s, first)
+
+    monkeypatch.setattr("trt_async.gates.lifecycle._REMEMBERED", 1)
+    assert play(story).failed == {f"lifecycle/{check}"}
+
+
 def test_a_larger_buffer_does_not_excuse_overlapping_requests():
     assert play(lambda s: overlapping_requests(s, 64)).failed == {"output/exclusive"}
 

@@ -31,8 +31,8 @@ GATE_OF = dict.fromkeys(Interface, "lifecycle") | {
 
 WRONG_STEP = (Status.INVALID_STATE, Status.NOT_READY)
 
-# A context's owners come and go with the traffic, so only the last released are remembered. To
-# call or step a forgotten one is still a finding, which says less.
+# A context's owners come and go with the traffic, so only the last released are remembered. A
+# callback to a forgotten one, or a step that it refuses, is still a finding, which says less.
 _OF_CONTEXTS = (Interface.OUTPUT_ALLOCATOR, Interface.PROFILER)
 _REMEMBERED = 4096
 
