@@ -24,10 +24,7 @@ from benchmarks.meters import heap_mib, resident_mib
 from trt_async.backends.sample import perceptron, save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
-ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (
-    33,
-    40,
-)  # The last two get no batch and no graph.
+ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (33, 40)  # The last two get no batch and no graph.
 CALLERS = 64
 STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
 
