@@ -9,7 +9,8 @@ import pytest
 import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged
-from trt_async import CallbackError, OutOfMemory
+from trt_async import CallbackError, InferenceError, OutOfMemory
+from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Allocated, Declined, Expecting
 from trt_async.runtime.graphs import Backoff
 from trt_async.runtime.streams import RecordedStream
@@ -172,6 +173,53 @@ async def test_a_context_is_replaced_once_it_has_changed_shape_too_often(harness
     owners = [event.owner for event in logged(harness, log, Expecting)]
     assert [len(list(run)) for _, run in groupby(owners)] == [13, 4, 4, 1]
     assert live[-1] == live[-9]
+
+
+async def test_what_a_new_context_allocates_is_the_lanes_and_not_a_requests(dry, double, log):
+    engine = await dry.load(double, ROWS, graphs=0)
+    model, allocator = engine._holding.loaded.model, dry._shared.allocator
+    make = model.context
+
+    def hungry_context(profile, scratch, stream, **how):
+        allocator.deallocate(allocator.allocate(12345, 512, stream.handle), stream.handle)
+        return make(profile, scratch, stream, **how)
+
+    model.context, model.reshapes = hungry_context, 1
+    for count in (1, 2, 1):
+        await engine.infer({"x": rows(count)})
+    blocks = [block for block in logged(dry, log, Allocated) if block.size == 12345]
+    assert [(block.phase, block.request) for block in blocks] == [("lane", 0)] * 2
+
+
+async def test_a_failed_replacement_is_tried_again_with_the_same_care(dry, double):
+    engine = await dry.load(double, ROWS, graphs=0, lanes=1)
+    await engine.infer({"x": rows(1)})
+    model, busy = engine._holding.loaded.model, []
+    make = model.context
+
+    def context_at_the_second_try(*arguments, **how):
+        busy.append(bool(dry._shared.driver_busy))
+        if len(busy) == 1:
+            raise InferenceError("no context")
+        return make(*arguments, **how)
+
+    model.context, model.reshapes = context_at_the_second_try, 1
+    x = rows(2)
+    with pytest.raises(InferenceError, match="no context"):
+        await engine.infer({"x": x})
+    np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
+    assert busy == [True, True]
+
+
+async def test_the_driver_counts_as_busy_while_contexts_are_destroyed(dry, double, monkeypatch):
+    engine = await dry.load(double, ROWS, lanes=1)
+    await engine.warmup({"x": (1, 4)})
+    busy = []
+    monkeypatch.setattr(DryRunContext, "close", lambda _: busy.append(len(dry._shared.driver_busy)))
+    await engine.aclose()
+    assert len(busy) == 2  # The plain one, and the graph's.
+    assert all(busy)
+    assert not dry._shared.driver_busy
 
 
 async def test_the_gates_forget_the_owners_of_replaced_contexts(dry, double, monkeypatch):

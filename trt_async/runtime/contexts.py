@@ -1,6 +1,7 @@
 """The two ways to run a model on a lane: a plain enqueue, and the replay of a CUDA graph."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +41,7 @@ class PlainContext:
         self, shared: Resources, loaded: Loaded, context: Context, uses: tuple[int, ...]
     ) -> None:
         self.context = context
+        self.recent: deque[object] = deque(maxlen=64)  # Layouts that it has no more to load for.
         self._loaded = loaded
         self._uses = uses
         self._shape: object = None

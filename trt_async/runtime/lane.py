@@ -45,7 +45,6 @@ class Lane:
         self._shared = shared
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
-        self._recent: deque[object] = deque(maxlen=64)  # Layouts that it has no more to load for.
         self._undo = ExitStack()
         self._graph_charges = ExitStack()
         self._closed = False
@@ -120,22 +119,23 @@ class Lane:
             self.launch(replay)
             self.stream.synchronize()
             self.collect(replay, layout, requests)
-            return
-        if replay is None:
-            self._discard_if_worn(layout.profile)
-        routine = replay is not None or layout.key in self._recent
-        if not routine:
-            self._recent.append(layout.key)
-        with self._working("infer", requests[0].id, routine=routine):
-            if replay:
+        elif replay:
+            with self._working("infer", requests[0].id, routine=True):
                 self._replay_with_copies(replay, layout, requests)
-            else:
-                plain = self._plain_context(layout.profile)
-                inputs = self.transfers.device_in.reserve(layout.inputs.size)
-                plain.bind(layout, inputs)
-                self.transfers.upload(layout, requests, inputs)
-                with plain.run(self.stream, requests[0], inputs) as results:
-                    self.transfers.download(layout, requests, *results)
+        else:
+            self._enqueue(layout, requests)
+
+    def _enqueue(self, layout: Layout, requests: Sequence[Request]) -> None:
+        plain = self._plain_context(layout.profile)
+        routine = layout.key in plain.recent
+        with self._working("infer", requests[0].id, routine=routine):
+            inputs = self.transfers.device_in.reserve(layout.inputs.size)
+            plain.bind(layout, inputs)
+            self.transfers.upload(layout, requests, inputs)
+            with plain.run(self.stream, requests[0], inputs) as results:
+                self.transfers.download(layout, requests, *results)
+        if not routine:
+            plain.recent.append(layout.key)
 
     def _replay_with_copies(
         self, replay: Replay, layout: Layout, requests: Sequence[Request]
@@ -211,10 +211,11 @@ class Lane:
 
     def shed_graphs(self) -> None:
         """Give up the graphs, and the buffers that they kept from being freed."""
-        while self.replays:
-            self.replays.popitem()[1].close()
-        self._graph_charges.close()
-        self.transfers.close()
+        with self._shared.occupying_driver():
+            while self.replays:
+                self.replays.popitem()[1].close()
+            self._graph_charges.close()
+            self.transfers.close()
 
     def close(self) -> None:
         """Wait for the GPU, then let go of everything: contexts first, the stream last."""
@@ -226,9 +227,10 @@ class Lane:
             with contextlib.suppress(InferenceError, DeviceFault):
                 self.stream.synchronize()
             self.shed_graphs()
-        while self._plain:
-            self._plain.popitem()[1].close()
-        self._undo.close()
+        with self._shared.occupying_driver():
+            while self._plain:
+                self._plain.popitem()[1].close()
+            self._undo.close()
 
     @contextlib.contextmanager
     def _working(self, phase: str, request: int = 0, *, routine: bool = False) -> Iterator[None]:
@@ -253,16 +255,14 @@ class Lane:
         return context, (*self._loaded.weights, self._scratch.id, *own)
 
     def _plain_context(self, profile: int) -> PlainContext:
-        if profile not in self._plain:
-            made = self._context(profile, one_shape=False)
-            self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
-        return self._plain[profile]
-
-    def _discard_if_worn(self, profile: int) -> None:
-        if profile in self._plain and self._plain[profile].worn:
-            self._recent.clear()
+        """The profile's context, which is made now if there is none, or it is worn."""
+        if profile not in self._plain or self._plain[profile].worn:
             with self._working("lane"):
-                self._plain.pop(profile).close()
+                if worn := self._plain.pop(profile, None):
+                    worn.close()
+                made = self._context(profile, one_shape=False)
+                self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
+        return self._plain[profile]
 
     def _fixed_outputs(self, context: Context) -> Packing:
         specs, shapes = self._loaded.model.signature.outputs, context.output_shapes()

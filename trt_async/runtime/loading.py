@@ -99,7 +99,7 @@ class Holding:
         for lane in lanes:
             lane.worker.join()
         try:
-            with Scope(self.id, "close"):
+            with self._shared.occupying_driver(), Scope(self.id, "close"):
                 for lane in lanes:
                     lane.close()
                 if self._model is not None:

@@ -43,8 +43,11 @@ class Resources:
 
     @contextmanager
     def occupying_driver(self) -> Iterator[None]:
-        """Around work that loads kernels or makes contexts. It takes locks in the driver for which
-        a graph launch can wait ten milliseconds, so meanwhile the loop launches nothing itself."""
+        """Around work that loads kernels, or makes or destroys contexts.
+
+        It takes locks in the driver for which a graph launch can wait ten milliseconds, so
+        meanwhile the loop launches nothing itself.
+        """
         self.driver_busy.append(None)
         try:
             yield
