@@ -1,11 +1,14 @@
+import threading
+
 import anyio
 import numpy as np
 import pytest
 
 import trt_async
-from tests.models import ROWS, rows
-from tests.support import gather, python, until
+from tests.models import ROWS, rows, save
+from tests.support import gather, logged, python, until
 from trt_async import Closed, DeviceFault
+from trt_async.events import EngineClosed
 
 PROGRAM = """
 import os, signal, sys, anyio, numpy as np, trt_async
@@ -156,3 +159,63 @@ except* KeyboardInterrupt:
 def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, anyio_backend, by):
     result = python("-c", INTERRUPTED, double, anyio_backend, by)
     assert (result.returncode, result.stdout, result.stderr) == (0, "interrupted\n", "")
+
+
+INTERRUPTED_IN = """
+import signal, sys, anyio, numpy as np, trt_async
+from trt_async.runtime import bridge, engine, recording
+model, log, loop, place = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)
+bridge.GATHER = 60  # So that the events wait for the report.
+
+def interrupt_next(owner, name):
+    def interrupted(*arguments, original=getattr(owner, name)):
+        setattr(owner, name, original)
+        signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+    setattr(owner, name, interrupted)
+
+async def main():
+    async with trt_async.open_harness(log, backend="dry-run") as harness:
+        async with await harness.load(model) as loaded:
+            await loaded.infer({"x": np.ones((1, 4), "f")})
+            if place == "report":
+                interrupt_next(recording.Recording, "_publish")
+                harness.report()
+            else:
+                interrupt_next(engine, "Closed")
+            await loaded.aclose()
+
+try:
+    anyio.run(main, backend=loop)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+@pytest.mark.parametrize("place", ["report", "aclose"])
+def test_ctrl_c_tears_neither_the_record_nor_a_close(tmp_path, log, anyio_backend, place):
+    model = save(tmp_path, "double (float[1, 4] x) => (float[1, 4] y) { y = Add(x, x) }")
+    result = python("-c", INTERRUPTED_IN, model, log, anyio_backend, place)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "interrupted\n", "")
+    assert trt_async.check(log).verdict == "passed"
+
+
+async def test_two_threads_that_close_an_engine_tear_it_down_once(dry, double, log, monkeypatch):
+    holding = (await dry.load(double, ROWS))._holding
+    held, stop = threading.Event(), holding.worker.stop
+    other = threading.Thread(target=holding.close_soon, args=[lambda error: None])
+
+    def stop_after_the_other_has_had_its_chance():
+        monkeypatch.setattr(holding.worker, "stop", stop)
+        other.start()
+        other.join(0.2)
+        stop()
+
+    holding.worker.submit(held.wait)
+    monkeypatch.setattr(holding.worker, "stop", stop_after_the_other_has_had_its_chance)
+    holding.close_soon(lambda error: None)
+    held.set()
+    other.join()
+    holding.worker.join()
+    assert len(logged(dry, log, EngineClosed)) == 1

@@ -39,6 +39,8 @@ class Bridge:
         self._closed = threading.Event()
         self.delivering = threading.RLock()
         self._busy = False
+        # An interrupt between the queue and the record would lose events, with no gap to say so.
+        self.drain = loop.defer_ctrl_c(self._drain)
         self._courier = threading.Thread(target=self._run, name="trt-async bridge", daemon=True)
         self._courier.start()
 
@@ -60,7 +62,7 @@ class Bridge:
             self._asleep = False
             self._bell.put(None)
 
-    def drain(self) -> None:
+    def _drain(self) -> None:
         """Deliver, on this thread, what has been emitted so far."""
         for _ in range(len(self._queue) // _SLICE):
             self._deliver_slice(last=False)

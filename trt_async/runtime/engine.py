@@ -58,6 +58,7 @@ class Engine:
         self._closed: Outcome | None = None
         self._admission = Admission(shared, signature, options.max_batch, options.lengths)
         self._scheduler = Scheduler(shared, holding, self._admission, options)
+        self._begin_closing = shared.loop.defer_ctrl_c(self._drain)
         shared.schedulers.append(self._scheduler)
 
     def __repr__(self) -> str:
@@ -192,7 +193,7 @@ class Engine:
             raise twin(self._scheduler.refusal)
         self._shared.loop.check_current()
 
-    def _begin_closing(self) -> Outcome:
+    def _drain(self) -> Outcome:
         if self._closed is None:
             self._closed = Outcome()
             self._scheduler.drain(Closed(f"the engine {self.name!r} is closed"), self._tear_down)

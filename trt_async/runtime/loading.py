@@ -79,8 +79,8 @@ class Holding:
                 self._shared.loop.soon(lambda: then(None))
                 return
             self._waiting.append(then)
-        self.worker.submit(self._close_and_tell)
-        self.worker.stop()
+            self.worker.submit(self._close_and_tell)  # Only the first comes before the stop.
+            self.worker.stop()
 
     def _close_and_tell(self) -> None:
         error = None

@@ -13,6 +13,7 @@ import anyio.lowlevel
 from trt_async._worker import Worker
 from trt_async.errors import Error, InferenceError, InvalidInput
 from trt_async.owners.journal import describe
+from trt_async.runtime.native import F, defer_ctrl_c
 
 #: Runs on the loop when a job is over, with what the job raised, if it did.
 Then = Callable[[Error | None], object]
@@ -43,6 +44,10 @@ class Loop:
                 "this harness belongs to another event loop. From a thread, reach that loop with "
                 "anyio.from_thread or asyncio.run_coroutine_threadsafe."
             )
+
+    def defer_ctrl_c(self, function: F) -> F:
+        """Have Ctrl-C wait for an ``await``, as it always does under ``asyncio.run``."""
+        return defer_ctrl_c(self._token, function)
 
     def soon(self, callback: Callable[[], object]) -> None:
         """From any thread, the loop's own included. If the loop has gone, nobody is waiting."""

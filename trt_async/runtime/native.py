@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from anyio.lowlevel import current_token
+from anyio.lowlevel import EventLoopToken, current_token
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def defer_ctrl_c(function: F) -> F:
-    """Have Ctrl-C wait for an ``await``, as it always does under ``asyncio.run``."""
-    if isinstance(current_token().native_token, asyncio.AbstractEventLoop):
+def defer_ctrl_c(token: EventLoopToken, function: F) -> F:
+    if isinstance(token.native_token, asyncio.AbstractEventLoop):
         return function
     from trio.lowlevel import enable_ki_protection
 

@@ -30,7 +30,7 @@ from trt_async.runtime.lane import Lane
 from trt_async.runtime.layout import Layout
 from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import as_error, twin
-from trt_async.runtime.native import defer_ctrl_c, wakeup_factory
+from trt_async.runtime.native import wakeup_factory
 from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
 from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
@@ -80,8 +80,8 @@ class Scheduler:
         self._on_drained: Callable[[], None] | None = None
         self._dispatch_due = False
         self._new_wakeup = wakeup_factory()
-        # Whoever calls these also starts and ends the jobs of others.
-        self.run, self.drain = defer_ctrl_c(self._run), defer_ctrl_c(self._drain)
+        # Whoever calls it also starts and ends the jobs of others.
+        self.run = shared.loop.defer_ctrl_c(self._run)
 
     async def _run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
@@ -106,7 +106,7 @@ class Scheduler:
         if request.error is not None:
             raise request.error
 
-    def _drain(self, refusal: Error, then: Callable[[], None]) -> None:
+    def drain(self, refusal: Error, then: Callable[[], None]) -> None:
         """Refuse whoever comes, and call ``then`` once those accepted have their answers."""
         self.refusal = self.refusal or refusal
         self._on_drained = then
