@@ -5,12 +5,15 @@ import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import trt_async
+from benchmarks.meters import heap_mib
 from tests.models import ROWS, save
 from tests.support import python
 from trt_async.backends.base import LoadOptions
+from trt_async.backends.nvidia import destruction
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
 from trt_async.backends.nvidia.model import remedy_for
@@ -55,6 +58,18 @@ def test_a_plan_is_built_with_progress(rtx, double):
     assert bytes(plan)[1:4] == b"trt"
     states = {event.state for event in events if isinstance(event, BuildProgressed)}
     assert states == {"started", "stepped", "finished"}
+
+
+def test_an_object_taken_over_from_its_binding_is_freed_with_its_wrapper(rtx, tmp_path):
+    text = "wide (float[1, 2048] x) => (float[1, 2048] y) { y = MatMul(x, w) }"
+    model = save(tmp_path, text, w=np.random.default_rng(0).random((2048, 2048), np.float32))
+    plan = build_file(model, LoadOptions(), lambda event: None)
+    destruction.destroy_without_gil(plan)
+    assert plan in [reference() for reference in destruction._watched]
+    assert bytes(plan)[1:4] == b"trt"
+    before = heap_mib()
+    del plan
+    assert before - heap_mib() > 15
 
 
 def test_a_build_stops_at_the_step_after_it_is_cancelled(rtx, double):

@@ -17,7 +17,7 @@ _REMEMBERED_SHAPES = 4096
 class Backoff:
     """When memory that was refused may be asked for again.
 
-    Each refusal doubles the wait. To destroy a context stalls the loop, so under lasting
+    Each refusal doubles the wait. Contexts are slow to make and to destroy, so under lasting
     pressure they must not be made and given up again at a steady rate.
     """
 
@@ -42,7 +42,7 @@ class Backoff:
 
 
 class GraphPolicy:
-    """Admits up to ``capacity`` shapes, for good: to destroy a context would stall the loop."""
+    """Admits up to ``capacity`` shapes, for good: to trade them would churn contexts."""
 
     def __init__(self, capacity: int, decline: Callable[[str], None]) -> None:
         self._capacity = capacity

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
+from trt_async.backends.nvidia.destruction import destroy_without_gil
 from trt_async.backends.nvidia.library import Library
 from trt_async.backends.plug import Plug, for_life
 from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
@@ -17,7 +18,7 @@ from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, Profile
 from trt_async.owners.scope import current_scope, failure
 
 #: An RTX context keeps host memory for each enqueue of another shape than its last, 45 KiB for a
-#: small BERT, until it is destroyed. To destroy it holds the GIL, for longer the more it has kept.
+#: small BERT, until it is destroyed. To replace it delays a request by a quarter of a second.
 RTX_RESHAPES = 512
 
 #: What TensorRT's complaint contains, and what to do about it. The first match wins.
@@ -165,6 +166,7 @@ class TensorRTContext:
     def __init__(
         self, library: Library, signature: Signature, turn: AbstractContextManager[Any]
     ) -> None:
+        self._line = library.line
         self._shims = library.shims
         self._signature = signature
         self.turn = turn
@@ -172,6 +174,8 @@ class TensorRTContext:
 
     def create(self, engine: Any, config: Any) -> None:
         self._native = engine.create_execution_context(config)
+        if self._native is not None and self._line is Line.RTX:  # Whose contexts wear out.
+            destroy_without_gil(self._native)
 
     def prepare(self, profile: int, scratch: int, size: int, stream: Stream) -> None:
         if self._native is None:
