@@ -12,6 +12,8 @@ from typing import Annotated
 
 import numpy as np
 from fastapi import Body, FastAPI, HTTPException
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, Truncation
 
@@ -46,6 +48,12 @@ inference = InferenceApp(
     load, log=os.getenv("LOG", "embeddings.jsonl"), backend=os.getenv("BACKEND", "tensorrt")
 )
 api = FastAPI(lifespan=inference.lifespan)
+
+
+@api.exception_handler(RequestValidationError)
+async def refuse(request, error):
+    # FastAPI's own handler repeats the input, and so fails on a NaN or half an emoji.
+    return JSONResponse({"detail": [problem["msg"] for problem in error.errors()]}, 422)
 
 
 @api.post("/embed")

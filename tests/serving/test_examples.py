@@ -56,7 +56,7 @@ def embeddings():
 def test_the_embedding_service_matches_the_unpadded_model(embeddings, log, workers):
     def embed(text):
         body = json.dumps({"text": text})
-        return fetch(port, "/embed", body, {"content-type": "application/json"}).json
+        return fetch(port, "/embed", body, {"content-type": "application/json"})
 
     with listening() as (listener, port):
         options = ("--app-dir", EXAMPLES, "--fd", listener.fileno(), "--workers", workers)
@@ -66,7 +66,8 @@ def test_the_embedding_service_matches_the_unpadded_model(embeddings, log, worke
             assert fetch(port, "/v2/health/ready").status == 200
             wait_for(lambda: len(logged(log, EngineLoaded)) == workers)
             with ThreadPoolExecutor(24) as threads:
-                answers = list(threads.map(embed, embeddings))
+                answers = [answer.json for answer in threads.map(embed, embeddings)]
+            assert [embed(bad).status for bad in ("\ud83d", float("nan"))] == [422, 422]
     np.testing.assert_allclose(answers, list(embeddings.values()), atol=1e-4)
     runs = trt_async.check(log).runs
     assert len(runs) == workers

@@ -72,6 +72,8 @@ GOOD = tensor([1, 2, 3, 4])
     [
         (b"", "not an inference request"),
         (b'{"inputs": [], "id": "\xff"}', "not an inference request"),
+        (b'{"inputs": [{"data": [1, 2, 3] x}]}', r"JSON is malformed: [^0-9]*$"),
+        ({"inputs": [{**GOOD, "data": [1, 2, 3, None]}]}, "Expected `float`, got `null`"),
         ({"inputs": [GOOD], "output": []}, "unknown field `output`"),
         ({"inputs": [GOOD, GOOD]}, "given twice"),
         ({"inputs": [{**GOOD, "name": "w"}]}, r"unknown input 'w', expected \['x'\]"),

@@ -110,6 +110,7 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
         wide = np.array(_FLOATS.decode(b"[%b]" % text), np.float64)
     except (OverflowError, msgspec.ValidationError) as error:
         reason = str(error).partition(" - at ")[0]  # The position is in the piece, not the tensor.
+        reason = reason.replace("float | str", "float")  # The strings are of our own making.
         raise InvalidInput(f"a value does not fit {dtype}: {reason}") from None
     except msgspec.DecodeError:
         raise InvalidInput("its data is not valid JSON") from None

@@ -75,7 +75,8 @@ async def decode(
     try:
         envelope = _ENVELOPE.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidInput(f"not an inference request: {error}") from None
+        reason = str(error).partition(" (byte ")[0]  # Of the text without its data, so no help.
+        raise InvalidInput(f"not an inference request: {reason}") from None
     if len(spans) != sum(given.data is not None for given in envelope.inputs):
         raise InvalidInput('not an inference request: an input takes one "data" array')
     wanted = _wanted(envelope, outputs)
