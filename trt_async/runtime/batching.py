@@ -1,9 +1,11 @@
 """The rules by which requests are padded and joined, and which models can bear it."""
 
 import bisect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -89,9 +91,8 @@ def check_lengths(signature: Signature, lengths: LengthBuckets, oracle: ShapeOra
         spec = signature.inputs[name]
         if spec.is_shape_tensor or spec.shape[axis : axis + 1] != (-1,):
             raise InvalidInput(f"axis {axis} of input {name!r} is not dynamic: {spec.shape}")
-        with np.errstate(all="ignore"):
-            if spec.dtype.kind in "biu" and np.array(value).astype(spec.dtype) != value:
-                raise InvalidInput(f"the fill value {value} does not fit {name!r}, a {spec.dtype}")
+        if not _fits(value, spec.dtype):
+            raise InvalidInput(f"the fill value {value} does not fit {name!r}, a {spec.dtype}")
     if any(spec.is_shape_tensor for spec in signature.inputs.values()):
         raise InvalidModel("length buckets cannot be used on a model with a shape tensor")
     for size in lengths.sizes:
@@ -110,3 +111,13 @@ def check_lengths(signature: Signature, lengths: LengthBuckets, oracle: ShapeOra
                         f"output {name!r} cannot be cut back on axis {axis}: for a length of "
                         f"{size} its shape is {shapes[name]}"
                     )
+
+
+def _fits(value: float, dtype: np.dtype[Any]) -> bool:
+    """A float may be rounded, but not to infinity: a mask of that makes NaNs."""
+    try:
+        with np.errstate(all="ignore"):
+            stored = np.array(value).astype(dtype)
+    except OverflowError:
+        return False
+    return bool(stored == value if dtype.kind in "biu" else np.isinf(stored) == math.isinf(value))

@@ -148,7 +148,15 @@ class DryRunContext:
         self._addresses |= addresses
 
     def output_shapes(self) -> dict[str, Shape]:
-        results, unknown = self._compute(), self._model.facts.data_dependent
+        try:
+            results, unknown = self._compute(), self._model.facts.data_dependent
+        except InferenceError as error:
+            if self._addresses:
+                raise
+            raise InvalidModel(
+                "to check max_batch or lengths, the dry-run backend runs the model on zeros, which "
+                f"this one cannot take. Load it without them here. {error}"
+            ) from error
         self._expected = {
             name: tuple(
                 -1 if axis in unknown.get(name, ()) else size
