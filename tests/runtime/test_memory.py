@@ -205,10 +205,24 @@ async def test_a_failed_replacement_is_tried_again_with_the_same_care(dry, doubl
 
     model.context, model.reshapes = context_at_the_second_try, 1
     x = rows(2)
-    with pytest.raises(InferenceError, match="no context"):
+    with pytest.raises(OutOfMemory, match="cannot be replaced: no context"):
         await engine.infer({"x": x})
     np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
     assert busy == [True, True]
+
+
+async def test_a_lane_that_cannot_replace_its_context_leaves_its_work_to_others(dry, double):
+    engine = await dry.load(double, ROWS, graphs=0, lanes=2)
+    await engine.warmup()
+    await engine.infer({"x": rows(1)})
+
+    def no_context(*arguments, **how):
+        raise InferenceError("no context")
+
+    model = engine._holding.loaded.model
+    model.context, model.reshapes = no_context, 1
+    np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))
+    assert (engine.statistics().lanes, engine.statistics().failed) == (1, 0)
 
 
 async def test_the_driver_counts_as_busy_while_contexts_are_destroyed(dry, double, monkeypatch):

@@ -62,8 +62,8 @@ def serve(
             engines[name] = await driving.load(
                 harness, path, name=name, shapes=shapes[name] or None, **options
             )
-            if warmup:
-                await _warm_up(engines[name], bool(max_batch))
+        for engine in engines.values() if warmup else ():  # Last, as graphs take what is left.
+            await _warm_up(engine, bool(max_batch))
         return engines
 
     def announce(url: str) -> None:

@@ -60,6 +60,7 @@ class Engine:
         self._scheduler = Scheduler(shared, holding, self._admission, options)
         self._begin_closing = shared.loop.defer_ctrl_c(self._drain)
         shared.schedulers.append(self._scheduler)
+        shared.room.fleets.append(self._scheduler.fleet)
 
     def __repr__(self) -> str:
         return f"<Engine {self.name!r}{'' if self.ready else ', not ready'}>"
@@ -207,6 +208,8 @@ class Engine:
         def closed(error: Error | None) -> None:
             assert self._closed is not None
             self._shared.schedulers.remove(self._scheduler)
+            self._shared.room.fleets.remove(self._scheduler.fleet)
+            self._shared.room.changed()
             self._forget()
             self._closed(error or self._scheduler.fleet.unclaimed)
 

@@ -41,8 +41,10 @@ class Fleet:
         self._most_lanes, graphs = options.most_lanes, options.most_graphs
         self._opening: Outcome | None = None
         self._backoff = Backoff()
-        self._retired_at = 0.0
-        self._parked: Lane | None = None
+        self._paused = False  # While room is made, free lanes are parked, and take no job.
+        self._parked: list[Lane] = []
+        self._shedding = False
+        self._shed_at = 0.0
         self._declined: set[tuple[str, str]] = set()
         if reason := self._why_no_graphs():
             self._decline("graph", reason)
@@ -61,11 +63,13 @@ class Fleet:
     def release(self, lane: Lane) -> None:
         while lane.chores and self.stopped:
             lane.chores.popleft()[1](Closed("the engine is closed"))
-        if lane.chores:
+        if lane not in self.open:
+            self._retire(lane)
+        elif lane.chores:
             chore, then = lane.chores.popleft()
             self._shared.loop.offload(lane.worker, chore, partial(self._chore_over, lane, then))
         else:
-            self.idle.append(lane)
+            (self._parked if self._paused else self.idle).append(lane)
 
     def assign(self, lane: Lane, chore: Callable[[], object], then: Then) -> None:
         """Run a chore on a lane's worker, as soon as the lane is free."""
@@ -73,9 +77,7 @@ class Fleet:
             then(None)
             return
         lane.chores.append((chore, then))
-        if lane in self.idle:
-            self.idle.remove(lane)
-            self.release(lane)
+        self._rouse(lane)
 
     def consider_capture(self, lane: Lane, layout: Layout, then: Then | None = None) -> None:
         """For a lane that has just run a layout with no graph, and has not been released.
@@ -91,7 +93,7 @@ class Fleet:
 
     @property
     def may_grow(self) -> bool:
-        full = len(self.open) >= self._most_lanes
+        full = len(self.open) >= self._most_lanes or self._shared.room.claims
         return not (full or self._opening or self.stopped) and self._backoff.over
 
     def grow(self) -> Outcome | None:
@@ -115,35 +117,73 @@ class Fleet:
         if error is not None:
             raise error
 
-    def make_room(self, lane: Lane, error: Error, since: float) -> bool:
-        """Take back a lane whose job could not get memory, and give up something optional.
+    @property
+    def settled(self) -> bool:
+        """Nothing is on its way in or out. A fleet that has stopped is on its way out."""
+        return len(self.lanes) == len(self.open) and not (self._shedding or self.stopped)
+
+    def make_room(self, lane: Lane, error: Error, tried: float, wanted: float) -> bool:
+        """Take back a lane whose job could not get memory, and have something optional go.
 
         False if there is nothing left to give up, and so no point in trying the job again.
         """
         self._backoff.refused()
-        if len(self.open) > 1:
-            self.open.remove(lane)
-            self._retire(lane, error)
-        elif len(self.lanes) > 1:  # Another is on its way in or out.
-            self._parked = lane
-        elif self._retired_at > since:
-            self.release(lane)
-        elif lane.replays:
-            self.graphs.failed(None, error)
-            lane.chores.appendleft((lane.shed_graphs, lambda error: None))
-            self.release(lane)
-        else:
-            return False
-        return True
+        worth_a_try = True
+        if self.open != [lane]:
+            self._dismiss(lane, error)
+        elif worth_a_try := self._shared.room.make(self, error, tried, wanted, self._resume):
+            self._paused = True
+        self.release(lane)
+        return worth_a_try
 
-    def _unpark(self) -> None:
-        lane, self._parked = self._parked, None
-        if lane is not None:
-            self.release(lane)
+    def give_up_lanes(self, error: Error) -> None:
+        """All but the one whose buffers are the likeliest to fit whatever comes."""
+        kept = max(self.open, key=lambda lane: lane.transfers.device_in.size)
+        for lane in [lane for lane in self.open if lane is not kept and not self.stopped]:
+            self._backoff.refused()
+            self._dismiss(lane, error)
+
+    def give_up_graphs(self, error: Error) -> bool:
+        if has_some := bool(self.open[0].replays):
+            self.graphs.failed(None, error)
+            self._shed()
+        return has_some
+
+    def give_up_buffers(self, unless_since: float) -> bool:
+        if will := self.open[0].laden and self._shed_at < unless_since:
+            self._shed()
+        return will
+
+    def _shed(self) -> None:
+        (lane,) = self.open
+        self._shedding = True
+        self.assign(lane, lane.shed, self._has_shed)
+
+    def _has_shed(self, error: Error | None) -> None:
+        self._shedding, self._shed_at = False, time.perf_counter()
+        self._shared.room.changed()
+
+    def _resume(self) -> None:
+        self._paused = False
+        while self._parked:
+            self.release(self._parked.pop())
         self._on_idle()
 
-    def _retire(self, lane: Lane, error: Error) -> None:
+    def _rouse(self, lane: Lane) -> None:
+        """Have ``release`` look at a lane now, if it is free. A busy one gets there anyway."""
+        for free in (self.idle, self._parked):
+            if lane in free:
+                free.remove(lane)
+                self.release(lane)
+                return
+
+    def _dismiss(self, lane: Lane, error: Error) -> None:
         self._decline("lane", str(error))
+        if lane in self.open:
+            self.open.remove(lane)
+            self._rouse(lane)
+
+    def _retire(self, lane: Lane) -> None:
         while lane.chores:
             lane.chores.popleft()[1](None)
         self._shared.loop.offload(lane.worker, lane.close, partial(self._retired, lane))
@@ -152,8 +192,8 @@ class Fleet:
         if not self.stopped:  # Otherwise teardown has the list.
             lane.worker.stop()
             self.lanes.remove(lane)
-        self._retired_at = time.perf_counter()
-        self._unpark()
+        self._shared.room.changed()
+        self._on_idle()
 
     def _opened(self, lane: Lane, error: Error | None) -> None:
         opening, self._opening = self._opening, None
@@ -163,9 +203,11 @@ class Fleet:
             self.idle.insert(0, lane)
         else:
             self._backoff.refused()
-            self._retire(lane, self._kept(self._shared.note(error)))
+            self._dismiss(lane, self._kept(self._shared.note(error)))
+            self._retire(lane)
         opening()
-        self._unpark()
+        self._shared.room.changed()
+        self._on_idle()
 
     def _captured(self, layout: Layout, then: Then | None, error: Error | None) -> None:
         self.capturing = False

@@ -42,6 +42,7 @@ class Lane:
         self.worker = shared.new_worker(f"lane {self.id}")
         self.replays: dict[object, Replay] = {}  # By the key of their layout.
         self.chores: deque[tuple[Callable[[], object], Then]] = deque()
+        self.laden = False  # Its buffers are large enough to be worth another engine's asking.
         self._shared = shared
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
@@ -130,10 +131,12 @@ class Lane:
         routine = layout.key in plain.recent
         with self._working("infer", requests[0].id, routine=routine):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
+            self.laden |= inputs.size > SMALL
             plain.bind(layout, inputs)
             self.transfers.upload(layout, requests, inputs)
-            with plain.run(self.stream, requests[0], inputs) as results:
-                self.transfers.download(layout, requests, *results)
+            with plain.run(self.stream, requests[0], inputs) as (outputs, sources):
+                self.laden |= outputs.size > SMALL
+                self.transfers.download(layout, requests, outputs, sources)
         if not routine:
             plain.recent.append(layout.key)
 
@@ -209,13 +212,16 @@ class Lane:
             unless_kept.pop_all()
         self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
 
-    def shed_graphs(self) -> None:
-        """Give up the graphs, and the buffers that they kept from being freed."""
+    def shed(self) -> None:
+        """Give up the graphs and the buffers. Those for outputs go only with their context."""
         with self._shared.occupying_driver():
             while self.replays:
                 self.replays.popitem()[1].close()
             self._graph_charges.close()
             self.transfers.close()
+            while self._plain and (self.laden or self._closed):
+                self._plain.popitem()[1].close()
+            self.laden = False
 
     def close(self) -> None:
         """Wait for the GPU, then let go of everything: contexts first, the stream last."""
@@ -223,14 +229,11 @@ class Lane:
             if self._closed:
                 return
             self._closed = True
-        if hasattr(self, "stream"):
+        if hasattr(self, "transfers"):
             with contextlib.suppress(InferenceError, DeviceFault):
                 self.stream.synchronize()
-            self.shed_graphs()
-        with self._shared.occupying_driver():
-            while self._plain:
-                self._plain.popitem()[1].close()
-            self._undo.close()
+            self.shed()
+        self._undo.close()
 
     @contextlib.contextmanager
     def _working(self, phase: str, request: int = 0, *, routine: bool = False) -> Iterator[None]:
@@ -260,7 +263,12 @@ class Lane:
             with self._working("lane"):
                 if worn := self._plain.pop(profile, None):
                     worn.close()
-                made = self._context(profile, one_shape=False)
+                try:
+                    made = self._context(profile, one_shape=False)
+                except InferenceError as error:
+                    if worn:  # It could be made before, so the driver is short: let this lane go.
+                        raise OutOfMemory(f"a worn context cannot be replaced: {error}") from error
+                    raise
                 self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
         return self._plain[profile]
 

@@ -47,6 +47,7 @@ class Request:
     error: Error | None = None
     done: bool = False
     alone: bool = False  # It must not share an execution, whatever its form allows.
+    short_since: float = 0.0  # When it first could not get memory.
     job: Any = None  # While it has a lane.
     wakeup: Wakeup | None = None
     context: dict[str, Any] | None = None

@@ -10,6 +10,7 @@ from trt_async.errors import DeviceFault, Error
 from trt_async.events import DeviceFailed, MemorySampled
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.runtime.loop import Loop
+from trt_async.runtime.room import Room
 from trt_async.runtime.streams import RecordedStream
 
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
@@ -26,6 +27,7 @@ class Resources:
         self.journal = allocator.journal
         self.fault: DeviceFault | None = None
         self.schedulers: list[Any] = []  # Of the open engines, to be told of a fault.
+        self.room = Room(loop)
         self.next_sample = 0.0
         self.driver_busy: list[None] = []  # A count, for append and pop are atomic.
         backend.attach(allocator, logger)
@@ -83,6 +85,7 @@ class Resources:
             self.journal.emit(DeviceFailed(str(error)))
             for scheduler in self.schedulers:
                 scheduler.refuse(self.fault)
+            self.room.wake()
         return error if self.fault is None else DeviceFault(*self.fault.args)
 
     def close(self) -> None:

@@ -150,7 +150,8 @@ class Scheduler:
             self._shared.loop.soon(self._dispatch)
 
     def _free_places(self) -> int:
-        return (len(self.fleet.open) - len(self.jobs)) * (self._admission.max_batch or 1)
+        free = sum(lane not in self.jobs for lane in self.fleet.open)
+        return free * (self._admission.max_batch or 1)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
@@ -263,9 +264,12 @@ class Scheduler:
 
     def _fail(self, job: Job, now: float, error: Error) -> None:
         self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
-        fleet = self.fleet
-        crowded = isinstance(error, OutOfMemory) and not error.vetoed and not fleet.stopped
-        if not (crowded := crowded and fleet.make_room(job.lane, error, job.started)):
+        fleet, first = self.fleet, job.requests[0]
+        if crowded := isinstance(error, OutOfMemory) and not error.vetoed and not fleet.stopped:
+            if len(job.requests) == 1:  # A batch can be split, so it takes nobody's buffers.
+                first.short_since = first.short_since or job.started
+            crowded = fleet.make_room(job.lane, error, job.started, first.short_since)
+        else:
             fleet.release(job.lane)
         # Alone, each request of a batch shows whose fault it was.
         mixed = len(job.requests) > 1 and not isinstance(error, CallbackError)
