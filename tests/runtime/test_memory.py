@@ -197,18 +197,19 @@ async def test_a_failed_replacement_is_tried_again_with_the_same_care(dry, doubl
     model, busy = engine._holding.loaded.model, []
     make = model.context
 
-    def context_at_the_second_try(*arguments, **how):
+    def context_at_the_third_try(*arguments, **how):
         busy.append(bool(dry._shared.driver_busy))
-        if len(busy) == 1:
+        if len(busy) < 3:
             raise InferenceError("no context")
         return make(*arguments, **how)
 
-    model.context, model.reshapes = context_at_the_second_try, 1
+    model.context, model.reshapes = context_at_the_third_try, 1
     x = rows(2)
-    with pytest.raises(OutOfMemory, match="cannot be replaced: no context"):
-        await engine.infer({"x": x})
+    for _ in range(2):
+        with pytest.raises(OutOfMemory, match="cannot be replaced: no context"):
+            await engine.infer({"x": x})
     np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
-    assert busy == [True, True]
+    assert busy == [True] * 3
 
 
 async def test_a_lane_that_cannot_replace_its_context_leaves_its_work_to_others(dry, double):

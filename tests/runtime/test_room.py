@@ -91,6 +91,51 @@ async def test_a_request_that_can_never_fit_fails_while_another_engine_is_busy(c
 
 
 @dry_run_only
+async def test_a_request_that_can_never_fit_fails_however_often_memory_changes_hands(
+    crowd, monkeypatch
+):
+    engine, room = await crowd.load(), crowd.harness._shared.room
+    make = room.make
+
+    def after_a_change(*arguments, **how):
+        room.changed()
+        return make(*arguments, **how)
+
+    monkeypatch.setattr(room, "make", after_a_change)
+    with anyio.fail_after(60), pytest.raises(OutOfMemory):
+        await crowd.ask(engine, 33)
+
+
+@dry_run_only
+async def test_what_a_failed_request_left_in_its_lane_can_be_taken(crowd, tmp_path):
+    text = """two (float[n, 1] x) => (float[n, 64] y, float[n, 64] z) <int64[2] wide = {1, 64}> {
+        y = Expand(x, wide) z = Neg(y) }"""
+    model, count = save(tmp_path, text, "two.onnx"), 20 * MIB // 256
+    engine = await crowd.harness.load(model, {"x": ((1, 1), (1, 1), (count, 1))})
+    with pytest.raises(OutOfMemory, match="memory_limit"):  # For its second output.
+        await engine.infer({"x": np.ones((count, 1), "f")})
+    await crowd.ask(await crowd.load(), 8)
+
+
+@dry_run_only
+async def test_an_engine_gives_up_the_buffers_of_its_other_profile(crowd):
+    count = 12 * MIB // 16
+    shapes = [
+        {"x": ((low, 4), (low, 4), (high, 4))} for low, high in [(1, count - 1), (count,) * 2]
+    ]
+    engine = await crowd.harness.load(crowd.model, shapes)
+    for units in (11, 12, 11):
+        await crowd.ask(engine, units)
+
+
+@dry_run_only
+async def test_a_warm_up_takes_spare_lanes(crowd):
+    engine, hog = await crowd.load(), await crowd.hog()
+    await engine.warmup({"x": (8 * MIB // 16, 4)})
+    assert hog.statistics().lanes == 1
+
+
+@dry_run_only
 async def test_a_load_takes_spare_lanes_and_fails_no_request(crowd, heavy):
     hog, loaded = await crowd.hog(), []
 

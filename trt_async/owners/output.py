@@ -78,6 +78,11 @@ class OutputOwner(Owner):
         self._request = 0
         self._stream: int | None = None
 
+    @property
+    def held(self) -> int:
+        """The bytes in its buffers, from any thread."""
+        return sum(block.size for block in list(self._buffers.values()))
+
     def expect(self, request: int) -> None:
         self._request = request
         self._shapes.clear()

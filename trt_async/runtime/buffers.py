@@ -26,8 +26,8 @@ class Growing(Generic[T]):
                 self._free(old)
             elif old is not None:  # Doubling keeps the outgrown ones smaller than the current one.
                 size = max(size, 2 * self.size)
-            self.size = max(size, _SMALLEST)
-            self._current = self._make(self.size)
+            size, self.size = max(size, _SMALLEST), 0
+            self._current, self.size = self._make(size), size
         if bake and not self._is_baked(self._current):
             self._baked.append(self._current)
         return self._current
@@ -38,6 +38,6 @@ class Growing(Generic[T]):
     def close(self) -> None:
         if self._current is not None and not self._is_baked(self._current):
             self._free(self._current)
-        self._current = None
+        self._current, self.size = None, 0
         while self._baked:
             self._free(self._baked.pop())

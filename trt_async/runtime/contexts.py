@@ -69,6 +69,11 @@ class PlainContext:
     def worn(self) -> bool:
         return self._reshapes >= self._loaded.model.reshapes
 
+    @property
+    def held(self) -> int:
+        """Bytes of output buffers, which it keeps until it is closed."""
+        return self._outputs.held
+
     def bind(self, layout: Layout, inputs: Block) -> None:
         self._reshapes += layout.key != self._shape
         self._shape = layout.key

@@ -123,7 +123,8 @@ class Engine:
                 for layout, request in rehearsals.values():
                     self._check_ready()
                     if layout.key not in lane.replays:
-                        await self._rehearse(lane, layout, request)
+                        rehearse = functools.partial(self._rehearse, lane, layout, request)
+                        await self._shared.room.insist(rehearse, self._check_ready)
             elif opening := fleet.grow():
                 await opening.wait()
             else:

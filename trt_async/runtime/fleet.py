@@ -1,6 +1,5 @@
 """An engine's lanes: which are idle, when there should be more, and their chores."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -14,7 +13,9 @@ from trt_async.runtime.layout import Layout
 from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Outcome, Then
 from trt_async.runtime.options import Options
+from trt_async.runtime.requests import Request
 from trt_async.runtime.resources import Resources
+from trt_async.runtime.room import Shortage
 
 
 class Fleet:
@@ -43,8 +44,7 @@ class Fleet:
         self._backoff = Backoff()
         self._paused = False  # While room is made, free lanes are parked, and take no job.
         self._parked: list[Lane] = []
-        self._shedding = False
-        self._shed_at = 0.0
+        self._shedding = 0
         self._declined: set[tuple[str, str]] = set()
         if reason := self._why_no_graphs():
             self._decline("graph", reason)
@@ -122,17 +122,20 @@ class Fleet:
         """Nothing is on its way in or out. A fleet that has stopped is on its way out."""
         return len(self.lanes) == len(self.open) and not (self._shedding or self.stopped)
 
-    def make_room(self, lane: Lane, error: Error, tried: float, wanted: float) -> bool:
+    def make_room(self, lane: Lane, error: Error, tried: float, requests: list[Request]) -> bool:
         """Take back a lane whose job could not get memory, and have something optional go.
 
         False if there is nothing left to give up, and so no point in trying the job again.
         """
+        room, first, worth_a_try = self._shared.room, requests[0], True
         self._backoff.refused()
-        worth_a_try = True
         if self.open != [lane]:
             self._dismiss(lane, error)
-        elif worth_a_try := self._shared.room.make(self, error, tried, wanted, self._resume):
-            self._paused = True
+        else:
+            first.shortage = first.shortage or Shortage(self, room.fleets)
+            if worth_a_try := room.make(first.shortage, error, tried, batch=len(requests) > 1):
+                self._paused = True
+                room.once_settled(self._resume)
         self.release(lane)
         return worth_a_try
 
@@ -144,23 +147,23 @@ class Fleet:
             self._dismiss(lane, error)
 
     def give_up_graphs(self, error: Error) -> bool:
-        if has_some := bool(self.open[0].replays):
+        if will := not self.stopped and bool(self.open[0].replays):
             self.graphs.failed(None, error)
             self._shed()
-        return has_some
+        return will
 
-    def give_up_buffers(self, unless_since: float) -> bool:
-        if will := self.open[0].laden and self._shed_at < unless_since:
+    def give_up_buffers(self) -> bool:
+        if will := not self.stopped and self.open[0].laden:
             self._shed()
         return will
 
     def _shed(self) -> None:
         (lane,) = self.open
-        self._shedding = True
+        self._shedding += 1
         self.assign(lane, lane.shed, self._has_shed)
 
     def _has_shed(self, error: Error | None) -> None:
-        self._shedding, self._shed_at = False, time.perf_counter()
+        self._shedding -= 1
         self._shared.room.changed()
 
     def _resume(self) -> None:

@@ -15,7 +15,7 @@ import anyio.to_thread
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
 from trt_async.backends.signature import Shapes
-from trt_async.errors import Closed, Error, InvalidType, OutOfMemory
+from trt_async.errors import Closed, Error, InvalidType
 from trt_async.events.writer import LogTarget
 from trt_async.gates import Report
 from trt_async.owners import AllocatorOwner, LoggerOwner
@@ -121,19 +121,7 @@ class Harness:
             *(debug, profile, algorithms, plugins, allow_host_code),
         )
         attempt = partial(self._load, model, str(name or Path(model).name), options)
-        try:
-            return await attempt()
-        except OutOfMemory as error:
-            # A load takes only spare lanes. The rest may be what requests need.
-            room = self._shared.room
-            if error.vetoed or not (self.healthy and room.take_lanes(error)):
-                raise
-            with room.claimed():
-                while room.take_lanes(error):  # Also those that were being opened.
-                    room.once_settled(settled := Outcome())
-                    await settled.wait()
-                    self._check_healthy()
-                return await attempt()
+        return await self._shared.room.insist(attempt, self._check_healthy)
 
     async def _load(self, model: str | os.PathLike[str], name: str, options: Options) -> Engine:
         holding = Holding(self._shared, name, options)

@@ -42,10 +42,10 @@ class Lane:
         self.worker = shared.new_worker(f"lane {self.id}")
         self.replays: dict[object, Replay] = {}  # By the key of their layout.
         self.chores: deque[tuple[Callable[[], object], Then]] = deque()
-        self.laden = False  # Its buffers are large enough to be worth another engine's asking.
         self._shared = shared
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
+        self._had_context: set[int] = set()
         self._undo = ExitStack()
         self._graph_charges = ExitStack()
         self._closed = False
@@ -84,6 +84,12 @@ class Lane:
                 outputs[slot.name] = view.copy()
         else:
             staging.split(views, replay.outputs, layout, requests, self._loaded.lengths)
+
+    @property
+    def laden(self) -> bool:
+        """Whether it has a buffer that is worth shedding. The worker may be changing them."""
+        held = [plain.held for plain in list(self._plain.values())]
+        return max(self.transfers.device_in.size, self.transfers.device_out.size, *held) > SMALL
 
     # On the worker
 
@@ -131,12 +137,10 @@ class Lane:
         routine = layout.key in plain.recent
         with self._working("infer", requests[0].id, routine=routine):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
-            self.laden |= inputs.size > SMALL
             plain.bind(layout, inputs)
             self.transfers.upload(layout, requests, inputs)
-            with plain.run(self.stream, requests[0], inputs) as (outputs, sources):
-                self.laden |= outputs.size > SMALL
-                self.transfers.download(layout, requests, outputs, sources)
+            with plain.run(self.stream, requests[0], inputs) as results:
+                self.transfers.download(layout, requests, *results)
         if not routine:
             plain.recent.append(layout.key)
 
@@ -219,9 +223,9 @@ class Lane:
                 self.replays.popitem()[1].close()
             self._graph_charges.close()
             self.transfers.close()
-            while self._plain and (self.laden or self._closed):
-                self._plain.popitem()[1].close()
-            self.laden = False
+            for profile, plain in list(self._plain.items()):
+                if self._closed or plain.held > SMALL:
+                    self._plain.pop(profile).close()
 
     def close(self) -> None:
         """Wait for the GPU, then let go of everything: contexts first, the stream last."""
@@ -266,9 +270,10 @@ class Lane:
                 try:
                     made = self._context(profile, one_shape=False)
                 except InferenceError as error:
-                    if worn:  # It could be made before, so the driver is short: let this lane go.
-                        raise OutOfMemory(f"a worn context cannot be replaced: {error}") from error
+                    if profile in self._had_context:  # Then the driver is short of memory.
+                        raise OutOfMemory(f"a context cannot be replaced: {error}") from error
                     raise
+                self._had_context.add(profile)
                 self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
         return self._plain[profile]
 

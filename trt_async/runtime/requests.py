@@ -16,6 +16,7 @@ from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buc
 from trt_async.runtime.layout import Layout, find_profile, out_of_range
 from trt_async.runtime.native import Wakeup
 from trt_async.runtime.resources import Resources
+from trt_async.runtime.room import Shortage
 from trt_async.runtime.tensors import convert
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Request:
     error: Error | None = None
     done: bool = False
     alone: bool = False  # It must not share an execution, whatever its form allows.
-    short_since: float = 0.0  # When it first could not get memory.
+    shortage: Shortage | None = None  # Once it has been refused memory.
     job: Any = None  # While it has a lane.
     wakeup: Wakeup | None = None
     context: dict[str, Any] | None = None

@@ -1,15 +1,26 @@
-"""What gives way, among all the engines of a harness, when a request or a load lacks memory."""
+"""What gives way, among all the engines of a harness, when something cannot get memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from trt_async.errors import Error
-from trt_async.runtime.loop import Loop
+from trt_async.errors import Error, OutOfMemory
+from trt_async.runtime.loop import Loop, Outcome
 
 if TYPE_CHECKING:
     from trt_async.runtime.fleet import Fleet
+
+T = TypeVar("T")
+
+
+class Shortage:
+    """What is left to try for one request. All of it runs out, so a hopeless request ends."""
+
+    def __init__(self, own: "Fleet", fleets: list["Fleet"]) -> None:
+        others = [fleet for fleet in fleets if fleet is not own]
+        self.patience = 8  # For retries in the hope that spare lanes, or anything else, have gone.
+        self.graphs = iter([own, *others])
+        self.buffers = iter([*others, own])
 
 
 class Room:
@@ -17,38 +28,43 @@ class Room:
 
     def __init__(self, loop: Loop) -> None:
         self.fleets: list[Fleet] = []  # Of the open engines.
-        self.claims = 0  # By loads. Meanwhile no engine adds a lane.
+        self.claims = 0  # While there are any, no engine adds a lane.
         self._loop = loop
         self._changed_at = 0.0
         self._waiting: list[Callable[[], object]] = []
-        self.take_lanes = loop.defer_ctrl_c(self._take_lanes)
+        self.insist = loop.defer_ctrl_c(self._insist)
 
-    def make(
-        self, asker: "Fleet", error: Error, tried: float, wanted: float, then: Callable[[], object]
-    ) -> bool:
-        """For a job that started at ``tried``. False if there is nothing left to give up.
+    def make(self, shortage: Shortage, error: Error, tried: float, *, batch: bool) -> bool:
+        """For a job that started at ``tried``. False if there is nothing left to give up."""
+        if (self._take_lanes(error) or self._changed_at > tried) and shortage.patience:
+            shortage.patience -= 1
+            return True
+        if any(fleet.give_up_graphs(error) for fleet in shortage.graphs):
+            return True
+        # A batch can be split instead.
+        return not batch and any(fleet.give_up_buffers() for fleet in shortage.buffers)
 
-        Spare lanes go first, then graphs, then the buffers of the other engines. Those are back
-        with their next request, so each engine gives them up only once since ``wanted``.
+    async def _insist(self, attempt: Callable[[], Awaitable[T]], check: Callable[[], None]) -> T:
+        """For a load or a warm-up, which gets spare lanes alone: requests may need the rest.
+
+        ``check`` raises if there is no more reason to go on.
         """
-        worth_a_try = (
-            self.take_lanes(error)
-            or self._changed_at > tried
-            or any(fleet.give_up_graphs(error) for fleet in (asker, *self.fleets))
-            or any(fleet.give_up_buffers(wanted) for fleet in self.fleets if fleet is not asker)
-        )
-        if worth_a_try:
-            self.once_settled(then)
-        return worth_a_try
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keep what is given up free, for a load that may first build for minutes."""
-        self.claims += 1
+        tried = perf_counter()
         try:
-            yield
-        finally:
-            self.claims -= 1
+            return await attempt()
+        except OutOfMemory as error:
+            check()
+            if error.vetoed or not (self._take_lanes(error) or self._changed_at > tried):
+                raise
+            self.claims += 1  # A load may build for minutes before it allocates.
+            try:
+                while self._take_lanes(error):  # Also those that were being opened.
+                    self.once_settled(settled := Outcome())
+                    await settled.wait()
+                    check()
+                return await attempt()
+            finally:
+                self.claims -= 1
 
     def once_settled(self, then: Callable[[], object]) -> None:
         self._waiting.append(then)
@@ -70,7 +86,7 @@ class Room:
         return all(fleet.settled for fleet in self.fleets)
 
     def _take_lanes(self, error: Error) -> bool:
-        """Every engine's spare ones. True if there is now something to wait for."""
+        """Leave every engine with one. True if there is now something to wait for."""
         for fleet in self.fleets:
             fleet.give_up_lanes(error)
         return not self._settled

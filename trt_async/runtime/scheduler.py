@@ -264,11 +264,9 @@ class Scheduler:
 
     def _fail(self, job: Job, now: float, error: Error) -> None:
         self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
-        fleet, first = self.fleet, job.requests[0]
+        fleet = self.fleet
         if crowded := isinstance(error, OutOfMemory) and not error.vetoed and not fleet.stopped:
-            if len(job.requests) == 1:  # A batch can be split, so it takes nobody's buffers.
-                first.short_since = first.short_since or job.started
-            crowded = fleet.make_room(job.lane, error, job.started, first.short_since)
+            crowded = fleet.make_room(job.lane, error, job.started, job.requests)
         else:
             fleet.release(job.lane)
         # Alone, each request of a batch shows whose fault it was.
