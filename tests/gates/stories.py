@@ -129,6 +129,14 @@ def release_on_another_stream(s):
     s.free(block, on="copy")
 
 
+@breaks("ledger/race")
+def read_while_another_stream_writes(s):
+    block = s.allocate(64, on=None)
+    s.use(writes=[block], on="copy")
+    s.use(block, on="compute")
+    s.free(block, on=None)
+
+
 @breaks("ledger/use-order")
 def use_on_another_stream(s):
     block = s.allocate(64, on="copy")

@@ -17,7 +17,7 @@ streams = st.sampled_from(["default", "a", "b", "c"])
 
 
 class LedgerMachine(RuleBasedStateMachine):
-    blocks = Bundle("blocks")
+    blocks, marks = Bundle("blocks"), Bundle("marks")
 
     def __init__(self):
         super().__init__()
@@ -25,6 +25,7 @@ class LedgerMachine(RuleBasedStateMachine):
         self.behind = defaultdict(set)  # What each stream's next operation comes after.
         self.seen = set()  # What the host knows to be over.
         self.made, self.uses, self.live, self.held = {}, defaultdict(set), {}, set()
+        self.writes = defaultdict(set)
         self.counts, self.peak, self.faults = Counter(), 0, Counter()
 
     def operation(self, stream):
@@ -47,14 +48,20 @@ class LedgerMachine(RuleBasedStateMachine):
         self.peak = max(self.peak, sum(self.live.values()))
         return block
 
-    @rule(block=blocks, on=streams)
-    def use(self, block, on):
-        self.s.use(block, on=on)
+    @rule(block=blocks, on=streams, writing=st.booleans())
+    def use(self, block, on, writing):
+        self.s.use(block, on=on, writes=[block] * writing)
         if block not in self.live:
             self.faults["release-order"] += 1
         elif not self.ordered({self.made[block]}, on):
             self.faults["use-order"] += 1
-        self.uses[block].add(self.operation(on))
+        if block in self.live and not self.ordered(
+            (self.uses if writing else self.writes)[block], on
+        ):
+            self.faults["race"] += 1
+        self.uses[block].add(operation := self.operation(on))
+        if writing:
+            self.writes[block].add(operation)
 
     @rule(block=blocks, on=streams | st.none())
     def free(self, block, on):
@@ -81,10 +88,19 @@ class LedgerMachine(RuleBasedStateMachine):
             self.s.wait(stream, on)
             self.behind[stream] |= self.behind[on]
 
-    @rule(stream=streams)
+    @rule(target=marks, stream=streams)
+    def mark(self, stream):
+        return self.s.mark(stream), frozenset(self.behind[stream])
+
+    @rule(mark=marks, stream=streams)
+    def wait_for_mark(self, mark, stream):
+        self.s.wait(stream, mark[0])
+        self.behind[stream] |= mark[1]
+
+    @rule(stream=streams | st.none())
     def sync(self, stream):
         self.s.sync(stream)
-        self.seen |= self.behind[stream]
+        self.seen.update(*([self.behind[stream]] if stream else self.behind.values()))
 
     @invariant()
     def the_state_and_the_findings_agree(self):
@@ -120,14 +136,21 @@ def test_they_also_agree_on_runs_that_are_dense_with_waits():
             return rng.choice("abcd")
 
         blocks = [machine.allocate(8, stream()) for _ in range(4)]
-        for _ in range(14):
-            match rng.choices(["wait", "sync", "use", "idle"], [10, 5, 4, 0.3]):
+        marks = [machine.mark(stream())]
+        for _ in range(24):
+            match rng.choices(
+                ["wait", "sync", "use", "idle", "mark", "follow"], [6, 4, 7, 0.3, 5, 6]
+            ):
+                case ["mark"]:
+                    marks.append(machine.mark(stream()))
+                case ["follow"]:
+                    machine.wait_for_mark(rng.choice(marks[-3:]), stream())
                 case ["wait"]:
                     machine.wait([stream(), stream()])
                 case ["sync"]:
                     machine.sync(rng.choice("ab"))
                 case ["use"]:
-                    machine.use(rng.choice(blocks), stream())
+                    machine.use(rng.choice(blocks), stream(), rng.random() < 0.4)
                 case ["idle"]:
                     machine.free(machine.allocate(8, None), None)
         for block in blocks:

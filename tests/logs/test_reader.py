@@ -144,9 +144,9 @@ def test_a_gzip_file_that_is_cut_short_never_passes(log):
         (b"\n".join(STRANGERS), "is not a trt_async log"),
         (bytes(range(256)), "is not a trt_async log"),
         (encode(made()).decode().encode("utf-16"), "UTF-8"),
-        (encode(made(format=2)), "line 1 is in log format 2.*Upgrade"),
+        (encode(made(format=3)), "line 1 is in log format 3.*Upgrade"),
         (b'{"event":"trt.run.started","format":7,"seq":1}\n', "log format 7"),
-        (encode([events.Checkpoint((), format=2, seq=9)]), "log format 2"),
+        (encode([events.Checkpoint((), format=3, seq=9)]), "log format 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, field
 
 from trt_async.events.vocabulary import Interface, Line, Status, Step
 
-FORMAT = 1
+FORMAT = 2
 
 Level = Literal["debug", "info", "warning", "error"]
 
@@ -198,24 +198,39 @@ class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
 
 
 class Submitted(Event, frozen=True, tag="trt.stream.submitted"):
-    """Work that touches the allocations in ``uses`` was put on a stream."""
+    """Work was put on a stream. Of the allocations in ``uses``, it only reads those that are not
+    in ``writes``.
+
+    A ``producer`` is another library that hands us an input, and a ``consumer`` is one that takes
+    an output. What a producer wrote for request N has the id -N, since it is not in our ledger.
+    """
 
     stream: int
-    kind: Literal["replay", "enqueue", "copy"]
+    kind: Literal["replay", "enqueue", "copy", "producer", "consumer"]
     uses: tuple[int, ...]
+    writes: tuple[int, ...] = ()
 
 
 class Synchronized(Event, frozen=True, tag="trt.stream.synchronized"):
-    """The host saw the end of everything on the stream."""
+    """The host saw the end of everything on the stream or, with None, on the whole device."""
+
+    stream: int | None
+
+
+class Marked(Event, frozen=True, tag="trt.stream.marked"):
+    """A CUDA event was recorded, so that other streams can wait for this point alone."""
 
     stream: int
+    mark: int
 
 
 class Waited(Event, frozen=True, tag="trt.stream.waited"):
-    """Later work on ``stream`` waits for everything now on the stream ``on``."""
+    """Later work on ``stream`` waits for the stream ``on``: up to a ``mark``, or else for
+    everything that is on it now."""
 
     stream: int
     on: int
+    mark: int = 0
 
 
 # Engines
@@ -231,6 +246,13 @@ class EngineOpened(_Info, frozen=True, tag="trt.engine.opened"):
 class EngineLoaded(_Info, frozen=True, tag="trt.engine.loaded"):
     engine: int
     seconds: Time
+
+
+class LoadFailed(_Warning, frozen=True, tag="trt.engine.failed"):
+    """A load raised this error to its caller. A load that was cancelled has not failed."""
+
+    name: str
+    diagnostic: str
 
 
 class EngineClosed(_Info, frozen=True, tag="trt.engine.closed"):
@@ -258,7 +280,10 @@ class Declined(_Info, frozen=True, tag="trt.engine.declined"):
 
 
 class Inferred(Event, frozen=True, tag="trt.inference.finished"):
-    """One execution, of one request or a batch. Under ``watch`` it lists no request."""
+    """One execution, of one request or a batch. Under ``watch`` it lists no request.
+
+    The ``requests`` end with it: they are answered if ``status`` is ok, and otherwise they fail.
+    """
 
     engine: int
     lane: int
@@ -270,15 +295,18 @@ class Inferred(Event, frozen=True, tag="trt.inference.finished"):
     context: tuple[dict[str, Any], ...] = ()
     status: Status = Status.OK
     diagnostic: str = ""
+    #: Requests that took part but end in another event: they were cancelled, or will run again.
+    others: tuple[int, ...] = ()
 
 
 class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
-    """A request that never ran."""
+    """A request ends, and not with an execution. The last three reasons are refusals."""
 
     engine: int
     request: int
-    reason: Literal["cancelled", "overloaded", "failed"]
+    reason: Literal["cancelled", "expired", "failed", "overloaded", "invalid", "closed"]
     context: dict[str, Any] = {}
+    queued_us: Count = 0  # From ``infer`` until it had a lane or, if it has none, until now.
 
 
 # Callbacks
@@ -420,9 +448,11 @@ AnyEvent = (
     | MemorySampled
     | Submitted
     | Synchronized
+    | Marked
     | Waited
     | EngineOpened
     | EngineLoaded
+    | LoadFailed
     | EngineClosed
     | LaneOpened
     | GraphCaptured

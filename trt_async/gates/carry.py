@@ -8,6 +8,7 @@ from trt_async.events import (
     Checkpoint,
     Collected,
     DeviceFailed,
+    Dropped,
     EngineClosed,
     EngineOpened,
     Event,
@@ -15,6 +16,7 @@ from trt_async.events import (
     Gap,
     Held,
     Inferred,
+    Marked,
     OutputRequested,
     OwnerCreated,
     OwnerStepped,
@@ -27,9 +29,10 @@ from trt_async.events import (
     TensorSeen,
     Waited,
 )
+from trt_async.gates.ordering import REMEMBERED_MARKS
 
 #: For each stream, the events that show how far it is known to have got. The first says how far.
-Proofs = dict[int, tuple[Waited | Synchronized, ...]]
+Proofs = dict[int, tuple[Marked | Waited | Synchronized, ...]]
 
 
 class Carry:
@@ -38,27 +41,34 @@ class Carry:
     def __init__(self) -> None:
         self._kept: dict[tuple[object, ...], list[AnyEvent]] = {}
         self._live: dict[int, Allocated] = {}
-        self._work: dict[int, dict[tuple[int, ...], Submitted]] = {}
+        #: For each stream, its unfinished work: the latest with each set of uses and writes.
+        self._work: dict[int, dict[object, Submitted]] = {}
+        self._foreign: set[int] = set()  # What producers wrote, for requests that have not ended.
+        self._marks: dict[int, Proofs] = {}
         self._finished: Proofs = {}
         self._awaits: dict[int, Proofs] = {}
 
     def feed(self, events: Iterable[Event]) -> None:
         for event in events:
             if type(event) is Submitted:
-                self._work.setdefault(event.stream, {})[event.uses] = event
-            elif type(event) is Synchronized:
+                self._work.setdefault(event.stream, {})[event.uses, event.writes] = event
+                if event.kind == "producer":
+                    self._foreign.update(event.writes)
+            elif type(event) is Synchronized and event.stream is not None:
                 self._work.pop(event.stream, None)
                 self._finished[event.stream] = (event,)
                 if event.stream in self._awaits:
                     self._learn(self._finished, self._awaits.pop(event.stream), event)
             elif type(event) is not Inferred:
                 self._file(event)
+            elif self._foreign:
+                self._foreign.difference_update(-n for n in (*event.requests, *event.others))
 
     def checkpoint(self) -> Checkpoint:
         self._forget_what_is_over()
         files: list[Iterable[AnyEvent]] = [self._live.values(), *self._kept.values()]
         files += [work.values() for work in self._work.values()]
-        for proofs in (self._finished, *self._awaits.values()):
+        for proofs in (self._finished, *self._awaits.values(), *self._marks.values()):
             files += proofs.values()
         by_seq = {event.seq: event for file in files for event in file}
         return Checkpoint(tuple(by_seq[seq] for seq in sorted(by_seq)))
@@ -66,9 +76,17 @@ class Carry:
     def _file(self, event: Event) -> None:
         kept = self._kept
         match event:
+            case Marked():
+                self._learn(self._marks.setdefault(event.mark, {}), self._now(event.stream), event)
+                if len(self._marks) > 2 * REMEMBERED_MARKS:
+                    self._marks = dict(list(self._marks.items())[-REMEMBERED_MARKS:])
             case Waited():
-                proofs = {**self._awaits.get(event.on, {}), event.on: ()}
+                proofs = self._marks.get(event.mark, {}) if event.mark else self._now(event.on)
                 self._learn(self._awaits.setdefault(event.stream, {}), proofs, event)
+            case Synchronized():
+                self._idle(event)
+            case Dropped():
+                self._foreign.discard(-event.request)
             case Allocated():
                 self._live[event.allocation] = event
             case Held():
@@ -77,8 +95,7 @@ class Carry:
                 self._live.pop(event.allocation, None)
                 kept.pop(("held", event.allocation), None)
                 if event.stream is None:  # It waited for the whole device.
-                    kept[("idle",)] = [event]
-                    self._work.clear()
+                    self._idle(event)
             case Expecting():
                 kept["enqueue", event.owner, event.request] = [event]
             case OutputRequested() | TensorSeen():
@@ -94,7 +111,15 @@ class Carry:
             case RunStarted() | DeviceFailed() | Gap():  # After a gap, all of this is in doubt.
                 kept.setdefault((event.event,), [event])
 
-    def _learn(self, known: Proofs, news: Proofs, step: Waited | Synchronized) -> None:
+    def _idle(self, event: Released | Synchronized) -> None:
+        self._kept[("idle",)] = [event]
+        self._work.clear()
+
+    def _now(self, stream: int) -> Proofs:
+        """What comes before the present end of a stream."""
+        return {**self._awaits.get(stream, {}), stream: ()}
+
+    def _learn(self, known: Proofs, news: Proofs, step: Marked | Waited | Synchronized) -> None:
         for stream, earlier in news.items():
             proof = (*earlier, step)
             if proof[0].seq > max(_reach(known, stream), _reach(self._finished, stream)):
@@ -102,19 +127,23 @@ class Carry:
 
     def _forget_what_is_over(self) -> None:
         live = self._live
+        wanted = live.keys() | self._foreign
         self._work = {
             stream: {
-                uses: event
-                for uses, event in work.items()
-                if event.seq > _reach(self._finished, stream) and not live.keys().isdisjoint(uses)
+                key: event
+                for key, event in work.items()
+                if event.seq > _reach(self._finished, stream) and not wanted.isdisjoint(event.uses)
             }
             for stream, work in self._work.items()
         }
         busy = {stream for stream, work in self._work.items() if work}
         streams = busy | {block.stream for block in live.values()}
-        for proofs in (self._finished, *self._awaits.values()):
+        for proofs in (self._finished, *self._awaits.values(), *self._marks.values()):
             for stream in proofs.keys() - streams:
                 del proofs[stream]
+        for mark, proofs in list(self._marks.items()):
+            if all(_reach(proofs, stream) <= _reach(self._finished, stream) for stream in proofs):
+                del self._marks[mark]
         holders = {block.owner for block in live.values()}
         for key, (*_, last) in list(self._kept.items()):
             match last:

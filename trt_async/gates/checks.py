@@ -21,6 +21,7 @@ REMEDIES: dict[str, dict[str, str]] = {
         "limit": "Take all memory through the owner that has the limit.",
         "release-order": "Wait for the stream that uses the memory, or release it on that stream.",
         "use-order": "Wait for the stream that allocated the memory before using it on another.",
+        "race": "Make the later stream wait for the earlier one, or give each its own memory.",
         "device": "Restart the process, and run it under compute-sanitizer to find the kernel.",
     },
     "output": {

@@ -6,8 +6,11 @@ from trt_async.events import (
     Allocated,
     CallbackFailed,
     DeviceFailed,
+    Dropped,
     EngineClosed,
     Held,
+    Inferred,
+    Marked,
     OwnerCreated,
     OwnerStepped,
     Refused,
@@ -20,6 +23,7 @@ from trt_async.events import (
     Synchronized,
     Waited,
 )
+from trt_async.gates.accesses import Accesses
 from trt_async.gates.allocator import Account
 from trt_async.gates.lifecycle import GATE_OF, Lifecycle
 from trt_async.gates.ordering import Order
@@ -32,6 +36,8 @@ class Ledger:
         self._run = run
         self._lifecycle = lifecycle
         self._order = Order()
+        self._accesses = Accesses(self._order)
+        self._foreign: set[int] = set()  # What producers wrote, for requests that have not ended.
         self._accounts: dict[int, Account] = {}
         self._limits: dict[int, int] = {}
         self.live: dict[int, Allocated] = {}
@@ -41,6 +47,7 @@ class Ledger:
         self._used = False
         self._called = False
         self._device_failed = False
+        self._written = False
 
     def handlers(self) -> Handlers:
         return {
@@ -53,7 +60,10 @@ class Ledger:
             Held: self._handed_over,
             Submitted: self._submitted,
             Synchronized: self._order.synchronized,
+            Marked: self._order.marked,
             Waited: self._order.waited,
+            Inferred: self._inferred,
+            Dropped: lambda event: self._forget_inputs(event.request),
             EngineClosed: self._engine_closed,
             RunEnded: self._ended,
             DeviceFailed: self._failed,
@@ -67,6 +77,8 @@ class Ledger:
             size = format_bytes(sum(self.live[allocation].size for allocation in kept))
             notes.append(f"held by the program: {size} in {len(kept):,} allocations")
         unseen = ["release-order", "use-order", "device"] if run.watched else []
+        if not self._written:
+            unseen.append("race")
         if run.watched and not self.leaked and not self._any_released():
             unseen.append("leak")
         return run.conclude(
@@ -140,9 +152,11 @@ class Ledger:
             self.held.discard(allocation)
             if event.stream is not None and not self._run.watched and not self._device_failed:
                 self._check_release(block, event.stream, event.seq)
+            self._accesses.forget(allocation)
 
     def _check_release(self, block: Allocated, stream: int, seq: int) -> None:
-        for other, then in [*self._order.users(block.allocation), (block.stream, block.seq)]:
+        users = [(work.stream, work.seq) for work in self._accesses.users(block.allocation)]
+        for other, then in [*users, (block.stream, block.seq)]:
             if not self._order.precedes(other, then, stream):
                 what = "its allocation" if then == block.seq else "work that uses it"
                 self._find(
@@ -154,22 +168,42 @@ class Ledger:
                 )
                 return
 
-    def _submitted(self, event: Submitted) -> None:
-        uses = event.uses
-        if not self._ready.issuperset(uses):
-            for allocation in uses:
-                self._check_use(allocation, event)
-        pending = self._order.pending
-        if event.stream in pending:
-            pending[event.stream][uses] = event.seq
-        else:
-            pending[event.stream] = {uses: event.seq}
+    def _submitted(self, work: Submitted) -> None:
+        if work.writes:
+            self._written = True
+        for allocation, earlier in self._accesses.add(work):
+            if not self._device_failed:
+                self._find("race", self._race(allocation, earlier, work), earlier.seq, work.seq)
+        if not self._ready.issuperset(work.uses):
+            for allocation in work.uses:
+                self._check_use(allocation, work)
+
+    def _race(self, allocation: int, earlier: Submitted, later: Submitted) -> str:
+        block = self.live.get(allocation)
+        memory = self._describe(block) if block else f"a device input of request {-allocation}"
+        does, did = ("writes" if allocation in w.writes else "reads" for w in (later, earlier))
+        return (
+            f"the {later.kind} on stream {later.stream} {does} {memory}, but does not wait for "
+            f"the {earlier.kind} on stream {earlier.stream} that {did} it"
+        )
+
+    def _inferred(self, event: Inferred) -> None:
+        if self._foreign:
+            for request in (*event.requests, *event.others):
+                self._forget_inputs(request)
+
+    def _forget_inputs(self, request: int) -> None:
+        self._foreign.discard(-request)
+        self._accesses.forget(-request)
 
     def _check_use(self, allocation: int, work: Submitted) -> None:
         block = self.live.get(allocation)
-        if block is None:
+        if allocation < 0:
+            self._foreign.add(allocation)
+        elif block is None:
             late = f"work on stream {work.stream} uses allocation {allocation}, which is not live"
             self._find("release-order", late, work.seq)
+            self._accesses.forget(allocation)
         elif self._order.finished(block.stream, block.seq):
             self._ready.add(allocation)
         elif not self._order.precedes(block.stream, block.seq, work.stream):

@@ -5,33 +5,43 @@ now if they share a stream, if the host has since seen its stream finish, or if 
 leads from it.
 """
 
-from collections.abc import Iterator
+from trt_async.events import Marked, Synchronized, Waited
 
-from trt_async.events import Synchronized, Waited
+#: For each stream, a seq. It is a vector clock.
+Clock = dict[int, int]
+
+#: Marks are made for a wait that follows soon. A wait for one that is older than this many, and
+#: so forgotten, is taken to order nothing.
+REMEMBERED_MARKS = 4096
 
 
 class Order:
     def __init__(self) -> None:
-        #: For each stream, the unfinished work: the latest seq for each set of allocations.
-        self.pending: dict[int, dict[tuple[int, ...], int]] = {}
-        self._finished: dict[int, int] = {}  # The host has seen each stream pass this seq,
+        self._finished: Clock = {}  # The host has seen each stream pass this seq,
         self._all_finished = 0  # and every stream pass this one.
-        self._awaits: dict[int, dict[int, int]] = {}  # What each stream is queued behind.
+        self._awaits: dict[int, Clock] = {}  # What each stream is queued behind.
+        self._marks: dict[int, Clock] = {}  # What comes before each mark.
 
     def synchronized(self, event: Synchronized) -> None:
         stream = event.stream
+        if stream is None:
+            self.device_synchronized(event.seq)
+            return
         self._finished[stream] = event.seq
-        self.pending.pop(stream, None)
         if stream in self._awaits:
             _advance(self._finished, self._awaits.pop(stream))
 
+    def marked(self, event: Marked) -> None:
+        self._marks[event.mark] = self._clock(event.stream, event.seq)
+        if len(self._marks) > 2 * REMEMBERED_MARKS:
+            self._marks = dict(list(self._marks.items())[-REMEMBERED_MARKS:])
+
     def waited(self, event: Waited) -> None:
-        awaits = self._awaits.setdefault(event.stream, {})
-        _advance(awaits, {**self._awaits.get(event.on, {}), event.on: event.seq})
+        before = self._marks.get(event.mark, {}) if event.mark else self._clock(event.on, event.seq)
+        _advance(self._awaits.setdefault(event.stream, {}), before)
 
     def device_synchronized(self, seq: int) -> None:
         self._all_finished = seq
-        self.pending.clear()
         self._awaits.clear()
 
     def finished(self, stream: int | None, seq: int) -> bool:
@@ -43,12 +53,10 @@ class Order:
             return True
         return seq <= self._awaits.get(later, {}).get(stream, 0)
 
-    def users(self, allocation: int) -> Iterator[tuple[int, int]]:
-        """The stream and seq of work that uses an allocation, and may not have finished."""
-        for stream, work in self.pending.items():
-            yield from ((stream, seq) for uses, seq in work.items() if allocation in uses)
+    def _clock(self, stream: int, seq: int) -> Clock:
+        return {**self._awaits.get(stream, {}), stream: seq}
 
 
-def _advance(clock: dict[int, int], other: dict[int, int]) -> None:
+def _advance(clock: Clock, other: Clock) -> None:
     for stream, seq in other.items():
         clock[stream] = max(clock.get(stream, 0), seq)

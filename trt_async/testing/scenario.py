@@ -16,6 +16,7 @@ from trt_async.events import (
     Inferred,
     Interface,
     Line,
+    Marked,
     MemorySampled,
     RunEnded,
     Submitted,
@@ -134,16 +135,24 @@ class Scenario:
 
     # Streams
 
-    def use(self, *blocks: Block, on: str = "default") -> None:
-        """Put work that touches the blocks on a stream."""
-        self.emit(Submitted(self._stream(on), "enqueue", tuple(_block(b).id for b in blocks)))
+    def use(self, *blocks: Block, on: str = "default", writes: Collection[Block] = ()) -> None:
+        """Put work on a stream. It reads ``blocks``, and writes those in ``writes``."""
+        read, written = ([_block(block).id for block in some] for some in (blocks, writes))
+        uses = tuple(dict.fromkeys(read + written))
+        self.emit(Submitted(self._stream(on), "enqueue", uses, tuple(written)))
 
-    def wait(self, stream: str, on: str) -> None:
-        """Later work on ``stream`` waits for everything now on the stream ``on``."""
-        self.emit(Waited(self._stream(stream), self._stream(on)))
+    def mark(self, stream: str = "default") -> Marked:
+        """Record a CUDA event, for a later ``wait``."""
+        self.emit(mark := Marked(self._stream(stream), self.journal.new_id("mark")))
+        return mark
 
-    def sync(self, stream: str = "default") -> None:
-        self.emit(Synchronized(self._stream(stream)))
+    def wait(self, stream: str, on: str | Marked) -> None:
+        """Later work on ``stream`` waits for a mark, or for everything now on the stream ``on``."""
+        point = (on.stream, on.mark) if isinstance(on, Marked) else (self._stream(on),)
+        self.emit(Waited(self._stream(stream), *point))
+
+    def sync(self, stream: str | None = "default") -> None:
+        self.emit(Synchronized(self._stream_or_none(stream)))
 
     # Engines and requests
 
