@@ -34,7 +34,7 @@ def minilm():
 async def test_minilm_matches_onnx_runtime(dry, minilm, batched):
     model, requests, expected = minilm
     shapes = dict.fromkeys(requests[0], ((1, 1), (4, 16), (8, 64)))
-    lengths = trt_async.LengthBuckets(1, (8, 32), dict.fromkeys(shapes, 0), ["last_hidden_state"])
+    lengths = trt_async.LengthBuckets(1, (8, 32), dict.fromkeys(shapes, 0))
     engine = await dry.load(
         model, shapes, lanes=2, **({"max_batch": 8, "lengths": lengths} if batched else {})
     )
@@ -45,3 +45,24 @@ async def test_minilm_matches_onnx_runtime(dry, minilm, batched):
             np.testing.assert_allclose(outputs["last_hidden_state"], answer, atol=1e-4, strict=True)
         await engine.warmup(*requests[:3])
     assert engine.statistics().replays
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_minilm_with_dynamic_quantisation_cannot_be_batched(dry, minilm):
+    import huggingface_hub
+
+    model = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    shapes = dict.fromkeys(minilm[1][0], ((1, 1), (4, 16), (8, 64)))
+    for example in (None, minilm[1][0]):
+        with pytest.raises(trt_async.InvalidModel, match="'last_hidden_state' cannot be batched"):
+            await dry.load(model, shapes, max_batch=8, example=example)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_minilm_cannot_be_padded_with_a_mask_of_ones(dry, minilm):
+    model, requests, _ = minilm
+    shapes = dict.fromkeys(requests[0], ((1, 1), (4, 16), (8, 64)))
+    lengths = trt_async.LengthBuckets(1, (8, 32), dict.fromkeys(shapes, 0) | {"attention_mask": 1})
+    for example in (None, requests[0]):
+        with pytest.raises(trt_async.InvalidModel, match="the fill changes output"):
+            await dry.load(model, shapes, max_batch=8, lengths=lengths, example=example)

@@ -94,7 +94,7 @@ async def test_a_request_that_fails_on_its_values_harms_no_other_in_its_batch(dr
     results = await gather(*(engine.infer({"i": np.array([[i]])}) for i in indices))
     assert [type(results.pop()) for _ in range(2)] == [InferenceError] * 2
     assert [outputs["y"].item() for outputs in results] == [1, 2, 3, 4, 5]
-    assert any(len(e.requests) > 1 and e.status != "ok" for e in logged(dry, log, Inferred))
+    assert any(len(e.others) > 1 and e.status != "ok" for e in logged(dry, log, Inferred))
 
 
 @pytest.mark.parametrize(
@@ -158,20 +158,6 @@ async def test_any_length_is_padded_to_a_bucket_and_cut_back(harness, tmp_path, 
 async def test_wrong_length_buckets_are_refused_at_load(dry, tmp_path, buckets, message):
     with pytest.raises(InvalidInput, match=message):
         await dry.load(save(tmp_path, TEXT), TEXT_SHAPES, lengths=buckets)
-
-
-@pytest.mark.parametrize("fill", [0.1, -np.inf, np.nan])
-async def test_a_float_fill_may_be_rounded_or_not_finite(dry, tmp_path, fill):
-    buckets = LengthBuckets(1, (8,), {"x": fill, "mask": 1})
-    engine = await dry.load(save(tmp_path, TEXT), TEXT_SHAPES, lengths=buckets)
-    outputs = await engine.infer({"x": np.ones((1, 7), "f"), "mask": np.ones((1, 7), "i")})
-    np.testing.assert_array_equal(outputs["each"][0, 7], np.float32(fill))
-
-
-async def test_the_dry_run_says_that_it_checks_batching_on_zeros(dry, tmp_path):
-    model = save(tmp_path, "ratio (int32[n] x) => (int32[n] y) { y = Div(x, x) }")
-    with pytest.raises(InvalidModel, match="runs the model on zeros"):
-        await dry.load(model, max_batch=4)
 
 
 async def test_a_full_queue_refuses_at_once_and_recovers(dry, double, paused):

@@ -30,7 +30,7 @@ async def test_queued_work_is_dropped_and_running_work_keeps_its_lane(
         statistics = engine.statistics()
         assert (statistics.cancelled, statistics.queued, statistics.running) == (3, 0, 1)
     np.testing.assert_array_equal((await engine.infer({"x": rows(1, 9)}))["y"], 2 * rows(1, 9))
-    assert [event.reason for event in logged(dry, log, Dropped)] == ["cancelled"] * 2
+    assert [event.reason for event in logged(dry, log, Dropped)] == ["cancelled"] * 3
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

@@ -222,3 +222,20 @@ async def test_a_failed_capture_is_ended_and_falls_back_to_a_plain_enqueue(
         np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
     assert engine.statistics().replays == 0
     assert [e.reason for e in logged(harness, log, Declined)] == ["spoilt"]
+
+
+@pytest.mark.parametrize("max_batch", [None, 4])
+@pytest.mark.parametrize("device_outputs", [False, True])
+async def test_an_input_that_is_also_an_output_is_right_under_its_own_name(
+    harness, tmp_path, max_batch, device_outputs
+):
+    text = "m (float[n, 4] x, float[n, 4] s) => (float[n, 4] y, float[n, 4] s) { y = Add(x, s) }"
+    engine = await harness.load(save(tmp_path, text), dict.fromkeys("xs", ROWS["x"]), max_batch)
+    assert (list(engine.inputs), list(engine.outputs)) == (["x", "s"], ["y", "s"])
+    for seed in range(100):
+        x, s = rows(3, seed), rows(3, seed + 100)
+        outputs = await engine.infer({"x": x, "s": s}, device_outputs=device_outputs)
+        y, same = (outputs[name].numpy() if device_outputs else outputs[name] for name in "ys")
+        np.testing.assert_array_equal(y, x + s)
+        np.testing.assert_array_equal(same, s)
+    assert engine.statistics().replays > 90

@@ -127,3 +127,19 @@ else:
 
 def test_a_forked_child_can_have_a_harness_of_its_own(double):
     assert python("-c", FORK, double).stdout.split() == ["passed", "passed"]
+
+
+def test_a_second_loop_on_the_same_thread_is_refused_and_leaves_no_lane_stuck(double):
+    async def load():
+        harness = await opening.__aenter__()
+        return await harness.load(double, ROWS, lanes=1)
+
+    opening, first = trt_async.open_harness(backend="dry-run"), asyncio.new_event_loop()
+    engine = first.run_until_complete(load())
+    for other in ("asyncio", "trio"):
+        with pytest.raises(InvalidInput, match="another event loop"):
+            anyio.run(engine.infer, {"x": rows(1)}, backend=other)
+    outputs = first.run_until_complete(engine.infer({"x": rows(1)}))
+    first.run_until_complete(opening.__aexit__(None, None, None))
+    first.close()
+    np.testing.assert_array_equal(outputs["y"], 2 * rows(1))

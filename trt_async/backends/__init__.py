@@ -28,7 +28,7 @@ def open_backend(name: str, device: int = 0) -> Backend:
 def why_no_gpu() -> str | None:
     """What keeps the ``tensorrt`` backend from opening, or None if nothing does."""
     try:
-        open_backend("tensorrt").close()
+        open_backend("tensorrt")
     except Unavailable as error:
         return str(error)
     return None

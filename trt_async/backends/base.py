@@ -98,10 +98,13 @@ class Context(Protocol):
     turn: AbstractContextManager[Any]
 
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
-        """Set input shapes and any addresses. A shape tensor's address is on the host."""
+        """Set the inputs' shapes and addresses. A shape tensor's address is on the host."""
+
+    def bind_outputs(self, addresses: Mapping[str, int]) -> None:
+        """These are apart from the inputs, because an input may have an output's name."""
 
     def output_shapes(self) -> dict[str, Shape]:
-        """For the inputs as bound. An axis that depends on the data is -1."""
+        """For the inputs that are bound and in place. An axis that depends on the data is -1."""
 
     def enqueue(self, stream: Any) -> None: ...
 
@@ -115,6 +118,7 @@ class Model(Protocol):
     signature: Signature
     scratch_size: int
     context_cost: int  # Device bytes that a context takes outside the allocator.
+    epsilon: float  # The relative rounding error of the coarsest arithmetic that it may use.
     reshapes: float  # Changes of shape after which a context is to be replaced. Often infinite.
 
     def context(self, profile: int, scratch: int, stream: Any, *, one_shape: bool) -> Context:
@@ -127,8 +131,11 @@ class Model(Protocol):
 
 
 class Backend(Protocol):
+    """It needs no closing: its memory lives as long as any output that is held in it."""
+
     header: RunStarted
-    dlpack_device: tuple[int, int]
+    dlpack_device: tuple[int, int]  # Where its outputs say that they are.
+    import_device: tuple[int, int]  # Where an input has to be, to be read in a stream's order.
 
     @property
     def memory(self) -> DeviceMemory: ...
@@ -142,5 +149,3 @@ class Backend(Protocol):
     def pin(self, size: int) -> HostMemory: ...
 
     def load(self, file: ModelFile, options: LoadOptions) -> Model: ...
-
-    def close(self) -> None: ...

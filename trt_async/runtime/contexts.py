@@ -13,7 +13,7 @@ from trt_async.backends.base import Context, Graph, Model
 from trt_async.events import Status
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
-from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.batching import Padding
 from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
 from trt_async.runtime.resources import Resources
@@ -27,7 +27,7 @@ class Loaded:
     engine: int
     model: Model
     weights: tuple[int, ...]  # The allocations that loading made.
-    lengths: LengthBuckets | None
+    lengths: Padding | None
     profile: bool
     debug: tuple[str, ...] | None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
@@ -38,12 +38,18 @@ class PlainContext:
     """Runs any shape of one profile, with TensorRT's callbacks attached."""
 
     def __init__(
-        self, shared: Resources, loaded: Loaded, context: Context, uses: tuple[int, ...]
+        self,
+        shared: Resources,
+        loaded: Loaded,
+        context: Context,
+        uses: tuple[int, ...],
+        scratch: int,
     ) -> None:
         self.context = context
         self.recent: deque[object] = deque(maxlen=64)  # Layouts that it has no more to load for.
         self._loaded = loaded
         self._uses = uses
+        self._scratch = scratch
         self._shape: object = None
         self._reshapes = 0
         journal, specs = shared.journal, loaded.model.signature.outputs
@@ -91,9 +97,9 @@ class PlainContext:
                 request.id, self._loaded.debug or (), *request.copy or ()
             )
         try:
-            stream.submit(
-                "enqueue", (*self._uses, inputs.id), partial(self.context.enqueue, stream.raw)
-            )
+            # The output buffers are known only afterwards. They never leave this stream.
+            enqueue = partial(self.context.enqueue, stream.raw)
+            stream.submit("enqueue", (*self._uses, inputs.id), (self._scratch,), enqueue)
             status = Status.OK  # From here on, TensorRT owes what it was to tell the owners.
             specs = self._loaded.model.signature.outputs.values()
             results = {spec: outputs.result(spec.name) for spec in specs}
@@ -120,6 +126,7 @@ class Replay:
     context: Context
     graph: Graph
     uses: tuple[int, ...]
+    writes: tuple[int, ...]
     device_in: Block
     device_out: Block
     outputs: Packing

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async._worker import Worker
-from trt_async.events import Shape
+from trt_async.events import Shape, Submitted, Synchronized
 from trt_async.owners import AllocatorOwner
 from trt_async.owners.allocator import Block
 from trt_async.runtime import dlpack
@@ -38,8 +38,9 @@ def finish_releases() -> None:
 class DeviceArray:
     """The caller's to keep, also after the harness has closed. It is complete when it arrives.
 
-    Hand it to ``torch.from_dlpack``, ``cupy.from_dlpack`` or ``infer``, with no copy. It is freed
-    when the last of them lets go, and after their work on the stream that they took it on.
+    ``torch.from_dlpack`` and ``cupy.from_dlpack`` share its memory, and ``infer`` copies it on the
+    device. It is freed when the last of them lets go, and after their work on the stream that
+    they took it on.
     """
 
     def __init__(
@@ -55,10 +56,9 @@ class DeviceArray:
         self._allocator = allocator
         self._block = block
         self._device = device
-        self._shared = False
-        self._side_streams: set[int] = set()
+        self._consumers: set[int] = set()  # The streams on which it has been taken.
         allocator.hand_over(block)
-        free = functools.partial(_free, allocator, block, self._side_streams)
+        free = functools.partial(_free, allocator, block, self._consumers)
         weakref.finalize(self, _janitor().submit, free).atexit = False
 
     def __repr__(self) -> str:
@@ -68,6 +68,7 @@ class DeviceArray:
         """A copy on the host. This blocks."""
         tensor = self._borrow()
         data = self._allocator.memory.read(tensor.address, tensor.nbytes, 0)
+        self._allocator.journal.emit(Synchronized(0))
         return data.view(self.dtype).reshape(self.shape)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -83,19 +84,20 @@ class DeviceArray:
     ) -> object:
         if copy or dl_device not in (None, self._device):
             raise BufferError("a DeviceArray is only shared in place; for a copy, use numpy()")
-        self._shared = True
-        if stream is not None and stream not in _DEFAULT_STREAMS:
-            self._side_streams.add(stream)
+        stream = 0 if stream is None or stream in _DEFAULT_STREAMS else stream
+        self._consumers.add(stream)
+        journal = self._allocator.journal
+        journal.emit(Submitted(journal.stream_id(stream), "consumer", (self._block.id,)))
         return dlpack.lend(self._borrow(), self._device)
 
     def _borrow(self) -> dlpack.Borrowed:
         block = self._block
         return dlpack.Borrowed(
-            self.dtype, self.shape, None, block.address, self, block.id, self._shared
+            self.dtype, self.shape, None, block.address, self, block.id, tuple(self._consumers)
         )
 
 
-def _free(allocator: AllocatorOwner, block: Block, side_streams: set[int]) -> None:
+def _free(allocator: AllocatorOwner, block: Block, consumers: set[int]) -> None:
     # A consumer's own stream may have been destroyed by now. Then it cannot be named, and the
     # only safe order is after everything.
-    allocator.deallocate(block.address, None if side_streams else 0)
+    allocator.deallocate(block.address, None if any(consumers) else 0)

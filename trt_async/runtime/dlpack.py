@@ -50,7 +50,8 @@ class Borrowed:
     address: int = field(repr=False)
     keeper: object = field(repr=False)
     allocation: int = 0  # Its id, if it is in our own ledger.
-    unordered: bool = False  # Somebody may be writing to it, on a stream that we do not know.
+    #: The streams of the libraries that it has been shared with, which may be writing to it.
+    unordered: tuple[int, ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from threading import get_ident
 from typing import Any, Self
 
 import numpy as np
@@ -54,9 +53,9 @@ class Engine:
         self._shared = shared
         self._holding = holding
         self._forget = forget
-        self._thread = get_ident()
+        self._numbers = shared.journal.counter("request")
         self._closed: Outcome | None = None
-        self._admission = Admission(shared, signature, options.max_batch, options.lengths)
+        self._admission = Admission(shared, signature, options.max_batch, holding.loaded.lengths)
         self._scheduler = Scheduler(shared, holding, self._admission, options)
         self._begin_closing = shared.loop.defer_ctrl_c(self._drain)
         shared.schedulers.append(self._scheduler)
@@ -77,11 +76,8 @@ class Engine:
 
         The outputs are yours: NumPy arrays or, with ``device_outputs``, ``DeviceArray``s.
         """
-        scheduler = self._scheduler
-        if scheduler.refusal is not None or get_ident() != self._thread:
-            self._check_ready()
-        request = self._admission.admit(inputs, device_outputs)
-        await scheduler.run(request)
+        request = self._admit(inputs, device_outputs)
+        await self._scheduler.run(request)
         return request.outputs
 
     async def trace(
@@ -92,12 +88,11 @@ class Engine:
         max_bytes: int = DEFAULT_COPY_LIMIT,
     ) -> Trace:
         """``infer``, and a summary of each debug tensor, with copies of those named in ``copy``."""
-        self._check_ready()
         if self._holding.loaded.debug is None:
             raise InvalidInput("to trace an engine, load it with debug=True")
         check_count("max_bytes", max_bytes, 0)
         names = listed("copy", copy, str)
-        request = self._admission.admit(inputs, False)
+        request = self._admit(inputs, False)
         request.alone, request.copy = True, (names, max_bytes)
         await self._scheduler.run(request)
         assert request.trace is not None
@@ -108,12 +103,15 @@ class Engine:
         """Open every lane, and give it the graphs for requests like these.
 
         An example maps each input to an array, or to a shape to be filled with zeros. With
-        batching, every batch size is prepared. Requests are served meanwhile.
+        batching, every batch size is prepared. Requests are served meanwhile. With no examples,
+        the one given to ``load`` is used.
         """
         self._check_ready()
         rehearsals: dict[object, tuple[Layout, Request]] = {}
+        if not examples and self._holding.example is not None:
+            examples = (self._holding.example,)
         for example in examples:
-            request = self._admission.admit(self._with_zeros(example), device_outputs)
+            request = self._admission.admit(self._with_zeros(example), device_outputs, 0)
             rehearsals |= {job[0].key: job for job in self._admission.batches_like(request)}
         fleet = self._scheduler.fleet
         warm: set[Lane] = set()
@@ -189,6 +187,18 @@ class Engine:
         if not isinstance(error, Exception | None):  # Cancellation and Ctrl-C do not wait.
             self._abort()
         await self.aclose()
+
+    def _admit(self, inputs: Mapping[str, Any], device_outputs: bool) -> Request:
+        number, scheduler = next(self._numbers), self._scheduler
+        try:
+            if scheduler.refusal is not None or not self._shared.loop.is_current():
+                self._check_ready()
+            if scheduler.fleet.unclaimed is not None:
+                scheduler.fleet.raise_unclaimed()
+            return self._admission.admit(inputs, device_outputs, number)
+        except Error as error:
+            scheduler.turned_away(number, error)
+            raise
 
     def _check_ready(self) -> None:
         if self._scheduler.refusal is not None:

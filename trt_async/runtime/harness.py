@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,13 @@ from trt_async._worker import Worker
 from trt_async.backends import open_backend
 from trt_async.backends.signature import Shapes
 from trt_async.errors import Closed, Error, InvalidType
+from trt_async.events import LoadFailed
 from trt_async.events.writer import LogTarget
 from trt_async.gates import Report
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.allocator import AllocationHandler
+from trt_async.owners.journal import scrub
 from trt_async.runtime.arguments import check_count
 from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.device_array import finish_releases
@@ -103,6 +105,7 @@ class Harness:
         *,
         name: str | None = None,
         lengths: LengthBuckets | None = None,
+        example: Mapping[str, Any] | None = None,
         lanes: int | None = None,
         graphs: int | None = None,
         max_queue: int = 4096,
@@ -118,10 +121,16 @@ class Harness:
             raise InvalidType(f"the model is a path, got {type(model).__name__}")
         options = Options(
             *(shapes, max_batch, lengths, lanes, graphs, max_queue),
-            *(debug, profile, algorithms, plugins, allow_host_code),
+            *(debug, profile, algorithms, plugins, allow_host_code, example),
         )
-        attempt = partial(self._load, model, str(name or Path(model).name), options)
-        return await self._shared.room.insist(attempt, self._check_healthy)
+        name = str(name or Path(model).name)
+        attempt = partial(self._load, model, name, options)
+        try:
+            return await self._shared.room.insist(attempt, self._check_healthy)
+        except Error as error:
+            if not isinstance(error, Closed):
+                self._shared.journal.emit(LoadFailed(scrub(name), scrub(str(error))))
+            raise
 
     async def _load(self, model: str | os.PathLike[str], name: str, options: Options) -> Engine:
         holding = Holding(self._shared, name, options)
@@ -171,7 +180,7 @@ class Harness:
         self._loop.offload(self._worker, finish_releases, lambda error: None)
         self._loop.offload(
             self._worker,
-            self._shared.backend.memory.trim,
+            self._shared.trim,
             lambda error: trimmed(error and self._shared.note(error)),
         )
         await trimmed.wait()

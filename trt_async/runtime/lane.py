@@ -19,10 +19,11 @@ from trt_async.events import GraphCaptured, LaneOpened, Shape
 from trt_async.owners.scope import Scope, current_scope
 from trt_async.runtime import staging
 from trt_async.runtime.contexts import Loaded, PlainContext, Replay
-from trt_async.runtime.layout import ALIGNMENT, Layout, Packing, find_profile
+from trt_async.runtime.layout import ALIGNMENT, Layout, Packing
 from trt_async.runtime.loop import Then
-from trt_async.runtime.requests import Request
+from trt_async.runtime.requests import Form, Request
 from trt_async.runtime.resources import Resources
+from trt_async.runtime.samples import Arrays
 from trt_async.runtime.streams import RecordedStream
 from trt_async.runtime.transfers import Transfers
 
@@ -67,7 +68,7 @@ class Lane:
         with self._on_loop:
             if self._closed:
                 raise Closed("the engine is closed")
-            self.stream.replay(replay.graph, replay.uses)
+            self.stream.replay(replay.graph, replay.uses, replay.writes)
 
     def finished(self) -> bool:
         with self._on_loop:
@@ -93,8 +94,8 @@ class Lane:
 
     # On the worker
 
-    def open(self, like: "Lane | None" = None) -> None:
-        """Make the first lane, or one more ``like`` it if there is room."""
+    def open(self, like: "Lane | None" = None, *, trial: bool = False) -> None:
+        """Make the first lane, or one more ``like`` it. A ``trial`` lane serves no request."""
         shared, model = self._shared, self._loaded.model
         if like is not None:
             staged = like.transfers.device_in.size + like.transfers.device_out.size
@@ -109,14 +110,29 @@ class Lane:
             self._plain_context(0)
             if like is not None:
                 self._charge(self._undo)
-        shared.journal.emit(LaneOpened(self._loaded.engine, self.id, self.stream.id))
+        if not trial:
+            shared.journal.emit(LaneOpened(self._loaded.engine, self.id, self.stream.id))
 
-    def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    def try_out(self, inputs: Arrays) -> Arrays:
+        """Run inputs that belong to no request, exactly as they are."""
+        request = self._trial(inputs)
+        self._enqueue(request.form.layout, [request], "load")
+        return request.outputs
+
+    def output_shapes(self, inputs: Arrays) -> dict[str, Shape]:
+        request = self._trial(inputs)
+        layout = request.form.layout
+        self.preload(layout, request, "load")
         with self._working("load"):
-            profile = find_profile(self._loaded.model.signature, shapes) or 0
-            context = self._plain_context(profile).context
-            context.bind(shapes, {})
-            return context.output_shapes()
+            plain = self._plain_context(layout.profile)
+            plain.bind(layout, self.transfers.device_in.reserve(layout.inputs.size))
+            return plain.context.output_shapes()
+
+    def _trial(self, inputs: Arrays) -> Request:
+        signature = self._loaded.model.signature
+        layout = Layout(signature, {name: inputs[name].shape for name in signature.inputs}, False)
+        form = Form(layout, None, 0, 0, device_outputs=False, exact=True)
+        return Request(0, [inputs[name] for name in signature.inputs], form)
 
     def run(self, layout: Layout, requests: Sequence[Request]) -> None:
         """Run a job from start to end, and leave the outputs in its requests."""
@@ -132,10 +148,10 @@ class Lane:
         else:
             self._enqueue(layout, requests)
 
-    def _enqueue(self, layout: Layout, requests: Sequence[Request]) -> None:
+    def _enqueue(self, layout: Layout, requests: Sequence[Request], phase: str = "infer") -> None:
         plain = self._plain_context(layout.profile)
         routine = layout.key in plain.recent
-        with self._working("infer", requests[0].id, routine=routine):
+        with self._working(phase, requests[0].id, routine=routine):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
             plain.bind(layout, inputs)
             self.transfers.upload(layout, requests, inputs)
@@ -153,14 +169,14 @@ class Lane:
         # with the callers of batches up to a millisecond.
         with stream.raw.hurried(lambda: batch and not self._shared.driver_busy):
             self.transfers.upload(layout, requests, replay.device_in)
-            with self._loaded.window.turn(stream.raw) if batch else contextlib.nullcontext():
-                stream.replay(replay.graph, replay.uses)
+            with self._loaded.window.turn(stream) if batch else contextlib.nullcontext():
+                stream.replay(replay.graph, replay.uses, replay.writes)
             sources = [(block.id, at) for at in replay.outputs.addresses(block.address).values()]
             self.transfers.download(layout, requests, replay.outputs, sources)
 
-    def preload(self, layout: Layout, request: Request) -> None:
+    def preload(self, layout: Layout, request: Request, phase: str = "graph") -> None:
         """Put inputs on the device without running them, which is all that a capture needs."""
-        with self._working("graph"):
+        with self._working(phase):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
             self.transfers.upload(layout, [request], inputs)
             self.stream.synchronize()
@@ -183,17 +199,19 @@ class Lane:
             context.bind(layout.shapes, layout.addresses(device_in.address))
             outputs = self._fixed_outputs(context)
             device_out = transfers.device_out.reserve(outputs.size, bake=True)
-            context.bind({}, outputs.addresses(device_out.address))
+            context.bind_outputs(outputs.addresses(device_out.address))
             uses = (*uses, device_in.id, device_out.id)
+            writes: tuple[int, ...] = (self._scratch.id, device_out.id)
 
             steps: list[Callable[[], None]] = [partial(context.enqueue, stream.raw)]
-            stream.submit("enqueue", uses, steps[0])  # What TensorRT defers, it does now.
+            stream.submit("enqueue", uses, writes, steps[0])  # What TensorRT defers, it does now.
             stream.synchronize()
             staged, size_in, size_out = None, layout.inputs.size, outputs.size
             if not layout.on_device and size_in + size_out <= SMALL:
                 host_in = transfers.host_in.reserve(size_in, bake=True)
                 host_out = transfers.host_out.reserve(size_out, bake=True)
                 staged = (layout.inputs.views(host_in.array), outputs.views(host_out.array))
+                writes += (device_in.id,)
                 steps.insert(0, partial(stream.raw.copy_in, device_in.address, host_in, 0, size_in))
                 steps.append(
                     partial(stream.raw.copy_out, device_out.address, host_out, 0, size_out)
@@ -206,12 +224,21 @@ class Lane:
 
             for _ in range(2):  # The first launch uploads the graph. Time the second.
                 started = time.perf_counter()
-                stream.replay(graph, uses)
+                stream.replay(graph, uses, writes)
                 stream.synchronize()
             seconds = time.perf_counter() - started
             self._charge(self._graph_charges)
             self.replays[layout.key] = Replay(
-                context, graph, uses, device_in, device_out, outputs, staged, seconds, layout
+                context,
+                graph,
+                uses,
+                writes,
+                device_in,
+                device_out,
+                outputs,
+                staged,
+                seconds,
+                layout,
             )
             unless_kept.pop_all()
         self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
@@ -274,7 +301,9 @@ class Lane:
                         raise OutOfMemory(f"a context cannot be replaced: {error}") from error
                     raise
                 self._had_context.add(profile)
-                self._plain[profile] = PlainContext(self._shared, self._loaded, *made)
+                self._plain[profile] = PlainContext(
+                    self._shared, self._loaded, *made, self._scratch.id
+                )
         return self._plain[profile]
 
     def _fixed_outputs(self, context: Context) -> Packing:

@@ -9,16 +9,22 @@ from typing import Any
 
 from trt_async.backends.base import Model
 from trt_async.backends.files import identify
+from trt_async.errors import Closed
 from trt_async.events import EngineClosed, EngineLoaded, EngineOpened
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
-from trt_async.runtime.batching import check_batchable, check_lengths
+from trt_async.runtime.batching import Padding
 from trt_async.runtime.contexts import Loaded
+from trt_async.runtime.fill_check import check_fill
 from trt_async.runtime.lane import Lane
 from trt_async.runtime.loop import Then, as_error
 from trt_async.runtime.options import Options
+from trt_async.runtime.probing import Probe
+from trt_async.runtime.requests import Admission
 from trt_async.runtime.resources import Resources
+from trt_async.runtime.row_check import check_rows
+from trt_async.runtime.samples import Arrays
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
@@ -57,19 +63,42 @@ class Holding:
         for layer in layers if options.algorithms is True else ():
             shared.journal.emit(inspected(self.id, layer))
         weights = shared.allocator.still_live(scope.allocations)
+        self.example = None
+        if options.example is not None:
+            self.example = Admission(shared, model.signature, None, None).example(options.example)
+        padding = None
+        if options.max_batch or options.lengths:
+            padding = self._check(Loaded(self.id, model, weights, None, profile=False, debug=None))
         self.loaded = Loaded(
-            self.id, model, weights, options.lengths, options.profile, debug, _writers(layers)
+            self.id, model, weights, padding, options.profile, debug, _writers(layers)
         )
-
-        lane = Lane(shared, self.loaded)
-        self.lanes.append(lane)
+        self.lanes.append(lane := Lane(shared, self.loaded))
         lane.open()
-        if options.max_batch:
-            check_batchable(model.signature, options.max_batch, lane.output_shapes)
-        if options.lengths:
-            check_lengths(model.signature, options.lengths, lane.output_shapes)
         shared.journal.emit(EngineLoaded(self.id, time.perf_counter() - started))
         shared.sample()
+
+    def _check(self, bare: Loaded) -> Padding | None:
+        """Show that batching and padding are safe, on a lane that is gone again afterwards."""
+        options, model = self._options, bare.model
+        lane = Lane(self._shared, bare)
+
+        def run(inputs: Arrays) -> Arrays:
+            if self._load_options.cancel.is_set():
+                raise Closed("the load was cancelled")
+            return lane.try_out(inputs)
+
+        try:
+            lane.open(trial=True)
+            probe = Probe(model.signature, model.epsilon, run, lane.output_shapes, self.example)
+            if options.max_batch:
+                check_rows(probe, options.max_batch)
+            if options.lengths:
+                return check_fill(probe, options.lengths, batched=bool(options.max_batch))
+            return None
+        finally:
+            lane.worker.join()
+            with Scope(self.id, "load"):
+                lane.close()
 
     def close_soon(self, then: Then) -> None:
         """From any thread, any number of times. ``then`` runs on the loop, if there is one."""

@@ -5,7 +5,9 @@ so there is no task group to wrap the caller's exceptions, and nothing for cance
 """
 
 import contextlib
+import traceback
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 import anyio.lowlevel
@@ -13,13 +15,18 @@ import anyio.lowlevel
 from trt_async._worker import Worker
 from trt_async.errors import Error, InferenceError, InvalidInput
 from trt_async.owners.journal import describe
-from trt_async.runtime.native import F, defer_ctrl_c
+from trt_async.runtime.native import F, defer_ctrl_c, loop_test
 
 #: Runs on the loop when a job is over, with what the job raised, if it did.
 Then = Callable[[Error | None], object]
 
 
 def as_error(exception: BaseException) -> Error:
+    """An error for the caller. Its traceback says where it arose, but keeps no tensor alive."""
+    chain = [exception]
+    for link in chain:
+        traceback.clear_frames(link.__traceback__)
+        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
     if isinstance(exception, Error):
         return exception
     error = InferenceError(f"unexpected {describe(exception)}")
@@ -37,9 +44,10 @@ def twin(error: Error) -> Error:
 class Loop:
     def __init__(self) -> None:
         self._token = anyio.lowlevel.current_token()
+        self.is_current = loop_test(self._token)
 
     def check_current(self) -> None:
-        if anyio.lowlevel.current_token() != self._token:
+        if not self.is_current():
             raise InvalidInput(
                 "this harness belongs to another event loop. From a thread, reach that loop with "
                 "anyio.from_thread or asyncio.run_coroutine_threadsafe."
@@ -59,8 +67,7 @@ class Loop:
             try:
                 job()
             except BaseException as exception:
-                error = as_error(exception)
-                self.soon(lambda: then(error))
+                self.soon(partial(then, as_error(exception)))
             else:
                 self.soon(lambda: then(None))
 

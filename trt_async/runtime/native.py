@@ -1,4 +1,4 @@
-"""The two things for which the runtime speaks to asyncio and trio themselves, and not to anyio."""
+"""The few things for which the runtime speaks to asyncio and trio themselves, and not to anyio."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,6 +16,24 @@ def defer_ctrl_c(token: EventLoopToken, function: F) -> F:
     from trio.lowlevel import enable_ki_protection
 
     return enable_ki_protection(function)
+
+
+def loop_test(token: EventLoopToken) -> Callable[[], bool]:
+    """A function that says whether this is the loop that is running, quick enough for a request."""
+    native = token.native_token
+    running: Callable[[], object] = asyncio.get_running_loop
+    if not isinstance(native, asyncio.AbstractEventLoop):
+        from trio.lowlevel import current_trio_token
+
+        running = current_trio_token
+
+    def is_current() -> bool:
+        try:
+            return running() is native
+        except RuntimeError:
+            return False
+
+    return is_current
 
 
 class Wakeup(Protocol):

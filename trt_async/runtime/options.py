@@ -1,8 +1,9 @@
 """The choices that ``load`` offers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.signature import Shapes
@@ -25,6 +26,7 @@ class Options:
     algorithms: bool | AlgorithmHandler
     plugins: Sequence[str | os.PathLike[str]]
     allow_host_code: bool
+    example: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
-from trt_async.events import Shape
+from trt_async.events import Shape, Submitted
 from trt_async.owners import Trace
 from trt_async.runtime import dlpack
-from trt_async.runtime.batching import LengthBuckets, resized, round_up, row_buckets
+from trt_async.runtime.batching import Padding, resized, round_up, row_buckets
 from trt_async.runtime.layout import Layout, find_profile, out_of_range
 from trt_async.runtime.native import Wakeup
 from trt_async.runtime.resources import Resources
@@ -31,7 +32,7 @@ class Form:
     layout: Layout  # For running it alone.
     group: object  # Requests of one group can be joined. None if it always runs alone.
     rows: int
-    length: int | None  # Its true length, if it is padded to a longer one.
+    padding: int  # The positions that are added to its length.
     device_outputs: bool
     exact: bool  # Alone, it fills its layout with no padding.
 
@@ -54,6 +55,7 @@ class Request:
     context: dict[str, Any] | None = None
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
     trace: Trace | None = None
+    produced: bool = False  # Another library's work on its inputs is on record.
 
 
 class Admission:
@@ -64,19 +66,18 @@ class Admission:
         shared: Resources,
         signature: Signature,
         max_batch: int | None,
-        lengths: LengthBuckets | None,
+        lengths: Padding | None,
     ) -> None:
         self._shared = shared
         self._signature = signature
         self._specs = list(signature.inputs.values())
-        self._ids = shared.journal.counter("request")
         self.max_batch = max_batch
         self.lengths = lengths
         self.row_buckets = row_buckets(max_batch) if max_batch else ()
         self._forms: dict[object, Form] = {}
         self._layouts: dict[object, Layout] = {}
 
-    def admit(self, inputs: Mapping[str, Any], device_outputs: bool) -> Request:
+    def admit(self, inputs: Mapping[str, Any], device_outputs: bool, number: int) -> Request:
         tensors, extents, on_device = [], [], device_outputs
         try:
             if len(inputs) != len(self._specs):
@@ -97,7 +98,39 @@ class Admission:
         form = self._forms.get(key) or _remember(
             self._forms, key, self._form(extents, on_device, device_outputs)
         )
-        return Request(next(self._ids), tensors, form)
+        request = Request(number, tensors, form)
+        if on_device and number:
+            self._record_producers(request)
+        return request
+
+    def _record_producers(self, request: Request) -> None:
+        journal, streams = self._shared.journal, set[int]()
+        for tensor in request.tensors:
+            if type(tensor) is dlpack.Borrowed:
+                streams.update(
+                    tensor.unordered if tensor.allocation else [self._shared.intake.handle]
+                )
+        for stream in streams:
+            written = (-request.id,)
+            journal.emit(Submitted(journal.stream_id(stream), "producer", written, written))
+            request.produced = True
+
+    def example(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """Check an example as a request would be checked, and copy it."""
+        try:
+            request = self.admit(inputs, False, number=0)
+        except (InvalidInput, InvalidType) as error:
+            raise type(error)(f"in the example, {error}") from error
+        layout = request.form.layout
+        if layout.on_device:
+            raise InvalidType("an example's tensors must be on the host")
+        arrays = dict(zip(layout.shapes, request.tensors, strict=True)) | layout.values
+        return {
+            spec.name: np.array(arrays[spec.name], spec.dtype).reshape(
+                spec.shape if spec.is_shape_tensor else arrays[spec.name].shape
+            )
+            for spec in self._specs
+        }
 
     def joined(self, form: Form, rows: int) -> Layout:
         """The layout for ``rows`` rows of a group, padded to a bucket where one fits."""
@@ -151,14 +184,14 @@ class Admission:
         if find_profile(signature, true) is None:
             raise out_of_range(signature, true)
 
-        length = None
+        padding = 0
         if self.lengths and not on_device:  # Padding a row on the GPU would need a kernel.
             axis, fill = self.lengths.axis, self.lengths.fill
             own = _agreed({name: true[name][axis] for name in fill}, f"axis {axis}")
             size = round_up(own, self.lengths.sizes)
             padded = {n: resized(s, axis, size) if n in fill else s for n, s in true.items()}
             if size != own and find_profile(signature, padded) is not None:
-                extents, length = padded, own
+                extents, padding = padded, size - own
 
         group, rows = None, 0
         if self.max_batch:
@@ -167,7 +200,7 @@ class Admission:
                 group = (on_device, device_outputs, *(shape[1:] for shape in extents.values()))
                 extents = self._padded_rows(extents, rows) or extents
         layout = Layout(signature, extents, on_device)
-        return Form(layout, group, rows, length, device_outputs, exact=extents == true)
+        return Form(layout, group, rows, padding, device_outputs, exact=extents == true)
 
     def _wrong_names(self, inputs: object) -> Error:
         names = list(self._signature.inputs)

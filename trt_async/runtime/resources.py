@@ -1,13 +1,13 @@
 """What the engines of one harness share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
 from trt_async.errors import DeviceFault, Error
-from trt_async.events import DeviceFailed, MemorySampled
+from trt_async.events import DeviceFailed, MemorySampled, Synchronized
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.runtime.loop import Loop
 from trt_async.runtime.room import Room
@@ -56,6 +56,16 @@ class Resources:
         finally:
             self.driver_busy.pop()
 
+    def drain(self) -> None:
+        """Wait for every stream on the device, other libraries' too."""
+        self.backend.memory.drain()
+        self.journal.emit(Synchronized(None))
+
+    def trim(self) -> None:
+        self.backend.memory.synchronize(0)  # Where TensorRT and held outputs free their memory.
+        self.journal.emit(Synchronized(0))
+        self.backend.memory.trim()
+
     def lacks_room(self, size: int) -> str | None:
         """Why a lane or a graph, which the engine can do without, should not take this much.
 
@@ -90,7 +100,8 @@ class Resources:
 
     def close(self) -> None:
         self.intake.raw.close()
-        self.backend.close()
+        with suppress(DeviceFault):
+            self.trim()
         self.sample()
         self.logger.close()
         self.allocator.close()

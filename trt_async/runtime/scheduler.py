@@ -39,6 +39,8 @@ from trt_async.runtime.waiting import Line, Waiting
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
 SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.
 
+Reason = Literal["cancelled", "failed", "invalid", "closed"]
+
 _STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUMENT}
 
 
@@ -86,8 +88,6 @@ class Scheduler:
     async def _run(self, request: Request) -> None:
         """Return when the request has its outputs, or raise."""
         fleet = self.fleet
-        if fleet.unclaimed is not None:
-            fleet.raise_unclaimed()
         if fleet.idle and not self.waiting.size and (request.form.group is None or not self.jobs):
             self._start(request.form.layout, [request])
         else:
@@ -104,7 +104,18 @@ class Scheduler:
             self._abandon(request)
             raise
         if request.error is not None:
-            raise request.error
+            request.tensors = []
+            try:
+                raise request.error
+            finally:  # Its traceback leads back to the request, and to the caller's inputs.
+                request.error = None
+
+    def turned_away(self, request: int, error: Error) -> None:
+        """Record the end of a request that was never accepted."""
+        reason: Reason = "closed" if self.refusal else "invalid"
+        if isinstance(error, CallbackError):
+            reason = "failed"
+        self._emit(Dropped(self._engine, request, reason, bound_context() or {}))
 
     def drain(self, refusal: Error, then: Callable[[], None]) -> None:
         """Refuse whoever comes, and call ``then`` once those accepted have their answers."""
@@ -231,15 +242,19 @@ class Scheduler:
             return
         request.done = True
         self.counts.cancelled += 1
-        if request.job is None:
-            self._drop(request, "cancelled")
+        job = request.job
+        self._drop(request, "cancelled")
+        if job is None:
             self._dispatch()
-        elif request.job.poller is request:
-            self._leave_to_worker(request.job)
+        elif job.poller is request:
+            self._leave_to_worker(job)
 
-    def _drop(self, request: Request, reason: Literal["cancelled", "failed"]) -> None:
-        self.waiting.remove(request)
-        self._emit(Dropped(self._engine, request.id, reason, request.context or {}))
+    def _drop(self, request: Request, reason: Reason) -> None:
+        if request.job is None:
+            self.waiting.remove(request)
+        waited = (request.job.started if request.job else perf_counter()) - request.arrived
+        context = request.context or {}
+        self._emit(Dropped(self._engine, request.id, reason, context, int(waited * 1e6)))
 
     def _finish(self, job: Job, error: Error | None) -> None:
         """The GPU is done with the job."""
@@ -263,7 +278,6 @@ class Scheduler:
             self._dispatch()
 
     def _fail(self, job: Job, now: float, error: Error) -> None:
-        self._record(job, now, _STATUS.get(type(error), Status.RUNTIME_ERROR), scrub(str(error)))
         fleet = self.fleet
         if crowded := isinstance(error, OutOfMemory) and not error.vetoed and not fleet.stopped:
             crowded = fleet.make_room(job.lane, error, job.started, job.requests)
@@ -271,8 +285,11 @@ class Scheduler:
             fleet.release(job.lane)
         # Alone, each request of a batch shows whose fault it was.
         mixed = len(job.requests) > 1 and not isinstance(error, CallbackError)
+        again = (crowded or mixed) and not fleet.stopped
+        status = _STATUS.get(type(error), Status.RUNTIME_ERROR)
+        self._record(job, now, status, scrub(str(error)), again=again)
         for request in reversed(job.requests):
-            if (crowded or mixed) and not fleet.stopped and not request.done:
+            if again and not request.done:
                 request.job, request.outputs = None, {}
                 request.alone |= not crowded
                 self.waiting.add(request, first=True)
@@ -289,9 +306,19 @@ class Scheduler:
                 request.wakeup.set()
 
     def _record(
-        self, job: Job, now: float, status: Status = Status.OK, diagnostic: str = ""
+        self,
+        job: Job,
+        now: float,
+        status: Status = Status.OK,
+        diagnostic: str = "",
+        *,
+        again: bool = False,
     ) -> None:
-        started, requests = job.started, job.requests
+        started = job.started
+        requests = [] if again else [request for request in job.requests if not request.done]
+        others: tuple[int, ...] = ()
+        if len(requests) < len(job.requests):
+            others = tuple(request.id for request in job.requests if again or request.done)
         ids, queued, bound = [], [], False
         for request in requests:
             ids.append(request.id)
@@ -310,5 +337,6 @@ class Scheduler:
                 tuple(request.context or {} for request in requests) if bound else (),
                 status,
                 diagnostic,
+                others,
             )
         )

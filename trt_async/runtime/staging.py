@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from trt_async.errors import InferenceError
 from trt_async.events import Shape
 from trt_async.runtime import copying
-from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.batching import Padding, without_padding
 from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
 
@@ -16,7 +16,7 @@ Views = Sequence[NDArray[Any]]
 
 
 def join(
-    views: Views, layout: Layout, requests: Sequence[Request], lengths: LengthBuckets | None
+    views: Views, layout: Layout, requests: Sequence[Request], lengths: Padding | None
 ) -> None:
     for index, (view, slot) in enumerate(zip(views, layout.inputs.slots, strict=True)):
         parts = [request.tensors[index] for request in requests]
@@ -50,7 +50,7 @@ def split(
     outputs: Packing,
     layout: Layout,
     requests: Sequence[Request],
-    lengths: LengthBuckets | None,
+    lengths: Padding | None,
 ) -> None:
     """Give each request copies of its own, for the staging memory is about to be reused."""
     batched = requests[0].form.group is not None
@@ -63,7 +63,7 @@ def split(
         for request in requests:
             form = request.form
             own = view[row : row + form.rows] if batched else view
-            if lengths and form.length is not None and slot.name in lengths.cut:
-                own = own[(slice(None),) * lengths.axis + (slice(form.length),)]
+            if lengths and form.padding and slot.name in lengths.cuts:
+                own = without_padding(own, lengths.cuts[slot.name], form.padding)
             request.outputs[slot.name] = copying.copy(own)
             row += form.rows

@@ -42,7 +42,7 @@ def _borrow(shared: Resources, spec: TensorSpec, given: Any) -> Any:
     if device[0] in (dlpack.CPU, dlpack.PINNED):
         tensor = dlpack.borrow(given.__dlpack__())
         return np.asarray(tensor).view(tensor.dtype)
-    if device != (own := shared.backend.dlpack_device):
+    if device != (own := shared.backend.import_device):
         raise InvalidInput(
             f"input {spec.name!r} is on the DLPack device {device}, expected the host or {own}"
         )

@@ -7,7 +7,7 @@ from functools import partial
 from trt_async.backends.base import HostMemory
 from trt_async.owners.allocator import Block
 from trt_async.runtime import staging
-from trt_async.runtime.batching import LengthBuckets
+from trt_async.runtime.batching import Padding
 from trt_async.runtime.buffers import Growing
 from trt_async.runtime.device_array import DeviceArray
 from trt_async.runtime.dlpack import Borrowed
@@ -18,9 +18,7 @@ from trt_async.runtime.streams import RecordedStream
 
 
 class Transfers:
-    def __init__(
-        self, shared: Resources, stream: RecordedStream, lengths: LengthBuckets | None
-    ) -> None:
+    def __init__(self, shared: Resources, stream: RecordedStream, lengths: Padding | None) -> None:
         self._shared = shared
         self._stream = stream
         self._lengths = lengths
@@ -40,17 +38,20 @@ class Transfers:
     def upload(self, layout: Layout, requests: Sequence[Request], target: Block) -> None:
         stream = self._stream
         borrowed = [t for request in requests for t in request.tensors if type(t) is Borrowed]
-        uses = (target.id, *{tensor.allocation for tensor in borrowed} - {0})
+        writes = (target.id,)
+        uses = (*writes, *{tensor.allocation for tensor in borrowed} - {0})
+        uses += tuple(-request.id for request in requests if request.produced)
         if any(tensor.unordered for tensor in borrowed):
-            self._shared.backend.memory.drain()
+            self._shared.drain()
         if borrowed:
             stream.wait(self._shared.intake)
-            stream.submit("copy", uses, partial(self._gather, layout, requests, target))
+            stream.submit("copy", uses, writes, partial(self._gather, layout, requests, target))
         else:
             size = layout.inputs.size
             host = self.host_in.reserve(size)
             staging.join(layout.inputs.views(host.array), layout, requests, self._lengths)
-            stream.submit("copy", uses, partial(stream.raw.copy_in, target.address, host, 0, size))
+            copy = partial(stream.raw.copy_in, target.address, host, 0, size)
+            stream.submit("copy", uses, writes, copy)
 
     def _gather(self, layout: Layout, requests: Sequence[Request], target: Block) -> None:
         """Copy tensor by tensor, each from wherever it is."""
@@ -91,7 +92,7 @@ class Transfers:
                 if slot.size:
                     stream.raw.copy_out(address, host, slot.offset, slot.size)
 
-        stream.submit("copy", tuple({allocation for allocation, _ in sources} - {0}), copy_out)
+        stream.submit("copy", tuple({allocation for allocation, _ in sources} - {0}), (), copy_out)
         stream.synchronize()
         staging.split(outputs.views(host.array), outputs, layout, requests, self._lengths)
 
@@ -118,7 +119,7 @@ class Transfers:
                 )
                 if size:
                     copy = partial(stream.raw.copy, block.address, address, size)
-                    stream.submit("copy", (allocation, block.id), copy)
+                    stream.submit("copy", (allocation, block.id), (block.id,), copy)
                 address += size
 
     def close(self) -> None:

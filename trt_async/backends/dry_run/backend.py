@@ -13,12 +13,14 @@ from trt_async.owners import AllocatorOwner, LoggerOwner, ProgressOwner
 from trt_async.owners.scope import current_scope
 
 _DLPACK_CPU = 1
+_DLPACK_EXTENSION = 12
 
 
 class DryRunBackend:
     """It calls the owners as TensorRT-RTX does, that being the line that it is checked against."""
 
-    dlpack_device = (_DLPACK_CPU, 0)
+    dlpack_device = (_DLPACK_CPU, 0)  # So that NumPy can stand in for a consumer.
+    import_device = (_DLPACK_EXTENSION, 0)
 
     def __init__(self) -> None:
         self.memory = DryRunDevice()
@@ -56,6 +58,3 @@ class DryRunBackend:
             raise Closed("the build was cancelled")
         model.allocate_weights(self._allocator)
         return model
-
-    def close(self) -> None:
-        """The memory lives as long as any output that is held in it."""

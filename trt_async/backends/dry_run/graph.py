@@ -8,6 +8,7 @@ from trt_async.backends.signature import TensorSpec, dtype_of
 from trt_async.errors import InvalidModel
 
 _TENSORRT_NAMES = {"FLOAT16": "HALF", "BFLOAT16": "BF16"}
+_HALF_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 #: The inputs of each operator whose values decide the shape of its result.
 _SHAPE_INPUTS = {
@@ -72,6 +73,10 @@ class GraphFacts:
             for value in graph.output
             if value.name in unpredictable
         }
+        coarse = any(tensor.data_type in _HALF_TYPES for tensor in graph.initializer) or any(
+            node.op_type == "QuantizeLinear" for node in graph.node
+        )
+        self.epsilon = 2.0**-8 if coarse else 2.0**-23
         #: Axes that share a name must agree, as in TensorRT.
         self.axis_names = {
             name: [dim.dim_param for dim in _dims(value)] for name, value in inputs.items()

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
@@ -45,6 +44,7 @@ class DryRunModel:
             raise InvalidModel(f"cannot parse {file.path}: {describe(error)}. {remedy}") from error
         self._size = model.ByteSize() or 1
         self.facts = facts = GraphFacts(model.graph)
+        self.epsilon = facts.epsilon
         profiles = resolve_profiles(facts.inputs, options.shapes, options.max_batch)
         self.signature = Signature(facts.inputs, facts.outputs, profiles)
         self._nodes = [
@@ -132,6 +132,7 @@ class DryRunContext:
         self._scratch = scratch
         self._shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] = {}
+        self._outputs: dict[str, int] = {}
         self._expected: dict[str, Shape] = {}
         self._shims: dict[Interface, Any] = {}
 
@@ -147,16 +148,11 @@ class DryRunContext:
         self._shapes |= shapes
         self._addresses |= addresses
 
+    def bind_outputs(self, addresses: Mapping[str, int]) -> None:
+        self._outputs |= addresses
+
     def output_shapes(self) -> dict[str, Shape]:
-        try:
-            results, unknown = self._compute(), self._model.facts.data_dependent
-        except InferenceError as error:
-            if self._addresses:
-                raise
-            raise InvalidModel(
-                "to check max_batch or lengths, the dry-run backend runs the model on zeros, which "
-                f"this one cannot take. Load it without them here. {error}"
-            ) from error
+        results, unknown = self._compute(), self._model.facts.data_dependent
         self._expected = {
             name: tuple(
                 -1 if axis in unknown.get(name, ()) else size
@@ -180,7 +176,7 @@ class DryRunContext:
         for name, shape in self._expected.items():
             if results[name].shape != shape:
                 raise InferenceError(f"output {name!r} changed shape with the data: pass graphs=0")
-            self._write(self._addresses[name], results[name])
+            self._write(self._outputs[name], results[name])
 
     def _enqueue_with_callbacks(self, stream: DryRunStream) -> None:
         started = time.perf_counter()
@@ -189,8 +185,8 @@ class DryRunContext:
         allocator = self._shims[Interface.OUTPUT_ALLOCATOR].owner
         for name in self._model.signature.outputs:
             result = results[name]
-            address = self._addresses[name] = allocator.reallocate_output(
-                name, self._addresses.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
+            address = self._outputs[name] = allocator.reallocate_output(
+                name, self._outputs.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
             )
             if not address:
                 raise failure(InferenceError, "the dry-run backend cannot run this request")
@@ -211,11 +207,8 @@ class DryRunContext:
         for name, spec in self._model.signature.inputs.items():
             shape = self._shapes.get(name, spec.shape)
             size = math.prod(shape) * spec.dtype.itemsize
-            if name not in self._addresses:  # Only the output shapes are wanted.
-                inputs[name] = np.zeros(shape, spec.dtype)
-            else:
-                read = borrow if spec.is_shape_tensor else self._device.view
-                inputs[name] = read(self._addresses[name], size).view(spec.dtype).reshape(shape)
+            read = borrow if spec.is_shape_tensor else self._device.view
+            inputs[name] = read(self._addresses[name], size).view(spec.dtype).reshape(shape)
         return self._model.compute(inputs)
 
     def _write(self, address: int, result: NDArray[Any]) -> None:

@@ -1,6 +1,5 @@
 """The ``tensorrt`` backend."""
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -16,7 +15,7 @@ from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import Pool
 from trt_async.backends.nvidia.streams import CudaStream
-from trt_async.errors import DeviceFault, InvalidInput
+from trt_async.errors import InvalidInput
 from trt_async.events import RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
 
@@ -28,7 +27,7 @@ class TensorRTBackend:
         self._device = Device(ordinal)
         self.library = library or find_library()
         self.memory = Pool(self._device)
-        self.dlpack_device = (_DLPACK_CUDA, ordinal)
+        self.dlpack_device = self.import_device = (_DLPACK_CUDA, ordinal)
         self.header = RunStarted(
             "tensorrt", self.library.line, self.library.version, self._device.name, pid=os.getpid()
         )
@@ -67,10 +66,6 @@ class TensorRTBackend:
         finally:
             _discard(plan)
         return model
-
-    def close(self) -> None:
-        with contextlib.suppress(DeviceFault):
-            self.memory.trim()
 
 
 def _discard(plan: Any) -> None:

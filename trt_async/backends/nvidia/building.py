@@ -8,6 +8,7 @@ from typing import Any
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.files import ModelFile, identify
 from trt_async.backends.nvidia.library import Library, find_library
+from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.plug import Plug, attached, for_life
 from trt_async.backends.signature import TensorSpec, dtype_of, resolve_profiles
 from trt_async.errors import Closed, InvalidInput, InvalidModel, Unavailable
@@ -88,21 +89,22 @@ class _Build:
         return plan
 
     def _add_profiles(self) -> None:
-        found = [
-            (tensor.name, tensor.dtype.name, tuple(tensor.shape), tensor.is_shape_tensor)
+        found = {
+            tensor.name: (tensor.dtype.name, tuple(tensor.shape), tensor.is_shape_tensor)
             for tensor in map(self._network.get_input, range(self._network.num_inputs))
-        ]
-        inputs = {
-            name: TensorSpec(name, dtype_of(name, kind), shape, by_value)
-            for name, kind, shape, by_value in found
         }
+        outputs = [self._network.get_output(i).name for i in range(self._network.num_outputs)]
+        names, inputs = input_names(found, outputs), {}
+        for name, native in names.items():
+            kind, shape, by_value = found[native]
+            inputs[name] = TensorSpec(name, dtype_of(name, kind), shape, by_value)
         dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
         for ranges in resolve_profiles(inputs, self._options.shapes, self._options.max_batch):
             if dynamic:
                 profile = self._builder.create_optimization_profile()
                 for spec in dynamic:
                     put = profile.set_shape_input if spec.is_shape_tensor else profile.set_shape
-                    put(spec.name, *ranges[spec.name])
+                    put(names[spec.name], *ranges[spec.name])
                 self._config.add_optimization_profile(profile)
 
     def _mark_debug(self, names: tuple[str, ...]) -> set[str]:

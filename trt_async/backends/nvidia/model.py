@@ -5,11 +5,13 @@ import math
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
 from trt_async.backends.nvidia.destruction import destroy_without_gil
 from trt_async.backends.nvidia.library import Library
+from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.plug import Plug, for_life
 from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel
@@ -43,6 +45,7 @@ def remedy_for(messages: list[str]) -> str:
 class TensorRTModel:
     signature: Signature
     scratch_size: int
+    epsilon = 2.0**-8  # Whatever its inputs and outputs are, it may use bf16 or int8 inside.
 
     def __init__(self, library: Library, memory: DeviceMemory, errors: ErrorOwner) -> None:
         self._library = library
@@ -72,6 +75,11 @@ class TensorRTModel:
         if self._engine is None:
             what = f"TensorRT {self._library.version} cannot load {name}"
             raise failure(InvalidModel, what, remedy_for(current_scope().messages))
+        if self._stripped():
+            raise InvalidModel(
+                f"{name} is a weight-stripped plan, which would run without its weights. Build it "
+                "again without --stripWeights, or refit it and serialise it with its weights."
+            )
         self.signature = self._describe()
         self.scratch_size = self._engine.device_memory_size_v2
         for tensor in options.debug or ():
@@ -79,6 +87,11 @@ class TensorRTModel:
                 raise InvalidInput(f"{tensor!r} was not marked for debugging when {name} was built")
         if self._library.line is Line.RTX:
             self._configure()
+
+    def _stripped(self) -> bool:
+        if not hasattr(self._trt, "EngineStat"):  # Earlier builds have no way to tell.
+            return False
+        return bool(self._engine.get_engine_stat(self._trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
 
     def _describe(self) -> Signature:
         inputs: dict[str, TensorSpec] = {}
@@ -94,10 +107,12 @@ class TensorRTModel:
                 raise InvalidModel(f"output {name!r} is in host memory, which is not supported")
             spec = TensorSpec(name, dtype, tuple(self._engine.get_tensor_shape(name)), on_host)
             (inputs if is_input else outputs)[name] = spec
+        self._names = names = input_names(inputs, outputs)
         profiles = tuple(
-            {name: self._range(spec, profile) for name, spec in inputs.items()}
+            {name: self._range(inputs[native], profile) for name, native in names.items()}
             for profile in range(self._engine.num_optimization_profiles)
         )
+        inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
         return Signature(inputs, outputs, profiles)
 
     def _range(self, spec: TensorSpec, profile: int) -> Range:
@@ -128,7 +143,7 @@ class TensorRTModel:
     def context(
         self, profile: int, scratch: int, stream: Stream, *, one_shape: bool
     ) -> "TensorRTContext":
-        context = TensorRTContext(self._library, self.signature, self._turn)
+        context = TensorRTContext(self._library, self.signature, self._names, self._turn)
         try:
             with self._turn:
                 before = self._gauges()
@@ -164,11 +179,16 @@ class TensorRTModel:
 
 class TensorRTContext:
     def __init__(
-        self, library: Library, signature: Signature, turn: AbstractContextManager[Any]
+        self,
+        library: Library,
+        signature: Signature,
+        names: Mapping[str, str],
+        turn: AbstractContextManager[Any],
     ) -> None:
         self._line = library.line
         self._shims = library.shims
         self._signature = signature
+        self._names = names  # TensorRT's name for each input.
         self.turn = turn
         self._native: Any = None
 
@@ -191,15 +211,23 @@ class TensorRTContext:
     def _bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
         for name, shape in shapes.items():
             # A refusal leaves the previous shape in place, so it must never go unnoticed.
-            if not self._native.set_input_shape(name, shape):
+            if not self._native.set_input_shape(self._names[name], shape):
                 raise failure(InvalidInput, f"TensorRT refuses the shape {shape} for {name!r}")
         for name, address in addresses.items():
-            if not self._native.set_tensor_address(name, address):
-                raise failure(InferenceError, f"TensorRT refuses the buffer for {name!r}")
+            self._set_address(self._names[name], address)
         try:
             self._native.infer_shapes()
         except RuntimeError:
             raise failure(InvalidInput, f"the shapes {dict(shapes)} do not go together") from None
+
+    def bind_outputs(self, addresses: Mapping[str, int]) -> None:
+        with self.turn:
+            for name, address in addresses.items():
+                self._set_address(name, address)
+
+    def _set_address(self, name: str, address: int) -> None:
+        if not self._native.set_tensor_address(name, address):
+            raise failure(InferenceError, f"TensorRT refuses the buffer for {name!r}")
 
     def output_shapes(self) -> dict[str, Shape]:
         with self.turn:

@@ -92,7 +92,6 @@ class Pool:
 
     def trim(self) -> None:
         with self.device.current():
-            check(cu.cuStreamSynchronize(0))  # Where TensorRT and held outputs free.
             check(cu.cuMemPoolTrimTo(self._pool, 0))
 
     def _get(self, attribute: Any) -> int:

@@ -1,0 +1,96 @@
+"""Another GPU library, played on the dry-run backend: a DLPack producer and consumer."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from numpy.typing import NDArray
+
+from trt_async.errors import InvalidInput
+from trt_async.runtime import dlpack
+from trt_async.runtime.harness import Harness
+
+if TYPE_CHECKING:  # They need ONNX Runtime, which the rest of this package does not.
+    from trt_async.backends.dry_run.backend import DryRunBackend
+    from trt_async.backends.dry_run.device import DryRunStream
+
+
+class ForeignStream:
+    """A stream that the harness does not own. Like PyTorch's, its methods only queue their work.
+
+    Hold it up with ``paused``, and any wait for it that is missing gives a wrong answer or a fault.
+    """
+
+    def __init__(self, harness: Harness) -> None:
+        if harness.backend != "dry-run":
+            raise InvalidInput("a ForeignStream needs the dry-run backend")
+        self._backend = cast("DryRunBackend", harness._shared.backend)
+        self._stream = self._backend.stream()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stream.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing that is queued in the block runs before its end."""
+        resumed = threading.Event()
+        self._stream.put(resumed.wait)
+        try:
+            yield
+        finally:
+            resumed.set()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def produce(self, values: NDArray[Any]) -> "ForeignTensor":
+        """A new device tensor, which holds zeros until this stream has written the values."""
+        memory = self._backend.memory
+        address = memory.allocate(max(values.nbytes, 1), 0, None)
+        memory.view(address, values.nbytes).fill(0)
+        borrowed = dlpack.Borrowed(values.dtype, values.shape, None, address, None)
+        tensor = ForeignTensor(self._backend, self._stream, borrowed)
+        weakref.finalize(tensor, memory.free, address, self._stream.handle)
+        tensor.write(values)
+        return tensor
+
+    def consume(self, tensor: Any) -> "ForeignTensor":
+        """Share a ``DeviceArray``, as ``torch.from_dlpack`` would on this stream."""
+        capsule = tensor.__dlpack__(stream=self._stream.handle)
+        return ForeignTensor(self._backend, self._stream, dlpack.borrow(capsule))
+
+
+class ForeignTensor:
+    """Work that has been queued does not keep it alive, just as a kernel would not."""
+
+    def __init__(
+        self, backend: "DryRunBackend", stream: "DryRunStream", borrowed: dlpack.Borrowed
+    ) -> None:
+        self._backend = backend
+        self._stream = stream
+        self._borrowed = borrowed
+
+    def write(self, values: NDArray[Any]) -> None:
+        host = self._backend.pin(size := self._borrowed.nbytes)
+        host.array.view(self._borrowed.dtype)[:] = values.reshape(-1)
+        self._stream.copy_in(self._borrowed.address, host, 0, size)
+
+    def read(self) -> NDArray[Any]:
+        """A host array, which has the values once the stream has been synchronized."""
+        host = self._backend.pin(size := self._borrowed.nbytes)
+        self._stream.copy_out(self._borrowed.address, host, 0, size)
+        return host.array.view(self._borrowed.dtype).reshape(self._borrowed.shape)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._backend.import_device
+
+    def __dlpack__(self, *, stream: int) -> object:
+        self._backend.memory.streams[stream].wait(self._stream)
+        at = self._borrowed
+        lent = dlpack.Borrowed(at.dtype, at.shape, None, at.address, keeper=self)
+        return dlpack.lend(lent, self._backend.import_device)
