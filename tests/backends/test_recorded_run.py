@@ -55,4 +55,5 @@ async def test_the_dry_run_makes_the_same_calls_in_the_same_order(tmp_path, log)
         engine = await harness.load(tmp_path / "model.onnx", lanes=1)
         for _ in range(5):
             await engine.infer({"x": np.ones((1, 256), np.float32)})
-    assert skeleton(log) == skeleton(RECORDED)
+    # Format 1 left out the last wait, which comes before the pool is trimmed.
+    assert skeleton(log) == [*skeleton(RECORDED), ("trt.stream.synchronized", 0)]
