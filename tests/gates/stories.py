@@ -243,7 +243,7 @@ def listener_raises(s):
     s.tensor(s.attach(listener), "x", [1])
 
 
-@breaks("debug/attach-entry")
+@breaks("debug/attach-entry", "debug/callback-table")
 def unconfirmed(s):
     s.listener(fault="ignored")
 

@@ -132,3 +132,11 @@ def test_a_release_with_a_callback_in_flight_is_found():
         listener = s.listener(lambda seen, view: listener.close())
         s.tensor(listener, "x", [1])
     assert s.failed == {"debug/detach-before-release"}
+
+
+def test_a_sound_attach_does_not_excuse_an_earlier_one_that_lacked_the_method():
+    with Scenario() as s:
+        listener = s.listener(fault="no-methods")
+        listener.detach()
+        s.attach(listener)
+    assert s.failed == {"debug/callback-table"}

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 import trt_async
-from tests.gates.stories import explode
+from tests.gates.stories import explode, unguarded
 from trt_async import owners
-from trt_async.events import LIFECYCLE, BuildProgressed, LayerTimed, Logged, Step
+from trt_async.events import LIFECYCLE, BuildProgressed, CallbackFailed, LayerTimed, Logged, Step
 from trt_async.owners.journal import describe, scrub
 from trt_async.owners.scope import Scope
 from trt_async.testing import Scenario
@@ -113,3 +113,17 @@ def test_cancelling_stops_a_build_at_its_next_step():
     assert not progress.step_complete("tactics", 1)
     steps = [(e.state, e.done, e.steps) for e in s.events if isinstance(e, BuildProgressed)]
     assert steps == [("started", 0, 2), ("stepped", 1, 2), ("cancelled", 2, 2)]
+
+
+def test_an_escaped_exception_fails_the_run_even_if_its_owner_is_unknown():
+    with Scenario() as s:
+        s.emit(CallbackFailed(99, "notify_shape", "RuntimeError: boom", escaped=True))
+    assert s.failed == {"lifecycle/no-throw"}
+
+
+def test_an_interface_whose_only_callback_raised_was_used():
+    with Scenario() as s:
+        profiler = s.attach(unguarded(owners.ProfilerOwner, "report_layer_time")(s.journal))
+        assert not s.call(profiler, "report_layer_time", "conv", 1.5)
+    assert [str(error) for error in s.exceptions] == ["boom"]
+    assert (s.failed, s.report.interfaces["IProfiler"].shown) == ({"lifecycle/no-throw"}, "dry-run")

@@ -65,10 +65,11 @@ def _faults(s: DebugSnapshot, live: bool) -> Iterator[tuple[str, Verdict, str, C
         if s.confirmed is None:
             for name in ("attach-entry", "stable-owner"):
                 yield name, unknown, "it was not attached through TensorRT", s.last_attach
-        if s.confirmed is None and not s.methods:
+        if s.methods is None:
             yield "callback-table", unknown, "it was not attached through TensorRT", s.last_attach
         elif lacking := [method for method in CALLBACK_TABLE if method not in s.methods]:
-            yield "callback-table", failed, f"it lacks {', '.join(lacking)}", s.last_attach
+            bare = f"no object in place overrides {', '.join(lacking)}"
+            yield "callback-table", failed, bare, s.last_attach
     if s.run_ended or not live:
         verdict, was = (absent, "was never") if s.run_ended else (unknown, "is not yet")
         if s.attached:
@@ -118,7 +119,7 @@ _LINE_8 = "line 8 has no IDebugListener"
 
 
 def _used(snapshot: DebugSnapshot) -> bool:
-    return bool(snapshot.last_attach or snapshot.invocations)
+    return bool(snapshot.last_attach or snapshot.invocations or snapshot.escaped_exceptions)
 
 
 def _findings(s: DebugSnapshot, results: Sequence[Prerequisite], run: str = "") -> list[Finding]:

@@ -114,9 +114,15 @@ class Lifecycle:
                     self.owners.pop(self._released.popleft(), None)
 
     def _failed(self, event: CallbackFailed) -> None:
-        if event.escaped and (life := self.owners.get(event.owner)):
-            message = f"{event.callback} raised into TensorRT: {event.diagnostic}"
+        if not event.escaped:
+            return
+        message = f"{event.callback} raised into TensorRT: {event.diagnostic}"
+        if life := self.owners.get(event.owner):
+            # The interface was used, though this may be the only event to say so.
+            self.callbacks[life.interface] = max(self.callbacks[life.interface], 1)
             self._find(life, "no-throw", message, event.seq)
+        else:  # Its owner is forgotten or was lost in a gap, which excuses nothing.
+            self._run.find("lifecycle", "no-throw", message, event.seq)
 
     def _find(self, life: Life, check: str, message: str, *events: int, **how: bool) -> None:
         self.blamed.add(life.interface)

@@ -43,7 +43,8 @@ class DebugSnapshot(Record, frozen=True):
     in_flight: int = 0
     most_in_flight: int = 0
     release_requested: bool = False
-    methods: tuple[str, ...] = ()
+    #: What the object in place overrode, at every attach. None if TensorRT was not asked.
+    methods: tuple[str, ...] | None = None
     context: int = 0
     confirmed: bool | None = None  # By TensorRT, at every attach. None if it was not asked.
     last_attach: Cited = ()
@@ -100,7 +101,10 @@ def advance(now: DebugSnapshot, event: Event) -> DebugSnapshot:
                 changes["state"] = state_after(event)
                 changes["draining"] = event.in_flight if event.step is Step.DETACH else 0
             if ok and attaching:
-                changes.update(methods=event.methods, context=event.context)
+                changes["context"] = event.context
+                if event.found is not None:
+                    before = event.methods if now.methods is None else now.methods
+                    changes["methods"] = tuple(name for name in event.methods if name in before)
                 answers = {in_place, now.confirmed if now.last_attach else True}
                 changes["confirmed"] = next(a for a in (False, None, True) if a in answers)
                 changes["last_attach"] = (event.seq,)

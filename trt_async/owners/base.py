@@ -20,7 +20,7 @@ from trt_async.events import (
     supports,
 )
 from trt_async.owners.journal import Journal, describe
-from trt_async.owners.scope import active_scope, current_scope, raise_first
+from trt_async.owners.scope import active_scope, raise_first
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Socket(Protocol):
 
     @property
     def methods(self) -> tuple[str, ...]:
-        """The callbacks that the installed object implements."""
+        """The callbacks that the object in place implements."""
 
     def install(self) -> None: ...
 
@@ -95,7 +95,7 @@ class Owner:
                         socket.remove()
                 facts |= {"found": _occupant(socket), "diagnostic": describe(error)}
                 return self._record(Step.ATTACH, Status.RUNTIME_ERROR, **facts)
-            facts |= {"found": _occupant(socket), "methods": socket.methods}
+            facts |= {"found": _occupant(socket), "methods": _methods(socket)}
         status = self._step(Step.ATTACH, **facts)
         if status is Status.OK:
             self._socket, self._context = socket, context
@@ -138,14 +138,23 @@ class Owner:
         """Raise for an exception in a callback that ran outside any ``Scope``."""
         raise_first(self._unclaimed)
 
-    def deliver(self, name: str, *args: object) -> Any:
-        """Make a callback for TensorRT. Only an override that lacks the guard can raise here."""
+    def answer(self, name: str, override: Callable[..., T], *args: object) -> T:
+        """Run the outermost Python of a callback, so that whatever escapes from it is recorded.
+
+        TensorRT's bindings print such an exception and go on, and nothing else would show it.
+        """
         try:
-            return getattr(self, name)(*args)
+            return override(*args)
         except BaseException as error:
-            request = current_scope().request
-            self.journal.emit(CallbackFailed(self.id, name, describe(error), request, escaped=True))
+            self._failed(name, error, escaped=True)
             raise
+
+    def deliver(self, name: str, *args: object) -> Any:
+        """Make a callback in TensorRT's place: if it raises, go on with 0, for null or false."""
+        try:
+            return self.answer(name, lambda: getattr(self, name)(*args))
+        except BaseException:
+            return 0
 
     def _step(self, step: Step, **facts: Any) -> Status:
         with self._stepping:
@@ -163,13 +172,13 @@ class Owner:
         self.journal.emit(OwnerStepped(self.id, step, status, in_flight=self.in_flight, **facts))
         return status
 
-    def _failed(self, name: str, error: BaseException) -> None:
+    def _failed(self, name: str, error: BaseException, *, escaped: bool = False) -> None:
         scope = active_scope()
         kept = scope.exceptions if scope else self._unclaimed
         if not kept:
             kept.append(error)
         request = scope.request if scope else 0
-        self.journal.emit(CallbackFailed(self.id, name, describe(error), request))
+        self.journal.emit(CallbackFailed(self.id, name, describe(error), request, escaped))
 
 
 def _occupant(socket: Socket) -> int | None:
@@ -177,6 +186,13 @@ def _occupant(socket: Socket) -> int | None:
         return socket.occupant()
     except Exception:
         return None
+
+
+def _methods(socket: Socket) -> tuple[str, ...]:
+    try:
+        return socket.methods
+    except Exception:
+        return ()
 
 
 def callback(

@@ -49,8 +49,7 @@ class PretendContext:
                 self._shims[owner.interface] = shim
             return fault not in ("refused", "stuck")
 
-        methods = () if fault == "no-methods" else owner.callbacks()
-        shim = SimpleNamespace(owner=owner, methods=methods)
+        shim = SimpleNamespace(owner=owner) if fault == "no-methods" else owner
         return Plug(shim, put, lambda: self._shims.get(owner.interface))
 
 

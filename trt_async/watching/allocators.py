@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from trt_async.backends.nvidia.shims import Shims
 from trt_async.errors import OutOfMemory, Unavailable
-from trt_async.owners import AllocatorOwner
+from trt_async.owners import AllocatorOwner, Journal, Memory, Owner
 from trt_async.owners.scope import Scope, current_scope
 from trt_async.watching.origins import origin
 
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 class AttributingAllocator(AllocatorOwner):
     """Blames each allocation on a line of the program, and never raises into that program."""
+
+    def __init__(self, journal: Journal, memory: Memory, *, settle: bool) -> None:
+        super().__init__(journal, memory, settle=settle)
+        if isinstance(memory, TheirMemory):
+            memory.report_to(self)
 
     def allocate(self, size: int, alignment: int, stream: int | None = None) -> int:
         call = current_scope()
@@ -31,7 +36,12 @@ class AttributingAllocator(AllocatorOwner):
     ) -> bool:
         # An engine in a global is destroyed while the interpreter is being taken apart, when no
         # module can be relied on. The process's memory is about to go in any case.
-        return bool(_exiting()) or super().deallocate(address, stream)
+        if _exiting():
+            return True
+        with Scope() as scope:
+            freed = super().deallocate(address, stream)
+            scope.exceptions.clear()  # A traceback would keep the program's frames alive.
+        return freed
 
 
 class Pools:
@@ -77,6 +87,10 @@ class TheirMemory(Pools):
         super().__init__()
         self._allocator = allocator
         self._shims = shims
+
+    def report_to(self, owner: Owner) -> None:
+        """Record its exceptions, which the bindings would turn into plain refusals."""
+        self._allocator = self._shims.relay(self._allocator, owner)
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
         if not (address := self._shims.allocate(self._allocator, size, alignment, stream or 0)):

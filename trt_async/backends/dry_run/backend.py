@@ -50,10 +50,10 @@ class DryRunBackend:
             raise Unavailable("the dry-run backend has no algorithm selector; line 10 has one")
         progress = ProgressOwner(self._allocator.journal, current_scope().engine, options.cancel)
         with attached(progress):
-            progress.phase_start("Loading with ONNX Runtime", None, 1)
+            progress.deliver("phase_start", "Loading with ONNX Runtime", None, 1)
             model = DryRunModel(self.memory, file, options)
-            go_on = progress.step_complete("Loading with ONNX Runtime", 0)
-            progress.phase_finish("Loading with ONNX Runtime")
+            go_on = progress.deliver("step_complete", "Loading with ONNX Runtime", 0)
+            progress.deliver("phase_finish", "Loading with ONNX Runtime")
         if not go_on:
             raise Closed("the build was cancelled")
         model.allocate_weights(self._allocator)

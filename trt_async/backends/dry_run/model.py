@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import onnx
@@ -75,7 +74,7 @@ class DryRunModel:
     def allocate_weights(self, allocator: AllocatorOwner) -> None:
         """TensorRT allocates them on a temporary stream, and frees them on yet another."""
         self._allocator = allocator
-        self.weights = allocator.allocate(self._size, 512, next(self.device.handles))
+        self.weights = allocator.deliver("allocate", self._size, 512, next(self.device.handles))
         if not self.weights:
             raise failure(InvalidModel, "the dry-run backend cannot load the model")
 
@@ -108,7 +107,7 @@ class DryRunModel:
 
     def close(self) -> None:
         self._session = None
-        self._allocator.deallocate(self.weights, next(self.device.handles))
+        self._allocator.deliver("deallocate", self.weights, next(self.device.handles))
 
 
 def _to_value(array: NDArray[Any]) -> Any:
@@ -182,23 +181,22 @@ class DryRunContext:
         started = time.perf_counter()
         results = self._compute()
         elapsed = time.perf_counter() - started
-        allocator = self._shims[Interface.OUTPUT_ALLOCATOR].owner
+        allocator = self._shims[Interface.OUTPUT_ALLOCATOR]
         for name in self._model.signature.outputs:
             result = results[name]
-            address = self._outputs[name] = allocator.reallocate_output(
-                name, self._outputs.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle
-            )
+            asked = (self._outputs.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle)
+            address = self._outputs[name] = allocator.deliver("reallocate_output", name, *asked)
             if not address:
                 raise failure(InferenceError, "the dry-run backend cannot run this request")
-            allocator.notify_shape(name, result.shape)
+            allocator.deliver("notify_shape", name, result.shape)
             stream.put(lambda a=address, r=result: self._write(a, r))  # type: ignore[misc]
         if listener := self._shims.get(Interface.DEBUG_LISTENER):
             for name in filter(results.__contains__, self._model.debug_tensors):
                 tensor = results[name]
                 arguments = (tensor.ctypes.data, "host", tensor.dtype, tensor.shape, name, 0)
-                listener.owner.deliver("process_debug_tensor", *arguments)
+                listener.deliver("process_debug_tensor", *arguments)
         if profiler := self._shims.get(Interface.PROFILER):
-            profiler.owner.report_layer_time("onnxruntime", elapsed * 1000)
+            profiler.deliver("report_layer_time", "onnxruntime", elapsed * 1000)
 
     def _compute(self) -> Arrays:
         for address in (self._model.weights, self._scratch):
@@ -221,8 +219,7 @@ class DryRunContext:
             else:
                 self._shims[owner.interface] = shim
 
-        shim = SimpleNamespace(owner=owner, methods=owner.callbacks())
-        return Plug(shim, put, lambda: self._shims.get(owner.interface))
+        return Plug(owner, put, lambda: self._shims.get(owner.interface))
 
     def close(self) -> None:
         self._addresses.clear()

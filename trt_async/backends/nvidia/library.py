@@ -12,7 +12,7 @@ from typing import Any
 from trt_async.backends.nvidia.shims import Shims
 from trt_async.backends.plug import Plug
 from trt_async.errors import InvalidModel, Unavailable
-from trt_async.events import Level, Line
+from trt_async.events import Line
 from trt_async.owners import LoggerOwner
 
 PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
@@ -40,7 +40,7 @@ class Library:
         self.shims = Shims(trt)
         self._listeners: list[LoggerOwner] = []
         self._thread = threading.local()
-        self.logger = self.shims.logger(self._log)
+        self.logger = self.shims.shared_logger(self._listener)
 
     def logger_socket(self, owner: LoggerOwner) -> Plug:
         def put(present: LoggerOwner | None) -> None:
@@ -66,11 +66,10 @@ class Library:
             if hasattr(plugin, "getCreators"):
                 self.trt.get_plugin_registry().load_library(path)
 
-    def _log(self, level: Level, message: str) -> None:
+    def _listener(self) -> LoggerOwner | None:
         listeners = self._listeners.copy()
         own = getattr(self._thread, "owner", None)
-        for owner in [own] if own in listeners else listeners[-1:]:
-            owner.log(level, message)
+        return own if own in listeners else next(reversed(listeners), None)
 
 
 @functools.cache

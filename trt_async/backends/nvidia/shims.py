@@ -1,4 +1,8 @@
-"""The thin TensorRT subclasses. Each converts its arguments and calls an owner."""
+"""The thin TensorRT subclasses. Each converts its arguments and calls an owner.
+
+Every override runs inside ``Owner.answer``, conversions included, so that no exception reaches
+TensorRT without an event.
+"""
 
 import ctypes
 import functools
@@ -6,6 +10,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
 
+from trt_async.backends.plug import overrides
 from trt_async.backends.signature import DTYPES
 from trt_async.errors import Unavailable
 from trt_async.events import Interface, Level
@@ -13,6 +18,7 @@ from trt_async.owners import (
     AllocatorOwner,
     DebugOwner,
     ErrorOwner,
+    LoggerOwner,
     OutputOwner,
     Owner,
     ProfilerOwner,
@@ -40,12 +46,18 @@ class Shims:
     def __init__(self, trt: Any) -> None:
         self._trt = trt
 
-    def _make(self, interface: Interface, owner: object, **methods: Callable[..., Any]) -> Any:
+    def _make(
+        self, interface: Interface, owner: Owner | None, **methods: Callable[..., Any]
+    ) -> Any:
         """An instance of a TensorRT interface, with these functions as its overrides."""
         base = getattr(self._trt, interface, None)
         if base is None:
             raise Unavailable(f"TensorRT {self._trt.__version__} has no {interface}")
         shim = _subclass(base, tuple(methods))()
+        if owner is not None:
+            methods = {
+                name: functools.partial(owner.answer, name, f) for name, f in methods.items()
+            }
         shim.owner, shim.methods = owner, methods
         return shim
 
@@ -59,6 +71,18 @@ class Shims:
     def deallocate(self, allocator: Any, address: int, stream: int) -> bool:
         memory = _new_capsule(address, None, None) if address else None
         return bool(self._trt.IGpuAllocator.deallocate_async(allocator, memory, stream))
+
+    def relay(self, allocator: Any, owner: Owner) -> Any:
+        """A double of someone else's allocator, whose exceptions are recorded as ``owner``'s.
+
+        It has the same overrides, so the bindings pick the same one and pass the same arguments.
+        """
+        methods = {name: _method(allocator, name) for name in overrides(allocator)}
+        if not methods:  # It is written in C++.
+            return allocator
+        is_async = isinstance(allocator, self._trt.IGpuAsyncAllocator)
+        interface = Interface.GPU_ASYNC_ALLOCATOR if is_async else Interface.GPU_ALLOCATOR
+        return self._make(interface, owner, **methods)
 
     @functools.cached_property
     def stream_comes_first(self) -> bool:
@@ -89,7 +113,7 @@ class Shims:
             Interface.PROGRESS_MONITOR: self.progress_monitor,
             Interface.ALGORITHM_SELECTOR: self.algorithm_selector,
             Interface.ERROR_RECORDER: self.error_recorder,
-            Interface.LOGGER: lambda owner: self.logger(owner.log, owner),
+            Interface.LOGGER: self.logger,
         }
         return makers[interface or owner.interface](owner)
 
@@ -99,7 +123,7 @@ class Shims:
             Interface.GPU_ASYNC_ALLOCATOR,
             owner,
             allocate_async=lambda size, align, *rest: owner.allocate(size, align, rest[position]),
-            deallocate_async=owner.deallocate,
+            deallocate_async=lambda address, stream: owner.deallocate(address, stream),
             reallocate=lambda address, alignment, size: 0,  # TensorRT then allocates anew.
         )
 
@@ -124,37 +148,39 @@ class Shims:
         return self._make(
             Interface.OUTPUT_ALLOCATOR,
             owner,
-            reallocate_output=owner.reallocate_output,
-            reallocate_output_async=owner.reallocate_output,
-            notify_shape=owner.notify_shape,
+            reallocate_output=_method(owner, "reallocate_output"),
+            reallocate_output_async=_method(owner, "reallocate_output"),
+            notify_shape=_method(owner, "notify_shape"),
         )
 
     def debug_listener(self, owner: DebugOwner) -> Any:
         def process(address: int, place: Any, kind: Any, shape: Any, name: str, stream: int) -> Any:
             dtype = DTYPES.get(kind.name, kind.name.lower())
-            arguments = (address, place.name.lower(), dtype, tuple(shape), name, stream)
-            return owner.deliver("process_debug_tensor", *arguments)
+            location = place.name.lower()
+            return owner.process_debug_tensor(address, location, dtype, tuple(shape), name, stream)
 
         return self._make(Interface.DEBUG_LISTENER, owner, process_debug_tensor=process)
 
     def profiler(self, owner: ProfilerOwner) -> Any:
-        return self._make(Interface.PROFILER, owner, report_layer_time=owner.report_layer_time)
+        return self._make(
+            Interface.PROFILER, owner, report_layer_time=_method(owner, "report_layer_time")
+        )
 
     def progress_monitor(self, owner: ProgressOwner) -> Any:
         return self._make(
             Interface.PROGRESS_MONITOR,
             owner,
-            phase_start=owner.phase_start,
-            step_complete=owner.step_complete,
-            phase_finish=owner.phase_finish,
+            phase_start=_method(owner, "phase_start"),
+            step_complete=_method(owner, "step_complete"),
+            phase_finish=_method(owner, "phase_finish"),
         )
 
     def algorithm_selector(self, owner: SelectorOwner) -> Any:
         return self._make(
             Interface.ALGORITHM_SELECTOR,
             owner,
-            select_algorithms=owner.select_algorithms,
-            report_algorithms=owner.report_algorithms,
+            select_algorithms=_method(owner, "select_algorithms"),
+            report_algorithms=_method(owner, "report_algorithms"),
         )
 
     def error_recorder(self, owner: ErrorOwner) -> Any:
@@ -169,12 +195,27 @@ class Shims:
             clear=lambda: owner.errors.clear(),
         )
 
-    def logger(self, log: Callable[[Level, str], None], owner: Owner | None = None) -> Any:
-        def convert(severity: Any, message: str) -> None:
-            if level := _LEVELS.get(severity.name):
-                log(level, message)
+    def logger(self, owner: LoggerOwner) -> Any:
+        return self._make(Interface.LOGGER, owner, log=functools.partial(_log, owner))
 
-        return self._make(Interface.LOGGER, owner, log=convert)
+    def shared_logger(self, listener: Callable[[], LoggerOwner | None]) -> Any:
+        """A logger that asks, for each message, which owner it is for."""
+
+        def log(*args: Any) -> None:
+            if owner := listener():
+                owner.answer("log", _log, owner, *args)
+
+        return self._make(Interface.LOGGER, None, log=log)
+
+
+def _log(owner: LoggerOwner, severity: Any, message: str) -> None:
+    if level := _LEVELS.get(severity.name):
+        owner.log(level, message)
+
+
+def _method(target: object, name: str) -> Callable[..., Any]:
+    """Looked up at each call, as the bindings look up an override."""
+    return lambda *args: getattr(target, name)(*args)
 
 
 @functools.cache
