@@ -1,4 +1,4 @@
-"""Await TensorRT from asyncio or trio, with every allocation and callback on record."""
+"""Await TensorRT from asyncio or trio, with its requests, memory and callbacks on record."""
 
 from trt_async.analysis.checking import check
 from trt_async.backends.signature import TensorSpec

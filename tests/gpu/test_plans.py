@@ -7,6 +7,7 @@ import trt_async
 from tests.models import ROWS, rows
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
+from trt_async.backends.nvidia.library import find_library
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +53,21 @@ async def test_a_plan_that_cannot_load_gets_its_remedy(tmp_path, plan, spoil, re
         assert harness.statistics().live_bytes == 0
     assert not harness.report().findings
     assert harness.report().runs[0].interfaces["IErrorRecorder"].shown == "proven"
+
+
+async def test_a_weight_stripped_plan_is_refused_by_name(tmp_path, plan, monkeypatch):
+    """TensorRT-RTX cannot build one for this GPU, so a real engine is made to say that it is."""
+    engines, said = find_library().trt.ICudaEngine, []
+    ask = engines.get_engine_stat
+
+    def stripped(engine, stat):
+        said.append((stat.name, ask(engine, stat)))
+        return 4096
+
+    (path := tmp_path / "model.plan").write_bytes(plan)
+    monkeypatch.setattr(engines, "get_engine_stat", stripped)
+    async with trt_async.open_harness() as harness:
+        with pytest.raises(trt_async.InvalidModel, match="is a weight-stripped plan"):
+            await harness.load(path)
+        assert harness.statistics().live_bytes == 0
+    assert said == [("STRIPPED_WEIGHTS_SIZE", -1)]

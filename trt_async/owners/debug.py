@@ -11,7 +11,15 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from trt_async.events import Collected, Expecting, Interface, Shape, Status, TensorSeen
+from trt_async.events import (
+    Collected,
+    Expecting,
+    Interface,
+    Shape,
+    Status,
+    Synchronized,
+    TensorSeen,
+)
 from trt_async.owners.base import Owner, callback
 from trt_async.owners.journal import Journal, scrub
 from trt_async.owners.memory import Memory, borrow
@@ -104,6 +112,8 @@ class DebugOwner(Owner):
                 data = (
                     borrow(address, size) if on_host else self._memory.read(address, size, stream)
                 )
+                if not on_host:
+                    self.journal.emit(Synchronized(self.journal.stream_id(stream)))
                 data.flags.writeable = False
                 lent = weakref.ref(data)
                 seen = self._examine(seen, data.view(dtype).reshape(shape))

@@ -268,11 +268,8 @@ class Scenario:
         """Make any callback. Like TensorRT, this swallows an exception that gets through."""
         if callback not in owner.callbacks():
             raise InvalidInput(f"{callback!r} is not one of {', '.join(owner.callbacks())}")
-        with self._scope() as scope:
-            try:
-                return owner.deliver(callback, *arguments)
-            except Exception as error:
-                scope.exceptions.append(error)
+        with self._scope():
+            return owner.deliver(callback, *arguments)
 
     # Mishaps, and the end
 
