@@ -70,7 +70,10 @@ def test_build_writes_a_plan_and_a_failure_leaves_the_old_one(double, tmp_path):
     plan = tmp_path / "out" / "double.plan"
     plan.parent.mkdir()
     assert command("build", double, "-o", plan, "--optShapes=x:2x4").returncode == 0
+    plan.write_bytes(old := plan.read_bytes()[:100])
+    assert command("build", double, "-o", plan, "--optShapes=x:2x4").returncode == 0
     built = plan.read_bytes()
+    assert len(built) > len(old)
     assert built[1:4] == b"trt"
     assert command("build", double, "-o", plan).returncode == 2
     assert (plan.read_bytes(), list(plan.parent.iterdir())) == (built, [plan])

@@ -54,9 +54,9 @@ def test_an_output_never_replaces_a_log(cli, real, log):
 
 def test_a_log_that_is_refused_leaves_the_old_output_and_nothing_else(cli, log):
     log.touch()
-    (old := log.with_name("trace.json")).write_text("old")
-    assert cli("report", log, "--trace", old).code == 2
-    assert old.read_text() == "old"
+    (old := log.with_name("trace.json")).write_text('{"traceEvents":[]}')
+    assert "is empty" in cli("report", log, "--trace", old).err
+    assert old.read_text() == '{"traceEvents":[]}'
     assert set(log.parent.iterdir()) == {log, old}
 
 

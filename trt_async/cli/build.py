@@ -7,10 +7,9 @@ import typer
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
 from trt_async.cli import flags
-from trt_async.cli.files import replacing
+from trt_async.cli.files import PLAN, replacing
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import console, plain
-from trt_async.errors import InvalidInput
 from trt_async.gates.results import format_bytes
 
 
@@ -26,15 +25,13 @@ def build(
     plugins: flags.Plugins = None,
 ) -> None:
     """Build a plan from an ONNX file. With TensorRT-RTX this needs no GPU."""
-    if output.resolve() == onnx.resolve():
-        raise InvalidInput("the plan would overwrite the ONNX file")
     options = LoadOptions(
         flags.parse_ranges(min_shapes, opt_shapes, max_shapes),
         debug=() if debug else None,
         plugins=tuple(map(str, plugins or ())),
     )
     with (
-        replacing(output) as file,
+        replacing(output, PLAN) as file,
         working(f"Building {onnx}") as bars,
         ThreadPoolExecutor(1) as thread,  # So that Ctrl-C lands here, not inside a callback.
     ):

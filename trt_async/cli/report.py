@@ -8,7 +8,7 @@ import typer
 from trt_async.analysis.measures import format_us
 from trt_async.analysis.profiling import Profile, study
 from trt_async.analysis.tracing import Trace
-from trt_async.cli.files import replacing
+from trt_async.cli.files import PAGE, TRACE, replacing
 from trt_async.cli.terminal import console, plain
 from trt_async.cli.verdicts import print_report, print_table, table
 from trt_async.errors import InvalidInput, Unavailable
@@ -40,8 +40,8 @@ def report(
             raise Unavailable("the HTML page needs: pip install 'trt-async[report]'") from error
 
     with ExitStack() as files:
-        page = files.enter_context(replacing(output)) if output else None
-        tracer = Trace(files.enter_context(replacing(trace))) if trace else None
+        page = files.enter_context(replacing(output, PAGE)) if output else None
+        tracer = Trace(files.enter_context(replacing(trace, TRACE))) if trace else None
         verdicts, profiles = study(logs, last=last, also=tracer.add if tracer else None)
         if tracer:
             tracer.close()
