@@ -17,7 +17,7 @@ from trt_async.errors import (
     Unavailable,
 )
 from trt_async.events.reader import read
-from trt_async.events.writer import Rotating
+from trt_async.events.rotation import Rotating
 from trt_async.gates import Report, Verdict
 from trt_async.runtime.batching import LengthBuckets
 from trt_async.runtime.device_array import DeviceArray

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -95,8 +96,7 @@ def test_a_disk_that_fills_and_recovers_leaves_a_gap_and_then_a_sound_log(double
 def stall(log):
     """Holding the writers' lock is, to a writer, a disk that does not answer."""
     with log.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield file
+        yield partial(fcntl.flock, file)
 
 
 async def infer(harness, model, count):
@@ -113,9 +113,10 @@ async def test_a_slow_disk_costs_lines_only_past_the_backlog_and_never_an_answer
 ):
     monkeypatch.setattr(writer, "MAX_BACKLOG", backlog)
     async with trt_async.open_harness(log, backend="dry-run") as harness:
+        stall(fcntl.LOCK_EX)
         await infer(harness, double, 30)
-        assert log.stat().st_size == 0
-        stall.close()
+        assert log.read_bytes().count(b"\n") == 1
+        stall(fcntl.LOCK_UN)
     stored = trt_async.check(log)
     assert (harness.report().verdict, stored.verdict) == (verdict, verdict)
     assert stored.runs[0].ended
@@ -123,11 +124,20 @@ async def test_a_slow_disk_costs_lines_only_past_the_backlog_and_never_an_answer
 
 
 async def test_closing_gives_up_on_a_disk_that_never_answers(double, log, stall, monkeypatch):
-    monkeypatch.setattr(writer, "CLOSE_PATIENCE", 0.05)
     async with trt_async.open_harness(log, backend="dry-run") as harness:
+        monkeypatch.setattr(writer, "PATIENCE", 0.05)
+        stall(fcntl.LOCK_EX)
         await infer(harness, double, 3)
-    assert log.stat().st_size == 0
+    assert log.read_bytes().count(b"\n") == 1
     assert harness.report().verdict == "inconclusive"
+
+
+async def test_opening_gives_up_on_a_disk_that_never_answers(log, stall, monkeypatch):
+    monkeypatch.setattr(writer, "PATIENCE", 0.05)
+    stall(fcntl.LOCK_EX)
+    with pytest.raises(trt_async.InvalidLog, match="the disk did not answer"):
+        async with trt_async.open_harness(log, backend="dry-run"):
+            pytest.fail("it opened")
 
 
 def test_four_processes_share_one_log(double, log):

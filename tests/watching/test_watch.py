@@ -1,5 +1,7 @@
 import os
+import resource
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,13 @@ def test_a_missing_script_or_folder_is_an_error_before_anything_runs(where, log)
     assert "no script nope.py" in command("watch", "--log", log, "nope.py", **where).stderr
     result = command("watch", "--log", "no/such.jsonl", "program.py", **where)
     assert (result.returncode, result.stdout) == (2, "")
+
+
+def test_a_program_stops_if_its_runs_first_line_cannot_be_written(where, log):
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (0, 0))
+    result = command("watch", "--log", log, "program.py", preexec_fn=limit, **where)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == f"trt-async watch: cannot write the log {log}: File too large\n"
 
 
 def test_a_program_that_never_uses_tensorrt_is_said_to(log):

@@ -7,7 +7,7 @@ import typer
 
 from trt_async import watching
 from trt_async.errors import InvalidInput
-from trt_async.events.writer import LogWriter
+from trt_async.events.logfile import check_writable
 
 
 def watch(
@@ -17,7 +17,7 @@ def watch(
     """Run a Python program, unmodified, and record what its TensorRT runtimes allocate."""
     if not program[0].startswith("-") and not os.path.exists(program[0]):
         raise InvalidInput(f"there is no script {program[0]}. Give a Python file, or -m MODULE.")
-    LogWriter(log, lambda gap: None).close()
+    check_writable(log)
     boot = str(Path(watching.__file__).with_name("boot"))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),

@@ -23,11 +23,11 @@ MAX_LINE = 16 << 20
 MAX_DEPTH = 64
 CHUNK = 1 << 16  # Small enough that a chunk's events are still in the cache when folded.
 GZIP = b"\x1f\x8b"
+OPENING = b'{"event":"trt.'
 
 LogPath = str | os.PathLike[str]
 
 _NAMED_DAMAGE = 20
-_OPENING = b'{"event":"trt.'
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError)
 
@@ -35,6 +35,7 @@ _BRACES_AS_BRACKETS = bytes.maketrans(b"{", b"[")
 _ALL_BUT_OPENERS = bytes(set(range(256)) - set(b"[{\n"))
 _ALL_BUT_NESTING = bytes(set(range(256)) - set(b"[]{}"))
 _ESCAPE = re.compile(rb"\\.")
+_PIECE_NUMBER = re.compile(r"[1-9][0-9]{0,6}")  # Eight digits or more are somebody's date.
 
 
 def _may_nest_deeply(lines: bytes) -> bool:
@@ -81,7 +82,7 @@ class LogParser:
         if not (last or self._lines or damaged):
             raise InvalidLog(f"{self.name} is empty")
         events = self.feed(b"\n")
-        if last and _OPENING.startswith(last) and self._damaged == damaged:
+        if last and OPENING.startswith(last) and self._damaged == damaged:
             self.note(f"{self._where(0)} is cut short")
         self.torn = not events and self._damaged > damaged
         if self._latest is None and not self.torn:
@@ -218,4 +219,6 @@ def rotated(path: LogPath) -> dict[int, Path]:
         piece: piece.name[len(path.name) + 1 :].removesuffix(".gz")
         for piece in path.parent.glob(f"{glob.escape(path.name)}.*")
     }
-    return dict(sorted((int(n), piece) for piece, n in numbers.items() if n.isdecimal()))
+    return dict(
+        sorted((int(n), piece) for piece, n in numbers.items() if _PIECE_NUMBER.fullmatch(n))
+    )

@@ -1,47 +1,23 @@
 """Events in, lines out, on a thread of its own: a slow or full disk costs lines, never time."""
 
 import contextlib
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import msgspec
 
 from trt_async._worker import Worker
-from trt_async.errors import InvalidInput, InvalidLog, InvalidType
-from trt_async.events.reader import MAX_LINE, rotated
+from trt_async.events.logfile import LogFile, LogTarget, Unwritten, unwritable
+from trt_async.events.reader import MAX_LINE
 from trt_async.events.records import Checkpoint, Event, Gap
 
+__all__ = ["LogTarget", "LogWriter", "encode"]
+
 MAX_BACKLOG = 64 << 20  # Bytes waiting for the disk. Past this, lines are dropped.
-CLOSE_PATIENCE = 10.0  # Seconds that closing waits for a disk that does not answer.
+PATIENCE = 10.0  # Seconds that opening and closing wait for a disk that does not answer.
 
 _encoder = msgspec.json.Encoder()
-
-
-@dataclass(frozen=True)
-class Rotating:
-    """A log that moves to ``path.1``, ``path.2``, … each time it passes ``max_bytes``.
-
-    With ``total_bytes``, the oldest of those files are deleted to keep the whole under it.
-    """
-
-    path: str | os.PathLike[str]
-    max_bytes: int
-    total_bytes: int | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.max_bytes, int) or not isinstance(self.total_bytes, int | None):
-            raise InvalidType("max_bytes and total_bytes are whole numbers of bytes")
-        if self.max_bytes <= 0:
-            raise InvalidInput(f"max_bytes must be positive, got {self.max_bytes}")
-        if self.total_bytes is not None and self.total_bytes < 2 * self.max_bytes:
-            raise InvalidInput("total_bytes must be at least twice max_bytes")
-
-
-LogTarget = str | os.PathLike[str] | Rotating
 
 
 def encode(events: Sequence[Event]) -> bytes:
@@ -55,37 +31,55 @@ class LogWriter:
     """
 
     def __init__(self, target: LogTarget, emit: Callable[[Event], None]) -> None:
-        self._rotation = target if isinstance(target, Rotating) else None
-        path = target.path if isinstance(target, Rotating) else target
-        if not isinstance(path, str | os.PathLike):
-            raise InvalidType(f"the log is a path, got {type(path).__name__}")
-        self.path = Path(os.fspath(path).replace("{pid}", str(os.getpid()))).absolute()
+        self._file = LogFile(target)
+        self.path = self._file.path
         self._emit = emit
-        self._claim: int | None = None
-        try:
-            self._file = self._open()
-        except OSError as error:
-            raise InvalidLog(f"cannot write the log {self.path}: {error.strerror}") from error
-        if self._rotation:
-            self._claim_file()
-        self._size = os.fstat(self._file).st_size
+        self._size = self._file.size
         self._opening = 0  # The size of this file's checkpoint.
-        self._room = 0  # What this file may grow to before the total needs another look.
         self._given = 0  # Only the caller adds to this,
         self._taken = 0  # and only the worker to this, so that their difference needs no lock.
+        self._answered = False  # The file's displacement has led to a rotation already.
         self._dropping = False
         self._failing = ""
         self._worker = Worker("log")
 
     @property
     def rotates(self) -> bool:
-        return self._rotation is not None
+        return self._file.rotation is not None
 
     @property
     def full(self) -> bool:
+        """Whether it is time to rotate."""
+        if (rotation := self._file.rotation) is None:
+            return False
+        if self._file.displaced and not self._answered:
+            return True
         # However large a checkpoint is, the file gets as much again, or little else would fit.
-        rotation = self._rotation
-        return rotation is not None and self._size >= max(rotation.max_bytes, 2 * self._opening)
+        return self._size >= max(rotation.max_bytes, 2 * self._opening)
+
+    def begin(self, header: Event) -> None:
+        """Write a run's first line and wait for it, or close and raise ``InvalidLog``.
+
+        A run that left no line would let the file's older run be taken for it.
+        """
+        data = encode([header])
+        failures: list[OSError] = []
+
+        def write() -> None:
+            try:
+                self._file.append(data)
+            except OSError as error:
+                failures.append(error)
+
+        self._size += len(data)
+        self._worker.submit(write)
+        if not self._wait():
+            self._worker.submit(self._file.close)
+            self._worker.stop()
+            raise unwritable(self.path, "the disk did not answer")
+        if failures:
+            self.close()
+            raise unwritable(self.path, failures[0].strerror) from failures[0]
 
     def write(self, events: Sequence[Event]) -> None:
         dropping = self._given - self._taken > MAX_BACKLOG
@@ -102,22 +96,26 @@ class LogWriter:
             self._worker.submit(partial(self._write, data))
 
     def rotate(self) -> None:
-        self._size = 0
+        self._size, self._answered = 0, True
         self._worker.submit(self._rotate)
 
     def flush(self) -> bool:
         """Wait for the disk, and say whether it answered in time."""
-        reached = threading.Event()
-        self._worker.submit(reached.set)
-        return reached.wait(CLOSE_PATIENCE)
+        self._worker.submit(self._file.follow)  # So that ``full`` is up to date afterwards.
+        return self._wait()
 
     def close(self) -> None:
-        self._worker.submit(self._close)
-        if self.flush():
+        self._worker.submit(self._file.close)
+        if self._wait():
             self._worker.join()
         else:
             self._worker.stop()
             self._emit(Gap(1, "the log's disk did not answer"))
+
+    def _wait(self) -> bool:
+        reached = threading.Event()
+        self._worker.submit(reached.set)
+        return reached.wait(PATIENCE)
 
     def _encode(self, events: Sequence[Event]) -> bytes:
         """Never a line that the reader would refuse, since it would refuse the whole file."""
@@ -133,38 +131,13 @@ class LogWriter:
         self._emit(Gap(1, f"a {event.event} event was too long, or not valid Unicode"))
         return b""
 
-    def _open(self) -> int:
-        return os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-
-    def _claim_file(self) -> None:
-        import fcntl  # Not at the top: logs are also read on Windows.
-
-        try:
-            lock = self.path.with_name(f".{self.path.name}.lock")
-            self._claim = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o666)
-            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self._close()
-            raise InvalidLog(
-                f"cannot take {self.path} for rotation ({error.strerror}). A rotating log "
-                "belongs to one process: put {pid} in its name."
-            ) from error
-
     # The rest runs on the worker.
 
     def _write(self, data: bytes) -> None:
-        unwritten = memoryview(data)
         try:
-            with _locked(self._file):
-                size = os.fstat(self._file).st_size
-                if size + len(data) >= self._room:
-                    self._make_room(size + len(data) + 1)
-                if size and os.pread(self._file, 1, size - 1) != b"\n":
-                    os.write(self._file, b"\n")  # End a torn line, ours or a killed writer's.
-                while unwritten:
-                    unwritten = unwritten[os.write(self._file, unwritten) :]
+            self._file.append(data)
         except OSError as error:
-            lost = bytes(unwritten).count(b"\n")
+            lost = error.lines if isinstance(error, Unwritten) else data.count(b"\n")
             if not self._failing:
                 self._emit(Gap(lost, f"the log could not be written: {error.strerror}"))
             self._failing = str(error.strerror)
@@ -176,42 +149,6 @@ class LogWriter:
             self._taken += len(data)
 
     def _rotate(self) -> None:
-        # If any of this fails, the run goes on whole in the file that it has.
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(FileNotFoundError):  # Somebody has taken it away.
-                self.path.rename(f"{self.path}.{max(rotated(self.path), default=0) + 1}")
-            full, self._file, self._room = self._file, self._open(), 0
-            os.close(full)
-
-    def _make_room(self, size: int) -> None:
-        """Delete the oldest files, until this one can reach ``size`` within the total."""
-        if self._rotation is None or self._rotation.total_bytes is None:
-            return
-        left = self._room = self._rotation.total_bytes
-        for piece in reversed(rotated(self.path).values()):
-            with contextlib.suppress(OSError):
-                left -= piece.stat().st_size
-                if left < size:
-                    piece.unlink()
-                else:
-                    self._room = left
-
-    def _close(self) -> None:
-        for descriptor in (self._file, self._claim):
-            if descriptor is not None:
-                with contextlib.suppress(OSError):
-                    os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(descriptor: int) -> Iterator[None]:
-    """Keep other writers out between the look at the last byte and the end of a short write."""
-    import fcntl
-
-    with contextlib.suppress(OSError):  # Some file systems have no locks; appending still works.
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        self._file.rotate()
+        # If the name cannot be had, the next try is when the file is full, not at every burst.
+        self._answered = self._file.displaced

@@ -31,6 +31,8 @@ class Recording:
         self._run = new_run_id()
         self._judge = RunJudge()
         self._writer = None if log is None else LogWriter(log, lambda gap: self.journal.emit(gap))
+        if self._writer:
+            self._writer.begin(msgspec.structs.replace(header, run=self._run, seq=1))
         self._carry = Carry() if self._writer and self._writer.rotates else None
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
         self._verbose = logger not in (None, False)
@@ -81,7 +83,7 @@ class Recording:
         if run.ended:  # An output that outlived the harness, or news that the end was not written.
             run.loss = run.loss or next((e.reason for e in events if isinstance(e, Gap)), "")
             return
-        if self._writer and self._carry and self._writer.full:
+        if self._writer and self._carry and self._judge.seq and self._writer.full:
             self._publish([Rotated()])
             self._writer.rotate()
             self._publish([self._carry.checkpoint()])
@@ -99,7 +101,8 @@ class Recording:
         if self._carry:
             self._carry.feed(events)
         if self._writer:
-            self._unwritten += events
+            # The header, which comes first, was written as the log opened.
+            self._unwritten += events[1:] if events[0].seq == 1 else events
             if self._carry or len(self._unwritten) >= _LARGEST_WRITE:
                 self._commit()
         for subscription in self._subscriptions:

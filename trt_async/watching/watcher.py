@@ -11,7 +11,7 @@ from trt_async.backends.nvidia.library import PACKAGES, Library, find_library, l
 from trt_async.backends.plug import Plug
 from trt_async.errors import InvalidInput
 from trt_async.events import Interface, Status
-from trt_async.events.writer import LogTarget, LogWriter
+from trt_async.events.logfile import LogTarget, check_writable
 from trt_async.gates import Report
 from trt_async.owners import Journal, Memory, Owner
 from trt_async.watching.imports import ImportWatch
@@ -41,7 +41,7 @@ class Watcher:
         with ExitStack() as self._undo:
             self._undo.callback(_only_one.release)
             if self._log is not None:  # A bad path should be an error now, not inside the program.
-                LogWriter(self._log, lambda gap: None).close()
+                check_writable(self._log)
             imports = ImportWatch(PACKAGES, self._imported)
             imports.start()
             self._undo.callback(imports.stop)
@@ -56,7 +56,7 @@ class Watcher:
 
     @property
     def used(self) -> bool:
-        """Whether the program has needed TensorRT. Until it does, nothing is written."""
+        """Whether the program has needed TensorRT. Until it does, no event is written."""
         return self._session is not None
 
     @property

@@ -10,9 +10,12 @@ import importlib.util
 import os
 import sys
 from types import ModuleType
+from typing import NoReturn
 
-from trt_async.errors import Error
+from trt_async.backends.nvidia.library import Library
+from trt_async.errors import Error, InvalidLog
 from trt_async.watching import Watcher
+from trt_async.watching.session import Session
 
 
 class _WholeProgram(Watcher):
@@ -20,9 +23,18 @@ class _WholeProgram(Watcher):
         try:
             super()._imported(trt)
         except Error as error:
-            print(f"trt-async watch: {error}", file=sys.stderr)
-            atexit.unregister(self.finish)
-            raise SystemExit(2) from None
+            self._give_up(error)
+
+    def _current(self, library: Library | None = None) -> Session:
+        try:
+            return super()._current(library)
+        except InvalidLog as error:  # The program might catch that, and run on unrecorded.
+            self._give_up(error)
+
+    def _give_up(self, error: Error) -> NoReturn:
+        print(f"trt-async watch: {error}", file=sys.stderr)
+        atexit.unregister(self.finish)
+        raise SystemExit(2) from None
 
     def finish(self, pid: int) -> None:
         self.__exit__()
@@ -35,7 +47,11 @@ def _begin() -> None:
     if theirs:
         os.environ["PYTHONPATH"] = theirs
     sys.path.remove(here)
-    watcher = _WholeProgram(os.environ.pop("TRT_ASYNC_WATCH"), logger=False).__enter__()
+    try:
+        watcher = _WholeProgram(os.environ.pop("TRT_ASYNC_WATCH"), logger=False).__enter__()
+    except InvalidLog as error:  # Python would report it, and then run the program unwatched.
+        print(f"trt-async watch: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
     atexit.register(watcher.finish, os.getpid())  # The first to register is the last to run.
 
     ours = sys.modules.pop(__name__)
