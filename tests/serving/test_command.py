@@ -24,6 +24,7 @@ from tests.serving.support import (
 )
 from tests.support import command, python
 from trt_async.events import Dropped
+from trt_async.events.reader import rotated
 
 pytest.importorskip("uvicorn")
 
@@ -209,6 +210,28 @@ def test_a_signal_drains_and_leaves_a_log_that_passes(double, log, stop):
     assert (report.verdict, report.runs[0].ended) == ("passed", True)
 
 
+def test_the_log_rotates_within_its_total(double, log):
+    sizes = ("--log-max-bytes", 10_000, "--log-total-bytes", 100_000)
+    with serving(f"double={double}", "--optShapes=x:2x4", "--log", log, *sizes) as (process, port):
+        with connect(port) as connection:
+            while max(rotated(log), default=0) < 15:
+                connection.request("POST", INFER, as_json(X))
+                assert answer_on(connection).status == 200
+        process.terminate()
+        assert process.wait(60) == 0
+    assert not log.with_name(f"{log.name}.1").exists()
+    assert trt_async.check(*log.parent.glob("run.jsonl*")).verdict == "passed"
+
+
+def test_servers_share_a_log_only_if_it_does_not_rotate(double, log):
+    arguments = (f"double={double}", "--optShapes=x:2x4", "--log", log)
+    with serving(*arguments):
+        second = command("serve", *arguments, "--backend=dry-run", "--port=0")
+        assert (second.returncode, "put {pid} in its name" in second.stderr) == (2, True)
+    with serving(*arguments, "--log-max-bytes=0"), serving(*arguments, "--log-max-bytes=0"):
+        assert len(trt_async.check(log).runs) == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -216,6 +239,7 @@ def test_a_signal_drains_and_leaves_a_log_that_passes(double, log, stop):
         (["a=1.onnx", "a=2.onnx"], "two models"),
         (["a/b=1.onnx"], "part of a URL"),
         (["a=missing.onnx"], "missing.onnx"),
+        (["a=1.onnx", "--log-total-bytes=1000"], "at least twice --log-max-bytes (104857600)"),
     ],
 )
 def test_an_unusable_call_exits_2_with_its_cause(arguments, cause):

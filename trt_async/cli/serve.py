@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trt_async import Engine, Error, Harness, InvalidInput, Unavailable, Verdict
+from trt_async import Engine, Error, Harness, InvalidInput, Rotating, Unavailable, Verdict
 from trt_async.cli import driving, flags
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import EXIT_CODES, console, plain
@@ -34,6 +34,12 @@ def serve(
     memory_limit: flags.MemoryLimit = None,
     plugins: flags.Plugins = None,
     log: flags.Log = None,
+    log_max_bytes: Annotated[
+        int, typer.Option(min=0, help="Rotate the log at this size. 0 never rotates it.")
+    ] = 100 << 20,
+    log_total_bytes: Annotated[
+        int, typer.Option(min=0, help="Delete the log's oldest files past this. 0 keeps all.")
+    ] = 1 << 30,
 ) -> None:
     """Serve models over HTTP, in the Open Inference Protocol (KServe v2).
 
@@ -43,6 +49,13 @@ def serve(
         from trt_async.serving import app, server
     except ImportError as error:
         raise Unavailable(f"this command needs trt-async's 'serve' extra: {error}") from error
+
+    if 0 < log_total_bytes < 2 * log_max_bytes:
+        raise InvalidInput(
+            f"--log-total-bytes ({log_total_bytes}) must be at least twice --log-max-bytes "
+            f"({log_max_bytes})"
+        )
+    target = Rotating(log, log_max_bytes, log_total_bytes or None) if log and log_max_bytes else log
 
     paths: dict[str, Path] = {}
     for model in models:
@@ -69,7 +82,7 @@ def serve(
     def announce(url: str) -> None:
         console.print(plain(f"Serving {', '.join(paths)} ({backend}) at {url}"), soft_wrap=True)
 
-    options = {"log": log, "backend": backend, "device": device, "memory_limit": memory_limit}
+    options = {"log": target, "backend": backend, "device": device, "memory_limit": memory_limit}
     served = app.InferenceApp(load, max_body=max_body, **options)
     if report := server.run(served, host, port, drain, announce):
         print_report(report)
