@@ -44,7 +44,7 @@ async def test_a_load_past_the_limit_is_refused_and_leaves_nothing(backend, weig
         with pytest.raises(OutOfMemory, match="would pass memory_limit=1,000"):
             await harness.load(weighted, ROWS)
         assert harness.statistics().live_bytes == 0
-    assert harness.report().verdict == "passed"
+    assert harness.report().runs[0].gates["ledger"].passed
 
 
 async def test_a_request_past_the_limit_fails_alone(backend, double):
@@ -85,7 +85,7 @@ async def test_a_handlers_exception_is_raised_in_the_task_that_awaits(backend, w
         with pytest.raises(CallbackError, match="ZeroDivisionError: mine") as caught:
             await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert harness.report().verdict == "passed"
+    assert harness.report().runs[0].gates["ledger"].passed
 
 
 async def test_an_owner_that_withholds_a_release_fails_the_gate(backend, weighted, monkeypatch):

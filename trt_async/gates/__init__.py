@@ -6,6 +6,7 @@ from trt_async.gates.debug import Prerequisite, debug_gate, prerequisites
 from trt_async.gates.judging import judge
 from trt_async.gates.listener import DebugSnapshot, debug_snapshot
 from trt_async.gates.report import Report, RunReport, Usage
+from trt_async.gates.requests import Requests
 from trt_async.gates.results import Finding, Result, Verdict
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Finding",
     "Prerequisite",
     "Report",
+    "Requests",
     "Result",
     "RunReport",
     "Usage",

@@ -26,6 +26,7 @@ from trt_async.gates.ledger import Ledger
 from trt_async.gates.lifecycle import GATE_OF, Lifecycle
 from trt_async.gates.output import OutputGate
 from trt_async.gates.report import Report, RunReport, Usage
+from trt_async.gates.requests import Outcomes
 from trt_async.gates.results import Result, Verdict, overall
 from trt_async.gates.run import Handlers, Run
 
@@ -40,16 +41,17 @@ class RunJudge:
         self._rotated_at = -1
         self._lifecycle = lifecycle = Lifecycle(run)
         self.ledger = Ledger(run, lifecycle)
-        self._growth = GrowthGate(run, self.ledger)
+        self._outcomes = Outcomes(run)
         self._gates = (
             self.ledger,
             OutputGate(run, lifecycle),
             DebugGate(run, lifecycle),
             AlgorithmGate(run, lifecycle),
             lifecycle,
-            self._growth,
+            GrowthGate(run, self.ledger),
         )
-        folds = [*(gate.handlers() for gate in self._gates), also or {}, self._handlers()]
+        folds = [gate.handlers() for gate in self._gates]
+        folds += [self._outcomes.handlers(), also or {}, self._handlers()]
         self._dispatch: dict[type[Event], list[Callable[[Any], None]]] = {
             kind: [fold[kind] for fold in folds if kind in fold] for kind in get_args(AnyEvent)
         }
@@ -73,7 +75,8 @@ class RunJudge:
         run = self.run
         run.open_ended = live or self._rotated_at == self.seq
         gates = {result.gate: result for result in (gate.result() for gate in self._gates)}
-        blockers = run.doubts
+        requests = self._outcomes.tally.counts()
+        blockers = [*run.doubts, *self._outcomes.blockers()]
         if all(result.verdict is Verdict.NOT_APPLICABLE for result in gates.values()):
             blockers = blockers or ["no gate applies: no callback was made"]
         notes = []
@@ -88,7 +91,9 @@ class RunJudge:
             any(result.runtime_proof for name, result in gates.items() if name != "lifecycle"),
             run.header,
             self.seq - self._start + 1,
-            self._growth.inferences,
+            requests.answered + requests.failed,
+            requests,
+            self._outcomes.failed_loads,
             run.ended,
             tuple(blockers),
             tuple(notes),
@@ -122,6 +127,7 @@ class RunJudge:
             # Those events were judged in their own file, where none was missing between them.
             self.run.forget_findings()
             self._lifecycle.forget_callbacks()
+            self._outcomes.forget_loads()
             self.ledger.leaked.clear()
         elif event.seq > previous + 1:
             self._lose(f"events {previous + 1:,} to {event.seq - 1:,} are missing")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 from trt_async.events import Interface, RunStarted
+from trt_async.gates.requests import Requests, format_counts
 from trt_async.gates.results import Finding, Record, Result, Verdict, overall
 
 
@@ -21,7 +22,9 @@ class RunReport(Record, frozen=True):
     runtime_proof: bool
     header: RunStarted | None
     events: int
-    inferences: int
+    inferences: int  # The requests that were answered or failed.
+    requests: Requests
+    failed_loads: int
     ended: bool
     blockers: tuple[str, ...]
     notes: tuple[str, ...]
@@ -38,14 +41,17 @@ class RunReport(Record, frozen=True):
         return sum(state.live_bytes for state in self.gates["ledger"].states)
 
     def __str__(self) -> str:
-        return _summary(self.verdict, self.runtime_proof, [*self.blockers, *self.findings])
+        return _summary(self, [*self.blockers, *self.findings])
 
 
 class Report(Record, frozen=True):
-    """``runtime_proof`` holds only if it holds for every run. ``damage`` names damaged lines."""
+    """``runtime_proof`` holds only if it holds for every run, and the counts are those of all the
+    runs together. ``damage`` names damaged lines."""
 
     verdict: Verdict
     runtime_proof: bool
+    requests: Requests
+    failed_loads: int
     findings: tuple[Finding, ...]
     runs: tuple[RunReport, ...]
     damage: tuple[str, ...] = ()
@@ -55,6 +61,8 @@ class Report(Record, frozen=True):
         return cls(
             overall(run.verdict for run in runs),
             bool(runs) and all(run.runtime_proof for run in runs),
+            sum((run.requests for run in runs), Requests()),
+            sum(run.failed_loads for run in runs),
             tuple(finding for run in runs for finding in run.findings),
             tuple(runs),
             tuple(damage),
@@ -62,9 +70,10 @@ class Report(Record, frozen=True):
 
     def __str__(self) -> str:
         blockers = [blocker for run in self.runs for blocker in run.blockers]
-        return _summary(self.verdict, self.runtime_proof, [*blockers, *self.findings, *self.damage])
+        return _summary(self, [*blockers, *self.findings, *self.damage])
 
 
-def _summary(verdict: Verdict, proof: bool, reasons: Sequence[object]) -> str:
-    head = f"{verdict} ({'with' if proof else 'no'} runtime proof)"
-    return "\n  ".join([head, *map(str, reasons)])
+def _summary(report: Report | RunReport, reasons: Sequence[object]) -> str:
+    head = f"{report.verdict} ({'with' if report.runtime_proof else 'no'} runtime proof)"
+    counts = f"requests: {format_counts(report.requests, report.failed_loads)}"
+    return "\n  ".join([head, counts, *map(str, reasons)])

@@ -15,7 +15,7 @@ import anyio
 import anyio.to_thread
 
 from trt_async.errors import DeviceFault, Error, InvalidInput
-from trt_async.events import Declined, EngineLoaded, Inferred, Refused, Status
+from trt_async.events import Declined, EngineLoaded, Refused
 from trt_async.events.reader import read
 from trt_async.gates import RunReport, Verdict
 from trt_async.gates.results import Record, format_bytes
@@ -138,7 +138,6 @@ class _Run:
     refused: Refused | None = None
     declined: str = ""
     loads: int = 0
-    answers: int = 0
 
 
 async def _run(function: Job, nth: int, patience: float, options: dict[str, Any]) -> _Run:
@@ -193,8 +192,6 @@ def _study(log: Path, run: _Run) -> None:
                 run.declined = event.what
             case EngineLoaded():
                 run.loads += 1
-            case Inferred(status=Status.OK):
-                run.answers += len(event.requests)
 
 
 def _outcome(run: _Run, clean: _Run) -> tuple[Outcome, str]:
@@ -216,9 +213,9 @@ def _outcome(run: _Run, clean: _Run) -> tuple[Outcome, str]:
         return Outcome.UNREACHED, ""
     if run.declined:
         return Outcome.ABSORBED, f"the engine did without a {run.declined}"
-    if run.loads >= clean.loads and run.answers >= clean.answers:
+    answers, owed = run.report.requests.answered, clean.report.requests.answered
+    if run.loads >= clean.loads and answers >= owed:
         return Outcome.RECOVERED, ""
     return Outcome.SWALLOWED, (
-        f"it returned after {run.loads} of {clean.loads} loads "
-        f"and {run.answers} of {clean.answers} requests"
+        f"it returned after {run.loads} of {clean.loads} loads and {answers} of {owed} requests"
     )
