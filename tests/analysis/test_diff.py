@@ -98,3 +98,48 @@ def test_the_latest_run_of_each_log_is_the_one_compared(diff):
 def test_a_limit_that_makes_no_sense_is_refused(cli, log, limit):
     result = cli("diff", save(log, run()), log, "--max-memory", limit)
     assert (result.code, "a limit is a number from 0 up" in result.err) == (2, True)
+
+
+def served(answered, *reasons, more=()):
+    dropped = (ev.Dropped(1, request, reason) for request, reason in enumerate(reasons, 1000))
+    return made(*[inferred(10, 1)] * answered, *dropped, *more)
+
+
+@pytest.mark.parametrize(
+    ("reason", "what"),
+    [
+        ("failed", "failed"),
+        ("expired", "failed, expired or were refused"),
+        ("overloaded", "failed, expired or were refused"),
+    ],
+)
+def test_a_higher_share_of_requests_with_no_answer_is_a_regression(diff, reason, what):
+    a, b = served(9, reason), served(3, reason)
+    result = diff(a, b)
+    assert result.code == 1
+    assert result.json["regressions"] == [f"the share of requests that {what} rose from 10% to 25%"]
+    assert "answered requests 9 3" in result.words
+    assert [diff(a, b, "--max-failures", points).code for points in (14, 15)] == [1, 0]
+    assert (diff(b, a).code, diff(b, served(6, reason, reason)).code) == (0, 0)
+
+
+def test_refusing_what_used_to_fail_is_no_regression_but_the_reverse_is(diff):
+    failing, refusing = served(3, "failed"), served(3, "invalid")
+    assert (diff(failing, refusing).code, diff(refusing, failing).code) == (0, 1)
+
+
+def test_a_further_failed_load_is_a_regression(diff):
+    result = diff(served(1), served(1, more=[ev.LoadFailed("other", "no")]))
+    assert (result.code, result.json["failed_loads"]) == (1, [0, 1])
+
+
+def test_a_run_with_no_answer_never_passes_beside_one_with_answers(diff):
+    assert diff(served(1), served(0, "failed")).code == 1
+    assert diff(served(0, "failed"), served(0, "failed")).code == 3
+    assert diff(served(1), served(0, "cancelled")).json["doubts"] == ["B answered no request"]
+
+
+def test_cancelled_requests_put_only_a_latency_limit_in_doubt(diff):
+    a, b = served(4), served(3, "cancelled")
+    assert (diff(a, b).code, diff(a, b, "--max-p99", 5).code) == (0, 3)
+    assert diff(a, served(99, "cancelled"), "--max-p99", 5).code == 0

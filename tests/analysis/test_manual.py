@@ -24,7 +24,12 @@ def blocks(language):
 def folder(log):
     """Two runs that use the same ids, the second of which leaks."""
     users = ({"user": "ann"}, {"user": "bob"})
-    first = [allocated(2, 64), inferred(100, 10, 30, context=users), released(2)]
+    first = [
+        allocated(2, 64),
+        inferred(100, 10, 30, context=users, others=(3,)),
+        inferred(5, others=(4,)),
+        released(2),
+    ]
     second = [
         allocated(2, 500, origin="cache"),
         inferred(900, 50, context=users[:1]),

@@ -9,7 +9,7 @@ pytest.importorskip("trt_async.analysis.page")
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="x">&lt;<b>%{y}'
 SECTIONS = [
-    *("Verdicts", "Findings", "Memory over time", "Leaks by origin"),
+    *("Verdicts", "Findings", "Requests", "Memory over time", "Leaks by origin"),
     *("Latency", "Batch sizes", "Lanes", "Layer times"),
 ]
 
@@ -51,7 +51,7 @@ def test_the_page_of_a_real_run_has_its_sections_in_order_and_fits(view, real, l
     tab = view(width)
     assert tab.inner_text("h1") == "Passed"
     assert "no runtime proof" in tab.inner_text("header")
-    assert tab.locator("h2").all_inner_texts()[:8] == SECTIONS
+    assert tab.locator("h2").all_inner_texts()[:9] == SECTIONS
     assert "double.onnx · load" in tab.locator(".legendtext").all_text_contents()
     counted = tab.locator("section:has(h2:text-is('Latency')) .chart").evaluate(
         "chart => chart.data.map(bars => [bars.name, bars.y.reduce((a, b) => a + b)])"

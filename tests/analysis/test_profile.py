@@ -10,6 +10,7 @@ from trt_async import events as ev
 from trt_async.analysis import profiling
 from trt_async.analysis.measures import OTHERS, Histogram, Point, Timeline, clip
 from trt_async.analysis.profiling import Lane, Origin, study
+from trt_async.gates import Requests
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_latency_is_counted_for_each_request_that_succeeded(profile_of):
     dropped = ev.Dropped(1, 9, "cancelled")
     profile = profile_of(inferred(100, 10, 20, 30), inferred(200, 5, lane=2), failed, dropped)
     engine = profile.engines["net"]
-    assert (engine.inferences, engine.failed, engine.dropped) == (5, 1, 1)
+    assert engine.requests == Requests(answered=4, failed=1, cancelled=1)
     assert engine.running.counts == {100: 3, 200: 1}
     assert engine.total.counts == {110: 1, 120: 1, 130: 1, 205: 1}
     assert engine.batches.counts == {3: 1, 1: 1}
@@ -82,10 +83,25 @@ def test_latency_is_counted_for_each_request_that_succeeded(profile_of):
     assert profile.incidents == {"An inference failed: no": 1}
 
 
+def test_requests_that_end_elsewhere_fill_a_batch_and_a_lane_but_are_not_timed(profile_of):
+    engine = profile_of(inferred(100, 10, others=(7,)), inferred(5, others=(8,))).engines["net"]
+    assert (engine.requests, engine.total.counts) == (Requests(answered=1), {110: 1})
+    assert (engine.batches.counts, engine.lanes) == ({2: 1, 1: 1}, {"1": Lane(2, 2, 105)})
+
+
+def test_a_refusal_by_a_closed_engine_is_filed_under_its_name(profile_of):
+    profile = profile_of(ev.EngineOpened(2, "old"), ev.EngineClosed(2), ev.Dropped(2, 1, "closed"))
+    assert {name: it.requests.refused for name, it in profile.engines.items()} == {"old": 1}
+
+
+def test_a_failed_load_is_an_incident(profile_of):
+    assert profile_of(ev.LoadFailed("a.plan", "no")).incidents == {"a.plan failed to load: no": 1}
+
+
 def test_a_watched_program_has_origins_and_counts_but_no_latency(profile_of):
     profile = profile_of(allocated(2, 64, "", 0, origin="app.py:12"), inferred(40), mode="watch")
     assert "app.py:12" in dict(profile.origins())
-    assert profile.engines["net"].inferences == 1
+    assert profile.engines["net"].requests == Requests(answered=1)
     assert profile.engines["net"].latencies() == {}
 
 

@@ -94,3 +94,20 @@ def test_slices_on_a_lane_never_overlap_and_runs_never_share_a_lane(trace_of):
     slices = trace_of(made(*body), made(*body, run="b"))["X"]
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices[:5]))
     assert len({e["pid"] for e in slices}) == len({e["tid"] for e in slices}) == 2
+
+
+def test_an_execution_that_ends_no_request_is_traced_on_its_lane(cli, log, tmp_path):
+    save(log, made(inferred(100, others=(1,)), ev.Dropped(1, 1, "cancelled", queued_us=7)))
+    assert cli("report", log, "--trace", tmp_path / "trace.json").code == 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    facts = {event["name"]: event.get("args") for event in events}
+    assert facts["thread_name"] == {"name": "net, lane 1"}
+    assert (facts["replay"]["requests"], facts["replay"]["others"]) == ([], [1])
+    assert facts["request dropped: cancelled"]["queued_us"] == 7
+
+
+def test_each_of_many_runs_has_its_counts_beside_its_verdict(cli, log):
+    runs = [made(*[inferred(10, 1)] * n, run=f"r{n}") for n in range(5)]
+    words = cli("report", save(log, *runs)).words
+    assert "Run r4, dry-run: passed (4 answered, 0 failed, 0 cancelled," in words
+    assert "Requests: 10 answered" in words

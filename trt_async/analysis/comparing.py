@@ -2,27 +2,33 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from trt_async.analysis.profiling import Activity, study
 from trt_async.errors import InvalidInput
 from trt_async.events.reader import LogPath
-from trt_async.gates import RunReport, Verdict
+from trt_async.gates import Requests, RunReport, Verdict
 from trt_async.gates.results import Record
 
 Measure = Literal["peak_bytes", "median_us", "p99_us"]
 
 _PERCENTILES: dict[Measure, int] = {"median_us": 50, "p99_us": 99}
+_FEW_CANCELLED = 1  # In percentage points. Fewer could not hide the 99th percentile.
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that each may rise, in percent, and how many tactics may change. None is any."""
+    """The most that each may rise, in percent, and how many tactics may change. None is any.
+
+    ``failures`` is in percentage points, of all the requests.
+    """
 
     peak_bytes: float | None = None
     median_us: float | None = None
     p99_us: float | None = None
     tactics: int | None = None
+    failures: float = 0
 
     def __post_init__(self) -> None:
         for limit in vars(self).values():
@@ -58,6 +64,8 @@ class Comparison(Record, frozen=True):
     doubts: list[str]
     runs: tuple[str, str]
     verdicts: dict[str, tuple[Verdict, Verdict]]
+    requests: tuple[Requests, Requests]
+    failed_loads: tuple[int, int]
     figures: list[Figure]
     layers_compared: int
     tactics: list[Tactic]
@@ -85,13 +93,23 @@ def compare(first: LogPath, second: LogPath, limits: Limits) -> Comparison:
         for gate in a.gates
         if b.gates[gate].verdict is Verdict.FAILED and a.gates[gate].verdict is not Verdict.FAILED
     ]
+    regressions += _failures(a, b, limits)
     regressions += [_excess(figure, limits) for figure in figures if figure.exceeded]
     if limits.tactics is not None and len(tactics) > limits.tactics:
         regressions.append(f"tactics changed in {len(tactics):,} layers, past {limits.tactics:,}")
     doubts = list(_doubts(a, b, figures, layers, limits))
     verdict = Verdict.FAILED if regressions else Verdict.INCONCLUSIVE if doubts else Verdict.PASSED
     return Comparison(
-        verdict, regressions, doubts, (a.run, b.run), verdicts, figures, layers, tactics
+        verdict,
+        regressions,
+        doubts,
+        (a.run, b.run),
+        verdicts,
+        (a.requests, b.requests),
+        (a.failed_loads, b.failed_loads),
+        figures,
+        layers,
+        tactics,
     )
 
 
@@ -131,12 +149,39 @@ def _excess(figure: Figure, limits: Limits) -> str:
     return f"{describe(figure)} rose {rise}, past {getattr(limits, figure.measure):g}%"
 
 
+def _share(requests: Requests, *ends: str) -> Fraction:
+    """In percent, and exact, so that rounding cannot pass a limit."""
+    return Fraction(100 * sum(getattr(requests, end) for end in ends), requests.total or 1)
+
+
+def _failures(a: RunReport, b: RunReport, limits: Limits) -> Iterator[str]:
+    """Turning requests away is no better than failing them, and makes the rest look fast. The
+    second share includes the first, so that refusing what used to fail is no regression."""
+    shares = {
+        "failed": ["failed"],
+        "failed, expired or were refused": ["failed", "expired", "refused"],
+    }
+    for what, ends in shares.items():
+        before, after = _share(a.requests, *ends), _share(b.requests, *ends)
+        if float(after - before) > limits.failures:
+            yield f"the share of requests that {what} rose from {_rise(before, after)}"
+            break
+    if b.failed_loads > a.failed_loads:
+        yield f"failed loads rose from {a.failed_loads:,} to {b.failed_loads:,}"
+
+
+def _rise(before: Fraction, after: Fraction) -> str:
+    return f"{float(before):.4g}% to {float(after):.4g}%"
+
+
 def _doubts(
     a: RunReport, b: RunReport, figures: list[Figure], layers: int, limits: Limits
 ) -> Iterator[str]:
     """A limit that could not be applied has not been kept."""
     if b.verdict is Verdict.INCONCLUSIVE:
         yield f"B is inconclusive: {'; '.join(b.blockers) or 'see trt-async check'}"
+    elif a.requests.answered and not b.requests.answered:
+        yield "B answered no request"
     if limits == Limits():
         return
     if a.blockers:
@@ -149,5 +194,10 @@ def _doubts(
             if not baseline:
                 yield f"A has no {measure.removesuffix('_us')} latency to compare with"
             yield from (f"B has no {describe(f)}" for f in baseline if f.b is None)
+    if limits.median_us is not None or limits.p99_us is not None:
+        # Callers give up on the slowest requests, which are then not timed.
+        before, after = _share(a.requests, "cancelled"), _share(b.requests, "cancelled")
+        if float(after - before) > max(limits.failures, _FEW_CANCELLED):
+            yield f"B's latency leaves out cancelled requests, up from {_rise(before, after)}"
     if limits.tactics is not None and not layers:
         yield "no engine has tactics in both logs: load it with algorithms=True"

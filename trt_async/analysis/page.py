@@ -10,6 +10,7 @@ from trt_async.analysis.checking import setting
 from trt_async.analysis.measures import clip, format_us
 from trt_async.analysis.profiling import Profile
 from trt_async.gates import Report, Verdict
+from trt_async.gates.requests import format_counts
 from trt_async.gates.results import format_bytes
 
 
@@ -33,6 +34,7 @@ _templates.filters |= {
     "number": "{:,}".format,
     "percent": "{:.0%}".format,
     "setting": setting,
+    "counts": lambda run: format_counts(run.requests, run.failed_loads),
     "date": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC",
 }
 

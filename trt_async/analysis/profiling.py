@@ -24,6 +24,7 @@ from trt_async.events import (
     GraphCaptured,
     Inferred,
     LayerTimed,
+    LoadFailed,
     MemorySampled,
     Refused,
     Released,
@@ -33,10 +34,11 @@ from trt_async.events import (
     Status,
 )
 from trt_async.events.reader import LogPath
-from trt_async.gates import Report
+from trt_async.gates import Report, Requests
 from trt_async.gates.growth import origin_of
 from trt_async.gates.judging import Judge, RunJudge
 from trt_async.gates.ledger import Ledger
+from trt_async.gates.requests import Tally
 
 # Past these, older runs keep only their verdicts, and further names are counted together.
 MAX_RUNS = 12
@@ -75,11 +77,9 @@ class Origin:
 
 @dataclass
 class Activity:
-    """What the engines of one name did. Times are microseconds, of requests that succeeded."""
+    """What the engines of one name did. Times are microseconds, of answered requests only."""
 
-    inferences: int = 0
-    failed: int = 0
-    dropped: int = 0
+    tally: Tally = field(default_factory=Tally)
     queued: Histogram = field(default_factory=Histogram)
     running: Histogram = field(default_factory=Histogram)
     total: Histogram = field(default_factory=Histogram)
@@ -89,6 +89,10 @@ class Activity:
     tactics: dict[str, str] = field(default_factory=dict)
     first: float = float("inf")  # From the start of its first execution to the end of its last.
     last: float = 0
+
+    @property
+    def requests(self) -> Requests:
+        return self.tally.counts()
 
     def latencies(self) -> dict[str, Histogram]:
         """Time on a lane is staging, copies and the GPU's work, until the host saw the end."""
@@ -117,6 +121,8 @@ def incident(event: Event) -> str:
             return f"The device failed: {event.diagnostic}"
         case ErrorReported():
             return f"TensorRT reported: {event.message}"
+        case LoadFailed():
+            return f"{event.name} failed to load: {event.diagnostic}"
         case Inferred() if event.status is not Status.OK:
             return f"An inference failed: {event.diagnostic}"
     return ""
@@ -133,7 +139,9 @@ class Profile:
         self._ledger = ledger
         self._first: Event | None = None
         self._start = 0.0
+        self._relists = False
         self._names: dict[int, str] = {}
+        self._closed_names: dict[int, str] = {}  # The latest few, which may still refuse requests.
         self._taken: set[str] = set()  # An engine that is reloaded gets its name back.
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
@@ -159,7 +167,14 @@ class Profile:
         return sorted(origins.items(), key=lambda it: (-it[1].leaked, -it[1].live, -it[1].peak))
 
     def _activity(self, engine: int) -> Activity:
-        return entry(self.engines, self.name(engine), Activity, MAX_ENGINES)
+        name = self._closed_names.get(engine) or self.name(engine)
+        return entry(self.engines, name, self._new_activity, MAX_ENGINES)
+
+    def _new_activity(self) -> Activity:
+        return Activity(Tally(self._relists))
+
+    def _started(self, event: RunStarted) -> None:
+        self._relists = event.format == 1
 
     def _checkpoint(self, event: Checkpoint) -> None:
         """If the log begins here, what it carried over was the state at time 0."""
@@ -175,7 +190,10 @@ class Profile:
         self._taken.add(name)
 
     def _closed(self, event: EngineClosed) -> None:
-        self._taken.discard(self._names.pop(event.engine, ""))
+        name = self._closed_names[event.engine] = self._names.pop(event.engine, "")
+        self._taken.discard(name)
+        if len(self._closed_names) > MAX_ENGINES:
+            del self._closed_names[next(iter(self._closed_names))]
 
     def _allocated(self, event: Allocated) -> None:
         engine = self.name(event.engine)
@@ -209,16 +227,16 @@ class Profile:
 
     def _inferred(self, event: Inferred) -> None:
         activity, run_us = self._activity(event.engine), event.run_us
-        activity.inferences += len(event.requests) or 1
+        activity.tally.inferred(event)
+        batch = len(event.requests) + len(event.others)
         if event.status is not Status.OK:
-            activity.failed += len(event.requests) or 1
             self._incident(event)
-        elif event.requests:  # A watched program's inferences are counted, and not timed.
+        elif batch:  # A watched program's inferences are counted, and not timed.
             for queued in event.queued_us:
                 activity.queued.add(queued)
                 activity.running.add(run_us)
                 activity.total.add(queued + run_us)
-            activity.batches.add(len(event.requests))
+            activity.batches.add(batch)
             activity.first = min(activity.first, event.timestamp - run_us / 1e6)
             activity.last = max(activity.last, event.timestamp)
             lane = entry(activity.lanes, str(event.lane), Lane, MAX_LANES)
@@ -227,7 +245,7 @@ class Profile:
             lane.busy_us += run_us
 
     def _dropped(self, event: Dropped) -> None:
-        self._activity(event.engine).dropped += 1
+        self._activity(event.engine).tally.dropped(event)
 
     def _timed(self, event: LayerTimed) -> None:
         layer = entry(self._activity(event.engine).layers, event.layer, Layer, MAX_LAYERS)
@@ -246,10 +264,12 @@ class Profile:
 
 #: The events that a profile or a trace takes. Those with no fold only move the clock.
 FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
-    **dict.fromkeys([RunStarted, RunEnded, Rotated, EngineLoaded, GraphCaptured]),
+    **dict.fromkeys([RunEnded, Rotated, EngineLoaded, GraphCaptured]),
     **dict.fromkeys(
-        [Gap, Declined, Refused, CallbackFailed, DeviceFailed, ErrorReported], Profile._incident
+        [Gap, Declined, Refused, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
+        Profile._incident,
     ),
+    RunStarted: Profile._started,
     Checkpoint: Profile._checkpoint,
     EngineOpened: Profile._opened,
     EngineClosed: Profile._closed,

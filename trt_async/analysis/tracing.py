@@ -12,6 +12,7 @@ import msgspec
 from trt_async.analysis.profiling import incident
 from trt_async.events import (
     Allocated,
+    Dropped,
     EngineClosed,
     EngineLoaded,
     EngineOpened,
@@ -58,6 +59,9 @@ class Trace:
         match event:
             case Inferred():
                 self._inferred(run, event, now)
+            case Dropped():
+                facts = {"request": event.request, "queued_us": event.queued_us, "seq": event.seq}
+                self._write(run, "i", f"request dropped: {event.reason}", now, s="p", args=facts)
             case Allocated():
                 run.sizes[event.allocation] = event.size
                 run.live += event.size
@@ -90,12 +94,17 @@ class Trace:
         lanes = run.lanes.setdefault(event.engine, {})
         if (lane := lanes.get(event.lane)) is None:
             lane = lanes[event.lane] = _Thread(self._new_id())
-            title = f"{name}, lane {event.lane}" if event.requests else name
+            title = f"{name}, lane {event.lane}" if event.requests or event.others else name
             self._write(run, "M", "thread_name", 0, tid=lane.id, args={"name": title})
         # The event is stamped a moment after the end, which could overlap the slice before.
         start = max(now - event.run_us, lane.free_at)
         lane.free_at = max(start, now)
-        facts = {"requests": event.requests, "seq": event.seq}
+        facts = {
+            "requests": event.requests,
+            "others": event.others,
+            "status": event.status,
+            "seq": event.seq,
+        }
         self._write(run, "X", event.path, start, tid=lane.id, dur=lane.free_at - start, args=facts)
         for request, queued in zip(event.requests, event.queued_us, strict=False):
             if queued:

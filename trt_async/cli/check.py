@@ -6,6 +6,7 @@ from trt_async.analysis import checking
 from trt_async.cli.terminal import EXIT_CODES
 from trt_async.cli.verdicts import print_report
 from trt_async.errors import InvalidInput
+from trt_async.gates import RunReport
 
 
 def check(
@@ -28,7 +29,7 @@ def check(
     )
     shown = None
     for report in reports:
-        gist = [(run.verdict, run.ended, len(run.findings)) for run in report.runs], report.damage
+        gist = [_gist(run) for run in report.runs], report.damage
         if gist != shown:
             shown = gist
             if as_json:
@@ -36,3 +37,8 @@ def check(
             else:
                 print_report(report, overview=True)
     raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+def _gist(run: RunReport) -> object:
+    """What is news to a follower. Counts change all the time, so only the first failure is."""
+    return run.verdict, run.ended, len(run.findings), bool(run.requests.failed or run.failed_loads)

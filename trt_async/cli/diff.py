@@ -1,6 +1,7 @@
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 from rich.text import Text
 
 from trt_async.analysis.comparing import Comparison, Limits, compare, describe
@@ -27,10 +28,17 @@ def diff(
     max_tactics: Annotated[
         int | None, typer.Option(help="How many layers may change their tactic.")
     ] = None,
+    max_failures: Annotated[
+        float,
+        typer.Option(
+            help="The percentage points by which the share of failed, expired and "
+            "refused requests may rise."
+        ),
+    ] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
 ) -> None:
     """Compare the latest runs of two logs. Exits 1 if B is worse, 3 if that cannot be told."""
-    comparison = compare(a, b, Limits(max_memory, max_latency, max_p99, max_tactics))
+    comparison = compare(a, b, Limits(max_memory, max_latency, max_p99, max_tactics, max_failures))
     if as_json:
         typer.echo(comparison.to_json().encode())
     else:
@@ -48,6 +56,13 @@ def _print(comparison: Comparison) -> None:
         style = "bold red" if figure.exceeded else ""
         figures.add_row(plain(describe(figure)), *sides, change, style=style)
     print_table(figures)
+
+    counts = table("Count", numbers=["A", "B"])
+    before, after = map(asdict, comparison.requests)
+    for end in before:
+        counts.add_row(f"{end} requests", f"{before[end]:,}", f"{after[end]:,}")
+    counts.add_row("failed loads", *(f"{count:,}" for count in comparison.failed_loads))
+    print_table(counts)
 
     verdicts = table("Gate", "A", "B")
     for gate, pair in comparison.verdicts.items():

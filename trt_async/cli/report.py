@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import astuple
 
 from trt_async.analysis.measures import format_us
 from trt_async.analysis.profiling import Profile, study
@@ -64,19 +65,20 @@ def _print_profile(profile: Profile) -> None:
         memory.add_row(plain(name), *sizes, style="red" if origin.leaked else "")
     print_table(memory)
 
-    engines = table("Engine", numbers=["Inferences", "Failed", "Dropped", "Median batch", "Lanes"])
+    requests = table("Engine", numbers=["Answered", "Failed", "Cancelled", "Expired", "Refused"])
+    batches = table("Engine", numbers=["Median batch", "Lanes"])
     latency = table("Engine", "Latency", numbers=["Median", "p99", "Longest"])
     layers = table("Engine", "Slowest layers", numbers=["Mean"])
     for name, engine in profile.engines.items():
-        counts = (f"{count:,}" for count in (engine.inferences, engine.failed, engine.dropped))
-        batch = engine.batches.percentile(50)
-        engines.add_row(plain(name), *counts, str(batch or "-"), str(len(engine.lanes) or "-"))
+        requests.add_row(plain(name), *(f"{count:,}" for count in astuple(engine.requests)))
+        if engine.batches:
+            batches.add_row(plain(name), str(engine.batches.percentile(50)), str(len(engine.lanes)))
         for row, (part, times) in enumerate(engine.latencies().items()):
             figures = (times.percentile(50), times.percentile(99), times.largest)
             latency.add_row(plain("" if row else name), part, *map(format_us, figures))
         for row, (layer, spent) in enumerate(engine.slowest_layers()[:_ROWS]):
             layers.add_row(plain("" if row else name), plain(layer), format_us(spent.mean_us))
-    for each in (engines, latency, layers):
+    for each in (requests, batches, latency, layers):
         print_table(each)
     for words, count in profile.incidents.items():
         console.print(plain(f"{words} ({count:,} in all)", "yellow"), soft_wrap=True)

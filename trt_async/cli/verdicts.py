@@ -10,6 +10,7 @@ from trt_async.analysis.checking import setting
 from trt_async.analysis.measures import clip
 from trt_async.cli.terminal import console, plain
 from trt_async.gates import Report, RunReport, Verdict
+from trt_async.gates.requests import format_counts
 from trt_async.gates.results import format_bytes
 
 _STYLES = {
@@ -40,19 +41,22 @@ def print_table(rows: Table) -> None:
 
 
 def print_report(report: Report, *, overview: bool = False) -> None:
-    few = len(report.runs) <= _FULL_RUNS
+    several, few = len(report.runs) > 1, len(report.runs) <= _FULL_RUNS
     notable = [run for run in report.runs if few or run.verdict is not Verdict.PASSED]
     notable.sort(key=lambda run: run.verdict is Verdict.FAILED)
     in_full = {run.run for run in notable[-_MOST_IN_FULL:]}
     for run in report.runs:
         title = _short(f"Run {run.run or '?'}, {setting(run)}:", "bold")
-        console.print(title, badge(run.verdict), soft_wrap=True)
+        counts = [f"({format_counts(run.requests, run.failed_loads)})"] if several else []
+        console.print(title, badge(run.verdict), *counts, soft_wrap=True)
         if run.run in in_full:
             _print_run(run, overview)
     if len(notable) > _MOST_IN_FULL:
         console.print(f"{_MOST_IN_FULL} runs are shown in full; `check --json` has them all.")
     for damage in report.damage:
         console.print(plain(damage, "yellow"), soft_wrap=True)
+    total = format_counts(report.requests, report.failed_loads)
+    console.print(f"Requests: {total}", soft_wrap=True)
     proof = "with runtime proof" if report.runtime_proof else "with no runtime proof"
     console.print(Text.assemble("Verdict: ", badge(report.verdict), f", {proof}"))
 
