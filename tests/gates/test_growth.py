@@ -1,11 +1,17 @@
+import itertools
 import math
 import random
+from collections import deque
 
+import anyio
 import pytest
 
+import trt_async
+from tests import models
 from tests.gates.stories import hoarding, play
 from trt_async.events import GraphCaptured
 from trt_async.gates.growth import Series
+from trt_async.gates.judging import RunJudge
 from trt_async.owners.scope import Scope
 from trt_async.testing import Scenario
 
@@ -88,9 +94,92 @@ def serve(s, requests, keep):
 
 def test_a_run_that_was_killed_can_still_fail():
     s = Scenario()
-    result = serve(s, 60, lambda: s.hand_over(s.allocator.take(8, 0, "output")))
+    result = serve(s, 60, lambda: s.allocate(8, origin="cache"))
     assert (s.report.ended, result.verdict) == (False, "failed")
-    assert ["output" in finding.message for finding in result.findings] == [True]
+    assert ["cache" in finding.message for finding in result.findings] == [True]
+
+
+def collect(s, requests=60):
+    outputs = []
+
+    def keep():
+        outputs.append(s.allocate(1024, origin="output"))
+        s.hand_over(outputs[-1])
+
+    serve(s, requests, keep)
+    return outputs
+
+
+def test_hoarded_outputs_are_a_warning_until_the_close_and_then_fail():
+    with Scenario() as s:
+        collect(s)
+        judge = RunJudge()
+        judge.feed(s.events)
+        live, killed = judge.report(live=True), judge.report()
+    assert (live.verdict, killed.verdict, s.verdict) == ("passed", "inconclusive", "failed")
+    [warning], [failure] = live.findings, s.report.findings
+    assert (warning.verdict, live.gates["growth"].blockers) == ("passed", ())
+    assert killed.findings == (warning,)
+    assert failure.message == (
+        "memory from output, phase infer grows by 1.0 KiB for each inference, "
+        "and has reached 60.0 KiB, in outputs that the caller never let go"
+    )
+    assert failure.events == (*warning.events, s.events[-1].seq)
+
+
+@pytest.mark.parametrize(
+    ("kept", "verdict"),
+    [
+        (slice(0), "passed"),
+        (slice(5), "passed"),
+        (slice(-5, None), "passed"),
+        (slice(0, None, 5), "failed"),
+    ],
+)
+def test_outputs_that_were_let_go_before_the_close_count_for_nothing(kept, verdict):
+    with Scenario() as s:
+        outputs = collect(s, 200)
+        for block in outputs:
+            if block not in outputs[kept]:
+                s.free(block)
+    assert (s.verdict, bool(s.report.findings)) == (verdict, verdict == "failed")
+
+
+@pytest.mark.parametrize("tensors", [1, 24, 55])
+def test_a_fixed_number_of_growing_outputs_is_not_growth_though_held_at_the_close(tensors):
+    cache, sizes = deque(), itertools.count(1024, 1024)
+
+    def step():
+        cache.append(s.allocate(next(sizes), origin="cache"))
+        s.hand_over(cache[-1])
+        if len(cache) > tensors:
+            s.free(cache.popleft())
+
+    with Scenario() as s:
+        serve(s, 100, step)
+    assert (s.report.gates["growth"].verdict, s.report.findings) == ("passed", ())
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("hoards", [False, True])
+async def test_decoders_pass_unless_they_keep_every_step(tmp_path, hoards):
+    text = "g (float[t, 4] past, float[1, 4] x) => (float[u, 4] y) { y = Concat<axis=0>(past, x) }"
+    kept = {}
+
+    async def decode(sequence):
+        past = x = models.rows(1)
+        for step in range(40):
+            past = (await engine.infer({"past": past, "x": x}, device_outputs=True))["y"]
+            kept[sequence, hoards and step] = past
+
+    async with trt_async.open_harness(backend="dry-run") as harness:
+        shapes = {"past": ((1, 4), (8, 4), (64, 4))}
+        engine = await harness.load(models.save(tmp_path, text), shapes)
+        async with anyio.create_task_group() as tasks:
+            for sequence in range(3):
+                tasks.start_soon(decode, sequence)
+        assert harness.report().verdict == "passed"
+    assert harness.report().verdict == ("failed" if hoards else "passed")
 
 
 def test_too_short_a_run_is_not_applicable():

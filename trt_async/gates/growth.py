@@ -1,8 +1,17 @@
-"""The growth gate: does memory, by origin, keep rising with the number of inferences?"""
+"""The growth gate: does memory, by origin, keep rising with the number of inferences?
+
+Outputs that were handed to the caller are judged apart from the rest. They are hoarded only if
+their number keeps rising and the caller never lets them go, which is known only at the close.
+"""
 
 import math
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from trt_async.events import (
     Allocated,
@@ -12,9 +21,10 @@ from trt_async.events import (
     LaneOpened,
     MemorySampled,
     Released,
+    RunEnded,
 )
 from trt_async.gates.ledger import Ledger
-from trt_async.gates.results import Finding, Result, format_bytes
+from trt_async.gates.results import Finding, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
 
 MIN_INFERENCES = 40
@@ -76,16 +86,58 @@ def _steady_rate(starts: list[int], windows: list[list[int]]) -> float:
     return (floors[-1] - floors[0]) / (starts[-1] - starts[0]) if steady else 0
 
 
+class _Output(NamedTuple):
+    origin: str
+    size: int
+    since: int  # The inferences there had been when it was handed over.
+
+
+class Outputs:
+    """What the caller holds."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, _Output] = {}  # By allocation, oldest first.
+        self._counts: Counter[str] = Counter()
+        self._series = Series()  # Of counts, not bytes: a decoder's few tensors grow in size.
+
+    def add(self, allocation: int, output: _Output) -> None:
+        if allocation not in self._held:
+            self._held[allocation] = output
+            self._counts[output.origin] += 1
+
+    def discard(self, allocation: int) -> None:
+        if output := self._held.pop(allocation, None):
+            self._counts[output.origin] -= 1
+            if not self._counts[output.origin]:
+                del self._counts[output.origin]
+
+    def sample(self, inferences: int) -> None:
+        self._series.add(inferences, dict(self._counts))
+
+    def hoarded(self) -> Iterator[tuple[str, float, int]]:
+        """As ``Series.rising``, but an output that has been let go counts for nothing."""
+        windows = [[at for at, _ in window] for window in self._series.windows()]
+        for origin, _, _ in self._series.rising():
+            kept = [output for output in self._held.values() if output.origin == origin]
+            since = [output.since for output in kept]
+            totals = [0, *accumulate(output.size for output in kept)]
+            sizes = [[totals[bisect_left(since, at)] for at in window] for window in windows]
+            if rate := _steady_rate([window[0] for window in windows], sizes):
+                yield origin, rate, totals[-1]
+
+
 class GrowthGate:
     def __init__(self, run: Run, ledger: Ledger) -> None:
         self._run = run
         self._ledger = ledger
-        self.inferences = 0
+        self._inferences = 0
         self._sizes: dict[str, int] = {}
         self._counted: dict[int, tuple[str, int]] = {}  # Origin and size, by allocation.
         self._first: dict[str, int] = {}  # The seq of each origin's first event.
         self._by_origin = Series()
         self._outside = Series()
+        self._outputs = Outputs()
+        self._end = 0  # The seq of the run's last event.
 
     def handlers(self) -> Handlers:
         return {
@@ -96,6 +148,7 @@ class GrowthGate:
             MemorySampled: self._sampled,
             LaneOpened: self._warming,
             GraphCaptured: self._warming,
+            RunEnded: self._ended,
         }
 
     def result(self) -> Result:
@@ -104,8 +157,9 @@ class GrowthGate:
         findings = [
             self._finding(check, *growth) for check in series for growth in series[check].rising()
         ]
+        findings += [self._hoarding(*growth) for growth in self._outputs.hoarded()]
         few = f"{MIN_INFERENCES} inferences"
-        if self.inferences >= MIN_INFERENCES:
+        if self._inferences >= MIN_INFERENCES:
             few = f"{4 * _WINDOWS} executions"
         return self._run.conclude(
             "growth",
@@ -121,42 +175,62 @@ class GrowthGate:
         )
         return self._run.finding("growth", check, message, self._first[origin], absence=True)
 
+    def _hoarding(self, origin: str, rate: float, latest: int) -> Finding:
+        found = self._finding("ledger-growth", origin, rate, latest)
+        if self._end:
+            message = f"{found.message}, in outputs that the caller never let go"
+            return replace(found, message=message, events=(*found.events, self._end))
+        # The caller may yet let them go. A killed run cannot be told from one that goes on.
+        message = f"{found.message}, in outputs that the caller still holds"
+        return replace(found, message=message, verdict=Verdict.PASSED)
+
     def _allocated(self, event: Allocated) -> None:
         # The harness's own memory is bounded by its lanes, until it hands some to the caller.
         if event.callback and event.phase not in _CACHES:
-            self._count(event)
+            origin = self._origin(event)
+            self._counted[event.allocation] = (origin, event.size)
+            self._sizes[origin] = self._sizes.get(origin, 0) + event.size
 
     def _held(self, event: Held) -> None:
-        block = self._ledger.live.get(event.allocation)
-        if block and event.allocation not in self._counted:
-            self._count(block)
+        if block := self._ledger.live.get(event.allocation):
+            self._uncount(block.allocation)
+            output = _Output(self._origin(block), block.size, self._inferences)
+            self._outputs.add(block.allocation, output)
 
-    def _count(self, block: Allocated) -> None:
+    def _origin(self, block: Allocated) -> str:
         origin = f"memory from {origin_of(block, self._run.engine_name(block.engine))}"
-        self._counted[block.allocation] = (origin, block.size)
-        self._sizes[origin] = self._sizes.get(origin, 0) + block.size
         self._first.setdefault(origin, block.seq)
+        return origin
 
     def _released(self, event: Released) -> None:
-        if counted := self._counted.pop(event.allocation, None):
+        self._uncount(event.allocation)
+        self._outputs.discard(event.allocation)
+
+    def _uncount(self, allocation: int) -> None:
+        if counted := self._counted.pop(allocation, None):
             origin, size = counted
             self._sizes[origin] = self._sizes.get(origin, 0) - size
             if not self._sizes[origin]:
                 del self._sizes[origin]
 
     def _inferred(self, event: Inferred) -> None:
-        self.inferences += len(event.requests) or 1
-        if self.inferences >= self._by_origin.due:
-            self._by_origin.add(self.inferences, self._sizes.copy())
+        # Work takes memory whether or not its request ends with it.
+        self._inferences += len(event.requests) + len(event.others) or 1
+        if self._inferences >= self._by_origin.due:
+            self._by_origin.add(self._inferences, self._sizes.copy())
+            self._outputs.sample(self._inferences)
 
     def _sampled(self, event: MemorySampled) -> None:
-        if event.unattributed is not None and self.inferences >= self._outside.due:
+        if event.unattributed is not None and self._inferences >= self._outside.due:
             self._first.setdefault(_UNATTRIBUTED, event.seq)
-            self._outside.add(self.inferences, {_UNATTRIBUTED: event.unattributed})
+            self._outside.add(self._inferences, {_UNATTRIBUTED: event.unattributed})
+
+    def _ended(self, event: RunEnded) -> None:
+        self._end = event.seq
 
     def _warming(self, event: LaneOpened | GraphCaptured) -> None:
         """Contexts live outside the allocator, and these two caches of them are bounded."""
-        self._outside = Series(self.inferences)
+        self._outside = Series(self._inferences)
 
 
 def origin_of(block: Allocated, engine: str) -> str:

@@ -34,7 +34,7 @@ def conclude(
     checks |= dict.fromkeys(unseen, Verdict.NOT_APPLICABLE)
     reasons = [*blockers, *(doubts if used else ())]
     for finding in findings:
-        if finding.check not in WARNINGS:
+        if finding.check not in WARNINGS and finding.verdict is not Verdict.PASSED:
             checks[finding.check] = worst([checks[finding.check], finding.verdict])
             reasons.append(f"{finding.check}: {finding.message}")
     return Result(
