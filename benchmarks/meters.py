@@ -1,5 +1,6 @@
 """Ways to time a function that answers requests."""
 
+import asyncio
 import contextlib
 import ctypes
 import itertools
@@ -9,6 +10,7 @@ import time
 from time import perf_counter
 
 import anyio
+import numpy as np
 
 
 def blocking_times(infer, requests):
@@ -56,6 +58,40 @@ async def throughput(infer, requests, callers, seconds=1.0):
         rate = (answered - before) / (perf_counter() - started)
         running = False
     return rate
+
+
+async def open_loop(infer, requests, rate, seconds=1.5):
+    """Milliseconds from when each request was due until its answer, past the first ramp.
+
+    Arrivals are Poisson. The generator sleeps, and starts a task of the loop's own for each.
+    """
+    gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * (seconds + 0.1)))
+    latencies = []
+
+    async def ask(due, inputs):
+        await infer(inputs)
+        if due > started + 0.1:
+            latencies.append((perf_counter() - due) * 1000)
+
+    async with _native_tasks() as (spawn, sleep):
+        started = perf_counter()
+        for due, inputs in zip((started + gaps.cumsum()).tolist(), itertools.cycle(requests)):
+            if (early := due - perf_counter()) > 0:
+                await sleep(early)
+            spawn(ask, due, inputs)
+    return latencies
+
+
+@contextlib.asynccontextmanager
+async def _native_tasks():
+    if isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop):
+        async with asyncio.TaskGroup() as tasks:
+            yield lambda function, *given: tasks.create_task(function(*given)), asyncio.sleep
+    else:
+        import trio
+
+        async with trio.open_nursery() as nursery:
+            yield nursery.start_soon, trio.sleep
 
 
 @contextlib.asynccontextmanager

@@ -99,3 +99,13 @@ def test_installed_outside_the_checkout_the_demo_runs(tmp_path, log, source):
     run(*install, f"trt-async[dry-run] @ {url}")
     assert "Verdict: passed" in run(program, "demo", "--log", log)
     assert "Verdict: passed" in run(program, "check", log)
+
+
+def test_run_checks_a_batched_model_on_the_example_that_it_is_given(tmp_path):
+    text = "look (int64[n] i) => (float[n] y) { j = Sub(i, offset)  y = Gather(table, j) }"
+    model = save(tmp_path, text, table=np.arange(10, dtype="f"), offset=np.array(1000))
+    np.savez(tmp_path / "real.npz", i=[1001, 1005])
+    line = ["run", model, "--backend", "dry-run", "--max-batch", 4, "--requests", 5]
+    refused = command(*line)
+    assert (refused.returncode, "--example" in refused.stderr) == (2, True)
+    assert command(*line, "--example", tmp_path / "real.npz").returncode == 0

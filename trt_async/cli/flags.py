@@ -1,8 +1,9 @@
 """The options that several commands share. Shapes are spelt as trtexec spells them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from trt_async.errors import InvalidInput
@@ -39,3 +40,11 @@ def parse_ranges(low: str, best: str, high: str) -> dict[str, tuple[Shape, Shape
         raise InvalidInput(f"--optShapes has no shape for {lacking}")
     ranges = {name: (lows.get(name, s), s, highs.get(name, s)) for name, s in bests.items()}
     return ranges or None
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except Exception as error:
+        raise InvalidInput(f"cannot read {path} as an .npz file: {error}") from error

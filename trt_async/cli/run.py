@@ -24,6 +24,9 @@ def run(
     inputs: Annotated[
         Path | None, typer.Option(help="An .npz file of inputs, in place of random ones.")
     ] = None,
+    example: Annotated[
+        Path | None, typer.Option(help="An .npz file of every input, for the checks at load too.")
+    ] = None,
     requests: Annotated[int, typer.Option(min=1, help="How many requests to send.")] = 200,
     callers: Annotated[int, typer.Option(min=1, help="How many at a time.")] = 1,
     max_batch: flags.MaxBatch = None,
@@ -37,7 +40,8 @@ def run(
     log: flags.Log = None,
 ) -> None:
     """Drive a model, and print its latency, throughput, memory and verdicts."""
-    given = _read_inputs(inputs) if inputs else {}
+    given = flags.read_arrays(inputs) if inputs else {}
+    real = flags.read_arrays(example) if example else None
     wanted = flags.parse_shapes(shapes)
     ranges = flags.parse_ranges(
         min_shapes, opt_shapes or (shapes if min_shapes else ""), max_shapes
@@ -49,11 +53,11 @@ def run(
 
     async def main() -> Report:
         async with open_harness(log, backend=backend, memory_limit=memory_limit) as harness:
-            options = {"max_batch": max_batch, "debug": debug, "profile": profile}
+            options = {"max_batch": max_batch, "debug": debug, "profile": profile, "example": real}
             engine = await driving.load(
                 harness, model, shapes=ranges, algorithms=True, plugins=plugins or (), **options
             )
-            feed = _random_inputs(engine, wanted, bool(max_batch)) | given
+            feed = _random_inputs(engine, wanted, bool(max_batch)) | (real or {}) | given
             if debug:
                 _print_trace(await engine.trace(feed))
             else:
@@ -65,14 +69,6 @@ def run(
     report = anyio.run(main)
     print_report(report)
     raise typer.Exit(EXIT_CODES[report.verdict])
-
-
-def _read_inputs(path: Path) -> dict[str, Any]:
-    try:
-        with np.load(path) as arrays:
-            return dict(arrays)
-    except Exception as error:
-        raise InvalidInput(f"cannot read {path} as an .npz file: {error}") from error
 
 
 def _random_inputs(engine: Engine, wanted: dict[str, Shape], batching: bool) -> dict[str, Any]:

@@ -25,7 +25,11 @@ def serve(
     ] = 4096,
     max_body: Annotated[int, typer.Option(min=1, help="Bytes in a request. More get 413.")] = 64
     << 20,
-    warmup: Annotated[bool, typer.Option(help="Run zeros through each model first.")] = True,
+    example: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=NPZ", help="Real inputs, to check and warm a model with."),
+    ] = None,
+    warmup: Annotated[bool, typer.Option(help="Run each model before it is served.")] = True,
     drain: Annotated[
         int, typer.Option(min=1, help="Seconds for accepted requests to finish, on SIGTERM.")
     ] = 25,
@@ -67,16 +71,29 @@ def serve(
         app.check_name(name)
         paths[name] = Path(path)
     shapes = _by_model(flags.parse_ranges(min_shapes, opt_shapes, max_shapes) or {}, paths)
+    examples = {}
+    for given in example or ():
+        name, _, path = given.partition("=")
+        if name not in paths or not path:
+            raise InvalidInput(
+                f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {given!r}"
+            )
+        examples[name] = flags.read_arrays(Path(path))
 
     async def load(harness: Harness) -> dict[str, Engine]:
         options = {"max_batch": max_batch, "max_queue": max_queue, "plugins": plugins or ()}
         engines = {}
         for name, path in paths.items():
             engines[name] = await driving.load(
-                harness, path, name=name, shapes=shapes[name] or None, **options
+                harness,
+                path,
+                name=name,
+                shapes=shapes[name] or None,
+                example=examples.get(name),
+                **options,
             )
         for engine in engines.values() if warmup else ():  # Last, as graphs take what is left.
-            await _warm_up(engine, bool(max_batch))
+            await _warm_up(engine, bool(max_batch), examples.get(engine.name))
         return engines
 
     def announce(url: str) -> None:
@@ -102,7 +119,7 @@ def _by_model(ranges: dict[str, Any], models: dict[str, Path]) -> dict[str, dict
     return shapes
 
 
-async def _warm_up(engine: Engine, batching: bool) -> None:
+async def _warm_up(engine: Engine, batching: bool, example: dict[str, Any] | None) -> None:
     examples = [
         {
             name: (max(low[0], 1), *best[1:]) if batching else best
@@ -112,7 +129,7 @@ async def _warm_up(engine: Engine, batching: bool) -> None:
     ]
     try:
         with working(f"Warming up {engine.name}"):
-            await engine.warmup(*examples)
+            await engine.warmup(*([example] if example else examples))
     except Error as error:
-        hint = "If the model cannot take zeros, pass --no-warmup."
+        hint = "If the model cannot take zeros, pass --example or --no-warmup."
         raise type(error)(f"cannot warm up {engine.name!r}: {error}. {hint}") from error
