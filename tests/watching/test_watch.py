@@ -133,4 +133,5 @@ async def test_a_harness_in_a_watched_program_keeps_its_own_record(double):
             engine = await harness.load(double, {"x": ((1, 4), (1, 4), (40_000, 4))})
             with pytest.raises(trt_async.OutOfMemory):
                 await engine.infer({"x": rows(40_000)})
+            await engine.infer({"x": rows(1)})
     assert (watcher.used, harness.report().verdict) == (False, "passed")
