@@ -19,10 +19,10 @@ from trt_async.errors import (
 from trt_async.events.reader import read
 from trt_async.events.rotation import Rotating
 from trt_async.gates import Report, Verdict
-from trt_async.runtime.batching import LengthBuckets
-from trt_async.runtime.device_array import DeviceArray
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
+from trt_async.tensors.device_array import DeviceArray
+from trt_async.tensors.padding import LengthBuckets
 from trt_async.watching import watch
 
 __all__ = [

@@ -18,7 +18,7 @@ from tests.support import python
 from trt_async import events as ev
 from trt_async.events import writer
 from trt_async.events.writer import LogWriter, encode
-from trt_async.runtime import bridge
+from trt_async.recording import bridge
 
 CLIENT = Path(__file__).with_name("client.py")
 FLUSH_INTERVAL = 0.5  # As docs/log-format.md states it.

@@ -37,7 +37,7 @@ async def test_large_rows_are_joined_whatever_their_layout(
     harness, tmp_path, monkeypatch, sandboxed
 ):
     if sandboxed:
-        monkeypatch.setattr("trt_async.runtime.copying._write_memory", lambda *arguments: -1)
+        monkeypatch.setattr("trt_async.tensors.copying._write_memory", lambda *arguments: -1)
     text = "wide (float[n, 2, 40000] x) => (float[n, 1, 40000] y) { y = ReduceMax(x, axes) }"
     engine = await harness.load(save(tmp_path, text, axes=np.array([1])), max_batch=4, lanes=4)
     await engine.warmup({"x": (1, 2, 40000)})

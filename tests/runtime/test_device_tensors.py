@@ -7,7 +7,7 @@ import pytest
 import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather
-from trt_async.runtime import dlpack
+from trt_async.tensors import dlpack
 
 SUBTRACT = "subtract (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }"
 

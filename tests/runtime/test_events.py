@@ -13,7 +13,7 @@ from tests.models import ROWS, rows, save
 from tests.support import gather, logged, python
 from trt_async.events import Gap, Inferred, Logged
 from trt_async.owners import AllocatorOwner, Journal
-from trt_async.runtime import bridge
+from trt_async.recording import bridge
 
 
 async def test_a_subscriber_gets_the_events_of_the_log_and_ends_with_the_run(double, log):

@@ -6,7 +6,7 @@ import pytest
 
 import trt_async
 from tests.models import ROWS, rows
-from trt_async.runtime.streams import RecordedStream
+from trt_async.execution.streams import RecordedStream
 from trt_async.testing import ForeignStream
 
 #: Seconds in which a harness that fails to wait would get ahead of the paused stream. One that

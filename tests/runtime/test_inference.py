@@ -215,7 +215,7 @@ async def test_a_failed_capture_is_ended_and_falls_back_to_a_plain_enqueue(
         steps[0]()
         raise InferenceError("spoilt")
 
-    monkeypatch.setattr("trt_async.runtime.lane._in_turn", spoil)
+    monkeypatch.setattr("trt_async.execution.lane._in_turn", spoil)
     engine = await harness.load(double, ROWS)
     for seed in range(10):
         x = rows(2, seed)

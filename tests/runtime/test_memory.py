@@ -12,8 +12,8 @@ from tests.support import gather, logged
 from trt_async import CallbackError, InferenceError, OutOfMemory
 from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Allocated, Declined, Expecting
+from trt_async.execution.streams import RecordedStream
 from trt_async.runtime.graphs import Backoff
-from trt_async.runtime.streams import RecordedStream
 
 WEIGHTED = "weighted (float[n, 4] x) => (float[n, 4096] y) { y = MatMul(x, w) }"
 

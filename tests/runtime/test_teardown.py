@@ -163,7 +163,8 @@ def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, a
 
 INTERRUPTED_IN = """
 import signal, sys, anyio, numpy as np, trt_async
-from trt_async.runtime import bridge, engine, recording
+from trt_async.recording import bridge, recording
+from trt_async.runtime import engine
 model, log, loop, place = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 bridge.GATHER = 60  # So that the events wait for the report.

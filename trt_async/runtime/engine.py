@@ -7,19 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from trt_async._arguments import check_count, listed
 from trt_async.backends.signature import Profile, TensorSpec
 from trt_async.errors import Closed, Error, InvalidInput
+from trt_async.execution.device import Resources
+from trt_async.execution.lane import Lane
+from trt_async.execution.options import Options
+from trt_async.execution.replica import Holding
 from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
-from trt_async.runtime.arguments import check_count, listed
-from trt_async.runtime.lane import Lane
-from trt_async.runtime.layout import Layout
-from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Outcome, twin
-from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
-from trt_async.runtime.resources import Resources
 from trt_async.runtime.scheduler import Scheduler
+from trt_async.tensors.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Literal
 
 from trt_async.errors import CallbackError, Closed, Error
 from trt_async.events import Declined
+from trt_async.execution.device import Resources
+from trt_async.execution.lane import Lane
+from trt_async.execution.options import Options
+from trt_async.execution.replica import Holding
 from trt_async.owners.journal import scrub
 from trt_async.runtime.graphs import Backoff, GraphPolicy
-from trt_async.runtime.lane import Lane
-from trt_async.runtime.layout import Layout
-from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Outcome, Then
-from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Request
-from trt_async.runtime.resources import Resources
 from trt_async.runtime.room import Shortage
+from trt_async.tensors.layout import Layout
 
 
 class Fleet:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from trt_async.errors import Error, OutOfMemory
-from trt_async.runtime.lane import Uncapturable
-from trt_async.runtime.layout import Layout
+from trt_async.execution.lane import Uncapturable
+from trt_async.tensors.layout import Layout
 
 SIGHTINGS = 3  # A shape recurs once it has run this often.
 ATTEMPTS = 3  # Another thread can spoil a capture, so one failure does not condemn a shape.

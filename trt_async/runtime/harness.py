@@ -12,27 +12,27 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from trt_async._arguments import check_count
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
 from trt_async.backends.signature import Shapes
 from trt_async.errors import Closed, Error, InvalidType
 from trt_async.events import LoadFailed
 from trt_async.events.writer import LogTarget
+from trt_async.execution.device import Resources
+from trt_async.execution.options import Options
+from trt_async.execution.replica import Holding
 from trt_async.gates import Report
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.allocator import AllocationHandler
 from trt_async.owners.journal import scrub
-from trt_async.runtime.arguments import check_count
-from trt_async.runtime.batching import LengthBuckets
-from trt_async.runtime.device_array import finish_releases
+from trt_async.recording.recording import Recording
+from trt_async.recording.subscription import Subscription
 from trt_async.runtime.engine import Engine, EngineStatistics
-from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import Loop, Outcome, twin
-from trt_async.runtime.options import Options
-from trt_async.runtime.recording import Recording
-from trt_async.runtime.resources import Resources
-from trt_async.runtime.subscription import Subscription
+from trt_async.tensors.device_array import finish_releases
+from trt_async.tensors.padding import LengthBuckets
 
 
 def open_harness(

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
 from trt_async.events import Shape, Submitted
+from trt_async.execution.device import Resources
 from trt_async.owners import Trace
-from trt_async.runtime import dlpack
-from trt_async.runtime.batching import Padding, resized, round_up, row_buckets
-from trt_async.runtime.layout import Layout, find_profile, out_of_range
 from trt_async.runtime.native import Wakeup
-from trt_async.runtime.resources import Resources
 from trt_async.runtime.room import Shortage
-from trt_async.runtime.tensors import convert
+from trt_async.tensors import dlpack
+from trt_async.tensors.inputs import convert
+from trt_async.tensors.layout import Layout, find_profile, out_of_range
+from trt_async.tensors.padding import Padding, resized, round_up, row_buckets
 
 T = TypeVar("T")
 

@@ -22,19 +22,19 @@ from trt_async.errors import (
     Overloaded,
 )
 from trt_async.events import Dropped, Inferred, Status
+from trt_async.execution.contexts import Replay
+from trt_async.execution.device import SAMPLE_INTERVAL, Resources
+from trt_async.execution.lane import Lane
+from trt_async.execution.options import Options
+from trt_async.execution.replica import Holding
 from trt_async.owners.journal import scrub
-from trt_async.runtime.context_vars import bound_context
-from trt_async.runtime.contexts import Replay
+from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.fleet import Fleet
-from trt_async.runtime.lane import Lane
-from trt_async.runtime.layout import Layout
-from trt_async.runtime.loading import Holding
 from trt_async.runtime.loop import as_error, twin
 from trt_async.runtime.native import wakeup_factory
-from trt_async.runtime.options import Options
 from trt_async.runtime.requests import Admission, Request
-from trt_async.runtime.resources import SAMPLE_INTERVAL, Resources
 from trt_async.runtime.waiting import Line, Waiting
+from trt_async.tensors.layout import Layout
 
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
 SPIN = 30e-6  # For this long the poller may keep the loop, since to yield takes a third of it.

@@ -15,8 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from trt_async._arguments import check_count
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
-from trt_async.runtime.arguments import check_count
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
 from trt_async.serving.inference import Service

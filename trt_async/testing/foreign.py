@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
-from trt_async.runtime import dlpack
 from trt_async.runtime.harness import Harness
+from trt_async.tensors import dlpack
 
 if TYPE_CHECKING:  # They need ONNX Runtime, which the rest of this package does not.
     from trt_async.backends.dry_run.backend import DryRunBackend

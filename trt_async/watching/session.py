@@ -13,8 +13,8 @@ from trt_async.errors import Error, Unavailable
 from trt_async.events import Inferred, Interface, MemorySampled, RunStarted, Status
 from trt_async.events.writer import LogTarget
 from trt_async.owners import AllocatorOwner, Memory
+from trt_async.recording.recording import Recording
 from trt_async.runtime.loop import Loop
-from trt_async.runtime.recording import Recording
 from trt_async.watching.allocators import AttributingAllocator, Pools, TheirMemory
 
 _EVERY_INFERENCE = 256  # Memory is sampled after each of the first ones, so that short runs count.

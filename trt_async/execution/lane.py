@@ -16,16 +16,16 @@ from functools import partial
 from trt_async.backends.base import Context
 from trt_async.errors import Closed, DeviceFault, InferenceError, OutOfMemory
 from trt_async.events import GraphCaptured, LaneOpened, Shape
+from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.contexts import Loaded, PlainContext, Replay
+from trt_async.execution.device import Resources
+from trt_async.execution.streams import RecordedStream
+from trt_async.execution.transfers import Transfers
 from trt_async.owners.scope import Scope, current_scope
-from trt_async.runtime import staging
-from trt_async.runtime.contexts import Loaded, PlainContext, Replay
-from trt_async.runtime.layout import ALIGNMENT, Layout, Packing
 from trt_async.runtime.loop import Then
 from trt_async.runtime.requests import Form, Request
-from trt_async.runtime.resources import Resources
-from trt_async.runtime.samples import Arrays
-from trt_async.runtime.streams import RecordedStream
-from trt_async.runtime.transfers import Transfers
+from trt_async.tensors import staging
+from trt_async.tensors.layout import ALIGNMENT, Layout, Packing
 
 SMALL = 1 << 20  # Bytes, in and out, that the loop may copy: about a tenth of a millisecond.
 

@@ -13,10 +13,10 @@ import numpy as np
 from trt_async.backends.signature import Signature
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel
 from trt_async.events import Shape
-from trt_async.runtime.batching import LengthBuckets, Padding, resized, round_up, without_padding
-from trt_async.runtime.layout import find_profile
-from trt_async.runtime.probing import Probe, distance, signal
-from trt_async.runtime.samples import Arrays, is_float
+from trt_async.execution.checks.probing import Probe, distance, signal
+from trt_async.execution.checks.samples import Arrays, is_float
+from trt_async.tensors.layout import find_profile
+from trt_async.tensors.padding import LengthBuckets, Padding, resized, round_up, without_padding
 
 _SHORT = 3  # A length that leaves most of a bucket to the fill, and is still no special case.
 

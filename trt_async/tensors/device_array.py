@@ -12,7 +12,7 @@ from trt_async._worker import Worker
 from trt_async.events import Shape, Submitted, Synchronized
 from trt_async.owners import AllocatorOwner
 from trt_async.owners.allocator import Block
-from trt_async.runtime import dlpack
+from trt_async.tensors import dlpack
 
 _DEFAULT_STREAMS = (0, 1)  # As DLPack spells CUDA's legacy default stream.
 

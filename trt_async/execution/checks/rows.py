@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import Profile, Signature
 from trt_async.errors import InvalidInput, InvalidModel, OutOfMemory
 from trt_async.events import Shape
-from trt_async.runtime.batching import resized
-from trt_async.runtime.probing import Probe, differences, distance, signal
-from trt_async.runtime.samples import Arrays
+from trt_async.execution.checks.probing import Probe, differences, distance, signal
+from trt_async.execution.checks.samples import Arrays
+from trt_async.tensors.padding import resized
 
 _ROWS = 4  # Most of the runs have this many. A few have max_batch.
 

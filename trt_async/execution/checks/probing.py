@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import Signature
 from trt_async.errors import InferenceError, InvalidModel
 from trt_async.events import Shape
-from trt_async.runtime.samples import Arrays, FromExample, MadeUp, Samples, is_float
+from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp, Samples, is_float
 
 
 @dataclass

@@ -11,20 +11,20 @@ from trt_async.backends.base import Model
 from trt_async.backends.files import identify
 from trt_async.errors import Closed
 from trt_async.events import EngineClosed, EngineLoaded, EngineOpened
+from trt_async.execution.checks.fill import check_fill
+from trt_async.execution.checks.probing import Probe
+from trt_async.execution.checks.rows import check_rows
+from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.contexts import Loaded
+from trt_async.execution.device import Resources
+from trt_async.execution.lane import Lane
+from trt_async.execution.options import Options
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
-from trt_async.runtime.batching import Padding
-from trt_async.runtime.contexts import Loaded
-from trt_async.runtime.fill_check import check_fill
-from trt_async.runtime.lane import Lane
 from trt_async.runtime.loop import Then, as_error
-from trt_async.runtime.options import Options
-from trt_async.runtime.probing import Probe
 from trt_async.runtime.requests import Admission
-from trt_async.runtime.resources import Resources
-from trt_async.runtime.row_check import check_rows
-from trt_async.runtime.samples import Arrays
+from trt_async.tensors.padding import Padding
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 

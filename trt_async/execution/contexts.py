@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from trt_async.backends.base import Context, Graph, Model
 from trt_async.events import Status
+from trt_async.execution.device import Resources
+from trt_async.execution.streams import RecordedStream, Window
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
-from trt_async.runtime.batching import Padding
-from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
-from trt_async.runtime.resources import Resources
-from trt_async.runtime.streams import RecordedStream, Window
+from trt_async.tensors.layout import Layout, Packing
+from trt_async.tensors.padding import Padding
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from trt_async.backends.base import HostMemory
+from trt_async.execution.buffers import Growing
+from trt_async.execution.device import Resources
+from trt_async.execution.streams import RecordedStream
 from trt_async.owners.allocator import Block
-from trt_async.runtime import staging
-from trt_async.runtime.batching import Padding
-from trt_async.runtime.buffers import Growing
-from trt_async.runtime.device_array import DeviceArray
-from trt_async.runtime.dlpack import Borrowed
-from trt_async.runtime.layout import ALIGNMENT, Layout, Packing
 from trt_async.runtime.requests import Request
-from trt_async.runtime.resources import Resources
-from trt_async.runtime.streams import RecordedStream
+from trt_async.tensors import staging
+from trt_async.tensors.device_array import DeviceArray
+from trt_async.tensors.dlpack import Borrowed
+from trt_async.tensors.layout import ALIGNMENT, Layout, Packing
+from trt_async.tensors.padding import Padding
 
 
 class Transfers:

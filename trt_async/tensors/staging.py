@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from trt_async.errors import InferenceError
 from trt_async.events import Shape
-from trt_async.runtime import copying
-from trt_async.runtime.batching import Padding, without_padding
-from trt_async.runtime.layout import Layout, Packing
 from trt_async.runtime.requests import Request
+from trt_async.tensors import copying
+from trt_async.tensors.layout import Layout, Packing
+from trt_async.tensors.padding import Padding, without_padding
 
 Views = Sequence[NDArray[Any]]
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from trt_async.backends.signature import TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
+from trt_async.execution.device import Resources
 from trt_async.owners.journal import describe
-from trt_async.runtime import dlpack
-from trt_async.runtime.device_array import DeviceArray
-from trt_async.runtime.resources import Resources
+from trt_async.tensors import dlpack
+from trt_async.tensors.device_array import DeviceArray
 
 
 def convert(shared: Resources, spec: TensorSpec, given: Any) -> Any:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trt_async._arguments import check_count, listed
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.signature import Shapes
 from trt_async.errors import InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
-from trt_async.runtime.arguments import check_count, listed
-from trt_async.runtime.batching import LengthBuckets, row_buckets
+from trt_async.tensors.padding import LengthBuckets, row_buckets
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trt_async._arguments import check_count, listed
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.runtime.arguments import check_count, listed
 
 
 @dataclass(frozen=True)

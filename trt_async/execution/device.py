@@ -8,10 +8,10 @@ from trt_async._worker import Worker
 from trt_async.backends.base import Backend
 from trt_async.errors import DeviceFault, Error
 from trt_async.events import DeviceFailed, MemorySampled, Synchronized
+from trt_async.execution.streams import RecordedStream
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.runtime.loop import Loop
 from trt_async.runtime.room import Room
-from trt_async.runtime.streams import RecordedStream
 
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
 

@@ -1,0 +1,1 @@
+"""Tensors as callers have them: their layouts, joining and splitting on the host, and DLPack."""
