@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from benchmarks.serving_load import IMAGE, JSON_SIZE, PATH
 from trt_async.serving import InferenceApp
-from trt_async.serving.bodies import keep_heap_warm
+from trt_async.serving.server import keep_heap_warm
 
 
 def ours(model, dry_run, log):
@@ -23,6 +23,7 @@ def ours(model, dry_run, log):
         await engine.warmup({"x": IMAGE})
         return {"resnet": engine}
 
+    keep_heap_warm()  # As ``trt-async serve`` does.
     return InferenceApp(load, log=log, backend="dry-run" if dry_run else "tensorrt")
 
 

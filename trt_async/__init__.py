@@ -7,6 +7,7 @@ from trt_async.errors import (
     Closed,
     DeviceFault,
     Error,
+    Expired,
     InferenceError,
     InvalidInput,
     InvalidLog,
@@ -19,6 +20,7 @@ from trt_async.errors import (
 from trt_async.events.reader import read
 from trt_async.events.rotation import Rotating
 from trt_async.gates import Report, Verdict
+from trt_async.runtime.blocking import BlockingEngine, BlockingHarness, open_blocking
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
 from trt_async.tensors.device_array import DeviceArray
@@ -26,12 +28,15 @@ from trt_async.tensors.padding import LengthBuckets
 from trt_async.watching import watch
 
 __all__ = [
+    "BlockingEngine",
+    "BlockingHarness",
     "CallbackError",
     "Closed",
     "DeviceArray",
     "DeviceFault",
     "Engine",
     "Error",
+    "Expired",
     "Harness",
     "InferenceError",
     "InvalidInput",
@@ -47,6 +52,7 @@ __all__ = [
     "Unavailable",
     "Verdict",
     "check",
+    "open_blocking",
     "open_harness",
     "read",
     "watch",

@@ -39,13 +39,29 @@ class InferenceError(Error):
     """This request failed. The engine is still usable."""
 
 
+class Uncapturable(InferenceError):
+    """No shape of this model can be made into a CUDA graph."""
+
+
 class DeviceFault(Error):
     """The GPU reported an error from which the process cannot recover."""
 
 
 class Overloaded(Error):
-    """The engine's queue is full. The request was not accepted; try again later."""
+    """The engine's queue is full. The request never ran; try again later."""
+
+
+class Expired(Error, TimeoutError):
+    """The request could not start within its timeout, and never ran."""
 
 
 class Closed(Error):
     """The engine or harness is closed, or closing."""
+
+
+def copy_of(error: Error) -> Error:
+    """An error to raise in one more task, for an exception gathers the traceback of each raise."""
+    copy = type(error)(*error.args)
+    copy.__cause__ = error.__cause__
+    vars(copy).update(vars(error))
+    return copy

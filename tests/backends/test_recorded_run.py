@@ -42,8 +42,15 @@ def skeleton(log):
         events.Synchronized: ("stream",),
         events.OutputRequested: ("kind", "tensor", "has_memory", "has_stream"),
     }
+    streams = {0: 0}
+
+    def value(event, name):
+        """Streams are numbered by their first use."""
+        found = getattr(event, name)
+        return streams.setdefault(found, len(streams)) if name == "stream" else found
+
     return [
-        (event.event, *(getattr(event, name) for name in fields[type(event)]))
+        (event.event, *(value(event, name) for name in fields[type(event)]))
         for event in trt_async.read(log)
         if type(event) in fields
     ]

@@ -53,7 +53,7 @@ async def test_tensors_go_in_and_come_out_without_the_host(harness, double, torc
         del y
         np.testing.assert_array_equal(in_torch.cpu().numpy(), 2 * x.T)
     with pytest.raises(trt_async.InvalidType, match="cannot be shared"):
-        await engine.infer({"x": torch.ones(1, 4, device="cuda", requires_grad=True)})
+        await engine.infer({"x": torch.ones(1, 4, device="cuda").to_sparse()})
 
 
 async def test_bf16_passes_both_ways_and_outlives_the_harness(backend, tmp_path, torch):

@@ -9,7 +9,7 @@ def paused(dry):
 
     @contextlib.contextmanager
     def pause():
-        running = dry._shared.backend.memory.running
+        running = dry._device.backend.memory.running
         running.clear()
         try:
             yield

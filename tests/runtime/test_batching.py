@@ -28,16 +28,11 @@ async def test_concurrent_requests_are_joined_and_split_again(harness, double, l
         np.testing.assert_array_equal(outputs["y"], x + x, strict=True)
     statistics = engine.statistics()
     assert statistics.executions < 100
-    assert statistics.replays == statistics.executions - 1  # All but the one above max_batch.
+    assert statistics.replays == statistics.executions
     assert {e.shapes["x"][0] for e in logged(harness, log, GraphCaptured)} == {1, 2, 4, 8}
 
 
-@pytest.mark.parametrize("sandboxed", [False, True])
-async def test_large_rows_are_joined_whatever_their_layout(
-    harness, tmp_path, monkeypatch, sandboxed
-):
-    if sandboxed:
-        monkeypatch.setattr("trt_async.tensors.copying._write_memory", lambda *arguments: -1)
+async def test_large_rows_are_joined_whatever_their_layout(harness, tmp_path):
     text = "wide (float[n, 2, 40000] x) => (float[n, 1, 40000] y) { y = ReduceMax(x, axes) }"
     engine = await harness.load(save(tmp_path, text, axes=np.array([1])), max_batch=4, lanes=4)
     await engine.warmup({"x": (1, 2, 40000)})
@@ -47,30 +42,6 @@ async def test_large_rows_are_joined_whatever_their_layout(
     for x, outputs in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(outputs["y"], x.max(axis=1, keepdims=True))
     assert engine.statistics().executions < 20
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Trio runs a burst in any order.
-async def test_a_full_batch_does_not_hurry_the_others_of_its_burst(dry, tmp_path, paused):
-    engine = await dry.load(save(tmp_path, TEXT), TEXT_SHAPES, max_batch=8)
-    short, full = ({"x": np.ones(s, "f"), "mask": np.ones(s, "i")} for s in ((1, 2), (8, 3)))
-    await engine.warmup(short, full)
-    async with anyio.create_task_group() as tasks:
-        with paused():
-            for inputs in [short] * 2 + [full] + [short] * 6:
-                tasks.start_soon(engine.infer, inputs)
-            await anyio.wait_all_tasks_blocked()
-            assert (engine.statistics().running, engine.statistics().queued) == (9, 0)
-
-
-async def test_a_full_batch_behind_a_partial_one_does_not_wait(dry, double, paused):
-    engine = await dry.load(double, ROWS, max_batch=8)
-    await engine.warmup({"x": (1, 4)})
-    async with anyio.create_task_group() as tasks:
-        with paused():
-            for count in (1, 1, 7, 8):
-                tasks.start_soon(engine.infer, {"x": rows(count)})
-                await anyio.wait_all_tasks_blocked()
-            assert (engine.statistics().running, engine.statistics().queued) == (4, 0)
 
 
 async def test_a_lone_request_does_not_wait(dry, double, paused):

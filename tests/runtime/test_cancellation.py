@@ -39,8 +39,8 @@ async def test_native_cancellation_of_a_polling_task_leaves_the_lane_to_the_harn
 ):
     engine = await dry.load(double, ROWS, lanes=1)
     await engine.warmup({"x": (1, 4)})
-    for replay in engine._holding.lanes[0].replays.values():
-        replay.seconds = 0
+    for layout in engine._served.replica.lanes[0].replays:
+        layout.seconds = 1e-6
     with paused():
         task = asyncio.create_task(engine.infer({"x": rows(1, 1)}))
         await asyncio.sleep(0)

@@ -86,7 +86,7 @@ async def test_a_failed_request_lets_go_of_its_inputs_with_no_collector(
         except trt_async.Error as error:
             errors[type(error).__name__] += 1
 
-    await gather(*map(ask, range(12), [[99]] * 10 + [[0.5], [1] * 5]))
+    await gather(*map(ask, range(12), [[99]] * 10 + [[0.5], [[1]]]))
     assert errors.keys() == {"InferenceError", "Overloaded", "InvalidType", "InvalidInput"}
     await until(lambda: not alive)
 

@@ -91,7 +91,7 @@ async def test_the_log_is_written_while_the_loop_is_blocked(dry, double, log):
 async def test_events_from_many_threads_keep_their_order(dry, log):
     def send(thread):
         for count in range(2000):
-            dry._shared.journal.emit(Logged(dry._shared.logger.id, f"{thread} {count}"))
+            dry._device.journal.emit(Logged(dry._device.logger.id, f"{thread} {count}"))
 
     threads = [threading.Thread(target=send, args=[name]) for name in "abcd"]
     for thread in threads:
@@ -111,7 +111,7 @@ async def test_what_the_bridge_must_drop_is_a_gap_and_the_run_is_inconclusive(
         harness.report()
         with harness._recording._bridge.delivering:
             for _ in range(150):
-                harness._shared.logger.log("info", "chatter")
+                harness._device.logger.log("info", "chatter")
         assert [gap.lost for gap in logged(harness, log, Gap)] == [50]
         await engine.infer({"x": rows(1)})
     assert harness.report().verdict == trt_async.check(log).verdict == "inconclusive"
@@ -156,11 +156,11 @@ async def test_no_result_event_or_error_holds_an_address_or_a_handle(
             harness.load(log),
         )
         public += [harness, engine, engine.inputs, harness.statistics(), harness.report()]
-        harness._shared.allocator.handler = lambda request: [].index(
-            harness._shared.allocator.memory
+        harness._device.allocator.handler = lambda request: [].index(
+            harness._device.allocator.memory
         )
         (error,) = await gather(harness.load(model, ROWS))
-        public += [str(error), harness._shared.allocator]
+        public += [str(error), harness._device.allocator]
     public += [harness.report(), harness.report().to_json(), list(trt_async.read(log))]
 
     everything = "\n".join([*_leaves(public), log.read_text()])

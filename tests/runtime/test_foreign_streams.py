@@ -70,7 +70,7 @@ async def test_an_output_is_freed_only_after_its_consumer_has_read_it(dry, doubl
 async def test_without_the_wait_for_a_producer_the_answer_is_wrong_and_the_gate_fails(
     double, monkeypatch
 ):
-    monkeypatch.setattr(RecordedStream, "wait", lambda self, other: None)
+    monkeypatch.setattr(RecordedStream, "follow", lambda self, other: None)
     async with trt_async.open_harness(logger=False, backend="dry-run") as harness:
         engine = await harness.load(double, ROWS)
         with ForeignStream(harness) as stream, stream.paused():

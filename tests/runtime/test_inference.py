@@ -211,11 +211,10 @@ async def test_a_full_graph_cache_stops_admitting(harness, double, log):
 async def test_a_failed_capture_is_ended_and_falls_back_to_a_plain_enqueue(
     harness, double, log, monkeypatch
 ):
-    def spoil(steps):
-        steps[0]()
+    def spoil(*arguments):  # The last thing that a capture records.
         raise InferenceError("spoilt")
 
-    monkeypatch.setattr("trt_async.execution.lane._in_turn", spoil)
+    monkeypatch.setattr("trt_async.execution.capture.copy_out", spoil)
     engine = await harness.load(double, ROWS)
     for seed in range(10):
         x = rows(2, seed)

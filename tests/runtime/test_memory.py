@@ -1,6 +1,5 @@
 import gc
 from itertools import groupby
-from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -13,7 +12,6 @@ from trt_async import CallbackError, InferenceError, OutOfMemory
 from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Allocated, Declined, Expecting
 from trt_async.execution.streams import RecordedStream
-from trt_async.runtime.graphs import Backoff
 
 WEIGHTED = "weighted (float[n, 4] x) => (float[n, 4096] y) { y = MatMul(x, w) }"
 
@@ -99,7 +97,7 @@ async def test_an_owner_that_withholds_a_release_fails_the_gate(backend, weighte
 
 async def test_without_the_wait_for_tensorrts_own_stream_the_gate_fails(backend, weighted):
     async with trt_async.open_harness(backend=backend) as harness:
-        harness._shared.allocator.settle = False
+        harness._device.allocator.settle = False
         await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
     assert "use-order" in {finding.check for finding in harness.report().findings}
 
@@ -156,7 +154,7 @@ async def test_the_collector_may_run_anywhere(harness, double):
 async def test_a_veto_fails_its_request_and_costs_no_lane_or_graph(harness, double):
     engine = await harness.load(double, ROWS, lanes=2)
     await engine.warmup({"x": (1, 4)})
-    harness._shared.allocator.handler = lambda request: False
+    harness._device.allocator.handler = lambda request: False
     with pytest.raises(OutOfMemory, match="the handler refused"):
         await engine.infer({"x": rows(1)}, device_outputs=True)
     assert (engine.statistics().lanes, engine.statistics().graphs) == (2, 2)
@@ -164,7 +162,7 @@ async def test_a_veto_fails_its_request_and_costs_no_lane_or_graph(harness, doub
 
 async def test_a_context_is_replaced_once_it_has_changed_shape_too_often(harness, double, log):
     engine = await harness.load(double, ROWS, graphs=0)
-    engine._holding.loaded.model.reshapes = 4
+    engine._served.replica.loaded.model.reshapes = 4
     live = []
     for count in [1] * 10 + [2, 1] * 6:
         x = rows(count, len(live))
@@ -177,7 +175,7 @@ async def test_a_context_is_replaced_once_it_has_changed_shape_too_often(harness
 
 async def test_what_a_new_context_allocates_is_the_lanes_and_not_a_requests(dry, double, log):
     engine = await dry.load(double, ROWS, graphs=0)
-    model, allocator = engine._holding.loaded.model, dry._shared.allocator
+    model, allocator = engine._served.replica.loaded.model, dry._device.allocator
     make = model.context
 
     def hungry_context(profile, scratch, stream, **how):
@@ -194,11 +192,11 @@ async def test_what_a_new_context_allocates_is_the_lanes_and_not_a_requests(dry,
 async def test_a_failed_replacement_is_tried_again_with_the_same_care(dry, double):
     engine = await dry.load(double, ROWS, graphs=0, lanes=1)
     await engine.infer({"x": rows(1)})
-    model, busy = engine._holding.loaded.model, []
+    model, busy = engine._served.replica.loaded.model, []
     make = model.context
 
     def context_at_the_third_try(*arguments, **how):
-        busy.append(bool(dry._shared.driver_busy))
+        busy.append(bool(dry._device.driver_busy))
         if len(busy) < 3:
             raise InferenceError("no context")
         return make(*arguments, **how)
@@ -220,7 +218,7 @@ async def test_a_lane_that_cannot_replace_its_context_leaves_its_work_to_others(
     def no_context(*arguments, **how):
         raise InferenceError("no context")
 
-    model = engine._holding.loaded.model
+    model = engine._served.replica.loaded.model
     model.context, model.reshapes = no_context, 1
     np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))
     assert (engine.statistics().lanes, engine.statistics().failed) == (1, 0)
@@ -230,34 +228,20 @@ async def test_the_driver_counts_as_busy_while_contexts_are_destroyed(dry, doubl
     engine = await dry.load(double, ROWS, lanes=1)
     await engine.warmup({"x": (1, 4)})
     busy = []
-    monkeypatch.setattr(DryRunContext, "close", lambda _: busy.append(len(dry._shared.driver_busy)))
+    monkeypatch.setattr(DryRunContext, "close", lambda _: busy.append(len(dry._device.driver_busy)))
     await engine.aclose()
     assert len(busy) == 2  # The plain one, and the graph's.
     assert all(busy)
-    assert not dry._shared.driver_busy
+    assert not dry._device.driver_busy
 
 
 async def test_the_gates_forget_the_owners_of_replaced_contexts(dry, double, monkeypatch):
     monkeypatch.setattr("trt_async.gates.lifecycle._REMEMBERED", 3)
     engine = await dry.load(double, ROWS, graphs=0, profile=True)
-    engine._holding.loaded.model.reshapes = 1
+    engine._served.replica.loaded.model.reshapes = 1
     known = []
     for turn in range(12):
         await engine.infer({"x": rows(1 + turn % 2)})
         assert dry.report().verdict != "failed"
         known.append(len(dry._recording._judge._lifecycle.owners))
     assert known[0] < known[3] == known[-1]
-
-
-def test_each_shortage_doubles_the_wait_before_memory_is_asked_for_again(monkeypatch):
-    now, backoff, tries = 0, Backoff(), []
-    monkeypatch.setattr("trt_async.runtime.graphs.time", SimpleNamespace(monotonic=lambda: now))
-    for now in range(100):
-        if backoff.over:
-            tries.append(now)
-        backoff.refused()
-    assert tries == [0, 5, 15, 35, 75]
-    now += Backoff.FORGIVEN + 100
-    backoff.refused()
-    now += Backoff.FIRST
-    assert backoff.over  # That was a new shortage.

@@ -65,11 +65,12 @@ async def test_with_no_more_threads_an_engine_makes_do_with_its_lanes(
         raise RuntimeError("can't start new thread")
 
     engine = await dry.load(double, ROWS)
-    monkeypatch.setattr(dry._shared, "new_worker", refuse)
+    monkeypatch.setattr(dry._device, "new_worker", refuse)
     results = await gather(*(engine.infer({"x": rows(1)}) for _ in range(8)))
     await engine.warmup({"x": (1, 4)})
     assert all(np.array_equal(outputs["y"], 2 * rows(1)) for outputs in results)
-    assert [event.reason for event in logged(dry, log, Declined)] == ["can't start new thread"]
+    (declined,) = logged(dry, log, Declined)
+    assert "can't start new thread" in declined.reason
 
 
 async def test_one_engines_error_at_close_fails_no_request_of_another(double):
@@ -81,7 +82,7 @@ async def test_one_engines_error_at_close_fails_no_request_of_another(double):
     async def body(tasks):
         async with trt_async.open_harness(backend="dry-run") as harness:
             first, second = [await harness.load(double, ROWS, lanes=1) for _ in range(2)]
-            first._scheduler.fleet.unclaimed = CallbackError("in the background")
+            first._schedule.lanes.unclaimed = CallbackError("in the background")
             tasks.start_soon(ask, second)
             while not second.statistics().queued + second.statistics().requests >= 199:
                 await anyio.lowlevel.checkpoint()
@@ -96,11 +97,11 @@ async def test_an_interrupt_that_strands_a_job_does_not_hang_the_engines_close(d
     class Interrupt(BaseException):
         pass
 
-    def interrupt(job, work):
+    def interrupt(job):
         raise Interrupt
 
     engine = await dry.load(double, ROWS)
-    engine._scheduler._offload = interrupt
+    dry._dispatcher._is_quick = interrupt
     with anyio.fail_after(30), pytest.raises(Interrupt):
         async with engine:
             await engine.infer({"x": rows(1)})

@@ -91,19 +91,12 @@ async def test_a_request_that_can_never_fit_fails_while_another_engine_is_busy(c
 
 
 @dry_run_only
-async def test_a_request_that_can_never_fit_fails_however_often_memory_changes_hands(
-    crowd, monkeypatch
-):
-    engine, room = await crowd.load(), crowd.harness._shared.room
-    make = room.make
-
-    def after_a_change(*arguments, **how):
-        room.changed()
-        return make(*arguments, **how)
-
-    monkeypatch.setattr(room, "make", after_a_change)
+async def test_a_request_that_can_never_fit_fails_however_often_memory_changes_hands(crowd):
+    engine = await crowd.load()
+    crowd.harness._device.outputs.flush = lambda: True
     with anyio.fail_after(60), pytest.raises(OutOfMemory):
         await crowd.ask(engine, 33)
+    assert engine.statistics().executions > 8
 
 
 @dry_run_only
@@ -163,7 +156,7 @@ async def test_a_load_does_not_take_the_buffers_that_requests_need(crowd, heavy)
 @dry_run_only
 @pytest.mark.parametrize("ending", ["cancel", "close", "fault"])
 async def test_a_wait_for_room_can_be_cut_short(crowd, heavy, ending):
-    hog, shared = await crowd.hog(), crowd.harness._shared
+    hog, dispatcher = await crowd.hog(), crowd.harness._dispatcher
     results, lanes = [], hog.statistics().lanes
 
     async def load():
@@ -172,19 +165,19 @@ async def test_a_wait_for_room_can_be_cut_short(crowd, heavy, ending):
 
     async with anyio.create_task_group() as tasks:
         waiting, held = anyio.CancelScope(), threading.Event()
-        hog._holding.lanes[-1].worker.submit(lambda: held.wait(60))
+        hog._served.replica.worker.submit(lambda: held.wait(60))
         tasks.start_soon(load)
-        await until(lambda: shared.room.claims)
+        await until(lambda: dispatcher.scheduler.memory.claims)
         assert hog.statistics().lanes == 1 < lanes
         if ending == "cancel":
             waiting.cancel()
         elif ending == "fault":
-            shared.note(DeviceFault("it broke"))
+            dispatcher.step(dispatcher.scheduler.failed, DeviceFault("it broke"))
         else:
             tasks.start_soon(lambda: crowd.harness._close(drain=True))
             await until(lambda: not crowd.harness.healthy)
             held.set()
-        await until(lambda: not shared.room.claims)
+        await until(lambda: not dispatcher.scheduler.memory.claims)
         held.set()
     expected = {"cancel": [], "close": [Closed], "fault": [DeviceFault]}[ending]
     assert [type(result) for result in results] == expected

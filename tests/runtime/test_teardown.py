@@ -102,7 +102,7 @@ async def test_a_closed_harness_refuses_to_load(double):
 
 async def test_a_traceback_does_not_keep_an_engines_memory(harness, double):
     engine = await harness.load(double, ROWS)
-    harness._shared.allocator.handler = lambda request: 1 / 0
+    harness._device.allocator.handler = lambda request: 1 / 0
     (error,) = await gather(engine.infer({"x": rows(1)}))
     await engine.aclose()
     assert error.__cause__.__traceback__ is not None
@@ -112,7 +112,7 @@ async def test_a_traceback_does_not_keep_an_engines_memory(harness, double):
 async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(double):
     async with trt_async.open_harness(backend="dry-run") as harness:
         engine, other = [await harness.load(double, ROWS, lanes=1) for _ in range(2)]
-        engine._holding.lanes[0]._plain[0].context._scratch = 8  # A wild pointer.
+        engine._served.replica.lanes[0]._plain[0].context._scratch = 8  # A wild pointer.
         errors = await gather(*(engine.infer({"x": rows(1)}) for _ in range(5)))
         errors += await gather(other.infer({"x": rows(1)}), harness.load(double, ROWS))
         assert {(type(e), str(e)) for e in errors} == {
@@ -124,15 +124,16 @@ async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(
 
 INTERRUPTED = """
 import signal, sys, anyio, numpy as np, trt_async
-from trt_async.runtime import scheduler, waiting
+from trt_async.runtime import dispatcher
+from trt_async.scheduling.engine import EngineScheduler
 model, loop, by = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 turns, inputs = iter(range(4)), {"x": np.ones((1, 4), "f")}
-scheduler.POLL = 10  # The dry-run device is too slow to be polled otherwise.
+dispatcher.POLL = 10  # The dry-run device is too slow to be polled otherwise.
 
-def interrupted(self, line, take=waiting.Waiting.take):
-    waiting.Waiting.take = take
-    batch = take(self, line)
+def interrupted(self, now, take=EngineScheduler._take):
+    EngineScheduler._take = take
+    batch = take(self, now)
     signal.raise_signal(signal.SIGINT)
     return batch
 
@@ -140,7 +141,7 @@ async def main():
     async with trt_async.open_harness(backend="dry-run") as harness:
         engine = await harness.load(model, max_batch=3, lanes=2)
         await engine.warmup({"x": (1, 4)})
-        waiting.Waiting.take = interrupted
+        EngineScheduler._take = interrupted
         async with anyio.create_task_group() as tasks:
             for _ in range(4):
                 tasks.start_soon(call, engine)
@@ -164,7 +165,7 @@ def test_ctrl_c_while_one_caller_starts_the_batch_of_others_harms_none(double, a
 INTERRUPTED_IN = """
 import signal, sys, anyio, numpy as np, trt_async
 from trt_async.recording import bridge, recording
-from trt_async.runtime import engine
+from trt_async.runtime import dispatcher
 model, log, loop, place = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 bridge.GATHER = 60  # So that the events wait for the report.
@@ -184,7 +185,7 @@ async def main():
                 interrupt_next(recording.Recording, "_publish")
                 harness.report()
             else:
-                interrupt_next(engine, "Closed")
+                interrupt_next(dispatcher, "Closed")
             await loaded.aclose()
 
 try:
@@ -202,21 +203,18 @@ def test_ctrl_c_tears_neither_the_record_nor_a_close(tmp_path, log, anyio_backen
     assert trt_async.check(log).verdict == "passed"
 
 
-async def test_two_threads_that_close_an_engine_tear_it_down_once(dry, double, log, monkeypatch):
-    holding = (await dry.load(double, ROWS))._holding
-    held, stop = threading.Event(), holding.worker.stop
-    other = threading.Thread(target=holding.close_soon, args=[lambda error: None])
+async def test_two_threads_that_close_a_replica_tear_it_down_once(dry, double, log, monkeypatch):
+    engine = await dry.load(double, ROWS)
+    replica, held = engine._served.replica, threading.Event()
+    stop = replica.worker.stop
 
-    def stop_after_the_other_has_had_its_chance():
-        monkeypatch.setattr(holding.worker, "stop", stop)
-        other.start()
-        other.join(0.2)
-        stop()
+    def stop_after_another_has_asked():
+        monkeypatch.setattr(replica.worker, "stop", stop)
+        replica.close_soon()
 
-    holding.worker.submit(held.wait)
-    monkeypatch.setattr(holding.worker, "stop", stop_after_the_other_has_had_its_chance)
-    holding.close_soon(lambda error: None)
+    replica.worker.submit(held.wait)
+    monkeypatch.setattr(replica.worker, "stop", stop_after_another_has_asked)
+    dry._dispatcher.close(engine._served, drain=False)
     held.set()
-    other.join()
-    holding.worker.join()
+    replica.worker.join()
     assert len(logged(dry, log, EngineClosed)) == 1

@@ -38,7 +38,7 @@ async def app(make):
 @contextlib.asynccontextmanager
 async def stuck(app):
     """One request holds the only lane until the block ends, and then gets its answer."""
-    device, engine = app.harness._shared.backend.memory, app.engines["double"]
+    device, engine = app.harness._device.backend.memory, app.engines["double"]
     device.running.clear()
 
     async def hold():
@@ -160,7 +160,7 @@ async def test_a_requests_id_comes_back_and_reaches_its_events_alone(make, log):
 async def test_after_a_device_fault_every_probe_says_no(app):
     probes = ("/v2/health/live", "/v2/health/ready", "/v2/models/double/ready")
     assert [(await call(app, probe)).status for probe in probes] == [200] * 3
-    app.harness._shared.backend.memory.fault = "an illegal address"
+    app.harness._device.backend.memory.fault = "an illegal address"
     answer = await call(app, INFER, as_json(X))
     assert (answer.status, answer.json) == (503, {"error": "an illegal address"})
     assert [(await call(app, probe)).status for probe in probes] == [400] * 3

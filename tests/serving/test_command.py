@@ -114,7 +114,7 @@ def paused(model, log, drain):
         "from trt_async.serving import InferenceApp, server\n"
         "async def load(harness):\n"
         f"    engine = await harness.load(sys.argv[1], {models.ROWS}, lanes=1)\n"
-        "    device = harness._shared.backend.memory\n"
+        "    device = harness._device.backend.memory\n"
         "    device.running.clear()\n"
         "    signal.signal(signal.SIGUSR1, lambda *_: device.running.set())\n"
         "    return {'double': engine}\n"

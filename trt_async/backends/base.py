@@ -1,8 +1,9 @@
 """The seam. Everything above it is the same code on a GPU and in a dry-run.
 
-Every method may block, and belongs on a thread that has called ``enter_thread``, except
-``Stream.launch`` and ``Stream.done``. A wrapper owns its native object and drops it in ``close``.
-No function keeps one in a local variable across a ``raise``, where a traceback would keep it too.
+A method that may block belongs on a thread that has called ``enter_thread``. Those that only put
+work on a stream, or ask after it, may be called on any. A wrapper owns its native object and drops
+it in ``close``. No function keeps one in a local variable across a ``raise``, where a traceback
+would keep it too.
 """
 
 import threading
@@ -70,18 +71,18 @@ class Stream(Protocol):
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
-    def wait(self, other: Any) -> None: ...
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    ) -> None:
+        """Copy rows of ``width`` bytes, which on each side begin a pitch apart."""
+
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        """Repeat an element of 1, 2, 4 or 8 bytes."""
 
     def mark(self) -> object:
-        """A point for other streams to ``follow``. It may outlive this one, or move forward."""
+        """A point for other streams to ``follow``. It may outlive this stream."""
 
     def follow(self, mark: Any) -> None: ...
-
-    def hurried(self, when: Callable[[], bool]) -> AbstractContextManager[None]:
-        """In the block, a call that only submits work keeps the GIL, if ``when`` says so then."""
-
-    def capture(self, submit: Callable[[], None]) -> Graph:
-        """Record what ``submit`` puts on the stream, instead of running it."""
 
     def launch(self, graph: Any) -> None: ...
 
@@ -144,7 +145,14 @@ class Backend(Protocol):
 
     def enter_thread(self) -> None: ...
 
-    def stream(self) -> Stream: ...
+    def stream(self, *, urgent: bool = False) -> Stream:
+        """The GPU prefers an ``urgent`` stream's work to that of the others."""
+
+    def mark(self, handle: int) -> object | None:
+        """The present end of anybody's stream, to ``follow``. None if it has nothing left to do."""
+
+    def capture(self, submit: Callable[[Stream], None]) -> Graph:
+        """Record what ``submit`` puts on the stream that it is given, instead of running it."""
 
     def pin(self, size: int) -> HostMemory: ...
 

@@ -185,6 +185,13 @@ class Held(Event, frozen=True, tag="trt.memory.held"):
     allocation: int
 
 
+class Returned(Event, frozen=True, tag="trt.memory.returned"):
+    """The caller has let go of a held allocation, and the harness keeps it for another output."""
+
+    owner: int
+    allocation: int
+
+
 class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
     """Device bytes, by the ledger and by the driver. None where the driver does not say."""
 
@@ -295,7 +302,7 @@ class Inferred(Event, frozen=True, tag="trt.inference.finished"):
     context: tuple[dict[str, Any], ...] = ()
     status: Status = Status.OK
     diagnostic: str = ""
-    #: Requests that took part but end in another event: they were cancelled, or will run again.
+    #: Requests that took part but end in another event: they were cancelled, or have more to run.
     others: tuple[int, ...] = ()
 
 
@@ -445,6 +452,7 @@ AnyEvent = (
     | Refused
     | Released
     | Held
+    | Returned
     | MemorySampled
     | Submitted
     | Synchronized

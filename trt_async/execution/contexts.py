@@ -2,21 +2,20 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from trt_async.backends.base import Context, Graph, Model
-from trt_async.events import Status
-from trt_async.execution.device import Resources
-from trt_async.execution.streams import RecordedStream, Window
+from trt_async.events import Shape, Status
+from trt_async.execution.device import Device
+from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
-from trt_async.runtime.requests import Request
-from trt_async.tensors.layout import Layout, Packing
+from trt_async.tensors.call import Call
+from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding
 
 
@@ -26,39 +25,41 @@ class Loaded:
 
     engine: int
     model: Model
-    weights: tuple[int, ...]  # The allocations that loading made.
-    lengths: Padding | None
-    profile: bool
-    debug: tuple[str, ...] | None
+    weights: Allocations  # Those that loading made.
+    lengths: Padding | None = None
+    profile: bool = False
+    debug: tuple[str, ...] | None = None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
-    window: Window = field(default_factory=Window)
+
+
+class Result(NamedTuple):
+    """Where an execution has left an output. An empty one may have no allocation, and then 0."""
+
+    shape: Shape
+    allocation: int
+    address: int
 
 
 class PlainContext:
     """Runs any shape of one profile, with TensorRT's callbacks attached."""
 
     def __init__(
-        self,
-        shared: Resources,
-        loaded: Loaded,
-        context: Context,
-        uses: tuple[int, ...],
-        scratch: int,
+        self, device: Device, loaded: Loaded, context: Context, uses: Allocations, scratch: int
     ) -> None:
         self.context = context
-        self.recent: deque[object] = deque(maxlen=64)  # Layouts that it has no more to load for.
+        self.recent: deque[object] = deque(maxlen=64)  # Shapes that it has no more to load for.
         self._loaded = loaded
         self._uses = uses
         self._scratch = scratch
-        self._shape: object = None
+        self._layout: Layout | None = None
         self._reshapes = 0
-        journal, specs = shared.journal, loaded.model.signature.outputs
+        journal, specs = device.journal, loaded.model.signature.outputs
         itemsizes = {name: spec.dtype.itemsize for name, spec in specs.items()}
-        self._outputs = OutputOwner(shared.allocator, itemsizes)
+        self._outputs = OutputOwner(device.allocator, itemsizes)
         self._listener = None
         self._owners: list[Owner] = [self._outputs]
         if loaded.debug is not None:
-            self._listener = DebugOwner(journal, shared.backend.memory, layers=loaded.writers)
+            self._listener = DebugOwner(journal, device.backend.memory, layers=loaded.writers)
             self._owners.append(self._listener)
         if loaded.profile:
             self._owners.append(ProfilerOwner(journal))
@@ -73,6 +74,7 @@ class PlainContext:
 
     @property
     def worn(self) -> bool:
+        """Whether it has changed shape so often that it should be replaced."""
         return self._reshapes >= self._loaded.model.reshapes
 
     @property
@@ -81,36 +83,31 @@ class PlainContext:
         return self._outputs.held
 
     def bind(self, layout: Layout, inputs: Block) -> None:
-        self._reshapes += layout.key != self._shape
-        self._shape = layout.key
+        self._reshapes += self._layout is None or layout.shape != self._layout.shape
+        self._layout = layout
         self.context.bind(layout.shapes, layout.addresses(inputs.address))
 
     @contextlib.contextmanager
-    def run(
-        self, stream: RecordedStream, request: Request, inputs: Block
-    ) -> Iterator[tuple[Packing, Sequence[tuple[int, int]]]]:
-        """Enqueue. The request holds the output buffers, whose places it gets, for the block."""
+    def run(self, stream: RecordedStream, call: Call, inputs: Block) -> Iterator[dict[str, Result]]:
+        """Enqueue. The call holds the output buffers, whose places it gets, for the block."""
         outputs, listener, status = self._outputs, self._listener, Status.RUNTIME_ERROR
-        outputs.expect(request.id)
+        outputs.expect(call.id)
         if listener:
-            request.trace = listener.expect(
-                request.id, self._loaded.debug or (), *request.copy or ()
-            )
+            call.trace = listener.expect(call.id, self._loaded.debug or (), *call.copy or ())
         try:
             # The output buffers are known only afterwards. They never leave this stream.
-            enqueue = partial(self.context.enqueue, stream.raw)
-            stream.submit("enqueue", (*self._uses, inputs.id), (self._scratch,), enqueue)
+            raw = stream.submit("enqueue", (*self._uses, inputs.id), (self._scratch,))
+            self.context.enqueue(raw)
             status = Status.OK  # From here on, TensorRT owes what it was to tell the owners.
-            specs = self._loaded.model.signature.outputs.values()
-            results = {spec: outputs.result(spec.name) for spec in specs}
-            yield (
-                Packing((spec, shape) for spec, (_, shape) in results.items()),
-                [(block.id, block.address) if block else (0, 0) for block, _ in results.values()],
-            )
+            found = {name: outputs.result(name) for name in self._loaded.model.signature.outputs}
+            yield {
+                name: Result(shape, block.id, block.address) if block else Result(shape, 0, 0)
+                for name, (block, shape) in found.items()
+            }
         finally:
-            outputs.collect(request.id, status)
+            outputs.collect(call.id, status)
             if listener:
-                listener.collect(request.id, status)
+                listener.collect(call.id, status)
 
     def close(self) -> None:
         with self.context.turn:
@@ -125,16 +122,15 @@ class Replay:
 
     context: Context
     graph: Graph
-    uses: tuple[int, ...]
-    writes: tuple[int, ...]
+    uses: Allocations
+    writes: Allocations
     device_in: Block
-    device_out: Block
-    outputs: Packing
-    #: The staging memory that the graph copies from and to, which is so small that the loop may
-    #: fill it. None for a large job or device tensors, whose copies are outside the graph.
-    staged: tuple[list[NDArray[Any]], list[NDArray[Any]]] | None
-    seconds: float  # How long it is expected to take.
-    layout: Layout  # Its shape tensors are host memory that the context points to.
+    results: dict[str, Result]
+    #: The staging memory that the graph copies its inputs from. None if they are large or on the
+    #: device, and so are copied before it is launched.
+    inputs: list[NDArray[Any]] | None
+    outputs: list[NDArray[Any]]  # The staging memory that it copies the host's outputs to.
+    small: bool  # There is so little to copy and allocate that a caller may do it.
 
     def close(self) -> None:
         self.graph.close()

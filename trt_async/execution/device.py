@@ -1,54 +1,72 @@
-"""What the engines of one harness share."""
+"""One GPU, as the engines of a harness share it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
 from trt_async.errors import DeviceFault, Error
-from trt_async.events import DeviceFailed, MemorySampled, Synchronized
-from trt_async.execution.streams import RecordedStream
+from trt_async.events import MemorySampled, Submitted, Synchronized
+from trt_async.execution.outputs import OutputPool
+from trt_async.execution.streams import Mark, RecordedStream, mark_foreign
 from trt_async.owners import AllocatorOwner, LoggerOwner
-from trt_async.runtime.loop import Loop
-from trt_async.runtime.room import Room
-
-SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
+from trt_async.tensors.dlpack import Borrowed
+from trt_async.tensors.inputs import Importer
 
 
-class Resources:
-    def __init__(
-        self, loop: Loop, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner
-    ) -> None:
-        self.loop = loop
+class Producers(NamedTuple):
+    """What has to be waited for, before a request's device inputs are read."""
+
+    marks: list[Mark]
+    whole_device: bool  # One of them was shared on a stream that may no longer exist.
+
+
+class Device:
+    def __init__(self, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
         self.backend = backend
         self.allocator = allocator
         self.logger = logger
         self.journal = allocator.journal
-        self.fault: DeviceFault | None = None
-        self.schedulers: list[Any] = []  # Of the open engines, to be told of a fault.
-        self.room = Room(loop)
-        self.next_sample = 0.0
         self.driver_busy: list[None] = []  # A count, for append and pop are atomic.
         backend.attach(allocator, logger)
         backend.enter_thread()
-        #: Producers of device inputs make this stream wait for theirs, and lanes wait for it.
-        self.intake = self.new_stream()
+        self.outputs = OutputPool(backend, allocator)
+        self._intake = backend.stream()
+        self.importer = Importer(self.outputs, backend.import_device, self._intake.handle)
 
     def new_worker(self, name: str) -> Worker:
         worker = Worker(name)
         worker.submit(self.backend.enter_thread)
         return worker
 
-    def new_stream(self) -> RecordedStream:
-        return RecordedStream(self.backend.stream(), self.journal)
+    def new_stream(self, *, urgent: bool = False) -> RecordedStream:
+        return RecordedStream(self.backend.stream(urgent=urgent), self.journal)
+
+    def producers(self, request: int, tensors: Sequence[Any]) -> Producers | None:
+        """Note how far other libraries have got with a request's inputs, as it arrives."""
+        streams: dict[int, bool] = {}  # And whether each is known still to exist.
+        for tensor in tensors:
+            if type(tensor) is Borrowed:
+                for stream in tensor.streams:
+                    if not streams.get(stream):
+                        streams[stream] = not (tensor.allocation and stream)
+        if not streams:
+            return None
+        journal, written, marks = self.journal, (-request,), []
+        for stream, exists in streams.items():
+            if request:
+                journal.emit(Submitted(journal.stream_id(stream), "producer", written, written))
+            if exists and (mark := mark_foreign(self.backend, journal, stream)):
+                marks.append(mark)
+        return Producers(marks, not all(streams.values()))
 
     @contextmanager
     def occupying_driver(self) -> Iterator[None]:
         """Around work that loads kernels, or makes or destroys contexts.
 
         It takes locks in the driver for which a graph launch can wait ten milliseconds, so
-        meanwhile the loop launches nothing itself.
+        meanwhile callers launch nothing themselves.
         """
         self.driver_busy.append(None)
         try:
@@ -62,6 +80,7 @@ class Resources:
         self.journal.emit(Synchronized(None))
 
     def trim(self) -> None:
+        self.outputs.flush()
         self.backend.memory.synchronize(0)  # Where TensorRT and held outputs free their memory.
         self.journal.emit(Synchronized(0))
         self.backend.memory.trim()
@@ -88,18 +107,8 @@ class Resources:
     def sample(self) -> None:
         self.journal.emit(self.measure())
 
-    def note(self, error: Error) -> Error:
-        """On the loop, for every error from a worker. After a fault, all have that one cause."""
-        if self.fault is None and isinstance(error, DeviceFault):
-            self.fault = DeviceFault(*error.args)
-            self.journal.emit(DeviceFailed(str(error)))
-            for scheduler in self.schedulers:
-                scheduler.refuse(self.fault)
-            self.room.wake()
-        return error if self.fault is None else DeviceFault(*self.fault.args)
-
     def close(self) -> None:
-        self.intake.raw.close()
+        self._intake.close()
         with suppress(DeviceFault):
             self.trim()
         self.sample()

@@ -1,276 +1,227 @@
 """A stream, with its scratch memory, staging, contexts and worker thread.
 
-A lane serves one job at a time. The scheduler sees to that, so nothing here needs a lock against
-another job. The first four methods are quick enough for the loop if the job is small. The rest
-block, and run on the lane's worker.
+A lane does one job or task at a time. The scheduler sees to that, so nothing here needs a lock
+against another job. A job may change hands, from a caller who polls it to the worker. A caller
+touches it only under ``_polling``, and only while it has a poller, so the worker need only take
+that lock once to know that the job is its own.
 """
 
 import contextlib
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from time import perf_counter
 
 from trt_async.backends.base import Context
-from trt_async.errors import Closed, DeviceFault, InferenceError, OutOfMemory
-from trt_async.events import GraphCaptured, LaneOpened, Shape
-from trt_async.execution.checks.samples import Arrays
+from trt_async.errors import DeviceFault, InferenceError, OutOfMemory
+from trt_async.events import GraphCaptured, Shape
+from trt_async.execution.capture import capture
 from trt_async.execution.contexts import Loaded, PlainContext, Replay
-from trt_async.execution.device import Resources
-from trt_async.execution.streams import RecordedStream
+from trt_async.execution.device import Device
+from trt_async.execution.job import Job, as_error
+from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.execution.transfers import Transfers
 from trt_async.owners.scope import Scope, current_scope
-from trt_async.runtime.loop import Then
-from trt_async.runtime.requests import Form, Request
+from trt_async.scheduling.lanes import WORTH_EVICTING
 from trt_async.tensors import staging
-from trt_async.tensors.layout import ALIGNMENT, Layout, Packing
-
-SMALL = 1 << 20  # Bytes, in and out, that the loop may copy: about a tenth of a millisecond.
-
-
-class Uncapturable(InferenceError):
-    """No shape of this model can be captured."""
+from trt_async.tensors.call import Call
+from trt_async.tensors.layout import ALIGNMENT, Layout
 
 
 class Lane:
     stream: RecordedStream
+    urgent_stream: RecordedStream
     transfers: Transfers
 
-    def __init__(self, shared: Resources, loaded: Loaded) -> None:
-        self.id = shared.journal.new_id("lane")
-        self.worker = shared.new_worker(f"lane {self.id}")
-        self.replays: dict[object, Replay] = {}  # By the key of their layout.
-        self.chores: deque[tuple[Callable[[], object], Then]] = deque()
-        self._shared = shared
+    def __init__(self, device: Device, loaded: Loaded) -> None:
+        self.id = device.journal.new_id("lane")
+        self.worker = device.new_worker(f"lane {self.id}")
+        self.replays: dict[Layout, Replay] = {}
+        self._device = device
         self._loaded = loaded
         self._plain: dict[int, PlainContext] = {}  # By profile.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
         self._graph_charges = ExitStack()
-        self._closed = False
-        # At exit, a loop may still be running on a daemon thread as the lane is closed.
-        self._on_loop = threading.Lock()
+        self._polling = threading.Lock()
 
-    # On the loop
+    # For a small job, on any thread. None of this waits.
 
-    def stage(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
-        assert replay.staged is not None
-        views = replay.staged[0]
-        if len(requests) == 1 and requests[0].form.exact:
-            for view, tensor in zip(views, requests[0].tensors):  # noqa: B905
-                view[...] = tensor
+    def advance(self, job: Job, until: float | None) -> bool:
+        """Launch a job, if nobody has. With ``until``, also poll it, for that long at most.
+
+        True means that its outputs are with its calls. An error is left in the job.
+        """
+        with self._polling:
+            if job.poller is None or job.over or job.error:
+                return False
+            try:
+                if not job.launched:
+                    self._launch(job)
+                if until is None:
+                    return False
+                done = job.stream.done
+                while not done():
+                    if perf_counter() >= until:
+                        return False
+                self._collect(job)
+            except BaseException as exception:
+                job.error = InferenceError("it was interrupted")
+                if not isinstance(exception, Exception):
+                    raise
+                job.error = as_error(exception)
+                return False
+            job.over = True
+            return True
+
+    def _launch(self, job: Job) -> None:
+        replay = job.replay
+        assert replay is not None
+        if replay.inputs is None:
+            self.transfers.upload(job, replay.device_in)
         else:
-            staging.join(views, layout, requests, self._loaded.lengths)
+            staging.join(replay.inputs, job.layout, job.parts, self._loaded.lengths)
+        job.stream.replay(replay.graph, replay.uses, replay.writes)
+        job.launched = perf_counter()
+        if job.layout.device_outputs:
+            self.transfers.scatter(job, replay.results)
 
-    def launch(self, replay: Replay) -> None:
-        with self._on_loop:
-            if self._closed:
-                raise Closed("the engine is closed")
-            self.stream.replay(replay.graph, replay.uses, replay.writes)
+    def _collect(self, job: Job) -> None:
+        assert job.replay is not None
+        job.seconds = perf_counter() - job.launched
+        staging.split(job.replay.outputs, job.layout, job.parts, self._loaded.lengths)
 
-    def finished(self) -> bool:
-        with self._on_loop:
-            if self._closed:
-                raise Closed("the engine is closed")
-            return self.stream.done()
+    # On the lane's worker
 
-    def collect(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
-        assert replay.staged is not None
-        views = replay.staged[1]
-        if len(requests) == 1 and requests[0].form.exact:
-            outputs = requests[0].outputs = {}
-            for view, slot in zip(views, replay.outputs.slots):  # noqa: B905
-                outputs[slot.name] = view.copy()
+    def take_over(self, job: Job) -> bool:
+        """For a job that no longer has a poller. False if the poller has just finished it."""
+        with self._polling:
+            return not job.over
+
+    def run(self, job: Job, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """See a job to its end, from wherever it has got to. However that goes, the GPU is done
+        with it afterwards. ``meanwhile`` is called while the GPU computes a large one."""
+        if job.replay is None:
+            self._enqueue(job)
+            return
+        try:
+            if job.error is not None:
+                raise job.error
+            if not job.launched:
+                self._launch(job)
+            if job.layout.large:
+                meanwhile()
+            job.stream.synchronize()
+        except BaseException:
+            job.error = None
+            with contextlib.suppress(InferenceError):
+                job.stream.synchronize()
+            raise
+        self._collect(job)
+
+    def _enqueue(self, job: Job, phase: str = "infer") -> None:
+        layout, call = job.layout, job.parts[0][0]
+        plain = self._plain_context(layout.profile)
+        routine = layout.shape in plain.recent
+        with self._working(phase, call.id, routine=routine):
+            inputs = self.transfers.device_in.reserve(layout.inputs.size)
+            plain.bind(layout, inputs)
+            self.transfers.upload(job, inputs)
+            started = perf_counter()
+            with plain.run(self.stream, call, inputs) as results:
+                self.transfers.download(job, results)
+        if routine:  # The first run of a shape loads its kernels, and says nothing of its speed.
+            job.seconds = perf_counter() - started
         else:
-            staging.split(views, replay.outputs, layout, requests, self._loaded.lengths)
+            plain.recent.append(layout.shape)
 
-    @property
-    def laden(self) -> bool:
-        """Whether it has a buffer that is worth shedding. The worker may be changing them."""
-        held = [plain.held for plain in list(self._plain.values())]
-        return max(self.transfers.device_in.size, self.transfers.device_out.size, *held) > SMALL
+    def try_out(self, layout: Layout, example: Call, phase: str) -> None:
+        """Run, with no graph, inputs that nobody has asked about."""
+        self._enqueue(self._trial(layout, example), phase)
 
-    # On the worker
-
-    def open(self, like: "Lane | None" = None, *, trial: bool = False) -> None:
-        """Make the first lane, or one more ``like`` it. A ``trial`` lane serves no request."""
-        shared, model = self._shared, self._loaded.model
-        if like is not None:
-            staged = like.transfers.device_in.size + like.transfers.device_out.size
-            self._afford(model.scratch_size + staged + len(like.replays) * model.context_cost)
-        self.stream = shared.new_stream()
-        self._undo.callback(self.stream.raw.close)
-        self.transfers = Transfers(shared, self.stream, self._loaded.lengths)
-        with self._working("lane"):
-            handle = self.stream.handle
-            self._scratch = shared.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)
-            self._undo.callback(shared.allocator.give_back, self._scratch, handle)
-            self._plain_context(0)
-            if like is not None:
-                self._charge(self._undo)
-        if not trial:
-            shared.journal.emit(LaneOpened(self._loaded.engine, self.id, self.stream.id))
-
-    def try_out(self, inputs: Arrays) -> Arrays:
-        """Run inputs that belong to no request, exactly as they are."""
-        request = self._trial(inputs)
-        self._enqueue(request.form.layout, [request], "load")
-        return request.outputs
-
-    def output_shapes(self, inputs: Arrays) -> dict[str, Shape]:
-        request = self._trial(inputs)
-        layout = request.form.layout
-        self.preload(layout, request, "load")
+    def output_shapes(self, layout: Layout, example: Call) -> dict[str, Shape]:
+        plain = self._plain_context(layout.profile)
         with self._working("load"):
-            plain = self._plain_context(layout.profile)
+            self._preload(layout, example)
             plain.bind(layout, self.transfers.device_in.reserve(layout.inputs.size))
             return plain.context.output_shapes()
 
-    def _trial(self, inputs: Arrays) -> Request:
-        signature = self._loaded.model.signature
-        layout = Layout(signature, {name: inputs[name].shape for name in signature.inputs}, False)
-        form = Form(layout, None, 0, 0, device_outputs=False, exact=True)
-        return Request(0, [inputs[name] for name in signature.inputs], form)
-
-    def run(self, layout: Layout, requests: Sequence[Request]) -> None:
-        """Run a job from start to end, and leave the outputs in its requests."""
-        replay = self.replays.get(layout.key)
-        if replay and replay.staged:
-            self.stage(replay, layout, requests)
-            self.launch(replay)
-            self.stream.synchronize()
-            self.collect(replay, layout, requests)
-        elif replay:
-            with self._working("infer", requests[0].id, routine=True):
-                self._replay_with_copies(replay, layout, requests)
-        else:
-            self._enqueue(layout, requests)
-
-    def _enqueue(self, layout: Layout, requests: Sequence[Request], phase: str = "infer") -> None:
-        plain = self._plain_context(layout.profile)
-        routine = layout.key in plain.recent
-        with self._working(phase, requests[0].id, routine=routine):
-            inputs = self.transfers.device_in.reserve(layout.inputs.size)
-            plain.bind(layout, inputs)
-            self.transfers.upload(layout, requests, inputs)
-            with plain.run(self.stream, requests[0], inputs) as results:
-                self.transfers.download(layout, requests, *results)
-        if not routine:
-            plain.recent.append(layout.key)
-
-    def _replay_with_copies(
-        self, replay: Replay, layout: Layout, requests: Sequence[Request]
-    ) -> None:
-        stream, block = self.stream, replay.device_out
-        batch = len(requests) > 1 and not layout.on_device
-        # Each of these calls takes microseconds, and winning the GIL back from a loop that is busy
-        # with the callers of batches up to a millisecond.
-        with stream.raw.hurried(lambda: batch and not self._shared.driver_busy):
-            self.transfers.upload(layout, requests, replay.device_in)
-            with self._loaded.window.turn(stream) if batch else contextlib.nullcontext():
-                stream.replay(replay.graph, replay.uses, replay.writes)
-            sources = [(block.id, at) for at in replay.outputs.addresses(block.address).values()]
-            self.transfers.download(layout, requests, replay.outputs, sources)
-
-    def preload(self, layout: Layout, request: Request, phase: str = "graph") -> None:
-        """Put inputs on the device without running them, which is all that a capture needs."""
-        with self._working(phase):
-            inputs = self.transfers.device_in.reserve(layout.inputs.size)
-            self.transfers.upload(layout, [request], inputs)
-            self.stream.synchronize()
-
-    def see_out(self, replay: Replay, layout: Layout, requests: Sequence[Request]) -> None:
-        """Sleep through the rest of a job that has been started."""
-        started = time.perf_counter()
-        self.stream.synchronize()
-        replay.seconds += (time.perf_counter() - started - replay.seconds) / 2
-        self.collect(replay, layout, requests)
-
-    def capture(self, layout: Layout) -> None:
-        """Make a graph for a layout whose inputs are on the device, as they are after a run."""
-        transfers, stream = self.transfers, self.stream
-        self._afford(layout.inputs.size)
+    def capture(self, layout: Layout, example: Call | None) -> float:
+        """Make a graph, and return the seconds that it takes. With no example, the inputs of the
+        lane's last job, which must have had this layout, are used again."""
         with ExitStack() as unless_kept, self._working("graph"):
+            if example is not None:
+                self._preload(layout, example)
+            self._afford(layout.inputs.size)
             context, uses = self._context(layout.profile, one_shape=True)
             unless_kept.callback(context.close)
-            device_in = transfers.device_in.reserve(layout.inputs.size, bake=True)
-            context.bind(layout.shapes, layout.addresses(device_in.address))
-            outputs = self._fixed_outputs(context)
-            device_out = transfers.device_out.reserve(outputs.size, bake=True)
-            context.bind_outputs(outputs.addresses(device_out.address))
-            uses = (*uses, device_in.id, device_out.id)
-            writes: tuple[int, ...] = (self._scratch.id, device_out.id)
-
-            steps: list[Callable[[], None]] = [partial(context.enqueue, stream.raw)]
-            stream.submit("enqueue", uses, writes, steps[0])  # What TensorRT defers, it does now.
-            stream.synchronize()
-            staged, size_in, size_out = None, layout.inputs.size, outputs.size
-            if not layout.on_device and size_in + size_out <= SMALL:
-                host_in = transfers.host_in.reserve(size_in, bake=True)
-                host_out = transfers.host_out.reserve(size_out, bake=True)
-                staged = (layout.inputs.views(host_in.array), outputs.views(host_out.array))
-                writes += (device_in.id,)
-                steps.insert(0, partial(stream.raw.copy_in, device_in.address, host_in, 0, size_in))
-                steps.append(
-                    partial(stream.raw.copy_out, device_out.address, host_out, 0, size_out)
-                )
-            elif not layout.on_device:
-                transfers.host_out.reserve(size_out)  # Pin it now, and not under a request.
-            with context.turn, Scope(self._loaded.engine, "capture"):
-                graph = stream.raw.capture(partial(_in_turn, steps))
-                unless_kept.callback(graph.close)
-
-            for _ in range(2):  # The first launch uploads the graph. Time the second.
-                started = time.perf_counter()
-                stream.replay(graph, uses, writes)
-                stream.synchronize()
-            seconds = time.perf_counter() - started
+            where = (self._device, self._loaded, self.stream, self.transfers)
+            replay, seconds = capture(*where, layout, context, uses, self._scratch.id)
             self._charge(self._graph_charges)
-            self.replays[layout.key] = Replay(
-                context,
-                graph,
-                uses,
-                writes,
-                device_in,
-                device_out,
-                outputs,
-                staged,
-                seconds,
-                layout,
-            )
+            self.replays[layout] = replay
             unless_kept.pop_all()
-        self._shared.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
+        self._device.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
+        return seconds
 
-    def shed(self) -> None:
+    def _trial(self, layout: Layout, example: Call) -> Job:
+        return Job(0, layout, [(example, 0, min(example.rows, layout.rows))], None, self.stream)
+
+    def _preload(self, layout: Layout, example: Call) -> None:
+        inputs = self.transfers.device_in.reserve(layout.inputs.size)
+        self.transfers.upload(self._trial(layout, example), inputs)
+        self.stream.synchronize()
+
+    @property
+    def largest_buffer(self) -> int:
+        held = [plain.held for plain in self._plain.values()]
+        return max(self.transfers.device_in.size, self.transfers.device_out.size, *held)
+
+    def evict(self, *, closing: bool = False) -> None:
         """Give up the graphs and the buffers. Those for outputs go only with their context."""
-        with self._shared.occupying_driver():
+        with self._device.occupying_driver():
             while self.replays:
                 self.replays.popitem()[1].close()
             self._graph_charges.close()
             self.transfers.close()
             for profile, plain in list(self._plain.items()):
-                if self._closed or plain.held > SMALL:
+                if closing or plain.held > WORTH_EVICTING:
                     self._plain.pop(profile).close()
 
+    # On the replica's worker
+
+    def open(self, like: "Lane | None" = None) -> None:
+        """Make the first lane, or one more ``like`` it if there is room."""
+        device, model = self._device, self._loaded.model
+        if like is not None:
+            staged = like.transfers.device_in.size + like.transfers.device_out.size
+            self._afford(model.scratch_size + staged + len(like.replays) * model.context_cost)
+        self.stream = device.new_stream()
+        self._undo.callback(self.stream.raw.close)
+        self.urgent_stream = device.new_stream(urgent=True)
+        self._undo.callback(self.urgent_stream.raw.close)
+        self.transfers = Transfers(device, self._loaded, self.stream)
+        with self._working("lane"):
+            handle = self.stream.handle
+            self._scratch = device.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)
+            self._undo.callback(device.allocator.give_back, self._scratch, handle)
+            self._plain_context(0)
+            if like is not None:
+                self._charge(self._undo)
+
     def close(self) -> None:
-        """Wait for the GPU, then let go of everything: contexts first, the stream last."""
-        with self._on_loop:
-            if self._closed:
-                return
-            self._closed = True
+        """Wait for the worker and the GPU, then let go of everything: contexts first."""
+        self.worker.join()
         if hasattr(self, "transfers"):
             with contextlib.suppress(InferenceError, DeviceFault):
                 self.stream.synchronize()
-            self.shed()
+            self.evict(closing=True)
         self._undo.close()
 
     @contextlib.contextmanager
     def _working(self, phase: str, request: int = 0, *, routine: bool = False) -> Iterator[None]:
         """However the block ends, the GPU is done with this lane afterwards."""
         scope = Scope(self._loaded.engine, phase, request, stream=self.stream.handle)
-        with contextlib.nullcontext() if routine else self._shared.occupying_driver(), scope:
+        with contextlib.nullcontext() if routine else self._device.occupying_driver(), scope:
             try:
                 yield
             except BaseException:
@@ -278,14 +229,14 @@ class Lane:
                     self.stream.synchronize()
                 raise
 
-    def _context(self, profile: int, *, one_shape: bool) -> tuple[Context, tuple[int, ...]]:
+    def _context(self, profile: int, *, one_shape: bool) -> tuple[Context, Allocations]:
         """A new context, and the allocations that running it uses."""
         made = current_scope().allocations
         before = len(made)
         context = self._loaded.model.context(
             profile, self._scratch.address, self.stream.raw, one_shape=one_shape
         )
-        own = self._shared.allocator.still_live(made[before:])
+        own = self._device.allocator.still_live(made[before:])
         return context, (*self._loaded.weights, self._scratch.id, *own)
 
     def _plain_context(self, profile: int) -> PlainContext:
@@ -295,34 +246,22 @@ class Lane:
                 if worn := self._plain.pop(profile, None):
                     worn.close()
                 try:
-                    made = self._context(profile, one_shape=False)
+                    context, uses = self._context(profile, one_shape=False)
                 except InferenceError as error:
                     if profile in self._had_context:  # Then the driver is short of memory.
                         raise OutOfMemory(f"a context cannot be replaced: {error}") from error
                     raise
                 self._had_context.add(profile)
                 self._plain[profile] = PlainContext(
-                    self._shared, self._loaded, *made, self._scratch.id
+                    self._device, self._loaded, context, uses, self._scratch.id
                 )
         return self._plain[profile]
 
-    def _fixed_outputs(self, context: Context) -> Packing:
-        specs, shapes = self._loaded.model.signature.outputs, context.output_shapes()
-        for name, shape in shapes.items():
-            if -1 in shape:
-                raise Uncapturable(f"the shape of output {name!r} depends on the data")
-        return Packing((specs[name], shape) for name, shape in shapes.items())
-
     def _afford(self, size: int) -> None:
-        if reason := self._shared.lacks_room(size + self._loaded.model.context_cost):
+        if reason := self._device.lacks_room(size + self._loaded.model.context_cost):
             raise OutOfMemory(reason)
 
     def _charge(self, until: ExitStack) -> None:
         cost = self._loaded.model.context_cost
-        self._shared.allocator.charge(cost)
-        until.callback(self._shared.allocator.charge, -cost)
-
-
-def _in_turn(steps: Sequence[Callable[[], None]]) -> None:
-    for step in steps:
-        step()
+        self._device.allocator.charge(cost)
+        until.callback(self._device.allocator.charge, -cost)

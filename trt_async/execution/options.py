@@ -10,6 +10,7 @@ from trt_async.backends.base import LoadOptions
 from trt_async.backends.signature import Shapes
 from trt_async.errors import InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
+from trt_async.scheduling.engine import Limits
 from trt_async.tensors.padding import LengthBuckets, row_buckets
 
 
@@ -21,6 +22,7 @@ class Options:
     lanes: int | None
     graphs: int | None
     max_queue: int
+    max_queue_bytes: int
     debug: bool | Sequence[str]
     profile: bool
     algorithms: bool | AlgorithmHandler
@@ -30,23 +32,33 @@ class Options:
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)
+        check_count("max_queue_bytes", self.max_queue_bytes, 0)
         for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0)):
             check_count(name, getattr(self, name), least, optional=True)
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
 
     @property
-    def most_lanes(self) -> int:
-        """Each lane has a context for every graph, and buckets multiply the graphs."""
-        return self.lanes or (8 if not self.max_batch else 4 if self.lengths else 7)
+    def why_no_graphs(self) -> str | None:
+        if self.debug:
+            return "a replay would deliver no debug tensors"
+        return "a replay would report no layer times" if self.profile else None
 
-    @property
-    def most_graphs(self) -> int:
-        """By default, room for every bucket."""
-        if self.graphs is not None:
-            return self.graphs
+    def for_scheduler(self) -> Limits:
+        """By default there is room for a graph for every bucket.
+
+        A batching engine has fewer lanes, since each has scratch memory for a whole batch.
+        """
         lengths = len(self.lengths.sizes) if self.lengths else 1
-        return max(16, len(row_buckets(self.max_batch or 1)) * lengths)
+        buckets = len(row_buckets(self.max_batch or 1)) * lengths
+        graphs = max(16, buckets) if self.graphs is None else self.graphs
+        return Limits(
+            self.lanes or (4 if self.max_batch else 8),
+            0 if self.why_no_graphs else graphs,
+            self.max_batch or 1,
+            self.max_queue,
+            self.max_queue_bytes,
+        )
 
     def for_backend(self) -> LoadOptions:
         marked = () if isinstance(self.debug, bool) else listed("debug", self.debug, str)

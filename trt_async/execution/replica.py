@@ -1,140 +1,140 @@
-"""The blocking ends of an engine's life: load and teardown, in order, on one thread."""
+"""A model on one GPU, with its lanes: loading, growing and teardown, in order, on one thread."""
 
 import os
 import re
-import threading
 import time
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
+from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
 from trt_async.backends.files import identify
-from trt_async.errors import Closed
-from trt_async.events import EngineClosed, EngineLoaded, EngineOpened
-from trt_async.execution.checks.fill import check_fill
-from trt_async.execution.checks.probing import Probe
-from trt_async.execution.checks.rows import check_rows
+from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events import EngineClosed, EngineLoaded, EngineOpened, LaneOpened
 from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.trials import run_checks
 from trt_async.execution.contexts import Loaded
-from trt_async.execution.device import Resources
+from trt_async.execution.device import Device
+from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
-from trt_async.runtime.loop import Then, as_error
-from trt_async.runtime.requests import Admission
-from trt_async.tensors.padding import Padding
+from trt_async.tensors.forms import Forms
+from trt_async.tensors.inputs import values_of
+from trt_async.tensors.layout import Placement
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
 
-class Holding:
+class Replica:
     """Owns everything native that belongs to one engine.
 
-    Teardown is queued behind the load on the same worker, so it needs no care about how far a
-    cancelled load had got.
+    Teardown is queued on the same worker as the load and the opening of lanes, so it needs no care
+    about how far either had got.
     """
 
-    def __init__(self, shared: Resources, name: str, options: Options) -> None:
-        self.id = shared.journal.new_id("engine")
+    loaded: Loaded
+
+    def __init__(self, device: Device, name: str, options: Options) -> None:
+        self.id = device.journal.new_id("engine")
         self.name = scrub(name)
-        self.lanes: list[Lane] = []
+        self.lanes: list[Lane] = []  # Only the worker changes this.
         self.metadata: dict[str, Any] = {}
-        self._shared = shared
+        self.example: Arrays | None = None
+        self.closed = Outcome()
+        self._device = device
         self._options = options
         self._load_options = options.for_backend()
         self._model: Model | None = None
-        self.closed = False
-        self._waiting: list[Then] = []
-        self._asking = threading.Lock()
-        self.worker = shared.new_worker(f"engine {self.id}")
-        shared.journal.emit(EngineOpened(self.id, self.name))
+        self.worker = device.new_worker(f"engine {self.id}")
+        device.journal.emit(EngineOpened(self.id, self.name))
+
+    def close_soon(self) -> None:
+        """From any thread, any number of times. No lane may be given more work afterwards."""
+        self._load_options.cancel.set()
+        self.worker.submit(self._close)
+        self.worker.stop()
+
+    # On the worker
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        shared, options, started = self._shared, self._options, time.perf_counter()
+        device, options, started = self._device, self._options, time.perf_counter()
         file = identify(path)
         self.metadata = file.metadata
-        with shared.occupying_driver(), Scope(self.id, "load") as scope:
-            self._model = model = shared.backend.load(file, self._load_options)
+        device.outputs.flush()
+        with device.occupying_driver(), Scope(self.id, "load") as scope:
+            self._model = model = device.backend.load(file, self._load_options)
             debug = self._load_options.debug
             # The inspector holds the GIL for tens of milliseconds, so it runs only on request.
             layers = model.layers() if options.algorithms or debug is not None else []
         for layer in layers if options.algorithms is True else ():
-            shared.journal.emit(inspected(self.id, layer))
-        weights = shared.allocator.still_live(scope.allocations)
-        self.example = None
+            device.journal.emit(inspected(self.id, layer))
+        weights, padding = device.allocator.still_live(scope.allocations), None
         if options.example is not None:
-            self.example = Admission(shared, model.signature, None, None).example(options.example)
-        padding = None
+            self.example = self._checked_example(model, options.example)
         if options.max_batch or options.lengths:
-            padding = self._check(Loaded(self.id, model, weights, None, profile=False, debug=None))
+            bare, cancel = Loaded(self.id, model, weights), self._load_options.cancel
+            padding = run_checks(device, bare, options, self.example, cancel)
         self.loaded = Loaded(
             self.id, model, weights, padding, options.profile, debug, _writers(layers)
         )
-        self.lanes.append(lane := Lane(shared, self.loaded))
-        lane.open()
-        shared.journal.emit(EngineLoaded(self.id, time.perf_counter() - started))
-        shared.sample()
+        self.open_lane()
+        device.outputs.engines.add(self.id)
+        device.journal.emit(EngineLoaded(self.id, time.perf_counter() - started))
+        device.sample()
 
-    def _check(self, bare: Loaded) -> Padding | None:
-        """Show that batching and padding are safe, on a lane that is gone again afterwards."""
-        options, model = self._options, bare.model
-        lane = Lane(self._shared, bare)
-
-        def run(inputs: Arrays) -> Arrays:
-            if self._load_options.cancel.is_set():
-                raise Closed("the load was cancelled")
-            return lane.try_out(inputs)
-
+    def _checked_example(self, model: Model, given: Any) -> Arrays:
+        signature = model.signature
         try:
-            lane.open(trial=True)
-            probe = Probe(model.signature, model.epsilon, run, lane.output_shapes, self.example)
-            if options.max_batch:
-                check_rows(probe, options.max_batch)
-            if options.lengths:
-                return check_fill(probe, options.lengths, batched=bool(options.max_batch))
-            return None
-        finally:
-            lane.worker.join()
-            with Scope(self.id, "load"):
-                lane.close()
+            example = self._device.importer.example(signature, given)
+            extents = {
+                name: values_of(spec, example[name])
+                if spec.is_shape_tensor
+                else example[name].shape
+                for name, spec in signature.inputs.items()
+            }
+            Forms(signature, None, None).of(extents, Placement(frozenset(), (), ()))
+        except (InvalidInput, InvalidType) as error:
+            raise type(error)(f"in the example, {error}") from error
+        return example
 
-    def close_soon(self, then: Then) -> None:
-        """From any thread, any number of times. ``then`` runs on the loop, if there is one."""
-        self._load_options.cancel.set()
-        with self._asking:
-            if self.closed:
-                self._shared.loop.soon(lambda: then(None))
-                return
-            self._waiting.append(then)
-            self.worker.submit(self._close_and_tell)  # Only the first comes before the stop.
-            self.worker.stop()
-
-    def _close_and_tell(self) -> None:
-        error = None
+    def open_lane(self) -> Lane:
+        lane = Lane(self._device, self.loaded)
+        self.lanes.append(lane)
         try:
-            self._close()
-        except BaseException as exception:
-            error = as_error(exception)
-        with self._asking:
-            self.closed = True
-        for then in self._waiting:
-            self._shared.loop.soon(partial(then, error))
+            lane.open(like=self.lanes[0] if self.lanes[1:] else None)
+        except BaseException:
+            self.close_lane(lane)
+            raise
+        self._device.journal.emit(LaneOpened(self.id, lane.id, lane.stream.id))
+        return lane
+
+    def close_lane(self, lane: Lane) -> None:
+        self.lanes.remove(lane)
+        with Scope(self.id, "close"):
+            lane.close()
 
     def _close(self) -> None:
-        """Drain, then contexts, engine and runtime."""
-        lanes = self.lanes.copy()
-        for lane in lanes:
+        """Wait for the lanes, then free the contexts, the engine and the runtime."""
+        if self.closed.done:
+            return
+        device, error = self._device, None
+        for lane in self.lanes:
             lane.worker.join()
         try:
-            with self._shared.occupying_driver(), Scope(self.id, "close"):
-                for lane in lanes:
-                    lane.close()
+            with device.occupying_driver(), Scope(self.id, "close"), ExitStack() as last_first:
                 if self._model is not None:
-                    self._model.close()
-        finally:
-            self._shared.journal.emit(EngineClosed(self.id))
+                    last_first.callback(self._model.close)
+                while self.lanes:
+                    last_first.callback(self.lanes.pop().close)
+                device.outputs.engines.discard(self.id)
+                device.outputs.flush()
+        except BaseException as exception:
+            error = as_error(exception)
+        device.journal.emit(EngineClosed(self.id))
+        self.closed.set(error)
 
 
 def _writers(layers: list[dict[str, Any]]) -> dict[str, str]:

@@ -1,11 +1,8 @@
 """A stream on record. The call that submits, waits or sees the end is the one that says so."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from trt_async.backends.base import Graph, Stream
+from trt_async.backends.base import Backend, Graph, Stream
 from trt_async.events import Marked, Submitted, Synchronized, Waited
 from trt_async.owners import Journal
 
@@ -13,7 +10,7 @@ Allocations = tuple[int, ...]
 
 
 class Mark(NamedTuple):
-    """A point on a stream. Its CUDA event may be recorded again, which only moves it later."""
+    """A point on a stream, as the log and as the backend know it."""
 
     stream: int
     id: int
@@ -29,23 +26,16 @@ class RecordedStream:
         self._marks = journal.counter("mark")
 
     def submit(
-        self,
-        kind: Literal["enqueue", "copy"],
-        uses: Allocations,
-        writes: Allocations,
-        work: Callable[[], None],
-    ) -> None:
-        # On record first: work that fails half-way has still touched the stream.
+        self, kind: Literal["enqueue", "copy"], uses: Allocations, writes: Allocations
+    ) -> Stream:
+        """The stream to put this work on. It is on record first, because work that fails half-way
+        has still touched the stream."""
         self._emit(Submitted(self.id, kind, uses, writes))
-        work()
+        return self.raw
 
     def replay(self, graph: Graph, uses: Allocations, writes: Allocations) -> None:
         self.raw.launch(graph)  # All or nothing, so the event can be made while the GPU works.
         self._emit(Submitted(self.id, "replay", uses, writes))
-
-    def wait(self, other: "RecordedStream") -> None:
-        self.raw.wait(other.raw)
-        self._emit(Waited(self.id, other.id))
 
     def mark(self) -> Mark:
         mark = Mark(self.id, next(self._marks), self.raw.mark())
@@ -67,23 +57,12 @@ class RecordedStream:
         self._emit(Synchronized(self.id))
 
 
-class Window:
-    """Keeps only two of an engine's large batches on the GPU at once, first come, first served.
-
-    The GPU shares itself out evenly, so jobs that overlap end together, and it would then idle
-    while all their lanes were refilled. Here each is launched at once, but behind an earlier one.
-    Its copies are outside the window, so its inputs are there when its turn comes.
-    Nothing relies on that order for safety, and races only bend it.
-    """
-
-    SIZE = 2
-
-    def __init__(self) -> None:
-        self._marks: deque[Mark] = deque(maxlen=self.SIZE)
-
-    @contextmanager
-    def turn(self, stream: RecordedStream) -> Iterator[None]:
-        if len(self._marks) == self._marks.maxlen:
-            stream.follow(self._marks[0])
-        yield
-        self._marks.append(stream.mark())
+def mark_foreign(backend: Backend, journal: Journal, handle: int) -> Mark | None:
+    """The present end of a stream that others use. None if the host sees that it is idle."""
+    stream, event = journal.stream_id(handle), backend.mark(handle)
+    if event is None:
+        journal.emit(Synchronized(stream))
+        return None
+    mark = Mark(stream, journal.new_id("mark"), event)
+    journal.emit(Marked(stream, mark.id))
+    return mark

@@ -1,127 +1,231 @@
-"""A lane's buffers, and the copies in and out of them that are not part of a graph."""
+"""A lane's buffers, and the copies in and out of them."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+import threading
+from collections.abc import Mapping, Sequence
 
-from trt_async.backends.base import HostMemory
+import numpy as np
+
+from trt_async.backends.base import HostMemory, Stream
+from trt_async.events import Shape
 from trt_async.execution.buffers import Growing
-from trt_async.execution.device import Resources
-from trt_async.execution.streams import RecordedStream
+from trt_async.execution.contexts import Loaded, Result
+from trt_async.execution.device import Device
+from trt_async.execution.job import Job
+from trt_async.execution.streams import Mark, RecordedStream
 from trt_async.owners.allocator import Block
-from trt_async.runtime.requests import Request
-from trt_async.tensors import staging
-from trt_async.tensors.device_array import DeviceArray
-from trt_async.tensors.dlpack import Borrowed
-from trt_async.tensors.layout import ALIGNMENT, Layout, Packing
-from trt_async.tensors.padding import Padding
+from trt_async.tensors import staging, strides
+from trt_async.tensors.call import Call, CallPart
+from trt_async.tensors.layout import ALIGNMENT, Layout, Packing, Slot
+
+
+class Writers:
+    """Puts in order the lanes that write the parts of a split call's device outputs."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.last: Mark | None = None
 
 
 class Transfers:
-    def __init__(self, shared: Resources, stream: RecordedStream, lengths: Padding | None) -> None:
-        self._shared = shared
-        self._stream = stream
-        self._lengths = lengths
+    def __init__(self, device: Device, loaded: Loaded, stream: RecordedStream) -> None:
+        self._device = device
+        self._loaded = loaded
+        self._lengths = loaded.lengths
+        self._specs = loaded.model.signature.outputs
         self.host_in, self.host_out = self._pinned(), self._pinned()
-        self.device_in, self.device_out = self._device("inputs"), self._device("outputs")
+        self.device_in = self._on_device("inputs", stream.handle)
+        self.device_out = self._on_device("outputs", stream.handle)
+        #: For large inputs. While the GPU reads the first, the next batch is staged in the second.
+        self.large_in = [self._pinned(), self._pinned()]
+        self._staged = 0  # The number of the batch that is in the second.
 
     def _pinned(self) -> Growing[HostMemory]:
-        return Growing(self._shared.backend.pin, lambda memory: memory.close())
+        return Growing(self._device.backend.pin, lambda memory: memory.close())
 
-    def _device(self, purpose: str) -> Growing[Block]:
-        allocator, stream = self._shared.allocator, self._stream.handle
+    def _on_device(self, purpose: str, stream: int) -> Growing[Block]:
+        allocator = self._device.allocator
         return Growing(
             lambda size: allocator.take(size, stream, purpose, ALIGNMENT),
             lambda block: allocator.give_back(block, stream),
         )
 
-    def upload(self, layout: Layout, requests: Sequence[Request], target: Block) -> None:
-        stream = self._stream
-        borrowed = [t for request in requests for t in request.tensors if type(t) is Borrowed]
-        writes = (target.id,)
-        uses = (*writes, *{tensor.allocation for tensor in borrowed} - {0})
-        uses += tuple(-request.id for request in requests if request.produced)
-        if any(tensor.unordered for tensor in borrowed):
-            self._shared.drain()
-        if borrowed:
-            stream.wait(self._shared.intake)
-            stream.submit("copy", uses, writes, partial(self._gather, layout, requests, target))
-        else:
-            size = layout.inputs.size
-            host = self.host_in.reserve(size)
-            staging.join(layout.inputs.views(host.array), layout, requests, self._lengths)
-            copy = partial(stream.raw.copy_in, target.address, host, 0, size)
-            stream.submit("copy", uses, writes, copy)
+    # In
 
-    def _gather(self, layout: Layout, requests: Sequence[Request], target: Block) -> None:
-        """Copy tensor by tensor, each from wherever it is."""
-        raw = self._stream.raw
-        for index, slot in enumerate(layout.inputs.slots):
-            offset = slot.offset
-            for tensor in (request.tensors[index] for request in requests):
-                if type(tensor) is Borrowed:
-                    raw.copy(target.address + offset, tensor.address, tensor.nbytes)
-                else:
-                    host = self.host_in.reserve(layout.inputs.size)
-                    part = host.array[offset : offset + tensor.nbytes]
-                    part.view(slot.dtype).reshape(tensor.shape)[...] = tensor
-                    raw.copy_in(target.address + offset, host, offset, tensor.nbytes)
-                offset += tensor.nbytes
-            if offset < slot.offset + slot.size:  # Spare rows repeat the last real one.
-                row = slot.size // slot.shape[0]
-                for spare in range(offset, slot.offset + slot.size, row):
-                    raw.copy(target.address + spare, target.address + offset - row, row)
+    def stage_ahead(self, number: int, layout: Layout, parts: Sequence[CallPart]) -> None:
+        self._staged = 0
+        self._stage(self.large_in[1], layout, parts)
+        self._staged = number
 
-    def download(
-        self,
-        layout: Layout,
-        requests: Sequence[Request],
-        outputs: Packing,
-        sources: Sequence[tuple[int, int]],
-    ) -> None:
-        """Wait for the outputs and hand them out. A source is an allocation's id and an address."""
-        stream = self._stream
-        if requests[0].form.device_outputs:
-            self._scatter(layout, requests, outputs, sources)
-            stream.synchronize()
+    def upload(self, job: Job, target: Block) -> None:
+        layout, size = job.layout, job.layout.inputs.size
+        if layout.device_inputs:
+            self._gather(job, target)
             return
-        host = self.host_out.reserve(outputs.size)
+        if job.number and job.number == self._staged:
+            self.large_in.reverse()
+            host = self.large_in[0].reserve(size)
+        else:
+            host = self._stage(
+                self.large_in[0] if layout.large else self.host_in, layout, job.parts
+            )
+        job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
 
-        def copy_out() -> None:
-            for slot, (_, address) in zip(outputs.slots, sources, strict=True):
-                if slot.size:
-                    stream.raw.copy_out(address, host, slot.offset, slot.size)
+    def _stage(
+        self, buffer: Growing[HostMemory], layout: Layout, parts: Sequence[CallPart]
+    ) -> HostMemory:
+        host = buffer.reserve(layout.inputs.size)
+        staging.join(layout.inputs.views(host.array), layout, parts, self._lengths)
+        return host
 
-        stream.submit("copy", tuple({allocation for allocation, _ in sources} - {0}), (), copy_out)
+    def _gather(self, job: Job, target: Block) -> None:
+        """Copy input by input, each from wherever it is, once its producer has written it."""
+        layout, parts, stream = job.layout, job.parts, job.stream
+        uses, whole_device = {target.id}, False
+        for call, _, _ in parts:
+            for tensor in call.tensors:
+                uses.add(getattr(tensor, "allocation", 0))
+            if call.producers is not None:
+                uses.add(-call.id)
+                whole_device |= call.producers.whole_device
+                for mark in call.producers.marks:
+                    stream.follow(mark)
+        if whole_device:
+            self._device.drain()
+        host = self._stage(self.host_in, layout, parts) if layout.host_bytes else None
+        uses.discard(0)
+        raw = stream.submit("copy", tuple(uses), (target.id,))
+        for index, slot in enumerate(layout.inputs.slots):
+            address = target.address + slot.offset
+            if not slot.size:
+                continue
+            if slot.name not in layout.device_inputs:
+                raw.copy_in(address, host, slot.offset, slot.size)
+            elif len(parts) == 1 and parts[0][0].form.exact:
+                raw.copy(address, parts[0][0].tensors[index].address, slot.size)
+            else:
+                self._join(raw, job, index, slot, address)
+
+    def _join(self, raw: Stream, job: Job, index: int, slot: Slot, address: int) -> None:
+        """What ``staging.join`` does on the host."""
+        batched, itemsize = job.layout.batched, slot.dtype.itemsize
+        fill = self._lengths.fill.get(slot.name) if self._lengths else None
+        if fill is not None and any(call.form.padding for call, _, _ in job.parts):
+            raw.fill(address, np.array(fill).astype(slot.dtype).tobytes(), slot.size // itemsize)
+        row, filled = slot.size // job.layout.rows, 0
+        for call, first, rows in job.parts:
+            tensor = call.tensors[index]
+            box = (rows, *tensor.shape[1:]) if batched else tensor.shape
+            source = tensor.address + first * (tensor.nbytes // call.rows)
+            _copy_corner(raw, address + filled, slot.shape, source, box, box, itemsize)
+            filled += rows * row
+        while (
+            filled < slot.size
+        ):  # Spare rows repeat real ones, which the model is known to accept.
+            more = min(filled, slot.size - filled)
+            raw.copy(address + filled, address, more)
+            filled += more
+
+    # Out
+
+    def host_packing(self, layout: Layout, results: Mapping[str, Result]) -> Packing:
+        return Packing((self._specs[name], results[name].shape) for name in layout.host_outputs)
+
+    def download(self, job: Job, results: Mapping[str, Result]) -> None:
+        """Wait for the outputs of a plain enqueue, and hand them out."""
+        layout, stream = job.layout, job.stream
+        if layout.device_outputs:
+            self.scatter(job, results)
+        packing, views = self.host_packing(layout, results), []
+        if packing.slots:
+            host = self.host_out.reserve(packing.size)
+            uses = {results[name].allocation for name in layout.host_outputs} - {0}
+            copy_out(stream.submit("copy", tuple(uses), ()), results, packing, host)
+            views = packing.views(host.array)
         stream.synchronize()
-        staging.split(outputs.views(host.array), outputs, layout, requests, self._lengths)
+        staging.split(views, layout, job.parts, self._lengths)
 
-    def _scatter(
-        self,
-        layout: Layout,
-        requests: Sequence[Request],
-        outputs: Packing,
-        sources: Sequence[tuple[int, int]],
+    def scatter(self, job: Job, results: Mapping[str, Result]) -> None:
+        """Give each call device arrays of its own, for the lane's buffer is about to be reused."""
+        for name in job.layout.device_outputs:
+            staging.check_rows(name, results[name].shape, job.layout)
+        row = 0
+        for part in job.parts:
+            call, _, rows = part
+            if call.writers is None:
+                self._scatter_part(job, results, part, row)
+            else:
+                with call.writers.lock:
+                    if call.writers.last is not None:
+                        job.stream.follow(call.writers.last)
+                    try:
+                        self._scatter_part(job, results, part, row)
+                    finally:
+                        call.writers.last = job.stream.mark()
+            row += rows
+
+    def _scatter_part(
+        self, job: Job, results: Mapping[str, Result], part: CallPart, row: int
     ) -> None:
-        shared, stream = self._shared, self._stream
-        for request in requests:
-            request.outputs = {}
-        for slot, (allocation, address) in zip(outputs.slots, sources, strict=True):
-            for request in requests:
-                shape = slot.shape
-                if request.form.group is not None:
-                    staging.check_rows(slot.name, shape, layout)
-                    shape = (request.form.rows, *shape[1:])
-                size = math.prod(shape) * slot.dtype.itemsize
-                block = shared.allocator.take(size, stream.handle, f"device output {slot.name}")
-                request.outputs[slot.name] = DeviceArray(
-                    shared.allocator, block, slot.dtype, shape, shared.backend.dlpack_device
+        layout, (call, first, rows) = job.layout, part
+        for name in layout.device_outputs:
+            shape, allocation, source = results[name]
+            dtype, box = self._specs[name].dtype, self._own_shape(call, name, shape)
+            whole, target = box, 0
+            if layout.batched:
+                source += row * math.prod(shape[1:]) * dtype.itemsize
+                target = first * math.prod(box[1:]) * dtype.itemsize
+                whole, box = (call.rows, *box[1:]), (rows, *box[1:])
+            # The call holds the array before any work does, so that it lives to the job's end.
+            array = call.outputs.get(name) if call.writers else None
+            if array is None:
+                array = call.outputs[name] = self._device.outputs.take(
+                    self._loaded.engine, call.id, name, dtype, whole, job.stream
                 )
-                if size:
-                    copy = partial(stream.raw.copy, block.address, address, size)
-                    stream.submit("copy", (allocation, block.id), (block.id,), copy)
-                address += size
+            if 0 not in box:
+                block = array._block
+                raw = job.stream.submit("copy", (allocation, block.id), (block.id,))
+                _copy_corner(raw, block.address + target, box, source, shape, box, dtype.itemsize)
+
+    def _own_shape(self, call: Call, name: str, shape: Shape) -> Shape:
+        padding = call.form.padding
+        return self._lengths.cut(name, shape, padding) if self._lengths and padding else shape
 
     def close(self) -> None:
-        for buffer in (self.host_in, self.host_out, self.device_in, self.device_out):
+        self._staged = 0
+        self.device_in.close()
+        self.device_out.close()
+        for buffer in (self.host_in, self.host_out, *self.large_in):
             buffer.close()
+
+
+def copy_out(
+    raw: Stream, results: Mapping[str, Result], packing: Packing, host: HostMemory
+) -> None:
+    """Outputs that lie on the device as they do in staging memory go in one copy."""
+    slots = [slot for slot in packing.slots if slot.size]
+    places = {(results[s.name].allocation, results[s.name].address - s.offset) for s in slots}
+    if len(places) == 1:
+        start, end = slots[0].offset, slots[-1].offset + slots[-1].size
+        raw.copy_out(results[slots[0].name].address, host, start, end - start)
+    else:
+        for slot in slots:
+            raw.copy_out(results[slot.name].address, host, slot.offset, slot.size)
+
+
+def _copy_corner(
+    raw: Stream,
+    target: int,
+    target_shape: Shape,
+    source: int,
+    source_shape: Shape,
+    box: Shape,
+    itemsize: int,
+) -> None:
+    if target_shape[1:] == source_shape[1:]:
+        raw.copy(target, source, math.prod(box) * itemsize)
+        return
+    for to, to_pitch, at, at_pitch, *size in strides.corner(
+        target_shape, source_shape, box, itemsize
+    ):
+        raw.copy_rows(target + to, to_pitch, source + at, at_pitch, *size)

@@ -21,6 +21,7 @@ from trt_async.events import (
     OwnerCreated,
     OwnerStepped,
     Released,
+    Returned,
     RunStarted,
     Status,
     Step,
@@ -91,6 +92,8 @@ class Carry:
                 self._live[event.allocation] = event
             case Held():
                 kept["held", event.allocation] = [event]
+            case Returned():
+                kept.pop(("held", event.allocation), None)
             case Released(status=Status.OK):
                 self._live.pop(event.allocation, None)
                 kept.pop(("held", event.allocation), None)

@@ -21,6 +21,7 @@ from trt_async.events import (
     LaneOpened,
     MemorySampled,
     Released,
+    Returned,
     RunEnded,
 )
 from trt_async.gates.ledger import Ledger
@@ -143,6 +144,7 @@ class GrowthGate:
         return {
             Allocated: self._allocated,
             Held: self._held,
+            Returned: lambda event: self._outputs.discard(event.allocation),
             Released: self._released,
             Inferred: self._inferred,
             MemorySampled: self._sampled,

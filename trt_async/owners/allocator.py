@@ -14,6 +14,7 @@ from trt_async.events import (
     Interface,
     Refused,
     Released,
+    Returned,
     State,
     Status,
     Synchronized,
@@ -117,6 +118,10 @@ class AllocatorOwner(Owner):
     def hand_over(self, block: Block) -> None:
         """Record that the block is now the caller's, and so no leak."""
         self.journal.emit(Held(self.id, block.id))
+
+    def take_back(self, block: Block) -> None:
+        """Record that the caller has let go of the block, which is still allocated."""
+        self.journal.emit(Returned(self.id, block.id))
 
     def still_live(self, allocations: Iterable[int]) -> tuple[int, ...]:
         live = {block.id for block in self._live.copy().values()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from trt_async.events import Event, Gap
-from trt_async.runtime.loop import Loop
+from trt_async.recording.loop import Loop
 
 CAPACITY = 1 << 17
 GATHER = 0.05  # Seconds for which a burst builds up, so that the loop is woken once for it.

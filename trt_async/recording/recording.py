@@ -16,8 +16,8 @@ from trt_async.gates.judging import RunJudge
 from trt_async.owners import Journal
 from trt_async.owners.transcript import new_run_id
 from trt_async.recording.bridge import Bridge
+from trt_async.recording.loop import Loop
 from trt_async.recording.subscription import Subscription
-from trt_async.runtime.loop import Loop
 
 _LARGEST_WRITE = 4096  # Events. Encoding them holds the loop for about a millisecond.
 _REVIEW_INTERVAL = 1.0  # Seconds between looks for the findings that are derived, not stored.

@@ -1,15 +1,14 @@
 """Live events for the application."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-import anyio
-import anyio.lowlevel
-
+from trt_async._outcome import Outcome
 from trt_async.errors import InvalidInput
 from trt_async.events import Event, Gap
-from trt_async.runtime.loop import Loop
+from trt_async.recording.loop import Loop
 
 
 class Subscription:
@@ -35,7 +34,8 @@ class Subscription:
         self._told = 0
         self._entered = False
         self._ended = False
-        self._arrival = anyio.Event()
+        self._arrival = Outcome()
+        self._reading = threading.Lock()  # Several threads may share a blocking subscription.
 
     async def __aenter__(self) -> Self:
         self._subscribe(self)
@@ -52,19 +52,21 @@ class Subscription:
     async def __anext__(self) -> Event:
         if not self._entered:
             raise InvalidInput("subscribe first: async with harness.events() as events")
-        await anyio.lowlevel.checkpoint()
+        await self._loop.checkpoint()
         while True:
-            ended = self._ended  # Read first: whatever came before the end is then in sight.
-            if self._events:
-                return self._events.popleft()
-            if missed := self._missed - self._told:
-                self._told += missed
-                return Gap(missed, "this reader fell behind")
+            with self._reading:
+                if self._arrival.done:
+                    self._arrival = Outcome()
+                # These are read first, so that whatever came before either is then in sight.
+                arrival, ended = self._arrival, self._ended
+                if self._events:
+                    return self._events.popleft()
+                if missed := self._missed - self._told:
+                    self._told += missed
+                    return Gap(missed, "this reader fell behind")
             if ended:
                 raise StopAsyncIteration
-            if self._arrival.is_set():
-                self._arrival = anyio.Event()
-            await self._arrival.wait()
+            await self._loop.wait(arrival)
 
     # These two may run on any thread.
 
@@ -73,11 +75,8 @@ class Subscription:
         room = self._capacity - len(self._events) if self._missed == self._told else 0
         self._events.extend(events[:room])
         self._missed += len(events[room:])
-        self._loop.soon(self._wake)
+        self._arrival.set()
 
     def _end(self) -> None:
         self._ended = True
-        self._loop.soon(self._wake)
-
-    def _wake(self) -> None:
         self._arrival.set()

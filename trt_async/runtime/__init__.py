@@ -1,1 +1,1 @@
-"""The harness, its engines and their lanes: the same code on both backends."""
+"""The public classes, and the dispatcher that joins the scheduler to the lanes."""

@@ -1,36 +1,41 @@
 """A loaded model, as the application sees it."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from trt_async._arguments import check_count, listed
+from trt_async._outcome import Outcome
 from trt_async.backends.signature import Profile, TensorSpec
-from trt_async.errors import Closed, Error, InvalidInput
-from trt_async.execution.device import Resources
-from trt_async.execution.lane import Lane
-from trt_async.execution.options import Options
-from trt_async.execution.replica import Holding
+from trt_async.errors import Error, InvalidInput, InvalidType, copy_of
+from trt_async.events import Dropped
+from trt_async.execution.device import Device
 from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
-from trt_async.runtime.loop import Outcome, twin
-from trt_async.runtime.requests import Admission, Request
-from trt_async.runtime.scheduler import Scheduler
-from trt_async.tensors.layout import Layout
+from trt_async.recording.context_vars import bound_context
+from trt_async.runtime.admission import Admission
+from trt_async.runtime.dispatcher import Dispatcher, Served
+from trt_async.runtime.retrying import with_spare_lanes
+from trt_async.runtime.waiters import Waiters
+from trt_async.scheduling.actions import Lane
+from trt_async.scheduling.states import EngineState
+from trt_async.scheduling.work import Bucket
+from trt_async.tensors.call import Call
 
 
 @dataclass(frozen=True)
 class EngineStatistics:
-    """The first six count up from the load. The rest are as of now."""
+    """The last four are as of now. The rest count up from the load."""
 
     requests: int  # Answered, with outputs or an error.
-    executions: int  # Fewer than requests, with batching.
+    executions: int  # Fewer than requests with batching, and more with splitting.
     replays: int
     failed: int
     cancelled: int
+    expired: int
     overloaded: int
     queued: int
     running: int
@@ -42,24 +47,27 @@ class Engine:
     """Made by ``Harness.load``. Safe from any number of tasks on the harness's event loop."""
 
     def __init__(
-        self, shared: Resources, holding: Holding, options: Options, forget: Callable[[], None]
+        self,
+        device: Device,
+        dispatcher: Dispatcher,
+        waiters: Waiters,
+        served: Served,
+        max_batch: int | None,
     ) -> None:
-        signature = holding.loaded.model.signature
-        self.name: str = holding.name
+        replica = served.replica
+        signature = replica.loaded.model.signature
+        self.name: str = replica.name
         self.inputs: Mapping[str, TensorSpec] = dict(signature.inputs)
         self.outputs: Mapping[str, TensorSpec] = dict(signature.outputs)
         self.profiles: tuple[Profile, ...] = signature.profiles
-        self.metadata: Mapping[str, Any] = holding.metadata
-        self._shared = shared
-        self._holding = holding
-        self._forget = forget
-        self._numbers = shared.journal.counter("request")
-        self._closed: Outcome | None = None
-        self._admission = Admission(shared, signature, options.max_batch, holding.loaded.lengths)
-        self._scheduler = Scheduler(shared, holding, self._admission, options)
-        self._begin_closing = shared.loop.defer_ctrl_c(self._drain)
-        shared.schedulers.append(self._scheduler)
-        shared.room.fleets.append(self._scheduler.fleet)
+        self.metadata: Mapping[str, Any] = replica.metadata
+        self._device = device
+        self._dispatcher = dispatcher
+        self._waiters = waiters
+        self._served = served
+        self._schedule = served.schedule
+        self._admission = Admission(device, replica.loaded, max_batch)
+        self._numbers = device.journal.counter("request")
 
     def __repr__(self) -> str:
         return f"<Engine {self.name!r}{'' if self.ready else ', not ready'}>"
@@ -67,18 +75,28 @@ class Engine:
     @property
     def ready(self) -> bool:
         """False once it is closing, or the GPU has failed."""
-        return self._scheduler.refusal is None
+        return self._schedule.refusal is None and not self._waiters.forked
 
     async def infer(
-        self, inputs: Mapping[str, Any], *, device_outputs: bool = False
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+        priority: int = 0,
+        timeout: float | None = None,  # noqa: ASYNC109 (it bounds the wait to start, not the call)
     ) -> dict[str, Any]:
         """Run the model. Do not change the inputs until this returns.
 
-        The outputs are yours: NumPy arrays or, with ``device_outputs``, ``DeviceArray``s.
+        The results are yours: all of the model's, or those named in ``outputs``. They are NumPy
+        arrays, except that ``device_outputs`` makes all or some of them ``DeviceArray``s.
+
+        A lower ``priority`` goes first. A request that has not started after ``timeout`` seconds
+        raises ``Expired``, and never runs.
         """
-        request = self._admit(inputs, device_outputs)
-        await self._scheduler.run(request)
-        return request.outputs
+        call = self._admit(inputs, outputs, device_outputs, priority, timeout)
+        await self._dispatcher.run(self._served, call)
+        return call.outputs
 
     async def trace(
         self,
@@ -88,61 +106,63 @@ class Engine:
         max_bytes: int = DEFAULT_COPY_LIMIT,
     ) -> Trace:
         """``infer``, and a summary of each debug tensor, with copies of those named in ``copy``."""
-        if self._holding.loaded.debug is None:
+        if self._served.replica.loaded.debug is None:
             raise InvalidInput("to trace an engine, load it with debug=True")
         check_count("max_bytes", max_bytes, 0)
         names = listed("copy", copy, str)
-        request = self._admit(inputs, False)
-        request.alone, request.copy = True, (names, max_bytes)
-        await self._scheduler.run(request)
-        assert request.trace is not None
-        request.trace.outputs = request.outputs
-        return request.trace
+        call = self._admit(inputs, None, False, 0, None, True)
+        call.copy = (names, max_bytes)
+        await self._dispatcher.run(self._served, call)
+        assert call.trace is not None
+        call.trace.outputs = call.outputs
+        return call.trace
 
-    async def warmup(self, *examples: Mapping[str, Any], device_outputs: bool = False) -> None:
+    async def warmup(
+        self,
+        *examples: Mapping[str, Any],
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+    ) -> None:
         """Open every lane, and give it the graphs for requests like these.
 
-        An example maps each input to an array, or to a shape to be filled with zeros. With
-        batching, every batch size is prepared. Requests are served meanwhile. With no examples,
-        the one given to ``load`` is used.
+        An example maps each input to a tensor, or to a shape to be filled with zeros. With none,
+        the one given to ``load`` is used. With batching, every batch size is prepared. Requests are
+        served meanwhile.
         """
         self._check_ready()
-        rehearsals: dict[object, tuple[Layout, Request]] = {}
-        if not examples and self._holding.example is not None:
-            examples = (self._holding.example,)
+        if not examples and self._served.replica.example is not None:
+            examples = (self._served.replica.example,)
+        trials: dict[Bucket, Call] = {}
         for example in examples:
-            request = self._admission.admit(self._with_zeros(example), device_outputs, 0)
-            rehearsals |= {job[0].key: job for job in self._admission.batches_like(request)}
-        fleet = self._scheduler.fleet
-        warm: set[Lane] = set()
-        while True:  # Lane by lane: if memory runs out, graphs are worth more than lanes.
-            if lane := next((lane for lane in fleet.open if lane not in warm), None):
-                warm.add(lane)
-                for layout, request in rehearsals.values():
-                    self._check_ready()
-                    if layout.key not in lane.replays:
-                        rehearse = functools.partial(self._rehearse, lane, layout, request)
-                        await self._shared.room.insist(rehearse, self._check_ready)
-            elif opening := fleet.grow():
-                await opening.wait()
-            else:
-                break
-        fleet.raise_unclaimed()
+            call = self._admission.admit(0, self._with_zeros(example), outputs, device_outputs)
+            trials |= dict.fromkeys(reversed(call.group.buckets), call)  # So buffers grow once.
 
-    async def _rehearse(self, lane: Lane, layout: Layout, request: Request) -> None:
-        fleet, captured, ran = self._scheduler.fleet, Outcome(), Outcome()
+        dispatcher, warm = self._dispatcher, set[Lane]()
+        # Lane by lane: if memory runs out, graphs are worth more than lanes.
+        while lane := self._cold_lane(warm) or await self._new_lane(warm):
+            warm.add(lane)
+            for bucket, call in trials.items():
+                attempt = partial(self._warm, lane, bucket, call)
+                await with_spare_lanes(dispatcher, self._waiters, attempt, self._check_ready)
+        with dispatcher.lock:
+            error, self._schedule.lanes.unclaimed = self._schedule.lanes.unclaimed, None
+        if error is not None:
+            raise error
 
-        def preloaded(error: Error | None) -> None:
-            if error is None and lane in fleet.open and layout.key not in lane.replays:
-                fleet.consider_capture(lane, layout, captured)
-            else:
-                captured(error)
+    def _cold_lane(self, warm: set[Lane]) -> Lane | None:
+        return next((lane for lane in self._schedule.lanes.open.copy() if lane not in warm), None)
 
-        fleet.assign(lane, functools.partial(lane.preload, layout, request), preloaded)
-        await captured.wait()
-        if layout.key not in lane.replays:  # It will take the plain path, so warm that.
-            fleet.assign(lane, functools.partial(lane.run, layout, [request]), ran)
-            await ran.wait()
+    async def _new_lane(self, warm: set[Lane]) -> Lane | None:
+        opened = Outcome()
+        self._dispatcher.step(self._dispatcher.scheduler.grow, self._schedule, opened)
+        await self._waiters.wait(opened)
+        return self._cold_lane(warm)
+
+    async def _warm(self, lane: Lane, bucket: Bucket, example: Call) -> None:
+        self._check_ready()
+        warm, warmed = self._dispatcher.scheduler.warm, Outcome()
+        self._dispatcher.step(warm, self._schedule, lane, bucket, example, warmed)
+        await self._waiters.wait(warmed)
 
     def _with_zeros(self, example: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(example, Mapping):
@@ -162,66 +182,66 @@ class Engine:
         return filled
 
     def statistics(self) -> EngineStatistics:
-        scheduler = self._scheduler
-        lanes = [] if self._holding.closed else scheduler.fleet.open
-        return EngineStatistics(
-            **asdict(scheduler.counts),
-            queued=scheduler.waiting.size,
-            running=sum(len(job.requests) for job in scheduler.jobs.values()),
-            lanes=len(lanes),
-            graphs=sum(len(lane.replays) for lane in lanes),
-        )
+        self._waiters.check_process()
+        schedule = self._schedule
+        with self._dispatcher.lock:
+            lanes = [] if schedule.state is EngineState.CLOSED else schedule.lanes.open
+            batches = [*schedule.running.values(), *schedule.staged.values()]
+            return EngineStatistics(
+                schedule.answered + schedule.ended["failed"],
+                schedule.executions,
+                schedule.replays,
+                schedule.ended["failed"],
+                schedule.ended["cancelled"],
+                schedule.ended["expired"],
+                schedule.ended["overloaded"],
+                queued=schedule.queue.size,
+                running=len({request for batch in batches for request, _, _ in batch.parts}),
+                lanes=len(lanes),
+                graphs=sum(len(lane.graphs) for lane in lanes),
+            )
 
     async def aclose(self) -> None:
         """Refuse new requests, answer the accepted ones, then free everything.
 
         If this is cancelled, the engine still closes.
         """
-        self._shared.loop.check_current()
-        await self._begin_closing().wait()
+        await self._close(drain=True)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception | None):  # Cancellation and Ctrl-C do not wait.
-            self._abort()
-        await self.aclose()
+        # Cancellation and Ctrl-C do not wait for the queue.
+        await self._close(drain=isinstance(error, Exception | None))
 
-    def _admit(self, inputs: Mapping[str, Any], device_outputs: bool) -> Request:
-        number, scheduler = next(self._numbers), self._scheduler
+    async def _close(self, *, drain: bool) -> None:
+        if not self._waiters.forked:  # A child has nothing of it to close.
+            self._waiters.check_current()
+            self._dispatcher.close(self._served, drain=drain)
+            await self._waiters.wait(self._served.closed)
+
+    def _admit(self, *arguments: Any) -> Call:
+        number = next(self._numbers)
         try:
-            if scheduler.refusal is not None or not self._shared.loop.is_current():
+            if self._schedule.refusal is not None or not self._waiters.is_current():
                 self._check_ready()
-            if scheduler.fleet.unclaimed is not None:
-                scheduler.fleet.raise_unclaimed()
-            return self._admission.admit(inputs, device_outputs, number)
+            return self._admission.admit(number, *arguments)
         except Error as error:
-            scheduler.turned_away(number, error)
+            self._waiters.check_process()
+            reason: Literal["invalid", "closed", "failed"] = "failed"
+            if isinstance(error, InvalidInput | InvalidType):
+                reason = "invalid"
+            elif self._schedule.refusal is not None:
+                reason = "closed"
+            else:  # The GPU would not say how far a producer had got.
+                self._dispatcher.step(self._dispatcher.scheduler.failed, error)
+            context = bound_context() or {}
+            self._device.journal.emit(Dropped(self._schedule.id, number, reason, context))
             raise
 
     def _check_ready(self) -> None:
-        if self._scheduler.refusal is not None:
-            raise twin(self._scheduler.refusal)
-        self._shared.loop.check_current()
-
-    def _drain(self) -> Outcome:
-        if self._closed is None:
-            self._closed = Outcome()
-            self._scheduler.drain(Closed(f"the engine {self.name!r} is closed"), self._tear_down)
-        return self._closed
-
-    def _abort(self) -> None:
-        self._begin_closing()
-        self._scheduler.abort(Closed(f"the engine {self.name!r} is closed"))
-
-    def _tear_down(self) -> None:
-        def closed(error: Error | None) -> None:
-            assert self._closed is not None
-            self._shared.schedulers.remove(self._scheduler)
-            self._shared.room.fleets.remove(self._scheduler.fleet)
-            self._shared.room.changed()
-            self._forget()
-            self._closed(error or self._scheduler.fleet.unclaimed)
-
-        self._holding.close_soon(closed)
+        self._waiters.check_process()
+        if self._schedule.refusal is not None:
+            raise copy_of(self._schedule.refusal)
+        self._waiters.check_current()

@@ -2,26 +2,26 @@
 
 import atexit
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import anyio
-import anyio.to_thread
-
 from trt_async._arguments import check_count
+from trt_async._outcome import Outcome
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
 from trt_async.backends.signature import Shapes
-from trt_async.errors import Closed, Error, InvalidType
-from trt_async.events import LoadFailed
+from trt_async.errors import Closed, Error, InvalidType, copy_of
+from trt_async.events import Declined, LoadFailed
 from trt_async.events.writer import LogTarget
-from trt_async.execution.device import Resources
+from trt_async.execution.device import Device
+from trt_async.execution.job import as_error
 from trt_async.execution.options import Options
-from trt_async.execution.replica import Holding
+from trt_async.execution.replica import Replica
 from trt_async.gates import Report
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.owners.algorithms import AlgorithmHandler
@@ -29,9 +29,10 @@ from trt_async.owners.allocator import AllocationHandler
 from trt_async.owners.journal import scrub
 from trt_async.recording.recording import Recording
 from trt_async.recording.subscription import Subscription
+from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.engine import Engine, EngineStatistics
-from trt_async.runtime.loop import Loop, Outcome, twin
-from trt_async.tensors.device_array import finish_releases
+from trt_async.runtime.retrying import with_spare_lanes
+from trt_async.runtime.waiters import Waiters, of_running_loop
 from trt_async.tensors.padding import LengthBuckets
 
 
@@ -50,9 +51,22 @@ def open_harness(
     ``backend="dry-run"`` needs no GPU. ``memory_limit`` is in bytes of device memory, and
     ``on_allocate`` may veto any allocation by returning False.
     """
-    check_count("device", device, 0)
-    check_count("memory_limit", memory_limit, 1, optional=True)
-    return _Opening(partial(Harness, log, logger, backend, device, memory_limit, on_allocate))
+    settings = Settings(log, logger, backend, device, memory_limit, on_allocate)
+    return Opening(settings, of_running_loop)
+
+
+@dataclass(frozen=True)
+class Settings:
+    log: LogTarget | None
+    logger: Any
+    backend: str
+    device: int
+    memory_limit: int | None
+    on_allocate: AllocationHandler | None
+
+    def __post_init__(self) -> None:
+        check_count("device", self.device, 0)
+        check_count("memory_limit", self.memory_limit, 1, optional=True)
 
 
 @dataclass(frozen=True)
@@ -69,33 +83,25 @@ class HarnessStatistics:
 class Harness:
     """Made by ``open_harness``."""
 
-    def __init__(
-        self,
-        log: LogTarget | None,
-        logger: Any,
-        backend: str,
-        device: int,
-        memory_limit: int | None,
-        on_allocate: AllocationHandler | None,
-    ) -> None:
-        self.backend = backend
-        self._loop = Loop()
+    def __init__(self, settings: Settings, waiters: Waiters) -> None:
+        self.backend = settings.backend
+        self._waiters = waiters
         self._worker = Worker("harness")
-        self._engines: dict[Holding, Engine | None] = {}  # None while it loads.
+        self._replicas: dict[Replica, Engine | None] = {}  # None while it loads.
         self._closing = False
-        self._failure: BaseException | None = None
-        self._opened = Outcome()
-        opening = partial(self._open, log, logger, device, memory_limit, on_allocate)
-        self._loop.offload(self._worker, opening, self._opened)
+        #: Held to add a replica or an engine, and to begin to close, so that teardown misses none.
+        self._lock = threading.RLock()
+        self._closed = Outcome()
+        self._opened = _offload(self._worker, partial(self._open, settings))
         atexit.register(self._close_at_exit)
 
     def __repr__(self) -> str:
-        return f"<Harness {self.backend}, {len(self._engines)} engines>"
+        return f"<Harness {self.backend}, {len(self._replicas)} engines>"
 
     @property
     def healthy(self) -> bool:
         """False once it is closing, or the GPU has failed. For the gates, see ``report``."""
-        return not self._closing and self._shared.fault is None
+        return not (self._closing or self._dispatcher.scheduler.fault or self._waiters.forked)
 
     async def load(
         self,
@@ -109,6 +115,7 @@ class Harness:
         lanes: int | None = None,
         graphs: int | None = None,
         max_queue: int = 4096,
+        max_queue_bytes: int = 4 << 30,
         debug: bool | Sequence[str] = False,
         profile: bool = False,
         algorithms: bool | AlgorithmHandler = False,
@@ -120,153 +127,188 @@ class Harness:
         if not isinstance(model, str | os.PathLike):
             raise InvalidType(f"the model is a path, got {type(model).__name__}")
         options = Options(
-            *(shapes, max_batch, lengths, lanes, graphs, max_queue),
+            *(shapes, max_batch, lengths, lanes, graphs, max_queue, max_queue_bytes),
             *(debug, profile, algorithms, plugins, allow_host_code, example),
         )
         name = str(name or Path(model).name)
         attempt = partial(self._load, model, name, options)
         try:
-            return await self._shared.room.insist(attempt, self._check_healthy)
+            return await with_spare_lanes(
+                self._dispatcher, self._waiters, attempt, self._check_healthy
+            )
         except Error as error:
             if not isinstance(error, Closed):
-                self._shared.journal.emit(LoadFailed(scrub(name), scrub(str(error))))
+                self._device.journal.emit(LoadFailed(scrub(name), scrub(str(error))))
             raise
 
     async def _load(self, model: str | os.PathLike[str], name: str, options: Options) -> Engine:
-        holding = Holding(self._shared, name, options)
-        self._engines[holding] = None
-        loaded, forget = Outcome(), partial(self._forget, holding)
-        self._loop.offload(holding.worker, partial(holding.load, model), loaded)
-        try:
-            await loaded.wait()
+        device, dispatcher = self._device, self._dispatcher
+        with self._lock:
             self._check_healthy()
+            replica = Replica(device, name, options)
+            self._replicas[replica] = None
+            loaded = _offload(replica.worker, partial(replica.load, model))
+        forget = partial(self._replicas.pop, replica, None)
+        try:
+            await self._waiters.wait(loaded)
+            with self._lock:
+                self._check_healthy()
+                served = dispatcher.serve(replica, options.for_scheduler())
+                engine = Engine(device, dispatcher, self._waiters, served, options.max_batch)
+                self._replicas[replica] = engine
+                served.closed.add_callback(forget)
         except BaseException as error:
-            closed = Outcome()
-            holding.close_soon(lambda error: forget())
-            holding.close_soon(lambda error: closed())
+            replica.close_soon()
+            replica.closed.add_callback(forget)
             if isinstance(error, Error):  # Unless cancelled, leave nothing behind on return.
-                self._shared.note(error)
-                await closed.wait()
+                dispatcher.step(dispatcher.scheduler.failed, error)
+                with suppress(Error):
+                    await self._waiters.wait(replica.closed)
             raise
-        engine = self._engines[holding] = Engine(self._shared, holding, options, forget)
+        if options.why_no_graphs:
+            device.journal.emit(Declined(replica.id, "graph", options.why_no_graphs))
         return engine
 
     def events(self, capacity: int = 10_000) -> Subscription:
         """Live events from now on: ``async with harness.events() as events: async for …``."""
+        self._waiters.check_process()
         check_count("capacity", capacity, 1)
         return self._recording.subscription(capacity)
 
     def report(self) -> Report:
         """The gates' verdicts so far or, once the harness has closed, on the whole run."""
+        self._waiters.check_process()
         return self._recording.report()
 
     def statistics(self) -> HarnessStatistics:
-        memory = self._shared.measure()
+        self._waiters.check_process()
+        memory = self._device.measure()
         engines: dict[str, EngineStatistics] = {}
-        for holding, engine in self._engines.items():
-            if engine is not None:
-                taken = engine.name in engines
-                engines[f"{engine.name}#{holding.id}" if taken else engine.name] = (
-                    engine.statistics()
-                )
+        for engine in self._engines():
+            number = f"#{engine._served.replica.id}" if engine.name in engines else ""
+            engines[engine.name + number] = engine.statistics()
         return HarnessStatistics(
             memory.live, memory.pool_used, memory.pool_reserved, memory.unattributed, engines
         )
 
     async def trim(self) -> None:
         """Give the pool's free memory back to the driver."""
-        self._check_healthy()
-        trimmed = Outcome()
-        self._loop.offload(self._worker, finish_releases, lambda error: None)
-        self._loop.offload(
-            self._worker,
-            self._shared.trim,
-            lambda error: trimmed(error and self._shared.note(error)),
-        )
-        await trimmed.wait()
+        with self._lock:
+            self._check_healthy()
+            trimmed = _offload(self._worker, self._device.trim)
+        try:
+            await self._waiters.wait(trimmed)
+        except Error as error:
+            self._dispatcher.step(self._dispatcher.scheduler.failed, error)
+            raise
+
+    def _engines(self) -> list[Engine]:
+        return [engine for engine in self._replicas.copy().values() if engine is not None]
 
     def _check_healthy(self) -> None:
-        if self._shared.fault is not None:
-            raise twin(self._shared.fault)
+        self._waiters.check_process()
+        if self._dispatcher.scheduler.fault is not None:
+            raise copy_of(self._dispatcher.scheduler.fault)
         if self._closing:
             raise Closed("the harness is closed")
-        self._loop.check_current()
+        self._waiters.check_current()
 
-    def _forget(self, holding: Holding) -> None:
-        self._engines.pop(holding, None)
-
-    def _open(
-        self,
-        log: LogTarget | None,
-        logger: Any,
-        device: int,
-        memory_limit: int | None,
-        on_allocate: AllocationHandler | None,
-    ) -> None:
-        backend = open_backend(self.backend, device)
-        self._recording = Recording(self._loop, backend.header, log, logger)
-        journal = self._recording.journal
+    def _open(self, settings: Settings) -> None:
+        backend = open_backend(self.backend, settings.device)
+        self._recording = Recording(self._waiters, backend.header, settings.log, settings.logger)
+        journal, limit = self._recording.journal, settings.memory_limit
         allocator = AllocatorOwner(
-            journal, backend.memory, limit=memory_limit, handler=on_allocate, settle=True
+            journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
         )
-        self._shared = Resources(self._loop, backend, allocator, LoggerOwner(journal))
+        self._device = Device(backend, allocator, LoggerOwner(journal))
+        self._dispatcher = Dispatcher(self._device, self._waiters)
 
     async def _close(self, *, drain: bool) -> None:
-        self._closing = True
-        engines = [engine for engine in self._engines.values() if engine is not None]
-        errors: list[BaseException] = []
+        if self._waiters.forked:  # A child has nothing of it to close.
+            return
+        with self._lock:
+            self._closing = True
+        errors: list[Error] = []
         try:
-            for closing in [engine._begin_closing() for engine in engines] if drain else ():
+            engines = self._engines() if drain else []
+            for engine in engines:
+                self._dispatcher.close(engine._served, drain=True)
+            for engine in engines:
                 try:
-                    await closing.wait()
+                    await self._waiters.wait(engine._served.closed)
                 except Error as error:  # The other engines still get to finish.
                     errors.append(error)
         finally:
-            for engine in engines:
-                engine._abort()
             self._begin_teardown()
             # Should a native cancellation pierce this, teardown goes on, and exit waits for it.
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self._worker.join, limiter=anyio.CapacityLimiter(1))
-        if drain and (failure := errors[0] if errors else self._failure):
+            with self._waiters.shielded(), suppress(Error):
+                await self._waiters.wait(self._closed)
+        self._worker.join()
+        if drain and (failure := errors[0] if errors else self._closed.error):
             raise failure
 
     def _close_at_exit(self) -> None:
-        self._closing = True
-        self._begin_teardown()
-        self._worker.join()
+        if not self._waiters.forked:
+            self._closing = True
+            self._begin_teardown()
+            self._worker.join()
 
     def _begin_teardown(self) -> None:
-        self._worker.submit(partial(self._tear_down, list(self._engines)))
+        for engine in self._engines():  # At once, for the worker may be busy.
+            self._dispatcher.close(engine._served, drain=False)
+        self._worker.submit(self._tear_down)
         self._worker.stop()
 
-    def _tear_down(self, holdings: list[Holding]) -> None:
-        """All of teardown, in one function that needs no loop."""
+    def _tear_down(self) -> None:
+        """All the rest of teardown, in one function that needs no loop."""
+        if self._closed.done:
+            return
+        error = None
         try:
-            with ExitStack() as afterwards:  # Last in, first out, whatever raises.
-                afterwards.callback(atexit.unregister, self._close_at_exit)
+            with ExitStack() as last_first:  # Each runs, whatever raises.
+                last_first.callback(atexit.unregister, self._close_at_exit)
                 if hasattr(self, "_recording"):
-                    afterwards.callback(self._recording.close)
-                if hasattr(self, "_shared"):
-                    afterwards.callback(self._shared.close)
-                afterwards.callback(finish_releases)
-                for holding in holdings:
-                    holding.close_soon(lambda error: None)
-                    afterwards.callback(holding.worker.join)
-        except BaseException as error:
-            self._failure = error
+                    last_first.callback(self._recording.close)
+                if hasattr(self, "_device"):
+                    last_first.callback(self._device.close)
+                with self._lock:
+                    replicas = self._replicas.copy()
+                for replica, engine in replicas.items():
+                    if engine is None:
+                        replica.close_soon()
+                    else:
+                        self._dispatcher.close(engine._served, drain=False)
+                    last_first.callback(replica.worker.join)
+        except BaseException as exception:
+            error = as_error(exception)
+        self._closed.set(error)
 
 
-class _Opening:
+def _offload(worker: Worker, job: Callable[[], object]) -> Outcome:
+    def run() -> None:
+        try:
+            job()
+        except BaseException as exception:
+            outcome.set(as_error(exception))
+        else:
+            outcome.set()
+
+    outcome = Outcome()
+    worker.submit(run)
+    return outcome
+
+
+class Opening:
     """Not a generator, which the event loop would finalize behind a harness never closed."""
 
-    def __init__(self, make: Callable[[], Harness]) -> None:
-        self._make = make
+    def __init__(self, settings: Settings, make_waiters: Callable[[], Waiters]) -> None:
+        self._settings = settings
+        self._make_waiters = make_waiters
 
     async def __aenter__(self) -> Harness:
-        self._harness = harness = self._make()
+        self._harness = harness = Harness(self._settings, self._make_waiters())
         try:
-            await harness._opened.wait()
+            await harness._waiters.wait(harness._opened)
         except BaseException:
             await harness._close(drain=False)
             raise

@@ -14,14 +14,6 @@ JSON_SIZE = b"inference-header-content-length"
 _LARGE = 1 << 22  # From here on, to join a body is worth a thread. The join releases the GIL.
 
 
-def keep_heap_warm() -> None:
-    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
-
-    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is not touched.
-    """
-    bytes(30 << 20)
-
-
 def size_in(headers: dict[bytes, bytes], name: bytes) -> int | None:
     value = headers.get(name)
     if value is None:

@@ -28,7 +28,6 @@ class Service:
         self.metrics = Metrics(harness, self.engines)
         self.patrol = Patrol()
         self._max_body = max_body
-        bodies.keep_heap_warm()
 
     def find(self, path: Mapping[str, str]) -> tuple[str, Engine]:
         name = path["model"]

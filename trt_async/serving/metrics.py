@@ -17,6 +17,7 @@ _OF_ENGINES = {
     "replays": (CounterMetricFamily, "Executions that replayed a CUDA graph."),
     "failed": (CounterMetricFamily, "Requests answered with an error."),
     "cancelled": (CounterMetricFamily, "Requests whose callers left."),
+    "expired": (CounterMetricFamily, "Requests that could not start within their timeouts."),
     "overloaded": (CounterMetricFamily, "Requests refused because the queue was full."),
     "queued": (GaugeMetricFamily, "Requests that wait for a lane."),
     "running": (GaugeMetricFamily, "Requests that have a lane."),

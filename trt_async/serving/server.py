@@ -36,6 +36,7 @@ def run(
         timeout_graceful_shutdown=drain,
     )
     server = _Server(config)
+    keep_heap_warm()
 
     async def serve(listener: socket.socket) -> Report | None:
         harness = None
@@ -71,6 +72,15 @@ def run(
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
         return loop.run(serve(listener))
+
+
+def keep_heap_warm() -> None:
+    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is not touched.
+    That retunes the whole process, so it is done only in a process of our own.
+    """
+    bytes(30 << 20)
 
 
 class _Server(uvicorn.Server):

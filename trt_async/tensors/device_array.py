@@ -1,38 +1,28 @@
 """An output that stays on the GPU."""
 
-import functools
-import os
-import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from trt_async._worker import Worker
-from trt_async.events import Shape, Submitted, Synchronized
-from trt_async.owners import AllocatorOwner
+from trt_async.events import Shape
 from trt_async.owners.allocator import Block
 from trt_async.tensors import dlpack
 
 _DEFAULT_STREAMS = (0, 1)  # As DLPack spells CUDA's legacy default stream.
 
 
-#: Frees for finalizers, which run wherever the collector does, and must not call CUDA. There is
-#: one for each process id, since a forked child has none of its parent's threads.
-_janitors: dict[int, Worker] = {}
+class Keeper(Protocol):
+    """Where a ``DeviceArray``'s memory comes from, and goes back to."""
 
+    dlpack_device: tuple[int, int]
 
-def _janitor() -> Worker:
-    pid = os.getpid()
-    if pid not in _janitors and _janitors.setdefault(pid, new := Worker("janitor")) is not new:
-        new.stop()  # Another thread got there first.
-    return _janitors[pid]
+    def read(self, block: Block, size: int) -> NDArray[np.uint8]: ...
 
+    def shared(self, block: Block, stream: int) -> None: ...
 
-def finish_releases() -> None:
-    """Block until the outputs that have been dropped so far are freed."""
-    if janitor := _janitors.get(os.getpid()):
-        janitor.flush()
+    def dropped(self, block: Block, purpose: Any, consumers: tuple[int, ...]) -> None:
+        """Called by a finalizer, so it may only put the block in a queue."""
 
 
 class DeviceArray:
@@ -43,36 +33,42 @@ class DeviceArray:
     they took it on.
     """
 
+    __slots__ = ("__weakref__", "_block", "_consumers", "_keeper", "_purpose", "dtype", "shape")
+
     def __init__(
-        self,
-        allocator: AllocatorOwner,
-        block: Block,
-        dtype: np.dtype[Any],
-        shape: Shape,
-        device: tuple[int, int],
+        self, keeper: Keeper, block: Block, purpose: object, dtype: np.dtype[Any], shape: Shape
     ) -> None:
         self.dtype = dtype
         self.shape = shape
-        self._allocator = allocator
+        self._keeper = keeper
         self._block = block
-        self._device = device
+        self._purpose = purpose
         self._consumers: set[int] = set()  # The streams on which it has been taken.
-        allocator.hand_over(block)
-        free = functools.partial(_free, allocator, block, self._consumers)
-        weakref.finalize(self, _janitor().submit, free).atexit = False
+
+    def __del__(self) -> None:
+        self._keeper.dropped(self._block, self._purpose, tuple(self._consumers))
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)}, allocation {self._block.id}>"
 
+    def __copy__(self) -> "DeviceArray":
+        return self  # A second object would give the same memory back twice.
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a DeviceArray cannot be pickled or deep-copied; use its numpy() instead")
+
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. This blocks."""
-        tensor = self._borrow()
-        data = self._allocator.memory.read(tensor.address, tensor.nbytes, 0)
-        self._allocator.journal.emit(Synchronized(0))
+        data = self._keeper.read(self._block, self._borrow().nbytes)
         return data.view(self.dtype).reshape(self.shape)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a DeviceArray is on the GPU, so NumPy can only have a copy of it")
+        return np.asarray(self.numpy(), dtype)
+
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device
+        return self._keeper.dlpack_device
 
     def __dlpack__(
         self,
@@ -82,22 +78,16 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or dl_device not in (None, self._device):
+        device = self._keeper.dlpack_device
+        if copy or dl_device not in (None, device):
             raise BufferError("a DeviceArray is only shared in place; for a copy, use numpy()")
-        stream = 0 if stream is None or stream in _DEFAULT_STREAMS else stream
-        self._consumers.add(stream)
-        journal = self._allocator.journal
-        journal.emit(Submitted(journal.stream_id(stream), "consumer", (self._block.id,)))
-        return dlpack.lend(self._borrow(), self._device)
+        consumer = 0 if stream is None or stream in _DEFAULT_STREAMS else stream
+        self._consumers.add(consumer)
+        self._keeper.shared(self._block, consumer)
+        return dlpack.lend(self._borrow(), device)
 
     def _borrow(self) -> dlpack.Borrowed:
         block = self._block
         return dlpack.Borrowed(
             self.dtype, self.shape, None, block.address, self, block.id, tuple(self._consumers)
         )
-
-
-def _free(allocator: AllocatorOwner, block: Block, consumers: set[int]) -> None:
-    # A consumer's own stream may have been destroyed by now. Then it cannot be named, and the
-    # only safe order is after everything.
-    allocator.deallocate(block.address, None if any(consumers) else 0)

@@ -1,6 +1,10 @@
-"""DLPack capsules, read and written with ctypes. The structures are those of dlpack.h."""
+"""DLPack, read and written with ctypes. The structures are those of dlpack.h.
+
+``cuda.core`` can read DLPack too. It would not serve the dry-run backend, which has no CUDA.
+"""
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +44,7 @@ def _open(capsule: object) -> _Tensor:
     return _Tensor.from_address(open_capsule(capsule, b"dltensor"))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Borrowed:
     """Somebody else's tensor, which lives at least as long as this does."""
 
@@ -50,8 +54,7 @@ class Borrowed:
     address: int = field(repr=False)
     keeper: object = field(repr=False)
     allocation: int = 0  # Its id, if it is in our own ledger.
-    #: The streams of the libraries that it has been shared with, which may be writing to it.
-    unordered: tuple[int, ...] = ()
+    streams: tuple[int, ...] = ()  # Those on which another library may still be writing to it.
 
     @property
     def nbytes(self) -> int:
@@ -71,18 +74,72 @@ class Borrowed:
 
 def borrow(capsule: object) -> Borrowed:
     """The capsule is never marked as consumed, so its own destructor gives the tensor back."""
-    tensor = _open(capsule)
+    return _describe(_open(capsule), capsule)
+
+
+def _describe(tensor: _Tensor, keeper: object) -> Borrowed:
     dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
     if dtype is None:
         raise BufferError(f"DLPack type {tensor.code} of {tensor.bits} bits is not supported")
-    shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else ()
-    dense = 0 in shape or all(
+    rank, steps, data = tensor.ndim, tensor.strides, tensor.data or 0
+    shape = tuple(tensor.shape[:rank])
+    strides = tuple(steps[:rank]) if steps else None
+    if not data and 0 not in shape:
+        raise BufferError("it has no memory")
+    if strides is not None and _is_dense(shape, strides):
+        strides = None
+    return Borrowed(dtype, shape, strides, data + tensor.byte_offset, keeper)
+
+
+@functools.lru_cache(1024)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return 0 in shape or all(
         shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
         for axis, stride in enumerate(strides)
     )
-    address = (tensor.data or 0) + tensor.byte_offset
-    return Borrowed(dtype, shape, None if dense else strides, address, capsule)
+
+
+class _ExchangeTable(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(
+                ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)
+            ),
+        ),
+    )
+
+
+class Exchange:
+    """A library's C exchange API. For PyTorch it is several times as quick as ``__dlpack__``."""
+
+    def __init__(self, table: _ExchangeTable) -> None:
+        self._describe, self._current_stream = table.describe, table.current_stream
+
+    def borrow(self, given: object, device: tuple[int, int]) -> Borrowed | None:
+        """The tensor, with its library's current stream. None if it is not on that device."""
+        tensor, stream = _Tensor(), ctypes.c_void_p()
+        if self._describe(given, tensor) or (tensor.device_type, tensor.device_id) != device:
+            return None
+        if self._current_stream(device[0], device[1], stream):
+            return None
+        borrowed = _describe(tensor, given)
+        borrowed.streams = (stream.value or 0,)
+        return borrowed
+
+
+@functools.lru_cache(64)
+def exchange_of(kind: type) -> Exchange | None:
+    try:
+        capsule = kind.__dlpack_c_exchange_api__  # type: ignore[attr-defined]
+        table = _ExchangeTable.from_address(open_capsule(capsule, b"dlpack_exchange_api"))
+    except (AttributeError, ValueError):
+        return None
+    return Exchange(table) if table.major == 1 and table.describe else None
 
 
 def lend(tensor: Borrowed, device: tuple[int, int]) -> object:

@@ -1,57 +1,103 @@
-"""The kinds of tensor that ``infer`` takes."""
+"""The kinds of tensor that ``infer`` takes, and what it says of any other."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trt_async.backends.signature import TensorSpec
+from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
-from trt_async.execution.device import Resources
+from trt_async.events import Shape
 from trt_async.owners.journal import describe
 from trt_async.tensors import dlpack
-from trt_async.tensors.device_array import DeviceArray
+from trt_async.tensors.device_array import DeviceArray, Keeper
 
 
-def convert(shared: Resources, spec: TensorSpec, given: Any) -> Any:
-    """A NumPy array for what is on the host, and a ``Borrowed`` for what is on the device."""
-    tensor: Any
-    if isinstance(given, np.ndarray | np.generic):
-        tensor = np.asarray(given)
-    elif isinstance(given, DeviceArray) and given._allocator is shared.allocator:
-        tensor = given._borrow()
-    elif hasattr(given, "__dlpack__"):
-        try:
-            tensor = _borrow(shared, spec, given)
-        except Error:
-            raise
-        except Exception as error:
-            unshared = f"input {spec.name!r} cannot be shared: {describe(error)}"
-            raise InvalidType(unshared) from error
-    else:
-        raise InvalidType(
-            f"input {spec.name!r} is a {type(given).__name__}, expected a NumPy array "
-            f"or a DLPack tensor of {spec.dtype}"
-        )
-    if tensor.dtype != spec.dtype and tensor.dtype != spec.dtype.newbyteorder():
-        raise InvalidType(f"input {spec.name!r} has the type {tensor.dtype}, expected {spec.dtype}")
-    return tensor
+@dataclass(frozen=True)
+class Importer:
+    keeper: Keeper  # Of the harness's own outputs.
+    device: tuple[int, int]
+    intake: int  # A stream of ours, which a producer can be asked to put behind its own.
+
+    def convert(self, spec: TensorSpec, given: Any) -> Any:
+        """A NumPy array for what is on the host, and a ``Borrowed`` for what is on the device."""
+        tensor: Any
+        if type(given) is DeviceArray and given._keeper is self.keeper:
+            tensor = given._borrow()
+        elif isinstance(given, (np.ndarray, np.generic)):
+            tensor = np.asarray(given)
+        elif hasattr(given, "__dlpack__"):
+            try:
+                tensor = self._borrow(spec, given)
+            except Error:
+                raise
+            except Exception as error:
+                unshared = f"input {spec.name!r} cannot be shared: {describe(error)}"
+                raise InvalidType(unshared) from error
+        else:
+            raise InvalidType(
+                f"input {spec.name!r} is a {type(given).__name__}, expected a NumPy array "
+                f"or a DLPack tensor of {spec.dtype}"
+            )
+        if tensor.dtype != spec.dtype and tensor.dtype != spec.dtype.newbyteorder():
+            wrong = f"input {spec.name!r} has the type {tensor.dtype}, expected {spec.dtype}"
+            raise InvalidType(wrong)
+        return tensor
+
+    def _borrow(self, spec: TensorSpec, given: Any) -> Any:
+        """This runs in the caller's task, where the producer's current stream is the right one."""
+        exchange = dlpack.exchange_of(type(given))  # type: ignore[arg-type]
+        tensor = exchange.borrow(given, self.device) if exchange else None
+        if tensor is not None and tensor.strides is None:
+            return tensor
+        device = tuple(map(int, given.__dlpack_device__()))
+        if device[0] in (dlpack.CPU, dlpack.PINNED):
+            tensor = dlpack.borrow(given.__dlpack__())
+            return np.asarray(tensor).view(tensor.dtype)
+        if device != self.device:
+            raise InvalidInput(
+                f"input {spec.name!r} is on the DLPack device {device}, "
+                f"expected the host or {self.device}"
+            )
+        tensor = dlpack.borrow(given.__dlpack__(stream=self.intake))
+        if tensor.strides is not None:  # The producer has the kernels to put that right.
+            dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
+            tensor = dlpack.borrow(dense.__dlpack__(stream=self.intake))
+        if tensor.strides is not None:
+            raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
+        tensor.streams = (self.intake,)
+        return tensor
+
+    def example(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """Check an example's names and types as a request's are checked, and copy it."""
+        if not isinstance(inputs, Mapping) or set(inputs) != set(signature.inputs):
+            raise wrong_names(signature, inputs)
+        arrays = {name: self.convert(spec, inputs[name]) for name, spec in signature.inputs.items()}
+        if any(type(tensor) is dlpack.Borrowed for tensor in arrays.values()):
+            raise InvalidType("the tensors must be on the host")
+        return {name: np.array(arrays[name], spec.dtype) for name, spec in signature.inputs.items()}
 
 
-def _borrow(shared: Resources, spec: TensorSpec, given: Any) -> Any:
-    device = tuple(map(int, given.__dlpack_device__()))
-    if device[0] in (dlpack.CPU, dlpack.PINNED):
-        tensor = dlpack.borrow(given.__dlpack__())
-        return np.asarray(tensor).view(tensor.dtype)
-    if device != (own := shared.backend.import_device):
+def values_of(spec: TensorSpec, tensor: Any) -> Shape:
+    """A shape tensor's."""
+    if type(tensor) is dlpack.Borrowed:
+        raise InvalidInput(f"input {spec.name!r} is a shape tensor, and must be on the host")
+    if tensor.shape != spec.shape:
         raise InvalidInput(
-            f"input {spec.name!r} is on the DLPack device {device}, expected the host or {own}"
+            f"input {spec.name!r} has the shape {tensor.shape}, expected {spec.shape}"
         )
-    # This runs in the caller's task, where the producer's current stream is the right one.
-    intake = shared.intake.handle
-    tensor = dlpack.borrow(given.__dlpack__(stream=intake))
-    if tensor.strides is not None:  # The producer has the kernels to put that right.
-        dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
-        tensor = dlpack.borrow(dense.__dlpack__(stream=intake))
-    if tensor.strides is not None:
-        raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
-    return tensor
+    return tuple(tensor.reshape(-1).tolist())
+
+
+def wrong_names(signature: Signature, inputs: object) -> Error:
+    names = list(signature.inputs)
+    if not isinstance(inputs, Mapping):
+        return InvalidType(f"inputs is a {type(inputs).__name__}, expected a dict of {names}")
+    faults = {
+        "missing": [name for name in names if name not in inputs],
+        "unknown": [name for name in inputs if name not in names][:16],
+    }
+    found = ", ".join(f"{fault} {which}" for fault, which in faults.items() if which)
+    return InvalidInput(f"wrong inputs: {found}; expected {names}")

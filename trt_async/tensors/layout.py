@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
+from trt_async.scheduling.work import Bucket
 
 ALIGNMENT = 512
+SMALL = 1 << 20  # Bytes that a caller may copy itself: about a fifth of a millisecond.
 
 
 class Slot(NamedTuple):
@@ -70,26 +73,60 @@ def out_of_range(signature: Signature, extents: Mapping[str, Shape]) -> InvalidI
     return InvalidInput(("" if culprits else "no one profile fits: ") + "; ".join(complaints))
 
 
-class Layout:
-    """Everything about an execution that a CUDA graph bakes in. Equal ``key``, same graph."""
+class Placement(NamedTuple):
+    """Where a request's tensors are, and where those that it wants should go."""
 
-    def __init__(self, signature: Signature, extents: dict[str, Shape], on_device: bool) -> None:
-        profile = find_profile(signature, extents)
-        if profile is None:
-            raise out_of_range(signature, extents)
-        self.profile = profile
-        self.key = (on_device, *extents.values())
-        self.on_device = on_device  # Some input or output is, so copies cannot be in the graph.
+    device_inputs: frozenset[str]
+    host_outputs: tuple[str, ...]
+    device_outputs: tuple[str, ...]
+
+
+class Layout(Bucket):
+    """Everything about an execution that a CUDA graph bakes in.
+
+    ``extents`` has each input's shape or, for a shape tensor, its values. With ``rows``, the first
+    axis is a batch. With none, the execution is one request's, whole.
+    """
+
+    def __init__(
+        self, signature: Signature, extents: dict[str, Shape], placement: Placement, rows: int = 0
+    ) -> None:
+        self._signature = signature
+        self._extents = extents
         specs = signature.inputs
         self.shapes = {n: extent for n, extent in extents.items() if not specs[n].is_shape_tensor}
-        self.inputs = Packing((specs[name], shape) for name, shape in self.shapes.items())
-        #: TensorRT reads shape tensors from host memory.
-        self.values = {
-            name: np.array(extent, specs[name].dtype)
-            for name, extent in extents.items()
-            if specs[name].is_shape_tensor
+        self.batched = rows > 0
+        self.device_inputs, self.host_outputs, self.device_outputs = placement
+        self.host_bytes = sum(
+            math.prod(shape) * specs[name].dtype.itemsize
+            for name, shape in self.shapes.items()
+            if name not in self.device_inputs
+        )
+        large = self.host_bytes > SMALL and not self.device_inputs
+        super().__init__(rows or 1, tuple(extents.values()), large=large)
+
+    # Most of a group's layouts are never used if its shape is rare, so the rest is made late.
+
+    @cached_property
+    def profile(self) -> int:
+        profile = find_profile(self._signature, self._extents)
+        if profile is None:
+            raise out_of_range(self._signature, self._extents)
+        return profile
+
+    @cached_property
+    def inputs(self) -> Packing:
+        return Packing((self._signature.inputs[name], shape) for name, shape in self.shapes.items())
+
+    @cached_property
+    def _values(self) -> dict[str, NDArray[Any]]:
+        """TensorRT reads shape tensors from host memory, for as long as a context is bound."""
+        return {
+            name: np.array(extent, self._signature.inputs[name].dtype)
+            for name, extent in self._extents.items()
+            if name not in self.shapes
         }
 
     def addresses(self, start: int) -> dict[str, int]:
-        on_host = {name: array.ctypes.data for name, array in self.values.items()}
+        on_host = {name: array.ctypes.data for name, array in self._values.items()}
         return self.inputs.addresses(start) | on_host

@@ -47,6 +47,11 @@ class Padding:
     fill: dict[str, float]
     cuts: dict[str, tuple[int, ...]]  # For each output that grows with the padding, on which axes.
 
+    def cut(self, output: str, shape: Shape, padding: int) -> Shape:
+        """An output's shape without the padding."""
+        axes = self.cuts.get(output, ())
+        return tuple(size - padding * (axis in axes) for axis, size in enumerate(shape))
+
 
 def round_up(size: int, buckets: Sequence[int]) -> int:
     """The first bucket that holds ``size``, or ``size`` itself if none does."""

@@ -1,69 +1,98 @@
-"""Joins requests' arrays into staging memory, and splits the results out again."""
+"""Joins calls' arrays into staging memory, and splits the results out again."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import InferenceError
 from trt_async.events import Shape
-from trt_async.runtime.requests import Request
-from trt_async.tensors import copying
-from trt_async.tensors.layout import Layout, Packing
+from trt_async.tensors.call import CallPart
+from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding, without_padding
 
-Views = Sequence[NDArray[Any]]
+Array = NDArray[Any]
+
+# NumPy lets go of the GIL for each array of over 500 elements that it copies. Beside a busy event
+# loop, to get it back takes far longer than a small copy does.
+_NUMPY_THRESHOLD = 500
+_LARGEST_HELD = 1 << 15  # Bytes that are copied with the GIL held: a few microseconds' worth.
 
 
 def join(
-    views: Views, layout: Layout, requests: Sequence[Request], lengths: Padding | None
+    views: Sequence[Array], layout: Layout, parts: Sequence[CallPart], lengths: Padding | None
 ) -> None:
+    """Fill the views of the inputs that are on the host."""
+    call = parts[0][0]
+    if len(parts) == 1 and call.form.exact and not layout.device_inputs:
+        for view, tensor in zip(views, call.tensors):  # noqa: B905 (strict costs time here)
+            view[...] = tensor
+        return
     for index, (view, slot) in enumerate(zip(views, layout.inputs.slots, strict=True)):
-        parts = [request.tensors[index] for request in requests]
-        if not view.ndim:
-            view[...] = parts[0]
-            continue
-        # As admitted: a caller that was cancelled may have changed its arrays since.
-        counts = [request.form.rows for request in requests] if requests[1:] else [len(parts[0])]
-        rows = sum(counts)
-        if lengths and slot.name in lengths.fill:
-            view[:rows] = lengths.fill[slot.name]
-            row = 0
-            for part, count in zip(parts, counts, strict=True):
-                view[row : row + count][tuple(map(slice, part.shape))] = part
-                row += count
-        else:
-            copying.concatenate(parts, view[:rows])
-        if rows < len(view):  # Spare rows repeat a real one, which the model is known to accept.
-            view[rows:] = view[rows - 1]
+        if slot.name not in layout.device_inputs:
+            fill = lengths.fill.get(slot.name) if lengths else None
+            if layout.batched:
+                _join_rows(view, index, parts, fill)
+            else:
+                _pad(view, call.tensors[index], fill)
+
+
+def _join_rows(view: Array, index: int, parts: Sequence[CallPart], fill: float | None) -> None:
+    pieces = [call.tensors[index][first : first + rows] for call, first, rows in parts]
+    end = sum([rows for _, _, rows in parts])
+    if fill is None:
+        concatenate(pieces, view[:end])
+    else:
+        view[:end], row = fill, 0
+        for piece, (_, _, rows) in zip(pieces, parts, strict=True):
+            view[row : row + rows][tuple(map(slice, piece.shape))] = piece
+            row += rows
+    if end < len(view):  # Spare rows repeat a real one, which the model is known to accept.
+        view[end:] = view[end - 1]
+
+
+def concatenate(pieces: Sequence[Array], out: Array) -> None:
+    np.concatenate(pieces, out=out)
+
+
+def _pad(view: Array, tensor: Array, fill: float | None) -> None:
+    if fill is not None:
+        view[...] = fill
+    view[tuple(map(slice, tensor.shape))] = tensor
 
 
 def check_rows(name: str, shape: Shape, layout: Layout) -> None:
     """The check at load tried a few shapes. This one sees them all."""
-    rows = layout.inputs.slots[0].shape[0]
-    if shape[:1] != (rows,):
-        raise InferenceError(f"output {name!r} has the shape {shape} for a batch of {rows} rows")
+    if layout.batched and shape[:1] != (layout.rows,):
+        raise InferenceError(
+            f"output {name!r} has the shape {shape} for a batch of {layout.rows} rows"
+        )
 
 
 def split(
-    views: Views,
-    outputs: Packing,
-    layout: Layout,
-    requests: Sequence[Request],
-    lengths: Padding | None,
+    views: Sequence[Array], layout: Layout, parts: Sequence[CallPart], lengths: Padding | None
 ) -> None:
-    """Give each request copies of its own, for the staging memory is about to be reused."""
-    batched = requests[0].form.group is not None
-    for request in requests:
-        request.outputs = {}
-    for view, slot in zip(views, outputs.slots, strict=True):
-        if batched:
-            check_rows(slot.name, slot.shape, layout)
-        row = 0
-        for request in requests:
-            form = request.form
-            own = view[row : row + form.rows] if batched else view
-            if lengths and form.padding and slot.name in lengths.cuts:
-                own = without_padding(own, lengths.cuts[slot.name], form.padding)
-            request.outputs[slot.name] = copying.copy(own)
-            row += form.rows
+    """Give each call copies of its own, for the staging memory is about to be reused."""
+    for view, name in zip(views, layout.host_outputs):  # noqa: B905 (strict costs time here)
+        if layout.batched:
+            check_rows(name, view.shape, layout)
+        cuts, row = lengths.cuts.get(name) if lengths else None, 0
+        for call, first, rows in parts:
+            own = view[row : row + rows] if layout.batched else view
+            row += rows
+            if cuts and call.form.padding:
+                own = without_padding(own, cuts, call.form.padding)
+            if rows < call.rows:
+                _whole(call.outputs, name, call.rows, own)[first : first + rows] = own
+            elif own.size <= _NUMPY_THRESHOLD or own.nbytes > _LARGEST_HELD:
+                call.outputs[name] = own.copy()
+            else:
+                call.outputs[name] = np.ndarray(own.shape, own.dtype, bytearray(own.tobytes()))
+
+
+def _whole(outputs: dict[str, Array], name: str, rows: int, part: Array) -> Array:
+    """The array that a split call's parts are joined in. Lanes may race to make it."""
+    if name not in outputs:
+        outputs.setdefault(name, np.empty((rows, *part.shape[1:]), part.dtype))
+    return outputs[name]

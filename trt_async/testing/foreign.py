@@ -26,7 +26,7 @@ class ForeignStream:
     def __init__(self, harness: Harness) -> None:
         if harness.backend != "dry-run":
             raise InvalidInput("a ForeignStream needs the dry-run backend")
-        self._backend = cast("DryRunBackend", harness._shared.backend)
+        self._backend = cast("DryRunBackend", harness._device.backend)
         self._stream = self._backend.stream()
 
     def __enter__(self) -> Self:
@@ -90,7 +90,7 @@ class ForeignTensor:
         return self._backend.import_device
 
     def __dlpack__(self, *, stream: int) -> object:
-        self._backend.memory.streams[stream].wait(self._stream)
+        self._backend.memory.streams[stream].follow(self._stream.mark())
         at = self._borrowed
         lent = dlpack.Borrowed(at.dtype, at.shape, None, at.address, keeper=self)
         return dlpack.lend(lent, self._backend.import_device)

@@ -167,7 +167,7 @@ async def _run(function: Job, nth: int, patience: float, options: dict[str, Any]
 async def _let_go(harness: Harness) -> int:
     """Close the engines that were left, and count them. What is live then is really held: until
     its lanes have stopped, an engine may still refer to the tensors of its last requests."""
-    engines = [engine for engine in harness._engines.values() if engine is not None]
+    engines = harness._engines()
     left = sum(engine.ready for engine in engines)
     for engine in engines:
         with contextlib.suppress(Error):  # The log has it.

@@ -1,4 +1,4 @@
-"""One process's watched run: its event loop, its record and its allocators."""
+"""One process's watched run: its record and its allocators."""
 
 import contextlib
 import ctypes
@@ -6,15 +6,13 @@ import os
 import time
 from typing import Any
 
-from anyio.from_thread import start_blocking_portal
-
 from trt_async.backends.nvidia.library import Library
 from trt_async.errors import Error, Unavailable
 from trt_async.events import Inferred, Interface, MemorySampled, RunStarted, Status
 from trt_async.events.writer import LogTarget
 from trt_async.owners import AllocatorOwner, Memory
 from trt_async.recording.recording import Recording
-from trt_async.runtime.loop import Loop
+from trt_async.runtime.waiters import ThreadWaiters
 from trt_async.watching.allocators import AttributingAllocator, Pools, TheirMemory
 
 _EVERY_INFERENCE = 256  # Memory is sampled after each of the first ones, so that short runs count.
@@ -33,8 +31,7 @@ class Session:
         self.has_gpu = bool(gpu)
         header = RunStarted("tensorrt", library.line, library.version, gpu, "watch", self.pid)
         with contextlib.ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal(name="trt-async watch"))
-            self.recording = Recording(portal.call(Loop), header, log, logger)
+            self.recording = Recording(ThreadWaiters(), header, log, logger)
             stack.callback(self.recording.close)
             stack.callback(self._sample)
             self.close = stack.pop_all().close

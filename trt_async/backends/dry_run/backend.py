@@ -1,9 +1,12 @@
 """The ``dry-run`` backend."""
 
 import os
+import threading
+from collections.abc import Callable
+from contextlib import closing
 
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.dry_run.device import DryRunDevice, DryRunStream, HostArray
+from trt_async.backends.base import LoadOptions, Stream
+from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream, HostArray
 from trt_async.backends.dry_run.model import DryRunModel
 from trt_async.backends.files import ModelFile
 from trt_async.backends.plug import attached
@@ -34,8 +37,16 @@ class DryRunBackend:
     def enter_thread(self) -> None:
         """There is no context to make current."""
 
-    def stream(self) -> DryRunStream:
+    def stream(self, *, urgent: bool = False) -> DryRunStream:
         return DryRunStream(self.memory)
+
+    def mark(self, handle: int) -> threading.Event | None:
+        stream = self.memory.streams.get(handle)  # The default stream does its work at once.
+        return stream.mark() if stream and stream.busy else None
+
+    def capture(self, submit: Callable[[Stream], None]) -> DryRunGraph:
+        with closing(self.stream()) as stream:
+            return stream.capture(submit)
 
     def pin(self, size: int) -> HostArray:
         return HostArray(size)

@@ -7,7 +7,6 @@ has been freed is a fatal fault. So a missing wait or an early release really go
 import itertools
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -113,6 +112,10 @@ class DryRunStream:
     def capturing(self) -> bool:
         return self._captured is not None
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished)
+
     def put(self, operation: Operation) -> None:
         if self._captured is not None:
             self._captured.append(operation)
@@ -139,8 +142,18 @@ class DryRunStream:
         view = self._device.view
         self.put(lambda: np.copyto(view(target, size), view(source, size)))
 
-    def wait(self, other: "DryRunStream") -> None:
-        self.follow(other.mark())
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    ) -> None:
+        def view(address: int, pitch: int) -> NDArray[np.uint8]:
+            block = self._device.view(address, (rows - 1) * pitch + width)
+            return np.ndarray((rows, width), np.uint8, block, strides=(pitch, 1))
+
+        self.put(lambda: np.copyto(view(target, target_pitch), view(source, source_pitch)))
+
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        data = np.frombuffer(element * count, np.uint8)
+        self.put(lambda: np.copyto(self._device.view(address, data.size), data))
 
     def mark(self) -> threading.Event:
         reached = threading.Event()
@@ -150,14 +163,11 @@ class DryRunStream:
     def follow(self, mark: threading.Event) -> None:
         self.put(mark.wait)
 
-    def hurried(self, when: Callable[[], bool]) -> nullcontext[None]:
-        return nullcontext()
-
-    def capture(self, submit: Callable[[], None]) -> DryRunGraph:
+    def capture(self, submit: Callable[["DryRunStream"], None]) -> DryRunGraph:
         operations: list[Operation] = []
         self._captured = operations
         try:
-            submit()
+            submit(self)
         finally:
             self._captured = None
         return DryRunGraph(operations)

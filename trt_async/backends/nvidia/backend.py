@@ -1,20 +1,17 @@
 """The ``tensorrt`` backend."""
 
-import ctypes
-import mmap
 import os
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-
-from trt_async.backends.base import LoadOptions
+from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.files import ModelFile
 from trt_async.backends.nvidia.building import build_plan
+from trt_async.backends.nvidia.capture import CudaGraph, capture
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import Pool
-from trt_async.backends.nvidia.streams import CudaStream
+from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
 from trt_async.errors import InvalidInput
 from trt_async.events import RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
@@ -43,8 +40,17 @@ class TensorRTBackend:
         self._device.adopt_thread()
         self.library.work_for(self._logger)
 
-    def stream(self) -> CudaStream:
-        return CudaStream()
+    def stream(self, *, urgent: bool = False) -> CudaStream:
+        return CudaStream(self._device, urgent=urgent)
+
+    def mark(self, handle: int) -> Mark | None:
+        if self._device.is_current():  # Each context has a default stream of its own.
+            return None if is_idle(handle) else Mark(self._device, handle)
+        with self._device.current():
+            return None if is_idle(handle) else Mark(self._device, handle)
+
+    def capture(self, submit: Callable[[Stream], None]) -> CudaGraph:
+        return capture(self._device, submit)
 
     def pin(self, size: int) -> PinnedMemory:
         return PinnedMemory(size)
@@ -63,18 +69,4 @@ class TensorRTBackend:
         except BaseException:
             model.close()
             raise
-        finally:
-            _discard(plan)
         return model
-
-
-def _discard(plan: Any) -> None:
-    """Give a plan's pages back now, with the GIL released. Its destructor would hold the GIL."""
-    data = np.frombuffer(plan, np.uint8)
-    skipped = -data.ctypes.data % mmap.PAGESIZE
-    pages = max(data.size - skipped, 0) // mmap.PAGESIZE
-    start, size = (
-        ctypes.c_void_p(data.ctypes.data + skipped),
-        ctypes.c_size_t(pages * mmap.PAGESIZE),
-    )
-    ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

@@ -1,13 +1,28 @@
 """Destroying a context takes TensorRT up to a tenth of a second, and its binding keeps the GIL."""
 
 import ctypes
+import platform
 import weakref
 from typing import Any
+
+from trt_async.backends.nvidia.library import Library
+from trt_async.events import Line
+
+#: The builds on which all of this has been tested, on a GPU. Another may be laid out differently.
+TESTED = {(Line.RTX, "1.5.0.114"), (Line.RTX, "1.6.1.120")}
 
 _Destructor = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # A call of this type lets go of the GIL.
 _DELETING = 1  # The place of the destructor that also frees, in the Itanium C++ ABI's vtable.
 
 _watched: set[weakref.ref[Any]] = set()  # Not finalizers, which cease to run once exit has begun.
+
+
+def can_take_over(library: Library) -> bool:
+    built_as_tested = (platform.machine(), platform.python_implementation()) == (
+        "x86_64",
+        "CPython",
+    )
+    return built_as_tested and (library.line, library.version) in TESTED
 
 
 def destroy_without_gil(wrapper: Any) -> None:

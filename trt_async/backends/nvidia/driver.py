@@ -1,12 +1,9 @@
 """The CUDA driver: its errors, one device's context, and pinned memory."""
 
-import ctypes
-import functools
 import mmap
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -38,25 +35,6 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-@functools.cache
-def keeping_gil() -> SimpleNamespace:
-    """The calls that submit a batch, as in ``cu`` but for one thing: those let go of the GIL."""
-    library = ctypes.PyDLL("libcuda.so.1")
-
-    def bind(symbol: str, words: int) -> Callable[..., tuple[Any]]:
-        function = library[symbol]
-        function.argtypes = [ctypes.c_void_p] * words
-        return lambda *arguments: (cu.CUresult(function(*map(int, arguments))),)
-
-    return SimpleNamespace(
-        cuMemcpyHtoDAsync=bind("cuMemcpyHtoDAsync_v2", 4),
-        cuMemcpyDtoHAsync=bind("cuMemcpyDtoHAsync_v2", 4),
-        cuStreamWaitEvent=bind("cuStreamWaitEvent", 3),
-        cuEventRecord=bind("cuEventRecord", 2),
-        cuGraphLaunch=bind("cuGraphLaunch", 2),
-    )
-
-
 def current_ordinal() -> int:
     """The device that this thread is using, as CUDA's runtime would choose it."""
     try:
@@ -84,11 +62,15 @@ class Device:
         self.handle = check(cu.cuDeviceGet(ordinal))
         self.name = check(cu.cuDeviceGetName(256, self.handle)).split(b"\0")[0].decode()
         self._context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
+        self._context_handle = int(self._context)
 
     def adopt_thread(self) -> None:
         """For our own threads. In relaxed mode their waits do not upset a stranger's capture."""
         cu.cuCtxSetCurrent(self._context)
         cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
+
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1] or 0) == self._context_handle
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
-from trt_async.backends.nvidia.destruction import destroy_without_gil
+from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
 from trt_async.backends.nvidia.library import Library
 from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.plug import Plug, for_life
@@ -185,7 +185,7 @@ class TensorRTContext:
         names: Mapping[str, str],
         turn: AbstractContextManager[Any],
     ) -> None:
-        self._line = library.line
+        self._library = library
         self._shims = library.shims
         self._signature = signature
         self._names = names  # TensorRT's name for each input.
@@ -194,7 +194,7 @@ class TensorRTContext:
 
     def create(self, engine: Any, config: Any) -> None:
         self._native = engine.create_execution_context(config)
-        if self._native is not None and self._line is Line.RTX:  # Whose contexts wear out.
+        if self._native is not None and can_take_over(self._library):
             destroy_without_gil(self._native)
 
     def prepare(self, profile: int, scratch: int, size: int, stream: Stream) -> None:

@@ -32,7 +32,7 @@ class Pool:
         properties.location.id = device.ordinal
         with device.current():
             self._pool = check(cu.cuMemPoolCreate(properties))
-            self._anchor = CudaStream()  # Idle, and older than any allocation.
+            self._anchor = CudaStream(device)  # Idle, and older than any allocation.
         weakref.finalize(self, _destroy, self._pool, self._anchor).atexit = False
         self._blocks: dict[int, tuple[int, int]] = {}  # The true start of each, and its stream.
         self._gpu = _management_handle(device)

@@ -1,116 +1,120 @@
-"""CUDA streams and graphs. Closing ignores errors: after a fault, every call gives one."""
+"""CUDA streams and events. Closing ignores errors: after a fault, every call gives one.
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+Every call here releases the GIL, because any of them can wait for a lock in the driver.
+"""
+
+from collections import defaultdict, deque
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from trt_async.backends.nvidia.driver import PinnedMemory, capturing, check, error_for, keeping_gil
+from trt_async.backends.nvidia.driver import Device, PinnedMemory, check, error_for
 
 _NOT_READY = 600
-_SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-_THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+_UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_SLEEPING = _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+
+#: Events that nobody needs any more, by device. Like its context, they last as the process does.
+_spare_events: defaultdict[int, deque[Any]] = defaultdict(deque)
 
 
-class CudaGraph:
-    def __init__(self, executable: Any) -> None:
-        self.executable = executable
+class Mark:
+    """A point on a stream. It borrows a CUDA event, so that its finalizer need not call CUDA."""
 
-    def close(self) -> None:
-        cu.cuGraphExecDestroy(self.executable)
+    event: Any = None
+
+    def __init__(self, device: Device, stream: Any) -> None:
+        self._spare = _spare_events[device.ordinal]
+        try:
+            self.event = self._spare.pop()
+        except IndexError:
+            with device.current():
+                self.event = check(cu.cuEventCreate(_UNTIMED))
+        check(cu.cuEventRecord(self.event, stream))
+
+    def __del__(self) -> None:
+        if self.event is not None:
+            self._spare.append(self.event)
 
 
-class _Mark:
-    """Owns its event until the last stream that might follow it lets go."""
-
-    def __init__(self) -> None:
-        self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        weakref.finalize(self, cu.cuEventDestroy, self.event).atexit = False
+def is_idle(stream: Any) -> bool:
+    (code,) = cu.cuStreamQuery(stream)
+    if code and code != _NOT_READY:
+        raise error_for(code)
+    return not code
 
 
 class CudaStream:
-    """``launch`` and ``done`` need no current context, so the loop's thread is never given one."""
+    """Owns its stream. To submit work needs no current context, so a caller is never given one."""
 
-    def __init__(self) -> None:
-        self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    def __init__(self, device: Device, *, urgent: bool = False, stream: Any = None) -> None:
+        if stream is None:
+            code, _, highest = cu.cuCtxGetStreamPriorityRange()
+            priority = check((code, highest)) if urgent else 0
+            stream = check(cu.cuStreamCreateWithPriority(_NON_BLOCKING, priority))
+        self._device = device
+        self._stream = stream
         self._event = check(cu.cuEventCreate(_SLEEPING))
-        self._mark = _Mark()
-        self._hurry: Callable[[], bool] | None = None
-        self.handle = int(self._stream)
-
-    @contextmanager
-    def hurried(self, when: Callable[[], bool]) -> Iterator[None]:
-        self._hurry = when
-        try:
-            yield
-        finally:
-            self._hurry = None
-
-    def _calls(self) -> Any:
-        return keeping_gil() if self._hurry and self._hurry() else cu
+        self.handle = int(stream)
 
     def copy_in(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
         for before, source, length in host.pieces(offset, size):
-            check(self._calls().cuMemcpyHtoDAsync(address + before, source, length, self._stream))
+            check(cu.cuMemcpyHtoDAsync(address + before, source, length, self._stream))
 
     def copy_out(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
         for before, target, length in host.pieces(offset, size):
-            check(self._calls().cuMemcpyDtoHAsync(target, address + before, length, self._stream))
+            check(cu.cuMemcpyDtoHAsync(target, address + before, length, self._stream))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        if size:
-            check(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))
+        check(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))
 
-    def wait(self, other: "CudaStream") -> None:
-        check(cu.cuEventRecord(self._event, other._stream))
-        check(cu.cuStreamWaitEvent(self._stream, self._event, 0))
+    def copy_rows(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    ) -> None:
+        copy = cu.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch = source, source_pitch
+        copy.dstDevice, copy.dstPitch = target, target_pitch
+        copy.WidthInBytes, copy.Height = width, rows
+        with self._device.current():
+            check(cu.cuMemcpy2DAsync(copy, self._stream))
 
-    def mark(self) -> "_Mark":
-        check(self._calls().cuEventRecord(self._mark.event, self._stream))
-        return self._mark
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        if len(element) == 8 and element[:4] == element[4:]:
+            element, count = element[:4], 2 * count
+        with self._device.current():
+            if len(element) < 8:
+                put = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
+                value = int.from_bytes(element, "little")
+                check(put[len(element)](address, value, count, self._stream))
+                return
+            for half in (0, 4):  # CUDA sets at most four bytes at a time.
+                value = int.from_bytes(element[half : half + 4], "little")
+                check(cu.cuMemsetD2D32Async(address + half, 8, value, 1, count, self._stream))
 
-    def follow(self, mark: "_Mark") -> None:
-        check(self._calls().cuStreamWaitEvent(self._stream, mark.event, 0))
+    def mark(self) -> Mark:
+        return Mark(self._device, self._stream)
+
+    def follow(self, mark: Mark) -> None:
+        check(cu.cuStreamWaitEvent(self._stream, mark.event, 0))
 
     def hold_back(self, handle: int) -> None:
         """Make a stream that is not ours wait for this one."""
         check(cu.cuEventRecord(self._event, self._stream))
         check(cu.cuStreamWaitEvent(handle, self._event, 0))
 
-    def capture(self, submit: Callable[[], None]) -> CudaGraph:
-        with capturing:
-            check(cu.cuStreamBeginCapture(self._stream, _THREAD_LOCAL))
-            try:
-                submit()
-            except BaseException:
-                failed, graph = cu.cuStreamEndCapture(self._stream)
-                if not failed:
-                    cu.cuGraphDestroy(graph)
-                raise
-            graph = check(cu.cuStreamEndCapture(self._stream))
-        try:
-            return CudaGraph(check(cu.cuGraphInstantiate(graph, 0)))
-        finally:
-            cu.cuGraphDestroy(graph)
-
-    def launch(self, graph: CudaGraph) -> None:
-        (code,) = self._calls().cuGraphLaunch(graph.executable, self._stream)
+    def launch(self, graph: Any) -> None:
+        (code,) = cu.cuGraphLaunch(graph.executable, self._stream)
         if code:
             raise error_for(code)
 
     def done(self) -> bool:
-        (code,) = cu.cuStreamQuery(self._stream)
-        if code == _NOT_READY:
-            return False
-        if code:
-            raise error_for(code)
-        return True
+        return is_idle(self._stream)
 
     def synchronize(self) -> None:
         # cuStreamSynchronize would spin.
-        check(self._calls().cuEventRecord(self._event, self._stream))
+        check(cu.cuEventRecord(self._event, self._stream))
         check(cu.cuEventSynchronize(self._event))
 
     def close(self) -> None:

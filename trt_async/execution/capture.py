@@ -1,0 +1,81 @@
+"""Makes a context, whose inputs are on the device, into a graph with its copies."""
+
+import time
+from contextlib import ExitStack
+
+from trt_async.backends.base import Context, Stream
+from trt_async.errors import Uncapturable
+from trt_async.execution.contexts import Loaded, Replay, Result
+from trt_async.execution.device import Device
+from trt_async.execution.streams import Allocations, RecordedStream
+from trt_async.execution.transfers import Transfers, copy_out
+from trt_async.owners.scope import Scope
+from trt_async.tensors.layout import SMALL, Layout, Packing
+
+
+def capture(
+    device: Device,
+    loaded: Loaded,
+    stream: RecordedStream,
+    transfers: Transfers,
+    layout: Layout,
+    context: Context,
+    uses: Allocations,
+    scratch: int,
+) -> tuple[Replay, float]:
+    """The graph, and how many seconds it takes. The buffers that it uses never move again."""
+    size_in = layout.inputs.size
+    device_in = transfers.device_in.reserve(size_in, bake=True)
+    context.bind(layout.shapes, layout.addresses(device_in.address))
+    outputs = _fixed_outputs(loaded, context)
+    device_out = transfers.device_out.reserve(outputs.size, bake=True)
+    addresses = outputs.addresses(device_out.address)
+    context.bind_outputs(addresses)
+    results = {s.name: Result(s.shape, device_out.id, addresses[s.name]) for s in outputs.slots}
+
+    uses = (*uses, device_in.id, device_out.id)
+    writes: Allocations = (scratch, device_out.id)
+    context.enqueue(stream.submit("enqueue", uses, writes))  # What TensorRT defers, it does now.
+    stream.synchronize()
+
+    # Pin everything now, and not under a request.
+    wanted, host_in = transfers.host_packing(layout, results), None
+    host_out = transfers.host_out.reserve(wanted.size, bake=True)
+    if layout.large:
+        for buffer in transfers.large_in:
+            buffer.reserve(size_in)
+    elif not layout.device_inputs:
+        host_in = transfers.host_in.reserve(size_in, bake=True)
+        writes += (device_in.id,)
+
+    def submit(raw: Stream) -> None:
+        if host_in is not None:
+            raw.copy_in(device_in.address, host_in, 0, size_in)
+        context.enqueue(raw)
+        copy_out(raw, results, wanted, host_out)
+
+    with ExitStack() as unless_kept:
+        with context.turn, Scope(loaded.engine, "capture"):
+            graph = device.backend.capture(submit)
+            unless_kept.callback(graph.close)
+        for _ in range(2):  # The first launch uploads the graph. Time the second.
+            started = time.perf_counter()
+            stream.replay(graph, uses, writes)
+            stream.synchronize()
+        seconds = time.perf_counter() - started
+        unless_kept.pop_all()
+
+    kept = sum(slot.size for slot in outputs.slots if slot.name in layout.device_outputs)
+    small = layout.host_bytes + wanted.size + kept <= SMALL
+    views_in = layout.inputs.views(host_in.array) if host_in else None
+    views_out = wanted.views(host_out.array)
+    replay = Replay(context, graph, uses, writes, device_in, results, views_in, views_out, small)
+    return replay, seconds
+
+
+def _fixed_outputs(loaded: Loaded, context: Context) -> Packing:
+    specs, shapes = loaded.model.signature.outputs, context.output_shapes()
+    for name, shape in shapes.items():
+        if -1 in shape:
+            raise Uncapturable(f"the shape of output {name!r} depends on the data")
+    return Packing((specs[name], shape) for name, shape in shapes.items())

@@ -1,0 +1,42 @@
+"""A batch on its way through a lane, and the errors that come out of one."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trt_async.errors import Error, InferenceError
+from trt_async.execution.contexts import Replay
+from trt_async.execution.streams import RecordedStream
+from trt_async.owners.journal import describe
+from trt_async.tensors.call import Call, CallPart
+from trt_async.tensors.layout import Layout
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    number: int
+    layout: Layout
+    parts: Sequence[CallPart]
+    replay: Replay | None
+    stream: RecordedStream
+
+    #: The call whose task or thread sees it to its end. With none, the lane's worker does.
+    poller: Call | None = None
+    launched: float = 0.0  # When.
+    seconds: float = 0.0  # From then until the host saw the end.
+    error: Error | None = None  # What a caller met, for the worker to clear up after.
+    over: bool = False  # Its poller has seen it end.
+
+
+def as_error(exception: BaseException) -> Error:
+    """An error for the caller. Its traceback says where it arose, but keeps no tensor alive."""
+    chain = [exception]
+    for link in chain:
+        traceback.clear_frames(link.__traceback__)
+        if link.__cause__ and link.__cause__ not in chain:
+            chain.append(link.__cause__)
+    if isinstance(exception, Error):
+        return exception
+    error = InferenceError(f"unexpected {describe(exception)}")
+    error.__cause__ = exception
+    return error

@@ -1,0 +1,143 @@
+"""From the caller's arguments to a call that is known to be good. It runs on their thread."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from trt_async._arguments import listed
+from trt_async.errors import InvalidInput, InvalidType
+from trt_async.execution.contexts import Loaded
+from trt_async.execution.device import Device
+from trt_async.execution.transfers import Writers
+from trt_async.recording.context_vars import bound_context
+from trt_async.tensors.call import Call
+from trt_async.tensors.dlpack import Borrowed
+from trt_async.tensors.forms import Form, Forms
+from trt_async.tensors.inputs import values_of, wrong_names
+from trt_async.tensors.layout import Placement
+
+_REMEMBERED_FORMS = 4096
+
+
+class Admission:
+    """Nothing that it refuses has touched a lane."""
+
+    def __init__(self, device: Device, loaded: Loaded, max_batch: int | None) -> None:
+        self._device = device
+        self._signature = signature = loaded.model.signature
+        self._specs = list(signature.inputs.values())
+        self._forms = Forms(signature, max_batch, loaded.lengths)
+        self._known: dict[object, Form] = {}
+
+    def admit(
+        self,
+        number: int,
+        inputs: Mapping[str, Any],
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+        priority: int = 0,
+        timeout: float | None = None,
+        whole: bool = False,
+    ) -> Call:
+        arrived = perf_counter()
+        if type(priority) is not int:
+            priority = _priority(priority)
+        deadline = math.inf if timeout is None else arrived + _timeout(timeout)
+        if outputs is not None:
+            outputs = listed("outputs", outputs, str)
+        if type(device_outputs) is not bool:
+            device_outputs = _device_outputs(device_outputs)
+
+        try:
+            if len(inputs) != len(self._specs):
+                raise KeyError
+            given = [inputs[spec.name] for spec in self._specs]
+        except (KeyError, TypeError, IndexError):
+            raise wrong_names(self._signature, inputs) from None
+        tensors, extents = [], []
+        on_device: tuple[str, ...] = ()
+        for spec, tensor in zip(self._specs, given):  # noqa: B905 (strict costs time here)
+            if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
+                tensor = self._device.importer.convert(spec, tensor)
+                if type(tensor) is Borrowed:
+                    on_device += (spec.name,)
+            if spec.is_shape_tensor:
+                extents.append(values_of(spec, tensor))
+            else:
+                tensors.append(tensor)
+                extents.append(tensor.shape)
+
+        key = (on_device, outputs, device_outputs, whole, *extents)
+        form = self._known.get(key)
+        if form is None:
+            placement = self._placement(on_device, outputs, device_outputs)
+            shapes = dict(zip(self._signature.inputs, extents, strict=True))
+            form = self._forms.of(shapes, placement, whole=whole)
+            if len(self._known) >= _REMEMBERED_FORMS:
+                self._known.clear()
+            self._known[key] = form
+        group, rows = form.group, form.rows
+        call = Call(
+            number,
+            group,
+            rows,
+            form.nbytes,
+            priority,
+            arrived,
+            deadline,
+            tensors=tensors,
+            form=form,
+        )
+        call.context = bound_context()
+        if on_device:
+            call.producers = self._device.producers(number, tensors)
+        if device_outputs and rows > group.capacity:
+            call.writers = Writers()
+        return call
+
+    def _placement(
+        self,
+        on_device: tuple[str, ...],
+        outputs: Collection[str] | None,
+        device_outputs: bool | Collection[str],
+    ) -> Placement:
+        names = list(self._signature.outputs)
+        if strangers := [name for name in outputs or () if name not in names]:
+            raise InvalidInput(f"outputs names {strangers[:16]}, but the outputs are {names}")
+        wanted = [name for name in names if outputs is None or name in outputs]
+        if isinstance(device_outputs, bool):
+            device_outputs = wanted if device_outputs else ()
+        if strangers := [name for name in device_outputs if name not in wanted]:
+            raise InvalidInput(
+                f"device_outputs names {strangers[:16]}, but the outputs asked for are {wanted}"
+            )
+        return Placement(
+            frozenset(on_device),
+            tuple(name for name in wanted if name not in device_outputs),
+            tuple(name for name in wanted if name in device_outputs),
+        )
+
+
+def _priority(given: object) -> int:
+    if not isinstance(given, Integral) or isinstance(given, bool):
+        raise InvalidType(f"priority is a whole number, and lower goes first, got {given!r}")
+    return int(given)
+
+
+def _timeout(given: object) -> float:
+    if type(given) is not float and (not isinstance(given, Real) or isinstance(given, bool)):
+        raise InvalidType(f"timeout is a number of seconds, or None, got {given!r}")
+    seconds = float(given)
+    if not seconds >= 0:
+        raise InvalidInput(f"timeout must be at least 0, got {given!r}")
+    return seconds
+
+
+def _device_outputs(given: Any) -> bool | tuple[str, ...]:
+    if given is None or isinstance(given, Integral | np.bool_):
+        return bool(given)
+    return listed("device_outputs", given, str)

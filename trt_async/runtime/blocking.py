@@ -1,0 +1,181 @@
+"""The same harness and engines, for threads. There is no event loop behind them."""
+
+import functools
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from trt_async.backends.signature import Profile, TensorSpec
+from trt_async.events import Event
+from trt_async.events.writer import LogTarget
+from trt_async.gates import Report
+from trt_async.owners.allocator import AllocationHandler
+from trt_async.recording.subscription import Subscription
+from trt_async.runtime import interrupts
+from trt_async.runtime.engine import Engine, EngineStatistics
+from trt_async.runtime.harness import Harness, HarnessStatistics, Opening, Settings
+from trt_async.runtime.waiters import ThreadWaiters
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run one of the runtime's coroutines, whose every wait blocks this thread."""
+    held = interrupts.hold()
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    finally:
+        if held:
+            interrupts.release()
+    raise AssertionError("a blocking call was suspended")
+
+
+def _whole(function: Callable[[], T]) -> T:
+    """Call something that Ctrl-C should not cut short."""
+    held = interrupts.hold()
+    try:
+        return function()
+    finally:
+        if held:
+            interrupts.release()
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """A method with the same arguments and documentation, and no ``await``."""
+
+    @functools.wraps(method)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _finish(method(self._inner, *args, **kwargs))
+
+    return blocking
+
+
+class BlockingEngine:
+    """Made by ``BlockingHarness.load``. Safe from any number of threads, which share batches."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._inner = engine
+        self.name: str = engine.name
+        self.inputs: Mapping[str, TensorSpec] = engine.inputs
+        self.outputs: Mapping[str, TensorSpec] = engine.outputs
+        self.profiles: tuple[Profile, ...] = engine.profiles
+        self.metadata: Mapping[str, Any] = engine.metadata
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("<", "<Blocking", 1)
+
+    @property
+    def ready(self) -> bool:
+        """False once it is closing, or the GPU has failed."""
+        return self._inner.ready
+
+    infer = _blocking(Engine.infer)
+    trace = _blocking(Engine.trace)
+    warmup = _blocking(Engine.warmup)
+
+    def statistics(self) -> EngineStatistics:
+        return _whole(self._inner.statistics)
+
+    def close(self) -> None:
+        """Refuse new requests, answer the accepted ones, then free everything."""
+        _finish(self._inner.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _finish(self._inner.__aexit__(kind, error, traceback))
+
+
+class BlockingSubscription:
+    """A context manager and iterator, which ends when the harness closes."""
+
+    def __init__(self, subscription: Subscription) -> None:
+        self._inner = subscription
+
+    def __enter__(self) -> Self:
+        _finish(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _finish(self._inner.__aexit__())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return _finish(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+def _blocking_load(
+    load: Callable[Concatenate[Harness, P], Coroutine[Any, Any, Engine]],
+) -> Callable[Concatenate[Any, P], BlockingEngine]:
+    @functools.wraps(load)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> BlockingEngine:
+        return BlockingEngine(_finish(load(self._inner, *args, **kwargs)))
+
+    return blocking
+
+
+class BlockingHarness:
+    """Made by ``open_blocking``. Safe from any number of threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._opening = Opening(settings, ThreadWaiters)
+        self._inner = _finish(self._opening.__aenter__())
+        self.backend = self._inner.backend
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("<", "<Blocking", 1)
+
+    @property
+    def healthy(self) -> bool:
+        """False once it is closing, or the GPU has failed. For the gates, see ``report``."""
+        return self._inner.healthy
+
+    load = _blocking_load(Harness.load)
+    trim = _blocking(Harness.trim)
+
+    def events(self, capacity: int = 10_000) -> BlockingSubscription:
+        """Live events from now on: ``with harness.events() as events: for event in events``."""
+        return BlockingSubscription(self._inner.events(capacity))
+
+    def report(self) -> Report:
+        """The gates' verdicts so far or, once the harness has closed, on the whole run."""
+        return _whole(self._inner.report)
+
+    def statistics(self) -> HarnessStatistics:
+        return _whole(self._inner.statistics)
+
+    def close(self) -> None:
+        """Answer the accepted requests, free everything and end the log."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _finish(self._opening.__aexit__(kind, error, traceback))
+
+
+def open_blocking(
+    log: LogTarget | None = None,
+    logger: Any = None,
+    backend: str = "tensorrt",
+    device: int = 0,
+    memory_limit: int | None = None,
+    *,
+    on_allocate: AllocationHandler | None = None,
+) -> BlockingHarness:
+    """Open a harness whose methods block, with the arguments of ``open_harness``.
+
+    Use it in ``with``, or call ``close()``. One that is never closed is torn down at exit.
+    """
+    return BlockingHarness(Settings(log, logger, backend, device, memory_limit, on_allocate))

@@ -1,0 +1,48 @@
+"""The events with which requests end."""
+
+from typing import Any, Literal
+
+from trt_async.errors import InvalidInput, OutOfMemory
+from trt_async.events import Dropped, Inferred, Status
+from trt_async.execution.job import Job
+from trt_async.owners.journal import scrub
+from trt_async.scheduling.actions import Resolve
+from trt_async.tensors.call import Call
+
+_STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUMENT}
+
+
+def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
+    batch, error = resolve.batch, resolve.error
+    calls: list[Any] = resolve.requests
+    ids, queued, bound = [], [], False
+    for call in calls:
+        ids.append(call.id)
+        queued.append(int((call.started - call.arrived) * 1e6))
+        bound = bound or call.context is not None
+    others: tuple[int, ...] = ()
+    if len(calls) < len(job.parts):
+        ended = set(ids)
+        others = tuple(call.id for call, _, _ in job.parts if call.id not in ended)
+    return Inferred(
+        batch.engine,
+        lane,
+        "enqueue" if job.replay is None else "replay",
+        tuple(ids),
+        tuple(queued),
+        int((resolve.now - batch.started) * 1e6),
+        tuple(call.context or {} for call in calls) if bound else (),
+        Status.OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
+        "" if error is None else scrub(str(error)),
+        others,
+    )
+
+
+def dropped(
+    engine: int,
+    call: Call,
+    reason: Literal["cancelled", "expired", "failed", "overloaded", "closed"],
+    now: float,
+) -> Dropped:
+    waited = (call.started or now) - call.arrived
+    return Dropped(engine, call.id, reason, call.context or {}, int(waited * 1e6))

@@ -1,0 +1,79 @@
+"""Which rows make up the next batch, and whether it is worth starting before it is full.
+
+Both follow from each bucket's measured time, so they adapt to the model and to the GPU.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trt_async.scheduling.queue import PriorityQueue
+from trt_async.scheduling.states import QUEUED
+from trt_async.scheduling.work import Bucket, Group, Part, Request
+
+#: A batch that is not full starts only while those in flight ask for less than this many GPUs:
+#: one for the batches that are computing, and one for those that are being copied meanwhile.
+#: Past that, another small batch would only slow the others, and waiting lets it fill.
+DEMAND = 2.0
+
+
+def share_of_gpu(group: Group, bucket: Bucket) -> float:
+    """How much of the GPU a batch keeps busy: its rows a second, over those of a full batch."""
+    full = group.buckets[-1]
+    if not (bucket.seconds and full.seconds):
+        return 1.0
+    return min(bucket.rows / bucket.seconds * full.seconds / full.rows, 1.0)
+
+
+def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:
+    return sum(share_of_gpu(*batch) for batch in in_flight) < DEMAND
+
+
+def rows_to_take(group: Group, waiting: int) -> int:
+    """All of them, unless a smaller bucket with no padding gets through more rows a second."""
+    if waiting >= group.capacity:
+        return group.capacity
+    padded = group.bucket_for(waiting)
+    index = group.buckets.index(padded)
+    smaller = group.buckets[index - 1]
+    if index and smaller.seconds and smaller.rows * padded.seconds > waiting * smaller.seconds:
+        return smaller.rows
+    return waiting
+
+
+class Choice(NamedTuple):
+    parts: list[Part]
+    rows: int
+    express: bool  # It left out less urgent rows, so as to end sooner.
+    expired: list[Request]  # They would have been in it.
+
+
+def choose(waiting: PriorityQueue, now: float, *, express: bool) -> Choice:
+    """The next batch of a group, in order from its first request. It changes nothing.
+
+    An ``express`` batch takes less urgent rows only where it would otherwise have padding.
+    """
+    head = waiting.first()
+    group, priority = head.group, head.priority
+    room = rows_to_take(group, waiting.rows)
+    parts: list[Part] = []
+    expired: list[Request] = []
+    taken, shortened = 0, False
+    for request in waiting:
+        if request.deadline < now and request.state is QUEUED:
+            expired.append(request)
+            continue
+        if express and request.priority != priority and not shortened:
+            shortened, room = True, min(room, group.bucket_for(taken).rows)
+        if request.retries:
+            first, rows = request.retries[0]
+        else:
+            first, rows = request.next_row, request.rows - request.next_row
+            if request.rows > group.capacity:  # Only a request that must be split ever is.
+                rows = min(rows, room - taken)
+        if parts and (not rows or taken + rows > room or request.alone):
+            break
+        parts.append((request, first, rows))
+        taken += rows
+        if request.alone or taken >= room or request.retries[1:]:
+            break
+    return Choice(parts, taken, shortened and taken < group.capacity, expired)

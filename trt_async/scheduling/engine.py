@@ -1,0 +1,386 @@
+"""One engine's scheduling: from a request's arrival, through its batches, to its end.
+
+These hold between any two calls:
+
+- A request ends exactly once, in a ``Resolve`` or a ``Drop``.
+- The first request in the queue is the next to start.
+- If a request waits while a lane is idle, then either its batch is not full and the GPU has no room
+  for another, or memory is being freed, or a ``Revisit`` is on its way.
+- A lane runs one batch at a time, and has at most one more staged behind it.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from trt_async.errors import CallbackError, Error, Expired, OutOfMemory, Overloaded, copy_of
+from trt_async.scheduling import batching
+from trt_async.scheduling.actions import (
+    Action,
+    Drop,
+    Lane,
+    Resolve,
+    Revisit,
+    Run,
+    Stage,
+    TearDown,
+)
+from trt_async.scheduling.lanes import LanePool
+from trt_async.scheduling.memory import MemoryPolicy
+from trt_async.scheduling.queue import Queue
+from trt_async.scheduling.states import (
+    ACCEPT,
+    ANSWER,
+    ENGINE,
+    LANE,
+    QUEUED,
+    RELEASE,
+    REQUEST,
+    RUN,
+    SERVING,
+    STARTED,
+    EngineState,
+    Move,
+)
+from trt_async.scheduling.work import Bucket, Part, Request
+
+Reason = Literal["cancelled", "expired", "failed", "overloaded", "closed"]
+
+_MOVES: dict[Reason, Move] = {
+    "cancelled": Move.CANCEL,
+    "expired": Move.EXPIRE,
+    "failed": Move.FAIL,
+    "overloaded": Move.REFUSE,
+    "closed": Move.REFUSE,
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    lanes: int
+    graphs: int
+    max_batch: int
+    max_queue: int
+    max_queue_bytes: int
+
+
+@dataclass(slots=True)
+class Traffic:
+    """The batches of all the engines on one GPU."""
+
+    begun: int = 0
+    running: int = 0
+
+
+class EngineScheduler:
+    def __init__(
+        self,
+        engine: int,
+        limits: Limits,
+        memory: MemoryPolicy,
+        traffic: Traffic,
+        actions: list[Action],
+    ) -> None:
+        self.id = engine
+        self.state = SERVING
+        self.refusal: Error | None = None  # What any further request gets.
+        self.queue = Queue()
+        self.lanes = LanePool(engine, limits.lanes, limits.graphs, actions)
+        self.running: dict[Lane, Run] = {}
+        self.staged: dict[Lane, Run] = {}
+        self.paused = False  # It waits for memory to be freed.
+        self.answered = self.executions = self.replays = 0
+        self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
+        self._limits = limits
+        self._memory = memory
+        self._traffic = traffic
+        self._actions = actions
+        self._batches = 0
+        self._revisit_due = False
+
+    # Arriving
+
+    def submit(self, request: Request, now: float) -> None:
+        queue, lanes, capacity = self.queue, self.lanes, request.group.capacity
+        if self.refusal is not None:
+            self._drop(request, "closed", copy_of(self.refusal), now)
+        elif lanes.unclaimed is not None:
+            error, lanes.unclaimed = lanes.unclaimed, None
+            self._drop(request, "failed", error, now)
+        elif (
+            lanes.idle
+            and not queue.size
+            and (request.rows == capacity or (request.rows < capacity and not self.running))
+        ):
+            request.state = REQUEST[request.state, RUN]
+            request.started, request.next_row, request.running = now, request.rows, 1
+            bucket = request.group.bucket_for(request.rows)
+            parts = [(request, 0, request.rows)]
+            self._start(self._batch(lanes.lease(bucket), bucket, parts), now)
+        elif self._make_way(request, now):
+            request.state = REQUEST[request.state, ACCEPT]
+            queue.add(request, request.rows)
+            if lanes.idle or lanes.may_grow(now):
+                self._arrived(request, now)
+
+    def _make_way(self, request: Request, now: float) -> bool:
+        """Keep the queue within its bounds, at the cost of its least urgent requests."""
+        queue, most, most_bytes = self.queue, self._limits.max_queue, self._limits.max_queue_bytes
+        if queue.size < most and queue.nbytes + request.nbytes <= most_bytes:
+            return True
+        # A lane with no batch is about to take some, so those do not count as waiting.
+        most += sum(lane not in self.running for lane in self.lanes.open) * self._limits.max_batch
+        displaced = queue.displaced_by(request, most, most_bytes)
+        full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
+        for refused in [request] if displaced is None else displaced:
+            self._drop(refused, "overloaded", Overloaded(full), now)
+        return displaced is not None
+
+    def _arrived(self, request: Request, now: float) -> None:
+        """A batch that is not full waits for the callers who were woken with this one."""
+        if request.deadline <= now:
+            self.dispatch(now)
+        elif self.queue.full_groups and len(self.queue.groups) == 1:
+            self.dispatch(now, only_full=True)
+        if self.queue.size and not self._revisit_due and self._worth_starting():
+            self._revisit_due = True
+            self._actions.append(Revisit(self.id))
+
+    def revisit(self, now: float) -> None:
+        self._revisit_due = False
+        self.dispatch(now)
+
+    def cancel(self, request: Request, now: float) -> None:
+        """A batch that it is in runs on, and keeps its lane to the end."""
+        if request.state in (QUEUED, STARTED):
+            self._drop(request, "cancelled", None, now)
+            self.dispatch(now)
+
+    def expire(self, request: Request, now: float) -> None:
+        if request.state is QUEUED and request.deadline <= now:
+            self._expire(request, now)
+            self.dispatch(now)
+
+    # Starting
+
+    def dispatch(self, now: float, *, only_full: bool = False) -> None:
+        """Start all that should start, and see whether a drain is over."""
+        queue, lanes = self.queue, self.lanes
+        while queue.size and not self.paused and (queue.full_groups or not only_full):
+            head = queue.order.first()
+            if head.deadline < now and head.state is QUEUED:
+                self._expire(head, now)
+            elif not self._worth_starting():
+                break
+            elif lanes.idle:
+                parts, bucket, express = self._take(now)
+                self._start(self._batch(lanes.lease(bucket), bucket, parts, express), now)
+            else:
+                # A lone caller should not get a second lane because its first is capturing.
+                if (self.running or queue.size > 1) and self.may_grow(now):
+                    lanes.grow()
+                break
+        if self.state is EngineState.DRAINING and not (queue.size or self.running):
+            self.tear_down(now)
+
+    def may_grow(self, now: float) -> bool:
+        return self.lanes.may_grow(now) and not self._memory.claims
+
+    def _worth_starting(self) -> bool:
+        """Whether the first request should go now, or wait for its batch to fill."""
+        if self.queue.full_groups or not self.running or self.state is not SERVING:
+            return True
+        head, firsts = self.queue.order.first(), [b.parts[0][0] for b in self.running.values()]
+        if head.alone or head.state is STARTED or self._overtakes(head):
+            return True
+        buckets = (batch.bucket for batch in self.running.values())
+        return batching.has_room(zip((first.group for first in firsts), buckets, strict=True))
+
+    def _overtakes(self, request: Request) -> bool:
+        """Whether it is more urgent than all that is running."""
+        return all(request.priority < batch.parts[0][0].priority for batch in self.running.values())
+
+    def _take(self, now: float, *, ahead: bool = False) -> tuple[list[Part], Bucket, bool]:
+        """Take the next batch from the queue, whose first request must not have expired."""
+        queue = self.queue
+        head = queue.order.first()
+        # One express batch at a time, or many priorities would leave no batch full.
+        express = not (ahead or any(batch.express for batch in self.running.values()))
+        choice = batching.choose(queue.groups[head.group], now, express=express)
+        for request in choice.expired:
+            self._expire(request, now)
+        for request, first, rows in choice.parts:
+            if request.retries:
+                request.retries = request.retries[1:]
+            else:
+                request.next_row = first + rows
+            queue.take(request, rows, last=request.next_row == request.rows and not request.retries)
+            if request.state is QUEUED:
+                request.started = now
+            request.state = REQUEST[request.state, RUN]
+            request.running += 1
+        express = express and (choice.express or (bool(self.running) and self._overtakes(head)))
+        return choice.parts, head.group.bucket_for(choice.rows), express
+
+    def _batch(self, lane: Lane, bucket: Bucket, parts: list[Part], express: bool = False) -> Run:
+        self._batches += 1
+        return Run(self.id, self._batches, lane, bucket, parts, express)
+
+    def _start(self, batch: Run, now: float) -> None:
+        traffic = self._traffic
+        traffic.begun += 1
+        batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
+        traffic.running += 1
+        self.running[batch.lane] = batch
+        self._actions.append(batch)
+
+    def launched(self, batch: Run, now: float) -> None:
+        """Its worker has time to spare. If every lane is busy, let it stage another batch."""
+        lane, queue, lanes = batch.lane, self.queue, self.lanes
+        if not queue.full_groups or lanes.idle or lane.tasks or lane in self.staged or self.paused:
+            return
+        head = queue.order.first()
+        bucket = head.group.buckets[-1]
+        if (
+            bucket.large
+            and bucket in lane.graphs
+            and queue.groups[head.group].rows >= head.group.capacity
+            and head.priority >= batch.parts[0][0].priority  # Or it gets the first free lane.
+            and not (head.alone or head.deadline < now)
+        ):
+            parts, bucket, _ = self._take(now, ahead=True)
+            self.staged[lane] = self._batch(lane, bucket, parts)
+            self._actions.append(Stage(self.staged[lane]))
+
+    # Ending
+
+    def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> None:
+        lane, bucket, lanes = batch.lane, batch.bucket, self.lanes
+        del self.running[lane]
+        self._traffic.running -= 1
+        self.executions += 1
+        replayed = bucket in lane.graphs
+        self.replays += replayed
+        if error is None:
+            bucket.measured(seconds, alone=batch.turn == self._traffic.begun)
+            answered = []
+            for request, _, _ in batch.parts:
+                request.running -= 1
+                if request.state is STARTED and not (request.running or request.queued):
+                    request.state = REQUEST[STARTED, ANSWER]
+                    answered.append(request)
+            self.answered += len(answered)
+            self._actions.append(Resolve(batch, answered, None, now))
+            if not (replayed or lanes.stopped):
+                lanes.ran_without_graph(lane, bucket, now)
+        else:
+            self._failed(batch, error, now)
+        if lane in self.staged:
+            self._continue(lane, now)
+        else:
+            lanes.release(lane, now)
+        if self.queue.size or self.state is not SERVING:
+            self.dispatch(now)
+
+    def _continue(self, lane: Lane, now: float) -> None:
+        """Start the batch that a lane has staged, unless something else should come first."""
+        staged, queue = self.staged[lane], self.queue
+        if lane.tasks or self.paused:
+            self._requeue(self.staged.pop(lane).parts)
+            self.lanes.release(lane, now)
+            return
+        lane.state = LANE[LANE[lane.state, RELEASE], RUN]
+        while queue.size and (head := queue.order.first()).priority < staged.parts[0][0].priority:
+            if head.deadline < now and head.state is QUEUED:
+                self._expire(head, now)
+            else:
+                parts, bucket, express = self._take(now)
+                self._start(self._batch(lane, bucket, parts, express), now)
+                return
+        self._start(self.staged.pop(lane), now)
+
+    def _failed(self, batch: Run, error: Error, now: float) -> None:
+        lanes, again, alone = self.lanes, False, False
+        if not lanes.stopped:
+            if isinstance(error, OutOfMemory) and not error.vetoed:
+                again = self._make_room(batch, error, now)
+            # Alone, each request of a batch shows whose fault it was.
+            if not again and batch.parts[1:] and not isinstance(error, CallbackError):
+                again = alone = True
+        failed = []
+        if again:
+            self._requeue(batch.parts, alone=alone)
+        else:
+            for request, _, _ in batch.parts:
+                request.running -= 1
+                if request.state is STARTED:
+                    self._end(request, "failed")
+                    failed.append(request)
+        self._actions.append(Resolve(batch, failed, error, now))
+
+    def _make_room(self, batch: Run, error: OutOfMemory, now: float) -> bool:
+        if self.lanes.open != [batch.lane]:
+            self.lanes.close_lane(batch.lane, error, now)
+            return True
+        self.lanes.refused_memory(now)
+        self.paused = self._memory.make_room(self.lanes, batch, error, now)
+        return self.paused
+
+    def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
+        for request, first, rows in reversed(parts):
+            request.running -= 1
+            if request.state is STARTED:
+                request.alone |= alone
+                request.retries += ((first, rows),)
+                self.queue.add(request, rows, first=True)
+
+    def _expire(self, request: Request, now: float) -> None:
+        allowed = request.deadline - request.arrived
+        self._drop(request, "expired", Expired(f"it could not start within {allowed:.3g} s"), now)
+
+    def _drop(self, request: Request, reason: Reason, error: Error | None, now: float) -> None:
+        self._end(request, reason)
+        self._actions.append(Drop(self.id, request, reason, error, now))
+
+    def _end(self, request: Request, reason: Reason) -> None:
+        if request.queued:
+            self.queue.remove(request)
+        request.state = REQUEST[request.state, _MOVES[reason]]
+        self.ended[reason] += 1
+
+    # Closing
+
+    def drain(self, refusal: Error, now: float) -> None:
+        if self.state is SERVING:
+            self.state, self.refusal = ENGINE[self.state, Move.DRAIN], refusal
+            self.dispatch(now)
+        elif self.state is EngineState.FAILED:
+            self.tear_down(now)
+
+    def abort(self, refusal: Error, now: float) -> None:
+        if self.state not in (EngineState.CLOSING, EngineState.CLOSED):
+            self.refusal = self.refusal or refusal
+            self.tear_down(now)
+
+    def fail(self, fault: Error, now: float) -> None:
+        self.refusal = fault
+        if self.state is SERVING:
+            self.state = ENGINE[self.state, Move.FAIL]
+            self._stop(now)
+        elif self.state is EngineState.DRAINING:
+            self.tear_down(now)
+
+    def tear_down(self, now: float) -> None:
+        self.state = ENGINE[self.state, Move.CLOSE]
+        # It is asked for first, so that it happens even if an interrupt has left the rest torn.
+        self._actions.append(TearDown(self.id))
+        self._stop(now)
+
+    def _stop(self, now: float) -> None:
+        """Fail whatever has rows that are not running. The running batches are left to end."""
+        assert self.refusal is not None
+        self.lanes.stop(self.refusal)
+        while self.staged:
+            self._requeue(self.staged.popitem()[1].parts)
+        for request in list(self.queue.order):
+            self._drop(request, "failed", copy_of(self.refusal), now)

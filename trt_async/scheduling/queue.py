@@ -1,0 +1,118 @@
+"""An engine's waiting requests: the most urgent first, and equals in order of arrival.
+
+Every request is in one queue for the engine, which says who is next, and in one for its group,
+which says who can go with it. To add or remove a request takes logarithmic time.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from sortedcontainers import SortedList
+
+from trt_async.scheduling.states import QUEUED
+from trt_async.scheduling.work import Group, Request
+
+
+class PriorityQueue:
+    """Unlike a heap, it can give up any member, and has two ends."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._levels: dict[int, OrderedDict[Request, None]] = {}
+        # Most engines only ever see one priority, and so never need this.
+        self._sorted: SortedList[int] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._levels)
+
+    def __iter__(self) -> Iterator[Request]:
+        for priority in self._sorted or self._levels:
+            yield from self._levels[priority]
+
+    def __reversed__(self) -> Iterator[Request]:
+        for priority in reversed(self._sorted or self._levels):
+            yield from reversed(self._levels[priority])
+
+    def first(self) -> Request:
+        priority = self._sorted[0] if self._sorted else next(iter(self._levels))
+        return next(iter(self._levels[priority]))
+
+    def add(self, request: Request, *, first: bool) -> None:
+        level = self._levels.get(request.priority)
+        if level is None:
+            level = self._levels[request.priority] = OrderedDict()
+            if self._sorted is not None:
+                self._sorted.add(request.priority)
+            elif len(self._levels) > 1:
+                self._sorted = SortedList(self._levels)
+        level[request] = None
+        if first:
+            level.move_to_end(request, last=False)
+
+    def remove(self, request: Request) -> None:
+        level = self._levels[request.priority]
+        del level[request]
+        if not level:
+            del self._levels[request.priority]
+            if self._sorted is not None:
+                self._sorted.remove(request.priority)
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.size = 0
+        self.nbytes = 0  # Of the requests that have not started. The others are past refusing.
+        self.full_groups = 0  # Those that have the rows for a whole batch.
+        self.order = PriorityQueue()
+        self.groups: dict[Group, PriorityQueue] = {}
+
+    def add(self, request: Request, rows: int, *, first: bool = False) -> None:
+        """Queue some rows of a request, which may have others here already."""
+        waiting = self.groups.get(request.group)
+        if waiting is None:
+            waiting = self.groups[request.group] = PriorityQueue()
+        if not request.queued:
+            request.queued = True
+            self.size += 1
+            self.order.add(request, first=first)
+            waiting.add(request, first=first)
+            if request.state is QUEUED:
+                self.nbytes += request.nbytes
+        self.full_groups += waiting.rows < request.group.capacity <= waiting.rows + rows
+        waiting.rows += rows
+
+    def take(self, request: Request, rows: int, *, last: bool) -> None:
+        """Remove some rows of a request. Call this before the request changes its state."""
+        waiting = self.groups[request.group]
+        waiting.rows -= rows
+        self.full_groups -= waiting.rows < request.group.capacity <= waiting.rows + rows
+        if request.state is QUEUED:
+            self.nbytes -= request.nbytes
+        if last:
+            request.queued = False
+            self.size -= 1
+            self.order.remove(request)
+            waiting.remove(request)
+            if not waiting.rows:
+                del self.groups[request.group]
+
+    def remove(self, request: Request) -> None:
+        self.take(request, request.rows_left, last=True)
+
+    def displaced_by(self, request: Request, most: int, most_bytes: int) -> list[Request] | None:
+        """The less urgent requests that must go for this one to fit, or None if that cannot help.
+
+        One request may pass the limit on bytes, as long as it is the only one that waits.
+        """
+        size, nbytes, displaced = self.size + 1, self.nbytes, list[Request]()
+
+        def fits() -> bool:
+            return size <= most and (not nbytes or nbytes + request.nbytes <= most_bytes)
+
+        for other in reversed(self.order):
+            if fits() or other.priority <= request.priority:
+                break
+            if other.state is QUEUED:
+                displaced.append(other)
+                size, nbytes = size - 1, nbytes - other.nbytes
+        return displaced if fits() else None

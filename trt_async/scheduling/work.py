@@ -1,0 +1,70 @@
+"""What the scheduler knows of a request and its shapes: ids, sizes and measured times."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from trt_async.scheduling.states import NEW, RequestState
+
+
+class Bucket:
+    """One size in which a group's batches run. A lane may have a CUDA graph for it."""
+
+    def __init__(self, rows: int, shape: Hashable, *, large: bool = False) -> None:
+        self.rows = rows
+        self.shape = shape  # Buckets that differ only in where their tensors are share this.
+        self.large = large  # Its inputs take long enough to copy that they are staged ahead.
+        self.seconds = 0.0  # On the GPU, when nothing else runs. It is 0 until measured.
+
+    def measured(self, seconds: float, *, alone: bool) -> None:
+        """Other work can only slow a batch down, so only one that ran alone raises the figure."""
+        if not seconds:
+            return
+        if seconds < self.seconds or not self.seconds:
+            self.seconds = seconds
+        elif alone:
+            self.seconds += min(seconds - self.seconds, self.seconds) / 8
+
+
+class Group:
+    """Requests that can share a batch. Where none can, each counts as one row of one."""
+
+    def __init__(self, buckets: tuple[Bucket, ...], capacity: int) -> None:
+        self.buckets = buckets  # Smallest first. The last holds the capacity.
+        self.capacity = capacity
+
+    def bucket_for(self, rows: int) -> Bucket:
+        for bucket in self.buckets:
+            if bucket.rows >= rows:
+                break
+        return bucket
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    """The first seven fields describe it. The others belong to the scheduler."""
+
+    id: int
+    group: Group
+    rows: int
+    nbytes: int
+    priority: int
+    arrived: float
+    deadline: float  # It expires if it has not started by then.
+
+    state: RequestState = NEW
+    started: float = 0.0
+    alone: bool = False  # It must not share a batch.
+    queued: bool = False  # Some of its rows are in the queue.
+    next_row: int = 0  # The first that has never been in a batch.
+    retries: tuple[tuple[int, int], ...] = ()  # Parts to run again: first row, and rows.
+    running: int = 0  # The batches that it is in.
+    shortage: Any = None  # What is left to try, once it has been refused memory.
+
+    @property
+    def rows_left(self) -> int:
+        return self.rows - self.next_row + sum(rows for _, rows in self.retries)
+
+
+#: A request, the first of its rows that a batch has, and how many.
+Part = tuple[Request, int, int]

@@ -1,0 +1,35 @@
+"""One call of ``infer``: the scheduler's request, with the tensors that go in and come out."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from trt_async.errors import Error
+from trt_async.owners import Trace
+from trt_async.scheduling.work import Request
+from trt_async.tensors.forms import Form
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Call(Request):
+    tensors: list[Any]  # In the order of the layout's slots.
+    form: Form
+    context: dict[str, Any] | None = None  # What ``structlog.contextvars`` had bound.
+    producers: Any = None  # What to wait for before another library's tensors are read.
+    copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
+
+    # A lane writes these, while it has a batch that the call is in.
+    outputs: dict[str, Any] = field(default_factory=dict)
+    trace: Trace | None = None
+    writers: Any = None  # Orders the lanes that write parts of one device output.
+
+    # The dispatcher writes these under its lock, and the caller reads them.
+    ended: bool = False
+    error: Error | None = None
+    polls: Any = None  # The job whose end this call's task or thread is to watch for.
+
+    wakeup: Any = None  # The caller sets this before it sleeps.
+
+
+#: A call, the first of its rows that a batch has, and how many.
+CallPart = tuple[Call, int, int]
