@@ -1,7 +1,9 @@
 """The inference benchmarks. Each prepares, yields, and then yields one round of figures a turn."""
 
+import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 
 import anyio
 import numpy as np
@@ -16,13 +18,14 @@ from benchmarks.meters import (
     loop_lags,
     mean_us,
     median_us,
+    open_loop,
     resident_mib,
     throughput,
 )
 from trt_async.events import GraphCaptured
 
 LENGTHS = trt_async.LengthBuckets(
-    1, (32, 64, 128, 192, 256), fill={"input_ids": 0, "attention_mask": 0}, cut=["y"]
+    1, (32, 64, 128, 192, 256), fill={"input_ids": 0, "attention_mask": 0}
 )
 
 
@@ -62,6 +65,90 @@ async def small(harness, unlogged):
             "small cpu": median_us(cpu[engine]),
             "log cpu": median_us(np.subtract(cpu[engine], cpu[quiet])),
         }
+
+
+async def blocking(harness, unlogged):
+    plan = models.plan("small")
+    inputs = {"x": np.random.default_rng(0).random((8, 256), np.float32)}
+    bare = peers.BareLoop(plan, inputs["x"]).infer
+    with tempfile.TemporaryDirectory() as folder, trt_async.open_blocking(f"{folder}/log") as own:
+        engine = own.load(plan)
+        blocking_times(engine.infer, [inputs] * 20)
+        yield
+        while True:
+            theirs, ours = [], []
+            for _ in range(12):
+                theirs += blocking_times(bare, [inputs] * 500)
+                ours += blocking_times(engine.infer, [inputs] * 500)
+                own.report()
+            yield {"blocking": median_us(ours), "blocking bare": median_us(theirs)}
+
+
+async def device(harness, unlogged):
+    """The small model with tensors on the GPU, beside the same work through the host."""
+    import torch
+
+    x = np.random.default_rng(0).random((8, 256), np.float32)
+    on_host, on_gpu = {"x": x}, {"x": torch.from_numpy(x).cuda()}
+    first, second = [await harness.load(models.plan(name)) for name in ("small", "small-tail")]
+
+    async def chain(inputs, **where):
+        return await second.infer({"x": (await first.infer(inputs, **where))["y"]})
+
+    ways = {
+        "host path": (first.infer, on_host),
+        "device path": (partial(first.infer, device_outputs=True), on_gpu),
+        "chain on host": (chain, on_host),
+        "chain on device": (partial(chain, device_outputs=True), on_host),
+    }
+    for _ in range(10):
+        answers = [np.asarray((await infer(inputs))["y"]) for infer, inputs in ways.values()]
+        assert np.allclose(answers[0], answers[1])
+        assert np.allclose(answers[2], answers[3])
+    yield
+    while True:
+        times = defaultdict(list)
+        for _ in range(8):
+            for name, (infer, inputs) in ways.items():
+                times[name] += await awaited_times(infer, [inputs] * 400)
+        yield {name: median_us(each) for name, each in times.items()}
+
+
+async def arrivals(harness, unlogged):
+    """ResNet-50 under open-loop traffic, and with urgent requests behind a long queue."""
+    plan, requests = models.plan("resnet50"), [{"x": x} for x in models.images(256)]
+    engine = await harness.load(plan, max_batch=32)
+    await engine.warmup(requests[0])
+    ceiling = peers.BareLoop(plan, np.concatenate([r["x"] for r in requests[:32]])).ceiling()
+    yield
+    while True:
+        figures = {"arrivals ceiling": ceiling()}
+        for rate in (5000, 9000):
+            latencies = await open_loop(engine.infer, requests, rate)
+            figures[f"{rate} p50"], figures[f"{rate} p99"] = np.percentile(latencies, [50, 99])
+        urgent, figures["behind urgent"] = await urgent_behind(engine, requests)
+        figures["urgent p50"], figures["urgent p90"] = np.percentile(urgent, [50, 90])
+        yield figures | {"ledger MiB": harness.statistics().live_bytes / 2**20}
+
+
+async def urgent_behind(engine, requests, others=4000):
+    """Milliseconds for each urgent request, one every 20 ms, and the rate of the others."""
+    latencies = []
+
+    async def urgently():
+        await anyio.sleep(0.5)
+        while True:
+            due = time.perf_counter() + 0.02
+            await anyio.sleep(0.02)
+            if engine.statistics().queued > 0.9 * others:
+                await engine.infer(requests[0])
+                latencies.append((time.perf_counter() - due) * 1000)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(urgently)
+        rate = await throughput(partial(engine.infer, priority=1), requests, others, 1.5, ramp=0.5)
+        tasks.cancel_scope.cancel()
+    return latencies, rate
 
 
 async def resnet(harness, unlogged):

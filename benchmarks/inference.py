@@ -19,12 +19,26 @@ import trt_async
 from benchmarks import cases
 
 LOOPS = ("asyncio", "trio")
-CASES = ("small", "resnet", "batched", "bert", "reshaping", "bert_polygraphy", "waiting", "stalls")
+CASES = (
+    *("small", "blocking", "device", "resnet", "batched", "arrivals"),
+    *("bert", "reshaping", "bert_polygraphy", "waiting", "stalls"),
+)
+LOOPLESS = ("blocking", "bert_polygraphy")  # These run once, and count for both loops.
 
 #: What is shown, how it follows from the figures, and its target.
 ROWS = [
     ("Small: latency / bare loop", lambda f: f["small"] / f["small bare"], "<=", 1),
     ("Small: Polygraphy / latency", lambda f: f["small polygraphy"] / f["small"], ">=", 6),
+    ("Blocking: latency / bare loop", lambda f: f["blocking"] / f["blocking bare"], "<=", 1),
+    ("Device path / host path", lambda f: f["device path"] / f["host path"], "<=", 1.5),
+    ("Chain: on device / on host", lambda f: f["chain on device"] / f["chain on host"], "<=", 1),
+    ("5,000 a second: p50, ms", lambda f: f["5000 p50"], "<=", 2.5),
+    ("5,000 a second: p99, ms", lambda f: f["5000 p99"], "<=", 5),
+    ("9,000 a second: p50, ms", lambda f: f["9000 p50"], "<=", 4),
+    ("9,000 a second: p99, ms", lambda f: f["9000 p99"], "<=", 7),
+    ("Urgent behind 4,000: p50, ms", lambda f: f["urgent p50"], "<=", 6),
+    ("The others / ceiling", lambda f: f["behind urgent"] / f["arrivals ceiling"], ">=", 0.9),
+    ("Ledger for batched ResNet-50, MiB", lambda f: f["ledger MiB"], "<=", 700),
     ("ResNet-50: latency / bare loop", lambda f: f["resnet"] / f["resnet bare"], "<=", 0.92),
     (
         "64 callers / bare loop",
@@ -77,7 +91,7 @@ def _child(name, loop, pipe, log):
 def measure(names, rounds, folder):
     spawn, pipes, started = multiprocessing.get_context("spawn"), {}, time.monotonic()
     for name in names:
-        for loop in LOOPS[:1] if name == "bert_polygraphy" else LOOPS:
+        for loop in LOOPS[:1] if name in LOOPLESS else LOOPS:
             pipes[name, loop], theirs = spawn.Pipe()
             log = f"{folder}/{name}-{loop}.jsonl"
             spawn.Process(target=_child, args=(name, loop, theirs, log), daemon=True).start()
@@ -92,7 +106,7 @@ def measure(names, rounds, folder):
                     continue
                 pipe.send(True)
                 for key, value in pipe.recv().items():
-                    for each in LOOPS if name == "bert_polygraphy" else [loop]:
+                    for each in LOOPS if name in LOOPLESS else [loop]:
                         seen[each][key].append(value)
             except EOFError:
                 print(f"{name} on {loop} died")

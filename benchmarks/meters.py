@@ -39,7 +39,7 @@ def mean_us(times):
     return statistics.fmean(times) * 1e6
 
 
-async def throughput(infer, requests, callers, seconds=1.0):
+async def throughput(infer, requests, callers, seconds=1.0, ramp=0.1):
     """Requests per second from callers that each ask again at once, past the first ramp."""
     supply, answered, running = itertools.cycle(requests), 0, True
 
@@ -52,7 +52,7 @@ async def throughput(infer, requests, callers, seconds=1.0):
     async with anyio.create_task_group() as tasks:
         for _ in range(callers):
             tasks.start_soon(caller)
-        await anyio.sleep(0.1)
+        await anyio.sleep(ramp)
         before, started = answered, perf_counter()
         await anyio.sleep(seconds)
         rate = (answered - before) / (perf_counter() - started)

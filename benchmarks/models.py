@@ -20,6 +20,7 @@ SHAPES = {
     "resnet50": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
     "bert": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (16, 128), (32, 256))),
     "small": None,
+    "small-tail": None,
     "slow": None,
 }
 
@@ -69,6 +70,8 @@ def _export(name, path):
         from trt_async.backends.sample import save_perceptron
 
         save_perceptron(path, rows=8)
+    elif name == "small-tail":
+        _export_tail(path)
     elif name == "slow":
         _export_slow(path)
     else:
@@ -86,6 +89,19 @@ def _export(name, path):
             options = {"dynamic_shapes": (axes, axes), "external_data": False, "verbose": False}
             tensors = tuple(map(torch.from_numpy, example.values()))
             torch.onnx.export(bert(), tensors, path, output_names=["y"], dynamo=True, **options)
+
+
+def _export_tail(path):
+    """A second small perceptron, 16→256→16, which takes the first one's output."""
+    import onnx
+
+    graph = onnx.parser.parse_graph("""tail (float[8, 16] x) => (float[8, 16] y) {
+        hidden = MatMul(x, w1)  active = Relu(hidden)  y = MatMul(active, w2) }""")
+    for name, shape in {"w1": (16, 256), "w2": (256, 16)}.items():
+        weights = np.random.default_rng(0).standard_normal(shape, np.float32) / 16
+        graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    opset = onnx.helper.make_opsetid("", 21)
+    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[opset]), path)
 
 
 def _export_slow(path):

@@ -1,13 +1,15 @@
 """Living in one process with PyTorch and CuPy."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import trt_async
 from tests.models import ROWS, rows, save
-from tests.support import gather
+from tests.support import gather, python
+from trt_async.execution import capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["tensorrt"])]
 
@@ -99,3 +101,67 @@ async def test_an_output_that_pytorch_is_changing_is_waited_for(harness, double,
             torch.cuda._sleep(100_000_000)
             shared.mul_(2)
         np.testing.assert_array_equal((await engine.infer({"x": y}))["y"], 8 * rows(3))
+
+
+async def test_pytorch_can_wait_for_the_whole_device_during_a_capture(
+    harness, double, torch, monkeypatch
+):
+    outcomes, copy_out = [], capture.copy_out
+
+    def wait_on_another_thread(*arguments):  # It is called in the middle of each capture.
+        with ThreadPoolExecutor(1) as pool:
+            outcomes.append(pool.submit(torch.cuda.synchronize).exception())
+        copy_out(*arguments)
+
+    torch.cuda.synchronize()
+    monkeypatch.setattr(capture, "copy_out", wait_on_another_thread)
+    engine = await harness.load(double, ROWS, lanes=2)
+    await engine.warmup({"x": (2, 4)})
+    np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))
+    assert (outcomes, engine.statistics().replays) == ([None, None], 1)
+
+
+HOST_CALLBACKS = """
+import ctypes, faulthandler, sys, threading, time, anyio, numpy as np, trt_async
+from cuda.bindings import driver as cu
+from trt_async.backends.nvidia.driver import Device, check
+faulthandler.dump_traceback_later(60, exit=True)
+stop, called = False, []
+
+def neighbour():
+    # To free memory waits for the host callback, with the driver's lock held.
+    Device(0).adopt_thread()
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: called.append(time.sleep(1e-3)))
+    stream, driver = check(cu.cuStreamCreate(1)), ctypes.CDLL("libcuda.so.1")
+    while not stop:
+        memory = check(cu.cuMemAlloc(1 << 20))
+        assert not driver.cuLaunchHostFunc(ctypes.c_void_p(int(stream)), callback, None)
+        check(cu.cuMemFree(memory))
+
+async def main():
+    global stop
+    async with trt_async.open_harness() as harness:
+        engine = await harness.load(sys.argv[1], max_batch=4)
+        await engine.warmup({"x": (1, 100_000)})
+
+        async def caller(value):
+            x = np.full((1, 100_000), value, "f")
+            while len(called) < 500:
+                assert (await engine.infer({"x": x}))["y"] == value
+
+        (thread := threading.Thread(target=neighbour)).start()
+        async with anyio.create_task_group() as tasks:
+            for value in range(32):
+                tasks.start_soon(caller, value)
+        stop = True
+        thread.join()
+    print(harness.report().verdict)
+
+anyio.run(main)
+"""
+
+
+def test_large_batches_do_not_deadlock_with_python_in_a_host_callback(backend, tmp_path):
+    text = "wide (float[n, 100000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
+    result = python("-c", HOST_CALLBACKS, save(tmp_path, text, axes=np.array([1])))
+    assert result.stdout == "passed\n", result.stderr[-3000:]

@@ -1,12 +1,16 @@
 """Device tensors that another library writes and reads, on a stream that is held up."""
 
+import ctypes
+
 import anyio
 import numpy as np
 import pytest
 
 import trt_async
 from tests.models import ROWS, rows
+from trt_async.backends.nvidia.shims import _new_capsule
 from trt_async.execution.streams import RecordedStream
+from trt_async.tensors import dlpack
 from trt_async.testing import ForeignStream
 
 #: Seconds in which a harness that fails to wait would get ahead of the paused stream. One that
@@ -95,3 +99,40 @@ async def test_one_shared_output_can_feed_many_requests_at_once(dry, double):
             for _ in range(6):
                 tasks.start_soon(ask)
     assert dry.report().verdict == "passed"
+
+
+def with_exchange_api(stream):
+    """A kind of tensor that, like PyTorch's, is read through DLPack's table of C functions."""
+    fields = dict(dlpack._ExchangeTable._fields_)
+
+    def describe(given, out):
+        given.capsule = dlpack.lend(given.tensor._borrowed, given.tensor.__dlpack_device__())
+        out[0] = dlpack._open(given.capsule)
+        return 0
+
+    def current_stream(kind, ordinal, out):
+        out[0] = stream._stream.handle
+        return 0
+
+    class Tensor:
+        table = dlpack._ExchangeTable(
+            major=1,
+            describe=fields["describe"](describe),
+            current_stream=fields["current_stream"](current_stream),
+        )
+        name = b"dlpack_exchange_api"
+        __dlpack_c_exchange_api__ = _new_capsule(ctypes.addressof(table), name, None)
+        __dlpack__ = None  # It must not be needed.
+
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    return Tensor
+
+
+async def test_the_current_stream_of_a_library_with_an_exchange_api_is_waited_for(dry, double):
+    engine = await dry.load(double, ROWS)
+    with ForeignStream(dry) as stream:
+        tensor = with_exchange_api(stream)
+        y = await infer_behind(stream, engine, lambda: tensor(stream.produce(rows(3, 9))))
+    np.testing.assert_array_equal(y, 2 * rows(3, 9))

@@ -1,6 +1,7 @@
 """The harness: one backend, one record, one memory pool, and any number of engines."""
 
 import atexit
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -248,7 +249,10 @@ class Harness:
             raise failure
 
     def _close_at_exit(self) -> None:
-        if not self._waiters.forked:
+        if self._waiters.forked:
+            # Its native objects are the parent's, and to destroy them here would call CUDA.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        else:
             self._closing = True
             self._begin_teardown()
             self._worker.join()
