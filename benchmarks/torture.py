@@ -1,112 +1,59 @@
 """Abuses one harness, checks every answer, and fails if anything grows or a gate does not pass.
 
-python -m benchmarks.torture --requests 1000000 [--backend dry-run] [--loop trio]
+python -m benchmarks.torture --requests 1000000 [--backend dry-run] [--loop asyncio|trio|threads]
 """
 
 import argparse
-import asyncio
 import contextlib
 import ctypes
 import gc
 import os
-import random
 import tempfile
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 
-import anyio
 import numpy as np
 
 import trt_async
 from benchmarks.meters import heap_mib, resident_mib
-from trt_async.backends.sample import perceptron, save_perceptron
+from benchmarks.torture_callers import ROWS, Callers, save_negate
+from benchmarks.torture_loops import LOOPS
+from trt_async.backends.sample import save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
-ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (33, 40)  # The last two get no batch and no graph.
-CALLERS = 64
 STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
 
-#: The heap rises and falls by 2 MiB for each of six lanes, as contexts wear and are replaced.
+# The queues are short enough for the callers to fill them now and then.
+BATCHED = {"shapes": SHAPES, "max_batch": 32, "lanes": 3, "graphs": 12, "max_queue": 58}
+UNBATCHED = {"shapes": SHAPES, "lanes": 3, "graphs": 5, "max_queue": 2}
+CHAINED = {"shapes": {"y": ((1, 16), (8, 16), (8, 16))}, "max_batch": 8, "lanes": 2, "max_queue": 4}
+
+#: The heap swings by 2 MiB for each of six perceptron lanes, as contexts wear and are replaced.
 NOISE = {"device MiB": 2, "heap MiB": 12, "host MiB": 16, "threads": 0, "descriptors": 0}
 
 
-class Torture:
-    def __init__(self, native):
-        self.chance = random.Random(0)
-        self.native = native
-        self.refusing = False
-        self.outcomes = Counter()
-        numbers = np.random.default_rng(0)
-        inputs = [numbers.normal(size=(n, 256)).astype("f") for n in ROWS * 16]
-        self.cases = [(x, perceptron(x)) for x in inputs]
-
-    def allow(self, request):
-        return not self.refusing or self.chance.random() > 0.05
-
-    async def request(self, engine):
-        x, expected = self.chance.choice(self.cases)
-        dice = self.chance.random()
-        if dice < 0.02:
-            with contextlib.suppress(trt_async.InvalidInput, trt_async.InvalidType):
-                await engine.infer(self.chance.choice([{"x": x[:, :9]}, {"x": x > 0}, {"z": x}]))
-                raise AssertionError("an invalid input was accepted")
-            return "invalid"
-        asking = engine.infer({"x": x}, device_outputs=dice > 0.98)
-        if dice < 0.06 and self.native:
-            task = asyncio.create_task(asking)
-            asyncio.get_running_loop().call_later(self.chance.random() / 1000, task.cancel)
-            await asyncio.wait([task])
-            if task.cancelled():
-                return "cancelled natively"
-            outputs = task.result()
-        elif dice < 0.10:
-            with anyio.move_on_after(self.chance.random() / 1000) as scope:
-                outputs = await asking
-            if scope.cancelled_caught:
-                return "timed out"
-        else:
-            outputs = await asking
-        y = outputs["y"].numpy() if dice > 0.98 else outputs["y"]
-        assert y.shape == expected.shape
-        assert np.abs(y - expected).max() < 0.02, "a wrong answer"
-        return "right"
-
-    async def load(self, harness, model, max_batch):
-        while True:
-            with contextlib.suppress(trt_async.OutOfMemory):
-                return await harness.load(
-                    model, SHAPES, max_batch, lanes=3, graphs=12 if max_batch else 5
-                )
-
-    async def stretch(self, engines, requests, meanwhile=None):
-        """Most requests go to the first engine, which batches."""
-
-        async def caller():
-            for turn in turns:
-                if meanwhile and turn == requests // 4:
-                    await meanwhile()
-                try:
-                    engine = engines[turn % 16 == 0]
-                    self.outcomes[await self.request(engine)] += 1
-                except trt_async.OutOfMemory:
-                    self.outcomes["refused memory"] += 1
-                except trt_async.Closed:  # Its task started just after the engine was replaced.
-                    assert engine not in engines
-                    self.outcomes["closed"] += 1
-
-        turns, self.refusing = iter(range(requests)), True
-        async with anyio.create_task_group() as tasks:
-            for _ in range(CALLERS):
-                tasks.start_soon(caller)
-        self.refusing = False
+async def load(loop, harness, model, options):
+    while True:
+        with contextlib.suppress(trt_async.OutOfMemory):
+            return await loop.call(harness.load, model, **options)
 
 
-async def footprint(harness):
+async def warm(loop, callers):
+    """Open every lane and make every graph. Each placement of the tensors has its own graphs."""
+    batched, unbatched = callers.engines
+    few = {"x": np.zeros((3, 256), "f")}
+    sizes = [{"x": (rows, 256)} for rows in sorted(set(ROWS))]
+    middle = await callers.infer(batched, few, device_outputs=True)
+    for engine, examples in ((batched, [few]), (unbatched, sizes), (callers.negate, [middle])):
+        for on_device in (False, True):
+            await loop.call(engine.warmup, *examples, device_outputs=on_device)
+
+
+async def footprint(loop, harness):
     gc.collect()
-    await harness.trim()
-    await anyio.sleep(0.2)
+    await loop.call(harness.trim)
+    await loop.sleep(0.2)
     ctypes.CDLL(None).malloc_trim(0)
     memory = harness.statistics()
     return {
@@ -125,42 +72,48 @@ def compare(label, before, after):
         assert after[name] <= before[name] + noise, f"{name} grew"
 
 
-async def main(arguments, folder):
-    model, log = Path(folder, "model.onnx"), Path(folder, "run.jsonl")
+async def main(loop, arguments, folder):
+    model, negate, log = (Path(folder, name) for name in ("model.onnx", "negate.onnx", "run.jsonl"))
     save_perceptron(model)
-    torture, started = Torture(arguments.loop == "asyncio"), time.monotonic()
+    save_negate(negate)
+    callers, started = Callers(loop), time.monotonic()
+    engines = callers.engines
     share = arguments.requests // 10
     rest = (arguments.requests - STRETCHES * share) // arguments.reloads
-    options = {"backend": arguments.backend, "on_allocate": torture.allow}
-    async with trt_async.open_harness(log, **options) as harness:
-        engines = [await torture.load(harness, model, size) for size in (32, None)]
-        await engines[0].warmup({"x": (1, 256)})
-        await engines[1].warmup(*({"x": (rows, 256)} for rows in sorted(set(ROWS))))
-        await engines[0].warmup({"x": (1, 256)}, device_outputs=True)
-        full = await footprint(harness)  # Every lane is open, and every graph made.
+    async with loop.open(log, backend=arguments.backend, on_allocate=callers.allow) as harness:
+        engines += [await load(loop, harness, model, options) for options in (BATCHED, UNBATCHED)]
+        callers.negate = await load(loop, harness, negate, CHAINED)
+        await warm(loop, callers)
+        full = await footprint(loop, harness)
 
         steady = []
         for _ in range(STRETCHES):
-            await torture.stretch(engines, share)
-            steady.append(await footprint(harness))
+            await callers.stretch(share)
+            steady.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", steady[-1])
 
         async def reload():
-            old, engines[1] = engines[1], await torture.load(harness, model, None)
-            await old.aclose()
+            old, engines[1] = engines[1], await load(loop, harness, model, UNBATCHED)
+            await loop.close(old)
 
         closed = []
         for _ in range(arguments.reloads):
-            await torture.stretch(engines, rest, reload)
-            await engines[1].aclose()
-            closed.append(await footprint(harness))
+            await callers.stretch(rest, reload)
+            await loop.close(engines[1])
+            closed.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", closed[-1])
-            engines[1] = await torture.load(harness, model, None)
+            engines[1] = await load(loop, harness, model, UNBATCHED)
 
     report = trt_async.check(log)
-    print(dict(torture.outcomes), f"{report.runs[0].events:,} events: {report}", sep="\n")
+    print(dict(callers.outcomes))
+    if not loop.concurrent:
+        print(f"{callers.displaced:,} were displaced from a queue by more urgent requests")
+    print(f"The callers saw {dict(callers.ends)}")
+    print(f"{report.runs[0].events:,} events: {report}")
     assert report.verdict == harness.report().verdict == "passed"
     assert report.runs[0].live_bytes == 0
+    assert report.requests == harness.report().requests
+    callers.compare_with(report.requests)
     ceiling = {name: max(full[name], steady[1][name]) for name in full}
     compare("With no reloads", ceiling, steady[-1])
     # Each of malloc's arenas keeps free pages from the compiler, so the resident size swings by
@@ -175,7 +128,8 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--reloads", type=int, default=24, help="at least 2; each makes two loads")
     parser.add_argument("--backend", default="tensorrt")
-    parser.add_argument("--loop", default="asyncio")
+    parser.add_argument("--loop", choices=LOOPS, default="asyncio")
     arguments = parser.parse_args()
+    loop = LOOPS[arguments.loop]()
     with tempfile.TemporaryDirectory() as folder:
-        anyio.run(main, arguments, folder, backend=arguments.loop)
+        loop.run(main, loop, arguments, folder)

@@ -1,11 +1,25 @@
+import ast
+import re
+
 import pytest
 
 from tests.support import python
 
+EVERYWHERE = {"right", "split", "split on the device", "chained", "chain dropped"}
+EVERYWHERE |= {"invalid", "expired", "overloaded"}
+CANCELLATIONS = {
+    "asyncio": {"timed out", "cancelled natively"},
+    "trio": {"timed out"},
+    "threads": set(),
+}
 
-@pytest.mark.parametrize("loop", ["asyncio", "trio"])
-def test_a_short_torture_leaves_nothing_behind(loop):
+
+@pytest.mark.parametrize("loop", CANCELLATIONS)
+def test_a_short_torture_tries_everything_and_leaves_nothing_behind(loop):
     options = ["--backend=dry-run", "--requests=6000", "--reloads=3", "--loop", loop]
     result = python("-m", "benchmarks.torture", *options)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "'timed out'" in result.stdout
+    outcomes = ast.literal_eval(re.search(r"^{.*'right'.*}$", result.stdout, re.MULTILINE)[0])
+    assert set(outcomes) >= EVERYWHERE | CANCELLATIONS[loop]
+    if loop != "threads":  # A thread cannot tell whether it had a place in the queue.
+        assert re.search(r"^[1-9][\d,]* were displaced", result.stdout, re.MULTILINE)
