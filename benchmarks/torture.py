@@ -42,7 +42,7 @@ async def load(loop, harness, model, options):
 async def warm(loop, callers):
     """Open every lane and make every graph. Each placement of the tensors has its own graphs."""
     batched, unbatched = callers.engines
-    few = {"x": np.zeros((3, 256), "f")}
+    few = {"x": np.zeros((1, 256), "f")}
     sizes = [{"x": (rows, 256)} for rows in sorted(set(ROWS))]
     middle = await callers.infer(batched, few, device_outputs=True)
     for engine, examples in ((batched, [few]), (unbatched, sizes), (callers.negate, [middle])):

@@ -142,3 +142,16 @@ async def test_a_full_queue_refuses_at_once_and_recovers(dry, double, paused):
                 await engine.infer({"x": rows(1)})
     await engine.infer({"x": rows(1)})
     assert (engine.statistics().requests, engine.statistics().overloaded) == (4, 1)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8, 20])
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_example_of_any_number_of_rows_warms_every_size(harness, double, count, on_device):
+    engine, x = await harness.load(double, max_batch=8, lanes=1), rows(count)
+    example = (await engine.infer({"x": x}, device_outputs=on_device))["y"]
+    before = engine.statistics()
+    await engine.warmup({"x": example})
+    np.testing.assert_array_equal((await engine.infer({"x": example}))["y"], 4 * x)
+    after = engine.statistics()
+    assert after.replays - before.replays == after.executions - before.executions

@@ -12,6 +12,7 @@ from tests.models import ROWS, rows
 from tests.support import gather, logged, python
 from trt_async import CallbackError, InvalidInput, InvalidType, LengthBuckets
 from trt_async.events import Declined
+from trt_async.scheduling.actions import Run
 
 
 async def test_a_call_from_another_event_loop_is_refused(dry, double):
@@ -97,11 +98,11 @@ async def test_an_interrupt_that_strands_a_job_does_not_hang_the_engines_close(d
     class Interrupt(BaseException):
         pass
 
-    def interrupt(job):
+    def interrupt(batch, later):
         raise Interrupt
 
     engine = await dry.load(double, ROWS)
-    dry._dispatcher._is_quick = interrupt
+    dry._dispatcher._handlers[Run] = interrupt
     with anyio.fail_after(30), pytest.raises(Interrupt):
         async with engine:
             await engine.infer({"x": rows(1)})

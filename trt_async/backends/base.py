@@ -54,6 +54,9 @@ class HostMemory(Protocol):
     @property
     def array(self) -> NDArray[np.uint8]: ...
 
+    def concatenate(self, pieces: list[NDArray[Any]], out: NDArray[Any]) -> None:
+        """Into a contiguous view of ``array``, letting go of the GIL as few times as it can."""
+
     def close(self) -> None: ...
 
 
@@ -154,6 +157,7 @@ class Backend(Protocol):
     def capture(self, submit: Callable[[Stream], None]) -> Graph:
         """Record what ``submit`` puts on the stream that it is given, instead of running it."""
 
-    def pin(self, size: int) -> HostMemory: ...
+    def pin(self, size: int, *, joining: bool = False) -> HostMemory:
+        """``joining`` says that many large arrays will be concatenated into it."""
 
     def load(self, file: ModelFile, options: LoadOptions) -> Model: ...

@@ -26,6 +26,7 @@ class Loaded:
     engine: int
     model: Model
     weights: Allocations  # Those that loading made.
+    batching: bool = False
     lengths: Padding | None = None
     profile: bool = False
     debug: tuple[str, ...] | None = None

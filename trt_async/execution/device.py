@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
@@ -15,11 +17,12 @@ from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.inputs import Importer
 
 
-class Producers(NamedTuple):
+class Producers(Struct):
     """What has to be waited for, before a request's device inputs are read."""
 
     marks: list[Mark]
-    whole_device: bool  # One of them was shared on a stream that may no longer exist.
+    streams: set[int]  # Those that have been looked at.
+    whole_device: bool = False  # An input was shared on a stream that may no longer exist.
 
 
 class Device:
@@ -45,21 +48,27 @@ class Device:
 
     def producers(self, request: int, tensors: Sequence[Any]) -> Producers | None:
         """Note how far other libraries have got with a request's inputs, as it arrives."""
-        streams: dict[int, bool] = {}  # And whether each is known still to exist.
+        producers = None
         for tensor in tensors:
             if type(tensor) is Borrowed:
                 for stream in tensor.streams:
-                    if not streams.get(stream):
-                        streams[stream] = not (tensor.allocation and stream)
-        if not streams:
-            return None
-        journal, written, marks = self.journal, (-request,), []
-        for stream, exists in streams.items():
-            if request:
-                journal.emit(Submitted(journal.stream_id(stream), "producer", written, written))
-            if exists and (mark := mark_foreign(self.backend, journal, stream)):
-                marks.append(mark)
-        return Producers(marks, not all(streams.values()))
+                    producers = producers or Producers([], set())
+                    if tensor.allocation and stream:
+                        producers.whole_device = True
+                        self._produced(request, stream)
+                    elif stream not in producers.streams:
+                        producers.streams.add(stream)
+                        self._produced(request, stream)
+                        if mark := mark_foreign(self.backend, self.journal, stream):
+                            producers.marks.append(mark)
+        return producers
+
+    def _produced(self, request: int, stream: int) -> None:
+        if request:
+            written = (-request,)
+            self.journal.emit(
+                Submitted(self.journal.stream_id(stream), "producer", written, written)
+            )
 
     @contextmanager
     def occupying_driver(self) -> Iterator[None]:

@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from trt_async.errors import Error, InferenceError
 from trt_async.execution.contexts import Replay
@@ -12,8 +13,7 @@ from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.layout import Layout
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False, gc=False):
     number: int
     layout: Layout
     parts: Sequence[CallPart]

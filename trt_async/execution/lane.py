@@ -39,6 +39,7 @@ class Lane:
         self.replays: dict[Layout, Replay] = {}
         self._device = device
         self._loaded = loaded
+        self._lengths = loaded.lengths
         self._plain: dict[int, PlainContext] = {}  # By profile.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
@@ -47,49 +48,53 @@ class Lane:
 
     # For a small job, on any thread. None of this waits.
 
-    def advance(self, job: Job, until: float | None) -> bool:
-        """Launch a job, if nobody has. With ``until``, also poll it, for that long at most.
+    def launch(self, job: Job) -> None:
+        """Launch a job that has a poller, unless somebody has. An error is left in the job."""
+        with self._polling:
+            if job.poller is not None and not (job.launched or job.error):
+                try:
+                    self._launch(job)
+                except BaseException as exception:
+                    _leave_error(job, exception)
 
-        True means that its outputs are with its calls. An error is left in the job.
+    def poll(self, job: Job, until: float) -> bool:
+        """As ``launch``, and then ask after the job until that time, or at least once.
+
+        True means that it is over, and that its outputs are with its calls.
         """
         with self._polling:
-            if job.poller is None or job.over or job.error:
+            if job.poller is None or job.error:
                 return False
             try:
                 if not job.launched:
                     self._launch(job)
-                if until is None:
                     return False
-                done = job.stream.done
-                while not done():
+                stream = job.stream
+                while not stream.done():
                     if perf_counter() >= until:
                         return False
                 self._collect(job)
             except BaseException as exception:
-                job.error = InferenceError("it was interrupted")
-                if not isinstance(exception, Exception):
-                    raise
-                job.error = as_error(exception)
+                _leave_error(job, exception)
                 return False
             job.over = True
             return True
 
     def _launch(self, job: Job) -> None:
-        replay = job.replay
-        assert replay is not None
+        replay: Replay = job.replay  # type: ignore[assignment]
         if replay.inputs is None:
             self.transfers.upload(job, replay.device_in)
         else:
-            staging.join(replay.inputs, job.layout, job.parts, self._loaded.lengths)
+            staging.join(replay.inputs, job.layout, job.parts, self._lengths)
         job.stream.replay(replay.graph, replay.uses, replay.writes)
         job.launched = perf_counter()
         if job.layout.device_outputs:
             self.transfers.scatter(job, replay.results)
 
     def _collect(self, job: Job) -> None:
-        assert job.replay is not None
         job.seconds = perf_counter() - job.launched
-        staging.split(job.replay.outputs, job.layout, job.parts, self._loaded.lengths)
+        if views := job.replay.outputs:  # type: ignore[union-attr]
+            staging.split(views, job.layout, job.parts, self._lengths)
 
     # On the lane's worker
 
@@ -98,7 +103,7 @@ class Lane:
         with self._polling:
             return not job.over
 
-    def run(self, job: Job, meanwhile: Callable[[], object] = lambda: None) -> None:
+    def run(self, job: Job, meanwhile: Callable[[], object]) -> None:
         """See a job to its end, from wherever it has got to. However that goes, the GPU is done
         with it afterwards. ``meanwhile`` is called while the GPU computes a large one."""
         if job.replay is None:
@@ -265,3 +270,12 @@ class Lane:
         cost = self._loaded.model.context_cost
         self._device.allocator.charge(cost)
         until.callback(self._device.allocator.charge, -cost)
+
+
+def _leave_error(job: Job, exception: BaseException) -> None:
+    """The worker then waits for the stream and reports it. Ctrl-C is the caller's own as well."""
+    if isinstance(exception, Exception):
+        job.error = as_error(exception)
+    else:
+        job.error = InferenceError("it was interrupted")
+        raise exception

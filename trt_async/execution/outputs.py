@@ -70,7 +70,8 @@ class OutputPool:
         """An array for work on this stream to write."""
         purpose = (engine, name, math.prod(shape) * dtype.itemsize)
         with self._lock:
-            self._take_back()
+            if self._dropped:
+                self._take_back()
             blocks = self._spare.get(purpose) or self._stale.get(purpose)
             if block := blocks.pop() if blocks else None:
                 self._spare_bytes -= block.size

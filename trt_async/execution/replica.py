@@ -77,8 +77,9 @@ class Replica:
         if options.max_batch or options.lengths:
             bare, cancel = Loaded(self.id, model, weights), self._load_options.cancel
             padding = run_checks(device, bare, options, self.example, cancel)
+        batching = bool(options.max_batch)
         self.loaded = Loaded(
-            self.id, model, weights, padding, options.profile, debug, _writers(layers)
+            self.id, model, weights, batching, padding, options.profile, debug, _writers(layers)
         )
         self.open_lane()
         device.outputs.engines.add(self.id)

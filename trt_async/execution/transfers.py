@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from trt_async.execution.streams import Mark, RecordedStream
 from trt_async.owners.allocator import Block
 from trt_async.tensors import staging, strides
 from trt_async.tensors.call import Call, CallPart
+from trt_async.tensors.device_array import DeviceArray
+from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.layout import ALIGNMENT, Layout, Packing, Slot
 
 
@@ -37,11 +40,12 @@ class Transfers:
         self.device_in = self._on_device("inputs", stream.handle)
         self.device_out = self._on_device("outputs", stream.handle)
         #: For large inputs. While the GPU reads the first, the next batch is staged in the second.
-        self.large_in = [self._pinned(), self._pinned()]
+        self.large_in = [self._pinned(joining=loaded.batching) for _ in range(2)]
         self._staged = 0  # The number of the batch that is in the second.
 
-    def _pinned(self) -> Growing[HostMemory]:
-        return Growing(self._device.backend.pin, lambda memory: memory.close())
+    def _pinned(self, *, joining: bool = False) -> Growing[HostMemory]:
+        pin = partial(self._device.backend.pin, joining=joining)
+        return Growing(pin, lambda memory: memory.close())
 
     def _on_device(self, purpose: str, stream: int) -> Growing[Block]:
         allocator = self._device.allocator
@@ -54,7 +58,7 @@ class Transfers:
 
     def stage_ahead(self, number: int, layout: Layout, parts: Sequence[CallPart]) -> None:
         self._staged = 0
-        self._stage(self.large_in[1], layout, parts)
+        self._stage(self.large_in[1], layout, parts, on_worker=True)
         self._staged = number
 
     def upload(self, job: Job, target: Block) -> None:
@@ -66,45 +70,52 @@ class Transfers:
             self.large_in.reverse()
             host = self.large_in[0].reserve(size)
         else:
-            host = self._stage(
-                self.large_in[0] if layout.large else self.host_in, layout, job.parts
-            )
+            buffer = self.large_in[0] if layout.large else self.host_in
+            host = self._stage(buffer, layout, job.parts, on_worker=job.poller is None)
         job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
 
     def _stage(
-        self, buffer: Growing[HostMemory], layout: Layout, parts: Sequence[CallPart]
+        self,
+        buffer: Growing[HostMemory],
+        layout: Layout,
+        parts: Sequence[CallPart],
+        *,
+        on_worker: bool = False,
     ) -> HostMemory:
         host = buffer.reserve(layout.inputs.size)
-        staging.join(layout.inputs.views(host.array), layout, parts, self._lengths)
+        views = layout.inputs.views(host.array)
+        if on_worker:
+            staging.join(views, layout, parts, self._lengths, host.concatenate)
+        else:
+            staging.join(views, layout, parts, self._lengths)
         return host
 
     def _gather(self, job: Job, target: Block) -> None:
         """Copy input by input, each from wherever it is, once its producer has written it."""
-        layout, parts, stream = job.layout, job.parts, job.stream
-        uses, whole_device = {target.id}, False
-        for call, _, _ in parts:
+        layout, stream, uses, whole_device = job.layout, job.stream, [target.id], False
+        for call, _, _ in job.parts:
             for tensor in call.tensors:
-                uses.add(getattr(tensor, "allocation", 0))
-            if call.producers is not None:
-                uses.add(-call.id)
-                whole_device |= call.producers.whole_device
-                for mark in call.producers.marks:
+                if type(tensor) is Borrowed and tensor.allocation:
+                    uses.append(tensor.allocation)
+            if producers := call.producers:
+                if call.id:  # An example is no request, and its producer is not on record.
+                    uses.append(-call.id)
+                whole_device |= producers.whole_device
+                for mark in producers.marks:
                     stream.follow(mark)
         if whole_device:
             self._device.drain()
-        host = self._stage(self.host_in, layout, parts) if layout.host_bytes else None
-        uses.discard(0)
+        host = self._stage(self.host_in, layout, job.parts) if layout.host_bytes else None
         raw = stream.submit("copy", tuple(uses), (target.id,))
         for index, slot in enumerate(layout.inputs.slots):
-            address = target.address + slot.offset
             if not slot.size:
                 continue
             if slot.name not in layout.device_inputs:
-                raw.copy_in(address, host, slot.offset, slot.size)
-            elif len(parts) == 1 and parts[0][0].form.exact:
-                raw.copy(address, parts[0][0].tensors[index].address, slot.size)
+                raw.copy_in(target.address + slot.offset, host, slot.offset, slot.size)
+            elif call.form.fills is layout:
+                raw.copy(target.address + slot.offset, call.tensors[index].address, slot.size)
             else:
-                self._join(raw, job, index, slot, address)
+                self._join(raw, job, index, slot, target.address + slot.offset)
 
     def _join(self, raw: Stream, job: Job, index: int, slot: Slot, address: int) -> None:
         """What ``staging.join`` does on the host."""
@@ -147,6 +158,16 @@ class Transfers:
 
     def scatter(self, job: Job, results: Mapping[str, Result]) -> None:
         """Give each call device arrays of its own, for the lane's buffer is about to be reused."""
+        call = job.parts[0][0]
+        if call.form.fills is job.layout and not job.layout.batched:
+            for name in job.layout.device_outputs:
+                shape, allocation, source = results[name]
+                array = call.outputs[name] = self._take(call, name, shape, job)
+                if 0 not in shape:
+                    block = array._block
+                    raw = job.stream.submit("copy", (allocation, block.id), (block.id,))
+                    raw.copy(block.address, source, block.size)
+            return
         for name in job.layout.device_outputs:
             staging.check_rows(name, results[name].shape, job.layout)
         row = 0
@@ -179,13 +200,15 @@ class Transfers:
             # The call holds the array before any work does, so that it lives to the job's end.
             array = call.outputs.get(name) if call.writers else None
             if array is None:
-                array = call.outputs[name] = self._device.outputs.take(
-                    self._loaded.engine, call.id, name, dtype, whole, job.stream
-                )
+                array = call.outputs[name] = self._take(call, name, whole, job)
             if 0 not in box:
                 block = array._block
                 raw = job.stream.submit("copy", (allocation, block.id), (block.id,))
                 _copy_corner(raw, block.address + target, box, source, shape, box, dtype.itemsize)
+
+    def _take(self, call: Call, name: str, shape: Shape, job: Job) -> DeviceArray:
+        engine, dtype = self._loaded.engine, self._specs[name].dtype
+        return self._device.outputs.take(engine, call.id, name, dtype, shape, job.stream)
 
     def _own_shape(self, call: Call, name: str, shape: Shape) -> Shape:
         padding = call.form.padding

@@ -1,7 +1,7 @@
 """From the caller's arguments to a call that is known to be good. It runs on their thread."""
 
-import math
 from collections.abc import Collection, Mapping
+from math import inf
 from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from trt_async._arguments import listed
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events import Shape
 from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.transfers import Writers
@@ -31,6 +32,7 @@ class Admission:
         self._signature = signature = loaded.model.signature
         self._specs = list(signature.inputs.values())
         self._forms = Forms(signature, max_batch, loaded.lengths)
+        self._convert = device.importer.convert
         self._known: dict[object, Form] = {}
 
     def admit(
@@ -43,61 +45,68 @@ class Admission:
         timeout: float | None = None,
         whole: bool = False,
     ) -> Call:
-        arrived = perf_counter()
-        if type(priority) is not int:
-            priority = _priority(priority)
-        deadline = math.inf if timeout is None else arrived + _timeout(timeout)
+        specs, tensors = self._specs, []
+        on_device: tuple[str, ...] = ()
         if outputs is not None:
             outputs = listed("outputs", outputs, str)
         if type(device_outputs) is not bool:
             device_outputs = _device_outputs(device_outputs)
-
+        key: list[Any] = [outputs, device_outputs, whole]
         try:
-            if len(inputs) != len(self._specs):
+            if len(inputs) != len(specs):
                 raise KeyError
-            given = [inputs[spec.name] for spec in self._specs]
-        except (KeyError, TypeError, IndexError):
+            for spec in specs:
+                tensor = inputs[spec.name]
+                if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
+                    tensor = self._convert(spec, tensor)
+                    if type(tensor) is Borrowed:
+                        on_device += (spec.name,)
+                if spec.is_shape_tensor:
+                    key.append(values_of(spec, tensor))
+                else:
+                    tensors.append(tensor)
+                    key.append(tensor.shape)
+        except (KeyError, TypeError, IndexError) as error:
+            if isinstance(error, InvalidType):
+                raise
             raise wrong_names(self._signature, inputs) from None
-        tensors, extents = [], []
-        on_device: tuple[str, ...] = ()
-        for spec, tensor in zip(self._specs, given):  # noqa: B905 (strict costs time here)
-            if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
-                tensor = self._device.importer.convert(spec, tensor)
-                if type(tensor) is Borrowed:
-                    on_device += (spec.name,)
-            if spec.is_shape_tensor:
-                extents.append(values_of(spec, tensor))
-            else:
-                tensors.append(tensor)
-                extents.append(tensor.shape)
+        form = self._known.get((on_device, *key)) or self._form(on_device, *key)
 
-        key = (on_device, outputs, device_outputs, whole, *extents)
-        form = self._known.get(key)
-        if form is None:
-            placement = self._placement(on_device, outputs, device_outputs)
-            shapes = dict(zip(self._signature.inputs, extents, strict=True))
-            form = self._forms.of(shapes, placement, whole=whole)
-            if len(self._known) >= _REMEMBERED_FORMS:
-                self._known.clear()
-            self._known[key] = form
-        group, rows = form.group, form.rows
+        now = perf_counter()
         call = Call(
             number,
-            group,
-            rows,
+            form.group,
+            form.rows,
             form.nbytes,
-            priority,
-            arrived,
-            deadline,
+            priority if type(priority) is int else _priority(priority),
+            now,
+            inf if timeout is None else now + _timeout(timeout),
             tensors=tensors,
             form=form,
+            context=bound_context(),
         )
-        call.context = bound_context()
         if on_device:
             call.producers = self._device.producers(number, tensors)
-        if device_outputs and rows > group.capacity:
+        if device_outputs and form.rows > form.group.capacity:
             call.writers = Writers()
         return call
+
+    def _form(
+        self,
+        on_device: tuple[str, ...],
+        outputs: Collection[str] | None,
+        device_outputs: bool | Collection[str],
+        whole: bool,
+        *extents: Shape,
+    ) -> Form:
+        shapes = dict(zip(self._signature.inputs, extents, strict=True))
+        form = self._forms.of(
+            shapes, self._placement(on_device, outputs, device_outputs), whole=whole
+        )
+        if len(self._known) >= _REMEMBERED_FORMS:
+            self._known.clear()
+        self._known[on_device, outputs, device_outputs, whole, *extents] = form
+        return form
 
     def _placement(
         self,

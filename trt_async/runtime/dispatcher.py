@@ -1,6 +1,6 @@
 """Tells the scheduler what has happened, and has its actions performed. Any thread may call it.
 
-Every event goes through ``_step``, in two parts:
+Every event is dealt with in two parts:
 
 1. Under the one lock, the scheduler decides, and whatever only appends to a queue is done: events
    go to the log and work goes to workers. So both are in the order in which they were decided.
@@ -15,32 +15,32 @@ reports it, and so starts the next batch.
 
 import contextlib
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
-from typing import Any, cast
+from typing import Any
 
-from trt_async._outcome import Outcome
-from trt_async.errors import Closed, Error, OutOfMemory, copy_of
+from trt_async.errors import Closed, Error, copy_of
 from trt_async.events import Declined, DeviceFailed
 from trt_async.execution.device import Device
-from trt_async.execution.job import Job, as_error
+from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane
 from trt_async.execution.replica import Replica
 from trt_async.owners.journal import scrub
 from trt_async.runtime import reporting
+from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Waiters, Wakeup
+from trt_async.runtime.working import Work
 from trt_async.scheduling import actions
-from trt_async.scheduling.actions import TaskKind
-from trt_async.scheduling.engine import EngineScheduler, Limits
+from trt_async.scheduling.actions import Action, TaskKind
+from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
-from trt_async.scheduling.states import QUEUED, SERVING
+from trt_async.scheduling.states import SERVING, STARTED
 from trt_async.tensors.call import Call
-from trt_async.tensors.layout import Layout
 
 POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
+PATIENCE = 2.4e-3  # One that has taken this long is left to its worker after all.
 SPIN = 30e-6  # For this long a poller may keep the loop, since to yield takes a third of it.
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
 
@@ -48,18 +48,6 @@ _LONGEST_SLEEP = 3600.0  # Some clocks overflow on a very long timeout.
 
 #: What is left to do once the lock has been released.
 Later = list[Callable[[], object]]
-
-
-@dataclass(slots=True, eq=False)
-class Served:
-    """An engine, as the scheduler knows it and as it is on the GPU."""
-
-    schedule: EngineScheduler
-    replica: Replica
-    lanes: dict[actions.Lane, Lane]
-    jobs: dict[actions.Run, Job] = field(default_factory=dict)
-    calls: set[Call] = field(default_factory=set)  # Those that have not ended.
-    closed: Outcome = field(default_factory=Outcome)
 
 
 class Dispatcher:
@@ -70,8 +58,9 @@ class Dispatcher:
         self._waiters = waiters
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
+        self._wakeups: list[Wakeup] = []  # Those that the actions in hand have called for.
         self._next_sample = 0.0
-        self._handlers: dict[type, Callable[[Any, Later, list[Wakeup]], None]] = {
+        self._handlers: dict[type, Callable[[Any, Later], None]] = {
             actions.Run: self._on_run,
             actions.Resolve: self._on_resolve,
             actions.Stage: self._on_stage,
@@ -86,6 +75,7 @@ class Dispatcher:
         # Whoever calls these also starts and ends the jobs of others.
         self.step = waiters.defer_ctrl_c(self._step)
         self.run = waiters.defer_ctrl_c(self._run)
+        self._work = Work(device, self.scheduler, self.step)
 
     def serve(self, replica: Replica, limits: Limits) -> Served:
         with self.lock:
@@ -95,53 +85,51 @@ class Dispatcher:
         replica.closed.add_callback(partial(self.step, self._closed, served))
         return served
 
-    def _step(self, event: Callable[..., list[actions.Action]], *arguments: object) -> None:
+    def _step(self, event: Callable[..., Sequence[Action]], *arguments: object) -> None:
         """``event`` is called with the arguments, and then the time."""
-        later: Later = []
-        wakeups: list[Wakeup] = []
         try:
             with self.lock:
-                for action in event(*arguments, perf_counter()):
-                    self._handlers[type(action)](action, later, wakeups)
-            for step in later:
-                step()
-            if wakeups:
-                self._waiters.wake(wakeups)
+                later = self._begin(event(*arguments, perf_counter()))
+            for rest in later:
+                rest()
         except BaseException as error:
-            self._give_up(error, wakeups)
+            self._give_up(error)
             raise
 
-    def _give_up(self, cause: BaseException, wakeups: list[Wakeup]) -> None:
-        """An exception has left the bookkeeping torn, as a signal's handler can. No more work is
-        started, and every engine is torn down, which ends every call."""
-        refusal = Closed(f"the harness was interrupted by {type(cause).__name__}, and has closed")
-        with self.lock:
-            for served in self._served.values():
-                with contextlib.suppress(Exception):
-                    served.schedule.abort(refusal, perf_counter())
-                self._on_tear_down(actions.TearDown(served.replica.id), [], wakeups)
-            self.scheduler.take_actions()
-        self._waiters.wake(wakeups)
+    def _begin(self, decided: Sequence[Action]) -> Later:
+        later: Later = []
+        for action in decided:
+            self._handlers[type(action)](action, later)
+        if self._wakeups:
+            later.append(partial(self._waiters.wake, self._wakeups))
+            self._wakeups = []
+        return later
 
     # A call, on its caller's task or thread
 
     async def _run(self, served: Served, call: Call) -> None:
         """Return when the call has its outputs, or raise."""
+        try:  # This is ``_step``, spelt out because every request takes it.
+            with self.lock:
+                served.calls.add(call)
+                decided = self.scheduler.submit(served.schedule, call, perf_counter())
+                later = self._begin(decided) if decided else ()
+            for rest in later:
+                rest()
+        except BaseException as error:
+            self._give_up(error)
+            raise
+
         try:
-            self.step(self._submit, served, call)
             while not call.ended:
                 if (polled := call.polls) is not None:
-                    await self._poll(served, call, *polled)
+                    await self._waiters.checkpoint()
+                    self._poll(served, *polled)
                     continue
-                seconds = None
-                if call.deadline < inf and call.state is QUEUED:
-                    seconds = min(call.deadline - perf_counter(), _LONGEST_SLEEP)
-                    if seconds <= 0:
-                        self.step(self.scheduler.expire, served.schedule, call)
-                        continue
                 # The wakeup is in place before the last look, and whoever changes the call looks
                 # for a wakeup afterwards. So either the change is seen, or the wakeup is set.
                 call.wakeup = wakeup = self._waiters.new_wakeup()
+                seconds = None if call.deadline == inf else self._time_left(served, call)
                 if not call.ended and call.polls is None:
                     await wakeup.wait(seconds)
                 call.wakeup = None
@@ -154,134 +142,140 @@ class Dispatcher:
         if call.error is not None:
             try:
                 raise call.error
-            finally:  # Its traceback leads back to the call, and to the caller's inputs.
+            finally:  # Its traceback leads back to this frame, and so to the caller's inputs.
                 call.error = None
+                del decided
 
-    def _submit(self, served: Served, call: Call, now: float) -> list[actions.Action]:
-        served.calls.add(call)
-        # A call with no time to wait has not been late for the microseconds that it took to check.
-        return self.scheduler.submit(served.schedule, call, min(now, call.deadline))
+    def _time_left(self, served: Served, call: Call) -> float | None:
+        if call.state is STARTED:
+            return None
+        seconds = call.deadline - perf_counter()
+        if seconds <= 0:
+            self.step(self.scheduler.expire, served.schedule, call)
+        return min(max(seconds, 0), _LONGEST_SLEEP)
 
-    def _cancel(self, served: Served, call: Call, now: float) -> list[actions.Action]:
-        call.error = None
-        return [] if call.ended else self.scheduler.cancel(served.schedule, call, now)
+    def _poll(self, served: Served, batch: actions.Run, job: Job, lane: Lane) -> None:
+        now = perf_counter()
+        if lane.poll(job, now + SPIN if len(served.jobs) == 1 else 0):
+            self.step(self.scheduler.finished, batch, None, job.seconds)
+        elif job.error is not None or now > batch.started + PATIENCE:
+            self.step(self._leave, batch, job, lane)
 
-    async def _poll(
-        self, served: Served, call: Call, batch: actions.Run, job: Job, lane: Lane
-    ) -> None:
-        give_up = batch.started + 2 * POLL
-        while job.poller is call:
-            await self._waiters.checkpoint()
-            now = perf_counter()
-            if lane.advance(job, now + SPIN if len(served.jobs) == 1 else 0):
-                self.step(self.scheduler.finished, batch, None, job.seconds)
-                return
-            if job.error is not None or now > give_up:
-                self.step(self._leave, served, batch, job)
+    def _cancel(self, served: Served, call: Call, now: float) -> Sequence[Action]:
+        call.error = call.wakeup = None
+        return () if call.ended else self.scheduler.cancel(served.schedule, call, now)
 
-    def _leave(
-        self, served: Served, batch: actions.Run, job: Job, now: float
-    ) -> list[actions.Action]:
-        self._leave_to_worker(served, batch, job)
-        return []
-
-    def _leave_to_worker(self, served: Served, batch: actions.Run, job: Job) -> None:
-        if job.poller is not None:
-            job.poller.polls, job.poller = None, None
-            lane = served.lanes[batch.lane]
-            lane.worker.submit(partial(self._work, lane, batch, job))
+    def _leave(self, batch: actions.Run, job: Job, lane: Lane, now: float) -> Sequence[Action]:
+        self._leave_to_worker(batch, job, lane)
+        return ()
 
     # The actions, under the lock
 
-    def _on_run(self, batch: actions.Run, later: Later, wakeups: list[Wakeup]) -> None:
-        served, layout, parts = self._served[batch.engine], cast(Layout, batch.bucket), batch.parts
-        lane = served.lanes[batch.lane]
+    def _on_run(self, batch: actions.Run, later: Later) -> None:
+        layout: Any = batch.bucket
+        parts: Any = batch.parts
+        served = self._served[batch.engine]
+        lane, call = served.lanes[batch.lane], parts[0][0]
         replay = lane.replays.get(layout)
         stream = lane.urgent_stream if batch.express and replay else lane.stream
-        job = served.jobs[batch] = Job(batch.number, layout, cast(Any, parts), replay, stream)
-        call = job.parts[0][0]
+        job = served.jobs[batch] = Job(batch.number, layout, parts, replay, stream)
+        # The one cost test: a caller takes a job that has little to copy and nothing to wait for.
         if (
-            self._is_quick(job)
+            replay is not None
+            and replay.small
+            and not (self._device.driver_busy or call.polls or call.ended)
             and served.schedule.state is SERVING
-            and not (call.polls or call.ended)
+            and not (layout.on_device and self._may_wait(job))
         ):
             job.poller, call.polls = call, (batch, job, lane)
-            later.append(partial(lane.advance, job, None))
-            if layout.seconds > POLL:
-                later.append(partial(self.step, self._leave, served, batch, job))
-            elif call.wakeup is not None:
-                wakeups.append(call.wakeup)
+            # A worker would have to win the GIL back after each call, so it leaves that to the
+            # poller, which launches its job if nobody has.
+            here = self._waiters.is_current()
+            if here:
+                later.append(partial(lane.launch, job))
+            if layout.seconds <= POLL:
+                if call.wakeup is not None:
+                    self._wakeups.append(call.wakeup)
+            elif here:
+                later.append(partial(self.step, self._leave, batch, job, lane))
+            else:
+                self._leave_to_worker(batch, job, lane)
         else:
-            lane.worker.submit(partial(self._work, lane, batch, job))
+            lane.worker.submit(partial(self._work.run, lane, batch, job))
 
-    def _is_quick(self, job: Job) -> bool:
-        """The one cost test: whether a job can be launched with no wait and little copying."""
-        layout, device = job.layout, self._device
-        if job.replay is None or not job.replay.small or device.driver_busy:
-            return False
-        if layout.device_outputs and device.allocator.handler is not None:
-            return False  # It is promised a worker's thread.
-        if layout.device_inputs or layout.device_outputs:
-            for call, _, _ in job.parts:
-                if call.writers or (call.producers and call.producers.whole_device):
-                    return False
-        return True
+    def _may_wait(self, job: Job) -> bool:
+        if job.layout.device_outputs and self._device.allocator.handler is not None:
+            return True  # The handler is promised a worker's thread.
+        for call, _, _ in job.parts:
+            if call.writers or (call.producers and call.producers.whole_device):
+                return True
+        return False
 
-    def _on_resolve(self, resolve: actions.Resolve, later: Later, wakeups: list[Wakeup]) -> None:
+    def _leave_to_worker(self, batch: actions.Run, job: Job, lane: Lane) -> None:
+        if job.poller is not None:
+            job.poller.polls, job.poller = None, None
+            lane.worker.submit(partial(self._work.run, lane, batch, job))
+
+    def _on_resolve(self, resolve: actions.Resolve, later: Later) -> None:
         batch, error = resolve.batch, resolve.error
         served = self._served[batch.engine]
         job = served.jobs.pop(batch)
         if job.poller is not None:
             job.poller.polls, job.poller = None, None
         self._emit(reporting.inferred(resolve, served.lanes[batch.lane].id, job))
-        for call in resolve.requests:
-            own = copy_of(error) if error and len(batch.parts) > 1 else error
-            self._end(served, cast(Call, call), own, wakeups)
+        calls: list[Any] = resolve.requests
+        if error is None:
+            served.calls.difference_update(calls)
+            for call in calls:
+                call.ended = True
+                if (wakeup := call.wakeup) is not None:
+                    self._wakeups.append(wakeup)
+        else:
+            for call in calls:
+                self._end(served, call, copy_of(error) if batch.parts[1:] else error)
         if resolve.now > self._next_sample:
             self._next_sample = resolve.now + SAMPLE_INTERVAL
             served.replica.worker.submit(self._device.sample)
 
-    def _on_drop(self, drop: actions.Drop, later: Later, wakeups: list[Wakeup]) -> None:
-        call = cast(Call, drop.request)
+    def _on_drop(self, drop: actions.Drop, later: Later) -> None:
+        call: Any = drop.request
         self._emit(reporting.dropped(drop.engine, call, drop.reason, drop.now))
-        self._end(self._served.get(drop.engine), call, drop.error, wakeups)
+        self._end(self._served.get(drop.engine), call, drop.error)
 
-    def _end(
-        self, served: Served | None, call: Call, error: Error | None, wakeups: list[Wakeup]
-    ) -> None:
+    def _end(self, served: Served | None, call: Call, error: Error | None) -> None:
         if served is not None:
             served.calls.discard(call)
-            if call.polls is not None:
-                self._leave_to_worker(served, *call.polls[:2])
+        if call.polls is not None:
+            self._leave_to_worker(*call.polls)
         call.error, call.ended = error, True
-        if call.wakeup is not None:
-            wakeups.append(call.wakeup)
+        if (wakeup := call.wakeup) is not None:
+            self._wakeups.append(wakeup)
 
-    def _on_stage(self, stage: actions.Stage, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_stage(self, stage: actions.Stage, later: Later) -> None:
         lane = self._served[stage.batch.engine].lanes[stage.batch.lane]
-        later.append(partial(_stage, lane, stage.batch))  # The lane's own worker has asked.
+        later.append(partial(self._work.stage, lane, stage.batch))  # Its own worker has asked.
 
-    def _on_task(self, task: actions.Task, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_task(self, task: actions.Task, later: Later) -> None:
         served = self._served[task.engine]
         own = task.kind in (TaskKind.OPEN, TaskKind.CLOSE)
         worker = served.replica.worker if own else served.lanes[task.lane].worker
-        worker.submit(partial(self._perform, served, task))
+        worker.submit(partial(self._work.perform, served, task))
 
-    def _on_notify(self, notify: actions.Notify, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_notify(self, notify: actions.Notify, later: Later) -> None:
         later.append(partial(notify.waiter.set, notify.error))
 
-    def _on_decline(self, decline: actions.Decline, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_decline(self, decline: actions.Decline, later: Later) -> None:
         self._emit(Declined(decline.engine, decline.what, scrub(decline.reason)))
 
-    def _on_revisit(self, revisit: actions.Revisit, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_revisit(self, revisit: actions.Revisit, later: Later) -> None:
         again = partial(self.step, self.scheduler.revisit, self._served[revisit.engine].schedule)
         later.append(partial(self._waiters.soon, again))
 
-    def _on_tear_down(self, action: actions.TearDown, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_tear_down(self, action: actions.TearDown, later: Later) -> None:
         self._stop_polling(served := self._served[action.engine])
         served.replica.close_soon()
 
-    def _on_fault(self, fault: actions.Fault, later: Later, wakeups: list[Wakeup]) -> None:
+    def _on_fault(self, fault: actions.Fault, later: Later) -> None:
         self._emit(DeviceFailed(str(fault.error)))
 
     # Closing
@@ -289,81 +283,40 @@ class Dispatcher:
     def close(self, served: Served, *, drain: bool) -> None:
         self.step(self._close, served, drain)
 
-    def _close(self, served: Served, drain: bool, now: float) -> list[actions.Action]:
+    def _close(self, served: Served, drain: bool, now: float) -> Sequence[Action]:
         self._stop_polling(served)
-        refusal = Closed(f"the engine {served.replica.name!r} is closed")
-        return self.scheduler.close(served.schedule, refusal, drain, now)
+        return self.scheduler.close(served.schedule, _is_closed(served), drain, now)
 
     def _stop_polling(self, served: Served) -> None:
         """A close must not depend on a caller, whose loop may be gone."""
         for batch, job in served.jobs.items():
-            self._leave_to_worker(served, batch, job)
+            self._leave_to_worker(batch, job, served.lanes[batch.lane])
 
-    def _closed(self, served: Served, now: float) -> list[actions.Action]:
+    def _closed(self, served: Served, now: float) -> Sequence[Action]:
         """Every lane has stopped, so a call that is left would otherwise wait for ever."""
-        schedule, refusal = served.schedule, Closed(f"the engine {served.replica.name!r} is closed")
-        left: list[actions.Action] = [
-            actions.Drop(schedule.id, call, "failed", copy_of(schedule.refusal or refusal), now)
-            for call in served.calls
-        ]
+        schedule = served.schedule
+        refusal = schedule.refusal or _is_closed(served)
+        left = [actions.Drop(schedule.id, c, "failed", copy_of(refusal), now) for c in served.calls]
         served.calls.clear()
         served.jobs.clear()
         del self._served[schedule.id]
         error = served.replica.closed.error or schedule.lanes.unclaimed
         return [*left, *self.scheduler.closed(schedule, now), actions.Notify(served.closed, error)]
 
-    # On workers
-
-    def _work(self, lane: Lane, batch: actions.Run, job: Job) -> None:
-        if lane.take_over(job):
-            meanwhile = partial(self.step, self.scheduler.launched, batch)
-            report = partial(self.step, self.scheduler.finished, batch)
-            try:
-                lane.run(job, meanwhile)
-            except BaseException as exception:
-                self._measure(lane, batch.lane, exception)
-                report(as_error(exception), 0.0)
-            else:
-                if job.replay is None:
-                    self._measure(lane, batch.lane, None)
-                report(None, job.seconds)
-
-    def _perform(self, served: Served, task: actions.Task) -> None:
-        report, seconds = partial(self.step, self.scheduler.lane_changed, task), 0.0
-        try:
-            if task.kind is TaskKind.OPEN:
-                served.lanes[task.lane] = served.replica.open_lane()
-            elif task.kind is TaskKind.CLOSE:
-                served.replica.close_lane(served.lanes.pop(task.lane))
-            else:
-                lane = served.lanes[task.lane]
-                try:
-                    seconds = _maintain(lane, task)
-                finally:
-                    self._measure(lane, task.lane, None)
-        except BaseException as exception:
-            report(as_error(exception), 0.0)
-        else:
-            report(None, seconds)
-
-    def _measure(self, lane: Lane, record: actions.Lane, error: BaseException | None) -> None:
-        record.largest_buffer = lane.largest_buffer
-        if isinstance(error, OutOfMemory) and self._device.outputs.flush():
-            self.step(self.scheduler.freed)
+    def _give_up(self, cause: BaseException) -> None:
+        """An exception has left the bookkeeping torn, as one from a signal's handler can. No more
+        work is started, and every engine is torn down, which ends every call."""
+        refusal = Closed(f"the engine was interrupted by {type(cause).__name__}, and has closed")
+        with self.lock:
+            for served in self._served.values():
+                with contextlib.suppress(Exception):
+                    served.schedule.abort(refusal, perf_counter())
+                self._on_tear_down(actions.TearDown(served.replica.id), [])
+            self.scheduler.take_actions()
+            later = self._begin(())
+        for rest in later:
+            rest()
 
 
-def _maintain(lane: Lane, task: actions.Task) -> float:
-    layout, example = cast(Layout, task.bucket), cast(Call, task.example)
-    if task.kind is TaskKind.CAPTURE:
-        return lane.capture(layout, example)
-    if task.kind is TaskKind.WARM:
-        lane.try_out(layout, example, "infer")
-    else:
-        lane.evict()
-    return 0.0
-
-
-def _stage(lane: Lane, batch: actions.Run) -> None:
-    # If this fails, the batch is staged again when its turn comes, and the error is its own.
-    with contextlib.suppress(Exception):
-        lane.transfers.stage_ahead(batch.number, cast(Layout, batch.bucket), cast(Any, batch.parts))
+def _is_closed(served: Served) -> Closed:
+    return Closed(f"the engine {served.replica.name!r} is closed")

@@ -17,8 +17,9 @@ from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
 from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.admission import Admission
-from trt_async.runtime.dispatcher import Dispatcher, Served
+from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.retrying import with_spare_lanes
+from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Waiters
 from trt_async.scheduling.actions import Lane
 from trt_async.scheduling.states import EngineState
@@ -94,7 +95,14 @@ class Engine:
         A lower ``priority`` goes first. A request that has not started after ``timeout`` seconds
         raises ``Expired``, and never runs.
         """
-        call = self._admit(inputs, outputs, device_outputs, priority, timeout)
+        number = next(self._numbers)
+        try:
+            if self._schedule.refusal is not None or not self._waiters.is_current():
+                self._check_ready()
+            call = self._admission.admit(number, inputs, outputs, device_outputs, priority, timeout)
+        except Error as error:
+            self._turned_away(number, error)
+            raise
         await self._dispatcher.run(self._served, call)
         return call.outputs
 
@@ -110,7 +118,13 @@ class Engine:
             raise InvalidInput("to trace an engine, load it with debug=True")
         check_count("max_bytes", max_bytes, 0)
         names = listed("copy", copy, str)
-        call = self._admit(inputs, None, False, 0, None, True)
+        number = next(self._numbers)
+        try:
+            self._check_ready()
+            call = self._admission.admit(number, inputs, whole=True)
+        except Error as error:
+            self._turned_away(number, error)
+            raise
         call.copy = (names, max_bytes)
         await self._dispatcher.run(self._served, call)
         assert call.trace is not None
@@ -221,24 +235,17 @@ class Engine:
             self._dispatcher.close(self._served, drain=drain)
             await self._waiters.wait(self._served.closed)
 
-    def _admit(self, *arguments: Any) -> Call:
-        number = next(self._numbers)
-        try:
-            if self._schedule.refusal is not None or not self._waiters.is_current():
-                self._check_ready()
-            return self._admission.admit(number, *arguments)
-        except Error as error:
-            self._waiters.check_process()
-            reason: Literal["invalid", "closed", "failed"] = "failed"
-            if isinstance(error, InvalidInput | InvalidType):
-                reason = "invalid"
-            elif self._schedule.refusal is not None:
-                reason = "closed"
-            else:  # The GPU would not say how far a producer had got.
-                self._dispatcher.step(self._dispatcher.scheduler.failed, error)
-            context = bound_context() or {}
-            self._device.journal.emit(Dropped(self._schedule.id, number, reason, context))
-            raise
+    def _turned_away(self, number: int, error: Error) -> None:
+        """Put on record the end of a request that never reached the scheduler."""
+        self._waiters.check_process()
+        reason: Literal["invalid", "closed", "failed"] = "failed"
+        if isinstance(error, InvalidInput | InvalidType):
+            reason = "invalid"
+        elif self._schedule.refusal is not None:
+            reason = "closed"
+        else:  # The GPU would not say how far a producer had got.
+            self._dispatcher.step(self._dispatcher.scheduler.failed, error)
+        self._device.journal.emit(Dropped(self._schedule.id, number, reason, bound_context() or {}))
 
     def _check_ready(self) -> None:
         self._waiters.check_process()

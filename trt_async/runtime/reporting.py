@@ -15,11 +15,15 @@ _STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUM
 def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
     batch, error = resolve.batch, resolve.error
     calls: list[Any] = resolve.requests
-    ids, queued, bound = [], [], False
-    for call in calls:
-        ids.append(call.id)
-        queued.append(int((call.started - call.arrived) * 1e6))
-        bound = bound or call.context is not None
+    path: Literal["enqueue", "replay"] = "enqueue" if job.replay is None else "replay"
+    run_us = int((resolve.now - batch.started) * 1e6)
+    if error is None and calls and len(job.parts) == 1:  # The usual case, in the fewest steps.
+        (call,) = calls
+        waited = (int((call.started - call.arrived) * 1e6),)
+        context = () if call.context is None else (call.context,)
+        return Inferred(batch.engine, lane, path, (call.id,), waited, run_us, context)
+    ids = [call.id for call in calls]
+    contexts = [call.context for call in calls]
     others: tuple[int, ...] = ()
     if len(calls) < len(job.parts):
         ended = set(ids)
@@ -27,11 +31,11 @@ def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
     return Inferred(
         batch.engine,
         lane,
-        "enqueue" if job.replay is None else "replay",
+        path,
         tuple(ids),
-        tuple(queued),
-        int((resolve.now - batch.started) * 1e6),
-        tuple(call.context or {} for call in calls) if bound else (),
+        tuple([int((call.started - call.arrived) * 1e6) for call in calls]),
+        run_us,
+        tuple(context or {} for context in contexts) if any(contexts) else (),
         Status.OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
         "" if error is None else scrub(str(error)),
         others,

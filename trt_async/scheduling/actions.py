@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from trt_async.errors import Error
 from trt_async.scheduling.states import LaneState
 from trt_async.scheduling.work import Bucket, Part, Request
@@ -26,16 +28,15 @@ class Lane:
 
     state: LaneState
     graphs: set[Bucket] = field(default_factory=set)
-    largest_buffer: int = 0
+    largest_buffer: int = 0  # The caller keeps this up to date, before each report.
     tasks: deque["Task"] = field(default_factory=deque)  # These come before any batch.
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(Struct, eq=False, gc=False):
     """Run this batch on this lane."""
 
     engine: int
-    number: int
+    number: int  # It is 0 unless the batch is staged ahead.
     lane: Lane
     bucket: Bucket
     parts: list[Part]
@@ -71,8 +72,7 @@ class Task:
     waiters: list[Any] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class Resolve:
+class Resolve(Struct, gc=False):
     """A batch is over. Give its outputs, or its error, to the requests that end with it."""
 
     batch: Run

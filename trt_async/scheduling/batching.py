@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from trt_async.scheduling.queue import PriorityQueue
-from trt_async.scheduling.states import QUEUED
 from trt_async.scheduling.work import Bucket, Group, Part, Request
 
 #: A batch that is not full starts only while those in flight ask for less than this many GPUs:
@@ -42,27 +41,26 @@ def rows_to_take(group: Group, waiting: int) -> int:
 
 class Choice(NamedTuple):
     parts: list[Part]
-    rows: int
+    rows: int  # With those that were already taken.
     express: bool  # It left out less urgent rows, so as to end sooner.
     expired: list[Request]  # They would have been in it.
 
 
-def choose(waiting: PriorityQueue, now: float, *, express: bool) -> Choice:
-    """The next batch of a group, in order from its first request. It changes nothing.
+def choose(
+    waiting: PriorityQueue, head: Request, taken: int, room: int, now: float, *, express: bool
+) -> Choice:
+    """The rest of a batch that begins with ``head`` and has ``taken`` rows. It changes nothing.
 
     An ``express`` batch takes less urgent rows only where it would otherwise have padding.
     """
-    head = waiting.first()
-    group, priority = head.group, head.priority
-    room = rows_to_take(group, waiting.rows)
+    group, shortened = head.group, False
     parts: list[Part] = []
     expired: list[Request] = []
-    taken, shortened = 0, False
     for request in waiting:
-        if request.deadline < now and request.state is QUEUED:
+        if request.is_late(now):
             expired.append(request)
             continue
-        if express and request.priority != priority and not shortened:
+        if express and request.priority != head.priority and not shortened:
             shortened, room = True, min(room, group.bucket_for(taken).rows)
         if request.retries:
             first, rows = request.retries[0]
@@ -70,7 +68,7 @@ def choose(waiting: PriorityQueue, now: float, *, express: bool) -> Choice:
             first, rows = request.next_row, request.rows - request.next_row
             if request.rows > group.capacity:  # Only a request that must be split ever is.
                 rows = min(rows, room - taken)
-        if parts and (not rows or taken + rows > room or request.alone):
+        if taken and (not rows or taken + rows > room or request.alone):
             break
         parts.append((request, first, rows))
         taken += rows

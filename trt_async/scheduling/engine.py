@@ -6,7 +6,8 @@ These hold between any two calls:
 - The first request in the queue is the next to start.
 - If a request waits while a lane is idle, then either its batch is not full and the GPU has no room
   for another, or memory is being freed, or a ``Revisit`` is on its way.
-- A lane runs one batch at a time, and has at most one more staged behind it.
+- A lane runs one batch at a time, and has at most one more staged behind it. That one waits for its
+  own lane, whose memory it is in.
 """
 
 from collections import Counter
@@ -38,9 +39,11 @@ from trt_async.scheduling.states import (
     REQUEST,
     RUN,
     SERVING,
+    STAGED,
     STARTED,
     EngineState,
     Move,
+    RequestState,
 )
 from trt_async.scheduling.work import Bucket, Part, Request
 
@@ -91,46 +94,52 @@ class EngineScheduler:
         self.paused = False  # It waits for memory to be freed.
         self.answered = self.executions = self.replays = 0
         self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
-        self._limits = limits
+        self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
+        self._max_batch = limits.max_batch
         self._memory = memory
         self._traffic = traffic
         self._actions = actions
-        self._batches = 0
+        self._stagings = 0
         self._revisit_due = False
+        self._passed_over: int | None = None  # The id of the first that an express batch left out.
 
     # Arriving
 
     def submit(self, request: Request, now: float) -> None:
-        queue, lanes, capacity = self.queue, self.lanes, request.group.capacity
-        if self.refusal is not None:
-            self._drop(request, "closed", copy_of(self.refusal), now)
-        elif lanes.unclaimed is not None:
-            error, lanes.unclaimed = lanes.unclaimed, None
-            self._drop(request, "failed", error, now)
+        queue, lanes = self.queue, self.lanes
+        if self.refusal is not None or lanes.unclaimed is not None:
+            self._turn_away(request, now)
         elif (
-            lanes.idle
-            and not queue.size
-            and (request.rows == capacity or (request.rows < capacity and not self.running))
+            not queue.size
+            and lanes.idle
+            and (rows := request.rows) <= request.group.capacity
+            and (not self.running or rows == request.group.capacity)
         ):
             request.state = REQUEST[request.state, RUN]
-            request.started, request.next_row, request.running = now, request.rows, 1
-            bucket = request.group.bucket_for(request.rows)
-            parts = [(request, 0, request.rows)]
-            self._start(self._batch(lanes.lease(bucket), bucket, parts), now)
-        elif self._make_way(request, now):
+            request.started, request.next_row, request.running = now, rows, 1
+            bucket = request.group.bucket_for(rows)
+            self._start(Run(self.id, 0, lanes.lease(bucket), bucket, [(request, 0, rows)]), now)
+        elif (
+            queue.size < self._most and queue.nbytes + request.nbytes <= self._most_bytes
+        ) or self._make_way(request, now):
             request.state = REQUEST[request.state, ACCEPT]
-            queue.add(request, request.rows)
-            if lanes.idle or lanes.may_grow(now):
+            queue.accept(request)
+            if lanes.idle or not lanes.complete:
                 self._arrived(request, now)
+
+    def _turn_away(self, request: Request, now: float) -> None:
+        if self.refusal is not None:
+            self._drop(request, "closed", copy_of(self.refusal), now)
+        else:
+            error, self.lanes.unclaimed = self.lanes.unclaimed, None
+            self._drop(request, "failed", error, now)
 
     def _make_way(self, request: Request, now: float) -> bool:
         """Keep the queue within its bounds, at the cost of its least urgent requests."""
-        queue, most, most_bytes = self.queue, self._limits.max_queue, self._limits.max_queue_bytes
-        if queue.size < most and queue.nbytes + request.nbytes <= most_bytes:
-            return True
+        queue = self.queue
         # A lane with no batch is about to take some, so those do not count as waiting.
-        most += sum(lane not in self.running for lane in self.lanes.open) * self._limits.max_batch
-        displaced = queue.displaced_by(request, most, most_bytes)
+        places = sum(lane not in self.running for lane in self.lanes.open) * self._max_batch
+        displaced = queue.displaced_by(request, self._most + places, self._most_bytes)
         full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
         for refused in [request] if displaced is None else displaced:
             self._drop(refused, "overloaded", Overloaded(full), now)
@@ -138,13 +147,18 @@ class EngineScheduler:
 
     def _arrived(self, request: Request, now: float) -> None:
         """A batch that is not full waits for the callers who were woken with this one."""
-        if request.deadline <= now:
+        queue = self.queue
+        if request.deadline <= now:  # It may not wait at all, but it has this one chance.
+            request.deadline = now
             self.dispatch(now)
-        elif self.queue.full_groups and len(self.queue.groups) == 1:
+        elif queue.full_groups and len(queue.groups) == 1:
             self.dispatch(now, only_full=True)
-        if self.queue.size and not self._revisit_due and self._worth_starting():
+        if not self._revisit_due and queue.size and self._could_start(now):
             self._revisit_due = True
             self._actions.append(Revisit(self.id))
+
+    def _could_start(self, now: float) -> bool:
+        return (bool(self.lanes.idle) or self.may_grow(now)) and self._worth_starting()
 
     def revisit(self, now: float) -> None:
         self._revisit_due = False
@@ -152,12 +166,12 @@ class EngineScheduler:
 
     def cancel(self, request: Request, now: float) -> None:
         """A batch that it is in runs on, and keeps its lane to the end."""
-        if request.state in (QUEUED, STARTED):
+        if request.state in (QUEUED, STAGED, STARTED):
             self._drop(request, "cancelled", None, now)
             self.dispatch(now)
 
     def expire(self, request: Request, now: float) -> None:
-        if request.state is QUEUED and request.deadline <= now:
+        if request.state in (QUEUED, STAGED) and request.deadline <= now:
             self._expire(request, now)
             self.dispatch(now)
 
@@ -168,13 +182,13 @@ class EngineScheduler:
         queue, lanes = self.queue, self.lanes
         while queue.size and not self.paused and (queue.full_groups or not only_full):
             head = queue.order.first()
-            if head.deadline < now and head.state is QUEUED:
+            if head.is_late(now):
                 self._expire(head, now)
             elif not self._worth_starting():
                 break
             elif lanes.idle:
                 parts, bucket, express = self._take(now)
-                self._start(self._batch(lanes.lease(bucket), bucket, parts, express), now)
+                self._start(Run(self.id, 0, lanes.lease(bucket), bucket, parts, express), now)
             else:
                 # A lone caller should not get a second lane because its first is capturing.
                 if (self.running or queue.size > 1) and self.may_grow(now):
@@ -191,7 +205,7 @@ class EngineScheduler:
         if self.queue.full_groups or not self.running or self.state is not SERVING:
             return True
         head, firsts = self.queue.order.first(), [b.parts[0][0] for b in self.running.values()]
-        if head.alone or head.state is STARTED or self._overtakes(head):
+        if head.state is not QUEUED or self._overtakes(head):
             return True
         buckets = (batch.bucket for batch in self.running.values())
         return batching.has_room(zip((first.group for first in firsts), buckets, strict=True))
@@ -204,27 +218,42 @@ class EngineScheduler:
         """Take the next batch from the queue, whose first request must not have expired."""
         queue = self.queue
         head = queue.order.first()
-        # One express batch at a time, or many priorities would leave no batch full.
+        # Many priorities would leave no batch full. So one express batch runs at a time, and the
+        # request that it left out does not leave out others in its turn.
         express = not (ahead or any(batch.express for batch in self.running.values()))
-        choice = batching.choose(queue.groups[head.group], now, express=express)
-        for request in choice.expired:
-            self._expire(request, now)
-        for request, first, rows in choice.parts:
-            if request.retries:
-                request.retries = request.retries[1:]
-            else:
-                request.next_row = first + rows
-            queue.take(request, rows, last=request.next_row == request.rows and not request.retries)
-            if request.state is QUEUED:
-                request.started = now
-            request.state = REQUEST[request.state, RUN]
-            request.running += 1
-        express = express and (choice.express or (bool(self.running) and self._overtakes(head)))
-        return choice.parts, head.group.bucket_for(choice.rows), express
+        waiting, move = queue.groups[head.group], Move.STAGE if ahead else RUN
+        room = batching.rows_to_take(head.group, waiting.rows)
+        plain, rows = queue.take_plain(head, room, now)
+        parts, state, shortened = [], REQUEST[QUEUED, move], False
+        for request in plain:
+            request.state, request.started, request.running = state, now, 1
+            request.next_row = request.rows
+            parts.append((request, 0, request.rows))
+        if rows < room and waiting:
+            may_shorten = express and head.id != self._passed_over
+            choice = batching.choose(waiting, head, rows, room, now, express=may_shorten)
+            for request in choice.expired:
+                self._expire(request, now)
+            for part in choice.parts:
+                self._take_part(part, move, now)
+            parts, rows, shortened = parts + choice.parts, choice.rows, choice.express
+            if shortened and waiting:
+                self._passed_over = waiting.first().id
+        express = express and (shortened or (bool(self.running) and self._overtakes(head)))
+        return parts, head.group.bucket_for(rows), express
 
-    def _batch(self, lane: Lane, bucket: Bucket, parts: list[Part], express: bool = False) -> Run:
-        self._batches += 1
-        return Run(self.id, self._batches, lane, bucket, parts, express)
+    def _take_part(self, part: Part, move: Move, now: float) -> None:
+        request, first, rows = part
+        if request.retries:
+            request.retries = request.retries[1:]
+        else:
+            request.next_row = first + rows
+        last = request.next_row == request.rows and not request.retries
+        self.queue.take(request, rows, last=last)
+        if request.state is not STARTED:
+            request.started = now
+        request.state = REQUEST[request.state, move]
+        request.running += 1
 
     def _start(self, batch: Run, now: float) -> None:
         traffic = self._traffic
@@ -246,10 +275,11 @@ class EngineScheduler:
             and bucket in lane.graphs
             and queue.groups[head.group].rows >= head.group.capacity
             and head.priority >= batch.parts[0][0].priority  # Or it gets the first free lane.
-            and not (head.alone or head.deadline < now)
+            and not (head.alone or head.is_late(now))
         ):
             parts, bucket, _ = self._take(now, ahead=True)
-            self.staged[lane] = self._batch(lane, bucket, parts)
+            self._stagings += 1
+            self.staged[lane] = Run(self.id, self._stagings, lane, bucket, parts)
             self._actions.append(Stage(self.staged[lane]))
 
     # Ending
@@ -285,18 +315,26 @@ class EngineScheduler:
     def _continue(self, lane: Lane, now: float) -> None:
         """Start the batch that a lane has staged, unless something else should come first."""
         staged, queue = self.staged[lane], self.queue
-        if lane.tasks or self.paused:
+        for request, _, _ in staged.parts:
+            if request.is_late(now):
+                self._expire(request, now)
+        # A request that has expired must never run, so the others are then staged again.
+        spoilt = any(request.state is RequestState.EXPIRED for request, _, _ in staged.parts)
+        if spoilt or lane.tasks or self.paused:
             self._requeue(self.staged.pop(lane).parts)
             self.lanes.release(lane, now)
             return
         lane.state = LANE[LANE[lane.state, RELEASE], RUN]
         while queue.size and (head := queue.order.first()).priority < staged.parts[0][0].priority:
-            if head.deadline < now and head.state is QUEUED:
+            if head.is_late(now):
                 self._expire(head, now)
             else:
                 parts, bucket, express = self._take(now)
-                self._start(self._batch(lane, bucket, parts, express), now)
+                self._start(Run(self.id, 0, lane, bucket, parts, express), now)
                 return
+        for request, _, _ in staged.parts:
+            if request.state is STAGED:
+                request.state, request.started = REQUEST[STAGED, RUN], now
         self._start(self.staged.pop(lane), now)
 
     def _failed(self, batch: Run, error: Error, now: float) -> None:
@@ -329,7 +367,7 @@ class EngineScheduler:
     def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
         for request, first, rows in reversed(parts):
             request.running -= 1
-            if request.state is STARTED:
+            if request.state in (STAGED, STARTED):
                 request.alone |= alone
                 request.retries += ((first, rows),)
                 self.queue.add(request, rows, first=True)

@@ -25,6 +25,7 @@ class LanePool:
         self.stopped: Error | None = None  # Why it will do nothing more.
         #: What a callback raised during a task, for which nobody was waiting.
         self.unclaimed: CallbackError | None = None
+        self.complete = most == 1  # It has all the lanes that it may have.
         self._opening: Task | None = None
         self._capturing = 0
         self._freeing = 0  # Evictions and closes that have been decided, and are not over.
@@ -33,10 +34,11 @@ class LanePool:
 
     def lease(self, bucket: Bucket) -> Lane:
         """An idle lane: the most recent that has the bucket's graph, or else the most recent."""
-        idle, index = self.idle, -1
-        if bucket not in idle[-1].graphs:
-            index = max((i for i, lane in enumerate(idle) if bucket in lane.graphs), default=-1)
-        lane = idle.pop(index)
+        if bucket in self.idle[-1].graphs:
+            lane = self.idle.pop()
+        else:
+            having = [index for index, lane in enumerate(self.idle) if bucket in lane.graphs]
+            lane = self.idle.pop(having[-1] if having else -1)
         lane.state = LANE[lane.state, RUN]
         return lane
 
@@ -50,8 +52,8 @@ class LanePool:
     # Growing
 
     def may_grow(self, now: float) -> bool:
-        busy = self._opening or self.stopped
-        return len(self.open) < self._most and not busy and now >= self._backoff.until
+        busy = self._opening or self._freeing or self.stopped
+        return not (self.complete or busy) and now >= self._backoff.until
 
     def grow(self) -> None:
         self._opening = Task(self._engine, TaskKind.OPEN, Lane(LaneState.OPENING))
@@ -93,6 +95,7 @@ class LanePool:
         self._decline("lane", str(error))
         if lane in self.open:
             self.open.remove(lane)
+            self.complete = False
             self._cancel_tasks(lane, None)
             self._freeing += 1
             self._add_task(Task(self._engine, TaskKind.CLOSE, lane), now)
@@ -150,6 +153,7 @@ class LanePool:
         else:
             if kind is TaskKind.OPEN:
                 self.open.append(lane)
+                self.complete = len(self.open) >= self._most
             self.release(lane, now)
 
     def _captured(self, task: Task, error: Error | None, now: float) -> None:

@@ -18,44 +18,46 @@ class PriorityQueue:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._levels: dict[int, OrderedDict[Request, None]] = {}
+        self.levels: dict[int, OrderedDict[Request, None]] = {}
         # Most engines only ever see one priority, and so never need this.
         self._sorted: SortedList[int] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._levels)
+        return bool(self.levels)
 
     def __iter__(self) -> Iterator[Request]:
-        for priority in self._sorted or self._levels:
-            yield from self._levels[priority]
+        for priority in self._sorted or self.levels:
+            yield from self.levels[priority]
 
     def __reversed__(self) -> Iterator[Request]:
-        for priority in reversed(self._sorted or self._levels):
-            yield from reversed(self._levels[priority])
+        for priority in reversed(self._sorted or self.levels):
+            yield from reversed(self.levels[priority])
 
     def first(self) -> Request:
-        priority = self._sorted[0] if self._sorted else next(iter(self._levels))
-        return next(iter(self._levels[priority]))
+        priority = self._sorted[0] if self._sorted else next(iter(self.levels))
+        return next(iter(self.levels[priority]))
 
     def add(self, request: Request, *, first: bool) -> None:
-        level = self._levels.get(request.priority)
+        level = self.levels.get(request.priority)
         if level is None:
-            level = self._levels[request.priority] = OrderedDict()
+            level = self.levels[request.priority] = OrderedDict()
             if self._sorted is not None:
                 self._sorted.add(request.priority)
-            elif len(self._levels) > 1:
-                self._sorted = SortedList(self._levels)
+            elif len(self.levels) > 1:
+                self._sorted = SortedList(self.levels)
         level[request] = None
         if first:
             level.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:
-        level = self._levels[request.priority]
-        del level[request]
-        if not level:
-            del self._levels[request.priority]
+        del self.levels[request.priority][request]
+        self.tidy(request.priority)
+
+    def tidy(self, priority: int) -> None:
+        if not self.levels[priority]:
+            del self.levels[priority]
             if self._sorted is not None:
-                self._sorted.remove(request.priority)
+                self._sorted.remove(priority)
 
 
 class Queue:
@@ -65,6 +67,44 @@ class Queue:
         self.full_groups = 0  # Those that have the rows for a whole batch.
         self.order = PriorityQueue()
         self.groups: dict[Group, PriorityQueue] = {}
+
+    def accept(self, request: Request) -> None:
+        """``add`` for a new request, in fewer steps where others like it are waiting."""
+        try:
+            waiting = self.groups[request.group]
+            waiting.levels[request.priority][request] = None
+        except KeyError:
+            self.add(request, request.rows)
+            return
+        self.order.levels[request.priority][request] = None
+        request.queued = True
+        self.size += 1
+        self.nbytes += request.nbytes
+        waiting.rows = (before := waiting.rows) + request.rows
+        if before < request.group.capacity <= waiting.rows:
+            self.full_groups += 1
+
+    def take_plain(self, head: Request, room: int, now: float) -> tuple[list[Request], int]:
+        """Remove, in a few steps each, the requests from ``head`` on that are new, on time, as
+        urgent as it and fit whole in ``room`` rows. Return them and their rows."""
+        waiting, priority = self.groups[head.group], head.priority
+        own, everyone = waiting.levels[priority], self.order.levels[priority]
+        taken, rows, nbytes = [], 0, 0
+        for request in own:
+            if request.state is not QUEUED or rows + request.rows > room or request.deadline < now:
+                break
+            taken.append(request)
+            rows += request.rows
+        for request in taken:
+            del own[request], everyone[request]
+            request.queued = False
+            nbytes += request.nbytes
+        self.size -= len(taken)
+        self.nbytes -= nbytes
+        waiting.tidy(priority)
+        self.order.tidy(priority)
+        self._fewer_rows(head.group, rows)
+        return taken, rows
 
     def add(self, request: Request, rows: int, *, first: bool = False) -> None:
         """Queue some rows of a request, which may have others here already."""
@@ -83,18 +123,21 @@ class Queue:
 
     def take(self, request: Request, rows: int, *, last: bool) -> None:
         """Remove some rows of a request. Call this before the request changes its state."""
-        waiting = self.groups[request.group]
-        waiting.rows -= rows
-        self.full_groups -= waiting.rows < request.group.capacity <= waiting.rows + rows
         if request.state is QUEUED:
             self.nbytes -= request.nbytes
         if last:
             request.queued = False
             self.size -= 1
             self.order.remove(request)
-            waiting.remove(request)
-            if not waiting.rows:
-                del self.groups[request.group]
+            self.groups[request.group].remove(request)
+        self._fewer_rows(request.group, rows)
+
+    def _fewer_rows(self, group: Group, rows: int) -> None:
+        waiting = self.groups[group]
+        waiting.rows -= rows
+        self.full_groups -= waiting.rows < group.capacity <= waiting.rows + rows
+        if not waiting.rows:
+            del self.groups[group]
 
     def remove(self, request: Request) -> None:
         self.take(request, request.rows_left, last=True)

@@ -34,7 +34,7 @@ class Scheduler:
 
     def submit(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         engine.submit(request, now)
-        return self.take_actions()
+        return self.take_actions() if self._actions else []
 
     def cancel(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         engine.cancel(request, now)

@@ -16,6 +16,7 @@ class IllegalMove(RuntimeError):
 
 class Move(StrEnum):
     ACCEPT = auto()
+    STAGE = auto()
     RUN = auto()
     ANSWER = auto()
     FAIL = auto()
@@ -38,7 +39,8 @@ class _Table(dict[tuple[S, Move], S]):
 class RequestState(StrEnum):
     NEW = auto()
     QUEUED = auto()  # None of its rows has had a lane.
-    STARTED = auto()  # Some have. Others may still wait, if it is split or has to run again.
+    STAGED = auto()  # Some have been copied in, behind another batch. It can still expire.
+    STARTED = auto()  # Some have run. Others may wait, if it is split or has to run again.
     ANSWERED = auto()
     FAILED = auto()
     CANCELLED = auto()
@@ -57,6 +59,13 @@ REQUEST = _Table[RequestState](
         (RequestState.QUEUED, Move.EXPIRE): RequestState.EXPIRED,
         (RequestState.QUEUED, Move.CANCEL): RequestState.CANCELLED,
         (RequestState.QUEUED, Move.FAIL): RequestState.FAILED,
+        (RequestState.QUEUED, Move.STAGE): RequestState.STAGED,
+        (RequestState.STAGED, Move.STAGE): RequestState.STAGED,
+        (RequestState.STAGED, Move.RUN): RequestState.STARTED,
+        (RequestState.STAGED, Move.EXPIRE): RequestState.EXPIRED,
+        (RequestState.STAGED, Move.CANCEL): RequestState.CANCELLED,
+        (RequestState.STAGED, Move.FAIL): RequestState.FAILED,
+        (RequestState.STARTED, Move.STAGE): RequestState.STARTED,
         (RequestState.STARTED, Move.RUN): RequestState.STARTED,
         (RequestState.STARTED, Move.ANSWER): RequestState.ANSWERED,
         (RequestState.STARTED, Move.CANCEL): RequestState.CANCELLED,
@@ -110,4 +119,4 @@ ENGINE = _Table[EngineState](
 # To look up a member of an enum is slow, and every request needs these.
 NEW, QUEUED, STARTED = RequestState.NEW, RequestState.QUEUED, RequestState.STARTED
 ACCEPT, RUN, ANSWER, RELEASE = Move.ACCEPT, Move.RUN, Move.ANSWER, Move.RELEASE
-SERVING = EngineState.SERVING
+STAGED, SERVING = RequestState.STAGED, EngineState.SERVING

@@ -1,10 +1,11 @@
 """What the scheduler knows of a request and its shapes: ids, sizes and measured times."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
-from trt_async.scheduling.states import NEW, RequestState
+from msgspec import Struct
+
+from trt_async.scheduling.states import NEW, QUEUED, STAGED, RequestState
 
 
 class Bucket:
@@ -18,12 +19,12 @@ class Bucket:
 
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""
-        if not seconds:
-            return
-        if seconds < self.seconds or not self.seconds:
+        known = self.seconds
+        if 0 < known < seconds:
+            if alone:
+                self.seconds += (seconds - known if seconds < 2 * known else known) / 8
+        elif seconds:
             self.seconds = seconds
-        elif alone:
-            self.seconds += min(seconds - self.seconds, self.seconds) / 8
 
 
 class Group:
@@ -40,8 +41,7 @@ class Group:
         return bucket
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Request:
+class Request(Struct, eq=False, gc=False):
     """The first seven fields describe it. The others belong to the scheduler."""
 
     id: int
@@ -60,6 +60,9 @@ class Request:
     retries: tuple[tuple[int, int], ...] = ()  # Parts to run again: first row, and rows.
     running: int = 0  # The batches that it is in.
     shortage: Any = None  # What is left to try, once it has been refused memory.
+
+    def is_late(self, now: float) -> bool:
+        return self.deadline < now and self.state in (QUEUED, STAGED)
 
     @property
     def rows_left(self) -> int:

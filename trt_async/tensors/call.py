@@ -1,7 +1,6 @@
 """One call of ``infer``: the scheduler's request, with the tensors that go in and come out."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 from trt_async.errors import Error
@@ -10,8 +9,7 @@ from trt_async.scheduling.work import Request
 from trt_async.tensors.forms import Form
 
 
-@dataclass(slots=True, eq=False, repr=False, kw_only=True)
-class Call(Request):
+class Call(Request, kw_only=True):
     tensors: list[Any]  # In the order of the layout's slots.
     form: Form
     context: dict[str, Any] | None = None  # What ``structlog.contextvars`` had bound.
@@ -19,7 +17,7 @@ class Call(Request):
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
 
     # A lane writes these, while it has a batch that the call is in.
-    outputs: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, Any] = {}  # noqa: RUF012 (msgspec makes a new one for each call)
     trace: Trace | None = None
     writers: Any = None  # Orders the lanes that write parts of one device output.
 
@@ -29,6 +27,9 @@ class Call(Request):
     polls: Any = None  # The job whose end this call's task or thread is to watch for.
 
     wakeup: Any = None  # The caller sets this before it sleeps.
+
+    def __repr__(self) -> str:
+        return f"<Call {self.id}, {self.state}>"
 
 
 #: A call, the first of its rows that a batch has, and how many.

@@ -6,11 +6,11 @@
 import ctypes
 import functools
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from msgspec import Struct
 
 from trt_async.events import Shape
 from trt_async.owners.memory import open_capsule
@@ -44,17 +44,19 @@ def _open(capsule: object) -> _Tensor:
     return _Tensor.from_address(open_capsule(capsule, b"dltensor"))
 
 
-@dataclass(slots=True)
-class Borrowed:
+class Borrowed(Struct, eq=False):
     """Somebody else's tensor, which lives at least as long as this does."""
 
     dtype: np.dtype[Any]
     shape: Shape
     strides: Shape | None  # In elements. None means row by row, with no gaps.
-    address: int = field(repr=False)
-    keeper: object = field(repr=False)
+    address: int
+    keeper: object
     allocation: int = 0  # Its id, if it is in our own ledger.
     streams: tuple[int, ...] = ()  # Those on which another library may still be writing to it.
+
+    def __repr__(self) -> str:
+        return f"<Borrowed {self.dtype}{list(self.shape)}>"  # With no address.
 
     @property
     def nbytes(self) -> int:

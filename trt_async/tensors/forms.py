@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from trt_async.backends.signature import Signature
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.scheduling.work import Group
+from trt_async.scheduling.work import Bucket, Group
 from trt_async.tensors.layout import Layout, Placement, find_profile, out_of_range
 from trt_async.tensors.padding import Padding, resized, round_up, row_buckets
 
@@ -19,7 +19,7 @@ class Form:
     rows: int
     nbytes: int
     padding: int  # The positions that are added to its length.
-    exact: bool  # Alone, it fills a layout with nothing added and nothing left over.
+    fills: Bucket | None  # The layout that it fills alone, with nothing added or left over.
 
 
 class Forms:
@@ -59,8 +59,9 @@ class Forms:
             if not spec.is_shape_tensor
         )
         rows = rows or 1
-        exact = not padding and rows <= group.capacity and group.bucket_for(rows).rows == rows
-        return Form(group, rows, nbytes, padding, exact)
+        bucket = group.bucket_for(rows)
+        exact = not padding and rows <= group.capacity and bucket.rows == rows
+        return Form(group, rows, nbytes, padding, bucket if exact else None)
 
     def _group(self, extents: dict[str, Shape], placement: Placement, *, batched: bool) -> Group:
         key = (placement, batched, *(shape[batched:] for shape in extents.values()))

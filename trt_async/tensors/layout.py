@@ -97,6 +97,7 @@ class Layout(Bucket):
         self.shapes = {n: extent for n, extent in extents.items() if not specs[n].is_shape_tensor}
         self.batched = rows > 0
         self.device_inputs, self.host_outputs, self.device_outputs = placement
+        self.on_device = bool(self.device_inputs or self.device_outputs)
         self.host_bytes = sum(
             math.prod(shape) * specs[name].dtype.itemsize
             for name, shape in self.shapes.items()

@@ -1,6 +1,6 @@
 """Joins calls' arrays into staging memory, and splits the results out again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,29 @@ from trt_async.tensors.padding import Padding, without_padding
 
 Array = NDArray[Any]
 
+#: Puts arrays end to end in a contiguous one, as ``np.concatenate(pieces, out=out)`` does.
+Concatenate = Callable[[list[Array], Array], object]
+
 # NumPy lets go of the GIL for each array of over 500 elements that it copies. Beside a busy event
 # loop, to get it back takes far longer than a small copy does.
 _NUMPY_THRESHOLD = 500
 _LARGEST_HELD = 1 << 15  # Bytes that are copied with the GIL held: a few microseconds' worth.
 
 
+def _concatenate(pieces: list[Array], out: Array) -> None:
+    np.concatenate(pieces, out=out)
+
+
 def join(
-    views: Sequence[Array], layout: Layout, parts: Sequence[CallPart], lengths: Padding | None
+    views: Sequence[Array],
+    layout: Layout,
+    parts: Sequence[CallPart],
+    lengths: Padding | None,
+    concatenate: Concatenate = _concatenate,
 ) -> None:
     """Fill the views of the inputs that are on the host."""
     call = parts[0][0]
-    if len(parts) == 1 and call.form.exact and not layout.device_inputs:
+    if call.form.fills is layout and not layout.device_inputs:
         for view, tensor in zip(views, call.tensors):  # noqa: B905 (strict costs time here)
             view[...] = tensor
         return
@@ -33,13 +44,18 @@ def join(
         if slot.name not in layout.device_inputs:
             fill = lengths.fill.get(slot.name) if lengths else None
             if layout.batched:
-                _join_rows(view, index, parts, fill)
+                _join_rows(view, index, parts, fill, concatenate)
             else:
                 _pad(view, call.tensors[index], fill)
 
 
-def _join_rows(view: Array, index: int, parts: Sequence[CallPart], fill: float | None) -> None:
-    pieces = [call.tensors[index][first : first + rows] for call, first, rows in parts]
+def _join_rows(
+    view: Array, index: int, parts: Sequence[CallPart], fill: float | None, concatenate: Concatenate
+) -> None:
+    pieces = [
+        call.tensors[index] if rows == call.rows else call.tensors[index][first : first + rows]
+        for call, first, rows in parts
+    ]
     end = sum([rows for _, _, rows in parts])
     if fill is None:
         concatenate(pieces, view[:end])
@@ -50,10 +66,6 @@ def _join_rows(view: Array, index: int, parts: Sequence[CallPart], fill: float |
             row += rows
     if end < len(view):  # Spare rows repeat a real one, which the model is known to accept.
         view[end:] = view[end - 1]
-
-
-def concatenate(pieces: Sequence[Array], out: Array) -> None:
-    np.concatenate(pieces, out=out)
 
 
 def _pad(view: Array, tensor: Array, fill: float | None) -> None:
@@ -74,13 +86,16 @@ def split(
     views: Sequence[Array], layout: Layout, parts: Sequence[CallPart], lengths: Padding | None
 ) -> None:
     """Give each call copies of its own, for the staging memory is about to be reused."""
-    for view, name in zip(views, layout.host_outputs):  # noqa: B905 (strict costs time here)
-        if layout.batched:
-            check_rows(name, view.shape, layout)
-        cuts, row = lengths.cuts.get(name) if lengths else None, 0
+    call = parts[0][0]
+    if call.form.fills is layout and not layout.batched:
+        for view, name in zip(views, layout.host_outputs):  # noqa: B905 (strict costs time here)
+            call.outputs[name] = view.copy()
+        return
+    for view, name in zip(views, layout.host_outputs, strict=True):
+        check_rows(name, view.shape, layout)
+        cuts, row, batched = lengths.cuts.get(name) if lengths else None, 0, layout.batched
         for call, first, rows in parts:
-            own = view[row : row + rows] if layout.batched else view
-            row += rows
+            own = view[row : (row := row + rows)] if batched else view
             if cuts and call.form.padding:
                 own = without_padding(own, cuts, call.form.padding)
             if rows < call.rows:

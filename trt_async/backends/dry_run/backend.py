@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import closing
 
 from trt_async.backends.base import LoadOptions, Stream
-from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream, HostArray
+from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream
 from trt_async.backends.dry_run.model import DryRunModel
 from trt_async.backends.files import ModelFile
+from trt_async.backends.pages import HostPages
 from trt_async.backends.plug import attached
 from trt_async.errors import Closed, InvalidModel, Unavailable
 from trt_async.events import Line, RunStarted
@@ -48,8 +49,8 @@ class DryRunBackend:
         with closing(self.stream()) as stream:
             return stream.capture(submit)
 
-    def pin(self, size: int) -> HostArray:
-        return HostArray(size)
+    def pin(self, size: int, *, joining: bool = False) -> HostPages:
+        return HostPages(size, joining=joining)
 
     def load(self, file: ModelFile, options: LoadOptions) -> DryRunModel:
         if not file.is_onnx:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async._worker import Worker
+from trt_async.backends.pages import HostPages
 from trt_async.errors import DeviceFault, Error, OutOfMemory
 
 CAPACITY = 64 << 30
@@ -81,14 +82,6 @@ class DryRunDevice:
         """Nothing is retained."""
 
 
-class HostArray:
-    def __init__(self, size: int) -> None:
-        self.array = np.zeros(size, np.uint8)
-
-    def close(self) -> None:
-        """Nothing is pinned."""
-
-
 class DryRunGraph:
     def __init__(self, operations: list[Operation]) -> None:
         self.operations = operations
@@ -132,10 +125,10 @@ class DryRunStream:
         finally:
             self._unfinished.pop()
 
-    def copy_in(self, address: int, host: HostArray, offset: int, size: int) -> None:
+    def copy_in(self, address: int, host: HostPages, offset: int, size: int) -> None:
         self.put(lambda: np.copyto(self._device.view(address, size), host.array[offset:][:size]))
 
-    def copy_out(self, address: int, host: HostArray, offset: int, size: int) -> None:
+    def copy_out(self, address: int, host: HostPages, offset: int, size: int) -> None:
         self.put(lambda: np.copyto(host.array[offset:][:size], self._device.view(address, size)))
 
     def copy(self, target: int, source: int, size: int) -> None:

@@ -52,8 +52,8 @@ class TensorRTBackend:
     def capture(self, submit: Callable[[Stream], None]) -> CudaGraph:
         return capture(self._device, submit)
 
-    def pin(self, size: int) -> PinnedMemory:
-        return PinnedMemory(size)
+    def pin(self, size: int, *, joining: bool = False) -> PinnedMemory:
+        return PinnedMemory(size, joining=joining)
 
     def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
         self.library.load_plugins(options.plugins)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 
+from trt_async.backends.pages import HostPages
 from trt_async.errors import DeviceFault, Error, InferenceError, OutOfMemory, Unavailable
 
 #: Waiting for the whole device would invalidate a capture, on any thread. Both take this.
@@ -89,19 +89,17 @@ class Device:
                 cu.cuCtxPopCurrent()
 
 
-class PinnedMemory:
+class PinnedMemory(HostPages):
     """One array, pinned in pieces: pinning holds a lock that graph launches also need."""
 
     PIECE = 4 << 20
 
-    def __init__(self, size: int) -> None:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_DONTFORK)  # Copy-on-write would leave the GPU with the old pages.
+    def __init__(self, size: int, *, joining: bool = False) -> None:
+        super().__init__(size, joining=joining)
+        self.pages.madvise(mmap.MADV_DONTFORK)  # Copy-on-write would leave the GPU the old pages.
         with suppress(OSError):  # Not every kernel has them.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        self.array = np.frombuffer(pages, np.uint8)
+            self.pages.madvise(mmap.MADV_HUGEPAGE)
         self.array.fill(0)  # Take the page faults here, outside the driver's lock.
-        self._address = self.array.ctypes.data
         self._pinned: list[int] = []
         try:
             for _, address, length in self.pieces(0, size):
@@ -116,9 +114,10 @@ class PinnedMemory:
         start, end = offset, offset + size
         while start < end:
             stop = min(end, (start // self.PIECE + 1) * self.PIECE)
-            yield start - offset, self._address + start, stop - start
+            yield start - offset, self.address + start, stop - start
             start = stop
 
     def close(self) -> None:
         while self._pinned:
             cu.cuMemHostUnregister(self._pinned.pop())
+        super().close()

@@ -1,0 +1,76 @@
+"""What worker threads do for the dispatcher. Each piece of work ends in one report."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+from trt_async.errors import OutOfMemory
+from trt_async.execution.device import Device
+from trt_async.execution.job import Job, as_error
+from trt_async.execution.lane import Lane
+from trt_async.runtime.served import Served
+from trt_async.scheduling.actions import Run, Task, TaskKind
+from trt_async.scheduling.scheduler import Scheduler
+from trt_async.tensors.call import Call
+from trt_async.tensors.layout import Layout
+
+
+class Work:
+    def __init__(self, device: Device, scheduler: Scheduler, step: Callable[..., None]) -> None:
+        self._device = device
+        self._scheduler = scheduler
+        self._step = step
+
+    def run(self, lane: Lane, batch: Run, job: Job) -> None:
+        """On the lane's worker, see a job to its end."""
+        if not lane.take_over(job):
+            return
+        scheduler = self._scheduler
+        try:
+            lane.run(job, partial(self._step, scheduler.launched, batch))
+        except BaseException as exception:
+            batch.lane.largest_buffer = lane.largest_buffer
+            if isinstance(exception, OutOfMemory) and self._device.outputs.flush():
+                self._step(scheduler.freed)
+            self._step(scheduler.finished, batch, as_error(exception), 0.0)
+        else:
+            if job.replay is None:
+                batch.lane.largest_buffer = lane.largest_buffer
+            self._step(scheduler.finished, batch, None, job.seconds)
+
+    def stage(self, lane: Lane, batch: Run) -> None:
+        """On the lane's worker, while its present job computes."""
+        # If this fails, the batch is staged again when its turn comes, and the error is its own.
+        with contextlib.suppress(Exception):
+            layout, parts = cast(Layout, batch.bucket), cast(Any, batch.parts)
+            lane.transfers.stage_ahead(batch.number, layout, parts)
+
+    def perform(self, served: Served, task: Task) -> None:
+        """On the replica's worker to open or close a lane, and otherwise on the lane's."""
+        seconds = 0.0
+        try:
+            if task.kind is TaskKind.OPEN:
+                served.lanes[task.lane] = served.replica.open_lane()
+            elif task.kind is TaskKind.CLOSE:
+                served.replica.close_lane(served.lanes.pop(task.lane))
+            else:
+                seconds = _maintain(served.lanes[task.lane], task)
+        except BaseException as exception:
+            self._step(self._scheduler.lane_changed, task, as_error(exception), 0.0)
+        else:
+            self._step(self._scheduler.lane_changed, task, None, seconds)
+
+
+def _maintain(lane: Lane, task: Task) -> float:
+    layout, example = cast(Layout, task.bucket), cast(Call, task.example)
+    try:
+        if task.kind is TaskKind.CAPTURE:
+            return lane.capture(layout, example)
+        if task.kind is TaskKind.WARM:
+            lane.try_out(layout, example, "infer")
+        else:
+            lane.evict()
+        return 0.0
+    finally:
+        task.lane.largest_buffer = lane.largest_buffer
