@@ -1,0 +1,213 @@
+"""Any order of events keeps the rules in ``audit.py``, and can be followed by a close that ends.
+
+Hypothesis finds short failures and shrinks them. Its runs seldom get deep, so the same moves are
+also played at random for much longer, with weights that keep the engines busy.
+"""
+
+import random
+import sys
+from math import inf
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from tests.scheduling.simulation import Simulation, make_group
+from trt_async import errors
+from trt_async.scheduling.actions import TaskKind
+from trt_async.scheduling.lanes import WORTH_EVICTING
+
+
+def veto(message):
+    error = errors.OutOfMemory(message)
+    error.vetoed = True
+    return error
+
+
+ERRORS = [errors.InferenceError, errors.OutOfMemory, errors.OutOfMemory, veto, errors.CallbackError]
+LIMITS = {
+    "lanes": [1, 2, 4, 6],
+    "graphs": [16, 2, 0],
+    "max_queue": [40, 6, 1],
+    "max_queue_bytes": [10_000, 100],
+}
+ANY = range(12)  # This picks one of the engines, batches, tasks or requests that there are.
+
+#: Each move's weight in a long run, and the values of each of its arguments.
+MOVES = {}
+
+
+def move(weight, when=lambda self: True, **arguments):
+    def register(method):
+        MOVES[method.__name__] = weight, when, arguments
+        strategies = {name: st.sampled_from(values) for name, values in arguments.items()}
+        return precondition(when)(rule(**strategies)(method))
+
+    return register
+
+
+def pick(items, index):
+    return list(items)[index % len(items)]
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.sim, self.groups = Simulation(), {}
+
+    @initialize(
+        engines=st.lists(
+            st.fixed_dictionaries({name: st.sampled_from(v) for name, v in LIMITS.items()}),
+            min_size=1,
+            max_size=2,
+        ),
+        warm=st.booleans(),
+    )
+    def load(self, engines, warm):
+        sim = self.sim
+        for limits in engines:
+            audit = (sim.open_engine if warm else sim.add_engine)(max_batch=4, **limits)
+            large, plain = make_group(1, 2, 4, large=True), make_group(1, 2, 4)
+            self.groups[audit] = [large, plain, make_group(2, 4, capacity=3), make_group(1)]
+            for lane in audit.lanes if warm else []:
+                sim.warm(audit, lane, large, large.buckets[-1])
+        sim.settle()
+
+    def teardown(self):
+        # After a failure the books are torn, and a second failure would hide the first.
+        if sys.exc_info()[1] is None:
+            self.sim.wind_up()
+
+    def unended(self):
+        return [(audit, request) for audit in self.sim.engines for request in audit.unended]
+
+    def revisits(self):
+        return [audit for audit in self.sim.engines if audit.revisits]
+
+    def mature(self):
+        """An ending that came at once would leave the rest of the run with nothing to do."""
+        return len(self.sim.history) > 25
+
+    @move(
+        30,
+        engine=ANY,
+        group=[0, 0, 0, 1, 1, 2, 3],
+        rows=[1, 1, 1, 1, 2, 3, 4, 5, 13],
+        priority=[0, 0, 0, 0, 1, 1, -1, 7],
+        timeout=[inf, inf, inf, 0, 0.002, 1],
+        nbytes=[1, 10, 10, 45, 150],
+        copies=[1, 1, 1, 1, 2, 6],
+    )
+    def submit(self, engine, group, rows, copies, **options):
+        audit = pick(self.sim.engines, engine)
+        group = self.groups[audit][group]
+        for _ in range(copies):
+            self.sim.submit(audit, group, rows if group.capacity > 1 else 1, **options)
+
+    @move(3, unended, which=ANY)
+    def cancel(self, which):
+        self.sim.cancel(*pick(self.unended(), which))
+
+    @move(2, unended)
+    def expire(self):
+        for audit, request in self.unended():
+            self.sim.expire(audit, request)
+
+    @move(8, seconds=[0.001, 0.001, 0.003, 2, 6, 100, 4000])
+    def wait(self, seconds):
+        self.sim.now += seconds
+
+    @move(20, revisits, which=ANY)
+    def revisit(self, which):
+        self.sim.revisit(pick(self.revisits(), which))
+
+    @move(20, lambda self: self.sim.batches(), which=ANY)
+    def launch(self, which):
+        self.sim.launch(pick(self.sim.batches(), which))
+
+    @move(45, lambda self: self.sim.batches(), which=ANY, fixed=[0.0, 1e-3, 1e-2], big=[0, 1])
+    def finish(self, which, fixed, big):
+        batch = pick(self.sim.batches(), which)
+        batch.lane.largest_buffer = big * 2 * WORTH_EVICTING
+        self.sim.finish(batch, None, fixed + 1e-3 * batch.bucket.rows)
+
+    @move(4, lambda self: self.sim.batches(), which=ANY, error=ERRORS)
+    def fail_batch(self, which, error):
+        self.sim.finish(pick(self.sim.batches(), which), error("a batch failed"))
+
+    @move(25, lambda self: self.sim.tasks(), which=ANY)
+    def end_task(self, which):
+        task = pick(self.sim.tasks(), which)
+        self.sim.end_task(task, None, 2e-3 if task.kind is TaskKind.CAPTURE else 0.0)
+
+    @move(3, lambda self: self.sim.tasks(), which=ANY, error=[*ERRORS, errors.Uncapturable])
+    def fail_task(self, which, error):
+        self.sim.end_task(pick(self.sim.tasks(), which), error("a task failed"))
+
+    @move(1, engine=ANY)
+    def grow(self, engine):
+        self.sim.grow(pick(self.sim.engines, engine))
+
+    @move(2, engine=ANY, lane=ANY, group=ANY, bucket=ANY)
+    def warm(self, engine, lane, group, bucket):
+        audit = pick(self.sim.engines, engine)
+        group = pick(self.groups[audit], group)
+        self.sim.warm(audit, pick(audit.lanes, lane), group, pick(group.buckets, bucket))
+
+    @move(0.5, error=[errors.OutOfMemory, errors.OutOfMemory, veto], ago=[0, 10])
+    def claim(self, error, ago):
+        self.sim.claim(error("a load failed"), ago)
+
+    @move(2, lambda self: self.sim.claims, which=ANY)
+    def release(self, which):
+        self.sim.release(pick(self.sim.claims, which))
+
+    @move(0.5)
+    def freed(self):
+        self.sim.freed()
+
+    @move(0.3, mature, engine=ANY, drain=[True, True, False])
+    def close(self, engine, drain):
+        self.sim.close(pick(self.sim.engines, engine), drain=drain)
+
+    @move(5, lambda self: self.sim.torn_down(), which=ANY)
+    def report_closed(self, which):
+        self.sim.report_closed(pick(self.sim.torn_down(), which))
+
+    @move(0.1, mature, where=["batch", "task", "elsewhere"], which=ANY)
+    def fault(self, where, which):
+        sim, fault = self.sim, errors.DeviceFault("the GPU failed")
+        if where == "batch" and sim.batches():
+            sim.finish(pick(sim.batches(), which), fault)
+        elif where == "task" and sim.tasks():
+            sim.end_task(pick(sim.tasks(), which), fault)
+        else:
+            sim.fail(fault)
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=100, stateful_step_count=60)
+
+
+@pytest.mark.parametrize("seeds", range(0, 120, 30))
+def test_long_random_runs_keep_the_rules_and_close(seeds):
+    for seed in range(seeds, seeds + 30):
+        play(seed)
+
+
+def play(seed):
+    print("seed", seed)
+    draw, machine = random.Random(seed), Machine()
+    engines = [{name: draw.choice(v) for name, v in LIMITS.items()} for _ in range(1 + seed % 2)]
+    machine.load(engines, warm=draw.random() < 0.7)
+    # Each run leans its own way, so that some are overloaded and some fail often.
+    weights = {name: weight * draw.choice([0.3, 1, 3]) for name, (weight, _, _) in MOVES.items()}
+    for _ in range(600):
+        (name,) = draw.choices(list(weights), list(weights.values()))
+        _, when, arguments = MOVES[name]
+        if when(machine):
+            getattr(machine, name)(**{key: draw.choice(v) for key, v in arguments.items()})
+    # A close must end even if no batch ever succeeds again.
+    error = draw.choice([None, None, *ERRORS])
+    machine.sim.wind_up(error and error("every batch fails"))
