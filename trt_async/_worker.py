@@ -26,6 +26,9 @@ class Worker:
     def submit(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
     def flush(self) -> None:
         """Block until the jobs given so far have run. The worker must not have been stopped."""
         reached = threading.Event()

@@ -150,7 +150,10 @@ class Audit:
         for batch in self.running.values():
             bucket, full = batch.bucket, batch.parts[0][0].group.buckets[-1]
             measured = bucket.seconds and full.seconds
-            share = bucket.rows / bucket.seconds * full.seconds / full.rows if measured else 1
+            taken = bucket.seconds + bucket.host_seconds
+            share = (
+                bucket.rows / taken * full.seconds / full.rows if measured else batching.UNMEASURED
+            )
             demand += min(share, 1)
         return not (
             demand < batching.DEMAND

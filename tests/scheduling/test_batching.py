@@ -10,6 +10,8 @@ from trt_async.errors import InferenceError
 from trt_async.scheduling import batching
 from trt_async.scheduling.actions import Run
 
+ROOM = ceil(batching.DEMAND / batching.UNMEASURED)  # For batches that have not been timed.
+
 
 def members(batch):
     return [request for request, _, _ in batch.parts]
@@ -24,8 +26,8 @@ def trickle(sim, audit, group, count):
 
 
 def fill_the_gpu(sim, audit, group):
-    trickle(sim, audit, group, ceil(batching.DEMAND))
-    assert len(audit.running) == ceil(batching.DEMAND)
+    trickle(sim, audit, group, ROOM)
+    assert len(audit.running) == ROOM
 
 
 def test_a_lone_request_starts_at_once(sim):
@@ -76,7 +78,7 @@ def test_a_batch_that_shared_the_gpu_does_not_raise_the_measured_time(sim):
 
 
 def test_a_full_batch_behind_a_partial_one_does_not_wait(sim):
-    audit = sim.open_engine(lanes=ceil(batching.DEMAND) + 2)
+    audit = sim.open_engine(lanes=ROOM + 2)
     short, long = make_group(1, 8), make_group(1, 8)
     fill_the_gpu(sim, audit, short)
     partial = sim.submit(audit, short)
@@ -87,7 +89,7 @@ def test_a_full_batch_behind_a_partial_one_does_not_wait(sim):
 
 
 def test_an_urgent_request_does_not_wait_for_the_gpu_to_have_room(sim):
-    audit, group = sim.open_engine(lanes=ceil(batching.DEMAND) + 1), make_group(1, 8)
+    audit, group = sim.open_engine(lanes=ROOM + 1), make_group(1, 8)
     fill_the_gpu(sim, audit, group)
     urgent = sim.submit(audit, group, priority=-1)
     sim.revisit(audit)

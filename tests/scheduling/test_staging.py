@@ -72,3 +72,10 @@ def test_a_staged_request_can_expire_and_then_never_runs(sim, told):
     sim.settle()
     assert (audit.entries[late].ending, audit.entries[patient].ending) == ("expired", "answered")
     assert sim.seen(Run)[-1].parts == [(patient, 0, 4)]
+
+
+def test_a_batch_that_fills_after_the_launch_is_staged_then(sim):
+    audit, group, _ = busy_lane(sim, waiting=7)
+    sim.submit(audit, group, 1)
+    (stage,) = sim.seen(Stage)
+    assert [rows for _, _, rows in stage.batch.parts] == [7, 1]

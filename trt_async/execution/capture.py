@@ -10,7 +10,11 @@ from trt_async.execution.device import Device
 from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.execution.transfers import Transfers, copy_out
 from trt_async.owners.scope import Scope
-from trt_async.tensors.layout import SMALL, Layout, Packing
+from trt_async.tensors.layout import Layout, Packing
+
+#: Bytes that a caller may copy itself, in half a millisecond. To hand a job to a worker and back
+#: takes about as long, because the worker has to win the GIL after each call that it makes.
+CALLER_COPIES = 3 << 20
 
 
 def capture(
@@ -42,8 +46,7 @@ def capture(
     wanted, host_in = transfers.host_packing(layout, results), None
     host_out = transfers.host_out.reserve(wanted.size, bake=True)
     if layout.large:
-        for buffer in transfers.large_in:
-            buffer.reserve(size_in)
+        transfers.prepare_to_stage(size_in)
     elif not layout.device_inputs:
         host_in = transfers.host_in.reserve(size_in, bake=True)
         writes += (device_in.id,)
@@ -66,7 +69,7 @@ def capture(
         unless_kept.pop_all()
 
     kept = sum(slot.size for slot in outputs.slots if slot.name in layout.device_outputs)
-    small = layout.host_bytes + wanted.size + kept <= SMALL
+    small = layout.host_bytes + wanted.size + kept <= CALLER_COPIES
     views_in = layout.inputs.views(host_in.array) if host_in else None
     views_out = wanted.views(host_out.array)
     replay = Replay(context, graph, uses, writes, device_in, results, views_in, views_out, small)

@@ -103,9 +103,16 @@ class Lane:
         with self._polling:
             return not job.over
 
-    def run(self, job: Job, meanwhile: Callable[[], object]) -> None:
+    def launch_staged(self, job: Job) -> None:
+        """Get ahead with a job that is waiting in the worker's queue. An error is left in it."""
+        try:
+            self._launch(job)
+        except Exception as exception:
+            job.error = as_error(exception)
+
+    def run(self, job: Job, on_launch: Callable[[], object]) -> None:
         """See a job to its end, from wherever it has got to. However that goes, the GPU is done
-        with it afterwards. ``meanwhile`` is called while the GPU computes a large one."""
+        with it afterwards. ``on_launch`` is called once a large one is on the GPU."""
         if job.replay is None:
             self._enqueue(job)
             return
@@ -115,7 +122,7 @@ class Lane:
             if not job.launched:
                 self._launch(job)
             if job.layout.large:
-                meanwhile()
+                on_launch()
             job.stream.synchronize()
         except BaseException:
             job.error = None

@@ -1,5 +1,6 @@
 """A lane's buffers, and the copies in and out of them."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from trt_async._worker import Worker
 from trt_async.backends.base import HostMemory, Stream
 from trt_async.events import Shape
 from trt_async.execution.buffers import Growing
@@ -40,8 +42,9 @@ class Transfers:
         self.device_in = self._on_device("inputs", stream.handle)
         self.device_out = self._on_device("outputs", stream.handle)
         #: For large inputs. While the GPU reads the first, the next batch is staged in the second.
-        self.large_in = [self._pinned(joining=loaded.batching) for _ in range(2)]
-        self._staged = 0  # The number of the batch that is in the second.
+        self._large_in = [self._pinned(joining=loaded.batching) for _ in range(2)]
+        self.staged = 0  # The number of the batch that is in the second.
+        self._stager: Worker | None = None
 
     def _pinned(self, *, joining: bool = False) -> Growing[HostMemory]:
         pin = partial(self._device.backend.pin, joining=joining)
@@ -56,21 +59,41 @@ class Transfers:
 
     # In
 
+    def prepare_to_stage(self, size: int) -> None:
+        self._await_stager()
+        for buffer in self._large_in:
+            buffer.reserve(size)
+        self._stager = self._stager or self._device.new_worker("stager")
+
     def stage_ahead(self, number: int, layout: Layout, parts: Sequence[CallPart]) -> None:
-        self._staged = 0
-        self._stage(self.large_in[1], layout, parts, on_worker=True)
-        self._staged = number
+        """Have the lane's next batch staged, on a thread of its own. This does not wait."""
+
+        def stage() -> None:
+            self.staged = 0
+            # If this fails, the batch is staged again in its turn, and the error is its own.
+            with contextlib.suppress(Exception):
+                self._stage(self._large_in[1], layout, parts, on_worker=True)
+                self.staged = number
+
+        assert self._stager is not None
+        self._stager.submit(stage)
+
+    def _await_stager(self) -> None:
+        if self._stager is not None:
+            self._stager.flush()
 
     def upload(self, job: Job, target: Block) -> None:
         layout, size = job.layout, job.layout.inputs.size
         if layout.device_inputs:
             self._gather(job, target)
             return
-        if job.number and job.number == self._staged:
-            self.large_in.reverse()
-            host = self.large_in[0].reserve(size)
+        if job.number and job.number != self.staged:
+            self._await_stager()
+        if job.number and job.number == self.staged:
+            self._large_in.reverse()
+            host = self._large_in[0].reserve(size)
         else:
-            buffer = self.large_in[0] if layout.large else self.host_in
+            buffer = self._large_in[0] if layout.large else self.host_in
             host = self._stage(buffer, layout, job.parts, on_worker=job.poller is None)
         job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
 
@@ -215,10 +238,13 @@ class Transfers:
         return self._lengths.cut(name, shape, padding) if self._lengths and padding else shape
 
     def close(self) -> None:
-        self._staged = 0
+        stager, self._stager = self._stager, None
+        if stager is not None:
+            stager.join()
+        self.staged = 0
         self.device_in.close()
         self.device_out.close()
-        for buffer in (self.host_in, self.host_out, *self.large_in):
+        for buffer in (self.host_in, self.host_out, *self._large_in):
             buffer.close()
 
 

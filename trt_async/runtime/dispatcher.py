@@ -39,8 +39,8 @@ from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import SERVING, STARTED
 from trt_async.tensors.call import Call
 
-POLL = 1.2e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
-PATIENCE = 2.4e-3  # One that has taken this long is left to its worker after all.
+POLL = 1.5e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.
+PATIENCE = 5e-3  # One that has taken this long is left to its worker after all.
 SPIN = 30e-6  # For this long a poller may keep the loop, since to yield takes a third of it.
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
 
@@ -183,7 +183,7 @@ class Dispatcher:
         if (
             replay is not None
             and replay.small
-            and not (self._device.driver_busy or call.polls or call.ended)
+            and not (self._device.driver_busy or call.polls or call.ended or batch.number)
             and served.schedule.state is SERVING
             and not (layout.on_device and self._may_wait(job))
         ):
@@ -202,6 +202,9 @@ class Dispatcher:
                 self._leave_to_worker(batch, job, lane)
         else:
             lane.worker.submit(partial(self._work.run, lane, batch, job))
+            if 0 < batch.number == lane.transfers.staged and lane.worker.is_current():
+                # Before the last batch's callers are woken, for they will want the GIL.
+                later.append(partial(lane.launch_staged, job))
 
     def _may_wait(self, job: Job) -> bool:
         if job.layout.device_outputs and self._device.allocator.handler is not None:
@@ -252,8 +255,9 @@ class Dispatcher:
             self._wakeups.append(wakeup)
 
     def _on_stage(self, stage: actions.Stage, later: Later) -> None:
-        lane = self._served[stage.batch.engine].lanes[stage.batch.lane]
-        later.append(partial(self._work.stage, lane, stage.batch))  # Its own worker has asked.
+        batch: Any = stage.batch
+        lane = self._served[batch.engine].lanes[batch.lane]
+        lane.transfers.stage_ahead(batch.number, batch.bucket, batch.parts)
 
     def _on_task(self, task: actions.Task, later: Later) -> None:
         served = self._served[task.engine]

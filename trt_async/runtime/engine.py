@@ -204,7 +204,7 @@ class Engine:
             return EngineStatistics(
                 schedule.answered + schedule.ended["failed"],
                 schedule.executions,
-                schedule.replays,
+                schedule.executions - schedule.enqueues,
                 schedule.ended["failed"],
                 schedule.ended["cancelled"],
                 schedule.ended["expired"],

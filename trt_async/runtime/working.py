@@ -1,9 +1,8 @@
 """What worker threads do for the dispatcher. Each piece of work ends in one report."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from trt_async.errors import OutOfMemory
 from trt_async.execution.device import Device
@@ -38,13 +37,6 @@ class Work:
             if job.replay is None:
                 batch.lane.largest_buffer = lane.largest_buffer
             self._step(scheduler.finished, batch, None, job.seconds)
-
-    def stage(self, lane: Lane, batch: Run) -> None:
-        """On the lane's worker, while its present job computes."""
-        # If this fails, the batch is staged again when its turn comes, and the error is its own.
-        with contextlib.suppress(Exception):
-            layout, parts = cast(Layout, batch.bucket), cast(Any, batch.parts)
-            lane.transfers.stage_ahead(batch.number, layout, parts)
 
     def perform(self, served: Served, task: Task) -> None:
         """On the replica's worker to open or close a lane, and otherwise on the lane's."""

@@ -9,18 +9,19 @@ from typing import NamedTuple
 from trt_async.scheduling.queue import PriorityQueue
 from trt_async.scheduling.work import Bucket, Group, Part, Request
 
-#: A batch that is not full starts only while those in flight ask for less than this many GPUs:
-#: one for the batches that are computing, and one for those that are being copied meanwhile.
+#: A batch that is not full starts only while those in flight ask for less than this many GPUs.
 #: Past that, another small batch would only slow the others, and waiting lets it fill.
-DEMAND = 2.0
+DEMAND = 1.0
+UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
 
 
 def share_of_gpu(group: Group, bucket: Bucket) -> float:
-    """How much of the GPU a batch keeps busy: its rows a second, over those of a full batch."""
+    """How much of the GPU a batch keeps busy: its rows a second, over the most that it can do."""
     full = group.buckets[-1]
     if not (bucket.seconds and full.seconds):
-        return 1.0
-    return min(bucket.rows / bucket.seconds * full.seconds / full.rows, 1.0)
+        return UNMEASURED
+    rate = bucket.rows / (bucket.seconds + bucket.host_seconds)
+    return min(rate * full.seconds / full.rows, 1.0)
 
 
 def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:

@@ -57,6 +57,8 @@ _MOVES: dict[Reason, Move] = {
     "closed": Move.REFUSE,
 }
 
+_ANSWERED = REQUEST[STARTED, ANSWER]
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -92,7 +94,7 @@ class EngineScheduler:
         self.running: dict[Lane, Run] = {}
         self.staged: dict[Lane, Run] = {}
         self.paused = False  # It waits for memory to be freed.
-        self.answered = self.executions = self.replays = 0
+        self.answered = self.executions = self.enqueues = 0
         self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self._max_batch = limits.max_batch
@@ -100,6 +102,7 @@ class EngineScheduler:
         self._traffic = traffic
         self._actions = actions
         self._stagings = 0
+        self._may_stage: list[Lane] = []  # Those with a launched batch and none behind it.
         self._revisit_due = False
         self._passed_over: int | None = None  # The id of the first that an express batch left out.
 
@@ -126,6 +129,8 @@ class EngineScheduler:
             queue.accept(request)
             if lanes.idle or not lanes.complete:
                 self._arrived(request, now)
+            if queue.full_groups and self._may_stage:
+                self._stage_ahead(now)
 
     def _turn_away(self, request: Request, now: float) -> None:
         if self.refusal is not None:
@@ -264,9 +269,15 @@ class EngineScheduler:
         self._actions.append(batch)
 
     def launched(self, batch: Run, now: float) -> None:
-        """Its worker has time to spare. If every lane is busy, let it stage another batch."""
-        lane, queue, lanes = batch.lane, self.queue, self.lanes
-        if not queue.full_groups or lanes.idle or lane.tasks or lane in self.staged or self.paused:
+        """A large batch is on the GPU, so its lane is free to stage the next."""
+        if batch.lane not in self.staged and batch.lane not in self._may_stage:
+            self._may_stage.append(batch.lane)
+            self._stage_ahead(now)
+
+    def _stage_ahead(self, now: float) -> None:
+        """If every lane is busy, give a full batch to the one that should be the first to end."""
+        lane, queue = self._may_stage[0], self.queue
+        if not queue.full_groups or self.lanes.idle or lane.tasks or self.paused:
             return
         head = queue.order.first()
         bucket = head.group.buckets[-1]
@@ -274,41 +285,48 @@ class EngineScheduler:
             bucket.large
             and bucket in lane.graphs
             and queue.groups[head.group].rows >= head.group.capacity
-            and head.priority >= batch.parts[0][0].priority  # Or it gets the first free lane.
+            # A more urgent request gets the first lane that is free, whichever that is.
+            and head.priority >= self.running[lane].parts[0][0].priority
             and not (head.alone or head.is_late(now))
         ):
             parts, bucket, _ = self._take(now, ahead=True)
             self._stagings += 1
-            self.staged[lane] = Run(self.id, self._stagings, lane, bucket, parts)
+            self.staged[self._may_stage.pop(0)] = Run(self.id, self._stagings, lane, bucket, parts)
             self._actions.append(Stage(self.staged[lane]))
 
     # Ending
 
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> None:
-        lane, bucket, lanes = batch.lane, batch.bucket, self.lanes
+        lane, bucket, traffic = batch.lane, batch.bucket, self._traffic
         del self.running[lane]
-        self._traffic.running -= 1
+        traffic.running -= 1
         self.executions += 1
-        replayed = bucket in lane.graphs
-        self.replays += replayed
+        if self._may_stage and lane in self._may_stage:
+            self._may_stage.remove(lane)
         if error is None:
-            bucket.measured(seconds, alone=batch.turn == self._traffic.begun)
             answered = []
             for request, _, _ in batch.parts:
                 request.running -= 1
                 if request.state is STARTED and not (request.running or request.queued):
-                    request.state = REQUEST[STARTED, ANSWER]
+                    request.state = _ANSWERED
                     answered.append(request)
-            self.answered += len(answered)
             self._actions.append(Resolve(batch, answered, None, now))
-            if not (replayed or lanes.stopped):
-                lanes.ran_without_graph(lane, bucket, now)
+            self.answered += (count := len(answered))
+            if not 0.875 * seconds < bucket.seconds <= seconds:  # Less is not worth a call.
+                bucket.measured(seconds, alone=batch.turn == traffic.begun)
+            if count > 1 and seconds and not batch.number:
+                on_host = max(now - batch.started - seconds, 0)
+                bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
             self._failed(batch, error, now)
-        if lane in self.staged:
+        if bucket not in lane.graphs:
+            self.enqueues += 1
+            if error is None and not self.lanes.stopped:
+                self.lanes.ran_without_graph(lane, bucket, now)
+        if self.staged and lane in self.staged:
             self._continue(lane, now)
         else:
-            lanes.release(lane, now)
+            self.lanes.release(lane, now)
         if self.queue.size or self.state is not SERVING:
             self.dispatch(now)
 

@@ -57,10 +57,14 @@ class Scheduler:
 
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> list[Action]:
         """The GPU is done with a batch, having taken ``seconds`` if all went well."""
-        if engine := self.engines.get(batch.engine):
-            engine.finished(batch, error and self._cause(error, now), seconds, now)
-            if error is not None:
-                self._review(now)
+        engine = self.engines.get(batch.engine)
+        if engine is None:  # A caller may see its batch end only after an abort.
+            return []
+        if error is None:
+            engine.finished(batch, None, seconds, now)
+        else:
+            engine.finished(batch, self._cause(error, now), seconds, now)
+            self._review(now)
         return self.take_actions()
 
     # Lanes

@@ -14,7 +14,7 @@ from trt_async.events import Shape
 from trt_async.scheduling.work import Bucket
 
 ALIGNMENT = 512
-SMALL = 1 << 20  # Bytes that a caller may copy itself: about a fifth of a millisecond.
+LARGE = 1 << 20  # Bytes of inputs past which they are copied in outside the graph.
 
 
 class Slot(NamedTuple):
@@ -103,7 +103,7 @@ class Layout(Bucket):
             for name, shape in self.shapes.items()
             if name not in self.device_inputs
         )
-        large = self.host_bytes > SMALL and not self.device_inputs
+        large = self.host_bytes > LARGE and not self.device_inputs
         super().__init__(rows or 1, tuple(extents.values()), large=large)
 
     # Most of a group's layouts are never used if its shape is rare, so the rest is made late.
