@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ class Job(Struct, eq=False, gc=False):
     replay: Replay | None
     stream: RecordedStream
 
+    batch: Any = None  # The scheduler's record of it.
     #: The call whose task or thread sees it to its end. With none, the lane's worker does.
     poller: Call | None = None
     launched: float = 0.0  # When.

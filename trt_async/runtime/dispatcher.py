@@ -11,6 +11,10 @@ Nothing under the lock waits, calls CUDA or runs the user's code. No finalizer t
 Somebody must see each job end. If that should be soon, one of its own callers polls for it.
 Otherwise, or if that caller leaves, the lane's worker sleeps until then. Whoever sees the end
 reports it, and so starts the next batch.
+
+A small request takes the GPU less time than those two events take Python. So where it meets an idle
+engine, it is launched before the scheduler is told. Any other event first catches up on it, and if
+none comes before it is over, the scheduler only has to count it.
 """
 
 import contextlib
@@ -59,6 +63,7 @@ class Dispatcher:
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
         self._wakeups: list[Wakeup] = []  # Those that the actions in hand have called for.
+        self._unreported: tuple[Served, Job, Lane] | None = None
         self._next_sample = 0.0
         self._handlers: dict[type, Callable[[Any, Later], None]] = {
             actions.Run: self._on_run,
@@ -89,6 +94,7 @@ class Dispatcher:
         """``event`` is called with the arguments, and then the time."""
         try:
             with self.lock:
+                self.catch_up()
                 later = self._begin(event(*arguments, perf_counter()))
             for rest in later:
                 rest()
@@ -105,22 +111,32 @@ class Dispatcher:
             self._wakeups = []
         return later
 
+    def catch_up(self) -> None:
+        """Under the lock, submit the request that has gone ahead, if there is one."""
+        if self._unreported is not None:
+            served, job, lane = self._unreported
+            call = job.parts[0][0]
+            # In this order, since its caller reads both without the lock, and must see one.
+            call.polls = (job, lane)
+            self._unreported = None
+            served.calls.add(call)
+            (job.batch,) = self.scheduler.submit(served.schedule, call, call.arrived)
+            assert served.lanes[job.batch.lane] is lane
+            served.jobs[job.batch] = job
+
     # A call, on its caller's task or thread
 
     async def _run(self, served: Served, call: Call) -> None:
         """Return when the call has its outputs, or raise."""
-        try:  # This is ``_step``, spelt out because every request takes it.
-            with self.lock:
-                served.calls.add(call)
-                decided = self.scheduler.submit(served.schedule, call, perf_counter())
-                later = self._begin(decided) if decided else ()
-            for rest in later:
-                rest()
-        except BaseException as error:
-            self._give_up(error)
-            raise
-
+        ahead = self._arrive(served, call)
         try:
+            if ahead is not None:
+                _, job, lane = ahead
+                lane.launch(job)
+                while self._unreported is ahead:
+                    await self._waiters.checkpoint()
+                    if self._poll(served, job, lane):
+                        return
             while not call.ended:
                 if (polled := call.polls) is not None:
                     await self._waiters.checkpoint()
@@ -142,9 +158,34 @@ class Dispatcher:
         if call.error is not None:
             try:
                 raise call.error
-            finally:  # Its traceback leads back to this frame, and so to the caller's inputs.
+            finally:  # Its traceback leads back to the call, and to the caller's inputs.
                 call.error = None
-                del decided
+
+    def _arrive(self, served: Served, call: Call) -> tuple[Served, Job, Lane] | None:
+        """Submit a call, or let it go ahead. This is ``_step``, spelt out for speed."""
+        try:
+            with self.lock:
+                layout: Any = call.form.alone
+                if self._unreported is not None:
+                    self.catch_up()
+                elif vacant := served.schedule.vacant_lane(layout):
+                    lane = served.lanes[vacant]
+                    job = Job(0, layout, [(call, 0, call.rows)], lane.replays[layout], lane.stream)
+                    if layout.seconds <= POLL and self._is_quick(job):
+                        job.poller = call
+                        self._unreported = ahead = (served, job, lane)
+                        return ahead
+                served.calls.add(call)
+                decided = self.scheduler.submit(served.schedule, call, perf_counter())
+                if not decided:
+                    return None
+                later = self._begin(decided)
+            for rest in later:
+                rest()
+        except BaseException as error:
+            self._give_up(error)
+            raise
+        return None
 
     def _time_left(self, served: Served, call: Call) -> float | None:
         if call.state is STARTED:
@@ -154,19 +195,29 @@ class Dispatcher:
             self.step(self.scheduler.expire, served.schedule, call)
         return min(max(seconds, 0), _LONGEST_SLEEP)
 
-    def _poll(self, served: Served, batch: actions.Run, job: Job, lane: Lane) -> None:
+    def _poll(self, served: Served, job: Job, lane: Lane) -> bool:
+        """True means that a job that went ahead is over, and on record."""
         now = perf_counter()
-        if lane.poll(job, now + SPIN if len(served.jobs) == 1 else 0):
-            self.step(self.scheduler.finished, batch, None, job.seconds)
-        elif job.error is not None or now > batch.started + PATIENCE:
-            self.step(self._leave, batch, job, lane)
+        if lane.poll(job, now + SPIN if len(served.jobs) <= 1 else 0):
+            with self.lock:
+                if job.batch is None:
+                    self._unreported, now = None, perf_counter()
+                    served.schedule.ran_alone(job.layout, job.seconds)
+                    self._emit(reporting.inferred_alone(served.replica.id, lane.id, job, now))
+                    if now > self._next_sample:
+                        self._sample(served, now)
+                    return True
+            self.step(self.scheduler.finished, job.batch, None, job.seconds)
+        elif job.error is not None or 0 < job.launched < now - PATIENCE:
+            self.step(self._leave, job, lane)
+        return False
 
     def _cancel(self, served: Served, call: Call, now: float) -> Sequence[Action]:
         call.error = call.wakeup = None
         return () if call.ended else self.scheduler.cancel(served.schedule, call, now)
 
-    def _leave(self, batch: actions.Run, job: Job, lane: Lane, now: float) -> Sequence[Action]:
-        self._leave_to_worker(batch, job, lane)
+    def _leave(self, job: Job, lane: Lane, now: float) -> Sequence[Action]:
+        self._leave_to_worker(job, lane)
         return ()
 
     # The actions, under the lock
@@ -178,16 +229,10 @@ class Dispatcher:
         lane, call = served.lanes[batch.lane], parts[0][0]
         replay = lane.replays.get(layout)
         stream = lane.urgent_stream if batch.express and replay else lane.stream
-        job = served.jobs[batch] = Job(batch.number, layout, parts, replay, stream)
-        # The one cost test: a caller takes a job that has little to copy and nothing to wait for.
-        if (
-            replay is not None
-            and replay.small
-            and not (self._device.driver_busy or call.polls or call.ended or batch.number)
-            and served.schedule.state is SERVING
-            and not (layout.on_device and self._may_wait(job))
-        ):
-            job.poller, call.polls = call, (batch, job, lane)
+        job = served.jobs[batch] = Job(batch.number, layout, parts, replay, stream, batch)
+        free = served.schedule.state is SERVING and not (call.polls or call.ended or batch.number)
+        if free and self._is_quick(job):
+            job.poller, call.polls = call, (job, lane)
             # A worker would have to win the GIL back after each call, so it leaves that to the
             # poller, which launches its job if nobody has.
             here = self._waiters.is_current()
@@ -197,27 +242,31 @@ class Dispatcher:
                 if call.wakeup is not None:
                     self._wakeups.append(call.wakeup)
             elif here:
-                later.append(partial(self.step, self._leave, batch, job, lane))
+                later.append(partial(self.step, self._leave, job, lane))
             else:
-                self._leave_to_worker(batch, job, lane)
+                self._leave_to_worker(job, lane)
         else:
-            lane.worker.submit(partial(self._work.run, lane, batch, job))
+            lane.worker.submit(partial(self._work.run, lane, job))
             if 0 < batch.number == lane.transfers.staged and lane.worker.is_current():
                 # Before the last batch's callers are woken, for they will want the GIL.
                 later.append(partial(lane.launch_staged, job))
 
-    def _may_wait(self, job: Job) -> bool:
-        if job.layout.device_outputs and self._device.allocator.handler is not None:
-            return True  # The handler is promised a worker's thread.
-        for call, _, _ in job.parts:
-            if call.writers or (call.producers and call.producers.whole_device):
-                return True
-        return False
+    def _is_quick(self, job: Job) -> bool:
+        """The one cost test: a caller takes a job with little to copy and nothing to wait for."""
+        if job.replay is None or not job.replay.small or self._device.driver_busy:
+            return False
+        if job.layout.on_device:
+            if job.layout.device_outputs and self._device.allocator.handler is not None:
+                return False  # The handler is promised a worker's thread.
+            for call, _, _ in job.parts:
+                if call.writers or (call.producers and call.producers.whole_device):
+                    return False
+        return True
 
-    def _leave_to_worker(self, batch: actions.Run, job: Job, lane: Lane) -> None:
+    def _leave_to_worker(self, job: Job, lane: Lane) -> None:
         if job.poller is not None:
             job.poller.polls, job.poller = None, None
-            lane.worker.submit(partial(self._work.run, lane, batch, job))
+            lane.worker.submit(partial(self._work.run, lane, job))
 
     def _on_resolve(self, resolve: actions.Resolve, later: Later) -> None:
         batch, error = resolve.batch, resolve.error
@@ -237,8 +286,11 @@ class Dispatcher:
             for call in calls:
                 self._end(served, call, copy_of(error) if batch.parts[1:] else error)
         if resolve.now > self._next_sample:
-            self._next_sample = resolve.now + SAMPLE_INTERVAL
-            served.replica.worker.submit(self._device.sample)
+            self._sample(served, resolve.now)
+
+    def _sample(self, served: Served, now: float) -> None:
+        self._next_sample = now + SAMPLE_INTERVAL
+        served.replica.worker.submit(self._device.sample)
 
     def _on_drop(self, drop: actions.Drop, later: Later) -> None:
         call: Any = drop.request
@@ -294,7 +346,7 @@ class Dispatcher:
     def _stop_polling(self, served: Served) -> None:
         """A close must not depend on a caller, whose loop may be gone."""
         for batch, job in served.jobs.items():
-            self._leave_to_worker(batch, job, served.lanes[batch.lane])
+            self._leave_to_worker(job, served.lanes[batch.lane])
 
     def _closed(self, served: Served, now: float) -> Sequence[Action]:
         """Every lane has stopped, so a call that is left would otherwise wait for ever."""
@@ -312,6 +364,8 @@ class Dispatcher:
         work is started, and every engine is torn down, which ends every call."""
         refusal = Closed(f"the engine was interrupted by {type(cause).__name__}, and has closed")
         with self.lock:
+            with contextlib.suppress(Exception):
+                self.catch_up()
             for served in self._served.values():
                 with contextlib.suppress(Exception):
                     served.schedule.abort(refusal, perf_counter())

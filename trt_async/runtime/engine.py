@@ -199,6 +199,7 @@ class Engine:
         self._waiters.check_process()
         schedule = self._schedule
         with self._dispatcher.lock:
+            self._dispatcher.catch_up()
             lanes = [] if schedule.state is EngineState.CLOSED else schedule.lanes.open
             batches = [*schedule.running.values(), *schedule.staged.values()]
             return EngineStatistics(

@@ -72,6 +72,11 @@ def interruptibly(wait: Callable[[], T]) -> T:
         _holding = True
 
 
+def checkpoint() -> None:
+    if _pending:
+        interruptibly(_deliver)
+
+
 def _deliver() -> None:
     global _pending
     if _pending:

@@ -17,11 +17,6 @@ def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
     calls: list[Any] = resolve.requests
     path: Literal["enqueue", "replay"] = "enqueue" if job.replay is None else "replay"
     run_us = int((resolve.now - batch.started) * 1e6)
-    if error is None and calls and len(job.parts) == 1:  # The usual case, in the fewest steps.
-        (call,) = calls
-        waited = (int((call.started - call.arrived) * 1e6),)
-        context = () if call.context is None else (call.context,)
-        return Inferred(batch.engine, lane, path, (call.id,), waited, run_us, context)
     ids = [call.id for call in calls]
     contexts = [call.context for call in calls]
     others: tuple[int, ...] = ()
@@ -39,6 +34,15 @@ def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
         Status.OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
         "" if error is None else scrub(str(error)),
         others,
+    )
+
+
+def inferred_alone(engine: int, lane: int, job: Job, now: float) -> Inferred:
+    """For a request that was replayed as it arrived."""
+    call = job.parts[0][0]
+    context = () if call.context is None else (call.context,)
+    return Inferred(
+        engine, lane, "replay", (call.id,), (0,), int((now - call.arrived) * 1e6), context
     )
 
 

@@ -253,7 +253,7 @@ class ThreadWaiters(Waiters):
         return _ThreadWakeup()
 
     async def checkpoint(self) -> None:
-        interrupts.interruptibly(int)
+        interrupts.checkpoint()
 
     def shielded(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

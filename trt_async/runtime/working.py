@@ -9,7 +9,7 @@ from trt_async.execution.device import Device
 from trt_async.execution.job import Job, as_error
 from trt_async.execution.lane import Lane
 from trt_async.runtime.served import Served
-from trt_async.scheduling.actions import Run, Task, TaskKind
+from trt_async.scheduling.actions import Task, TaskKind
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
@@ -21,11 +21,11 @@ class Work:
         self._scheduler = scheduler
         self._step = step
 
-    def run(self, lane: Lane, batch: Run, job: Job) -> None:
+    def run(self, lane: Lane, job: Job) -> None:
         """On the lane's worker, see a job to its end."""
         if not lane.take_over(job):
             return
-        scheduler = self._scheduler
+        scheduler, batch = self._scheduler, job.batch
         try:
             lane.run(job, partial(self._step, scheduler.launched, batch))
         except BaseException as exception:

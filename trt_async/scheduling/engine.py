@@ -132,6 +132,23 @@ class EngineScheduler:
             if queue.full_groups and self._may_stage:
                 self._stage_ahead(now)
 
+    def vacant_lane(self, bucket: Bucket) -> Lane | None:
+        """The lane on which ``submit`` would at once replay a lone request, if the engine is idle.
+
+        Such a request leaves the scheduler as it found it. So one that is over before the next
+        event need not be submitted at all, and only owes a call of ``ran_alone``.
+        """
+        lanes = self.lanes
+        if self.running or self.queue.size or self.refusal or lanes.unclaimed or not lanes.idle:
+            return None
+        return lanes.idle[-1] if bucket in lanes.idle[-1].graphs else None
+
+    def ran_alone(self, bucket: Bucket, seconds: float) -> None:
+        self.answered += 1
+        self.executions += 1
+        if not 0.875 * seconds < bucket.seconds <= seconds:
+            bucket.measured(seconds, alone=not self._traffic.running)
+
     def _turn_away(self, request: Request, now: float) -> None:
         if self.refusal is not None:
             self._drop(request, "closed", copy_of(self.refusal), now)
@@ -312,7 +329,7 @@ class EngineScheduler:
                     answered.append(request)
             self._actions.append(Resolve(batch, answered, None, now))
             self.answered += (count := len(answered))
-            if not 0.875 * seconds < bucket.seconds <= seconds:  # Less is not worth a call.
+            if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
             if count > 1 and seconds and not batch.number:
                 on_host = max(now - batch.started - seconds, 0)

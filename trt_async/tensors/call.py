@@ -24,7 +24,7 @@ class Call(Request, kw_only=True):
     # The dispatcher writes these under its lock, and the caller reads them.
     ended: bool = False
     error: Error | None = None
-    polls: Any = None  # The job whose end this call's task or thread is to watch for.
+    polls: Any = None  # The job whose end its task or thread is to watch for, and the lane.
 
     wakeup: Any = None  # The caller sets this before it sleeps.
 

@@ -19,7 +19,8 @@ class Form:
     rows: int
     nbytes: int
     padding: int  # The positions that are added to its length.
-    fills: Bucket | None  # The layout that it fills alone, with nothing added or left over.
+    alone: Bucket | None  # The layout in which it runs by itself. None if it has to be split.
+    fills: Bucket | None  # The same, if nothing is added to it there.
 
 
 class Forms:
@@ -59,9 +60,9 @@ class Forms:
             if not spec.is_shape_tensor
         )
         rows = rows or 1
-        bucket = group.bucket_for(rows)
-        exact = not padding and rows <= group.capacity and bucket.rows == rows
-        return Form(group, rows, nbytes, padding, bucket if exact else None)
+        alone = group.bucket_for(rows) if rows <= group.capacity else None
+        fills = alone if alone and alone.rows == rows and not padding else None
+        return Form(group, rows, nbytes, padding, alone, fills)
 
     def _group(self, extents: dict[str, Shape], placement: Placement, *, batched: bool) -> Group:
         key = (placement, batched, *(shape[batched:] for shape in extents.values()))
