@@ -5,7 +5,7 @@ import pytest
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, until
 from trt_async import InferenceError, InvalidInput, InvalidModel, LengthBuckets, Overloaded
-from trt_async.events import GraphCaptured, Inferred
+from trt_async.events import GraphCaptured, Inferred, Marked, Waited
 
 TEXT = """
     text (float[n, length] x, int32[n, length] mask) => (float[n, length] each, float[n] sum) {
@@ -155,3 +155,19 @@ async def test_an_example_of_any_number_of_rows_warms_every_size(harness, double
     np.testing.assert_array_equal((await engine.infer({"x": example}))["y"], 4 * x)
     after = engine.statistics()
     assert after.replays - before.replays == after.executions - before.executions
+
+
+async def test_only_two_heavy_batches_compute_at_once_and_the_log_shows_each_wait(
+    dry, tmp_path, log, paused
+):
+    text = "wide (float[n, 300000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
+    engine = await dry.load(save(tmp_path, text, axes=np.array([1])), max_batch=4)
+    await engine.warmup({"x": (1, 300_000)})
+    async with anyio.create_task_group() as tasks:
+        with paused():
+            for count in range(1, 5):
+                tasks.start_soon(engine.infer, {"x": np.ones((4, 300_000), "f")})
+                await until(lambda: len(logged(dry, log, Marked)) == count)  # noqa: B023
+    first, second, third, fourth = logged(dry, log, Marked)
+    waits = [(event.stream, event.mark) for event in logged(dry, log, Waited)]
+    assert waits == [(third.stream, first.mark), (fourth.stream, second.mark)]

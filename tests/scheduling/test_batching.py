@@ -136,3 +136,9 @@ def test_the_requests_of_a_failed_batch_run_alone_and_only_the_guilty_one_fails(
         sim.finish(*sim.batches(), InferenceError("a bad input"))
     sim.settle()
     assert [audit.entries[each].ending for each in (guilty, innocent)] == ["failed", "answered"]
+
+
+@pytest.mark.parametrize(("rows", "heavy"), [(1, False), (2, False), (4, True), (8, True)])
+def test_a_batch_that_uses_over_half_of_the_gpu_takes_its_turn(sim, rows, heavy):
+    sim.submit(sim.add_engine(), make_group(1, 2, 4, 8, seconds=[1, 1, 1.5, 2]), rows)
+    assert [batch.heavy for batch in sim.batches()] == [heavy]

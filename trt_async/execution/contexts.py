@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trt_async.backends.base import Context, Graph, Model
 from trt_async.events import Shape, Status
 from trt_async.execution.device import Device
-from trt_async.execution.streams import Allocations, RecordedStream
+from trt_async.execution.streams import Allocations, RecordedStream, Window
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
 from trt_async.tensors.call import Call
@@ -31,6 +31,7 @@ class Loaded:
     profile: bool = False
     debug: tuple[str, ...] | None = None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
+    window: Window = field(default_factory=Window)
 
 
 class Result(NamedTuple):

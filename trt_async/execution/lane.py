@@ -86,7 +86,11 @@ class Lane:
             self.transfers.upload(job, replay.device_in)
         else:
             staging.join(replay.inputs, job.layout, job.parts, self._lengths)
-        job.stream.replay(replay.graph, replay.uses, replay.writes)
+        # A producer may be slow, and must not hold up the batches behind its own.
+        if replay.small or not job.batch.heavy or job.layout.device_inputs:
+            job.stream.replay(replay.graph, replay.uses, replay.writes)
+        else:
+            self._loaded.window.replay(job.stream, replay.graph, replay.uses, replay.writes)
         job.launched = perf_counter()
         if job.layout.device_outputs:
             self.transfers.scatter(job, replay.results)

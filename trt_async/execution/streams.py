@@ -1,5 +1,6 @@
 """A stream on record. The call that submits, waits or sees the end is the one that says so."""
 
+from collections import deque
 from typing import Literal, NamedTuple
 
 from trt_async.backends.base import Backend, Graph, Stream
@@ -55,6 +56,29 @@ class RecordedStream:
     def synchronize(self) -> None:
         self.raw.synchronize()
         self._emit(Synchronized(self.id))
+
+
+class Window:
+    """Lets only two of an engine's heavy batches compute at once, first come, first served.
+
+    The GPU shares itself out evenly, so batches that overlap end together, and it would then idle
+    while all their lanes were refilled. Here each is launched at once, but behind an earlier one.
+    Its inputs are copied outside the window, so they are there when its turn comes. Nothing relies
+    on this order for safety, and a race between two lanes only bends it.
+    """
+
+    SIZE = 2
+
+    def __init__(self) -> None:
+        self._marks: deque[Mark] = deque(maxlen=self.SIZE)
+
+    def replay(
+        self, stream: RecordedStream, graph: Graph, uses: Allocations, writes: Allocations
+    ) -> None:
+        if len(self._marks) == self.SIZE:
+            stream.follow(self._marks[0])
+        stream.replay(graph, uses, writes)
+        self._marks.append(stream.mark())
 
 
 def mark_foreign(backend: Backend, journal: Journal, handle: int) -> Mark | None:

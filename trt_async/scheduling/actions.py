@@ -41,6 +41,7 @@ class Run(Struct, eq=False, gc=False):
     bucket: Bucket
     parts: list[Part]
     express: bool = False  # It is more urgent than the work around it.
+    heavy: bool = False  # It should take its turn on the GPU, behind others like it.
     started: float = 0.0
     turn: int = 0  # Its place among all the harness's batches, or 0 if another was running.
 

@@ -24,6 +24,12 @@ def share_of_gpu(group: Group, bucket: Bucket) -> float:
     return min(rate * full.seconds / full.rows, 1.0)
 
 
+def is_heavy(group: Group, bucket: Bucket) -> bool:
+    """Whether two such batches are more than the GPU can compute at once."""
+    full = group.buckets[-1]
+    return 2 * bucket.rows * full.seconds > full.rows * bucket.seconds > 0
+
+
 def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:
     return sum(share_of_gpu(*batch) for batch in in_flight) < DEMAND
 

@@ -282,6 +282,8 @@ class EngineScheduler:
         traffic.begun += 1
         batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
         traffic.running += 1
+        if batch.bucket.rows > 1 and not batch.express:
+            batch.heavy = batching.is_heavy(batch.parts[0][0].group, batch.bucket)
         self.running[batch.lane] = batch
         self._actions.append(batch)
 

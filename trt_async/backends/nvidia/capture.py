@@ -2,10 +2,13 @@
 
 While any stream of a context is capturing, to wait for that whole context is an error, on every
 thread. ``torch.cuda.synchronize()`` does just that to the primary context. So we capture on a
-stream of a green context, which shares the primary one's memory and kernels, and has the whole GPU.
+stream of a green context, which shares the primary one's memory and kernels, and then move each
+node of the graph to the primary context. Only where that cannot be done do we capture there.
 """
 
+import functools
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -16,9 +19,7 @@ from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.errors import InferenceError
 
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-
-#: By device. Graphs may refer to their context, so they last as the process does.
-_streams: dict[int, CudaStream] = {}
+_Node = cu.CUgraphNodeType
 
 
 class CudaGraph:
@@ -33,34 +34,72 @@ class CudaGraph:
 
 def capture(device: Device, submit: Callable[[Stream], None]) -> CudaGraph:
     with capturing:
-        if device.ordinal not in _streams:
-            _streams[device.ordinal] = CudaStream(device, stream=_green_stream(device))
-        stream = _streams[device.ordinal]
-        check(cu.cuStreamBeginCapture(stream.handle, _THREAD_LOCAL))
-        try:
-            submit(stream)
-        except BaseException:
-            failed, graph = cu.cuStreamEndCapture(stream.handle)
-            if not failed:
-                cu.cuGraphDestroy(graph)
-            raise
-        graph = check(cu.cuStreamEndCapture(stream.handle))
+        graph = _capture_apart(device, submit)
+        if graph is None:
+            with closing(CudaStream(device)) as stream:
+                graph = _record(stream, submit)
     try:
         return CudaGraph(check(cu.cuGraphInstantiate(graph, 0)))
     finally:
         cu.cuGraphDestroy(graph)
 
 
-def _green_stream(device: Device) -> Any:
-    """None where there are no green contexts, as before CUDA 12.5."""
+def _record(stream: CudaStream, submit: Callable[[Stream], None]) -> Any:
+    check(cu.cuStreamBeginCapture(stream.handle, _THREAD_LOCAL))
+    try:
+        submit(stream)
+    except BaseException:
+        failed, graph = cu.cuStreamEndCapture(stream.handle)
+        if not failed:
+            cu.cuGraphDestroy(graph)
+        raise
+    return check(cu.cuStreamEndCapture(stream.handle))
+
+
+def _capture_apart(device: Device, submit: Callable[[Stream], None]) -> Any:
+    """A graph of the primary context that was captured outside it, or None."""
+    graph = None
+    with suppress(InferenceError):
+        if stream := _green_stream(device.ordinal):
+            graph = _record(stream, submit)
+            nodes = cu.cuGraphGetNodes(graph, check(cu.cuGraphGetNodes(graph)))[1]
+            if all(map(_move_here, nodes)):
+                return graph
+    if graph is not None:
+        cu.cuGraphDestroy(graph)
+    return None
+
+
+def _move_here(node: Any) -> bool:
+    """A node whose parameters are set again belongs to the context that is current."""
+    kind = check(cu.cuGraphNodeGetType(node))
+    if kind == _Node.CU_GRAPH_NODE_TYPE_KERNEL:
+        here, kernel = check(cu.cuCtxGetCurrent()), check(cu.cuGraphKernelNodeGetParams(node))
+        kernel.ctx = here
+        if int(kernel.kern):  # A function is tied to a context, and would overrule that.
+            kernel.func = 0
+        check(cu.cuGraphKernelNodeSetParams(node, kernel))
+        return int(check(cu.cuGraphKernelNodeGetParams(node)).ctx) == int(here)
+    if kind == _Node.CU_GRAPH_NODE_TYPE_MEMCPY:
+        check(cu.cuGraphMemcpyNodeSetParams(node, check(cu.cuGraphMemcpyNodeGetParams(node))))
+    elif kind == _Node.CU_GRAPH_NODE_TYPE_MEMSET:
+        check(cu.cuGraphMemsetNodeSetParams(node, check(cu.cuGraphMemsetNodeGetParams(node))))
+    else:
+        return bool(kind == _Node.CU_GRAPH_NODE_TYPE_EMPTY)
+    return True
+
+
+@functools.cache
+def _green_stream(ordinal: int) -> CudaStream | None:
+    """It lasts as the process does. None where there are no green contexts, as before CUDA 12.5."""
+    device = Device(ordinal)
     try:
         kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         everything = check(cu.cuDeviceGetDevResource(device.handle, kind))
         description = check(cu.cuDevResourceGenerateDesc([everything], 1))
         flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         context = check(cu.cuGreenCtxCreate(description, device.handle, flags))
-        return check(
-            cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
-        )
+        stream = cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
+        return CudaStream(device, stream=check(stream))
     except (InferenceError, RuntimeError):  # The second is for a function that the driver lacks.
         return None
