@@ -16,7 +16,7 @@ from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia import destruction
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
-from trt_async.backends.nvidia.model import remedy_for
+from trt_async.backends.nvidia.plans import remedy_for
 from trt_async.events import BuildProgressed
 
 BINDINGS = os.environ.get("TRT_ASYNC_TEST_BINDINGS")

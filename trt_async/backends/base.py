@@ -10,17 +10,19 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.backends.files import ModelFile
-from trt_async.backends.signature import Shapes, Signature
+from trt_async.backends.signature import Axes, Shapes, Signature
 from trt_async.events import RunStarted, Shape
 from trt_async.owners import AllocatorOwner, LoggerOwner, Memory, Owner
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.base import Socket
+
+Precision = Literal["fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class LoadOptions:
 
     shapes: Shapes | Sequence[Shapes] | None = None
     max_batch: int | None = None
+    axes: Axes | None = None
+    precision: Precision | None = None
     debug: tuple[str, ...] | None = None  # The tensors to mark, or None for no debugging.
     select: AlgorithmHandler | None = None
     plugins: tuple[str, ...] = ()

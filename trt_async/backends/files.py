@@ -23,6 +23,7 @@ class ModelFile:
     is_onnx: bool
     offset: int = 0  # Where the plan starts.
     metadata: dict[str, Any] = field(default_factory=dict)
+    weights: tuple[Path, ...] = ()  # The files that hold an ONNX model's external weights.
 
     def read_plan(self) -> mmap.mmap:
         """A copy in anonymous memory which, unlike ``bytes``, is freed without the GIL."""

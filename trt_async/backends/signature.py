@@ -14,6 +14,7 @@ from trt_async.events import Shape
 Range = tuple[Shape, Shape, Shape]  # min, opt, max: of shapes, or of a shape tensor's values.
 Profile = dict[str, Range]
 Shapes = Mapping[str, Sequence[Sequence[int]]]
+Axes = Mapping[str, Sequence[int]]  # min, opt, max: by the name that an ONNX file gives an axis.
 
 #: The types that go in and come out, by TensorRT's names for them.
 DTYPES: dict[str, np.dtype[Any]] = {

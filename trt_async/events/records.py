@@ -278,6 +278,32 @@ class GraphCaptured(_Info, frozen=True, tag="trt.graph.captured"):
     shapes: dict[str, Shape]
 
 
+class GraphEvicted(_Info, frozen=True, tag="trt.graph.evicted"):
+    """These shapes have lost their graphs, on every lane, to others that are used more."""
+
+    engine: int
+    shapes: dict[str, Shape]
+
+
+class CacheUsed(_Info, frozen=True, tag="trt.cache.used"):
+    """An entry of the cache on disk was looked for, or could not be stored."""
+
+    engine: int
+    what: Literal["plan", "kernels", "timings", "checks"]
+    outcome: Literal["hit", "miss", "damaged", "unwritable"]
+    diagnostic: str = ""
+
+
+class Converted(_Info, frozen=True, tag="trt.engine.converted"):
+    """How far one output of a model in a lower precision is from the original's, on one input."""
+
+    engine: int
+    precision: Literal["fp16", "bf16"]
+    output: str
+    largest_error: float
+    relative_error: float  # The norm of the difference, over that of the original.
+
+
 class Declined(_Info, frozen=True, tag="trt.engine.declined"):
     """The engine does without a graph or a further lane, and says why."""
 
@@ -464,6 +490,9 @@ AnyEvent = (
     | EngineClosed
     | LaneOpened
     | GraphCaptured
+    | GraphEvicted
+    | CacheUsed
+    | Converted
     | Declined
     | Inferred
     | Dropped

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trt_async._arguments import check_count, listed
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.signature import Shapes
-from trt_async.errors import InvalidType
+from trt_async.backends.base import LoadOptions, Precision
+from trt_async.backends.signature import Axes, Shapes
+from trt_async.errors import InvalidInput, InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.scheduling.engine import Limits
 from trt_async.tensors.padding import LengthBuckets, row_buckets
@@ -29,12 +29,16 @@ class Options:
     plugins: Sequence[str | os.PathLike[str]]
     allow_host_code: bool
     example: Mapping[str, Any] | None
+    axes: Axes | None
+    precision: Precision | None
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)
         check_count("max_queue_bytes", self.max_queue_bytes, 0)
         for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0)):
             check_count(name, getattr(self, name), least, optional=True)
+        if self.precision not in (None, "fp16", "bf16"):
+            raise InvalidInput(f"precision is 'fp16', 'bf16' or None, got {self.precision!r}")
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
 
@@ -65,6 +69,8 @@ class Options:
         return LoadOptions(
             self.shapes,
             self.max_batch,
+            self.axes,
+            self.precision,
             debug=marked if self.debug else None,
             select=self.algorithms if callable(self.algorithms) else None,
             plugins=tuple(

@@ -15,7 +15,8 @@ from trt_async._arguments import check_count
 from trt_async._outcome import Outcome
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
-from trt_async.backends.signature import Shapes
+from trt_async.backends.base import Precision
+from trt_async.backends.signature import Axes, Shapes
 from trt_async.errors import Closed, Error, InvalidType, copy_of
 from trt_async.events import Declined, LoadFailed
 from trt_async.events.writer import LogTarget
@@ -111,6 +112,8 @@ class Harness:
         max_batch: int | None = None,
         *,
         name: str | None = None,
+        axes: Axes | None = None,
+        precision: Precision | None = None,
         lengths: LengthBuckets | None = None,
         example: Mapping[str, Any] | None = None,
         lanes: int | None = None,
@@ -128,8 +131,21 @@ class Harness:
         if not isinstance(model, str | os.PathLike):
             raise InvalidType(f"the model is a path, got {type(model).__name__}")
         options = Options(
-            *(shapes, max_batch, lengths, lanes, graphs, max_queue, max_queue_bytes),
-            *(debug, profile, algorithms, plugins, allow_host_code, example),
+            shapes=shapes,
+            max_batch=max_batch,
+            lengths=lengths,
+            lanes=lanes,
+            graphs=graphs,
+            max_queue=max_queue,
+            max_queue_bytes=max_queue_bytes,
+            debug=debug,
+            profile=profile,
+            algorithms=algorithms,
+            plugins=plugins,
+            allow_host_code=allow_host_code,
+            example=example,
+            axes=axes,
+            precision=precision,
         )
         name = str(name or Path(model).name)
         attempt = partial(self._load, model, name, options)

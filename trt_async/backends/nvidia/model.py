@@ -3,43 +3,25 @@
 import json
 import math
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
 from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
 from trt_async.backends.nvidia.library import Library
-from trt_async.backends.nvidia.names import input_names
+from trt_async.backends.nvidia.plans import cannot_load, describe
 from trt_async.backends.plug import Plug, for_life
-from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
-from trt_async.errors import InferenceError, InvalidInput, InvalidModel
+from trt_async.backends.signature import Signature
+from trt_async.errors import InferenceError, InvalidInput
 from trt_async.events import Line, Shape
 from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, ProfilerOwner
-from trt_async.owners.scope import current_scope, failure
+from trt_async.owners.scope import failure
 
 #: An RTX context keeps host memory for each enqueue of another shape than its last, 45 KiB for a
 #: small BERT, until it is destroyed. To replace it delays a request by a quarter of a second.
 RTX_RESHAPES = 512
-
-#: What TensorRT's complaint contains, and what to do about it. The first match wins.
-_REMEDIES = (
-    (("plugin",), "It needs a plugin that is not registered: pass its library in plugins=."),
-    (("hostcode",), "It holds host code: if you trust it, pass allow_host_code=True."),
-    (
-        ("compute capability", "incompatible device"),
-        "It was built for another GPU: build it again on this one.",
-    ),
-    (("magictag",), "It is no plan, or is for another TensorRT: build it again here."),
-    (("version",), "It was built by another TensorRT version: build it again with this one."),
-    (("",), "It is truncated, damaged or no plan: copy or build it again."),
-)
-
-
-def remedy_for(messages: list[str]) -> str:
-    said = " ".join(messages).lower()
-    return next(remedy for signs, remedy in _REMEDIES if any(sign in said for sign in signs))
 
 
 class TensorRTModel:
@@ -73,56 +55,14 @@ class TensorRTModel:
         )
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:
-            what = f"TensorRT {self._library.version} cannot load {name}"
-            raise failure(InvalidModel, what, remedy_for(current_scope().messages))
-        if self._stripped():
-            raise InvalidModel(
-                f"{name} is a weight-stripped plan, which would run without its weights. Build it "
-                "again without --stripWeights, or refit it and serialise it with its weights."
-            )
-        self.signature = self._describe()
+            raise cannot_load(self._library, name)
+        self.signature, self._names = describe(self._trt, weakref.proxy(self._engine), name)
         self.scratch_size = self._engine.device_memory_size_v2
         for tensor in options.debug or ():
             if not self._engine.is_debug_tensor(tensor):
                 raise InvalidInput(f"{tensor!r} was not marked for debugging when {name} was built")
         if self._library.line is Line.RTX:
             self._configure()
-
-    def _stripped(self) -> bool:
-        if not hasattr(self._trt, "EngineStat"):  # Earlier builds have no way to tell.
-            return False
-        return bool(self._engine.get_engine_stat(self._trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
-
-    def _describe(self) -> Signature:
-        inputs: dict[str, TensorSpec] = {}
-        outputs: dict[str, TensorSpec] = {}
-        for index in range(self._engine.num_io_tensors):
-            name = self._engine.get_tensor_name(index)
-            is_input = self._engine.get_tensor_mode(name).name == "INPUT"
-            on_host = self._engine.get_tensor_location(name).name == "HOST"
-            dtype = dtype_of(name, self._engine.get_tensor_dtype(name).name)
-            if (layout := self._engine.get_tensor_format(name).name) != "LINEAR":
-                raise InvalidModel(f"tensor {name!r} has the format {layout}. Build it as LINEAR.")
-            if on_host and not is_input:
-                raise InvalidModel(f"output {name!r} is in host memory, which is not supported")
-            spec = TensorSpec(name, dtype, tuple(self._engine.get_tensor_shape(name)), on_host)
-            (inputs if is_input else outputs)[name] = spec
-        self._names = names = input_names(inputs, outputs)
-        profiles = tuple(
-            {name: self._range(inputs[native], profile) for name, native in names.items()}
-            for profile in range(self._engine.num_optimization_profiles)
-        )
-        inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
-        return Signature(inputs, outputs, profiles)
-
-    def _range(self, spec: TensorSpec, profile: int) -> Range:
-        if spec.is_shape_tensor:
-            low, best, high = self._engine.get_tensor_profile_values(profile, spec.name)
-        elif -1 in spec.shape:
-            low, best, high = self._engine.get_tensor_profile_shape(spec.name, profile)
-        else:
-            low = best = high = spec.shape
-        return (tuple(low), tuple(best), tuple(high))
 
     def _configure(self) -> None:
         """RTX compiles kernels as it runs. Tuning costs host memory for each shape, and by

@@ -1,0 +1,81 @@
+"""What a plan says of itself once it is loaded, and why one does not load.
+
+An ``engine`` here is a weak proxy, so that no traceback keeps the native object alive.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from trt_async.backends.nvidia.library import Library
+from trt_async.backends.nvidia.names import input_names
+from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
+from trt_async.errors import Error, InvalidModel
+from trt_async.owners.scope import current_scope, failure
+
+#: What TensorRT's complaint contains, and what to do about it. The first match wins.
+_REMEDIES = (
+    (("plugin",), "It needs a plugin that is not registered: pass its library in plugins=."),
+    (("hostcode",), "It holds host code: if you trust it, pass allow_host_code=True."),
+    (
+        ("compute capability", "incompatible device"),
+        "It was built for another GPU: build it again on this one.",
+    ),
+    (("magictag",), "It is no plan, or is for another TensorRT: build it again here."),
+    (("version",), "It was built by another TensorRT version: build it again with this one."),
+    (("",), "It is truncated, damaged or no plan: copy or build it again."),
+)
+
+
+def remedy_for(messages: list[str]) -> str:
+    said = " ".join(messages).lower()
+    return next(remedy for signs, remedy in _REMEDIES if any(sign in said for sign in signs))
+
+
+def cannot_load(library: Library, name: str) -> Error:
+    what = f"TensorRT {library.version} cannot load {name}"
+    return failure(InvalidModel, what, remedy_for(current_scope().messages))
+
+
+def describe(trt: Any, engine: Any, plan: str) -> tuple[Signature, dict[str, str]]:
+    """The signature, and TensorRT's own name for each input."""
+    if _is_stripped(trt, engine):
+        raise InvalidModel(
+            f"{plan} is a weight-stripped plan, which would run without its weights. Build it "
+            "again without --stripWeights, or refit it and serialise it with its weights."
+        )
+    inputs: dict[str, TensorSpec] = {}
+    outputs: dict[str, TensorSpec] = {}
+    for index in range(engine.num_io_tensors):
+        name = engine.get_tensor_name(index)
+        is_input = engine.get_tensor_mode(name).name == "INPUT"
+        on_host = engine.get_tensor_location(name).name == "HOST"
+        dtype = dtype_of(name, engine.get_tensor_dtype(name).name)
+        if (layout := engine.get_tensor_format(name).name) != "LINEAR":
+            raise InvalidModel(f"tensor {name!r} has the format {layout}. Build it as LINEAR.")
+        if on_host and not is_input:
+            raise InvalidModel(f"output {name!r} is in host memory, which is not supported")
+        spec = TensorSpec(name, dtype, tuple(engine.get_tensor_shape(name)), on_host)
+        (inputs if is_input else outputs)[name] = spec
+    names = input_names(inputs, outputs)
+    profiles = tuple(
+        {name: _range(engine, inputs[native], profile) for name, native in names.items()}
+        for profile in range(engine.num_optimization_profiles)
+    )
+    inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
+    return Signature(inputs, outputs, profiles), names
+
+
+def _is_stripped(trt: Any, engine: Any) -> bool:
+    if not hasattr(trt, "EngineStat"):  # Earlier builds have no way to tell.
+        return False
+    return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+
+
+def _range(engine: Any, spec: TensorSpec, profile: int) -> Range:
+    if spec.is_shape_tensor:
+        low, best, high = engine.get_tensor_profile_values(profile, spec.name)
+    elif -1 in spec.shape:
+        low, best, high = engine.get_tensor_profile_shape(spec.name, profile)
+    else:
+        low = best = high = spec.shape
+    return (tuple(low), tuple(best), tuple(high))
