@@ -1,5 +1,6 @@
 """A thread that runs jobs in the order they were given."""
 
+import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -43,3 +44,15 @@ class Worker:
         """Stop, and block until the thread has ended."""
         self.stop()
         self._thread.join()
+
+
+#: By process id, since a forked child has none of its parent's threads.
+_janitors: dict[int, Worker] = {}
+
+
+def janitor() -> Worker:
+    """The process's one worker for what finalizers must not do themselves."""
+    pid = os.getpid()
+    if pid not in _janitors and _janitors.setdefault(pid, new := Worker("janitor")) is not new:
+        new.stop()  # Another thread got there first.
+    return _janitors[pid]

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import anyio
 import numpy as np
 import pytest
@@ -171,3 +174,20 @@ async def test_only_two_heavy_batches_compute_at_once_and_the_log_shows_each_wai
     first, second, third, fourth = logged(dry, log, Marked)
     waits = [(event.stream, event.mark) for event in logged(dry, log, Waited)]
     assert waits == [(third.stream, first.mark), (fourth.stream, second.mark)]
+
+
+async def test_a_staged_batch_that_falls_in_a_small_bucket_keeps_no_input_alive(dry, tmp_path):
+    wide = save(tmp_path, "d (float[n, 65536] x) => (float[n, 65536] y) { y = Add(x, x) }")
+    engine, sent = await dry.load(wide, max_batch=8, lanes=1, graphs=1), []
+
+    async def ask(count):
+        sent.append(weakref.ref(x := np.full((count, 65536), count, "f")))
+        assert ((await engine.infer({"x": x}))["y"] == 2 * count).all()
+
+    for _ in range(5):
+        await ask(8)
+    for _ in range(3):
+        assert not any(await gather(*map(ask, [6, 3] * 10)))
+    await engine.aclose()
+    gc.collect()
+    assert not any(reference() is not None for reference in sent)

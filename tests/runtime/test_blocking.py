@@ -152,6 +152,7 @@ def ask(value, count=1):
 """
 
 INTERRUPTED_AT_RANDOM = """
+import faulthandler
 stop, failures = False, []
 
 def neighbour(value):
@@ -165,6 +166,7 @@ threads = [threading.Thread(target=neighbour, args=[value]) for value in range(3
 for thread in threads:
     thread.start()
 for turn in range(150):
+    faulthandler.dump_traceback_later(20, exit=True)  # A hang then says where it is.
     armed = threading.Event()
     def interrupt():
         armed.wait()

@@ -136,3 +136,14 @@ async def test_the_current_stream_of_a_library_with_an_exchange_api_is_waited_fo
         tensor = with_exchange_api(stream)
         y = await infer_behind(stream, engine, lambda: tensor(stream.produce(rows(3, 9))))
     np.testing.assert_array_equal(y, 2 * rows(3, 9))
+
+
+async def test_a_slow_producer_holds_up_no_input_but_its_own(dry, double):
+    first, second = [await dry.load(double, ROWS) for _ in range(2)]
+    with ForeignStream(dry) as slow, ForeignStream(dry) as quick:
+        async with anyio.create_task_group() as tasks:
+            with slow.paused(), anyio.fail_after(30):
+                tasks.start_soon(first.infer, {"x": slow.produce(rows(1))})
+                await anyio.wait_all_tasks_blocked()
+                answer = await second.infer({"x": quick.produce(rows(2))})
+    assert (answer["y"] == 2 * rows(2)).all()

@@ -139,8 +139,6 @@ class Model(Protocol):
 
 
 class Backend(Protocol):
-    """It needs no closing: its memory lives as long as any output that is held in it."""
-
     header: RunStarted
     dlpack_device: tuple[int, int]  # Where its outputs say that they are.
     import_device: tuple[int, int]  # Where an input has to be, to be read in a stream's order.
@@ -155,6 +153,9 @@ class Backend(Protocol):
     def stream(self, *, urgent: bool = False) -> Stream:
         """The GPU prefers an ``urgent`` stream's work to that of the others."""
 
+    def intake(self) -> int:
+        """An idle stream of ours, which a producer can be asked to put behind its own."""
+
     def mark(self, handle: int) -> object | None:
         """The present end of anybody's stream, to ``follow``. None if it has nothing left to do."""
 
@@ -165,3 +166,6 @@ class Backend(Protocol):
         """``joining`` says that many large arrays will be concatenated into it."""
 
     def load(self, file: ModelFile, options: LoadOptions) -> Model: ...
+
+    def close(self) -> None:
+        """Its memory lives on, for as long as any output is held in it."""

@@ -35,8 +35,7 @@ class Device:
         backend.attach(allocator, logger)
         backend.enter_thread()
         self.outputs = OutputPool(backend, allocator)
-        self._intake = backend.stream()
-        self.importer = Importer(self.outputs, backend.import_device, self._intake.handle)
+        self.importer = Importer(self.outputs, backend.import_device, backend.intake)
 
     def new_worker(self, name: str) -> Worker:
         worker = Worker(name)
@@ -117,7 +116,7 @@ class Device:
         self.journal.emit(self.measure())
 
     def close(self) -> None:
-        self._intake.close()
+        self.backend.close()
         with suppress(DeviceFault):
             self.trim()
         self.sample()

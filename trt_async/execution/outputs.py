@@ -6,7 +6,6 @@ for a moment is freed by a janitor thread, which also serves outputs that outliv
 """
 
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async._worker import Worker
+from trt_async._worker import janitor
 from trt_async.backends.base import Backend
 from trt_async.errors import Error
 from trt_async.events import Shape, Submitted, Synchronized
@@ -30,16 +29,6 @@ MOST_SPARE = 64 << 20  # Bytes.
 
 Purpose = tuple[int, str, int]  # An engine, an output and a size.
 
-#: By process id, since a forked child has none of its parent's threads.
-_janitors: dict[int, Worker] = {}
-
-
-def _janitor() -> Worker:
-    pid = os.getpid()
-    if pid not in _janitors and _janitors.setdefault(pid, new := Worker("janitor")) is not new:
-        new.stop()  # Another thread got there first.
-    return _janitors[pid]
-
 
 class OutputPool:
     def __init__(self, backend: Backend, allocator: AllocatorOwner) -> None:
@@ -48,7 +37,7 @@ class OutputPool:
         self._backend = backend
         self._allocator = allocator
         self._journal = allocator.journal
-        self._janitor = _janitor()
+        self._janitor = janitor()
         self._sweep_due = False
         self._dropped: deque[tuple[Block, Purpose, bool]] = deque()  # And whether it was shared.
         self._dropped_elsewhere: deque[Block] = deque()  # Taken on a stream that may be gone.

@@ -87,9 +87,10 @@ class Transfers:
         if layout.device_inputs:
             self._gather(job, target)
             return
-        if job.number and job.number != self.staged:
+        ahead = job.number and layout.large
+        if ahead and job.number != self.staged:
             self._await_stager()
-        if job.number and job.number == self.staged:
+        if ahead and job.number == self.staged:
             self._large_in.reverse()
             host = self._large_in[0].reserve(size)
         else:

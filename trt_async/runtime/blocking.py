@@ -10,7 +10,7 @@ from trt_async.events.writer import LogTarget
 from trt_async.gates import Report
 from trt_async.owners.allocator import AllocationHandler
 from trt_async.recording.subscription import Subscription
-from trt_async.runtime import interrupts
+from trt_async.runtime import interrupts, reentry
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.harness import Harness, HarnessStatistics, Opening, Settings
 from trt_async.runtime.waiters import ThreadWaiters
@@ -21,12 +21,18 @@ T = TypeVar("T")
 
 def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run one of the runtime's coroutines, whose every wait blocks this thread."""
+    thread = reentry.thread
+    if thread.busy:
+        coroutine.close()
+        raise reentry.refusal()
     held = interrupts.hold()
     try:
+        thread.busy = True
         coroutine.send(None)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:
+        thread.busy = False
         if held:
             interrupts.release()
     raise AssertionError("a blocking call was suspended")
@@ -34,12 +40,15 @@ def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def _whole(function: Callable[[], T]) -> T:
     """Call something that Ctrl-C should not cut short."""
-    held = interrupts.hold()
-    try:
+
+    async def call() -> T:
         return function()
-    finally:
-        if held:
-            interrupts.release()
+
+    return _finish(call())
+
+
+def _should_drain(error: BaseException | None) -> bool:
+    return isinstance(error, Exception | None)
 
 
 def _blocking(
@@ -82,13 +91,16 @@ class BlockingEngine:
 
     def close(self) -> None:
         """Refuse new requests, answer the accepted ones, then free everything."""
-        _finish(self._inner.aclose())
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _finish(self._inner.__aexit__(kind, error, traceback))
+        if reentry.may_wait_for_close():
+            _finish(self._inner.__aexit__(kind, error, traceback))
+        else:
+            self._inner._close_soon(drain=_should_drain(error))
 
 
 class BlockingSubscription:
@@ -162,7 +174,10 @@ class BlockingHarness:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _finish(self._opening.__aexit__(kind, error, traceback))
+        if reentry.may_wait_for_close():
+            _finish(self._opening.__aexit__(kind, error, traceback))
+        else:
+            self._inner._close_soon(drain=_should_drain(error))
 
 
 def open_blocking(

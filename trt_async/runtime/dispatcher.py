@@ -6,7 +6,8 @@ Every event is dealt with in two parts:
    go to the log and work goes to workers. So both are in the order in which they were decided.
 2. Outside the lock, small jobs are launched and callers are woken.
 
-Nothing under the lock waits, calls CUDA or runs the user's code. No finalizer takes it.
+Nothing under the lock waits, calls CUDA or runs the user's code. The collector and signal handlers
+can still run there, so whatever they call hands its work to the janitor instead of taking the lock.
 
 Somebody must see each job end. If that should be soon, one of its own callers polls for it.
 Otherwise, or if that caller leaves, the lane's worker sleeps until then. Whoever sees the end
@@ -25,6 +26,7 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
+from trt_async._worker import janitor
 from trt_async.errors import Closed, Error, copy_of
 from trt_async.events import Declined, DeviceFailed
 from trt_async.execution.device import Device
@@ -150,7 +152,7 @@ class Dispatcher:
                     await wakeup.wait(seconds)
                 call.wakeup = None
         except GeneratorExit:  # The collector may do this, on a thread that holds the lock.
-            served.replica.worker.submit(partial(self.step, self._cancel, served, call))
+            janitor().submit(partial(self.step, self._cancel, served, call))
             raise
         except BaseException:
             self.step(self._cancel, served, call)
@@ -175,7 +177,8 @@ class Dispatcher:
                         job.poller = call
                         self._unreported = ahead = (served, job, lane)
                         return ahead
-                served.calls.add(call)
+                if served.schedule.refusal is None:
+                    served.calls.add(call)
                 decided = self.scheduler.submit(served.schedule, call, perf_counter())
                 if not decided:
                     return None
@@ -214,6 +217,8 @@ class Dispatcher:
 
     def _cancel(self, served: Served, call: Call, now: float) -> Sequence[Action]:
         call.error = call.wakeup = None
+        if call.polls is not None:  # It may have seen the end, and left before it could say so.
+            call.polls[0].over = False
         return () if call.ended else self.scheduler.cancel(served.schedule, call, now)
 
     def _leave(self, job: Job, lane: Lane, now: float) -> Sequence[Action]:
@@ -247,7 +252,7 @@ class Dispatcher:
                 self._leave_to_worker(job, lane)
         else:
             lane.worker.submit(partial(self._work.run, lane, job))
-            if 0 < batch.number == lane.transfers.staged and lane.worker.is_current():
+            if replay and 0 < batch.number == lane.transfers.staged and lane.worker.is_current():
                 # Before the last batch's callers are woken, for they will want the GIL.
                 later.append(partial(lane.launch_staged, job))
 
@@ -338,6 +343,10 @@ class Dispatcher:
 
     def close(self, served: Served, *, drain: bool) -> None:
         self.step(self._close, served, drain)
+
+    def close_soon(self, served: Served, *, drain: bool) -> None:
+        """For a thread that may hold the lock."""
+        janitor().submit(partial(self.close, served, drain=drain))
 
     def _close(self, served: Served, drain: bool, now: float) -> Sequence[Action]:
         self._stop_polling(served)

@@ -102,6 +102,7 @@ class Engine:
             call = self._admission.admit(number, inputs, outputs, device_outputs, priority, timeout)
         except Error as error:
             self._turned_away(number, error)
+            self._check_ready()  # If it has closed meanwhile, that is the cause.
             raise
         await self._dispatcher.run(self._served, call)
         return call.outputs
@@ -227,8 +228,14 @@ class Engine:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # Cancellation and Ctrl-C do not wait for the queue.
-        await self._close(drain=isinstance(error, Exception | None))
+        if isinstance(error, GeneratorExit):  # The task was abandoned, and is being collected.
+            self._close_soon(drain=False)
+        else:  # Cancellation and Ctrl-C do not wait for the queue.
+            await self._close(drain=isinstance(error, Exception | None))
+
+    def _close_soon(self, *, drain: bool) -> None:
+        if not self._waiters.forked:
+            self._dispatcher.close_soon(self._served, drain=drain)
 
     async def _close(self, *, drain: bool) -> None:
         if not self._waiters.forked:  # A child has nothing of it to close.

@@ -264,6 +264,22 @@ class Harness:
         if drain and (failure := errors[0] if errors else self._closed.error):
             raise failure
 
+    def _close_soon(self, *, drain: bool) -> None:
+        """For a thread that may hold any of our locks. It takes none, and does not wait."""
+        if not self._waiters.forked:
+            self._closing = True
+            self._worker.submit(partial(self._close_engines, drain))
+            self._worker.submit(self._tear_down)
+            self._worker.stop()
+
+    def _close_engines(self, drain: bool) -> None:
+        engines, closed = self._engines(), threading.Semaphore(0)
+        for engine in engines:
+            self._dispatcher.close(engine._served, drain=drain)
+            engine._served.closed.add_callback(closed.release)
+        for _ in engines:
+            closed.acquire()
+
     def _close_at_exit(self) -> None:
         if self._waiters.forked:
             # Its native objects are the parent's, and to destroy them here would call CUDA.
@@ -335,6 +351,9 @@ class Opening:
         return harness
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GeneratorExit):  # The task was abandoned, and is being collected.
+            self._harness._close_soon(drain=False)
+            return
         # An ordinary exception lets accepted requests finish. Cancellation and Ctrl-C do not.
         try:
             await self._harness._close(drain=error is None or isinstance(error, Exception))

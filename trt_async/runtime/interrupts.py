@@ -52,10 +52,12 @@ def hold() -> bool:
 
 def release() -> None:
     global _holding
-    current = _signal.signal(_SIGINT, _theirs)
-    if current is not _handle:  # A handler has installed another.
-        _signal.signal(_SIGINT, current)
-    _holding = False
+    try:
+        current = _signal.signal(_SIGINT, _theirs)
+        if current is not _handle:  # A handler has installed another.
+            _signal.signal(_SIGINT, current)
+    finally:  # Their handler is back, and may raise at once.
+        _holding = False
     _deliver()
 
 
@@ -73,7 +75,7 @@ def interruptibly(wait: Callable[[], T]) -> T:
 
 
 def checkpoint() -> None:
-    if _pending:
+    if _pending and _on_main_thread():
         interruptibly(_deliver)
 
 

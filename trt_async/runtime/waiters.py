@@ -24,7 +24,7 @@ import anyio.lowlevel
 from trt_async._outcome import Outcome
 from trt_async.errors import Closed, InvalidInput
 from trt_async.recording.loop import F
-from trt_async.runtime import interrupts
+from trt_async.runtime import interrupts, reentry
 
 _forks = 0
 
@@ -268,8 +268,12 @@ class _ThreadWakeup:
         self._bell: SimpleQueue[None] = SimpleQueue()
 
     async def wait(self, seconds: float | None) -> None:
-        with contextlib.suppress(Empty):
-            interrupts.interruptibly(partial(self._bell.get, timeout=seconds))
+        try:
+            reentry.thread.busy = False
+            with contextlib.suppress(Empty):
+                interrupts.interruptibly(partial(self._bell.get, timeout=seconds))
+        finally:
+            reentry.thread.busy = True
 
     def set(self) -> None:
         self._bell.put(None)

@@ -23,7 +23,7 @@ class Work:
 
     def run(self, lane: Lane, job: Job) -> None:
         """On the lane's worker, see a job to its end."""
-        if not lane.take_over(job):
+        if not lane.take_over(job) or job.batch is None:  # An interrupt kept it from the scheduler.
             return
         scheduler, batch = self._scheduler, job.batch
         try:

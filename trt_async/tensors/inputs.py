@@ -1,6 +1,6 @@
 """The kinds of tensor that ``infer`` takes, and what it says of any other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from trt_async.tensors.device_array import DeviceArray, Keeper
 class Importer:
     keeper: Keeper  # Of the harness's own outputs.
     device: tuple[int, int]
-    intake: int  # A stream of ours, which a producer can be asked to put behind its own.
+    intake: Callable[[], int]
 
     def convert(self, spec: TensorSpec, given: Any) -> Any:
         """A NumPy array for what is on the host, and a ``Borrowed`` for what is on the device."""
@@ -61,13 +61,14 @@ class Importer:
                 f"input {spec.name!r} is on the DLPack device {device}, "
                 f"expected the host or {self.device}"
             )
-        tensor = dlpack.borrow(given.__dlpack__(stream=self.intake))
+        intake = self.intake()
+        tensor = dlpack.borrow(given.__dlpack__(stream=intake))
         if tensor.strides is not None:  # The producer has the kernels to put that right.
             dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
-            tensor = dlpack.borrow(dense.__dlpack__(stream=self.intake))
+            tensor = dlpack.borrow(dense.__dlpack__(stream=intake))
         if tensor.strides is not None:
             raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
-        tensor.streams = (self.intake,)
+        tensor.streams = (intake,)
         return tensor
 
     def example(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

@@ -9,6 +9,7 @@ from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream
 from trt_async.backends.dry_run.model import DryRunModel
 from trt_async.backends.files import ModelFile
+from trt_async.backends.intake import Intake
 from trt_async.backends.pages import HostPages
 from trt_async.backends.plug import attached
 from trt_async.errors import Closed, InvalidModel, Unavailable
@@ -29,6 +30,7 @@ class DryRunBackend:
     def __init__(self) -> None:
         self.memory = DryRunDevice()
         self.header = RunStarted("dry-run", Line.RTX, pid=os.getpid())
+        self._intake = Intake(self.stream)
 
     def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
         self._allocator = allocator
@@ -40,6 +42,12 @@ class DryRunBackend:
 
     def stream(self, *, urgent: bool = False) -> DryRunStream:
         return DryRunStream(self.memory)
+
+    def intake(self) -> int:
+        return self._intake.idle()
+
+    def close(self) -> None:
+        self._intake.close()
 
     def mark(self, handle: int) -> threading.Event | None:
         stream = self.memory.streams.get(handle)  # The default stream does its work at once.

@@ -1,10 +1,12 @@
 """The ``tensorrt`` backend."""
 
+import functools
 import os
 from collections.abc import Callable
 
 from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.files import ModelFile
+from trt_async.backends.intake import Intake
 from trt_async.backends.nvidia.building import build_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
@@ -17,6 +19,18 @@ from trt_async.events import RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
 
 _DLPACK_CUDA = 2
+
+
+@functools.cache
+def _intake(ordinal: int) -> Intake:
+    """It is never closed, since a caller may be handing out one of its streams at any time."""
+    device = Device(ordinal)
+
+    def new_stream() -> CudaStream:
+        with device.current():
+            return CudaStream(device)
+
+    return Intake(new_stream)
 
 
 class TensorRTBackend:
@@ -42,6 +56,12 @@ class TensorRTBackend:
 
     def stream(self, *, urgent: bool = False) -> CudaStream:
         return CudaStream(self._device, urgent=urgent)
+
+    def intake(self) -> int:
+        return _intake(self._device.ordinal).idle()
+
+    def close(self) -> None:
+        """There is nothing that does not last as the process does."""
 
     def mark(self, handle: int) -> Mark | None:
         if self._device.is_current():  # Each context has a default stream of its own.
