@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from trt_async.backends.files import ModelFile
 from trt_async.backends.signature import Axes, Shapes, Signature
+from trt_async.cache.entries import Entries, Entry, Kind
 from trt_async.events import RunStarted, Shape
 from trt_async.owners import AllocatorOwner, LoggerOwner, Memory, Owner
 from trt_async.owners.algorithms import AlgorithmHandler
@@ -38,6 +39,12 @@ class LoadOptions:
     plugins: tuple[str, ...] = ()
     allow_host_code: bool = False
     cancel: threading.Event = field(default_factory=threading.Event)
+    cache: Entries = field(default_factory=Entries)
+
+    def entry(self, kind: Kind, *more: object) -> Entry:
+        """The cache's entry for a model that is loaded with these options."""
+        options = {name: v for name, v in vars(self).items() if name not in ("cancel", "cache")}
+        return self.cache.entry(kind, options, *more)
 
 
 class DeviceMemory(Memory, Protocol):
@@ -108,6 +115,9 @@ class Context(Protocol):
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
         """Set the inputs' shapes and addresses. A shape tensor's address is on the host."""
 
+    def use_scratch(self, address: int) -> None:
+        """Move it to other scratch memory. It must run once more before it is captured."""
+
     def bind_outputs(self, addresses: Mapping[str, int]) -> None:
         """These are apart from the inputs, because an input may have an output's name."""
 
@@ -132,6 +142,12 @@ class Model(Protocol):
     def context(self, profile: int, scratch: int, stream: Any, *, one_shape: bool) -> Context:
         """``one_shape`` promises that it will run a single shape, and may be tuned for it."""
 
+    def end_trials(self) -> None:
+        """The contexts so far have been closed, and later ones should have their kernels."""
+
+    def save_kernels(self) -> None:
+        """Put in the cache on disk whatever has been compiled since the last call."""
+
     def layers(self) -> list[dict[str, Any]]:
         """The engine inspector's account of each layer."""
 
@@ -142,6 +158,10 @@ class Backend(Protocol):
     header: RunStarted
     dlpack_device: tuple[int, int]  # Where its outputs say that they are.
     import_device: tuple[int, int]  # Where an input has to be, to be read in a stream's order.
+
+    @property
+    def machine(self) -> tuple[str, ...]:
+        """What an entry of the cache depends on, of the libraries and the hardware."""
 
     @property
     def memory(self) -> DeviceMemory: ...

@@ -1,16 +1,17 @@
-"""Makes a context, whose inputs are on the device, into a graph with its copies."""
+"""Makes a draft into a graph with its copies, on a lane's memory."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
-from trt_async.backends.base import Context, Stream
-from trt_async.errors import Uncapturable
+from trt_async.backends.base import Context, Graph, Stream
+from trt_async.errors import InferenceError, Uncapturable
 from trt_async.execution.contexts import Loaded, Replay, Result
 from trt_async.execution.device import Device
+from trt_async.execution.draft import Draft, fixed_outputs
 from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.execution.transfers import Transfers, copy_out
 from trt_async.owners.scope import Scope
-from trt_async.tensors.layout import Layout, Packing
 
 #: Bytes that a caller may copy itself, in half a millisecond. To hand a job to a worker and back
 #: takes about as long, because the worker has to win the GIL after each call that it makes.
@@ -22,16 +23,19 @@ def capture(
     loaded: Loaded,
     stream: RecordedStream,
     transfers: Transfers,
-    layout: Layout,
+    draft: Draft,
     context: Context,
     uses: Allocations,
     scratch: int,
 ) -> tuple[Replay, float]:
     """The graph, and how many seconds it takes. The buffers that it uses never move again."""
-    size_in = layout.inputs.size
+    layout, sample, size_in = draft.layout, draft.sample, draft.layout.inputs.size
     device_in = transfers.device_in.reserve(size_in, bake=True)
+    if size_in:
+        raw = stream.submit("copy", (sample.id, device_in.id), (device_in.id,))
+        raw.copy(device_in.address, sample.address, size_in)
     context.bind(layout.shapes, layout.addresses(device_in.address))
-    outputs = _fixed_outputs(loaded, context)
+    outputs = fixed_outputs(loaded, context)
     device_out = transfers.device_out.reserve(outputs.size, bake=True)
     addresses = outputs.addresses(device_out.address)
     context.bind_outputs(addresses)
@@ -49,6 +53,8 @@ def capture(
         transfers.prepare_to_stage(size_in)
     elif not layout.device_inputs:
         host_in = transfers.host_in.reserve(size_in, bake=True)
+        stream.submit("copy", (sample.id,), ()).copy_out(sample.address, host_in, 0, size_in)
+        stream.synchronize()
         writes += (device_in.id,)
 
     def submit(raw: Stream) -> None:
@@ -59,7 +65,7 @@ def capture(
 
     with ExitStack() as unless_kept:
         with context.turn, Scope(loaded.engine, "capture"):
-            graph = device.backend.capture(submit)
+            graph = _record(device, submit)
             unless_kept.callback(graph.close)
         for _ in range(2):  # The first launch uploads the graph. Time the second.
             started = time.perf_counter()
@@ -72,13 +78,16 @@ def capture(
     small = layout.host_bytes + wanted.size + kept <= CALLER_COPIES
     views_in = layout.inputs.views(host_in.array) if host_in else None
     views_out = wanted.views(host_out.array)
-    replay = Replay(context, graph, uses, writes, device_in, results, views_in, views_out, small)
-    return replay, seconds
+    refund = device.charge(loaded.model.context_cost)
+    fixed = (uses, writes, device_in, results, views_in, views_out)
+    return Replay(context, graph, *fixed, small, refund), seconds
 
 
-def _fixed_outputs(loaded: Loaded, context: Context) -> Packing:
-    specs, shapes = loaded.model.signature.outputs, context.output_shapes()
-    for name, shape in shapes.items():
-        if -1 in shape:
-            raise Uncapturable(f"the shape of output {name!r} depends on the data")
-    return Packing((specs[name], shape) for name, shape in shapes.items())
+def _record(device: Device, submit: Callable[[Stream], None]) -> Graph:
+    """The same work has just run, so what fails twice here is the capture itself."""
+    with suppress(InferenceError):  # Another thread can spoil one.
+        return device.backend.capture(submit)
+    try:
+        return device.backend.capture(submit)
+    except InferenceError as error:
+        raise Uncapturable(f"CUDA cannot capture this model: {error}") from error

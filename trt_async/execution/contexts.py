@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from trt_async.execution.device import Device
 from trt_async.execution.streams import Allocations, RecordedStream, Window
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
+from trt_async.owners.scope import current_scope
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding
@@ -32,6 +33,22 @@ class Loaded:
     debug: tuple[str, ...] | None = None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
     window: Window = field(default_factory=Window)
+
+
+def new_context(
+    device: Device,
+    loaded: Loaded,
+    profile: int,
+    scratch: Block,
+    stream: RecordedStream,
+    *,
+    one_shape: bool,
+) -> tuple[Context, Allocations]:
+    """A context, and the allocations that TensorRT made for it alone."""
+    made = current_scope().allocations
+    before = len(made)
+    context = loaded.model.context(profile, scratch.address, stream.raw, one_shape=one_shape)
+    return context, device.allocator.still_live(made[before:])
 
 
 class Result(NamedTuple):
@@ -118,7 +135,7 @@ class PlainContext:
             self.context.close()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Replay:
     """A graph, on a context of its own that shares the lane's scratch memory."""
 
@@ -133,7 +150,9 @@ class Replay:
     inputs: list[NDArray[Any]] | None
     outputs: list[NDArray[Any]]  # The staging memory that it copies the host's outputs to.
     small: bool  # There is so little to copy and allocate that a caller may do it.
+    refund: Callable[[], object]  # Takes its context off the memory limit.
 
     def close(self) -> None:
         self.graph.close()
         self.context.close()
+        self.refund()

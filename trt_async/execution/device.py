@@ -1,13 +1,15 @@
 """One GPU, as the engines of a harness share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
+from trt_async.cache.store import Store
 from trt_async.errors import DeviceFault, Error
 from trt_async.events import MemorySampled, Submitted, Synchronized
 from trt_async.execution.outputs import OutputPool
@@ -26,7 +28,10 @@ class Producers(Struct):
 
 
 class Device:
-    def __init__(self, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
+    def __init__(
+        self, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner, cache: Store | None
+    ) -> None:
+        self.cache = cache
         self.backend = backend
         self.allocator = allocator
         self.logger = logger
@@ -105,6 +110,11 @@ class Device:
         if 4 * size > self.backend.memory.available():
             return "the GPU is nearly full"
         return None
+
+    def charge(self, size: int) -> Callable[[], None]:
+        """Count memory that is outside the ledger against the limit, until the result is called."""
+        self.allocator.charge(size)
+        return partial(self.allocator.charge, -size)
 
     def measure(self) -> MemorySampled:
         try:

@@ -8,20 +8,20 @@ that lock once to know that the job is its own.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from time import perf_counter
 
-from trt_async.backends.base import Context
 from trt_async.errors import DeviceFault, InferenceError, OutOfMemory
 from trt_async.events import GraphCaptured, Shape
 from trt_async.execution.capture import capture
-from trt_async.execution.contexts import Loaded, PlainContext, Replay
+from trt_async.execution.contexts import Loaded, PlainContext, Replay, new_context
 from trt_async.execution.device import Device
+from trt_async.execution.draft import Draft
 from trt_async.execution.job import Job, as_error
-from trt_async.execution.streams import Allocations, RecordedStream
+from trt_async.execution.streams import RecordedStream
 from trt_async.execution.transfers import Transfers
-from trt_async.owners.scope import Scope, current_scope
+from trt_async.owners.scope import Scope
 from trt_async.scheduling.lanes import WORTH_EVICTING
 from trt_async.tensors import staging
 from trt_async.tensors.call import Call
@@ -43,7 +43,6 @@ class Lane:
         self._plain: dict[int, PlainContext] = {}  # By profile.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
-        self._graph_charges = ExitStack()
         self._polling = threading.Lock()
 
     # For a small job, on any thread. None of this waits.
@@ -162,30 +161,44 @@ class Lane:
             plain.bind(layout, self.transfers.device_in.reserve(layout.inputs.size))
             return plain.context.output_shapes()
 
-    def capture(self, layout: Layout, example: Call | None) -> float:
-        """Make a graph, and return the seconds that it takes. With no example, the inputs of the
-        lane's last job, which must have had this layout, are used again."""
-        with ExitStack() as unless_kept, self._working("graph"):
-            if example is not None:
-                self._preload(layout, example)
+    def sample(self, layout: Layout, example: Call | Layout) -> Draft:
+        """Begin a graph, from an example or else from the first rows of the lane's last job."""
+        device, allocator, stream = self._device, self._device.allocator, self.stream
+        with ExitStack() as unless_kept, self._working("graph", routine=True):
             self._afford(layout.inputs.size)
-            context, uses = self._context(layout.profile, one_shape=True)
-            unless_kept.callback(context.close)
-            where = (self._device, self._loaded, self.stream, self.transfers)
-            replay, seconds = capture(*where, layout, context, uses, self._scratch.id)
-            self._charge(self._graph_charges)
-            self.replays[layout] = replay
+            source = example if isinstance(example, Layout) else self._preload(layout, example)
+            inputs = self.transfers.device_in.reserve(source.inputs.size)
+            sample = allocator.take(layout.inputs.size, stream.handle, "sample", ALIGNMENT)
+            unless_kept.callback(allocator.give_back, sample, stream.handle)
+            raw = stream.submit("copy", (inputs.id, sample.id), (sample.id,))
+            for to, at in zip(layout.inputs.slots, source.inputs.slots, strict=True):
+                if to.size:
+                    raw.copy(sample.address + to.offset, inputs.address + at.offset, to.size)
+            stream.synchronize()
             unless_kept.pop_all()
-        self._device.journal.emit(GraphCaptured(self._loaded.engine, self.id, layout.shapes))
+        return Draft(device, self._loaded, layout, sample)
+
+    def capture(self, draft: Draft) -> float:
+        """Make a graph, and return the seconds that it takes."""
+        loaded, scratch = self._loaded, self._scratch
+        with ExitStack() as unless_kept, self._working("graph"):
+            context, own = draft.take_context(scratch, self.stream)
+            unless_kept.callback(context.close)
+            where = (self._device, loaded, self.stream, self.transfers)
+            uses = (*loaded.weights, scratch.id, *own)
+            self.replays[draft.layout], seconds = capture(*where, draft, context, uses, scratch.id)
+            unless_kept.pop_all()
+        self._device.journal.emit(GraphCaptured(loaded.engine, self.id, draft.layout.shapes))
         return seconds
 
     def _trial(self, layout: Layout, example: Call) -> Job:
         return Job(0, layout, [(example, 0, min(example.rows, layout.rows))], None, self.stream)
 
-    def _preload(self, layout: Layout, example: Call) -> None:
+    def _preload(self, layout: Layout, example: Call) -> Layout:
         inputs = self.transfers.device_in.reserve(layout.inputs.size)
         self.transfers.upload(self._trial(layout, example), inputs)
         self.stream.synchronize()
+        return layout
 
     @property
     def largest_buffer(self) -> int:
@@ -197,7 +210,6 @@ class Lane:
         with self._device.occupying_driver():
             while self.replays:
                 self.replays.popitem()[1].close()
-            self._graph_charges.close()
             self.transfers.close()
             for profile, plain in list(self._plain.items()):
                 if closing or plain.held > WORTH_EVICTING:
@@ -220,9 +232,16 @@ class Lane:
             handle = self.stream.handle
             self._scratch = device.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)
             self._undo.callback(device.allocator.give_back, self._scratch, handle)
-            self._plain_context(0)
             if like is not None:
-                self._charge(self._undo)
+                self._undo.callback(device.charge(model.context_cost))
+
+    def prepare(self, graphs: Mapping[Layout, Call]) -> None:
+        """Before it serves, give it these graphs or, with none, a context to do without."""
+        for layout, example in graphs.items():
+            with contextlib.closing(self.sample(layout, example)) as draft:
+                self.capture(draft)
+        if not graphs:
+            self._plain_context(0)
 
     def close(self) -> None:
         """Wait for the worker and the GPU, then let go of everything: contexts first."""
@@ -245,16 +264,6 @@ class Lane:
                     self.stream.synchronize()
                 raise
 
-    def _context(self, profile: int, *, one_shape: bool) -> tuple[Context, Allocations]:
-        """A new context, and the allocations that running it uses."""
-        made = current_scope().allocations
-        before = len(made)
-        context = self._loaded.model.context(
-            profile, self._scratch.address, self.stream.raw, one_shape=one_shape
-        )
-        own = self._device.allocator.still_live(made[before:])
-        return context, (*self._loaded.weights, self._scratch.id, *own)
-
     def _plain_context(self, profile: int) -> PlainContext:
         """The profile's context, which is made now if there is none, or it is worn."""
         if profile not in self._plain or self._plain[profile].worn:
@@ -262,12 +271,14 @@ class Lane:
                 if worn := self._plain.pop(profile, None):
                     worn.close()
                 try:
-                    context, uses = self._context(profile, one_shape=False)
+                    where = (profile, self._scratch, self.stream)
+                    context, own = new_context(self._device, self._loaded, *where, one_shape=False)
                 except InferenceError as error:
                     if profile in self._had_context:  # Then the driver is short of memory.
                         raise OutOfMemory(f"a context cannot be replaced: {error}") from error
                     raise
                 self._had_context.add(profile)
+                uses = (*self._loaded.weights, self._scratch.id, *own)
                 self._plain[profile] = PlainContext(
                     self._device, self._loaded, context, uses, self._scratch.id
                 )
@@ -276,11 +287,6 @@ class Lane:
     def _afford(self, size: int) -> None:
         if reason := self._device.lacks_room(size + self._loaded.model.context_cost):
             raise OutOfMemory(reason)
-
-    def _charge(self, until: ExitStack) -> None:
-        cost = self._loaded.model.context_cost
-        self._device.allocator.charge(cost)
-        until.callback(self._device.allocator.charge, -cost)
 
 
 def _leave_error(job: Job, exception: BaseException) -> None:

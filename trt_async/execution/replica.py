@@ -3,27 +3,32 @@
 import os
 import re
 import time
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
 from trt_async.backends.files import identify
-from trt_async.errors import InvalidInput, InvalidType
+from trt_async.errors import Error, InvalidInput, InvalidType
 from trt_async.events import EngineClosed, EngineLoaded, EngineOpened, LaneOpened
 from trt_async.execution.checks.samples import Arrays
 from trt_async.execution.checks.trials import run_checks
-from trt_async.execution.contexts import Loaded
+from trt_async.execution.contexts import Loaded, Replay
 from trt_async.execution.device import Device
+from trt_async.execution.draft import Draft
+from trt_async.execution.first_inputs import first_inputs
 from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
+from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
 from trt_async.tensors.inputs import values_of
-from trt_async.tensors.layout import Placement
+from trt_async.tensors.layout import Layout, Placement
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
@@ -43,6 +48,9 @@ class Replica:
         self.lanes: list[Lane] = []  # Only the worker changes this.
         self.metadata: dict[str, Any] = {}
         self.example: Arrays | None = None
+        self.first_inputs: list[list[Arrays]] = []
+        self._opened = time.perf_counter()
+        self._loose: set[Draft | Replay] = set()  # What belongs to no lane, and has to be closed.
         self.closed = Outcome()
         self._device = device
         self._options = options
@@ -57,10 +65,23 @@ class Replica:
         self.worker.submit(self._close)
         self.worker.stop()
 
+    def end_load(self) -> None:
+        self.first_inputs = []
+        self._device.journal.emit(EngineLoaded(self.id, time.perf_counter() - self._opened))
+        self.worker.submit(self._device.sample)
+
+    def keep(self, thing: Draft | Replay) -> None:
+        """From any thread. Teardown closes it, unless ``discard_soon`` has."""
+        self._loose.add(thing)
+
+    def discard_soon(self, thing: Draft | Replay) -> None:
+        """To destroy a context is slow, so no lane does it."""
+        self.worker.submit(partial(self._discard, thing))
+
     # On the worker
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        device, options, started = self._device, self._options, time.perf_counter()
+        device, options = self._device, self._options
         file = identify(path)
         self.metadata = file.metadata
         device.outputs.flush()
@@ -81,10 +102,12 @@ class Replica:
         self.loaded = Loaded(
             self.id, model, weights, batching, padding, options.profile, debug, _writers(layers)
         )
-        self.open_lane()
+        model.end_trials()
+        self.first_inputs = first_inputs(model.signature, options, self.example)
+        lane = self.open_lane(None)
+        if not self.first_inputs:
+            lane.prepare({})
         device.outputs.engines.add(self.id)
-        device.journal.emit(EngineLoaded(self.id, time.perf_counter() - started))
-        device.sample()
 
     def _checked_example(self, model: Model, given: Any) -> Arrays:
         signature = model.signature
@@ -101,11 +124,26 @@ class Replica:
             raise type(error)(f"in the example, {error}") from error
         return example
 
-    def open_lane(self) -> Lane:
+    def compile(self, draft: Draft) -> None:
+        if not self._load_options.cancel.is_set():
+            draft.compile()
+
+    def _discard(self, thing: Draft | Replay) -> None:
+        if thing not in self._loose:  # Teardown was ahead of it.
+            return
+        self._loose.remove(thing)
+        # Nobody waits for this, and what went wrong is on record.
+        with suppress(Error), self._device.occupying_driver(), Scope(self.id, "graph"):
+            thing.close()
+            self.loaded.model.save_kernels()
+
+    def open_lane(self, graphs: Mapping[Layout, Call] | None) -> Lane:
         lane = Lane(self._device, self.loaded)
         self.lanes.append(lane)
         try:
             lane.open(like=self.lanes[0] if self.lanes[1:] else None)
+            if graphs is not None:
+                lane.prepare(graphs)
         except BaseException:
             self.close_lane(lane)
             raise
@@ -128,8 +166,11 @@ class Replica:
             with device.occupying_driver(), Scope(self.id, "close"), ExitStack() as last_first:
                 if self._model is not None:
                     last_first.callback(self._model.close)
+                    last_first.callback(self._model.save_kernels)
                 while self.lanes:
                     last_first.callback(self.lanes.pop().close)
+                while self._loose:
+                    last_first.callback(self._loose.pop().close)
                 device.outputs.engines.discard(self.id)
                 device.outputs.flush()
         except BaseException as exception:

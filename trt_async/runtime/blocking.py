@@ -1,6 +1,7 @@
 """The same harness and engines, for threads. There is no event loop behind them."""
 
 import functools
+import os
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -188,9 +189,10 @@ def open_blocking(
     memory_limit: int | None = None,
     *,
     on_allocate: AllocationHandler | None = None,
+    cache: bool | str | os.PathLike[str] = True,
 ) -> BlockingHarness:
     """Open a harness whose methods block, with the arguments of ``open_harness``.
 
     Use it in ``with``, or call ``close()``. One that is never closed is torn down at exit.
     """
-    return BlockingHarness(Settings(log, logger, backend, device, memory_limit, on_allocate))
+    return BlockingHarness(Settings(log, logger, backend, device, memory_limit, on_allocate, cache))

@@ -28,7 +28,7 @@ from typing import Any
 
 from trt_async._worker import janitor
 from trt_async.errors import Closed, Error, copy_of
-from trt_async.events import Declined, DeviceFailed
+from trt_async.events import Declined, DeviceFailed, GraphEvicted
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane
@@ -37,9 +37,9 @@ from trt_async.owners.journal import scrub
 from trt_async.runtime import reporting
 from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Waiters, Wakeup
-from trt_async.runtime.working import Work
+from trt_async.runtime.working import BESIDE_LANES, Work
 from trt_async.scheduling import actions
-from trt_async.scheduling.actions import Action, TaskKind
+from trt_async.scheduling.actions import Action
 from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import SERVING, STARTED
@@ -72,6 +72,8 @@ class Dispatcher:
             actions.Resolve: self._on_resolve,
             actions.Stage: self._on_stage,
             actions.Task: self._on_task,
+            actions.Discard: self._on_discard,
+            actions.Evicted: self._on_evicted,
             actions.Drop: self._on_drop,
             actions.Notify: self._on_notify,
             actions.Decline: self._on_decline,
@@ -318,9 +320,16 @@ class Dispatcher:
 
     def _on_task(self, task: actions.Task, later: Later) -> None:
         served = self._served[task.engine]
-        own = task.kind in (TaskKind.OPEN, TaskKind.CLOSE)
+        own = task.kind in BESIDE_LANES
         worker = served.replica.worker if own else served.lanes[task.lane].worker
         worker.submit(partial(self._work.perform, served, task))
+
+    def _on_discard(self, discard: actions.Discard, later: Later) -> None:
+        self._served[discard.engine].replica.discard_soon(discard.draft)
+
+    def _on_evicted(self, evicted: actions.Evicted, later: Later) -> None:
+        layout: Any = evicted.bucket
+        self._emit(GraphEvicted(evicted.engine, layout.shapes))
 
     def _on_notify(self, notify: actions.Notify, later: Later) -> None:
         later.append(partial(notify.waiter.set, notify.error))

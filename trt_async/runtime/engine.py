@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from trt_async._arguments import check_count, listed
-from trt_async._outcome import Outcome
 from trt_async.backends.signature import Profile, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType, copy_of
 from trt_async.events import Dropped
@@ -18,10 +16,9 @@ from trt_async.owners.debug import DEFAULT_COPY_LIMIT
 from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.admission import Admission
 from trt_async.runtime.dispatcher import Dispatcher
-from trt_async.runtime.retrying import with_spare_lanes
 from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Waiters
-from trt_async.scheduling.actions import Lane
+from trt_async.runtime.warming import Warming
 from trt_async.scheduling.states import EngineState
 from trt_async.scheduling.work import Bucket
 from trt_async.tensors.call import Call
@@ -68,6 +65,7 @@ class Engine:
         self._served = served
         self._schedule = served.schedule
         self._admission = Admission(device, replica.loaded, max_batch)
+        self._warming = Warming(dispatcher, waiters, served.schedule)
         self._numbers = device.journal.counter("request")
 
     def __repr__(self) -> str:
@@ -152,32 +150,7 @@ class Engine:
             call = self._admission.admit(0, self._with_zeros(example), outputs, device_outputs)
             trials |= dict.fromkeys(reversed(call.group.buckets), call)  # So buffers grow once.
 
-        dispatcher, warm = self._dispatcher, set[Lane]()
-        # Lane by lane: if memory runs out, graphs are worth more than lanes.
-        while lane := self._cold_lane(warm) or await self._new_lane(warm):
-            warm.add(lane)
-            for bucket, call in trials.items():
-                attempt = partial(self._warm, lane, bucket, call)
-                await with_spare_lanes(dispatcher, self._waiters, attempt, self._check_ready)
-        with dispatcher.lock:
-            error, self._schedule.lanes.unclaimed = self._schedule.lanes.unclaimed, None
-        if error is not None:
-            raise error
-
-    def _cold_lane(self, warm: set[Lane]) -> Lane | None:
-        return next((lane for lane in self._schedule.lanes.open.copy() if lane not in warm), None)
-
-    async def _new_lane(self, warm: set[Lane]) -> Lane | None:
-        opened = Outcome()
-        self._dispatcher.step(self._dispatcher.scheduler.grow, self._schedule, opened)
-        await self._waiters.wait(opened)
-        return self._cold_lane(warm)
-
-    async def _warm(self, lane: Lane, bucket: Bucket, example: Call) -> None:
-        self._check_ready()
-        warm, warmed = self._dispatcher.scheduler.warm, Outcome()
-        self._dispatcher.step(warm, self._schedule, lane, bucket, example, warmed)
-        await self._waiters.wait(warmed)
+        await self._warming.every_lane(trials)
 
     def _with_zeros(self, example: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(example, Mapping):

@@ -17,6 +17,7 @@ from trt_async._worker import Worker
 from trt_async.backends import open_backend
 from trt_async.backends.base import Precision
 from trt_async.backends.signature import Axes, Shapes
+from trt_async.cache.store import Store, default_folder, size_limit
 from trt_async.errors import Closed, Error, InvalidType, copy_of
 from trt_async.events import Declined, LoadFailed
 from trt_async.events.writer import LogTarget
@@ -46,14 +47,16 @@ def open_harness(
     memory_limit: int | None = None,
     *,
     on_allocate: AllocationHandler | None = None,
+    cache: bool | str | os.PathLike[str] = True,
 ) -> AbstractAsyncContextManager["Harness"]:
     """Open a harness, for ``async with``. Leaving the block closes every engine that is left.
 
     ``log`` is a file to append events to, and ``logger`` a structlog logger that gets them all.
     ``backend="dry-run"`` needs no GPU. ``memory_limit`` is in bytes of device memory, and
-    ``on_allocate`` may veto any allocation by returning False.
+    ``on_allocate`` may veto any allocation by returning False. ``cache`` is the folder for plans and
+    kernels: True for the user's own, and False for none.
     """
-    settings = Settings(log, logger, backend, device, memory_limit, on_allocate)
+    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache)
     return Opening(settings, of_running_loop)
 
 
@@ -65,10 +68,18 @@ class Settings:
     device: int
     memory_limit: int | None
     on_allocate: AllocationHandler | None
+    cache: bool | str | os.PathLike[str]
 
     def __post_init__(self) -> None:
         check_count("device", self.device, 0)
         check_count("memory_limit", self.memory_limit, 1, optional=True)
+        if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
+            raise InvalidType(f"cache is True, False or a folder, got {self.cache!r}")
+
+    def open_cache(self) -> Store | None:
+        if self.cache is False:
+            return None
+        return Store(default_folder() if self.cache is True else Path(self.cache), size_limit())
 
 
 @dataclass(frozen=True)
@@ -184,6 +195,16 @@ class Harness:
             raise
         if options.why_no_graphs:
             device.journal.emit(Declined(replica.id, "graph", options.why_no_graphs))
+        try:
+            await engine._warming.until_ready(engine._admission, replica.first_inputs)
+            self._check_healthy()
+        except BaseException as error:
+            engine._close_soon(drain=False)
+            if isinstance(error, Error):
+                with suppress(Error):
+                    await self._waiters.wait(served.closed)
+            raise
+        replica.end_load()
         return engine
 
     def events(self, capacity: int = 10_000) -> Subscription:
@@ -231,13 +252,14 @@ class Harness:
         self._waiters.check_current()
 
     def _open(self, settings: Settings) -> None:
+        cache = settings.open_cache()
         backend = open_backend(self.backend, settings.device)
         self._recording = Recording(self._waiters, backend.header, settings.log, settings.logger)
         journal, limit = self._recording.journal, settings.memory_limit
         allocator = AllocatorOwner(
             journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
         )
-        self._device = Device(backend, allocator, LoggerOwner(journal))
+        self._device = Device(backend, allocator, LoggerOwner(journal), cache)
         self._dispatcher = Dispatcher(self._device, self._waiters)
 
     async def _close(self, *, drain: bool) -> None:

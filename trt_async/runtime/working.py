@@ -1,6 +1,7 @@
 """What worker threads do for the dispatcher. Each piece of work ends in one report."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import cast
 
@@ -8,11 +9,14 @@ from trt_async.errors import OutOfMemory
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job, as_error
 from trt_async.execution.lane import Lane
+from trt_async.execution.replica import Replica
 from trt_async.runtime.served import Served
 from trt_async.scheduling.actions import Task, TaskKind
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
+
+BESIDE_LANES = (TaskKind.OPEN, TaskKind.COMPILE, TaskKind.CLOSE)
 
 
 class Work:
@@ -39,30 +43,43 @@ class Work:
             self._step(scheduler.finished, batch, None, job.seconds)
 
     def perform(self, served: Served, task: Task) -> None:
-        """On the replica's worker to open or close a lane, and otherwise on the lane's."""
+        """On the replica's worker for the kinds in ``BESIDE_LANES``, and else on the lane's."""
         seconds = 0.0
         try:
             if task.kind is TaskKind.OPEN:
-                served.lanes[task.lane] = served.replica.open_lane()
+                graphs = cast(dict[Layout, Call], task.graphs)
+                served.lanes[task.lane] = served.replica.open_lane(graphs)
+                task.lane.largest_buffer = served.lanes[task.lane].largest_buffer
             elif task.kind is TaskKind.CLOSE:
                 served.replica.close_lane(served.lanes.pop(task.lane))
+            elif task.kind is TaskKind.COMPILE:
+                served.replica.compile(task.draft)
             else:
-                seconds = _maintain(served.lanes[task.lane], task)
+                seconds = _maintain(served.replica, served.lanes[task.lane], task)
         except BaseException as exception:
             self._step(self._scheduler.lane_changed, task, as_error(exception), 0.0)
         else:
             self._step(self._scheduler.lane_changed, task, None, seconds)
 
 
-def _maintain(lane: Lane, task: Task) -> float:
+def _maintain(replica: Replica, lane: Lane, task: Task) -> float:
     layout, example = cast(Layout, task.bucket), cast(Call, task.example)
     try:
-        if task.kind is TaskKind.CAPTURE:
-            return lane.capture(layout, example)
-        if task.kind is TaskKind.WARM:
-            lane.try_out(layout, example, "infer")
-        else:
-            lane.evict()
+        match task.kind:
+            case TaskKind.SAMPLE:
+                task.draft = lane.sample(layout, cast(Call | Layout, task.source or example))
+                replica.keep(task.draft)
+            case TaskKind.CAPTURE:
+                with closing(task.draft):
+                    return lane.capture(task.draft)
+            case TaskKind.WARM:
+                lane.try_out(layout, example, "infer")
+            case TaskKind.RETIRE:
+                if replay := lane.replays.pop(layout, None):  # A shortage may have taken it.
+                    replica.keep(replay)
+                    replica.discard_soon(replay)
+            case _:
+                lane.evict()
         return 0.0
     finally:
         task.lane.largest_buffer = lane.largest_buffer

@@ -42,6 +42,7 @@ class Run(Struct, eq=False, gc=False):
     parts: list[Part]
     express: bool = False  # It is more urgent than the work around it.
     heavy: bool = False  # It should take its turn on the GPU, behind others like it.
+    fitting: Bucket | None = None  # The smaller bucket that it would have had, were that ready.
     started: float = 0.0
     turn: int = 0  # Its place among all the harness's batches, or 0 if another was running.
 
@@ -55,9 +56,12 @@ class Stage:
 
 class TaskKind(StrEnum):
     OPEN = auto()
-    CAPTURE = auto()
+    SAMPLE = auto()  # Begin a draft of a graph, with a copy of inputs that the model takes.
+    COMPILE = auto()  # Load the draft's kernels. This alone leaves its lane free to serve.
+    CAPTURE = auto()  # Make the draft into the lane's graph.
     WARM = auto()  # Run an example with no graph.
-    EVICT = auto()  # Give up the graphs and the large buffers.
+    RETIRE = auto()  # Give up one graph.
+    EVICT = auto()  # Give up all the graphs, and the large buffers.
     CLOSE = auto()
 
 
@@ -69,8 +73,28 @@ class Task:
     kind: TaskKind
     lane: Lane
     bucket: Bucket | None = None
-    example: Request | None = None  # With none, a capture uses the inputs of the lane's last run.
+    #: With no example, a sample is of the lane's last batch, which ran in the ``source`` bucket.
+    example: Request | None = None
     waiters: list[Any] = field(default_factory=list)
+    source: Bucket | None = None
+    draft: Any = None  # The caller sets this when it has taken the sample.
+    graphs: dict[Bucket, Request] = field(default_factory=dict)  # Those that a new lane opens with.
+
+
+@dataclass(slots=True)
+class Discard:
+    """Free whatever a draft still holds."""
+
+    engine: int
+    draft: Any
+
+
+@dataclass(slots=True)
+class Evicted:
+    """Put on record that a shape has lost its graphs to one that is used more."""
+
+    engine: int
+    bucket: Bucket
 
 
 class Resolve(Struct, gc=False):
@@ -131,4 +155,17 @@ class Fault:
     error: Error
 
 
-Action = Run | Stage | Task | Resolve | Drop | Notify | Decline | Revisit | TearDown | Fault
+Action = (
+    Run
+    | Stage
+    | Task
+    | Discard
+    | Evicted
+    | Resolve
+    | Drop
+    | Notify
+    | Decline
+    | Revisit
+    | TearDown
+    | Fault
+)

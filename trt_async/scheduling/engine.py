@@ -6,6 +6,7 @@ These hold between any two calls:
 - The first request in the queue is the next to start.
 - If a request waits while a lane is idle, then either its batch is not full and the GPU has no room
   for another, or memory is being freed, or a ``Revisit`` is on its way.
+- A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
 - A lane runs one batch at a time, and has at most one more staged behind it. That one waits for its
   own lane, whose memory it is in.
 """
@@ -121,7 +122,8 @@ class EngineScheduler:
             request.state = REQUEST[request.state, RUN]
             request.started, request.next_row, request.running = now, rows, 1
             bucket = request.group.bucket_for(rows)
-            self._start(Run(self.id, 0, lanes.lease(bucket), bucket, [(request, 0, rows)]), now)
+            lane = lanes.lease(request.group, bucket)
+            self._start(Run(self.id, 0, lane, bucket, [(request, 0, rows)]), now)
         elif (
             queue.size < self._most and queue.nbytes + request.nbytes <= self._most_bytes
         ) or self._make_way(request, now):
@@ -146,6 +148,7 @@ class EngineScheduler:
     def ran_alone(self, bucket: Bucket, seconds: float) -> None:
         self.answered += 1
         self.executions += 1
+        bucket.uses += 1
         if not 0.875 * seconds < bucket.seconds <= seconds:
             bucket.measured(seconds, alone=not self._traffic.running)
 
@@ -210,7 +213,8 @@ class EngineScheduler:
                 break
             elif lanes.idle:
                 parts, bucket, express = self._take(now)
-                self._start(Run(self.id, 0, lanes.lease(bucket), bucket, parts, express), now)
+                lane = lanes.lease(head.group, bucket)
+                self._start(Run(self.id, 0, lane, bucket, parts, express), now)
             else:
                 # A lone caller should not get a second lane because its first is capturing.
                 if (self.running or queue.size > 1) and self.may_grow(now):
@@ -282,6 +286,8 @@ class EngineScheduler:
         traffic.begun += 1
         batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
         traffic.running += 1
+        if batch.bucket not in batch.lane.graphs:
+            self.lanes.pad(batch)
         if batch.bucket.rows > 1 and not batch.express:
             batch.heavy = batching.is_heavy(batch.parts[0][0].group, batch.bucket)
         self.running[batch.lane] = batch
@@ -310,8 +316,11 @@ class EngineScheduler:
         ):
             parts, bucket, _ = self._take(now, ahead=True)
             self._stagings += 1
-            self.staged[self._may_stage.pop(0)] = Run(self.id, self._stagings, lane, bucket, parts)
-            self._actions.append(Stage(self.staged[lane]))
+            batch = Run(self.id, self._stagings, self._may_stage.pop(0), bucket, parts)
+            if bucket not in lane.graphs:
+                self.lanes.pad(batch)
+            self.staged[lane] = batch
+            self._actions.append(Stage(batch))
 
     # Ending
 
@@ -338,10 +347,12 @@ class EngineScheduler:
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
             self._failed(batch, error, now)
-        if bucket not in lane.graphs:
-            self.enqueues += 1
+        fitting = batch.fitting or bucket
+        fitting.uses += 1
+        if fitting not in lane.graphs:
+            self.enqueues += bucket not in lane.graphs
             if error is None and not self.lanes.stopped:
-                self.lanes.ran_without_graph(lane, bucket, now)
+                self.lanes.ran_without_graph(lane, fitting, bucket, now)
         if self.staged and lane in self.staged:
             self._continue(lane, now)
         else:
@@ -454,7 +465,7 @@ class EngineScheduler:
     def _stop(self, now: float) -> None:
         """Fail whatever has rows that are not running. The running batches are left to end."""
         assert self.refusal is not None
-        self.lanes.stop(self.refusal)
+        self.lanes.stop(self.refusal, now)
         while self.staged:
             self._requeue(self.staged.popitem()[1].parts)
         for request in list(self.queue.order):

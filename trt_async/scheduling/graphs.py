@@ -1,13 +1,20 @@
-"""Which buckets get a CUDA graph."""
+"""Which buckets get a CUDA graph.
 
-from collections import Counter
+The shapes with graphs are a least-frequently-used cache with an admission test, as in TinyLFU. A
+graph costs a context, which is slow to make and to destroy. So a newcomer has to be used often, and
+twice as often as the shape that it replaces, and shapes in equal use never trade places.
+"""
+
 from collections.abc import Callable, Hashable
 
 from trt_async.errors import Error, OutOfMemory, Uncapturable
 from trt_async.scheduling.work import Bucket
 
 SIGHTINGS = 3  # A bucket recurs once it has run this often.
-ATTEMPTS = 3  # Another thread can spoil a capture, so one failure does not condemn a bucket.
+CHALLENGE = (
+    32  # The recent uses that it takes to evict a shape. Counts fade in this many misses each.
+)
+ATTEMPTS = 3  # The sample may have been at fault, so one failure does not condemn a bucket.
 VARIANTS = 8  # Of one shape, which differ in where the tensors are and which outputs are wanted.
 
 _REMEMBERED = 4096
@@ -36,45 +43,87 @@ class Backoff:
 
 
 class GraphPolicy:
-    """Admits up to ``capacity`` shapes, for good: to trade them would churn contexts."""
-
-    def __init__(self, capacity: int, decline: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        decline: Callable[[str], None],
+        evict: Callable[[set[Bucket], float], None],
+    ) -> None:
         self._capacity = capacity
         self._decline = decline
+        self._evict = evict
         self._admitted: dict[Hashable, set[Bucket]] = {}
-        self._sightings: Counter[Bucket] = Counter()
-        self._failures: Counter[Bucket] = Counter()
+        self._candidates: set[Bucket] = set()
+        self._misses = 0  # Of candidates, since the counts last faded.
+        self._failures: dict[Bucket, int] = {}
+        self._proven = False  # The model has been captured at least once.
         self._backoff = Backoff()
 
-    def wants(self, bucket: Bucket, now: float, *, expected: bool = False) -> bool:
-        """Called for a bucket that has no graph. ``expected`` means that it will recur."""
-        if not self._capacity or self._failures[bucket] >= ATTEMPTS:
+    def has_admitted(self, bucket: Bucket) -> bool:
+        return bucket in self._admitted.get(bucket.shape, ())
+
+    def missed(self, bucket: Bucket) -> None:
+        """A batch has run without the graph of the bucket that fits it."""
+        if self._capacity and not self.has_admitted(bucket):
+            self._candidates.add(bucket)
+            self._misses += 1
+            if (window := CHALLENGE * self._capacity) <= self._misses or (
+                len(self._candidates) >= _REMEMBERED
+            ):
+                for each in self._candidates.union(*self._admitted.values()):
+                    each.uses = min(each.uses, window) // 2
+                self._candidates = {each for each in self._candidates if each.uses}
+                self._misses = 0
+
+    def wants(
+        self, bucket: Bucket, now: float, *, expected: bool = False, may_evict: bool = False
+    ) -> bool:
+        """For a bucket that a lane has no graph for. ``expected`` means that it will recur."""
+        if not self._capacity or self._failures.get(bucket, 0) >= ATTEMPTS:
+            return False
+        if not expected and now < self._backoff.until:
             return False
         variants = self._admitted.get(bucket.shape, set())
         if bucket not in variants:
-            if len(self._sightings) >= _REMEMBERED:
-                self._sightings.clear()
-            self._sightings[bucket] += 1
-            if self._sightings[bucket] < SIGHTINGS and not expected:
+            if bucket.uses < SIGHTINGS and not expected:
                 return False
             if len(variants) >= VARIANTS:
                 self._decline(f"one shape has graphs for {VARIANTS} placements of its tensors")
                 return False
-            if not variants and len(self._admitted) >= self._capacity:
+            full = not variants and len(self._admitted) >= self._capacity
+            if full and not (may_evict and self._make_way(bucket, now)):
                 self._decline(f"the cache is full, with {self._capacity} shapes")
                 return False
             self._admitted[bucket.shape] = variants | {bucket}
-        return expected or now >= self._backoff.until
+            self._candidates.discard(bucket)
+        return True
+
+    def _make_way(self, bucket: Bucket, now: float) -> bool:
+        if bucket.uses < CHALLENGE:
+            return False
+        uses = {shape: sum(b.uses for b in each) for shape, each in self._admitted.items()}
+        coldest = min(uses, key=uses.__getitem__)
+        if bucket.uses <= 2 * uses[coldest]:
+            return False
+        self._evict(self._admitted.pop(coldest), now)
+        return True
+
+    def captured(self) -> None:
+        self._proven = True
 
     def failed(self, bucket: Bucket, error: Error, now: float) -> None:
         if isinstance(error, OutOfMemory):
-            self.evicted(error, now)
+            self.lacked_memory(error, now)
             return
+        if len(self._failures) >= _REMEMBERED:
+            self._failures.clear()
+        self._failures[bucket] = self._failures.get(bucket, 0) + 1
         if isinstance(error, Uncapturable):
-            self._capacity = 0
-        self._failures[bucket] += 1
+            self._failures[bucket] = ATTEMPTS
+            if not self._proven:  # Then it is the model, and not just this shape.
+                self._capacity = 0
         self._decline(str(error))
 
-    def evicted(self, error: Error, now: float) -> None:
+    def lacked_memory(self, error: Error, now: float) -> None:
         self._backoff.refused(now)
         self._decline(str(error))

@@ -1,15 +1,33 @@
-"""An engine's lanes: which are idle, when there should be more, and their tasks."""
+"""An engine's lanes: which are idle, when there should be more, and their tasks.
 
+A graph is made in three tasks, and only one graph at a time. The lane takes a sample, the kernels
+are compiled while it goes on serving, and then it captures. Only the second step is slow.
+"""
+
+from collections import deque
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from trt_async.errors import CallbackError, Error, copy_of
-from trt_async.scheduling.actions import Action, Decline, Lane, Notify, Task, TaskKind
+from trt_async.scheduling.actions import (
+    Action,
+    Decline,
+    Discard,
+    Evicted,
+    Lane,
+    Notify,
+    Run,
+    Task,
+    TaskKind,
+)
 from trt_async.scheduling.graphs import Backoff, GraphPolicy
 from trt_async.scheduling.states import LANE, RELEASE, RUN, LaneState, Move
-from trt_async.scheduling.work import Bucket, Request
+from trt_async.scheduling.work import Bucket, Group, Request
 
 WORTH_EVICTING = 1 << 20  # Bytes. A smaller buffer is left alone in a shortage.
+
+_DRAFTING = (TaskKind.SAMPLE, TaskKind.COMPILE, TaskKind.CAPTURE)
 
 
 class LanePool:
@@ -21,31 +39,49 @@ class LanePool:
         self._actions = actions
         self.open = [Lane(LaneState.IDLE)]
         self.idle = self.open.copy()  # The most recently used is last.
-        self.graphs = GraphPolicy(graphs, partial(self._decline, "graph"))
+        self.graphs = GraphPolicy(graphs, partial(self._decline, "graph"), self._retire)
         self.stopped: Error | None = None  # Why it will do nothing more.
         #: What a callback raised during a task, for which nobody was waiting.
         self.unclaimed: CallbackError | None = None
         self.complete = most == 1  # It has all the lanes that it may have.
+        #: The buckets that were compiled at load, with their examples. Every new lane gets their
+        #: graphs before it serves, and the batches of smaller buckets are padded to them.
+        self.ready: dict[Bucket, Request] = {}
         self._opening: Task | None = None
-        self._capturing = 0
+        self._drafting: Task | None = None  # The present step of the graph that is being made.
+        self._compiled: Task | None = None  # That step, while it waits for a lane to open.
+        self._warm_ups: deque[Task] = deque()
         self._freeing = 0  # Evictions and closes that have been decided, and are not over.
         self._backoff = Backoff()
         self._declined: set[tuple[str, str]] = set()
 
-    def lease(self, bucket: Bucket) -> Lane:
-        """An idle lane: the most recent that has the bucket's graph, or else the most recent."""
+    def lease(self, group: Group, bucket: Bucket) -> Lane:
+        """The most recently used of the idle lanes with the smallest graph that would do."""
         if bucket in self.idle[-1].graphs:
             lane = self.idle.pop()
         else:
-            having = [index for index, lane in enumerate(self.idle) if bucket in lane.graphs]
-            lane = self.idle.pop(having[-1] if having else -1)
+            usable = group.buckets[group.buckets.index(bucket) :]
+            having = (each for b in usable for each in reversed(self.idle) if b in each.graphs)
+            self.idle.remove(lane := next(having, self.idle[-1]))
         lane.state = LANE[lane.state, RUN]
         return lane
 
+    def pad(self, batch: Run) -> None:
+        """Move a batch whose bucket has no graph on its lane to a larger one that is ready."""
+        buckets = batch.parts[0][0].group.buckets
+        larger = buckets[buckets.index(batch.bucket) + 1 :]
+        ready = [bucket for bucket in larger if bucket in batch.lane.graphs]
+        # The kernels of a shape serve every placement of its tensors.
+        ready += [b for b in larger if any(b.shape == other.shape for other in self.ready)]
+        if ready:
+            batch.fitting, batch.bucket = batch.bucket, ready[0]
+
     def release(self, lane: Lane, now: float) -> None:
         lane.state = LANE[lane.state, RELEASE]
+        if self.stopped:  # It may have been about to close.
+            self._cancel_tasks(lane, self.stopped)
         if lane.tasks:
-            self._begin_task(lane, now)
+            self._begin_task(lane)
         else:
             self.idle.append(lane)
 
@@ -56,7 +92,8 @@ class LanePool:
         return not (self.complete or busy) and now >= self._backoff.until
 
     def grow(self) -> None:
-        self._opening = Task(self._engine, TaskKind.OPEN, Lane(LaneState.OPENING))
+        graphs = {b: example for b, example in self.ready.items() if self.graphs.has_admitted(b)}
+        self._opening = Task(self._engine, TaskKind.OPEN, Lane(LaneState.OPENING), graphs=graphs)
         self._actions.append(self._opening)
 
     def await_opening(self, waiter: Any) -> None:
@@ -67,28 +104,86 @@ class LanePool:
 
     # Graphs
 
-    def ran_without_graph(self, lane: Lane, bucket: Bucket, now: float) -> None:
-        """Call this before the lane is released. Only one lane at a time is spared to capture."""
-        if self.graphs.wants(bucket, now) and not self._capturing and lane in self.open:
-            self._capturing += 1
-            lane.tasks.appendleft(Task(self._engine, TaskKind.CAPTURE, lane, bucket))
+    def ran_without_graph(self, lane: Lane, bucket: Bucket, source: Bucket, now: float) -> None:
+        """The batch that fitted ``bucket`` ran in ``source``. Call this before the lane's release."""
+        self.graphs.missed(bucket)
+        if self._drafting or lane not in self.open:
+            return
+        if self.graphs.wants(bucket, now, may_evict=not self._opening):
+            self._drafting = Task(self._engine, TaskKind.SAMPLE, lane, bucket, source=source)
+            lane.tasks.appendleft(self._drafting)
 
     def warm(self, lane: Lane, bucket: Bucket, example: Request, waiter: Any, now: float) -> None:
         """Give a lane the graph for a bucket or, failing that, run the example without one."""
-        if self.stopped or lane not in self.open:
-            self._actions.append(Notify(waiter, self.stopped and copy_of(self.stopped)))
-        else:
-            self._capturing += 1
-            self._add_task(
-                Task(self._engine, TaskKind.CAPTURE, lane, bucket, example, [waiter]), now
-            )
+        self._warm_ups.append(Task(self._engine, TaskKind.SAMPLE, lane, bucket, example, [waiter]))
+        self._next_warm_up(now)
+
+    def _next_warm_up(self, now: float) -> None:
+        while self._warm_ups and (self.stopped or not self._drafting):
+            task = self._warm_ups.popleft()
+            assert task.bucket is not None
+            if self.stopped or task.lane not in self.open or task.bucket in task.lane.graphs:
+                self._notify(task, self.stopped)
+                continue
+            if self.graphs.wants(task.bucket, now, expected=True):
+                self._drafting = task
+            else:
+                task.kind = TaskKind.WARM
+            self._add_task(task, now)
+
+    def _drafted(self, task: Task, error: Error | None, now: float) -> None:
+        """One step of a graph is over. Take the next, or end the draft."""
+        lane, bucket = task.lane, task.bucket
+        assert bucket is not None
+        serving = not self.stopped and lane in self.open
+        if error is None and task.kind is TaskKind.CAPTURE:
+            lane.graphs.add(bucket)
+            self.graphs.captured()
+        elif error is None and serving:
+            if task.kind is TaskKind.SAMPLE:
+                self._drafting = replace(task, kind=TaskKind.COMPILE)
+                self._actions.append(self._drafting)
+            else:
+                self._drafting = self._compiled = replace(task, kind=TaskKind.CAPTURE)
+                self._capture(now)
+            return
+        elif error is not None and not self.stopped:
+            self.graphs.failed(bucket, error, now)
+            if task.example is not None and serving:
+                self._add_task(replace(task, kind=TaskKind.WARM, draft=None), now)
+                task.waiters = []
+        self._end_draft(task, self.stopped)
+        self._next_warm_up(now)
+
+    def _capture(self, now: float) -> None:
+        """A lane that is opening makes contexts, and one that serves must not wait for those."""
+        if self._compiled and not self._opening:
+            task, self._compiled = self._compiled, None
+            if task.lane in self.open:
+                self._add_task(task, now)
+            else:
+                self._end_draft(task, None)
+                self._next_warm_up(now)
+
+    def _end_draft(self, task: Task, error: Error | None) -> None:
+        self._drafting = self._compiled = None
+        if task.draft is not None:
+            self._actions.append(Discard(self._engine, task.draft))
+        self._notify(task, error)
+
+    def _retire(self, buckets: set[Bucket], now: float) -> None:
+        self._actions.append(Evicted(self._engine, next(iter(buckets))))
+        for lane in self.open:
+            for bucket in buckets & lane.graphs:
+                self._add_task(Task(self._engine, TaskKind.RETIRE, lane, bucket), now)
 
     # Giving memory back
 
     @property
     def settled(self) -> bool:
-        """No lane is on its way in, and no memory on its way out."""
-        return not (self._opening or self._freeing or self.stopped)
+        """No lane is on its way in, and no memory is on its way out, as a compilation's is."""
+        compiling = self._drafting and self._drafting.kind is TaskKind.COMPILE
+        return not (self._opening or compiling or self._freeing or self.stopped)
 
     def close_lane(self, lane: Lane, error: Error, now: float) -> None:
         self._backoff.refused(now)
@@ -99,6 +194,7 @@ class LanePool:
             self._cancel_tasks(lane, None)
             self._freeing += 1
             self._add_task(Task(self._engine, TaskKind.CLOSE, lane), now)
+            self._next_warm_up(now)
 
     def close_spare_lanes(self, error: Error, now: float) -> None:
         """All but the one whose buffers are the likeliest to fit whatever comes."""
@@ -108,7 +204,7 @@ class LanePool:
 
     def evict_graphs(self, error: Error, now: float) -> bool:
         if will := not self.stopped and any(lane.graphs for lane in self.open):
-            self.graphs.evicted(error, now)
+            self.graphs.lacked_memory(error, now)
             self._evict(now)
         return will
 
@@ -122,87 +218,76 @@ class LanePool:
         self._backoff.refused(now)
 
     def _evict(self, now: float) -> None:
+        self.ready.clear()  # Padding takes memory too.
         for lane in self.open:
             self._freeing += 1
             self._add_task(Task(self._engine, TaskKind.EVICT, lane), now)
 
-    def stop(self, error: Error) -> None:
+    def stop(self, error: Error, now: float) -> None:
         """Tasks that have begun will still be reported."""
         self.stopped = error
         for lane in self.open:
             self._cancel_tasks(lane, error)
+        if self._compiled:
+            self._end_draft(self._compiled, error)
+        self._next_warm_up(now)
 
     # Tasks
 
     def task_ended(self, task: Task, error: Error | None, now: float) -> None:
         lane, kind = task.lane, task.kind
-        self._forget(task)
+        self._freeing -= kind in (TaskKind.EVICT, TaskKind.CLOSE)
         if isinstance(error, CallbackError) and kind is not TaskKind.WARM:
             self.unclaimed = error
-        if kind is TaskKind.EVICT:
-            lane.graphs.clear()
-        elif kind is TaskKind.CAPTURE:
-            self._captured(task, error, now)
-        elif kind is TaskKind.OPEN and error is not None:
-            self._backoff.refused(now)
-            self._decline("lane", str(error))
-        self._notify(task, error if kind is TaskKind.WARM else None)
-
-        if kind is TaskKind.CLOSE or (kind is TaskKind.OPEN and error is not None):
-            lane.state = LANE[lane.state, Move.FINISH]
+        if kind in _DRAFTING:
+            self._drafted(task, error, now)
         else:
-            if kind is TaskKind.OPEN:
-                self.open.append(lane)
-                self.complete = len(self.open) >= self._most
+            self._notify(task, error if kind is TaskKind.WARM else None)
+
+        if kind is TaskKind.OPEN:
+            self._opened(task, error, now)
+        elif kind is TaskKind.CLOSE:
+            lane.state = LANE[lane.state, Move.FINISH]
+        elif kind is not TaskKind.COMPILE:
+            if kind is TaskKind.EVICT:
+                lane.graphs.clear()
+            elif kind is TaskKind.RETIRE:
+                lane.graphs.discard(task.bucket)
             self.release(lane, now)
 
-    def _captured(self, task: Task, error: Error | None, now: float) -> None:
-        assert task.bucket is not None
+    def _opened(self, task: Task, error: Error | None, now: float) -> None:
+        self._opening, lane = None, task.lane
         if error is None:
-            task.lane.graphs.add(task.bucket)
-        elif not self.stopped:
-            self.graphs.failed(task.bucket, error, now)
-            if task.example is not None and task.lane in self.open:
-                waiters, task.waiters = task.waiters, []
-                plain = Task(
-                    self._engine, TaskKind.WARM, task.lane, task.bucket, task.example, waiters
-                )
-                task.lane.tasks.appendleft(plain)
+            lane.graphs.update(task.graphs)
+            self.open.append(lane)
+            self.complete = len(self.open) >= self._most
+            self.release(lane, now)
+        else:
+            self._backoff.refused(now)
+            self._decline("lane", str(error))
+            lane.state = LANE[lane.state, Move.FINISH]
+        self._capture(now)
 
     def _add_task(self, task: Task, now: float) -> None:
         task.lane.tasks.append(task)
         if task.lane in self.idle:
             self.idle.remove(task.lane)
-            self._begin_task(task.lane, now)
+            self._begin_task(task.lane)
 
-    def _begin_task(self, lane: Lane, now: float) -> None:
-        while lane.tasks:
-            task = lane.tasks.popleft()
-            if self.stopped or task.bucket in lane.graphs:
-                self._forget(task)
-                self._notify(task, self.stopped)
-                continue
-            if task.kind is TaskKind.CAPTURE and task.example is not None:
-                assert task.bucket is not None
-                if not self.graphs.wants(task.bucket, now, expected=True):
-                    self._forget(task)
-                    task.kind = TaskKind.WARM
-            move = Move.CLOSE if task.kind is TaskKind.CLOSE else Move.MAINTAIN
-            lane.state = LANE[lane.state, move]
-            self._actions.append(task)
-            return
-        self.idle.append(lane)
+    def _begin_task(self, lane: Lane) -> None:
+        task = lane.tasks.popleft()
+        move = Move.CLOSE if task.kind is TaskKind.CLOSE else Move.MAINTAIN
+        lane.state = LANE[lane.state, move]
+        self._actions.append(task)
 
     def _cancel_tasks(self, lane: Lane, error: Error | None) -> None:
         while lane.tasks:
-            self._forget(task := lane.tasks.popleft())
-            self._notify(task, error)
-
-    def _forget(self, task: Task) -> None:
-        self._capturing -= task.kind is TaskKind.CAPTURE
-        self._freeing -= task.kind in (TaskKind.EVICT, TaskKind.CLOSE)
-        if task is self._opening:
-            self._opening = None
+            task = lane.tasks.popleft()
+            self._freeing -= task.kind in (TaskKind.EVICT, TaskKind.CLOSE)
+            if task is self._drafting:
+                self._end_draft(task, error)
+            else:
+                self._notify(task, error)
 
     def _notify(self, task: Task, error: Error | None) -> None:
         self._actions += [Notify(waiter, error and copy_of(error)) for waiter in task.waiters]

@@ -88,6 +88,14 @@ class Scheduler:
         engine.lanes.warm(lane, bucket, example, waiter, now)
         return self.take_actions()
 
+    def readied(
+        self, engine: EngineScheduler, bucket: Bucket, example: Request, now: float
+    ) -> list[Action]:
+        """A bucket that has just been warmed is to stand in for the smaller ones of its group."""
+        if any(bucket in lane.graphs for lane in engine.lanes.open):
+            engine.lanes.ready[bucket] = example
+        return []
+
     def lane_changed(
         self, task: Task, error: Error | None, seconds: float, now: float
     ) -> list[Action]:
@@ -95,7 +103,7 @@ class Scheduler:
         engine = self.engines[task.engine]
         if task.bucket is not None:
             task.bucket.measured(seconds, alone=not self._traffic.running)
-        if task.kind in (TaskKind.EVICT, TaskKind.CLOSE, TaskKind.OPEN):
+        if task.kind in (TaskKind.EVICT, TaskKind.CLOSE, TaskKind.OPEN, TaskKind.COMPILE):
             self.memory.freed_at = now
         engine.lanes.task_ended(task, error and self._cause(error, now), now)
         self._review(now)

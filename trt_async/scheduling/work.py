@@ -17,6 +17,7 @@ class Bucket:
         self.large = large  # Its inputs take long enough to copy that they are staged ahead.
         self.seconds = 0.0  # On the GPU, when nothing else runs. It is 0 until measured.
         self.host_seconds = 0.0  # What a batch of several requests takes besides, on average.
+        self.uses = 0  # Recent batches that it was the right size for.
 
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""

@@ -1,9 +1,12 @@
 """The ``dry-run`` backend."""
 
 import os
+import platform
 import threading
 from collections.abc import Callable
 from contextlib import closing
+
+import onnxruntime
 
 from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream
@@ -30,6 +33,7 @@ class DryRunBackend:
     def __init__(self) -> None:
         self.memory = DryRunDevice()
         self.header = RunStarted("dry-run", Line.RTX, pid=os.getpid())
+        self.machine: tuple[str, ...] = ("dry-run", platform.machine(), onnxruntime.__version__)
         self._intake = Intake(self.stream)
 
     def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None:

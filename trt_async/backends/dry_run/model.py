@@ -93,6 +93,12 @@ class DryRunModel:
     ) -> "DryRunContext":
         return DryRunContext(self, scratch)
 
+    def end_trials(self) -> None:
+        """ONNX Runtime compiles nothing."""
+
+    def save_kernels(self) -> None:
+        """It has none."""
+
     def layers(self) -> list[dict[str, Any]]:
         return [
             {
@@ -146,6 +152,9 @@ class DryRunContext:
                     )
         self._shapes |= shapes
         self._addresses |= addresses
+
+    def use_scratch(self, address: int) -> None:
+        self._scratch = address
 
     def bind_outputs(self, addresses: Mapping[str, int]) -> None:
         self._outputs |= addresses

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import platform
 from collections.abc import Callable
+from typing import Any
 
 from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.files import ModelFile
@@ -14,9 +16,10 @@ from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import Pool
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
-from trt_async.errors import InvalidInput
+from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.events import RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
+from trt_async.owners.scope import current_scope
 
 _DLPACK_CUDA = 2
 
@@ -42,6 +45,11 @@ class TensorRTBackend:
         self.header = RunStarted(
             "tensorrt", self.library.line, self.library.version, self._device.name, pid=os.getpid()
         )
+
+    @functools.cached_property
+    def machine(self) -> tuple[str, ...]:
+        library, tf32 = self.library, os.environ.get("NVIDIA_TF32_OVERRIDE", "")
+        return library.trt.__name__, library.version, self._device.name, platform.machine(), tf32
 
     def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None:
         self._journal = allocator.journal
@@ -77,12 +85,22 @@ class TensorRTBackend:
 
     def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
         self.library.load_plugins(options.plugins)
-        if file.is_onnx:
-            plan = build_plan(self.library, self._journal, file, options)
-        elif options.shapes or options.select:
-            raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are already fixed")
-        else:
-            plan = file.read_plan()
+        if not file.is_onnx:
+            if options.shapes or options.axes or options.select:
+                raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are fixed")
+            return self._deserialize(file, file.read_plan(), options)
+        entry = options.entry("plan")
+        with entry.locked():
+            if (plan := entry.read()) is not None:
+                try:
+                    return self._deserialize(file, plan, options)
+                except InvalidModel:
+                    entry.reject("TensorRT cannot load it")
+                    current_scope().messages.clear()
+            entry.write(plan := build_plan(self.library, self._journal, file, options))
+        return self._deserialize(file, plan, options)
+
+    def _deserialize(self, file: ModelFile, plan: Any, options: LoadOptions) -> TensorRTModel:
         model = TensorRTModel(self.library, self.memory, ErrorOwner(self._journal))
         try:
             model.deserialize(str(file.path), plan, self._allocator, options)

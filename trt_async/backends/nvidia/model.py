@@ -2,7 +2,6 @@
 
 import json
 import math
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +9,7 @@ from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
 from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
+from trt_async.backends.nvidia.kernels import Kernels
 from trt_async.backends.nvidia.library import Library
 from trt_async.backends.nvidia.plans import cannot_load, describe
 from trt_async.backends.plug import Plug, for_life
@@ -36,14 +36,10 @@ class TensorRTModel:
         self._errors = errors
         self._runtime: Any = None
         self._engine: Any = None
-        self._cache: Any = None
-        self._configs: dict[bool, Any] = {}
+        self._kernels: dict[bool, Kernels] = {}  # On RTX, by whether they are tuned.
         self._context_costs: list[int] = []
         self.context_cost = 0
         self.reshapes = RTX_RESHAPES if library.line is Line.RTX else math.inf
-        # RTX compiles into a cache that an engine's contexts share, and corrupts the heap if one
-        # is called while another compiles. Graph replays make no such call, and so never wait.
-        self._turn = threading.RLock() if library.line is Line.RTX else nullcontext()
 
     def deserialize(self, name: str, plan: Any, allocator: Any, options: LoadOptions) -> None:
         self._runtime = self._trt.Runtime(self._library.logger)
@@ -62,32 +58,38 @@ class TensorRTModel:
             if not self._engine.is_debug_tensor(tensor):
                 raise InvalidInput(f"{tensor!r} was not marked for debugging when {name} was built")
         if self._library.line is Line.RTX:
-            self._configure()
+            self._kernels = {t: Kernels(options.entry("kernels", t)) for t in (False, True)}
 
-    def _configure(self) -> None:
-        """RTX compiles kernels as it runs. Tuning costs host memory for each shape, and by
-        default swaps kernels in later, behind a graph's back. So only a graph's context tunes,
-        and at once."""
-        strategies = self._trt.DynamicShapesKernelSpecializationStrategy
-        for one_shape, strategy in ((False, strategies.NONE), (True, strategies.EAGER)):
-            config = self._configs[one_shape] = self._engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(self._user_managed)
-            config.dynamic_shapes_kernel_specialization_strategy = strategy
-            self._cache = self._cache or config.create_runtime_cache()
-            config.set_runtime_cache(self._cache)
+    def _config(self, tuned: bool) -> Any:
+        if not self._kernels:
+            return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        own, other = self._kernels[tuned], self._kernels[not tuned]
+        if own.config is None:
+            if tuned:  # A request is waiting for the other kind, and must not wait for a turn.
+                other.snapshot()
+            seed = own.latest if other.latest is None else other.latest
+            own.open(self._trt, weakref.proxy(self._engine), tuned=tuned, seed=seed)
+        return own.config
 
-    @property
-    def _user_managed(self) -> Any:
-        return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    def end_trials(self) -> None:
+        if self._kernels:  # When it opens again, it begins with the tuned kernels too.
+            self._kernels[False].snapshot()
+            self._kernels[False].close()
+
+    def save_kernels(self) -> None:
+        for kernels in self._kernels.values():
+            kernels.save()
 
     def context(
         self, profile: int, scratch: int, stream: Stream, *, one_shape: bool
     ) -> "TensorRTContext":
-        context = TensorRTContext(self._library, self.signature, self._names, self._turn)
+        kernels = self._kernels.get(one_shape)
+        context = TensorRTContext(self._library, self.signature, self._names, kernels)
         try:
-            with self._turn:
+            with context.turn:
+                self._config(one_shape)  # It may load kernels, which are no context's cost.
                 before = self._gauges()
-                context.create(self._engine, self._configs.get(one_shape, self._user_managed))
+                context.create(self._engine, self._config(one_shape))
                 context.prepare(profile, scratch, self.scratch_size, stream)
                 pairs = zip(before, self._gauges(), strict=True)
             cost = next(max(b - a, 0) for a, b in pairs if a is not None and b is not None)
@@ -110,8 +112,8 @@ class TensorRTModel:
         return [{"Name": layer} if isinstance(layer, str) else layer for layer in found["Layers"]]
 
     def close(self) -> None:
-        self._configs.clear()
-        self._cache = None
+        while self._kernels:
+            self._kernels.popitem()[1].close()
         self._engine = None
         self._runtime = None
         self._errors.close()
@@ -123,13 +125,16 @@ class TensorRTContext:
         library: Library,
         signature: Signature,
         names: Mapping[str, str],
-        turn: AbstractContextManager[Any],
+        kernels: Kernels | None,
     ) -> None:
         self._library = library
         self._shims = library.shims
         self._signature = signature
         self._names = names  # TensorRT's name for each input.
-        self.turn = turn
+        self.turn: AbstractContextManager[Any] = kernels.turn if kernels else nullcontext()
+        self._kernels = kernels
+        self._shapes: tuple[Shape, ...] = ()
+        self._scratch_size = 0
         self._native: Any = None
 
     def create(self, engine: Any, config: Any) -> None:
@@ -142,13 +147,19 @@ class TensorRTContext:
             raise failure(InferenceError, "TensorRT cannot create an execution context")
         if profile and not self._native.set_optimization_profile_async(profile, stream.handle):
             raise failure(InferenceError, f"TensorRT cannot select profile {profile}")
-        self._native.set_device_memory(scratch, size)
+        self._scratch_size = size
+        self.use_scratch(scratch)
+
+    def use_scratch(self, address: int) -> None:
+        with self.turn:
+            self._native.set_device_memory(address, self._scratch_size)
 
     def bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
         with self.turn:
             self._bind(shapes, addresses)
 
     def _bind(self, shapes: Mapping[str, Shape], addresses: Mapping[str, int]) -> None:
+        self._shapes = tuple(shapes.values())
         for name, shape in shapes.items():
             # A refusal leaves the previous shape in place, so it must never go unnoticed.
             if not self._native.set_input_shape(self._names[name], shape):
@@ -177,6 +188,8 @@ class TensorRTContext:
         with self.turn:
             if not self._native.execute_async_v3(stream.handle):
                 raise failure(InferenceError, "TensorRT cannot run this request")
+            if self._kernels:
+                self._kernels.ran(self._shapes)
 
     def socket(self, owner: Owner) -> Plug:
         match owner:

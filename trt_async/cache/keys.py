@@ -1,0 +1,49 @@
+"""Digests of all that an entry depends on."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from pathlib import Path
+
+import numpy as np
+
+#: Our own code that decides what is in an entry.
+_SOURCES = ("backends/**/*.py", "cache/*.py", "execution/checks/*.py")
+
+
+class Unkeyable(Exception):
+    """Something has no value that can be written down, as a function or an iterator has none."""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(_plain(parts)).encode()).hexdigest()
+
+
+def _plain(value: object) -> object:
+    match value:
+        case None | str() | Number() | np.generic():
+            return repr(value)
+        case np.ndarray() if not value.dtype.hasobject:
+            content = hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            return str(value.dtype), value.shape, content.hexdigest()
+        case Mapping():
+            return "mapping", [(_plain(key), _plain(item)) for key, item in value.items()]
+        case Sequence():
+            return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    raise Unkeyable
+
+
+def file_digest(path: Path) -> str:
+    """By content, because a copy may keep a file's size and date."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.cache
+def source_digest() -> str:
+    package = Path(__file__).parent.parent
+    return digest([file_digest(p) for pattern in _SOURCES for p in sorted(package.glob(pattern))])

@@ -1,0 +1,179 @@
+"""A folder of entries, each a file that is named after its key.
+
+- An entry is a line of JSON and then its data. The line has the key and the data's checksum, so a
+  file that is damaged, cut short or renamed is never used.
+- It is written under another name and then renamed, so nobody sees half of one.
+- A plan is code, so an entry is used only if nobody else could have written it.
+- Nothing is deleted but files whose names we could have made.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import filelock
+import msgspec
+import platformdirs
+
+from trt_async.errors import Closed, InvalidInput
+
+LIMIT = 10 << 30  # Bytes, unless TRT_ASYNC_CACHE_BYTES says otherwise.
+
+_ABANDONED = 3600  # Seconds after which nobody can still be writing a file.
+_LONGEST_HEADER = 1 << 14
+_NAME = re.compile(r"[0-9a-f]{64}\.(?P<kind>[a-z]+)(?P<rest>\.lock|\.\w+\.part)?")
+
+
+class Damaged(Exception):
+    """An entry exists, and must not be used."""
+
+
+class _Header(msgspec.Struct):
+    name: str
+    label: str
+    sha256: str
+
+
+class Listed(NamedTuple):
+    kind: str
+    label: str
+    size: int
+    used: float
+
+
+def default_folder() -> Path:
+    chosen = os.environ.get("TRT_ASYNC_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("trt-async", appauthor=False)
+
+
+def size_limit() -> int:
+    given = os.environ.get("TRT_ASYNC_CACHE_BYTES") or str(LIMIT)
+    if not (given.isascii() and given.isdigit()):
+        raise InvalidInput(f"TRT_ASYNC_CACHE_BYTES is a whole number of bytes, got {given!r}")
+    return int(given)
+
+
+class Store:
+    """Safe from any number of threads and processes. Its methods raise ``OSError``."""
+
+    def __init__(self, folder: Path, limit: int = LIMIT) -> None:
+        # A folder of our own inside the given one, whose permissions are the user's business.
+        self.folder = folder.absolute() / "entries"
+        self.limit = limit
+
+    def read(self, name: str) -> mmap.mmap | None:
+        """The data, in anonymous memory which, unlike ``bytes``, is freed without the GIL."""
+        try:
+            _check_private(self.folder.stat(), self.folder)
+            file = (self.folder / name).open("rb")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        with file:
+            status = os.fstat(file.fileno())
+            if not _is_private(status):
+                raise Damaged("others can write to it")
+            header = _header(file)
+            data = mmap.mmap(-1, max(status.st_size - file.tell(), 1))
+            file.readinto(data)
+        if header is None or (header.name, header.sha256) != (name, _sha256(data)):
+            raise Damaged("its checksum is wrong")
+        with contextlib.suppress(OSError):  # A cache that is read-only still serves.
+            os.utime(self.folder / name)
+        return data
+
+    def write(self, name: str, label: str, data: Any) -> None:
+        header = msgspec.json.encode(_Header(name, label[:1000], _sha256(data))) + b"\n"
+        size = len(header) + memoryview(data).nbytes
+        if size > self.limit:
+            raise OSError(f"its {size:,} bytes are more than the cache's limit")
+        self._make_folder()
+        self._trim(self.limit - size, replacing=name)
+        descriptor, part = tempfile.mkstemp(".part", f"{name}.", self.folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(header)
+                file.write(data)
+            os.replace(part, self.folder / name)
+        finally:
+            Path(part).unlink(missing_ok=True)
+        self._trim(self.limit)  # Others may have written meanwhile.
+
+    @contextlib.contextmanager
+    def locked(self, name: str, cancelled: Callable[[], bool]) -> Iterator[None]:
+        """Keep others from making the same entry. Only time depends on it, so it may do nothing."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):
+                self._make_folder()
+                lock = filelock.FileLock(self.folder / f"{name}.lock", mode=0o600)
+                while not lock.is_locked:
+                    if cancelled():
+                        raise Closed("the load was cancelled")
+                    with contextlib.suppress(filelock.Timeout):
+                        held.enter_context(lock.acquire(timeout=0.1))
+            yield
+
+    def entries(self) -> list[Listed]:
+        """The most recently used comes first."""
+        found = []
+        for path, match, status in reversed(self._files()):
+            if not match["rest"]:
+                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                    label = header.label if (header := _header(file)) else "(damaged)"
+                    found.append(Listed(match["kind"], label, status.st_size, status.st_mtime))
+        return found
+
+    def clear(self) -> None:
+        for path, _, _ in self._files():
+            path.unlink(missing_ok=True)
+
+    def _make_folder(self) -> None:
+        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
+        _check_private(self.folder.stat(), self.folder)
+
+    def _files(self) -> list[tuple[Path, re.Match[str], os.stat_result]]:
+        """The least recently used comes first."""
+        files = []
+        for path in self.folder.iterdir() if self.folder.is_dir() else ():
+            if match := _NAME.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    files.append((path, match, path.lstat()))
+        return sorted(files, key=lambda file: file[2].st_mtime_ns)
+
+    def _trim(self, room: int, replacing: str = "") -> None:
+        files = [file for file in self._files() if file[0].name != replacing]
+        total = sum(status.st_size for _, _, status in files)
+        for path, match, status in files:
+            abandoned = match["rest"] and status.st_mtime < time.time() - _ABANDONED
+            if abandoned or (total > room and status.st_size):
+                path.unlink(missing_ok=True)
+                total -= status.st_size
+
+
+def _header(file: BinaryIO) -> _Header | None:
+    try:
+        return msgspec.json.decode(file.readline(_LONGEST_HEADER), type=_Header)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _sha256(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if os.name != "posix":  # Windows keeps a user's cache private by its access lists.
+        return True
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def _check_private(status: os.stat_result, folder: Path) -> None:
+    if not _is_private(status):
+        raise PermissionError(f"others can write to {folder}, so it is not used")

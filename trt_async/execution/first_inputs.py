@@ -1,0 +1,52 @@
+"""The requests that an engine prepares for before its load returns."""
+
+from trt_async.backends.signature import Signature
+from trt_async.events import Shape
+from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp
+from trt_async.execution.options import Options
+from trt_async.tensors.padding import resized
+
+
+def first_inputs(
+    signature: Signature, options: Options, example: Arrays | None
+) -> list[list[Arrays]]:
+    """For each shape, inputs to try in turn until the model takes one.
+
+    With neither batching nor an example, nothing says which shapes of a dynamic model will come. An
+    engine that is being debugged or profiled should report on the caller's inputs alone.
+    """
+    if options.why_no_graphs:
+        return []
+    if example is not None and not options.lengths:
+        return [[example]]
+    if any(spec.is_shape_tensor for spec in signature.inputs.values()):
+        return []
+    if example is not None:
+        known = [{name: x.shape for name, x in example.items()}]
+    else:
+        known = [
+            {
+                name: resized(best, 0, max(low[0], 1))
+                if options.max_batch and low[:1] != top[:1]
+                else best
+                for name, (low, best, top) in ranges.items()
+            }
+            for ranges in signature.profiles
+            if options.max_batch or options.lengths or all(r[0] == r[2] for r in ranges.values())
+        ]
+    samples = MadeUp(signature.inputs) if example is None else FromExample(example)
+    return [list(samples.typical(shapes)) for shapes in _at_each_length(known, options)]
+
+
+def _at_each_length(known: list[dict[str, Shape]], options: Options) -> list[dict[str, Shape]]:
+    """The longest comes first, so that buffers grow only once."""
+    lengths = options.lengths
+    if lengths is None:
+        return known
+    return [
+        {
+            name: resized(shape, lengths.axis, size) if name in lengths.fill else shape
+            for name, shape in known[0].items()
+        }
+        for size in reversed(lengths.sizes)
+    ]
