@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from trt_async.backends.weights import LFS_POINTER, find_weights
 from trt_async.errors import InvalidModel
 
 MAX_METADATA = 16 << 20
 
-_LFS_POINTER = b"version https://git-lfs"
 _ONNX_OPENING = b"\x08"  # The protobuf tag of ir_version, the first field.
 
 
@@ -50,13 +50,15 @@ def identify(model: str | os.PathLike[str]) -> ModelFile:
 
 
 def _identify(path: Path, file: BinaryIO, size: int) -> ModelFile:
-    head = file.read(len(_LFS_POINTER))
+    head = file.read(len(LFS_POINTER))
     if not head:
         raise InvalidModel(f"{path} is empty. Export or download it again.")
-    if head == _LFS_POINTER:
+    if head == LFS_POINTER:
         raise InvalidModel(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     if head[4:6] not in (b'{"', b"{}"):
-        return ModelFile(path, is_onnx=head.startswith(_ONNX_OPENING) or path.suffix == ".onnx")
+        if head.startswith(_ONNX_OPENING) or path.suffix.lower() == ".onnx":
+            return ModelFile(path, is_onnx=True, weights=find_weights(path))
+        return ModelFile(path, is_onnx=False)
 
     # Ultralytics puts a length and that much JSON before the plan.
     length = int.from_bytes(head[:4], "little")

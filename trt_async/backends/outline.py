@@ -1,0 +1,73 @@
+"""What an ONNX file says of itself, read without the ``onnx`` package and without its tensors.
+
+The field numbers are those of ``onnx.proto``.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from trt_async.backends import wire
+from trt_async.events import Shape
+
+#: For each kind of message, the fields through which a tensor can be reached, and their kinds.
+_HOLDS = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+_MODEL_GRAPH = 7
+_GRAPH_INITIALIZER, _GRAPH_INPUT = 5, 11
+_TENSOR_NAME, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 8, 13, 14
+_EXTERNAL = 1
+_ENTRY_KEY, _ENTRY_VALUE = 1, 2
+_VALUE_NAME = 1
+_VALUE_AXES = (2, 1, 2, 1)  # type.tensor_type.shape.dim
+_AXIS_SIZE = 1
+
+
+class ExternalTensor(NamedTuple):
+    name: str
+    entries: dict[str, str]  # Its "location" and, if it has them, its "offset" and "length".
+
+
+def external_tensors(path: Path) -> list[ExternalTensor]:
+    """Every tensor whose data is in another file, wherever in the model it is."""
+    with wire.opened(path) as model:
+        return [
+            ExternalTensor(
+                tensor.text(_TENSOR_NAME),
+                {
+                    entry.text(_ENTRY_KEY): entry.text(_ENTRY_VALUE)
+                    for entry in tensor.all(_TENSOR_EXTERNAL_DATA)
+                },
+            )
+            for tensor in _tensors(model, "model")
+            if tensor.integer(_TENSOR_DATA_LOCATION) == _EXTERNAL
+        ]
+
+
+def _tensors(message: wire.Message, kind: str) -> Iterator[wire.Message]:
+    for number, value in message:
+        if (inner := _HOLDS[kind].get(number)) and isinstance(value, wire.Message):
+            yield from (value,) if inner == "tensor" else _tensors(value, inner)
+
+
+def declared_inputs(path: Path) -> dict[str, Shape]:
+    """The shape of each input, where a dynamic axis is -1."""
+    with wire.opened(path) as model:
+        weights = {t.text(_TENSOR_NAME) for t in model.all(_MODEL_GRAPH, _GRAPH_INITIALIZER)}
+        return {
+            name: tuple(map(_size, value.all(*_VALUE_AXES)))
+            for value in model.all(_MODEL_GRAPH, _GRAPH_INPUT)
+            if (name := value.text(_VALUE_NAME)) not in weights
+        }
+
+
+def _size(axis: wire.Message) -> int:
+    size = axis.integer(_AXIS_SIZE)
+    return -1 if size is None or size < 0 else size
