@@ -21,13 +21,23 @@ _HOLDS = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 _MODEL_GRAPH = 7
-_GRAPH_INITIALIZER, _GRAPH_INPUT = 5, 11
+_GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 5, 11, 12
+_NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR = 2, 3, 4
 _TENSOR_NAME, _TENSOR_EXTERNAL_DATA, _TENSOR_DATA_LOCATION = 8, 13, 14
 _EXTERNAL = 1
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
 _VALUE_NAME = 1
 _VALUE_AXES = (2, 1, 2, 1)  # type.tensor_type.shape.dim
-_AXIS_SIZE = 1
+_AXIS_SIZE, _AXIS_NAME = 1, 2
+
+#: Written over the tag of an axis's name, this makes the name a denotation, which is only a remark.
+AXIS_DENOTATION_TAG = 3 << 3 | 2
+
+
+class Node(NamedTuple):
+    name: str
+    operator: str
+    first_output: str
 
 
 class ExternalTensor(NamedTuple):
@@ -46,15 +56,31 @@ def external_tensors(path: Path) -> list[ExternalTensor]:
                     for entry in tensor.all(_TENSOR_EXTERNAL_DATA)
                 },
             )
-            for tensor in _tensors(model, "model")
+            for tensor in _every("tensor", model)
             if tensor.integer(_TENSOR_DATA_LOCATION) == _EXTERNAL
         ]
 
 
-def _tensors(message: wire.Message, kind: str) -> Iterator[wire.Message]:
+def nodes(path: Path) -> list[Node]:
+    """Those of subgraphs and functions too."""
+    with wire.opened(path) as model:
+        return [
+            Node(
+                node.text(_NODE_NAME),
+                node.text(_NODE_OPERATOR),
+                next(map(str, node.all(_NODE_OUTPUT)), ""),
+            )
+            for node in _every("node", model)
+        ]
+
+
+def _every(wanted: str, message: wire.Message, kind: str = "model") -> Iterator[wire.Message]:
     for number, value in message:
         if (inner := _HOLDS[kind].get(number)) and isinstance(value, wire.Message):
-            yield from (value,) if inner == "tensor" else _tensors(value, inner)
+            if inner == wanted:
+                yield value
+            if inner in _HOLDS:
+                yield from _every(wanted, value, inner)
 
 
 def declared_inputs(path: Path) -> dict[str, Shape]:
@@ -66,6 +92,16 @@ def declared_inputs(path: Path) -> dict[str, Shape]:
             for value in model.all(_MODEL_GRAPH, _GRAPH_INPUT)
             if (name := value.text(_VALUE_NAME)) not in weights
         }
+
+
+def axis_names(path: Path) -> list[tuple[int, str]]:
+    """Each name that an input or output gives an axis, after the place of its tag in the file."""
+    with wire.opened(path) as model:
+        return [
+            (name.place, str(name))
+            for side in (_GRAPH_INPUT, _GRAPH_OUTPUT)
+            for name in model.all(_MODEL_GRAPH, side, *_VALUE_AXES, _AXIS_NAME)
+        ]
 
 
 def _size(axis: wire.Message) -> int:

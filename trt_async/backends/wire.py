@@ -36,9 +36,10 @@ class _Source:
 class Message:
     """A run of the file's bytes: a message, or a string. It is valid while the file is open."""
 
-    __slots__ = ("_depth", "_end", "_source", "_start")
+    __slots__ = ("_depth", "_end", "_source", "_start", "place")
 
-    def __init__(self, source: _Source, start: int, end: int, depth: int) -> None:
+    def __init__(self, source: _Source, place: int, start: int, end: int, depth: int) -> None:
+        self.place = place  # Where in the file the tag of its field is.
         self._source, self._start, self._end, self._depth = source, start, end, depth
 
     def __iter__(self) -> Iterator[tuple[int, "int | Message"]]:
@@ -63,7 +64,7 @@ class Message:
                 value, at = self._varint(at)
             elif kind == _DELIMITED:
                 size, at = self._varint(at)
-                value, at = Message(source, at, at + size, self._depth + 1), at + size
+                value, at = Message(source, start, at, at + size, self._depth + 1), at + size
             else:
                 at += _FIXED_SIZES[kind]
             if at > self._end:
@@ -86,12 +87,12 @@ class Message:
         return found
 
     def text(self, field: int) -> str:
-        found = b""
-        for string in self.all(field):
-            if string._end - string._start > _LONGEST_TEXT:
-                raise self._source.damaged(f"the name at byte {string._start:,} is far too long")
-            found = self._source.data[string._start : string._end]
-        return found.decode(errors="surrogateescape")
+        return ["", *map(str, self.all(field))][-1]
+
+    def __str__(self) -> str:
+        if self._end - self._start > _LONGEST_TEXT:
+            raise self._source.damaged(f"the name at byte {self._start:,} is far too long")
+        return self._source.data[self._start : self._end].decode(errors="surrogateescape")
 
     def _varint(self, at: int) -> tuple[int, int]:
         data, value = self._source.data, 0
@@ -107,4 +108,4 @@ class Message:
 def opened(path: Path) -> Iterator[Message]:
     """The message that a file holds. The file must not be empty."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        yield Message(_Source(path, data), 0, len(data), 0)
+        yield Message(_Source(path, data), 0, 0, len(data), 0)

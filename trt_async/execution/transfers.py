@@ -135,7 +135,7 @@ class Transfers:
                 continue
             if slot.name not in layout.device_inputs:
                 raw.copy_in(target.address + slot.offset, host, slot.offset, slot.size)
-            elif call.form.fills is layout:
+            elif call.form.fills is layout or (layout.batched and slot.name not in layout.joined):
                 raw.copy(target.address + slot.offset, call.tensors[index].address, slot.size)
             else:
                 self._join(raw, job, index, slot, target.address + slot.offset)

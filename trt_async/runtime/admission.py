@@ -31,7 +31,8 @@ class Admission:
         self._device = device
         self._signature = signature = loaded.model.signature
         self._specs = list(signature.inputs.values())
-        self._forms = Forms(signature, max_batch, loaded.lengths)
+        self.forms = Forms(signature, max_batch, loaded.lengths)
+        self._has_settings = bool(self.forms.settings)
         self._convert = device.importer.convert
         self._known: dict[object, Form] = {}
 
@@ -75,7 +76,7 @@ class Admission:
         now = perf_counter()
         call = Call(
             number,
-            form.group,
+            self.forms.group_by_settings(form, tensors) if self._has_settings else form.group,
             form.rows,
             form.nbytes,
             priority if type(priority) is int else _priority(priority),
@@ -100,7 +101,7 @@ class Admission:
         *extents: Shape,
     ) -> Form:
         shapes = dict(zip(self._signature.inputs, extents, strict=True))
-        form = self._forms.of(
+        form = self.forms.of(
             shapes, self._placement(on_device, outputs, device_outputs), whole=whole
         )
         if len(self._known) >= _REMEMBERED_FORMS:

@@ -2,15 +2,22 @@
 
 import math
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from trt_async.backends.signature import Signature
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
 from trt_async.scheduling.work import Bucket, Group
+from trt_async.tensors.dlpack import Borrowed
+from trt_async.tensors.inputs import extents_of, wrong_names
 from trt_async.tensors.layout import Layout, Placement, find_profile, out_of_range
-from trt_async.tensors.padding import Padding, resized, round_up, row_buckets
+from trt_async.tensors.padding import Padding, resized, round_up, row_buckets, with_rows
+from trt_async.tensors.settings import row_inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +39,15 @@ class Forms:
         self._signature = signature
         self._max_batch = max_batch
         self._lengths = lengths
+        self._joined = row_inputs(signature.inputs, signature.profiles)
+        on_lanes = [spec for spec in signature.inputs.values() if not spec.is_shape_tensor]
+        #: The settings that a call holds, by their places among its tensors. Shape tensors are
+        #: not among them, for their values are part of a layout.
+        self.settings = {
+            index: spec.dtype
+            for index, spec in enumerate(on_lanes)
+            if max_batch and spec.name not in self._joined
+        }
         self._groups: WeakValueDictionary[object, Group] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -39,8 +55,9 @@ class Forms:
         """``given`` has each input's shape, or a shape tensor's values. A ``whole`` request is
         neither split nor joined."""
         signature, rows = self._signature, 0
-        if self._max_batch and not whole and all(given.values()):
-            rows = _agreed({name: shape[0] for name, shape in given.items()}, "the batch axis")
+        joined = {name: shape for name, shape in given.items() if name in self._joined}
+        if self._max_batch and not whole and all(joined.values()):
+            rows = _agreed({name: shape[0] for name, shape in joined.items()}, "the batch axis")
         if not (self._sizes(given) if rows else find_profile(signature, given) is not None):
             raise out_of_range(signature, given)
 
@@ -64,13 +81,44 @@ class Forms:
         fills = alone if alone and alone.rows == rows and not padding else None
         return Form(group, rows, nbytes, padding, alone, fills)
 
+    def of_arrays(self, inputs: Mapping[str, Any], placement: Placement | None = None) -> Form:
+        """By default everything is on the host, and every output is wanted. The form's layouts are
+        those of requests like this for as long as it, or any of theirs, is kept."""
+        if set(inputs) != set(self._signature.inputs):
+            raise wrong_names(self._signature, inputs)
+        placement = placement or Placement(frozenset(), tuple(self._signature.outputs), ())
+        return self.of(extents_of(self._signature, inputs), placement)
+
+    def group_by_settings(self, form: Form, tensors: list[Any]) -> Group:
+        """The group of the calls that have this form and these settings. It has the form's own
+        layouts, and so its graphs, and it lives only as long as such a call does.
+
+        Each setting in ``tensors`` is replaced by a copy. A batch runs with the settings of one of
+        its calls, whose caller may cancel it and then write to them.
+        """
+        shared, values = form.group, []
+        for index, dtype in self.settings.items():
+            tensor = tensors[index]
+            if type(tensor) is Borrowed:  # To compare it would mean waiting for the GPU.
+                return Group(shared.buckets, shared.capacity)
+            values.append(tensor.astype(dtype, copy=False).tobytes())
+            tensors[index] = np.ndarray(tensor.shape, dtype, values[-1])
+        key = (shared, *values)
+        with self._lock:
+            if (group := self._groups.get(key)) is None:
+                group = self._groups[key] = Group(shared.buckets, shared.capacity)
+        return group
+
     def _group(self, extents: dict[str, Shape], placement: Placement, *, batched: bool) -> Group:
-        key = (placement, batched, *(shape[batched:] for shape in extents.values()))
+        joined = self._joined if batched else frozenset()
+        key = (placement, batched, *(shape[name in joined :] for name, shape in extents.items()))
         with self._lock:
             if (group := self._groups.get(key)) is None:
                 sizes = self._sizes(extents) if batched else []
                 layouts = [
-                    Layout(self._signature, _with_rows(extents, rows), placement, rows)
+                    Layout(
+                        self._signature, with_rows(extents, joined, rows), placement, rows, joined
+                    )
                     for rows in sizes
                 ] or [Layout(self._signature, extents, placement)]
                 capacity = min(self._max_batch or 1, layouts[-1].rows)
@@ -80,10 +128,11 @@ class Forms:
     def _sizes(self, shapes: dict[str, Shape]) -> list[int]:
         """The batch sizes for rows like these: the buckets, or the nearest that the model takes."""
         assert self._max_batch
+        joined = self._joined
         spans = [
-            (max(1, *(low[0] for low, _, _ in r.values())), min(top[0] for _, _, top in r.values()))
+            (max(1, *(r[name][0][0] for name in joined)), min(r[name][2][0] for name in joined))
             for r in self._signature.profiles
-            if all(_within(shapes[name], low, top) for name, (low, _, top) in r.items())
+            if all(_within(shapes[n], low, top, n in joined) for n, (low, _, top) in r.items())
         ]
         sizes = set()
         for wanted in row_buckets(self._max_batch):
@@ -94,16 +143,12 @@ class Forms:
         return sorted(sizes)
 
 
-def _within(shape: Shape, low: Shape, high: Shape) -> bool:
-    """On every axis but the first."""
+def _within(shape: Shape, low: Shape, high: Shape, first: int) -> bool:
+    """On every axis from ``first`` on."""
     return len(shape) == len(low) and all(
         least <= size <= most
-        for least, size, most in zip(low[1:], shape[1:], high[1:], strict=True)
+        for least, size, most in zip(low[first:], shape[first:], high[first:], strict=True)
     )
-
-
-def _with_rows(shapes: dict[str, Shape], rows: int) -> dict[str, Shape]:
-    return {name: resized(shape, 0, rows) for name, shape in shapes.items()}
 
 
 def _agreed(sizes: dict[str, int], axis: str) -> int:

@@ -91,6 +91,15 @@ def values_of(spec: TensorSpec, tensor: Any) -> Shape:
     return tuple(tensor.reshape(-1).tolist())
 
 
+def extents_of(signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Shape]:
+    """The shape of each of these inputs or, for a shape tensor, its values."""
+    return {
+        name: values_of(spec, arrays[name]) if spec.is_shape_tensor else arrays[name].shape
+        for name, spec in signature.inputs.items()
+        if name in arrays
+    }
+
+
 def wrong_names(signature: Signature, inputs: object) -> Error:
     names = list(signature.inputs)
     if not isinstance(inputs, Mapping):

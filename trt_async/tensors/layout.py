@@ -85,17 +85,24 @@ class Layout(Bucket):
     """Everything about an execution that a CUDA graph bakes in.
 
     ``extents`` has each input's shape or, for a shape tensor, its values. With ``rows``, the first
-    axis is a batch. With none, the execution is one request's, whole.
+    axis of the ``joined`` inputs is a batch, and the other inputs are settings. With none, the
+    execution is one request's, whole.
     """
 
     def __init__(
-        self, signature: Signature, extents: dict[str, Shape], placement: Placement, rows: int = 0
+        self,
+        signature: Signature,
+        extents: dict[str, Shape],
+        placement: Placement,
+        rows: int = 0,
+        joined: frozenset[str] = frozenset(),
     ) -> None:
         self._signature = signature
         self._extents = extents
         specs = signature.inputs
         self.shapes = {n: extent for n, extent in extents.items() if not specs[n].is_shape_tensor}
         self.batched = rows > 0
+        self.joined = joined
         self.device_inputs, self.host_outputs, self.device_outputs = placement
         self.on_device = bool(self.device_inputs or self.device_outputs)
         self.host_bytes = sum(

@@ -1,7 +1,7 @@
 """The rules by which requests are padded and joined."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -65,6 +65,10 @@ def row_buckets(max_batch: int) -> tuple[int, ...]:
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def with_rows(shapes: Mapping[str, Shape], joined: Collection[str], rows: int) -> dict[str, Shape]:
+    return {n: resized(shape, 0, rows) if n in joined else shape for n, shape in shapes.items()}
 
 
 def without_padding(array: NDArray[Any], axes: Sequence[int], padding: int) -> NDArray[Any]:

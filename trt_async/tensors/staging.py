@@ -43,9 +43,9 @@ def join(
     for index, (view, slot) in enumerate(zip(views, layout.inputs.slots, strict=True)):
         if slot.name not in layout.device_inputs:
             fill = lengths.fill.get(slot.name) if lengths else None
-            if layout.batched:
+            if slot.name in layout.joined:
                 _join_rows(view, index, parts, fill, concatenate)
-            else:
+            else:  # The call is alone, or this is a setting that all the calls agree on.
                 _pad(view, call.tensors[index], fill)
 
 

@@ -1,13 +1,17 @@
 """Reads from an ONNX graph what TensorRT's builder would work out."""
 
+import contextlib
+import copy
 from collections.abc import Iterable
 
 import onnx
 
+from trt_async.backends.ranges import axis_name
 from trt_async.backends.signature import TensorSpec, dtype_of
 from trt_async.errors import InvalidModel
 
-_TENSORRT_NAMES = {"FLOAT16": "HALF", "BFLOAT16": "BF16"}
+#: TensorRT has no float64, and its parser makes float32 of it.
+_TENSORRT_NAMES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}
 _HALF_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 #: The inputs of each operator whose values decide the shape of its result.
@@ -28,11 +32,17 @@ _DATA_DEPENDENT = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Un
 
 
 class GraphFacts:
-    """Follows each input's *values* forward, to see which of them end up deciding a shape."""
+    """Follows each input's *values* forward, to see which of them end up deciding a shape.
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    It also takes out of the model those claims about shapes that TensorRT would not believe.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
         weights = {tensor.name for tensor in graph.initializer}
         inputs = {value.name: value for value in graph.input if value.name not in weights}
+        for value in (*inputs.values(), *graph.output):
+            _clear_placeholders(value)
         declared = {name: _spec(value) for name, value in inputs.items()}
         small_integers = {
             name
@@ -61,7 +71,13 @@ class GraphFacts:
                 unpredictable.update(filter(None, node.output))
 
         self.inputs = {name: _spec(value, name in shape_tensors) for name, value in inputs.items()}
-        self.outputs = {value.name: _spec(value) for value in graph.output}
+        outputs = _inferred_outputs(model, any(-1 in spec.shape for spec in declared.values()))
+        self.outputs = {value.name: _spec(value) for value in outputs}
+        self.doubles = [
+            name
+            for name, value in inputs.items()
+            if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
+        ]
         symbols = {dim.dim_param for value in inputs.values() for dim in _dims(value)} - {""}
         #: For each output that has any, the axes that only a run can tell.
         self.data_dependent = {
@@ -70,7 +86,7 @@ class GraphFacts:
                 for axis, dim in enumerate(_dims(value))
                 if not dim.HasField("dim_value") and dim.dim_param not in symbols
             }
-            for value in graph.output
+            for value in outputs
             if value.name in unpredictable
         }
         coarse = any(tensor.data_type in _HALF_TYPES for tensor in graph.initializer) or any(
@@ -81,6 +97,42 @@ class GraphFacts:
         self.axis_names = {
             name: [dim.dim_param for dim in _dims(value)] for name, value in inputs.items()
         }
+
+
+def _clear_placeholders(value: onnx.ValueInfoProto) -> None:
+    for dim in _dims(value):
+        if dim.dim_value < 0 or not (dim.HasField("dim_value") or axis_name(dim.dim_param)):
+            dim.Clear()
+
+
+def _inferred_outputs(model: onnx.ModelProto, dynamic: bool) -> list[onnx.ValueInfoProto]:
+    """TensorRT works out the outputs' shapes from the inputs'. The file's own are often stale, as
+    when only the inputs were made dynamic, so they count only where ONNX's inference cannot tell.
+    """
+    graph = model.graph
+    outputs = [copy.deepcopy(value) for value in graph.output]
+    inputs = {value.name: value for value in graph.input}
+    for value in (*graph.output, *graph.value_info):
+        if value.name in inputs:
+            value.type.CopyFrom(inputs[value.name].type)
+        elif value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    inferred = graph.output
+    with contextlib.suppress(Exception):  # If the graph is unsound, ONNX Runtime will say how.
+        inferred = onnx.shape_inference.infer_shapes(model).graph.output
+
+    symbols = {dim.dim_param for value in inputs.values() for dim in _dims(value)} - {""}
+    for output, found in zip(outputs, inferred, strict=True):
+        dims, known = list(_dims(output)), list(_dims(found))
+        if dynamic and dims and dims[0].dim_value == 1:
+            dims[0].Clear()
+        if len(dims) == len(known):
+            for dim, other in zip(dims, known, strict=True):
+                if other.HasField("dim_value") or other.dim_param in symbols:
+                    dim.CopyFrom(other)
+        elif found.type.tensor_type.HasField("shape"):
+            output.type.tensor_type.shape.CopyFrom(found.type.tensor_type.shape)
+    return outputs
 
 
 def _dims(value: onnx.ValueInfoProto) -> Iterable[onnx.TensorShapeProto.Dimension]:

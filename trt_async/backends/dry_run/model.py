@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
@@ -13,13 +14,15 @@ from numpy.typing import NDArray
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.dry_run.device import DryRunDevice, DryRunStream
 from trt_async.backends.dry_run.graph import GraphFacts
+from trt_async.backends.dry_run.session import open_session, read_model
 from trt_async.backends.files import ModelFile
 from trt_async.backends.plug import Plug
-from trt_async.backends.signature import Signature, resolve_profiles
+from trt_async.backends.ranges import resolve_profiles
+from trt_async.backends.signature import Signature
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel
 from trt_async.events import Interface, Shape
 from trt_async.owners import AllocatorOwner, Owner
-from trt_async.owners.journal import describe, scrub
+from trt_async.owners.journal import scrub
 from trt_async.owners.memory import borrow
 from trt_async.owners.scope import failure
 
@@ -36,31 +39,20 @@ class DryRunModel:
 
     def __init__(self, device: DryRunDevice, file: ModelFile, options: LoadOptions) -> None:
         self.device = device
-        try:
-            model = onnx.load(file.path, format="protobuf")
-        except Exception as error:
-            remedy = "If it is damaged, export it again."
-            raise InvalidModel(f"cannot parse {file.path}: {describe(error)}. {remedy}") from error
-        self._size = model.ByteSize() or 1
-        self.facts = facts = GraphFacts(model.graph)
+        model = read_model(file.path)
+        self._size = sum(path.stat().st_size for path in (file.path, *file.weights))
+        self.facts = facts = GraphFacts(model)
         self.epsilon = facts.epsilon
-        profiles = resolve_profiles(facts.inputs, options.shapes, options.max_batch)
+        profiles = resolve_profiles(
+            facts.inputs, options.shapes, options.max_batch, options.axes, facts.axis_names
+        )
         self.signature = Signature(facts.inputs, facts.outputs, profiles)
         self._nodes = [
             (node.name or f"{node.op_type}_{i}", node.op_type, [*node.input], [*node.output])
             for i, node in enumerate(model.graph.node)
         ]
         self.debug_tensors = [] if options.debug is None else self._expose(model, options.debug)
-        settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = 4  # Its errors are raised as well as printed.
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        source = model.SerializeToString() if self.debug_tensors else file.path
-        try:
-            self._session = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise InvalidModel(
-                f"ONNX Runtime cannot load {file.path}: {scrub(str(error))}"
-            ) from error
+        self._session = open_session(model, file.path)
 
     def _expose(self, model: onnx.ModelProto, marked: tuple[str, ...]) -> list[str]:
         """Make an output of every tensor that a node computes."""
@@ -80,6 +72,7 @@ class DryRunModel:
 
     def compute(self, inputs: Arrays) -> Arrays:
         names = list(dict.fromkeys([*self.signature.outputs, *self.debug_tensors]))
+        inputs = inputs | {name: inputs[name].astype(np.float64) for name in self.facts.doubles}
         try:
             # OrtValue, because bf16 does not pass through ONNX Runtime's NumPy interface.
             feed = {name: _to_value(array) for name, array in inputs.items()}
@@ -119,7 +112,9 @@ def _to_value(array: NDArray[Any]) -> Any:
 def _to_array(value: Any) -> NDArray[Any]:
     dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(value.element_type()), value.shape()
     size = math.prod(shape) * dtype.itemsize
-    return borrow(value.data_ptr() if size else 0, size).view(dtype).reshape(shape).copy()
+    array = borrow(value.data_ptr() if size else 0, size).view(dtype).reshape(shape)
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32 if dtype == np.float64 else dtype)
 
 
 class DryRunContext:

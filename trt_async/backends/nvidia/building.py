@@ -9,9 +9,11 @@ from trt_async.backends.base import LoadOptions
 from trt_async.backends.files import ModelFile, identify
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.names import input_names
+from trt_async.backends.nvidia.parsing import nodes_not_built, nodes_not_parsed, parse
 from trt_async.backends.plug import Plug, attached, for_life
-from trt_async.backends.signature import TensorSpec, dtype_of, resolve_profiles
-from trt_async.errors import Closed, InvalidInput, InvalidModel, Unavailable
+from trt_async.backends.ranges import resolve_profiles
+from trt_async.backends.signature import TensorSpec, dtype_of
+from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
 from trt_async.events import Event
 from trt_async.owners import Journal, LoggerOwner, ProgressOwner, SelectorOwner
 from trt_async.owners.journal import scrub
@@ -69,12 +71,11 @@ class _Build:
         return for_life(shim, lambda shim: setattr(self._config, attribute, shim))
 
     def run(self, file: ModelFile) -> Any:
-        # Given a path, the parser finds external weights beside the file.
-        if not self._parser.parse_from_file(str(file.path)):
+        if not parse(self._parser, file.path):
             errors = [self._parser.get_error(i).desc() for i in range(self._parser.num_errors)]
             current_scope().messages[:0] = map(scrub, errors)
-            remedy = "If it is damaged, export it again; for a custom operator, pass plugins=."
-            raise failure(InvalidModel, f"TensorRT cannot parse {file.path}", remedy)
+            remedy = "If it is damaged, export it again."
+            raise self._failure(f"parse {file.path}", nodes_not_parsed(self._parser), remedy)
         self._add_profiles()
         debug = self._options.debug
         if debug is not None and (unmarked := self._mark_debug(debug)):
@@ -85,21 +86,36 @@ class _Build:
         if self._options.cancel.is_set():
             raise Closed("the build was cancelled")
         if plan is None:
-            raise failure(InvalidModel, f"TensorRT cannot build {file.path}")
+            culprits = nodes_not_built(self._network, file.path, current_scope().messages)
+            raise self._failure(f"build {file.path}", culprits)
         return plan
+
+    def _failure(self, what: str, culprits: str, remedy: str = "") -> Error:
+        if culprits:
+            what += f": {self._trt.__name__} {self._trt.__version__} cannot take {scrub(culprits)}"
+            remedy = "Export the model another way or, for a custom operator, pass plugins=."
+        return failure(InvalidModel, f"TensorRT cannot {what}", remedy)
 
     def _add_profiles(self) -> None:
         found = {
-            tensor.name: (tensor.dtype.name, tuple(tensor.shape), tensor.is_shape_tensor)
+            tensor.name: (
+                tensor.dtype.name,
+                tuple(tensor.shape),
+                tensor.is_shape_tensor,
+                [tensor.get_dimension_name(axis) or "" for axis in range(len(tensor.shape))],
+            )
             for tensor in map(self._network.get_input, range(self._network.num_inputs))
         }
         outputs = [self._network.get_output(i).name for i in range(self._network.num_outputs)]
-        names, inputs = input_names(found, outputs), {}
+        names, inputs, axes = input_names(found, outputs), {}, {}
         for name, native in names.items():
-            kind, shape, by_value = found[native]
+            kind, shape, by_value, axes[name] = found[native]
             inputs[name] = TensorSpec(name, dtype_of(name, kind), shape, by_value)
         dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
-        for ranges in resolve_profiles(inputs, self._options.shapes, self._options.max_batch):
+        options = self._options
+        for ranges in resolve_profiles(
+            inputs, options.shapes, options.max_batch, options.axes, axes
+        ):
             if dynamic:
                 profile = self._builder.create_optimization_profile()
                 for spec in dynamic:

@@ -15,8 +15,10 @@ from trt_async.errors import InferenceError, InvalidInput, InvalidModel
 from trt_async.events import Shape
 from trt_async.execution.checks.probing import Probe, distance, signal
 from trt_async.execution.checks.samples import Arrays, is_float
+from trt_async.execution.checks.settings import other_settings, setting_names
 from trt_async.tensors.layout import find_profile
 from trt_async.tensors.padding import LengthBuckets, Padding, resized, round_up, without_padding
+from trt_async.tensors.settings import row_inputs
 
 _SHORT = 3  # A length that leaves most of a bucket to the fill, and is still no special case.
 
@@ -28,6 +30,11 @@ def check_fill(probe: Probe, lengths: LengthBuckets, *, batched: bool) -> Paddin
     for shapes, length, size in _trials(probe, lengths, batched):
         typical = probe.typical("lengths", shapes)
         runs = list(probe.runs(probe.samples.varied(typical[0], lengths.fill))) or [typical]
+        if batched:
+            signature = probe.signature
+            usual = {name: typical[0][name] for name in setting_names(signature)}
+            changed = other_settings(signature, signature.profiles[0], usual)
+            runs += probe.runs(runs[0][0] | settings for settings in changed)
         for inputs, outputs in runs:
             try:
                 padded = probe.run(_padded(inputs, lengths, size))
@@ -81,10 +88,11 @@ def _shortest_in_each_bucket(
     probe: Probe, lengths: LengthBuckets, batched: bool
 ) -> Iterator[tuple[dict[str, Shape], int, int]]:
     signature = probe.signature
+    joined = row_inputs(signature.inputs, signature.profiles) if batched else ()
     for smaller, size in zip((0, *lengths.sizes), lengths.sizes, strict=False):
         for ranges in signature.profiles:
             shapes = {
-                name: resized(best, 0, max(low[0], 1)) if batched else best
+                name: resized(best, 0, max(low[0], 1)) if name in joined else best
                 for name, (low, best, _) in ranges.items()
             }
             if probe.example is not None:

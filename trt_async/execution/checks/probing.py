@@ -15,6 +15,10 @@ from trt_async.events import Shape
 from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp, Samples, is_float
 
 
+class Unproven(InvalidModel):
+    """A check has shown nothing, for the model does not take the inputs that it was given."""
+
+
 @dataclass
 class Probe:
     """A model that runs exactly what it is given, with no padding."""
@@ -50,8 +54,8 @@ class Probe:
             with contextlib.suppress(InferenceError):
                 yield inputs, self.run(inputs)
 
-    def cannot_check(self, option: str, reason: str) -> InvalidModel:
-        return InvalidModel(
+    def cannot_check(self, option: str, reason: str) -> Unproven:
+        return Unproven(
             f"{option} cannot be shown to be safe for this model: on {self.samples.source}, "
             f"{reason}. {self.samples.remedy}"
         )

@@ -14,10 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.backends.signature import Profile, Signature
-from trt_async.errors import InvalidInput, InvalidModel, OutOfMemory
+from trt_async.errors import InferenceError, InvalidInput, InvalidModel, OutOfMemory
 from trt_async.events import Shape
-from trt_async.execution.checks.probing import Probe, differences, distance, signal
+from trt_async.execution.checks.longest import keeping_longest
+from trt_async.execution.checks.probing import Probe, Unproven, differences, distance, signal
 from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.settings import (
+    other_settings,
+    setting_names,
+    usual_settings,
+    with_settings,
+)
 from trt_async.tensors.padding import resized
 
 _ROWS = 4  # Most of the runs have this many. A few have max_batch.
@@ -25,8 +32,27 @@ _ROWS = 4  # Most of the runs have this many. A few have max_batch.
 
 def check_rows(probe: Probe, max_batch: int) -> None:
     """Refuse a model unless requests can be joined, padded and split along its first axis."""
-    ranges = _widest_profile(probe.signature, max_batch)
+    signature = probe.signature
+    ranges = _widest_profile(signature, max_batch)
+    usual = usual_settings(probe, ranges)
+    _check_rows(with_settings(probe, usual), max_batch)
+    for settings in other_settings(signature, ranges, usual):
+        try:
+            _check_rows(with_settings(probe, settings), min(max_batch, _ROWS))
+        except (Unproven, InferenceError, InvalidInput):
+            continue  # Requests with values that the model does not take fail by themselves.
+        except InvalidModel as error:
+            values = ", ".join(
+                f"{n!r} is {np.array2string(x, threshold=8)}" for n, x in settings.items()
+            )
+            raise InvalidModel(f"when {values}, {error}") from error
+
+
+def _check_rows(probe: Probe, max_batch: int) -> None:
+    """For a model all of whose inputs have rows."""
+    probe = keeping_longest(probe)
     if probe.example is None:
+        ranges = max(probe.signature.profiles, key=_reach)
         shapes = {name: best for name, (_, best, _) in ranges.items()}
     else:
         shapes = {name: x.shape for name, x in probe.example.items()}
@@ -180,28 +206,43 @@ def _reach(ranges: Profile) -> int:
 def _widest_profile(signature: Signature, max_batch: int) -> Profile:
     if not signature.inputs:
         raise InvalidModel("max_batch needs a model that has an input")
-    for spec in signature.inputs.values():
-        if spec.is_shape_tensor or not spec.shape or (spec.shape[0] != -1 and max_batch > 1):
+    settings = setting_names(signature)
+    joined = [spec for name, spec in signature.inputs.items() if name not in settings]
+    if not joined or (max_batch > 1 and any(spec.shape[0] != -1 for spec in joined)):
+        shapes = {name: spec.shape for name, spec in signature.inputs.items()}
+        raise InvalidModel(
+            f"max_batch needs an input with a dynamic first axis, but the shapes are {shapes}. "
+            "Load without max_batch, or export the model with a dynamic batch."
+        )
+    for name in settings:
+        sizes = {bound for ranges in signature.profiles for bound in ranges[name]}
+        if len(sizes) > 1 and not signature.inputs[name].is_shape_tensor:
             raise InvalidModel(
-                f"max_batch needs a dynamic first axis on every input, which {spec.name!r} lacks"
+                f"input {name!r} varies from {min(sizes)} to {max(sizes)}, but not on its first "
+                "axis. With max_batch, an input has the batch first, or else is a setting of one "
+                "shape. Load without max_batch, or give that input one shape."
             )
-    ranges = max(signature.profiles, key=_reach)
-    if _reach(ranges) < max_batch:
-        raise InvalidInput(f"max_batch is {max_batch}, but the model takes {_reach(ranges)} rows")
+
+    def reach(ranges: Profile) -> int:
+        return _reach({spec.name: ranges[spec.name] for spec in joined})
+
+    ranges = max(signature.profiles, key=reach)
+    if reach(ranges) < max_batch:
+        raise InvalidInput(f"max_batch is {max_batch}, but the model takes {reach(ranges)} rows")
     return ranges
 
 
 def _profile_for(signature: Signature, shapes: dict[str, Shape]) -> Profile:
     """The profile that takes the most rows like these."""
-    return max(
-        (
-            ranges
-            for ranges in signature.profiles
-            if all(
-                low <= size <= high
-                for name, (lows, _, highs) in ranges.items()
-                for low, size, high in zip(lows[1:], shapes[name][1:], highs[1:], strict=True)
-            )
-        ),
-        key=_reach,
-    )
+    fitting = [
+        ranges
+        for ranges in signature.profiles
+        if all(
+            low <= size <= high
+            for name, (lows, _, highs) in ranges.items()
+            for low, size, high in zip(lows[1:], shapes[name][1:], highs[1:], strict=True)
+        )
+    ]
+    if not fitting:
+        raise InvalidInput(f"no profile takes the shapes {shapes} with these settings")
+    return max(fitting, key=_reach)

@@ -25,7 +25,7 @@ class MadeUp:
     """Floats are from 0 to 1 and integers are 0 or 1, which suits masks and indices alike."""
 
     source = "made-up inputs"
-    remedy = "Give it real inputs, as load(example=...) or with --example."
+    remedy = "Give it real inputs, as load(example=...) or with --inputs or --example."
 
     def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
         self._specs = specs

@@ -29,10 +29,10 @@ def run_checks(
     def trial(inputs: Arrays) -> tuple[Layout, Call]:
         if cancel.is_set():
             raise Closed("the load was cancelled")
-        form = forms.of({name: inputs[name].shape for name in signature.inputs}, on_host)
+        form = forms.of_arrays(inputs, on_host)
         (layout,) = form.group.buckets
         assert isinstance(layout, Layout)
-        tensors = [inputs[name] for name in signature.inputs]
+        tensors = [inputs[name] for name in layout.shapes]
         return layout, Call(0, form.group, 1, 0, 0, 0, 0, tensors=tensors, form=form)
 
     def run(inputs: Arrays) -> Arrays:
