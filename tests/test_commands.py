@@ -12,7 +12,6 @@ import trt_async
 from tests.conftest import no_gpu
 from tests.models import save
 from tests.support import command
-from trt_async.cli.flags import parse_ranges, parse_shapes
 
 ROOT = Path(__file__).parents[1]
 
@@ -58,11 +57,6 @@ def test_an_unusable_call_exits_2_with_a_message(double, arguments, message):
     result = command("run", double, "--backend=dry-run", *arguments)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert "Traceback" not in result.stderr
-
-
-def test_shapes_are_spelt_as_in_trtexec():
-    assert parse_shapes("'input:0':1x3,b:scalar") == {"input:0": (1, 3), "b": ()}
-    assert parse_ranges("", "x:2x4", "x:8x4") == {"x": ((2, 4), (2, 4), (8, 4))}
 
 
 def test_build_writes_a_plan_and_a_failure_leaves_the_old_one(double, tmp_path):

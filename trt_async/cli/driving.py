@@ -8,9 +8,12 @@ import anyio
 import numpy as np
 
 from trt_async import Engine, Error, Harness
+from trt_async.backends.signature import Profile
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import console
+from trt_async.events import Shape
 from trt_async.gates.results import format_bytes
+from trt_async.tensors.settings import row_inputs
 
 
 async def load(harness: Harness, model: Any, **options: Any) -> Engine:
@@ -29,6 +32,15 @@ async def load(harness: Harness, model: Any, **options: Any) -> Engine:
             finally:
                 tasks.cancel_scope.cancel()
     raise failure
+
+
+def usual_extents(engine: Engine, profile: Profile, batching: bool) -> dict[str, Shape]:
+    """The shapes, or a shape tensor's values, that were tuned for. A batch has its fewest rows."""
+    joined = row_inputs(engine.inputs, engine.profiles) if batching else ()
+    return {
+        name: (max(low[0], 1), *best[1:]) if name in joined else best
+        for name, (low, best, _) in profile.items()
+    }
 
 
 async def drive(

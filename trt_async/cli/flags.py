@@ -1,17 +1,29 @@
-"""The options that several commands share. Shapes are spelt as trtexec spells them."""
+"""The options that several commands share. Those that trtexec has are spelt as it spells them."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
+from trt_async.backends.base import Precision
 from trt_async.errors import InvalidInput
-from trt_async.events import Shape
 
-MinShapes = Annotated[str, typer.Option("--minShapes", help="As x:1x3x224x224,mask:1x8.")]
-OptShapes = Annotated[str, typer.Option("--optShapes", help="The shapes to tune for.")]
-MaxShapes = Annotated[str, typer.Option("--maxShapes", help="The largest shapes.")]
+Texts = list[str] | None  # Of a flag that may be given any number of times.
+
+Shapes = Annotated[
+    Texts, typer.Option("--shapes", help="The shapes to use, as x:1x3x224x224,mask:1x8.")
+]
+MinShapes = Annotated[Texts, typer.Option("--minShapes", help="The smallest. A name may hold a *.")]
+OptShapes = Annotated[Texts, typer.Option("--optShapes", help="The shapes to tune for.")]
+MaxShapes = Annotated[Texts, typer.Option("--maxShapes", help="The largest shapes.")]
+Axes = Annotated[
+    Texts, typer.Option("--axes", help="A named axis's min, opt and max, as length:1,64,512.")
+]
+PrecisionName = Annotated[
+    Texts, typer.Option("--precision", metavar="fp16|bf16", help="Convert an fp32 ONNX file.")
+]
+Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --precision fp16.")]
+Bf16 = Annotated[bool, typer.Option("--bf16", help="The same as --precision bf16.")]
 Backend = Annotated[str, typer.Option(help="tensorrt, or dry-run for no GPU.")]
 Log = Annotated[Path | None, typer.Option(help="Append the events to this file.")]
 MaxBatch = Annotated[int | None, typer.Option(min=1, help="Join requests, up to this many rows.")]
@@ -19,32 +31,13 @@ MemoryLimit = Annotated[int | None, typer.Option(min=1, help="Bytes of device me
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A plugin library to load.")]
 
 
-def parse_shapes(flag: str) -> dict[str, Shape]:
-    shapes = {}
-    for item in filter(None, map(str.strip, flag.split(","))):
-        name, _, axes = item.rpartition(":")  # A name may have colons of its own.
-        try:
-            shape = () if axes == "scalar" else tuple(map(int, axes.split("x")))
-        except ValueError:
-            name = ""
-        if not name:
-            raise InvalidInput(f"a shape is spelt name:1x3x224x224, got {item!r}")
-        shapes[name.strip("'")] = shape
-    return shapes
-
-
-def parse_ranges(low: str, best: str, high: str) -> dict[str, tuple[Shape, Shape, Shape]] | None:
-    """As in trtexec, ``--optShapes`` alone stands for all three."""
-    lows, bests, highs = map(parse_shapes, (low, best, high))
-    if lacking := sorted((lows.keys() | highs.keys()) - bests.keys()):
-        raise InvalidInput(f"--optShapes has no shape for {lacking}")
-    ranges = {name: (lows.get(name, s), s, highs.get(name, s)) for name, s in bests.items()}
-    return ranges or None
-
-
-def read_arrays(path: Path) -> dict[str, Any]:
-    try:
-        with np.load(path) as arrays:
-            return dict(arrays)
-    except Exception as error:
-        raise InvalidInput(f"cannot read {path} as an .npz file: {error}") from error
+def precision_of(names: Texts, fp16: bool, bf16: bool) -> Precision | None:
+    asked = sorted({*(names or ()), *["fp16"] * fp16, *["bf16"] * bf16})
+    match asked:
+        case []:
+            return None
+        case ["fp16"]:
+            return "fp16"
+        case ["bf16"]:
+            return "bf16"
+    raise InvalidInput(f"the precision is either fp16 or bf16, got {asked}")

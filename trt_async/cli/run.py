@@ -6,9 +6,13 @@ import anyio
 import numpy as np
 import typer
 
-from trt_async import Engine, InvalidInput, Report, open_harness
+from trt_async import Engine, InferenceError, InvalidInput, Report, open_harness
+from trt_async.backends.ranges import by_input, matches
+from trt_async.backends.signature import Profile
 from trt_async.cli import driving, flags
+from trt_async.cli.arrays import read_arrays
 from trt_async.cli.progress import working
+from trt_async.cli.shapes import ShapeFlags, onnx_inputs
 from trt_async.cli.terminal import EXIT_CODES, console, plain
 from trt_async.cli.verdicts import print_report
 from trt_async.events import Shape
@@ -17,15 +21,20 @@ from trt_async.owners import Trace
 
 def run(
     model: Annotated[Path, typer.Argument(help="A plan or an ONNX file.")],
-    shapes: Annotated[str, typer.Option(help="The shapes to run, as x:1x3x224x224.")] = "",
-    min_shapes: flags.MinShapes = "",
-    opt_shapes: flags.OptShapes = "",
-    max_shapes: flags.MaxShapes = "",
+    shapes: flags.Shapes = None,
+    min_shapes: flags.MinShapes = None,
+    opt_shapes: flags.OptShapes = None,
+    max_shapes: flags.MaxShapes = None,
+    axes: flags.Axes = None,
+    precision: flags.PrecisionName = None,
+    fp16: flags.Fp16 = False,
+    bf16: flags.Bf16 = False,
     inputs: Annotated[
-        Path | None, typer.Option(help="An .npz file of inputs, in place of random ones.")
+        flags.Texts,
+        typer.Option(help="Real inputs, in place of random ones: .npz, .npy or name:file.npy."),
     ] = None,
     example: Annotated[
-        Path | None, typer.Option(help="An .npz file of every input, for the checks at load too.")
+        flags.Texts, typer.Option(help="Every input, for the checks at load. By default, --inputs.")
     ] = None,
     requests: Annotated[int, typer.Option(min=1, help="How many requests to send.")] = 200,
     callers: Annotated[int, typer.Option(min=1, help="How many at a time.")] = 1,
@@ -40,30 +49,52 @@ def run(
     log: flags.Log = None,
 ) -> None:
     """Drive a model, and print its latency, throughput, memory and verdicts."""
-    given = flags.read_arrays(inputs) if inputs else {}
-    real = flags.read_arrays(example) if example else None
-    wanted = flags.parse_shapes(shapes)
-    ranges = flags.parse_ranges(
-        min_shapes, opt_shapes or (shapes if min_shapes else ""), max_shapes
+    given, declared = (
+        ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
+        onnx_inputs(model),
     )
-    if ranges is None and wanted and model.suffix == ".onnx":
-        ranges = {
-            n: (s, s, (max(s[0], max_batch or 0), *s[1:]) if s else s) for n, s in wanted.items()
-        }
+    options: dict[str, Any] = {
+        "axes": given.axes or None,
+        "precision": flags.precision_of(precision, fp16, bf16),
+        "max_batch": max_batch,
+        "debug": debug,
+        "profile": profile,
+        "plugins": plugins or (),
+    }
 
     async def main() -> Report:
         async with open_harness(log, backend=backend, memory_limit=memory_limit) as harness:
-            options = {"max_batch": max_batch, "debug": debug, "profile": profile, "example": real}
+            known = declared
+            if known is None and (example or (inputs and max_batch)):
+                # An example goes in with the load, but only a loaded plan says what it takes.
+                async with await driving.load(harness, model, plugins=plugins or ()) as plan:
+                    known = {name: spec.shape for name, spec in plan.inputs.items()}
+            arrays = read_arrays(inputs or (), known) if known is not None else None
+            real = read_arrays(example, known) if example else _as_example(arrays, known, max_batch)
+            ranges = given.ranges(declared, max_batch)
+            if declared and not given.axes:
+                ranges |= _ranges_to_fit((real or {}) | (arrays or {}), declared, ranges, max_batch)
             engine = await driving.load(
-                harness, model, shapes=ranges, algorithms=True, plugins=plugins or (), **options
+                harness, model, shapes=ranges or None, example=real, algorithms=True, **options
             )
-            feed = _random_inputs(engine, wanted, bool(max_batch)) | (real or {}) | given
-            if debug:
-                _print_trace(await engine.trace(feed))
-            else:
-                with working("Warming up"):
-                    await engine.warmup(feed)
-                await driving.drive(harness, lambda: engine.infer(feed), requests, callers)
+            if arrays is None:
+                arrays = read_arrays(inputs or (), engine.inputs)
+            wanted = by_input("--shapes", given.used, engine.inputs)
+            if not max_batch:
+                _check_agreement(engine, wanted, arrays)
+            feed = _random_inputs(engine, wanted, bool(max_batch)) | (real or {}) | arrays
+            try:
+                if debug:
+                    _print_trace(await engine.trace(feed))
+                else:
+                    with working("Warming up"):
+                        await engine.warmup(feed)
+                    await driving.drive(harness, lambda: engine.infer(feed), requests, callers)
+            except InferenceError as error:
+                if real or len(arrays) == len(feed):
+                    raise
+                hint = "If the model cannot take made-up inputs, give it real ones with --inputs."
+                raise InferenceError(f"{error}\n{hint}") from error
         return harness.report()
 
     report = anyio.run(main)
@@ -71,16 +102,54 @@ def run(
     raise typer.Exit(EXIT_CODES[report.verdict])
 
 
+def _as_example(
+    arrays: dict[str, Any] | None, declared: dict[str, Shape] | None, max_batch: int | None
+) -> dict[str, Any] | None:
+    """``--inputs``, if it has every input, with no more rows than a batch."""
+    if not arrays or not declared or len(arrays) < len(declared):
+        return None
+    return {
+        name: x[:max_batch] if x.ndim and declared[name][:1] == (-1,) else x
+        for name, x in arrays.items()
+    }
+
+
+def _ranges_to_fit(
+    arrays: dict[str, Any], declared: dict[str, Shape], ranges: Profile, max_batch: int | None
+) -> Profile:
+    """For each dynamic input that has an array but no range, the range of just that array."""
+    fitted = {}
+    for name, x in arrays.items():
+        shape, dynamic = x.shape, declared[name]
+        if max_batch and shape and dynamic[:1] == (-1,):
+            low, high = ((rows, *shape[1:]) for rows in (1, max_batch))
+        else:
+            low = high = shape
+        needs_one = -1 in dynamic[bool(max_batch) :]
+        if needs_one and not any(matches(key, name) for key in ranges):
+            fitted[name] = (low, high, high)
+    return fitted
+
+
+def _check_agreement(engine: Engine, wanted: dict[str, Shape], arrays: dict[str, Any]) -> None:
+    for name in wanted.keys() & arrays.keys():
+        if not engine.inputs[name].is_shape_tensor and arrays[name].shape != wanted[name]:
+            raise InvalidInput(
+                f"input {name!r} has the shape {arrays[name].shape} in --inputs, but "
+                f"{wanted[name]} in --shapes. Leave out one of the two."
+            )
+
+
 def _random_inputs(engine: Engine, wanted: dict[str, Shape], batching: bool) -> dict[str, Any]:
     """Floats from 0 to 1. Integers are 0 or 1, which suits masks and token ids alike."""
-    if strangers := [name for name in wanted if name not in engine.inputs]:
-        raise InvalidInput(f"--shapes names {strangers}, but the inputs are {list(engine.inputs)}")
+    extents = driving.usual_extents(engine, engine.profiles[0], batching) | wanted
     random, feed = np.random.default_rng(0), {}
-    for name, (low, best, high) in engine.profiles[0].items():
-        spec = engine.inputs[name]
-        extent = wanted.get(name, (low[0], *best[1:]) if batching else best)
+    for name, (low, _, high) in engine.profiles[0].items():
+        spec, extent = engine.inputs[name], extents[name]
         if spec.is_shape_tensor:
             feed[name] = np.array(extent, spec.dtype)
+            if not spec.shape and len(extent) == 1:
+                feed[name] = feed[name].reshape(())
         elif min(extent, default=0) < 0 or math.prod(extent) > max(
             math.prod(profile[name][2]) for profile in engine.profiles
         ):

@@ -4,10 +4,14 @@ from typing import Annotated, Any
 import typer
 
 from trt_async import Engine, Error, Harness, InvalidInput, Rotating, Unavailable, Verdict
+from trt_async.backends.ranges import by_input
 from trt_async.cli import driving, flags
+from trt_async.cli.arrays import read_arrays
 from trt_async.cli.progress import working
+from trt_async.cli.shapes import ShapeFlags, onnx_inputs
 from trt_async.cli.terminal import EXIT_CODES, console, plain
 from trt_async.cli.verdicts import print_report
+from trt_async.events import Shape
 
 
 def serve(
@@ -16,9 +20,14 @@ def serve(
     ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    min_shapes: flags.MinShapes = "",
-    opt_shapes: flags.OptShapes = "",
-    max_shapes: flags.MaxShapes = "",
+    shapes: flags.Shapes = None,
+    min_shapes: flags.MinShapes = None,
+    opt_shapes: flags.OptShapes = None,
+    max_shapes: flags.MaxShapes = None,
+    axes: flags.Axes = None,
+    precision: flags.PrecisionName = None,
+    fp16: flags.Fp16 = False,
+    bf16: flags.Bf16 = False,
     max_batch: flags.MaxBatch = None,
     max_queue: Annotated[
         int, typer.Option(min=0, help="Requests that may wait for a model. More get 503.")
@@ -27,7 +36,12 @@ def serve(
     << 20,
     example: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=NPZ", help="Real inputs, to check and warm a model with."),
+        typer.Option(
+            "--example",
+            "--inputs",
+            metavar="NAME=FILE",
+            help="Real inputs, to check and warm a model with: .npz, .npy or name:file.npy.",
+        ),
     ] = None,
     warmup: Annotated[bool, typer.Option(help="Run each model before it is served.")] = True,
     drain: Annotated[
@@ -47,7 +61,7 @@ def serve(
 ) -> None:
     """Serve models over HTTP, in the Open Inference Protocol (KServe v2).
 
-    A shape spelt NAME=x:1x8 is for that model alone. Exits 1 if a gate or the GPU failed.
+    A shape or axis spelt NAME=x:1x8 is for that model alone. Exits 1 if a gate or the GPU failed.
     """
     try:
         from trt_async.serving import app, server
@@ -70,30 +84,42 @@ def serve(
             raise InvalidInput(f"two models are named {name!r}")
         app.check_name(name)
         paths[name] = Path(path)
-    shapes = _by_model(flags.parse_ranges(min_shapes, opt_shapes, max_shapes) or {}, paths)
-    examples = {}
-    for given in example or ():
-        name, _, path = given.partition("=")
+    given = ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes)
+    own = {name: given.for_model(name, paths) for name in paths}
+    files: dict[str, list[str]] = {name: [] for name in paths}
+    for text in example or ():
+        name, _, path = text.partition("=")
         if name not in paths or not path:
-            raise InvalidInput(
-                f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {given!r}"
-            )
-        examples[name] = flags.read_arrays(Path(path))
+            raise InvalidInput(f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {text!r}")
+        files[name].append(path)
+    shared = {
+        "precision": flags.precision_of(precision, fp16, bf16),
+        "max_batch": max_batch,
+        "max_queue": max_queue,
+        "plugins": plugins or (),
+    }
+    ranges, examples = {}, {}
+    for name, file in paths.items():
+        declared = onnx_inputs(file)
+        ranges[name] = own[name].ranges(declared, max_batch)
+        examples[name] = read_arrays(files[name], declared) or None
 
     async def load(harness: Harness) -> dict[str, Engine]:
-        options = {"max_batch": max_batch, "max_queue": max_queue, "plugins": plugins or ()}
         engines = {}
         for name, path in paths.items():
             engines[name] = await driving.load(
                 harness,
                 path,
                 name=name,
-                shapes=shapes[name] or None,
-                example=examples.get(name),
-                **options,
+                shapes=ranges[name] or None,
+                axes=own[name].axes or None,
+                example=examples[name],
+                **shared,
             )
-        for engine in engines.values() if warmup else ():  # Last, as graphs take what is left.
-            await _warm_up(engine, bool(max_batch), examples.get(engine.name))
+        for name, engine in engines.items():  # Last, as graphs take what is left.
+            wanted = by_input("--shapes", own[name].used, engine.inputs)
+            if warmup:
+                await _warm_up(engine, bool(max_batch), examples[name], wanted)
         return engines
 
     def announce(url: str) -> None:
@@ -107,29 +133,15 @@ def serve(
             raise typer.Exit(EXIT_CODES[report.verdict])
 
 
-def _by_model(ranges: dict[str, Any], models: dict[str, Path]) -> dict[str, dict[str, Any]]:
-    shapes: dict[str, dict[str, Any]] = {model: {} for model in models}
-    for key, bounds in ranges.items():
-        model, _, tensor = key.partition("=")
-        if tensor and model in shapes:
-            shapes[model][tensor] = bounds
-        else:
-            for own in shapes.values():
-                own.setdefault(key, bounds)
-    return shapes
-
-
-async def _warm_up(engine: Engine, batching: bool, example: dict[str, Any] | None) -> None:
-    examples = [
-        {
-            name: (max(low[0], 1), *best[1:]) if batching else best
-            for name, (low, best, _) in profile.items()
-        }
-        for profile in engine.profiles
-    ]
+async def _warm_up(
+    engine: Engine, batching: bool, example: dict[str, Any] | None, wanted: dict[str, Shape]
+) -> None:
+    examples = [driving.usual_extents(engine, profile, batching) for profile in engine.profiles]
+    if wanted:
+        examples = [examples[0] | wanted]
     try:
         with working(f"Warming up {engine.name}"):
             await engine.warmup(*([example] if example else examples))
     except Error as error:
-        hint = "If the model cannot take zeros, pass --example or --no-warmup."
+        hint = "If the model cannot take zeros, pass --example (or --inputs), or --no-warmup."
         raise type(error)(f"cannot warm up {engine.name!r}: {error}. {hint}") from error

@@ -1,0 +1,208 @@
+"""The flags that ``build``, ``run`` and ``serve`` share."""
+
+import anyio
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import trt_async
+from tests.models import rows, save
+from tests.support import command
+from trt_async import InvalidInput
+from trt_async.cli import app, build, driving
+from trt_async.cli.arrays import read_arrays
+from trt_async.cli.shapes import ShapeFlags
+from trt_async.serving import server
+
+CACHES = """caches (float[n, t] "past.0", float[n, t] "past.1", float[1] gain, float shift)
+    => (float[n, t] y) { a = Add("past.0", "past.1")  b = Mul(a, gain)  y = Add(b, shift) }"""
+LOOKUP = "lookup (int64[n] i) => (float[n] y) { j = Sub(i, offset)  y = Gather(table, j) }"
+TABLE = {"table": np.arange(10, dtype="f"), "offset": np.array(1000)}
+
+
+def parse(used=None, low=None, best=None, high=None, axes=None):
+    return ShapeFlags.parse(*(flag and flag.split() for flag in (used, low, best, high, axes)))
+
+
+def test_shapes_are_spelt_as_in_trtexec():
+    found = parse("'input:0':1x3,b:scalar c: b:scalar").used
+    assert found == {"input:0": (1, 3), "b": (), "c": ()}
+
+
+def test_axes_are_spelt_much_as_shapes_are():
+    found = parse(axes="length:1,64,512 a:0:2,8,'b+1':4").axes
+    assert found == {"length": (1, 64, 512), "a:0": (2, 8, 8), "b+1": (4, 4, 4)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"used": "x:2"}, (2, 2, 2)),
+        ({"low": "x:1"}, (1, 1, 1)),
+        ({"best": "x:2"}, (2, 2, 2)),
+        ({"high": "x:8"}, (8, 8, 8)),
+        ({"low": "x:1", "high": "x:8"}, (1, 8, 8)),
+        ({"low": "x:1", "best": "x:2"}, (1, 2, 2)),
+        ({"best": "x:2", "high": "x:8"}, (2, 2, 8)),
+        ({"low": "x:1", "high": "x:8", "used": "x:3"}, (1, 3, 8)),
+        ({"low": "x:1", "best": "x:2", "high": "x:8", "used": "*:3"}, (1, 2, 8)),
+        ({"low": "*:1", "best": "x:2", "high": "*:9 x*:8"}, (1, 2, 8)),
+    ],
+)
+def test_a_missing_bound_is_filled_in_as_trtexec_does(flags, expected):
+    assert parse(**flags).ranges({"x": (-1,)}, None)["x"] == tuple((size,) for size in expected)
+
+
+def test_shapes_alone_leaves_room_for_a_batch_but_not_in_a_setting_or_a_plan():
+    flags = parse("x:2x4,t:1")
+    found = flags.ranges({"x": (-1, 4), "t": (1,)}, 8)
+    assert found == {"x": ((2, 4), (2, 4), (8, 4)), "t": ((1,), (1,), (1,))}
+    assert flags.ranges(None, 8) == {}
+
+
+def test_an_entry_for_one_model_beats_one_for_all():
+    flags = parse(best="a=x:1 x:2", axes="t:3 b=t:4")
+    first, second = (flags.for_model(name, "ab") for name in "ab")
+    assert (first.best, first.axes) == ({"x": (1,)}, {"t": (3, 3, 3)})
+    assert (second.best, second.axes) == ({"x": (2,)}, {"t": (4, 4, 4)})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"best": "x:1 x:2"}, r"--optShapes gives 'x' twice: \(1,\) and \(2,\)"),
+        ({"axes": "t:1 t:2"}, "--axes gives 't' twice"),
+        ({"axes": "t"}, "an axis is spelt"),
+        ({"axes": "t:1x2x3"}, "an axis is spelt"),
+        ({"axes": "t:1,2,3,4"}, "an axis is spelt"),
+        ({"axes": "t:1,2,big"}, "an axis is spelt"),
+    ],
+)
+def test_a_flag_that_cannot_be_used_is_named(flags, message):
+    with pytest.raises(InvalidInput, match=message):
+        parse(**flags)
+
+
+def test_inputs_come_from_npy_and_npz_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", 1)
+    np.save("at 10:30.npy", 2)
+    np.savez("rest.npz", c=3)
+    assert read_arrays(["a.npy"], ["x"]) == {"x": 1}
+    texts, names = ["a.npy", "b:0:at 10:30.npy", "rest.npz"], ["a", "b:0", "c"]
+    assert read_arrays(texts, names) == {"a": 1, "b:0": 2, "c": 3}
+    for texts, message in (
+        (["at 10:30.npy"], r"is for \['at 10:30'\], but the inputs are .* name:file.npy"),
+        (["rest.npz", "c:a.npy"], r"gives \['c'\] a second time"),
+        (["c:rest.npz"], "names its own arrays"),
+    ):
+        with pytest.raises(InvalidInput, match=message):
+            read_arrays(texts, names)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def engines(monkeypatch):
+    """Each engine that a command loads. A server gets as far as loading and warming."""
+    loaded, load = [], driving.load
+
+    async def record(harness, model, **options):
+        loaded.append((await load(harness, model, **options), options))
+        return loaded[-1][0]
+
+    def only_load(served, *arguments):
+        async def main():
+            async with trt_async.open_harness(backend="dry-run") as harness:
+                await loaders[-1](harness)
+
+        anyio.run(main)
+
+    loaders = []
+    monkeypatch.setattr(driving, "load", record)
+    monkeypatch.setattr("trt_async.serving.app.InferenceApp", lambda f, **_: loaders.append(f))
+    monkeypatch.setattr(server, "run", only_load)
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--shapes=past.*:2x3", ((2, 3), (2, 3), (2, 3))),
+        ("--shapes=past.0:2x3 --shapes=past.1:2x3,gain:1 --max-batch=4", ((2, 3), (2, 3), (4, 3))),
+        ("--minShapes=past.*:1x1 --maxShapes=past.*:2x3", ((1, 1), (2, 3), (2, 3))),
+        ("--axes n:1,2,3 --axes t:4,5,6", ((1, 4), (2, 5), (3, 6))),
+        ("--axes t:4,5,6 --max-batch=4", ((1, 4), (4, 5), (4, 6))),
+    ],
+)
+def test_every_command_takes_the_same_ranges(tmp_path, engines, flags, expected):
+    path = save(tmp_path, CACHES, "model.ONNX")
+    assert not invoke("run", path, "--backend=dry-run", "--requests=2", *flags.split()).exit_code
+    assert not invoke("serve", f"m={path}", *flags.split()).exit_code
+    assert [engine.profiles[0]["past.1"] for engine, _ in engines] == [expected] * 2
+    pytest.importorskip("tensorrt_rtx")
+    assert not invoke("build", path, "-o", tmp_path / "model.plan", *flags.split()).exit_code
+
+
+def test_shapes_beside_axes_chooses_what_is_run_or_warmed(tmp_path, engines):
+    path, flags = save(tmp_path, CACHES), ["--axes=n:1,2,3,t:4,5,6", "--shapes=past.*:3x7"]
+    for arguments in (["run", path, "--backend=dry-run"], ["serve", f"m={path}"]):
+        with pytest.raises(InvalidInput, match=r"has the shape \(3, 7\), expected \(1, 4\) to"):
+            invoke(*arguments, *flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [("", None), ("--fp16", "fp16"), ("--bf16", "bf16"), ("--precision=fp16 --fp16", "fp16")],
+)
+def test_every_command_passes_the_precision_on(double, engines, monkeypatch, flags, precision):
+    built, flags = [], ["--max-batch=2", *flags.split()]
+    monkeypatch.setattr(build, "build_file", lambda _, options, emit: built.append(options) or b"")
+    invoke("build", double, "-o", double.with_suffix(".plan"), *flags)
+    invoke("run", double, "--backend=dry-run", "--requests=1", *flags)
+    invoke("serve", f"m={double}", *flags)
+    passed = [built[0].precision, *(options["precision"] for _, options in engines)]
+    assert passed == [precision] * 3
+
+
+@pytest.mark.parametrize("flags", ["--fp16 --bf16", "--precision=bf16 --fp16", "--precision=int8"])
+def test_there_is_one_precision(double, flags):
+    with pytest.raises(InvalidInput, match="the precision is either fp16 or bf16"):
+        invoke("run", double, *flags.split())
+
+
+@pytest.mark.parametrize("flags", [["--max-batch=4"], ["--shapes=i:9"]])
+def test_a_model_that_cannot_take_made_up_inputs_asks_for_real_ones(tmp_path, flags):
+    np.save(tmp_path / "real.npy", np.arange(1000, 1009))
+    line = ["run", save(tmp_path, LOOKUP, **TABLE), "--backend=dry-run", "--requests=3", *flags]
+    refused = command(*line)
+    assert (refused.returncode, "--inputs" in refused.stderr) == (2, True), refused.stderr
+    assert not invoke(*line, "--inputs", tmp_path / "real.npy").exit_code
+
+
+def test_a_server_is_checked_and_warmed_on_real_inputs(tmp_path, engines):
+    np.save(tmp_path / "real.npy", [1001, 1005])
+    line = ["serve", f"m={save(tmp_path, LOOKUP, **TABLE)}"]
+    with pytest.raises(trt_async.InferenceError, match="--inputs"):
+        invoke(*line, "--shapes=i:2")
+    assert not invoke(*line, "--max-batch=4", f"--inputs=m={tmp_path / 'real.npy'}").exit_code
+
+
+def test_inputs_give_a_range_where_nothing_else_does(double, tmp_path, engines):
+    np.save(tmp_path / "real.npy", rows(3))
+    line = ["run", double, "--backend=dry-run", "--requests=1", "--inputs", tmp_path / "real.npy"]
+    assert not invoke(*line).exit_code
+    assert engines[0][0].profiles == ({"x": ((3, 4), (3, 4), (3, 4))},)
+    with pytest.raises(InvalidInput, match=r"\(3, 4\) in --inputs, but \(2, 4\) in --shapes"):
+        invoke(*line, "--minShapes=x:1x4", "--maxShapes=x:4x4", "--shapes=x:2x4")
+
+
+@pytest.mark.gpu
+def test_a_batching_plan_takes_an_npy_file(double, tmp_path):
+    plan = tmp_path / "double.plan"
+    np.save(tmp_path / "real.npy", rows(3))
+    assert command("build", double, "-o", plan, "--max-batch=4").returncode == 0
+    done = command("run", plan, "--max-batch=4", "--requests=5", "--inputs", tmp_path / "real.npy")
+    assert done.returncode == 0, done.stderr
