@@ -17,7 +17,7 @@ once = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 # One weight is large, one decides a shape, and one is an attribute. Each reaches ONNX Runtime by
 # another way.
-WIDE = """wide (float["?", 4] x) => (float["?", 2, 256] y) {
+WIDE = """wide (float[n, 4] x) => (float[n, 2, 256] y) {
     product = MatMul(x, w)  folded = Reshape(product, shape)
     one = Constant <value = float[1] {1}> ()  y = Add(folded, one) }"""
 WEIGHTS = {"w": np.arange(2048, dtype="f").reshape(4, 512) % 7, "shape": np.array([-1, 2, 256])}
@@ -29,12 +29,13 @@ def build(path, shapes=None, **options):
     return bytes(build_file(path, LoadOptions(shapes, **options), lambda event: None))
 
 
-def linked(folder, link_model, link_weights):
+def linked(folder, link_model, link_weights, placeholder="n"):
     """A model whose files are stored under other names, in another folder."""
     blobs, snapshot = folder / "blobs", folder / "snapshots" / "main"
     blobs.mkdir()
     snapshot.mkdir(parents=True)
     model = onnx.load(save(folder, WIDE, **WEIGHTS))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = placeholder
     model.graph.node[2].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.ones(1, "f"), "k"))
     external = {"location": "model.data", "size_threshold": 0, "convert_attribute": True}
     onnx.save(model, blobs / "model.onnx", save_as_external_data=True, **external)
@@ -59,6 +60,11 @@ async def test_weights_load_from_behind_any_link(dry, tmp_path, link_model, link
     path = linked(tmp_path, link_model, link_weights)
     await check_wide(await dry.load(path, ONE_ROW))
     await check_wide(await dry.load(path, ONE_ROW, debug=True))
+    assert len(build(path, ONE_ROW)) > WEIGHTS["w"].nbytes
+
+
+def test_tensorrt_finds_the_weights_of_a_model_that_has_a_placeholder(tmp_path):
+    path = linked(tmp_path, os.symlink, os.symlink, "?")
     assert len(build(path, ONE_ROW)) > WEIGHTS["w"].nbytes
 
 

@@ -98,20 +98,17 @@ def serve(
         "max_queue": max_queue,
         "plugins": plugins or (),
     }
-    ranges, examples = {}, {}
-    for name, file in paths.items():
-        declared = onnx_inputs(file)
-        ranges[name] = own[name].ranges(declared, max_batch)
-        examples[name] = read_arrays(files[name], declared) or None
 
     async def load(harness: Harness) -> dict[str, Engine]:
-        engines = {}
+        engines, examples = {}, {}
         for name, path in paths.items():
+            declared = onnx_inputs(path)
+            examples[name] = read_arrays(files[name], declared) or None
             engines[name] = await driving.load(
                 harness,
                 path,
                 name=name,
-                shapes=ranges[name] or None,
+                shapes=own[name].ranges(declared, max_batch) or None,
                 axes=own[name].axes or None,
                 example=examples[name],
                 **shared,

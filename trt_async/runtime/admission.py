@@ -47,12 +47,11 @@ class Admission:
         whole: bool = False,
     ) -> Call:
         specs, tensors = self._specs, []
-        on_device: tuple[str, ...] = ()
         if outputs is not None:
             outputs = listed("outputs", outputs, str)
         if type(device_outputs) is not bool:
             device_outputs = _device_outputs(device_outputs)
-        key: list[Any] = [outputs, device_outputs, whole]
+        key: list[Any] = [(), outputs, device_outputs, whole]  # First, the inputs on the device.
         try:
             if len(inputs) != len(specs):
                 raise KeyError
@@ -61,7 +60,7 @@ class Admission:
                 if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
                     tensor = self._convert(spec, tensor)
                     if type(tensor) is Borrowed:
-                        on_device += (spec.name,)
+                        key[0] += (spec.name,)
                 if spec.is_shape_tensor:
                     key.append(values_of(spec, tensor))
                 else:
@@ -71,7 +70,7 @@ class Admission:
             if isinstance(error, InvalidType):
                 raise
             raise wrong_names(self._signature, inputs) from None
-        form = self._known.get((on_device, *key)) or self._form(on_device, *key)
+        form = self._known.get(tuple(key)) or self._form(*key)
 
         now = perf_counter()
         call = Call(
@@ -86,7 +85,7 @@ class Admission:
             form=form,
             context=bound_context(),
         )
-        if on_device:
+        if key[0]:
             call.producers = self._device.producers(number, tensors)
         if device_outputs and form.rows > form.group.capacity:
             call.writers = Writers()
