@@ -4,6 +4,7 @@ Left to itself, ONNX Runtime refuses weights behind some kinds of link, and cann
 model that is given as bytes.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,16 @@ from trt_async.backends.weights import locate
 from trt_async.errors import InvalidModel
 from trt_async.owners.journal import describe, scrub
 
-_SMALL = 1 << 12  # Bytes. Shape inference reads tensors like these, and only from the model.
+_SMALL = 1 << 10  # Elements. Shape inference reads tensors like these, and only from the model.
+
+#: Bytes in an element, for the types that large weights come in.
+_SIZES: dict[int, int] = {
+    onnx.TensorProto.INT8: 1,
+    onnx.TensorProto.UINT8: 1,
+    onnx.TensorProto.FLOAT16: 2,
+    onnx.TensorProto.BFLOAT16: 2,
+    onnx.TensorProto.FLOAT: 4,
+}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -27,14 +37,11 @@ def read_model(path: Path) -> onnx.ModelProto:
     except Exception as error:
         remedy = "If it is damaged, export it again."
         raise InvalidModel(f"cannot parse {path}: {describe(error)}. {remedy}") from error
-    weights = list(model.graph.initializer)
-    main = set(map(id, weights))
+    large = [t for t in model.graph.initializer if t.data_type in _SIZES and _count(t) > _SMALL]
+    staying = set(map(id, large))
     for tensor in filter(_is_external, _tensors(model)):
-        entries = _entries(tensor)
-        data = _mapped(path, entries["location"])[int(entries.get("offset") or 0) :]
-        data = data[: int(entries.get("length") or 0) or None]
-        if len(data) <= _SMALL or id(tensor) not in main:
-            tensor.raw_data = data.tobytes()
+        if id(tensor) not in staying:
+            tensor.raw_data = _read(path, tensor).tobytes()
             tensor.data_location = onnx.TensorProto.DEFAULT
             del tensor.external_data[:]
     return model
@@ -44,16 +51,23 @@ def open_session(model: onnx.ModelProto, path: Path) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # Its errors are raised as well as printed.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    locations = {_entries(t)["location"] for t in filter(_is_external, model.graph.initializer)}
-    files = [_mapped(path, location) for location in locations]
+    tensors = list(filter(_is_external, model.graph.initializer))
+    arrays = [_read(path, tensor) for tensor in tensors]
     try:
-        if files:  # It takes copies.
-            sizes = [len(file) for file in files]
-            settings.add_external_initializers_from_files_in_memory([*locations], files, sizes)
+        values = [
+            onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+                array.view(f"u{_SIZES[tensor.data_type]}").reshape(tensor.dims), tensor.data_type
+            )
+            for tensor, array in zip(tensors, arrays, strict=True)
+        ]
+        if values:
+            settings.add_external_initializers([tensor.name for tensor in tensors], values)
         source = model.SerializeToString()
-        return onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
     except Exception as error:
         raise InvalidModel(f"ONNX Runtime cannot load {path}: {scrub(str(error))}") from error
+    session.borrowed_weights = values  # Not every version takes copies.
+    return session
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
@@ -70,13 +84,15 @@ def _is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
 
-def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+def _count(tensor: onnx.TensorProto) -> int:
+    return math.prod(tensor.dims)
 
 
-def _mapped(model: Path, location: str) -> NDArray[np.uint8]:
-    path = locate(model, location)
+def _read(model: Path, tensor: onnx.TensorProto) -> NDArray[np.uint8]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = locate(model, entries["location"])
+    offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
     try:
-        return np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+        return np.fromfile(path, np.uint8, length or -1, offset=offset)
     except OSError as error:
         raise InvalidModel(f"cannot read {path}: {error.strerror}") from error
