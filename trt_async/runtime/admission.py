@@ -31,7 +31,8 @@ class Admission:
         self._device = device
         self._signature = signature = loaded.model.signature
         self._specs = list(signature.inputs.values())
-        self._forms = Forms(signature, max_batch, loaded.lengths)
+        self.forms = Forms(signature, max_batch, loaded.lengths)
+        self._has_settings = bool(self.forms.settings)
         self._convert = device.importer.convert
         self._known: dict[object, Form] = {}
 
@@ -46,12 +47,11 @@ class Admission:
         whole: bool = False,
     ) -> Call:
         specs, tensors = self._specs, []
-        on_device: tuple[str, ...] = ()
         if outputs is not None:
             outputs = listed("outputs", outputs, str)
         if type(device_outputs) is not bool:
             device_outputs = _device_outputs(device_outputs)
-        key: list[Any] = [outputs, device_outputs, whole]
+        key: list[Any] = [(), outputs, device_outputs, whole]  # First, the inputs on the device.
         try:
             if len(inputs) != len(specs):
                 raise KeyError
@@ -60,7 +60,7 @@ class Admission:
                 if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
                     tensor = self._convert(spec, tensor)
                     if type(tensor) is Borrowed:
-                        on_device += (spec.name,)
+                        key[0] += (spec.name,)
                 if spec.is_shape_tensor:
                     key.append(values_of(spec, tensor))
                 else:
@@ -70,12 +70,12 @@ class Admission:
             if isinstance(error, InvalidType):
                 raise
             raise wrong_names(self._signature, inputs) from None
-        form = self._known.get((on_device, *key)) or self._form(on_device, *key)
+        form = self._known.get(tuple(key)) or self._form(*key)
 
         now = perf_counter()
         call = Call(
             number,
-            form.group,
+            self.forms.group_by_settings(form, tensors) if self._has_settings else form.group,
             form.rows,
             form.nbytes,
             priority if type(priority) is int else _priority(priority),
@@ -85,7 +85,7 @@ class Admission:
             form=form,
             context=bound_context(),
         )
-        if on_device:
+        if key[0]:
             call.producers = self._device.producers(number, tensors)
         if device_outputs and form.rows > form.group.capacity:
             call.writers = Writers()
@@ -100,7 +100,7 @@ class Admission:
         *extents: Shape,
     ) -> Form:
         shapes = dict(zip(self._signature.inputs, extents, strict=True))
-        form = self._forms.of(
+        form = self.forms.of(
             shapes, self._placement(on_device, outputs, device_outputs), whole=whole
         )
         if len(self._known) >= _REMEMBERED_FORMS:
