@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from trt_async.owners import DebugOwner
 from trt_async.testing import Scenario
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -93,3 +94,43 @@ def test_a_tensor_that_could_not_be_read_fails_the_gate():
     with Scenario() as s:
         s.call(s.listener(), "process_debug_tensor", 1, "device", np.dtype("f4"), (8,), "x", 0)
     assert s.failed == {"debug/borrowed-tensor"}
+
+
+def blamed(tensors, sources=None, **outputs):
+    """``sources`` has, for each tensor, the one-letter names of those that its layer reads."""
+    with Scenario() as s:
+        listener = s.attach(DebugOwner(s.journal, s.memory, sources=sources))
+        with s.request(listener) as trace:
+            for name, value in tensors.items():
+                s.tensor(listener, name, [0.0, value])
+    trace.outputs = {name: np.array([0.0, value]) for name, value in outputs.items()}
+    return trace.first_bad and trace.first_bad.tensor
+
+
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize(
+    ("tensors", "sources", "y", "culprit"),
+    [
+        pytest.param({"m": -INF}, {"y": "m"}, 1, None, id="a mask"),
+        pytest.param({"m": -INF, "a": INF}, {"y": "ma"}, 1, "a", id="a hidden overflow"),
+        pytest.param({"m": -INF, "a": NAN}, None, NAN, "a", id="no account of the layers"),
+        pytest.param({"a": -INF, "b": -INF}, None, -INF, "a", id="no account, and only -Inf"),
+        pytest.param({"m": -INF, "a": INF}, {"y": "ma"}, NAN, "a", id="mask plus overflow"),
+        pytest.param({"m": -INF, "a": -INF}, {"y": "ma"}, NAN, "a", id="mask plus -Inf"),
+        pytest.param({"m": -INF, "a": -INF}, {"a": "m", "y": "a"}, NAN, "m", id="a harmful mask"),
+        pytest.param({"m": -INF, "a": 1}, {"a": "m", "y": "am"}, NAN, "y", id="a fused mask"),
+        pytest.param(
+            {"a": NAN, "b": 1, "c": -INF}, {"b": "a", "c": "b", "y": "c"}, NAN, "c", id="mended"
+        ),
+        pytest.param({"a": -INF}, {"u": "a", "y": "u"}, NAN, "a", id="an undelivered tensor"),
+        pytest.param({"a": NAN, "b": NAN}, {"b": "", "y": "b"}, NAN, "a", id="read by a branch"),
+    ],
+)
+def test_blame_goes_to_the_tensor_that_spoiled_the_output(tensors, sources, y, culprit):
+    assert blamed(tensors, sources, y=y) == culprit
+
+
+def test_an_output_that_is_a_mask_does_not_hide_one_that_is_nan():
+    assert blamed({"m": -INF, "a": NAN}, {"z": "m", "y": "a"}, z=-INF, y=NAN) == "a"

@@ -43,6 +43,24 @@ async def test_a_nan_is_traced_to_its_layer(backend, poisoned, log):
     assert (gate.verdict, gate.runtime_proof) == ("passed", backend == "tensorrt")
 
 
+async def test_a_mask_is_not_blamed_for_what_it_did_not_do(dry, tmp_path):
+    text = """masked (float[2, 4] x, bool[2, 4] real) => (float[2, 4] y) {
+        masked = Where(real, x, never)
+        shares = Softmax(masked)
+        shifted = Add(shares, x)
+        logarithm = Log(shifted)
+        y = Mul(logarithm, shares)
+    }"""
+    engine = await dry.load(save(tmp_path, text, never=np.array(-np.inf, "f")), debug=True)
+    real = np.tri(2, 4, dtype=bool)
+    trace = await engine.trace({"x": np.ones((2, 4), "f"), "real": real})
+    assert (trace.tensors[0].infs, trace.first_bad) == (5, None)
+    trace = await engine.trace({"x": np.zeros((2, 4), "f"), "real": real})
+    assert trace.first_bad.layer == "Log_3"
+    trace = await engine.trace({"x": np.ones((2, 4), "f"), "real": real & False})
+    assert trace.first_bad.layer == "Where_0"
+
+
 async def test_chosen_tensors_are_copied_under_a_byte_cap(harness, poisoned):
     engine = await harness.load(poisoned, debug=True)
     first, second = (await engine.trace(X)).tensors[:2]

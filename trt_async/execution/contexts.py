@@ -14,6 +14,7 @@ from trt_async.execution.device import Device
 from trt_async.execution.streams import Allocations, RecordedStream, Window
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
+from trt_async.owners.blame import Sources
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding
@@ -31,6 +32,7 @@ class Loaded:
     profile: bool = False
     debug: tuple[str, ...] | None = None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
+    sources: Sources = field(default_factory=dict)
     window: Window = field(default_factory=Window)
 
 
@@ -61,7 +63,9 @@ class PlainContext:
         self._listener = None
         self._owners: list[Owner] = [self._outputs]
         if loaded.debug is not None:
-            self._listener = DebugOwner(journal, device.backend.memory, layers=loaded.writers)
+            self._listener = DebugOwner(
+                journal, device.backend.memory, layers=loaded.writers, sources=loaded.sources
+            )
             self._owners.append(self._listener)
         if loaded.profile:
             self._owners.append(ProfilerOwner(journal))

@@ -1,7 +1,6 @@
 """A model on one GPU, with its lanes: loading, growing and teardown, in order, on one thread."""
 
 import os
-import re
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -19,13 +18,12 @@ from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
 from trt_async.owners.algorithms import inspected
+from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
 from trt_async.tensors.forms import Forms
 from trt_async.tensors.inputs import values_of
 from trt_async.tensors.layout import Placement
-
-_ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
 
 class Replica:
@@ -74,12 +72,15 @@ class Replica:
         weights, padding = device.allocator.still_live(scope.allocations), None
         if options.example is not None:
             self.example = self._checked_example(model, options.example)
-        if options.max_batch or options.lengths:
-            bare, cancel = Loaded(self.id, model, weights), self._load_options.cancel
-            padding = run_checks(device, bare, options, self.example, cancel)
+        if options.max_batch or options.lengths or options.precision:
+            bare = Loaded(self.id, model, weights)
+            checked = run_checks(device, bare, options, self.example, file, self._load_options)
+            checked.emit(device.journal, self.id)
+            padding = checked.padding(options.lengths)
         batching = bool(options.max_batch)
+        wiring = (writers_of(layers), sources_of(layers))
         self.loaded = Loaded(
-            self.id, model, weights, batching, padding, options.profile, debug, _writers(layers)
+            self.id, model, weights, batching, padding, options.profile, debug, *wiring
         )
         self.open_lane()
         device.outputs.engines.add(self.id)
@@ -136,14 +137,3 @@ class Replica:
             error = as_error(exception)
         device.journal.emit(EngineClosed(self.id))
         self.closed.set(error)
-
-
-def _writers(layers: list[dict[str, Any]]) -> dict[str, str]:
-    """For each tensor, the ONNX nodes that were fused to write it, or else TensorRT's layer."""
-    return {
-        tensor["Name"]: scrub(
-            " + ".join(_ONNX_LAYER.findall(layer.get("Metadata", ""))) or layer["Name"]
-        )
-        for layer in layers
-        for tensor in layer.get("Outputs", ())
-    }

@@ -21,6 +21,7 @@ from trt_async.events import (
     TensorSeen,
 )
 from trt_async.owners.base import Owner, callback
+from trt_async.owners.blame import Sources, find_origin
 from trt_async.owners.journal import Journal, scrub
 from trt_async.owners.memory import Memory, borrow
 
@@ -40,17 +41,42 @@ class Trace:
     too_large: list[str] = field(default_factory=list)  # Wanted, but past the byte cap.
     missing: list[str] = field(default_factory=list)  # Asked for, and never arrived.
     outputs: dict[str, Any] = field(default_factory=dict)
+    _layers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _sources: Sources = field(default_factory=dict, repr=False)
+    #: The tensors that hold a NaN or a +Inf, as no mask does.
+    _severe: set[str] = field(default_factory=set, repr=False)
 
     @property
     def first_bad(self) -> TensorSeen | None:
-        """The first tensor that holds a NaN or an Inf."""
-        return next((seen for seen in self.tensors if seen.nans or seen.infs), None)
+        """The tensor in which the outputs' NaN or Inf began.
+
+        If the outputs are finite, it is the first that holds a NaN or a +Inf, since a -Inf that
+        does no harm is a mask.
+        """
+        tensors, severe, bad_outputs = list(self.tensors), set(self._severe), []
+        arrived = {seen.tensor for seen in tensors if seen.nans or seen.infs}
+        for name, array in self.outputs.items():
+            summary = _summarise(array)
+            if summary["nans"] or summary["infs"]:
+                bad_outputs.append(name)
+                if name not in arrived:  # TensorRT need not deliver an output as a debug tensor.
+                    seen = TensorSeen(0, 0, name, str(array.dtype), "host", array.shape)
+                    tensors.append(replace(seen, layer=self._layers.get(name, ""), **summary))
+                    if _is_severe(tensors[-1], array):
+                        severe.add(name)
+        if bad_outputs and self._sources:
+            return find_origin(tensors, severe, self._sources, bad_outputs)
+        bad = [seen for seen in tensors if seen.nans or seen.infs]
+        suspects = [seen for seen in bad if seen.tensor in severe]
+        harmless = self.outputs and not bad_outputs
+        return next(iter(suspects if harmless else suspects or bad), None)
 
 
 class DebugOwner(Owner):
     """Summarises each tensor while TensorRT's address for it is still valid.
 
-    ``layers`` maps a tensor's name to the layer that writes it.
+    ``layers`` maps a tensor's name to the layer that writes it, and ``sources`` to the tensors
+    that this layer reads.
     """
 
     interface = Interface.DEBUG_LISTENER
@@ -61,11 +87,13 @@ class DebugOwner(Owner):
         memory: Memory,
         *,
         layers: Mapping[str, str] | None = None,
+        sources: Sources | None = None,
         handler: TensorHandler | None = None,
     ) -> None:
         super().__init__(journal)
         self._memory = memory
         self._layers = layers or {}
+        self._sources = sources or {}
         self._handler = handler
         self._request = 0
         self._trace: Trace | None = None
@@ -82,7 +110,7 @@ class DebugOwner(Owner):
         """Begin an enqueue. The trace fills as it runs, with copies of up to ``limit`` bytes."""
         asked = tuple(dict.fromkeys([*tensors, *copy]))
         self._request, self._wanted, self._room = request, copy, limit
-        self._trace = Trace(missing=list(asked))
+        self._trace = Trace(missing=list(asked), _layers=self._layers, _sources=self._sources)
         self.journal.emit(Expecting(self.id, request, asked))
         return self._trace
 
@@ -131,6 +159,8 @@ class DebugOwner(Owner):
         seen = replace(seen, status=Status.OK, **_summarise(tensor))
         if seen.nans or seen.infs:
             seen = replace(seen, level="info")
+            if self._trace is not None and _is_severe(seen, tensor):
+                self._trace._severe.add(seen.tensor)
         if self._trace is not None and seen.tensor in self._wanted:
             if tensor.nbytes <= self._room:
                 self._room -= tensor.nbytes
@@ -146,6 +176,10 @@ class DebugOwner(Owner):
                 self._failed("handler", error)
             del tensor
         return seen
+
+
+def _is_severe(seen: TensorSeen, tensor: NDArray[Any]) -> bool:
+    return bool(seen.nans or tensor.max() == math.inf)
 
 
 def _clear_frames(error: BaseException) -> None:

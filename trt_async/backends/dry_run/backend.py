@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from trt_async.backends.base import LoadOptions, Stream
+from trt_async.backends.conversion import converted
 from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream
 from trt_async.backends.dry_run.model import DryRunModel
 from trt_async.backends.files import ModelFile
@@ -61,12 +62,15 @@ class DryRunBackend:
         if options.select is not None:
             raise Unavailable("the dry-run backend has no algorithm selector; line 10 has one")
         progress = ProgressOwner(self._allocator.journal, current_scope().engine, options.cancel)
-        with attached(progress):
+        # ONNX Runtime has few bf16 kernels for a CPU.
+        with converted(file, options, emulate_bf16=True) as source, attached(progress):
             progress.deliver("phase_start", "Loading with ONNX Runtime", None, 1)
-            model = DryRunModel(self.memory, file, options)
+            model = DryRunModel(self.memory, source, options)
             go_on = progress.deliver("step_complete", "Loading with ONNX Runtime", 0)
             progress.deliver("phase_finish", "Loading with ONNX Runtime")
         if not go_on:
             raise Closed("the build was cancelled")
+        if options.precision:  # It may have no 16-bit weight by which to tell.
+            model.epsilon = max(model.epsilon, 2.0**-8)
         model.allocate_weights(self._allocator)
         return model

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from trt_async.backends.base import LoadOptions, Stream
+from trt_async.backends.conversion import converted
 from trt_async.backends.files import ModelFile
 from trt_async.backends.nvidia.building import build_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
@@ -57,8 +58,9 @@ class TensorRTBackend:
 
     def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
         self.library.load_plugins(options.plugins)
-        if file.is_onnx:
-            plan = build_plan(self.library, self._journal, file, options)
+        if file.is_onnx or options.precision:  # The conversion refuses a plan.
+            with converted(file, options) as source:
+                plan = build_plan(self.library, self._journal, source, options)
         elif options.shapes or options.select:
             raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are already fixed")
         else:

@@ -1,9 +1,18 @@
-"""Runs the checks on a lane of their own, which is gone again before any request comes."""
+"""Runs the checks on lanes of their own, which are gone again before any request comes."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 
+from msgspec import Struct
+
+from trt_async.backends.base import LoadOptions, Model
+from trt_async.backends.files import ModelFile
 from trt_async.errors import Closed
+from trt_async.events import Shape
 from trt_async.execution.checks.fill import check_fill
+from trt_async.execution.checks.precision import OutputError, check_precision
 from trt_async.execution.checks.probing import Probe
 from trt_async.execution.checks.rows import check_rows
 from trt_async.execution.checks.samples import Arrays
@@ -11,45 +20,147 @@ from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
+from trt_async.owners import Journal, Trace
+from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.scope import Scope
 from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
+from trt_async.tensors.inputs import values_of
 from trt_async.tensors.layout import Layout, Placement
-from trt_async.tensors.padding import Padding
+from trt_async.tensors.padding import LengthBuckets, Padding
+
+
+class Checked(Struct, frozen=True):
+    """What the checks found out about a model that passed them. It round-trips through JSON.
+
+    Of the padding it holds only the cuts. The rest is in the options, and a fill may be infinite.
+    """
+
+    cuts: dict[str, tuple[int, ...]]
+    errors: tuple[OutputError, ...]
+
+    def padding(self, lengths: LengthBuckets | None) -> Padding | None:
+        if lengths is None:
+            return None
+        return Padding(lengths.axis, tuple(lengths.sizes), dict(lengths.fill), self.cuts)
+
+    def emit(self, journal: Journal, engine: int) -> None:
+        for error in self.errors:
+            journal.emit(error.event(engine))
 
 
 def run_checks(
-    device: Device, bare: Loaded, options: Options, example: Arrays | None, cancel: threading.Event
-) -> Padding | None:
-    """Raise ``InvalidModel`` unless the options are safe, and return what the padding needs."""
-    signature, lane = bare.model.signature, Lane(device, bare)
-    forms = Forms(signature, None, None)
-    on_host = Placement(frozenset(), tuple(signature.outputs), ())
-
-    def trial(inputs: Arrays) -> tuple[Layout, Call]:
-        if cancel.is_set():
-            raise Closed("the load was cancelled")
-        form = forms.of({name: inputs[name].shape for name in signature.inputs}, on_host)
-        (layout,) = form.group.buckets
-        assert isinstance(layout, Layout)
-        tensors = [inputs[name] for name in signature.inputs]
-        return layout, Call(0, form.group, 1, 0, 0, 0, 0, tensors=tensors, form=form)
-
-    def run(inputs: Arrays) -> Arrays:
-        layout, call = trial(inputs)
-        lane.try_out(layout, call, "load")
-        return call.outputs
-
-    try:
-        lane.open()
-        probe = Probe(
-            signature, bare.model.epsilon, run, lambda x: lane.output_shapes(*trial(x)), example
-        )
+    device: Device,
+    bare: Loaded,
+    options: Options,
+    example: Arrays | None,
+    file: ModelFile,
+    load_options: LoadOptions,
+) -> Checked:
+    """Raise ``InvalidModel`` unless the options are safe. ``bare`` was loaded from the last two."""
+    cuts: dict[str, tuple[int, ...]] = {}
+    errors: tuple[OutputError, ...] = ()
+    batched = bool(options.max_batch)
+    with closing(_Runner(device, bare, load_options.cancel)) as runner:
+        probe = runner.probe(example)
+        if options.precision:  # First, for the other checks would take an overflow for their own.
+            others = _OtherBuilds(device, bare.engine, file, load_options, example)
+            errors = check_precision(probe, others, options.precision, batched=batched)
         if options.max_batch:
             check_rows(probe, options.max_batch)
         if options.lengths:
-            return check_fill(probe, options.lengths, batched=bool(options.max_batch))
-        return None
-    finally:
-        with Scope(bare.engine, "load"):
-            lane.close()
+            cuts = check_fill(probe, options.lengths, batched=batched).cuts
+    return Checked(cuts, errors)
+
+
+class _Runner:
+    """Runs a model on exactly what it is given. Its lane takes no memory until then."""
+
+    def __init__(self, device: Device, loaded: Loaded, cancel: threading.Event) -> None:
+        self._loaded = loaded
+        self._cancel = cancel
+        self._forms = Forms(loaded.model.signature, None, None)
+        self._lane = Lane(device, loaded)
+        self._is_open = False
+
+    def probe(self, example: Arrays | None) -> Probe:
+        model = self._loaded.model
+        return Probe(
+            model.signature, model.epsilon, lambda x: self.run(x).outputs, self._shapes, example
+        )
+
+    def run(self, inputs: Arrays) -> Call:
+        layout, call = self._trial(inputs)
+        self._lane.try_out(layout, call, "load")
+        return call
+
+    def _shapes(self, inputs: Arrays) -> dict[str, Shape]:
+        return self._lane.output_shapes(*self._trial(inputs))
+
+    def _trial(self, inputs: Arrays) -> tuple[Layout, Call]:
+        if self._cancel.is_set():
+            raise Closed("the load was cancelled")
+        if not self._is_open:
+            self._lane.open()
+            self._is_open = True
+        signature = self._loaded.model.signature
+        extents = {
+            name: values_of(spec, inputs[name]) if spec.is_shape_tensor else inputs[name].shape
+            for name, spec in signature.inputs.items()
+        }
+        form = self._forms.of(extents, Placement(frozenset(), tuple(signature.outputs), ()))
+        (layout,) = form.group.buckets
+        assert isinstance(layout, Layout)
+        tensors = [inputs[slot.name] for slot in layout.inputs.slots]
+        return layout, Call(0, form.group, 1, 0, 0, 0, 0, tensors=tensors, form=form)
+
+    def close(self) -> None:
+        with Scope(self._loaded.engine, "load"):
+            self._lane.close()
+
+
+@dataclass
+class _OtherBuilds:
+    """Loads the same file in other ways, on the account of the engine that is being checked."""
+
+    device: Device
+    engine: int
+    file: ModelFile
+    options: LoadOptions
+    example: Arrays | None
+
+    @contextmanager
+    def original(self) -> Iterator[Probe]:
+        with self._running(replace(self.options, precision=None, debug=None)) as runner:
+            yield runner.probe(self.example)
+
+    def trace(self, inputs: Arrays) -> Trace:
+        with self._running(replace(self.options, debug=())) as runner:
+            call = runner.run(inputs)
+        assert call.trace is not None
+        call.trace.outputs = call.outputs
+        return call.trace
+
+    @contextmanager
+    def _running(self, options: LoadOptions) -> Iterator[_Runner]:
+        device = self.device
+        with ExitStack() as last_first:
+            with device.occupying_driver(), Scope(self.engine, "load") as scope:
+                # The caller's selector is for the engine that it asked for, and no other.
+                model = device.backend.load(self.file, replace(options, select=None))
+                last_first.callback(self._unload, model)
+                layers = [] if options.debug is None else model.layers()
+            weights = device.allocator.still_live(scope.allocations)
+            loaded = Loaded(
+                self.engine,
+                model,
+                weights,
+                debug=options.debug,
+                writers=writers_of(layers),
+                sources=sources_of(layers),
+            )
+            yield last_first.enter_context(closing(_Runner(device, loaded, options.cancel)))
+
+    def _unload(self, model: Model) -> None:
+        with self.device.occupying_driver(), Scope(self.engine, "load"):
+            model.close()

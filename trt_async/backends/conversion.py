@@ -1,0 +1,119 @@
+"""A copy of an ONNX file in a lower precision, for as long as it takes to build from it.
+
+The work is done by ``converter``, in a child process: protobuf holds the GIL for as long as it
+parses or writes a model, and a process, unlike a thread, can be stopped when the load is cancelled.
+"""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trt_async.backends.base import LoadOptions
+from trt_async.backends.converter import COMPLAINT, MODEL, WEIGHTS, Exit
+from trt_async.backends.files import ModelFile
+from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
+from trt_async.owners.journal import scrub
+
+_POLL_SECONDS = 0.01
+_NEEDS_EXTRA = "precision needs trt-async's 'precision' extra"
+
+
+def converter_version() -> str:
+    """The converter's name and version, found without importing it."""
+    runtime, onnx = _version("onnxruntime"), _version("onnx")
+    return f"onnxruntime.transformers.float16 {runtime}, onnx {onnx}"
+
+
+def _version(package: str) -> str:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    # This search is slow, but finds a build with another name, such as onnxruntime-gpu.
+    for distribution in importlib.metadata.packages_distributions().get(package, ()):
+        return importlib.metadata.version(distribution)
+    raise Unavailable(f"{_NEEDS_EXTRA}: {package} is not installed.")
+
+
+@contextmanager
+def converted(
+    file: ModelFile, options: LoadOptions, *, emulate_bf16: bool = False
+) -> Iterator[ModelFile]:
+    """The file in ``options.precision``, or the file itself if there is none. This blocks.
+
+    With ``emulate_bf16``, a bf16 model computes in fp32 and rounds every result to bf16.
+    """
+    if options.precision is None:
+        yield file
+        return
+    if not file.is_onnx:
+        raise InvalidInput(
+            f"{file.path} is a plan, whose precision is already fixed. "
+            "Give the ONNX file, or load the plan without precision."
+        )
+    target = "emulated-bf16" if emulate_bf16 and options.precision == "bf16" else options.precision
+    with ExitStack() as stack:
+        try:
+            temporary = tempfile.TemporaryDirectory(prefix="trt-async-", ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
+            status = _run_converter(file.path, folder, target, options.cancel)
+        except OSError as error:
+            raise Unavailable(f"cannot start to convert {file.path}: {error}") from error
+        if status != Exit.DONE:
+            raise _failure(status, folder, f"cannot convert {file.path} to {options.precision}")
+        copy = replace(file, path=folder / MODEL, weights=(folder / WEIGHTS,))
+        try:
+            yield copy
+        except Error as error:  # The caller has never heard of the copy, which is about to go.
+            known_as = f"{file.path} (converted to {options.precision})"
+            error.args = (str(error).replace(str(copy.path), known_as),)
+            raise
+
+
+def _run_converter(source: Path, folder: Path, target: str, cancel: threading.Event) -> int:
+    command = [sys.executable, "-P", "-m", "trt_async.backends.converter", source, folder, target]
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    with (
+        (folder / COMPLAINT).open("wb") as complaint,
+        subprocess.Popen(
+            command,  # type: ignore[arg-type]
+            stdin=subprocess.PIPE,  # When this closes, the child knows that its parent has died.
+            stdout=subprocess.DEVNULL,
+            stderr=complaint,
+            env=os.environ | {"PYTHONPATH": search_path},
+            start_new_session=True,  # What Ctrl-C means is for the parent to decide.
+        ) as child,
+    ):
+        try:
+            while (status := child.poll()) is None:
+                if cancel.wait(_POLL_SECONDS):
+                    raise Closed("the conversion was cancelled")
+            return status
+        finally:
+            child.kill()
+            child.wait()
+
+
+def _failure(status: int, folder: Path, what: str) -> Error:
+    lines = (folder / COMPLAINT).read_text(errors="replace").strip().splitlines()
+    said = scrub(lines[-1]) if lines else f"the converter ended with status {status}"
+    match status:
+        case Exit.REFUSED:
+            return InvalidModel(f"{what}: {said}")
+        case Exit.NO_PACKAGE:
+            return Unavailable(f"{_NEEDS_EXTRA}: {said}.")
+        case Exit.CANNOT_WRITE:
+            return Unavailable(
+                f"{what}: cannot write in {folder.parent} ({said}). "
+                "Set TMPDIR to a folder with room for a copy of the model."
+            )
+    if status < 0:
+        return Unavailable(
+            f"{what}: the converter was killed by signal {-status}, perhaps for lack of memory."
+        )
+    return InvalidModel(f"{what}: {said}. Load it without precision, or export it in that type.")

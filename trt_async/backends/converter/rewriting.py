@@ -1,0 +1,137 @@
+"""The steps from an fp32 ONNX file to a 16-bit one with the same inputs and outputs."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+from trt_async.backends.converter import MODEL, WEIGHTS
+from trt_async.backends.converter.casts import tidy_casts
+from trt_async.backends.converter.choosing import Chooser
+from trt_async.backends.converter.graphs import (
+    Names,
+    assign,
+    declarations,
+    element_types,
+    graphs,
+    make_names_unique,
+    nodes,
+    rename,
+    tensor_type,
+)
+from trt_async.backends.converter.weights import take_weights, write_weight
+from trt_async.errors import InvalidModel
+
+#: For each target, the type that values are rounded to, and the one that holds them.
+_TARGETS: dict[str, tuple[Any, Any]] = {
+    "fp16": (np.float16, np.float16),
+    "bf16": (ml_dtypes.bfloat16, ml_dtypes.bfloat16),
+    "emulated-bf16": (ml_dtypes.bfloat16, np.float32),
+}
+
+
+def convert(source: Path, folder: Path, target: str) -> None:
+    rounded, stored = _TARGETS[target]
+    model = _read(source)
+    names = make_names_unique(model.graph)
+    weights = take_weights(model.graph, source.parent, names)
+    model = onnx.shape_inference.infer_shapes(model)
+    graph = model.graph
+
+    chooser = Chooser(model, weights)
+    if not (candidates := chooser.candidates()):
+        raise InvalidModel("it computes nothing in fp32. Load it without precision.")
+    if candidates <= (kept := chooser.keep(rounded)):
+        raise InvalidModel("each of its layers has to stay in fp32. Load it without precision.")
+
+    already_half = _halves(graph)
+    copies = _convert_graph(model, kept, weights, names, target.removeprefix("emulated-"))
+    narrowed = _halves(graph) - already_half
+    _retype(graph, narrowed, helper.np_dtype_to_tensor_dtype(np.dtype(stored)))
+    if stored is not rounded:
+        _round_results(graph, narrowed, names)
+
+    used = {name for node in nodes(graph) for name in node.input}
+    assign(graph.input, (value for value in graph.input if value.name not in weights))
+    for each in graphs(graph):
+        del each.value_info[:]
+    with (folder / WEIGHTS).open("wb") as file:
+        graph.initializer.extend(write_weight(file, n, w) for n, w in weights.items() if n in used)
+        for name, original in copies.items():
+            graph.initializer.append(write_weight(file, name, weights[original], rounded, stored))
+    model.ir_version = max(model.ir_version, 4)  # Before that, initializers had to be inputs too.
+    (folder / MODEL).write_bytes(model.SerializeToString())
+
+
+def _read(source: Path) -> ModelProto:
+    try:
+        model = onnx.load(source, format="protobuf", load_external_data=False)
+    except Exception as error:
+        raise InvalidModel(f"{error}. If it is damaged, export it again.") from error
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _halves(graph: GraphProto) -> set[str]:
+    return {name for name, kind in element_types(graph).items() if kind == TensorProto.FLOAT16}
+
+
+def _convert_graph(
+    model: ModelProto, kept: set[str], weights: Collection[str], names: Names, precision: str
+) -> dict[str, str]:
+    """Convert to fp16, in place. The result names the rounded copies of weights that it needs."""
+    graph = model.graph
+    inputs, outputs = [value.name for value in graph.input], list(graph.output)
+    assign(graph.output, (value for value in outputs if value.name not in inputs))
+    computed, count = [value.name for value in graph.output], len(graph.node)
+    convert_float_to_float16(
+        model, keep_io_types=True, disable_shape_infer=True, op_block_list=[], node_block_list=kept
+    )
+    assign(graph.output, outputs)
+
+    # The converter numbers these, but an error that blames one should say what it is.
+    better = {}
+    for side, ends in (("input", inputs), ("output", computed)):
+        for index, name in enumerate(ends):
+            better[f"graph_{side}_cast_{index}"] = names.fresh(f"{name}_{precision}")
+    rename(graph, better)
+    for value in graph.value_info:
+        value.name = better.get(value.name, value.name)
+    for cast in graph.node[count:]:
+        cast.name = f"Cast of {cast.input[0]} to {cast.output[0]}"
+    return tidy_casts(graph, count, weights)
+
+
+def _retype(graph: GraphProto, narrowed: set[str], kind: int) -> None:
+    """Give another type to the tensors that the converter made fp16."""
+    for value in declarations(graph):
+        if value.name in narrowed:
+            tensor_type(value.type).elem_type = kind
+    for node in nodes(graph):
+        if narrowed.intersection(node.output):
+            for attribute in node.attribute:
+                if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
+                    attribute.i = kind
+
+
+def _round_results(graph: GraphProto, narrowed: set[str], names: Names) -> None:
+    """Send each of these fp32 tensors through bf16 as it is computed."""
+    tensors = narrowed & {v.name for v in declarations(graph) if v.type.HasField("tensor_type")}
+    for each in list(graphs(graph))[::-1]:  # Innermost first, for ``assign`` copies subgraphs.
+        ordered = []
+        for node in each.node:
+            ordered.append(node)
+            for index, name in enumerate(node.output):
+                if name in tensors:
+                    exact = node.output[index] = names.fresh(f"{name}_unrounded")
+                    short = names.fresh(f"{name}_rounded")
+                    ordered += [
+                        helper.make_node("Cast", [exact], [short], exact, to=TensorProto.BFLOAT16),
+                        helper.make_node("Cast", [short], [name], short, to=TensorProto.FLOAT),
+                    ]
+        assign(each.node, ordered)
