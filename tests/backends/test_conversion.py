@@ -26,18 +26,18 @@ from trt_async.backends.nvidia.building import build_file
 
 LOWEST = np.finfo(np.float32).min
 FP16 = LoadOptions(precision="fp16")
-RUNNABLE = pytest.mark.parametrize("target", ["fp16", "emulated-bf16"])
-TOLERANCE = {"fp16": 3e-3, "emulated-bf16": 3e-2}
+EACH_PRECISION = pytest.mark.parametrize("target", ["fp16", "bf16"])
+TOLERANCE = {"fp16": 3e-3, "bf16": 3e-2}
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32) / 4
 
 
-def rewritten(path, target):
+def rewritten(path, target, for_cpu=False):
     """What the child process does, without the time that it takes to start."""
     (folder := path.parent / target).mkdir()
-    convert(path, folder, target)
+    convert(path, folder, target, for_cpu=for_cpu)
     return folder / "model.onnx"
 
 
@@ -72,6 +72,17 @@ MODELS = {
             z = Resize(y, roi, scales)
         }""",
         {"w": normal(4, 3, 3, 3), "b": normal(4), "roi": np.empty(0, np.float32)},
+        [{"x": IMAGE}],
+    ),
+    "layers with no bf16 form": (
+        """net (float[1, 3, 9, 9] x) => (float[1, 3, 9, 9] y) {
+            c = Conv(x, w)
+            h = HardSwish(c)
+            m = Mish(h)
+            t = ConvTranspose(m, w)
+            y = LpNormalization(t)
+        }""",
+        {"w": normal(4, 3, 3, 3)},
         [{"x": IMAGE}],
     ),
     "if": (
@@ -178,12 +189,14 @@ MODELS = {
 }
 
 
-@RUNNABLE
+@pytest.mark.parametrize(("target", "for_cpu"), [("fp16", False), ("fp16", True), ("bf16", True)])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_converted_model_is_valid_and_gives_nearly_the_same_answers(tmp_path, name, target):
+def test_a_converted_model_is_valid_and_gives_nearly_the_same_answers(
+    tmp_path, name, target, for_cpu
+):
     text, weights, feeds = MODELS[name]
     original = save(tmp_path, text, **weights)
-    copy = rewritten(original, target)
+    copy = rewritten(original, target, for_cpu)
     onnx.checker.check_model(copy, full_check=True)
     for inputs in feeds:
         errors = list(map(error, run(copy, **inputs), run(original, **inputs)))
@@ -206,21 +219,21 @@ def test_bf16_weights_are_rounded_straight_from_fp32(tmp_path):
     assert numpy_helper.to_array(stored).tobytes() == w.astype(ml_dtypes.bfloat16).tobytes()
 
 
-@RUNNABLE
+@EACH_PRECISION
 def test_a_mask_leaves_attention_in_16_bits_and_a_row_with_no_token_finite(tmp_path, target):
     text, weights, _ = MODELS["mask"]
-    copy = rewritten(save(tmp_path, text, **weights | {"w": np.abs(W)}), target)
+    copy = rewritten(save(tmp_path, text, **weights | {"w": np.abs(W)}), target, for_cpu=True)
     (y,) = run(copy, x=np.full_like(X, -20), mask=np.zeros_like(X))
     np.testing.assert_allclose(y.sum(axis=1), 1, rtol=0.02)
     (softmax,) = (node for node in onnx.load(copy).graph.node if node.op_type == "Softmax")
-    assert target.removeprefix("emulated-") in softmax.output[0]
+    assert softmax.output[0].endswith("_unrounded")
 
 
-@RUNNABLE
+@EACH_PRECISION
 def test_a_huge_constant_that_reaches_an_output_keeps_its_value(tmp_path, target):
     text = """net (float[2, 64] x, bool[2, 64] real) => (float[2, 64] y) {
         h = MatMul(x, w)  y = Where(real, h, lowest) }"""
-    copy = rewritten(save(tmp_path, text, w=W, lowest=np.array(LOWEST)), target)
+    copy = rewritten(save(tmp_path, text, w=W, lowest=np.array(LOWEST)), target, for_cpu=True)
     assert (run(copy, x=X, real=np.zeros(X.shape, bool))[0] == LOWEST).all()
 
 
@@ -423,11 +436,11 @@ def test_the_converter_clears_up_after_a_parent_that_is_killed(stuck, scratch):
             pass
         """
     environment = os.environ | {"TMPDIR": str(scratch)}
-    with subprocess.Popen([sys.executable, "-c", code], env=environment) as parent:
-        with stuck.path.open("wb") as pipe:
-            assert os.listdir(scratch)
-            parent.kill()
-            poll = select.poll()
-            poll.register(pipe, select.POLLERR)
-            poll.poll()  # Until the pipe has no reader.
+    parent = subprocess.Popen([sys.executable, "-c", code], env=environment)
+    with parent, stuck.path.open("wb") as pipe:
+        assert os.listdir(scratch)
+        parent.kill()
+        poll = select.poll()
+        poll.register(pipe, select.POLLERR)
+        poll.poll()  # Until the pipe has no reader.
     assert os.listdir(scratch) == []

@@ -126,6 +126,7 @@ INF, NAN = np.inf, np.nan
         ),
         pytest.param({"a": -INF}, {"u": "a", "y": "u"}, NAN, "a", id="an undelivered tensor"),
         pytest.param({"a": NAN, "b": NAN}, {"b": "", "y": "b"}, NAN, "a", id="read by a branch"),
+        pytest.param({"a": NAN}, {"u": "a"}, NAN, "a", id="an output under another name"),
     ],
 )
 def test_blame_goes_to_the_tensor_that_spoiled_the_output(tensors, sources, y, culprit):

@@ -55,8 +55,10 @@ async def test_a_converted_model_batches_and_its_error_is_logged(
     y = np.concatenate([r["y"] for r in await gather(*(engine.infer({"x": r[None]}) for r in x))])
     (event,) = logged(harness, log, Converted)
     assert (event.precision, event.output, event.level) == (precision, "y", "info")
-    for measured in (error(y, perceptron(x)), event.relative_error):
-        assert rounding / 8 < measured < rounding * 8
+    assert rounding / 8 < error(y, perceptron(x)) < rounding * 8
+    # On a GPU the original uses TF32, which rounds much as fp16 does.
+    least = rounding / 8 if harness.backend == "dry-run" else 0
+    assert least < event.relative_error < rounding * 8
     assert 0 < event.largest_error < rounding * 16
 
 
@@ -133,8 +135,8 @@ async def test_the_original_is_gone_before_the_converted_model_runs(dry, overflo
             live[event.allocation] = event
         else:
             del live[event.allocation]
-        most = max(most, sum(event.purpose == "scratch" for event in live.values()))
-    assert (most, sum(event.by_tensorrt for event in live.values())) == (1, 1)
+        most = max(most, sum(event.origin == "scratch" for event in live.values()))
+    assert (most, sum(event.callback for event in live.values())) == (1, 1)
 
 
 async def test_no_room_for_the_original_fails_the_load(tmp_path, log):

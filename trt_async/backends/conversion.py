@@ -42,11 +42,12 @@ def _version(package: str) -> str:
 
 @contextmanager
 def converted(
-    file: ModelFile, options: LoadOptions, *, emulate_bf16: bool = False
+    file: ModelFile, options: LoadOptions, *, for_cpu: bool = False
 ) -> Iterator[ModelFile]:
     """The file in ``options.precision``, or the file itself if there is none. This blocks.
 
-    With ``emulate_bf16``, a bf16 model computes in fp32 and rounds every result to bf16.
+    ``for_cpu`` adds nodes that make ONNX Runtime round the result of every layer. A bf16 model
+    is then of the type fp32 between those nodes.
     """
     if options.precision is None:
         yield file
@@ -56,7 +57,7 @@ def converted(
             f"{file.path} is a plan, whose precision is already fixed. "
             "Give the ONNX file, or load the plan without precision."
         )
-    target = "emulated-bf16" if emulate_bf16 and options.precision == "bf16" else options.precision
+    target = (options.precision, "cpu" if for_cpu else "gpu")
     with ExitStack() as stack:
         try:
             temporary = tempfile.TemporaryDirectory(prefix="trt-async-", ignore_cleanup_errors=True)
@@ -75,17 +76,23 @@ def converted(
             raise
 
 
-def _run_converter(source: Path, folder: Path, target: str, cancel: threading.Event) -> int:
-    command = [sys.executable, "-P", "-m", "trt_async.backends.converter", source, folder, target]
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+def _run_converter(
+    source: Path, folder: Path, target: tuple[str, str], cancel: threading.Event
+) -> int:
+    program = [sys.executable, "-P", "-m", "trt_async.backends.converter"]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "TMPDIR": str(folder),  # ONNX Runtime leaves a file there when it is imported.
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
     with (
         (folder / COMPLAINT).open("wb") as complaint,
         subprocess.Popen(
-            command,  # type: ignore[arg-type]
+            [*program, str(source), str(folder), *target],
             stdin=subprocess.PIPE,  # When this closes, the child knows that its parent has died.
             stdout=subprocess.DEVNULL,
             stderr=complaint,
-            env=os.environ | {"PYTHONPATH": search_path},
+            env=os.environ | environment,
             start_new_session=True,  # What Ctrl-C means is for the parent to decide.
         ) as child,
     ):

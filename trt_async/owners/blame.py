@@ -66,7 +66,7 @@ def find_origin(
             for name in sources.get(seen.tensor, ()):
                 absorbed[name] = min(absorbed[name], index)
     # The account has gaps, such as what a branch reads from outside. Any layer may have read these.
-    read = {name for inputs in sources.values() for name in inputs}
+    read = {source for name in arrived for source in bad_sources(name)}
     loose = {name for name in order if name in severe and name not in read and name not in outputs}
 
     def causes(name: str) -> list[str]:

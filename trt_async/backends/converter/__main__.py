@@ -1,4 +1,4 @@
-"""``python -m trt_async.backends.converter SOURCE FOLDER TARGET``"""
+"""``python -m trt_async.backends.converter SOURCE FOLDER PRECISION cpu|gpu``"""
 
 import os
 import shutil
@@ -17,12 +17,12 @@ def _end_with_parent(folder: Path) -> None:
     os._exit(1)
 
 
-def main(source: Path, folder: Path, target: str) -> Exit:
+def main(source: Path, folder: Path, precision: str, processor: str) -> Exit:
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
     try:
         from trt_async.backends.converter.rewriting import convert
 
-        convert(source, folder, target)
+        convert(source, folder, precision, for_cpu=processor == "cpu")
     except InvalidModel as error:
         return _complain(Exit.REFUSED, error)
     except ImportError as error:
@@ -38,4 +38,4 @@ def _complain(status: Exit, error: Exception) -> Exit:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:]))

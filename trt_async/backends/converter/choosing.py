@@ -22,6 +22,8 @@ from trt_async.backends.converter.weights import Weight
 _WIDE_RANGE = {"Pow", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _QUANTISING = {"DequantizeLinear", "QuantizeLinear"}
 _ALWAYS_KEPT = {*DEFAULT_OP_BLOCK_LIST, *_WIDE_RANGE, *_QUANTISING}
+#: TensorRT-RTX 1.6 builds these in fp16, but not in bf16.
+_NO_BF16 = {"ConvTranspose", "GRU", "HardSwish", "LpNormalization", "Mish"}
 
 #: A very large or very small value that goes into one of these may well come out of it.
 _CARRIERS = {
@@ -60,6 +62,8 @@ class Chooser:
     def keep(self, dtype: Any) -> set[str]:
         """The nodes that are not to be converted to this type. It also shrinks the masks."""
         kept = [node for node in self._nodes if not self._has_16_bit_form(node)]
+        if dtype is ml_dtypes.bfloat16:
+            kept += [node for node in self._nodes if node.op_type in _NO_BF16]
         kept += [*self._index_arithmetic(), *self._readers_of_unfit_weights(dtype)]
         return {node.name for node in kept if self._can_be_kept(node)}
 

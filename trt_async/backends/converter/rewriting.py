@@ -25,20 +25,19 @@ from trt_async.backends.converter.graphs import (
     rename,
     tensor_type,
 )
+from trt_async.backends.converter.rounding import round_results, with_opset_for_rounding
 from trt_async.backends.converter.weights import take_weights, write_weight
 from trt_async.errors import InvalidModel
 
-#: For each target, the type that values are rounded to, and the one that holds them.
-_TARGETS: dict[str, tuple[Any, Any]] = {
-    "fp16": (np.float16, np.float16),
-    "bf16": (ml_dtypes.bfloat16, ml_dtypes.bfloat16),
-    "emulated-bf16": (ml_dtypes.bfloat16, np.float32),
-}
+_TYPES: dict[str, Any] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
-def convert(source: Path, folder: Path, target: str) -> None:
-    rounded, stored = _TARGETS[target]
+def convert(source: Path, folder: Path, precision: str, *, for_cpu: bool = False) -> None:
+    rounded = _TYPES[precision]
+    stored = np.float32 if for_cpu and precision == "bf16" else rounded
     model = _read(source)
+    if for_cpu:
+        model = with_opset_for_rounding(model, precision)
     names = make_names_unique(model.graph)
     weights = take_weights(model.graph, source.parent, names)
     model = onnx.shape_inference.infer_shapes(model)
@@ -51,11 +50,11 @@ def convert(source: Path, folder: Path, target: str) -> None:
         raise InvalidModel("each of its layers has to stay in fp32. Load it without precision.")
 
     already_half = _halves(graph)
-    copies = _convert_graph(model, kept, weights, names, target.removeprefix("emulated-"))
+    copies = _convert_graph(model, kept, weights, names, precision)
     narrowed = _halves(graph) - already_half
     _retype(graph, narrowed, helper.np_dtype_to_tensor_dtype(np.dtype(stored)))
-    if stored is not rounded:
-        _round_results(graph, narrowed, names)
+    if for_cpu:
+        round_results(graph, narrowed, names, precision)
 
     used = {name for node in nodes(graph) for name in node.input}
     assign(graph.input, (value for value in graph.input if value.name not in weights))
@@ -117,21 +116,3 @@ def _retype(graph: GraphProto, narrowed: set[str], kind: int) -> None:
             for attribute in node.attribute:
                 if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
                     attribute.i = kind
-
-
-def _round_results(graph: GraphProto, narrowed: set[str], names: Names) -> None:
-    """Send each of these fp32 tensors through bf16 as it is computed."""
-    tensors = narrowed & {v.name for v in declarations(graph) if v.type.HasField("tensor_type")}
-    for each in list(graphs(graph))[::-1]:  # Innermost first, for ``assign`` copies subgraphs.
-        ordered = []
-        for node in each.node:
-            ordered.append(node)
-            for index, name in enumerate(node.output):
-                if name in tensors:
-                    exact = node.output[index] = names.fresh(f"{name}_unrounded")
-                    short = names.fresh(f"{name}_rounded")
-                    ordered += [
-                        helper.make_node("Cast", [exact], [short], exact, to=TensorProto.BFLOAT16),
-                        helper.make_node("Cast", [short], [name], short, to=TensorProto.FLOAT),
-                    ]
-        assign(each.node, ordered)

@@ -62,8 +62,7 @@ class DryRunBackend:
         if options.select is not None:
             raise Unavailable("the dry-run backend has no algorithm selector; line 10 has one")
         progress = ProgressOwner(self._allocator.journal, current_scope().engine, options.cancel)
-        # ONNX Runtime has few bf16 kernels for a CPU.
-        with converted(file, options, emulate_bf16=True) as source, attached(progress):
+        with converted(file, options, for_cpu=True) as source, attached(progress):
             progress.deliver("phase_start", "Loading with ONNX Runtime", None, 1)
             model = DryRunModel(self.memory, source, options)
             go_on = progress.deliver("step_complete", "Loading with ONNX Runtime", 0)
