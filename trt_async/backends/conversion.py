@@ -21,7 +21,7 @@ from trt_async.backends.files import ModelFile
 from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
 from trt_async.owners.journal import scrub
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.05
 _NEEDS_EXTRA = "precision needs trt-async's 'precision' extra"
 
 
