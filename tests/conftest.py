@@ -18,6 +18,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU: " + no_gpu().split(" (")[0])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRT_ASYNC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has an empty cache of its own, and so do the programs that it starts."""
+    monkeypatch.setenv("TRT_ASYNC_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from trt_async.cli import build, check, demo, diff, report, run, serve, watch
+from trt_async.cli import build, cache, check, demo, diff, report, run, serve, watch
 from trt_async.cli.terminal import UNUSABLE, errors, plain
 from trt_async.errors import Error
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(build.build)
+app.command()(cache.cache)
 app.command()(check.check)
 app.command()(report.report)
 app.command()(diff.diff)

@@ -4,13 +4,16 @@ from typing import Annotated
 
 import typer
 
+from trt_async import InvalidInput, open_blocking
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
 from trt_async.cli import flags
+from trt_async.cli.arrays import read_arrays
 from trt_async.cli.files import PLAN, replacing
 from trt_async.cli.progress import working
 from trt_async.cli.shapes import ShapeFlags, onnx_inputs
 from trt_async.cli.terminal import console, plain
+from trt_async.events import Converted
 from trt_async.gates.results import format_bytes
 
 
@@ -27,6 +30,9 @@ def build(
     bf16: flags.Bf16 = False,
     max_batch: Annotated[
         int | None, typer.Option(min=1, help="Give the first axis the range from 1 to this.")
+    ] = None,
+    example: Annotated[
+        flags.Texts, typer.Option(help="Real inputs, on which to check a lower precision.")
     ] = None,
     debug: Annotated[
         bool, typer.Option("--debug", help="Keep debug tensors, for `run --debug`.")
@@ -46,6 +52,10 @@ def build(
         debug=() if debug else None,
         plugins=tuple(map(str, plugins or ())),
     )
+    if options.precision:
+        _check_precision(onnx, options, example)
+    elif example:
+        raise InvalidInput("a build needs --example only to check --fp16 or --bf16")
     with (
         replacing(output, PLAN) as file,
         working(f"Building {onnx}") as bars,
@@ -56,3 +66,25 @@ def build(
         finally:
             options.cancel.set()
     console.print(plain(f"Wrote {output}, {format_bytes(size)}."))
+
+
+def _check_precision(onnx: Path, options: LoadOptions, example: list[str] | None) -> None:
+    """On the CPU, since a build may have no GPU, unless there are plugins to run."""
+    declared = onnx_inputs(onnx) or {}
+    backend = "tensorrt" if options.plugins else "dry-run"
+    with open_blocking(logger=False, backend=backend) as harness, harness.events() as events:
+        with working(f"Comparing {options.precision} with the original"):
+            harness.load(
+                onnx,
+                options.shapes,
+                axes=options.axes,
+                precision=options.precision,
+                example=read_arrays(example, declared) if example else None,
+            )
+        harness.close()
+        for event in events:
+            if isinstance(event, Converted):
+                error = (
+                    f"Output {event.output!r} has a relative error of {event.relative_error:.2g}."
+                )
+                console.print(plain(error, "yellow" if event.level == "warning" else ""))

@@ -27,6 +27,7 @@ Bf16 = Annotated[bool, typer.Option("--bf16", help="The same as --precision bf16
 Backend = Annotated[str, typer.Option(help="tensorrt, or dry-run for no GPU.")]
 Log = Annotated[Path | None, typer.Option(help="Append the events to this file.")]
 MaxBatch = Annotated[int | None, typer.Option(min=1, help="Join requests, up to this many rows.")]
+Cache = Annotated[bool, typer.Option(help="Keep plans and kernels. TRT_ASYNC_CACHE says where.")]
 MemoryLimit = Annotated[int | None, typer.Option(min=1, help="Bytes of device memory.")]
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A plugin library to load.")]
 

@@ -47,6 +47,7 @@ def run(
     memory_limit: flags.MemoryLimit = None,
     plugins: flags.Plugins = None,
     log: flags.Log = None,
+    cache: flags.Cache = True,
 ) -> None:
     """Drive a model, and print its latency, throughput, memory and verdicts."""
     given, declared = (
@@ -63,7 +64,9 @@ def run(
     }
 
     async def main() -> Report:
-        async with open_harness(log, backend=backend, memory_limit=memory_limit) as harness:
+        async with open_harness(
+            log, backend=backend, memory_limit=memory_limit, cache=cache
+        ) as harness:
             known = declared
             if known is None and (example or (inputs and max_batch)):
                 # An example goes in with the load, but only a loaded plan says what it takes.
@@ -162,7 +165,10 @@ def _random_inputs(engine: Engine, wanted: dict[str, Shape], batching: bool) -> 
 
 def _print_trace(trace: Trace) -> None:
     if (bad := trace.first_bad) is None:
-        console.print(f"None of the {len(trace.tensors):,} debug tensors holds a NaN or an Inf.\n")
+        console.print(
+            f"The outputs are finite, and none of the {len(trace.tensors):,} debug tensors holds "
+            "a NaN or a +Inf.\n"
+        )
         return
     story = (
         f"The first bad tensor is {bad.tensor!r} ({bad.dtype}{list(bad.shape)}), written by "

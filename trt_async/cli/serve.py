@@ -50,6 +50,7 @@ def serve(
     backend: flags.Backend = "tensorrt",
     device: Annotated[int, typer.Option(min=0, help="Which GPU.")] = 0,
     memory_limit: flags.MemoryLimit = None,
+    cache: flags.Cache = True,
     plugins: flags.Plugins = None,
     log: flags.Log = None,
     log_max_bytes: Annotated[
@@ -122,7 +123,13 @@ def serve(
     def announce(url: str) -> None:
         console.print(plain(f"Serving {', '.join(paths)} ({backend}) at {url}"), soft_wrap=True)
 
-    options = {"log": target, "backend": backend, "device": device, "memory_limit": memory_limit}
+    options = {
+        "log": target,
+        "backend": backend,
+        "device": device,
+        "memory_limit": memory_limit,
+        "cache": cache,
+    }
     served = app.InferenceApp(load, max_body=max_body, **options)
     if report := server.run(served, host, port, drain, announce):
         print_report(report)

@@ -5,6 +5,7 @@ from trt_async.events import Shape
 from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp
 from trt_async.execution.options import Options
 from trt_async.tensors.padding import resized
+from trt_async.tensors.settings import row_inputs
 
 
 def first_inputs(
@@ -24,12 +25,11 @@ def first_inputs(
     if example is not None:
         known = [{name: x.shape for name, x in example.items()}]
     else:
+        joined = row_inputs(signature.inputs, signature.profiles) if options.max_batch else ()
         known = [
             {
-                name: resized(best, 0, max(low[0], 1))
-                if options.max_batch and low[:1] != top[:1]
-                else best
-                for name, (low, best, top) in ranges.items()
+                name: (max(low[0], 1), *best[1:]) if name in joined else best
+                for name, (low, best, _) in ranges.items()
             }
             for ranges in signature.profiles
             if options.max_batch or options.lengths or all(r[0] == r[2] for r in ranges.values())

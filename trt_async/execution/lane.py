@@ -164,7 +164,10 @@ class Lane:
     def sample(self, layout: Layout, example: Call | Layout) -> Draft:
         """Begin a graph, from an example or else from the first rows of the lane's last job."""
         device, allocator, stream = self._device, self._device.allocator, self.stream
-        with ExitStack() as unless_kept, self._working("graph", routine=True):
+        with (
+            ExitStack() as unless_kept,
+            self._working("graph", routine=isinstance(example, Layout)),
+        ):
             self._afford(layout.inputs.size)
             source = example if isinstance(example, Layout) else self._preload(layout, example)
             inputs = self.transfers.device_in.reserve(source.inputs.size)

@@ -1,20 +1,24 @@
 """A model on one GPU, with its lanes: loading, growing and teardown, in order, on one thread."""
 
 import os
-import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
-from trt_async.backends.files import identify
+from trt_async.backends.conversion import converter_version
+from trt_async.backends.files import ModelFile, identify
+from trt_async.cache.entries import Entries, Kind, StoredEntries
+from trt_async.cache.entries import Outcome as CacheOutcome
 from trt_async.errors import Error, InvalidInput, InvalidType
-from trt_async.events import EngineClosed, EngineLoaded, EngineOpened, LaneOpened
+from trt_async.events import CacheUsed, EngineClosed, EngineLoaded, EngineOpened, LaneOpened
 from trt_async.execution.checks.samples import Arrays
-from trt_async.execution.checks.trials import run_checks
+from trt_async.execution.checks.trials import Checked, run_checks
 from trt_async.execution.contexts import Loaded, Replay
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft
@@ -23,14 +27,12 @@ from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
 from trt_async.owners.algorithms import inspected
+from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
 from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
-from trt_async.tensors.inputs import values_of
-from trt_async.tensors.layout import Layout, Placement
-
-_ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
+from trt_async.tensors.layout import Layout
 
 
 class Replica:
@@ -84,23 +86,33 @@ class Replica:
         device, options = self._device, self._options
         file = identify(path)
         self.metadata = file.metadata
+        load_options = replace(self._load_options, cache=self._cache_entries(file))
         device.outputs.flush()
         with device.occupying_driver(), Scope(self.id, "load") as scope:
-            self._model = model = device.backend.load(file, self._load_options)
+            self._model = model = device.backend.load(file, load_options)
             debug = self._load_options.debug
             # The inspector holds the GIL for tens of milliseconds, so it runs only on request.
             layers = model.layers() if options.algorithms or debug is not None else []
         for layer in layers if options.algorithms is True else ():
             device.journal.emit(inspected(self.id, layer))
-        weights, padding = device.allocator.still_live(scope.allocations), None
+        weights, checked = device.allocator.still_live(scope.allocations), Checked({}, (), True)
         if options.example is not None:
             self.example = self._checked_example(model, options.example)
-        if options.max_batch or options.lengths:
-            bare, cancel = Loaded(self.id, model, weights), self._load_options.cancel
-            padding = run_checks(device, bare, options, self.example, cancel)
-        batching = bool(options.max_batch)
+        if options.max_batch or options.lengths or options.precision:
+            bare = Loaded(self.id, model, weights)
+            checked = run_checks(device, bare, options, self.example, file, load_options)
+            checked.emit(device.journal, self.id)
         self.loaded = Loaded(
-            self.id, model, weights, batching, padding, options.profile, debug, _writers(layers)
+            self.id,
+            model,
+            weights,
+            batching=bool(options.max_batch),
+            lengths=checked.padding(options.lengths),
+            profile=options.profile,
+            debug=debug,
+            writers=writers_of(layers),
+            sources=sources_of(layers),
+            splittable=checked.splittable,
         )
         model.end_trials()
         self.first_inputs = first_inputs(model.signature, options, self.example)
@@ -109,17 +121,23 @@ class Replica:
             lane.prepare({})
         device.outputs.engines.add(self.id)
 
+    def _cache_entries(self, file: ModelFile) -> Entries:
+        device, options = self._device, self._load_options
+        if device.cache is None:
+            return Entries()
+
+        def report(what: Kind, outcome: CacheOutcome, why: str) -> None:
+            device.journal.emit(CacheUsed(self.id, what, outcome, scrub(why)))
+
+        machine = [*device.backend.machine, converter_version() if options.precision else ""]
+        files = [file.path, *file.weights, *map(Path, options.plugins)]
+        return StoredEntries(device.cache, machine, files, options.cancel, report)
+
     def _checked_example(self, model: Model, given: Any) -> Arrays:
         signature = model.signature
         try:
             example = self._device.importer.example(signature, given)
-            extents = {
-                name: values_of(spec, example[name])
-                if spec.is_shape_tensor
-                else example[name].shape
-                for name, spec in signature.inputs.items()
-            }
-            Forms(signature, None, None).of(extents, Placement(frozenset(), (), ()))
+            Forms(signature, None, None).of_arrays(example)
         except (InvalidInput, InvalidType) as error:
             raise type(error)(f"in the example, {error}") from error
         return example
@@ -177,14 +195,3 @@ class Replica:
             error = as_error(exception)
         device.journal.emit(EngineClosed(self.id))
         self.closed.set(error)
-
-
-def _writers(layers: list[dict[str, Any]]) -> dict[str, str]:
-    """For each tensor, the ONNX nodes that were fused to write it, or else TensorRT's layer."""
-    return {
-        tensor["Name"]: scrub(
-            " + ".join(_ONNX_LAYER.findall(layer.get("Metadata", ""))) or layer["Name"]
-        )
-        for layer in layers
-        for tensor in layer.get("Outputs", ())
-    }

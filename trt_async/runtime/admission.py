@@ -33,6 +33,7 @@ class Admission:
         self._specs = list(signature.inputs.values())
         self.forms = Forms(signature, max_batch, loaded.lengths)
         self._has_settings = bool(self.forms.settings)
+        self._splittable = loaded.splittable
         self._convert = device.importer.convert
         self._known: dict[object, Form] = {}
 
@@ -103,6 +104,11 @@ class Admission:
         form = self.forms.of(
             shapes, self._placement(on_device, outputs, device_outputs), whole=whole
         )
+        if form.alone is None and not self._splittable:
+            raise InvalidInput(
+                f"this request has {form.rows} rows, and a batch holds {form.group.capacity}. It "
+                "cannot be split, because the model needs a row of the full length in every part."
+            )
         if len(self._known) >= _REMEMBERED_FORMS:
             self._known.clear()
         self._known[on_device, outputs, device_outputs, whole, *extents] = form

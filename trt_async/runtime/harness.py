@@ -53,8 +53,8 @@ def open_harness(
 
     ``log`` is a file to append events to, and ``logger`` a structlog logger that gets them all.
     ``backend="dry-run"`` needs no GPU. ``memory_limit`` is in bytes of device memory, and
-    ``on_allocate`` may veto any allocation by returning False. ``cache`` is the folder for plans and
-    kernels: True for the user's own, and False for none.
+    ``on_allocate`` may veto any allocation by returning False. ``cache`` is the folder for plans
+    and kernels: True for the user's own, and False for none.
     """
     settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache)
     return Opening(settings, of_running_loop)

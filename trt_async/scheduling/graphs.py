@@ -11,9 +11,9 @@ from trt_async.errors import Error, OutOfMemory, Uncapturable
 from trt_async.scheduling.work import Bucket
 
 SIGHTINGS = 3  # A bucket recurs once it has run this often.
-CHALLENGE = (
-    32  # The recent uses that it takes to evict a shape. Counts fade in this many misses each.
-)
+#: The recent uses that it takes to evict a shape. Uses are halved whenever there have been this
+#: many misses for each place in the cache.
+CHALLENGE = 32
 ATTEMPTS = 3  # The sample may have been at fault, so one failure does not condemn a bucket.
 VARIANTS = 8  # Of one shape, which differ in where the tensors are and which outputs are wanted.
 

@@ -105,7 +105,7 @@ class LanePool:
     # Graphs
 
     def ran_without_graph(self, lane: Lane, bucket: Bucket, source: Bucket, now: float) -> None:
-        """The batch that fitted ``bucket`` ran in ``source``. Call this before the lane's release."""
+        """The batch that fitted ``bucket`` ran in ``source``. Its lane is yet to be released."""
         self.graphs.missed(bucket)
         if self._drafting or lane not in self.open:
             return

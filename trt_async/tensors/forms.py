@@ -123,6 +123,8 @@ class Forms:
                 ] or [Layout(self._signature, extents, placement)]
                 capacity = min(self._max_batch or 1, layouts[-1].rows)
                 group = self._groups[key] = Group(tuple(layouts), capacity)
+                for layout in layouts:  # A graph keeps its layout, and must keep the group too.
+                    layout.group = group
         return group
 
     def _sizes(self, shapes: dict[str, Shape]) -> list[int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.scheduling.work import Bucket
+from trt_async.scheduling.work import Bucket, Group
 
 ALIGNMENT = 512
 LARGE = 1 << 20  # Bytes of inputs past which they are copied in outside the graph.
@@ -88,6 +88,8 @@ class Layout(Bucket):
     axis of the ``joined`` inputs is a batch, and the other inputs are settings. With none, the
     execution is one request's, whole.
     """
+
+    group: Group
 
     def __init__(
         self,

@@ -145,6 +145,8 @@ async def _run(function: Job, nth: int, patience: float, options: dict[str, Any]
     run, asked = _Run(), itertools.count(1)  # Its next() is atomic, and any thread may allocate.
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "run.jsonl")
+        # With a cache, the first run alone would make the allocations of the checks at load.
+        options = {"cache": False} | options
         async with open_harness(
             log, on_allocate=lambda _: next(asked) != nth, **options
         ) as harness:

@@ -9,17 +9,16 @@ from typing import Any
 from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.files import ModelFile
 from trt_async.backends.intake import Intake
-from trt_async.backends.nvidia.building import build_plan
+from trt_async.backends.nvidia.caching import with_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import Pool
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
-from trt_async.errors import InvalidInput, InvalidModel
+from trt_async.errors import InvalidInput
 from trt_async.events import RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
-from trt_async.owners.scope import current_scope
 
 _DLPACK_CUDA = 2
 
@@ -85,22 +84,14 @@ class TensorRTBackend:
 
     def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
         self.library.load_plugins(options.plugins)
-        if not file.is_onnx:
-            if options.shapes or options.axes or options.select:
-                raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are fixed")
-            return self._deserialize(file, file.read_plan(), options)
-        entry = options.entry("plan")
-        with entry.locked():
-            if (plan := entry.read()) is not None:
-                try:
-                    return self._deserialize(file, plan, options)
-                except InvalidModel:
-                    entry.reject("TensorRT cannot load it")
-                    current_scope().messages.clear()
-            entry.write(plan := build_plan(self.library, self._journal, file, options))
-        return self._deserialize(file, plan, options)
+        if file.is_onnx or options.precision:  # The conversion refuses a plan.
+            use = functools.partial(self._deserialize, file, options)
+            return with_plan(self.library, self._journal, file, options, use)
+        if options.shapes or options.axes or options.select:
+            raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are already fixed")
+        return self._deserialize(file, options, file.read_plan())
 
-    def _deserialize(self, file: ModelFile, plan: Any, options: LoadOptions) -> TensorRTModel:
+    def _deserialize(self, file: ModelFile, options: LoadOptions, plan: Any) -> TensorRTModel:
         model = TensorRTModel(self.library, self.memory, ErrorOwner(self._journal))
         try:
             model.deserialize(str(file.path), plan, self._allocator, options)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_async.backends.base import LoadOptions
+from trt_async.backends.conversion import converted
 from trt_async.backends.files import ModelFile, identify
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.names import input_names
@@ -14,18 +15,18 @@ from trt_async.backends.plug import Plug, attached, for_life
 from trt_async.backends.ranges import resolve_profiles
 from trt_async.backends.signature import TensorSpec, dtype_of
 from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
-from trt_async.events import Event
+from trt_async.events import Event, Line
 from trt_async.owners import Journal, LoggerOwner, ProgressOwner, SelectorOwner
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope, current_scope, failure
 
 
 def build_plan(library: Library, journal: Journal, file: ModelFile, options: LoadOptions) -> Any:
-    """Return the plan, as a buffer. Tensors keep the types that the ONNX file gives them."""
+    """Return the plan, as a buffer. Without ``precision``, tensors keep the file's types."""
     if not hasattr(library.trt, "Builder"):
         raise Unavailable(f"{library.trt.__name__} has no builder. Build a plan elsewhere.")
-    with ExitStack() as stack:
-        return _Build(library, journal, options, stack).run(file)
+    with converted(file, options) as source, ExitStack() as stack:
+        return _Build(library, journal, options, stack).run(source)
 
 
 def build_file(path: Path, options: LoadOptions, emit: Callable[[Event], None]) -> Any:
@@ -45,7 +46,10 @@ class _Build:
         self, library: Library, journal: Journal, options: LoadOptions, stack: ExitStack
     ) -> None:
         self._trt, self._options = library.trt, options
+        # RTX times no tactics, and a selector has to be offered them all.
+        self._keeps_timings = library.line is not Line.RTX and options.select is None
         trt, shims, engine = library.trt, library.shims, current_scope().engine
+        self._timings: Any = None
         # It gets no error recorder. The parser would hand that back to the network as it dies,
         # and the bindings destroy the network first.
         self._builder = trt.Builder(library.logger)
@@ -82,13 +86,32 @@ class _Build:
             raise InvalidInput(f"debug names {sorted(unmarked)}, which no layer writes")
         plan = None
         if not self._options.cancel.is_set():
-            plan = self._builder.build_serialized_network(self._network, self._config)
+            plan = self._build()
         if self._options.cancel.is_set():
             raise Closed("the build was cancelled")
         if plan is None:
             culprits = nodes_not_built(self._network, file.path, current_scope().messages)
             raise self._failure(f"build {file.path}", culprits)
         return plan
+
+    def _build(self) -> Any:
+        if not self._keeps_timings:
+            return self._builder.build_serialized_network(self._network, self._config)
+        entry = self._options.cache.entry("timings")
+        stored = entry.read()
+        if not self._use_timings(b"" if stored is None else stored) and stored is not None:
+            entry.reject("TensorRT refuses it")
+            current_scope().messages.clear()
+            self._use_timings(b"")
+        plan = self._builder.build_serialized_network(self._network, self._config)
+        # Even a build that failed or was cancelled has timed some layers.
+        if self._timings is not None and (timings := self._timings.serialize()) is not None:
+            entry.write(timings)
+        return plan
+
+    def _use_timings(self, data: Any) -> bool:
+        self._timings = self._config.create_timing_cache(data)
+        return self._timings is not None and self._config.set_timing_cache(self._timings, False)
 
     def _failure(self, what: str, culprits: str, remedy: str = "") -> Error:
         if culprits:
@@ -135,4 +158,4 @@ class _Build:
         return unmarked
 
     def _close(self) -> None:
-        self._parser = self._config = self._network = self._builder = None
+        self._parser = self._config = self._timings = self._network = self._builder = None

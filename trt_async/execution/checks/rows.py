@@ -30,15 +30,19 @@ from trt_async.tensors.padding import resized
 _ROWS = 4  # Most of the runs have this many. A few have max_batch.
 
 
-def check_rows(probe: Probe, max_batch: int) -> None:
-    """Refuse a model unless requests can be joined, padded and split along its first axis."""
+def check_rows(probe: Probe, max_batch: int) -> bool:
+    """Refuse a model unless requests can be joined and padded along its first axis.
+
+    Return whether they can be split as well.
+    """
     signature = probe.signature
     ranges = _widest_profile(signature, max_batch)
     usual = usual_settings(probe, ranges)
-    _check_rows(with_settings(probe, usual), max_batch)
+    as_usual = with_settings(probe, usual)
+    _check_rows(guarded := keeping_longest(as_usual), max_batch)
     for settings in other_settings(signature, ranges, usual):
         try:
-            _check_rows(with_settings(probe, settings), min(max_batch, _ROWS))
+            _check_rows(keeping_longest(with_settings(probe, settings)), min(max_batch, _ROWS))
         except (Unproven, InferenceError, InvalidInput):
             continue  # Requests with values that the model does not take fail by themselves.
         except InvalidModel as error:
@@ -46,11 +50,11 @@ def check_rows(probe: Probe, max_batch: int) -> None:
                 f"{n!r} is {np.array2string(x, threshold=8)}" for n, x in settings.items()
             )
             raise InvalidModel(f"when {values}, {error}") from error
+    return guarded is as_usual
 
 
 def _check_rows(probe: Probe, max_batch: int) -> None:
     """For a model all of whose inputs have rows."""
-    probe = keeping_longest(probe)
     if probe.example is None:
         ranges = max(probe.signature.profiles, key=_reach)
         shapes = {name: best for name, (_, best, _) in ranges.items()}
