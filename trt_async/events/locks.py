@@ -1,48 +1,72 @@
-"""File locks that a forked child does not inherit.
+"""Locks on open files, which a forked child does not inherit.
 
 An ``flock`` belongs to the open file, which a fork shares. A worker that outlived its parent would
 keep the parent's locks, so a child closes its copy of every file that was opened here.
+
+Windows has no ``flock``, and its own locks shut readers out. There the lock is on a hidden file
+beside the real one.
 """
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 from weakref import WeakSet
 
-_files: WeakSet[FileIO] = WeakSet()
+_BINARY = getattr(os, "O_BINARY", 0)
+_PATIENCE = 5.0  # Seconds. A lock file that cannot be opened looks like one that is held.
 
 
-def open_lockable(path: Path, flags: int = 0) -> FileIO:
+class LockableFile(FileIO):
     """Open for reading and writing. The file is created if need be, and never truncated."""
-    file = FileIO(os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o666), "r+")
-    _files.add(file)
-    return file
+
+    def __init__(self, path: Path, flags: int = 0) -> None:
+        super().__init__(os.open(path, os.O_RDWR | os.O_CREAT | _BINARY | flags, 0o666), "r+")
+        self._path = path
+        self._held = contextlib.ExitStack()
+        _files.add(self)
+
+    def lock(self, *, wait: bool) -> None:
+        """Raise ``BlockingIOError`` if somebody else has it."""
+        try:
+            import fcntl
+        except ImportError:
+            self._lock_beside(wait)
+        else:
+            fcntl.flock(self, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            self._held.callback(fcntl.flock, self, fcntl.LOCK_UN)
+
+    def _lock_beside(self, wait: bool) -> None:
+        import filelock
+
+        if not self._path.is_file():  # A device has no folder to keep a lock in.
+            return
+        real = self._path.resolve()
+        lock = filelock.FileLock(real.with_name(f".{real.name}.held"), thread_local=False)
+        try:
+            lock.acquire(_PATIENCE if wait else 0, poll_interval=0.002)
+        except filelock.Timeout as error:
+            raise BlockingIOError(errno.EAGAIN, "the file is locked") from error
+        self._held.callback(lock.release)
+
+    def unlock(self) -> None:
+        """Closing alone would not do while a child that was just forked still has its copy."""
+        with contextlib.suppress(OSError):
+            self._held.close()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with contextlib.suppress(OSError):  # Some file systems have none; appending still works.
+            self.lock(wait=True)
+        try:
+            yield
+        finally:
+            self.unlock()
 
 
-def lock(file: FileIO, *, wait: bool) -> None:
-    import fcntl  # Not at the top: logs are also read on Windows.
-
-    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-
-
-def unlock(file: FileIO) -> None:
-    """Closing alone would not do while a child that was just forked still has its copy."""
-    import fcntl
-
-    with contextlib.suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_UN)
-
-
-@contextlib.contextmanager
-def locked(file: FileIO) -> Iterator[None]:
-    with contextlib.suppress(OSError):  # Some file systems have no locks; appending still works.
-        lock(file, wait=True)
-    try:
-        yield
-    finally:
-        unlock(file)
+_files: WeakSet[LockableFile] = WeakSet()
 
 
 def close(file: FileIO) -> None:

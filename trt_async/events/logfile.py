@@ -1,9 +1,9 @@
 """The file behind a log. Every call here may block, and one thread at a time may make them."""
 
 import contextlib
+import errno
 import os
 import stat
-from io import FileIO
 from pathlib import Path
 
 from trt_async.errors import InvalidLog, InvalidType
@@ -12,6 +12,8 @@ from trt_async.events.rotation import Archive, Rotating
 from trt_async.events.sniffing import is_log
 
 LogTarget = str | os.PathLike[str] | Rotating
+
+_SHARING_VIOLATION = 32  # Windows renames no file that is open.
 
 
 class LogFile:
@@ -30,7 +32,7 @@ class LogFile:
             try:
                 self._file = self._open()
                 undo.callback(locks.close, self._file)
-                self.size = self._status().st_size
+                self.size = self._size_on_disk()
                 self._is_stream = _is_stream(self.path, self._status())
             except OSError as error:
                 raise unwritable(self.path, error.strerror) from error
@@ -41,12 +43,14 @@ class LogFile:
 
     def append(self, data: bytes) -> None:
         self.follow()
-        with locks.locked(self._file):  # From the look at the last byte to a short write's end.
-            descriptor, size = self._file.fileno(), self._status().st_size
+        if self._file.closed:
+            raise OSError(errno.EBADF, "it could not be opened again after a rotation")
+        with self._file.locked():  # From the look at the last byte to a short write's end.
+            descriptor, size = self._file.fileno(), self._size_on_disk()
             if self._archive:
                 self._archive.make_room(size + len(data) + 1)
             self._begun_here |= not size
-            if size and os.pread(descriptor, 1, size - 1) != b"\n":
+            if size and self._byte_at(size - 1) != b"\n":
                 data = b"\n" + data  # End a torn line, ours or a killed writer's.
             self.size = size
             unwritten = memoryview(data)
@@ -65,6 +69,8 @@ class LogFile:
         if self._is_stream:
             return
         with contextlib.suppress(OSError, InvalidLog):  # Then the old file is better than none.
+            if self._file.closed:
+                self._reopen()
             status, moved = self._status(), self._has_moved()
             if self._archive and (moved or status.st_size < self.size):
                 self.displaced = True
@@ -76,8 +82,9 @@ class LogFile:
     def rotate(self) -> None:
         # If any of this fails, the run goes on whole in the file that it has.
         with contextlib.suppress(OSError, InvalidLog):
-            if self._archive and not self._has_moved() and self._status().st_size:
-                self._archive.retire()
+            is_ours = not self._file.closed and not self._has_moved()
+            if self._archive and is_ours and self._status().st_size:
+                self._retire(self._archive)
             self._reopen()
             self.displaced = False
 
@@ -88,6 +95,23 @@ class LogFile:
 
     def _status(self) -> os.stat_result:
         return os.fstat(self._file.fileno())
+
+    def _size_on_disk(self) -> int:
+        status = self._status()  # On macOS, a pipe's size is that of what waits in it.
+        return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+    def _byte_at(self, offset: int) -> bytes:
+        self._file.seek(offset)  # Writes go to the end regardless.
+        return self._file.read(1)
+
+    def _retire(self, archive: Archive) -> None:
+        try:
+            archive.retire()
+        except PermissionError as error:
+            if getattr(error, "winerror", None) != _SHARING_VIOLATION:
+                raise
+            locks.close(self._file)  # Should this fail too, the next write opens the file again.
+            archive.retire()
 
     def _has_moved(self) -> bool:
         try:
@@ -100,9 +124,9 @@ class LogFile:
         locks.close(old)
         self.size, self._begun_here = 0, False
 
-    def _open(self) -> FileIO:
+    def _open(self) -> locks.LockableFile:
         with contextlib.ExitStack() as undo:
-            file = undo.enter_context(locks.open_lockable(self.path, os.O_APPEND))
+            file = undo.enter_context(locks.LockableFile(self.path, os.O_APPEND))
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not is_log(file):
                 raise InvalidLog(
                     f"{self.path} is not an uncompressed log, and events would spoil it. Give the "

@@ -51,9 +51,9 @@ class Archive:
         self._room = 0  # What the current file may grow to before the total needs another look.
         with contextlib.ExitStack() as undo:
             try:
-                self._lock = locks.open_lockable(path.with_name(f".{path.name}.lock"))
+                self._lock = locks.LockableFile(path.with_name(f".{path.name}.lock"))
                 undo.callback(locks.close, self._lock)
-                locks.lock(self._lock, wait=False)
+                self._lock.lock(wait=False)
                 listed = self._lock.readline()
             except BlockingIOError as error:
                 raise InvalidLog(
@@ -101,7 +101,7 @@ class Archive:
                         self._room = left
 
     def close(self) -> None:
-        locks.unlock(self._lock)
+        self._lock.unlock()
         locks.close(self._lock)
 
     def _names(self, number: int) -> tuple[Path, Path]:
@@ -116,7 +116,8 @@ class Archive:
         line = msgspec.json.encode(self._digests) + b"\n"
         # In place, since a new file would not be the locked one. The next save retries a failure.
         with contextlib.suppress(OSError):
-            os.pwrite(self._lock.fileno(), line, 0)
+            self._lock.seek(0)
+            self._lock.write(line)
             self._lock.truncate(len(line))
 
 

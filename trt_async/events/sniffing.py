@@ -3,8 +3,10 @@
 import codecs
 import contextlib
 import itertools
+import logging
 import os
 import re
+from collections.abc import Iterator
 from functools import partial
 from io import FileIO
 
@@ -64,13 +66,31 @@ def _event_name(line: bytes) -> str | None:
 
 def _is_written_elsewhere(file: FileIO) -> bool:
     """A log handler or a redirected standard output may write in any format."""
-    import fcntl  # Not at the top: logs are also read on Windows.
-
     status = os.fstat(file.fileno())
-    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []
-    for other in set(map(int, names)) - {file.fileno()}:
+    for other in _writing_descriptors() - {file.fileno()}:
         with contextlib.suppress(OSError):  # It has been closed since the listing.
-            writable = fcntl.fcntl(other, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
-            if writable and os.path.samestat(os.fstat(other), status):
+            if os.path.samestat(os.fstat(other), status):
                 return True
     return False
+
+
+def _writing_descriptors() -> set[int]:
+    try:
+        import fcntl
+
+        names = os.listdir("/dev/fd")
+    except (ImportError, OSError):  # Windows cannot list them.
+        return {1, 2, *_handlers_descriptors()}
+    found = set()
+    for descriptor in map(int, names):
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                found.add(descriptor)
+    return found
+
+
+def _handlers_descriptors() -> Iterator[int]:
+    for logger in [logging.root, *logging.root.manager.loggerDict.copy().values()]:
+        for handler in getattr(logger, "handlers", ()):
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # It has no open file.
+                yield handler.stream.fileno()

@@ -50,8 +50,7 @@ def run(
                     task.cancel()
 
         with anyio.CancelScope() as loading:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+            _on_signals(stop)
             async with app.lifespan():
                 harness = app.harness
                 with _claiming(host, port):  # Two servers may bind a port, until one listens.
@@ -69,9 +68,28 @@ def run(
     ):
         # Before the models load, which may take minutes, so that a port in use is told at once.
         with _claiming(host, port):
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # On Windows, SO_REUSEADDR would let a second server take a port that is in use.
+            option = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+            listener.setsockopt(socket.SOL_SOCKET, option, 1)
             listener.bind((host, port))
         return loop.run(serve(listener))
+
+
+def _on_signals(stop: Callable[[int], None]) -> None:
+    loop = asyncio.get_running_loop()
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # The last is Ctrl-Break, on Windows.
+        if number := getattr(signal, name, None):
+            try:
+                loop.add_signal_handler(number, stop, number)
+            except NotImplementedError:  # The loops of Windows have none.
+                signal.signal(number, partial(_relay, loop, stop))
+
+
+def _relay(
+    loop: asyncio.AbstractEventLoop, stop: Callable[[int], None], number: int, frame: object
+) -> None:
+    if not loop.is_closed():
+        loop.call_soon_threadsafe(stop, number)
 
 
 def keep_heap_warm() -> None:
