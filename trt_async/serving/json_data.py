@@ -104,7 +104,8 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         if dtype.kind in "biu":
             decoder = _BOOLEANS if dtype.kind == "b" else _INTEGERS
-            return np.array(decoder.decode(b"[%b]" % text), dtype)
+            whole = np.array(decoder.decode(b"[%b]" % text), np.int64)
+            return _narrowed(whole, dtype)
         if b"N" in text or b"I" in text:
             text = _NOT_FINITE.sub(rb'"\g<0>"', text)
         wide = np.array(_FLOATS.decode(b"[%b]" % text), np.float64)
@@ -119,6 +120,14 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
         lost = np.isfinite(wide) & ~np.isfinite(narrow)
     if lost.any():
         raise InvalidInput(f"a value does not fit {dtype}: {wide[lost][0]}")
+    return narrow
+
+
+def _narrowed(whole: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """NumPy 1 would wrap a value that does not fit, with only a warning."""
+    narrow = whole.astype(dtype, copy=False)
+    if narrow is not whole and (lost := narrow != whole).any():
+        raise InvalidInput(f"a value does not fit {dtype}: {whole[lost][0]}")
     return narrow
 
 
