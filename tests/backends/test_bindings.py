@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia import destruction
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
-from trt_async.backends.nvidia.plans import remedy_for
+from trt_async.backends.nvidia.plans import describe, remedy_for
 from trt_async.events import BuildProgressed
 
 BINDINGS = os.environ.get("TRT_ASYNC_TEST_BINDINGS")
@@ -112,7 +113,29 @@ def test_a_selector_is_refused_on_a_line_that_has_none(rtx, double):
         ("not compatible with this version of TensorRT", "another TensorRT version"),
         ("IPluginCreator not found in Plugin Registry", "plugins="),
         ("IRuntime::getEngineHostCodeAllowed() is false", "allow_host_code=True"),
+        ("Platform specific tag mismatch detected. TensorRT plan files", "operating system"),
+        ("built with EngineCapability::kDLA_STANDALONE, use cuDLA APIs", "standalone DLA"),
+        ("dla/dlaUtils.cpp (171) - DLA Error in deserialize", "built for a DLA"),
+        ("engine->deserialize(start, size, weights, runtime, cudlaHandle) failed", "truncated"),
+        ("Failed to deserialize plugin library with size 9", "stored in it does not load"),
+        ("CUDA driver version is insufficient for CUDA runtime version", "update the driver"),
     ],
 )
 def test_each_complaint_about_a_plan_has_its_remedy(complaint, remedy):
     assert remedy in remedy_for([complaint])
+
+
+def test_a_format_that_is_not_linear_in_a_later_profile_is_refused(rtx):
+    formats = [rtx.TensorFormat.LINEAR, rtx.TensorFormat.CHW32]
+    engine = SimpleNamespace(
+        num_io_tensors=1,
+        num_optimization_profiles=2,
+        get_engine_stat=lambda stat: -1,
+        get_tensor_name=lambda index: "x",
+        get_tensor_mode=lambda name: rtx.TensorIOMode.INPUT,
+        get_tensor_location=lambda name: rtx.TensorLocation.DEVICE,
+        get_tensor_dtype=lambda name: rtx.float32,
+        get_tensor_format=lambda name, profile=0: formats[profile],
+    )
+    with pytest.raises(trt_async.InvalidModel, match="'x' has the format CHW32 in profile 1"):
+        describe(rtx, engine, "model.plan")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_async.backends.nvidia.compatibility import what_to_install
 from trt_async.backends.nvidia.shims import Shims
 from trt_async.errors import OutOfMemory, Unavailable
 from trt_async.owners import AllocatorOwner, Journal, Memory, Owner
@@ -13,7 +14,7 @@ from trt_async.owners.scope import Scope, current_scope
 from trt_async.watching.origins import origin
 
 if TYPE_CHECKING:
-    from trt_async.backends.nvidia.pool import Pool
+    from trt_async.backends.nvidia.memory import GpuMemory
 
 
 class AttributingAllocator(AllocatorOwner):
@@ -48,18 +49,18 @@ class Pools:
     """Memory on whichever GPU the calling thread is using."""
 
     def __init__(self) -> None:
-        self._pools: dict[int, Pool] = {}
-        self._homes: dict[int, Pool] = {}
+        self._pools: dict[int, GpuMemory] = {}
+        self._homes: dict[int, GpuMemory] = {}
 
-    def current(self) -> "Pool":
+    def current(self) -> "GpuMemory":
         try:
             from trt_async.backends.nvidia.driver import Device, current_ordinal
-            from trt_async.backends.nvidia.pool import Pool
+            from trt_async.backends.nvidia.pool import open_memory
         except ImportError as error:
-            needs = "watching needs trt-async's 'cu12', 'cu13' or 'rtx' extra"
-            raise Unavailable(f"{needs}: {error}") from error
+            raise Unavailable(f"watching needs {error.name}. {what_to_install()}") from error
         ordinal = current_ordinal()
-        return self._pools.get(ordinal) or self._pools.setdefault(ordinal, Pool(Device(ordinal)))
+        known = self._pools.get(ordinal)
+        return known or self._pools.setdefault(ordinal, open_memory(Device(ordinal)))
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
         pool = self.current()

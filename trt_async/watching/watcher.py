@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Self
 
-from trt_async.backends.nvidia.library import PACKAGES, Library, find_library, library_of
+from trt_async.backends.nvidia.compatibility import PACKAGES
+from trt_async.backends.nvidia.library import Library, find_library, library_of
 from trt_async.backends.plug import Plug
 from trt_async.errors import InvalidInput
 from trt_async.events import Interface, Status

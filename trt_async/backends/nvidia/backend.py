@@ -7,10 +7,11 @@ from trt_async.backends.base import LoadOptions, Stream
 from trt_async.backends.files import ModelFile
 from trt_async.backends.nvidia.building import build_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
+from trt_async.backends.nvidia.compatibility import check_driver
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
-from trt_async.backends.nvidia.pool import Pool
+from trt_async.backends.nvidia.pool import open_memory
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
 from trt_async.errors import InvalidInput
 from trt_async.events import RunStarted
@@ -23,7 +24,8 @@ class TensorRTBackend:
     def __init__(self, ordinal: int, library: Library | None = None) -> None:
         self._device = Device(ordinal)
         self.library = library or find_library()
-        self.memory = Pool(self._device)
+        check_driver(self.library.trt)
+        self.memory = open_memory(self._device)
         self.dlpack_device = self.import_device = (_DLPACK_CUDA, ordinal)
         self.header = RunStarted(
             "tensorrt", self.library.line, self.library.version, self._device.name, pid=os.getpid()

@@ -1,21 +1,19 @@
 """Whichever TensorRT is installed. Nothing here needs a GPU."""
 
-import ctypes
 import functools
 import importlib
-import importlib.util
 import os
 import threading
 from collections.abc import Iterable
 from typing import Any
 
+from trt_async.backends.nvidia.compatibility import check_driver, installed_package, what_to_install
+from trt_async.backends.nvidia.plugins import PluginLibraries
 from trt_async.backends.nvidia.shims import Shims
 from trt_async.backends.plug import Plug
-from trt_async.errors import InvalidModel, Unavailable
+from trt_async.errors import Unavailable
 from trt_async.events import Line
 from trt_async.owners import LoggerOwner
-
-PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
 
 
 def line_of(trt: Any) -> Line:
@@ -36,8 +34,9 @@ class Library:
         self.line = line_of(trt)
         self.version = str(trt.__version__)
         if int(self.version.split(".")[0]) < 10 and self.line is not Line.RTX:
-            raise Unavailable(f"TensorRT {self.version} is too old: trt_async needs 10 or later")
+            raise Unavailable(f"TensorRT {self.version} is too old: trt_async needs 10.1 or later")
         self.shims = Shims(trt)
+        self._plugins = PluginLibraries(trt, self.shims, self.line)
         self._listeners: list[LoggerOwner] = []
         self._thread = threading.local()
         self.logger = self.shims.shared_logger(self._listener)
@@ -58,13 +57,7 @@ class Library:
         if hasattr(self.trt, "init_libnvinfer_plugins"):  # The lean runtime has none.
             self.trt.init_libnvinfer_plugins(self.logger, "")
         for path in paths:
-            try:
-                plugin = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-            except OSError as error:
-                raise InvalidModel(f"cannot load the plugin library {path}: {error}") from error
-            # Without this entry point, a library registers its plugins as it is loaded.
-            if hasattr(plugin, "getCreators"):
-                self.trt.get_plugin_registry().load_library(path)
+            self._plugins.load(path)
 
     def _listener(self) -> LoggerOwner | None:
         listeners = self._listeners.copy()
@@ -78,15 +71,19 @@ def library_of(trt: Any) -> Library:
 
 
 def find_library() -> Library:
-    """The first of ``PACKAGES`` that is installed, unless ``TRT_ASYNC_TENSORRT`` names one."""
-    chosen = os.environ.get("TRT_ASYNC_TENSORRT")
-    for name in [chosen] if chosen else PACKAGES:
-        if importlib.util.find_spec(name):
-            try:
-                return library_of(importlib.import_module(name))
-            except (ImportError, OSError) as error:
-                raise Unavailable(f"{name} is installed, but does not load: {error}") from error
-    raise Unavailable(
-        f"{chosen or 'TensorRT'} is not installed. Install trt-async's 'cu12', 'cu13' or 'rtx' "
-        "extra, or with no GPU use the dry-run backend."
-    )
+    """The TensorRT to build and run with."""
+    name = installed_package()
+    if name is None:
+        wanted = os.environ.get("TRT_ASYNC_TENSORRT") or "TensorRT"
+        raise Unavailable(
+            f"{wanted} is not installed. {what_to_install()} With no GPU, use the dry-run backend."
+        )
+    try:
+        library = library_of(importlib.import_module(name))
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"{name} is installed, but does not load: {error}") from error
+    if library.version.startswith("10.0."):  # It cannot be given scratch memory with its size.
+        raise Unavailable(f"TensorRT {library.version} is too old: trt_async needs 10.1 or later")
+    if library.line is not Line.RTX:  # Which can build whatever the driver is.
+        check_driver(library.trt)
+    return library

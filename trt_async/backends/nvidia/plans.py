@@ -3,6 +3,7 @@
 An ``engine`` here is a weak proxy, so that no traceback keeps the native object alive.
 """
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,23 +13,45 @@ from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.errors import Error, InvalidModel
 from trt_async.owners.scope import current_scope, failure
 
-#: What TensorRT's complaint contains, and what to do about it. The first match wins.
+#: What TensorRT's complaint matches, and what to do about it. The first match wins.
 _REMEDIES = (
-    (("plugin",), "It needs a plugin that is not registered: pass its library in plugins=."),
-    (("hostcode",), "It holds host code: if you trust it, pass allow_host_code=True."),
     (
-        ("compute capability", "incompatible device"),
-        "It was built for another GPU: build it again on this one.",
+        "platform specific tag",
+        "It was built for another operating system or processor: build it again on this one.",
     ),
-    (("magictag",), "It is no plan, or is for another TensorRT: build it again here."),
-    (("version",), "It was built by another TensorRT version: build it again with this one."),
-    (("",), "It is truncated, damaged or no plan: copy or build it again."),
+    (
+        "kdla_standalone",
+        "It is a standalone DLA loadable, which only cuDLA runs: build it again for the GPU.",
+    ),
+    (
+        "deserialize plugin library|exists already",
+        "A plugin library that is stored in it does not load, or is loaded already: do not pass "
+        "that library in plugins= too, or build the plan without it.",
+    ),
+    ("plugin", "It needs a plugin that is not registered: pass its library in plugins=."),
+    (
+        r"\bdla\b|dlautils|dlacore|dlaengines",
+        "It was built for a DLA that is missing or refuses it: build it again for the GPU.",
+    ),
+    ("hostcode", "It holds host code: if you trust it, pass allow_host_code=True."),
+    (
+        "cuda driver version",
+        "The NVIDIA driver is too old for it, or for this TensorRT: update the driver.",
+    ),
+    (
+        "compute capability|incompatible device",
+        "It was built for another GPU: build it again on this one. If it was built here, this "
+        "TensorRT does not support the GPU: see `trt-async doctor`.",
+    ),
+    ("magictag", "It is no plan, or is for another TensorRT: build it again here."),
+    ("version", "It was built by another TensorRT version: build it again with this one."),
+    ("", "It is truncated, damaged or no plan: copy or build it again."),
 )
 
 
 def remedy_for(messages: list[str]) -> str:
     said = " ".join(messages).lower()
-    return next(remedy for signs, remedy in _REMEDIES if any(sign in said for sign in signs))
+    return next(remedy for sign, remedy in _REMEDIES if re.search(sign, said))
 
 
 def cannot_load(library: Library, name: str) -> Error:
@@ -50,8 +73,7 @@ def describe(trt: Any, engine: Any, plan: str) -> tuple[Signature, dict[str, str
         is_input = engine.get_tensor_mode(name).name == "INPUT"
         on_host = engine.get_tensor_location(name).name == "HOST"
         dtype = dtype_of(name, engine.get_tensor_dtype(name).name)
-        if (layout := engine.get_tensor_format(name).name) != "LINEAR":
-            raise InvalidModel(f"tensor {name!r} has the format {layout}. Build it as LINEAR.")
+        _check_linear(engine, name)
         if on_host and not is_input:
             raise InvalidModel(f"output {name!r} is in host memory, which is not supported")
         spec = TensorSpec(name, dtype, tuple(engine.get_tensor_shape(name)), on_host)
@@ -63,6 +85,17 @@ def describe(trt: Any, engine: Any, plan: str) -> tuple[Signature, dict[str, str
     )
     inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
     return Signature(inputs, outputs, profiles), names
+
+
+def _check_linear(engine: Any, name: str) -> None:
+    """Each profile chooses its own format, and asked without one, TensorRT tells the first's."""
+    count = engine.num_optimization_profiles
+    for profile in range(count):
+        if (layout := engine.get_tensor_format(name, profile).name) != "LINEAR":
+            where = f" in profile {profile}" if count > 1 else ""
+            raise InvalidModel(
+                f"tensor {name!r} has the format {layout}{where}. Build it as LINEAR."
+            )
 
 
 def _is_stripped(trt: Any, engine: Any) -> bool:

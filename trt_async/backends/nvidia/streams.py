@@ -13,7 +13,7 @@ from trt_async.backends.nvidia.driver import Device, PinnedMemory, check, error_
 _NOT_READY = 600
 _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-_SLEEPING = _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+SLEEPING = _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 
 #: Events that nobody needs any more, by device. Like its context, they last as the process does.
 _spare_events: defaultdict[int, deque[Any]] = defaultdict(deque)
@@ -55,7 +55,7 @@ class CudaStream:
             stream = check(cu.cuStreamCreateWithPriority(_NON_BLOCKING, priority))
         self._device = device
         self._stream = stream
-        self._event = check(cu.cuEventCreate(_SLEEPING))
+        self._event = check(cu.cuEventCreate(SLEEPING))
         self.handle = int(stream)
 
     def copy_in(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:

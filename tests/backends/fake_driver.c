@@ -1,0 +1,55 @@
+/* A libcuda with one GPU that has no memory pools, and streams that run when they are told to.
+   FAKE_CUDA is its version, as 12040, and FAKE_CUDA_INIT is what cuInit answers. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+atomic_long fake_busy_stream = -1; /* Its events do not complete. */
+atomic_long fake_blocks, fake_most_blocks = 1 << 20;
+
+static int setting(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
+static int succeed(void) { return 0; }
+static int unsupported(void) { return 801; }
+
+int cuInit(unsigned flags) { return setting("FAKE_CUDA_INIT"); }
+int cuDriverGetVersion(int *version) { *version = setting("FAKE_CUDA"); return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuCtxGetDevice(int *device) { *device = 0; return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Fake [bold]GPU"); return 0; }
+int cuDeviceGetPCIBusId(char *id, int size, int device) { strcpy(id, "0000:ff:1f.0"); return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)8; return 0; }
+int cuMemGetInfo(size_t *left, size_t *total) { *left = *total = 1ul << 30; return 0; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 75 ? 9 : 0; /* The compute capability is 9.0. */
+    return 0;
+}
+
+int cuMemAlloc(char **address, size_t size) {
+    if (fake_blocks >= fake_most_blocks) return 2;
+    if (posix_memalign((void **)address, 4096, size + 256)) return 2;
+    *address += 256; /* CUDA promises no greater alignment. */
+    fake_blocks++;
+    return 0;
+}
+
+int cuMemFree(char *address) { free(address - 256); fake_blocks--; return 0; }
+int cuEventCreate(long **event, unsigned flags) { *event = malloc(sizeof(long)); return 0; }
+int cuEventRecord(long *event, long stream) { *event = stream; return 0; }
+int cuEventDestroy(long *event) { free(event); return 0; }
+
+int cuEventSynchronize(long *event) {
+    while (*event == fake_busy_stream) usleep(1000);
+    return 0;
+}
+
+int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, int *status) {
+    *found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+    if (!*found) *found = strstr(name, "Pool") || strstr(name, "Async") ? unsupported : succeed;
+    if (status) *status = 0;
+    return 0;
+}
