@@ -8,7 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EXTRAS = ".[dry-run,serve,report,rtx]"
+EXTRAS = ".[dry-run,precision,serve,report,rtx]"
 
 # Each is put in a folder of its own, so that the tests can meet them all in subprocesses.
 BINDINGS = {
@@ -17,6 +17,18 @@ BINDINGS = {
     "rtx-1.5": "tensorrt-rtx-cu13==1.5.0.114",
     "rtx-1.6": "tensorrt-rtx-cu13==1.6.1.120",
 }
+
+# Between them they use every dependency.
+OLDEST_TESTS = [
+    "tests/analysis/test_report.py",
+    "tests/backends/test_bindings.py",
+    "tests/backends/test_plain_memory.py",
+    "tests/runtime/test_inference.py",
+    "tests/runtime/test_soundness.py",
+    "tests/serving/test_app.py",
+    "tests/serving/test_protocol.py",
+    "tests/systems",
+]
 
 
 @nox.session
@@ -35,3 +47,11 @@ def tests(session: nox.Session) -> None:
     for name, requirement in BINDINGS.items():
         session.install("--target", os.path.join(bindings, name), requirement)
     session.run("pytest", *session.posargs, env={"TRT_ASYNC_TEST_BINDINGS": bindings})
+
+
+@nox.session(venv_backend="uv", reuse_venv=False)
+def oldest(session: nox.Session) -> None:
+    """The chief tests again, with each dependency at its lower bound."""
+    session.install("--resolution", "lowest-direct", "-e", EXTRAS)
+    session.install("httpx", "hypothesis", "pytest", "pytest-timeout", "trio")
+    session.run("pytest", *(session.posargs or OLDEST_TESTS))

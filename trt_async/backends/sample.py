@@ -1,12 +1,13 @@
-"""The built-in model: a 256→256→16 perceptron with seeded weights and a dynamic batch."""
+"""The built-in models. The chief one is a 256→256→16 perceptron with seeded weights."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.errors import Unavailable
+from trt_async.backends.onnx_writer import Node, encode_model
 
 
 def _weights() -> dict[str, NDArray[np.float32]]:
@@ -23,17 +24,38 @@ def perceptron(x: NDArray[Any]) -> NDArray[Any]:
 
 
 def save_perceptron(path: str | os.PathLike[str], rows: int | str = "rows") -> None:
-    try:
-        import onnx
-    except ImportError as error:
-        raise Unavailable("the built-in model needs trt-async's 'dry-run' extra") from error
+    nodes: list[Node] = [
+        ("Gemm", ["x", "w1", "b1"], "hidden"),
+        ("Relu", ["hidden"], "active"),
+        ("Gemm", ["active", "w2", "b2"], "y"),
+    ]
+    x, y = ("float32", (rows, 256)), ("float32", (rows, 16))
+    Path(path).write_bytes(encode_model("perceptron", {"x": x}, {"y": y}, nodes, _weights()))
 
-    graph = onnx.parser.parse_graph(f"""
-        perceptron (float[{rows}, 256] x) => (float[{rows}, 16] y) {{
-            hidden = Gemm(x, w1, b1)
-            active = Relu(hidden)
-            y = Gemm(active, w2, b2)
-        }}""")
-    graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in _weights().items())
-    opset = onnx.helper.make_opsetid("", 21)  # Newer than this, ONNX Runtime may refuse.
-    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[opset]), path)
+
+def save_layered(path: Path) -> None:
+    """Products keep its layers from being fused. Each row of its tensor ``shares`` sums to 1."""
+    nodes: list[Node] = [
+        ("MatMul", ["x", "w1"], "first"),
+        ("Softmax", ["first"], "shares"),
+        ("MatMul", ["shares", "w2"], "second"),
+        ("Sqrt", ["second"], "root"),
+        ("MatMul", ["root", "w3"], "third"),
+        ("Softmax", ["third"], "y"),
+    ]
+    random = np.random.default_rng(0)
+    weights = {name: random.random((64, 64), np.float32) / 8 for name in ("w1", "w2", "w3")}
+    x = ("float32", (8, 64))
+    path.write_bytes(encode_model("layered", {"x": x}, {"y": x}, nodes, weights))
+
+
+def save_nonzero(path: Path) -> None:
+    """The shape of its output depends on the data."""
+    x, y = ("float32", (4,)), ("int64", (1, "count"))
+    path.write_bytes(encode_model("nonzero", {"x": x}, {"y": y}, [("NonZero", ["x"], "y")], {}))
+
+
+def save_unknown(path: Path) -> None:
+    """Its one operator does not exist."""
+    x = ("float32", (4,))
+    path.write_bytes(encode_model("unknown", {"x": x}, {"y": x}, [("Unknown", ["x"], "y")], {}))

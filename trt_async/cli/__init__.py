@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from trt_async.cli import build, check, demo, diff, report, run, serve, watch
+from trt_async.cli import build, check, demo, diff, doctor, report, run, serve, watch
 from trt_async.cli.terminal import UNUSABLE, errors, plain
 from trt_async.errors import Error
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(doctor.doctor)
 app.command()(run.run)
 app.command()(build.build)
 app.command()(check.check)

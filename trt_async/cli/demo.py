@@ -19,11 +19,10 @@ CALLERS = 16
 def demo(log: flags.Log = None) -> None:
     """Send concurrent requests to a built-in model, check the answers, and print the verdicts."""
     if reason := why_no_gpu():
-        console.print(
-            "Using the [bold]dry-run[/] backend, on the CPU.",
-            plain(reason.split(". ")[0], "dim"),
-            sep="\n",
-        )
+        cause = reason.split(". ")[0]
+        console.print("Using the [bold]dry-run[/] backend, on the CPU.")
+        console.print(plain(f"{cause[0].upper()}{cause[1:]}.", "dim"), soft_wrap=True)
+        console.print(plain("To run on a GPU, see what `trt-async doctor` says.", "dim"))
     else:
         console.print("Using [bold]TensorRT[/], on the GPU.")
     with tempfile.TemporaryDirectory() as folder:
