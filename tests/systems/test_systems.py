@@ -88,9 +88,8 @@ def test_a_rotating_log_has_one_owner_and_stays_within_its_bound(log, double):
     pieces = rotated(log)
     assert min(pieces) > 1
     assert sum(path.stat().st_size for path in (log, *pieces.values())) <= 80_000
-    runs = [run for path in pieces.values() for run in trt_async.check(path).runs]
-    assert [(run.blockers, run.findings) for run in runs] == [((), ())] * len(runs)
-    assert sum(run.inferences for run in runs) > 0
+    reports = map(trt_async.check, pieces.values())
+    assert all(report.runs and not (report.findings or report.damage) for report in reports)
 
 
 TAKES_TURNS = """

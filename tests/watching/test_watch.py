@@ -91,7 +91,8 @@ def test_line_8_is_refused(where, log, tmp_path):
     result = command("watch", "--log", log, "program.py", **where)
     assert result.returncode == 2
     assert (
-        result.stderr == "trt-async watch: TensorRT 8.6.1 is too old: trt_async needs 10 or later\n"
+        result.stderr
+        == "trt-async watch: TensorRT 8.6.1 is too old: trt_async needs 10.1 or later\n"
     )
 
 

@@ -151,21 +151,26 @@ def _selector(bench: Bench) -> None:
     _infer(bench, algorithms=lambda choices: range(len(choices)))
 
 
+def _be_refused(bench: Bench, bad: Path) -> None:
+    """A good model follows the bad one, since a run with only a failed load shows nothing."""
+    with bench.open() as harness:
+        with suppress(InvalidModel):
+            harness.load(bad)
+            raise InferenceError(f"{bad.name} was loaded, and should have been refused")
+        _ask(harness.load(bench.model(), lanes=1, graphs=0))
+
+
 def _error_recorder(bench: Bench) -> None:
     bench.require_real()
     plan = bench.plan()
     (path := bench.folder / "truncated.plan").write_bytes(plan[: len(plan) // 2])
-    with bench.open() as harness, suppress(InvalidModel):
-        harness.load(path)
-        raise InferenceError("half of a plan was loaded")
+    _be_refused(bench, path)
 
 
 def _logger(bench: Bench) -> None:
     bench.require_real()
     sample.save_unknown(model := bench.folder / "unknown.onnx")
-    with bench.open() as harness, suppress(InvalidModel):
-        harness.load(model)
-        raise InferenceError("an operator that does not exist was built")
+    _be_refused(bench, model)
 
 
 def _graphs(bench: Bench) -> None:
