@@ -39,6 +39,11 @@ def priority_of(batch):
     return batch.parts[0][0].priority
 
 
+def place_of(task):
+    """A compilation leaves its lane free."""
+    return "compiler" if task.kind is TaskKind.COMPILE else task.lane
+
+
 class Audit:
     def __init__(self, engine, limits):
         self.engine, self.limits = engine, limits
@@ -46,6 +51,7 @@ class Audit:
         self.unended = {}
         self.lanes = engine.lanes.open.copy()
         self.running, self.staged, self.tasks = {}, {}, {}  # Each is keyed by lane.
+        self.drafts = set()  # Those that have been sampled, and not discarded.
         self.revisits = 0
         self.draining = self.stopped = self.tearing_down = self.closed = False
         self._newcomer, self._most, self._just_expired = None, 0, []
@@ -82,7 +88,11 @@ class Audit:
             self.entries[request].put_back = True
 
     def task_ended(self, task, error):
-        assert self.tasks.pop(task.lane) is task
+        assert self.tasks.pop(place_of(task)) is task
+        if task.kind is TaskKind.SAMPLE and error is None:
+            task.draft = object()
+            self.drafts.add(task.draft)
+            assert len(self.drafts) == 1, "one graph is made at a time"
         if task.kind is TaskKind.OPEN and error is None:
             self.lanes.append(task.lane)
 
@@ -118,7 +128,12 @@ class Audit:
 
     def _take(self, batch, now):
         group = batch.parts[0][0].group
-        assert batch.bucket is next(b for b in group.buckets if b.rows >= rows_of(batch))
+        fitting = next(b for b in group.buckets if b.rows >= rows_of(batch))
+        assert (batch.fitting or batch.bucket) is fitting
+        if ready := [b for b in group.buckets if b.rows >= fitting.rows and b in batch.lane.graphs]:
+            assert batch.bucket is ready[0], "it runs on the smallest graph that holds it"
+        else:
+            assert batch.bucket is fitting or batch.bucket in self.engine.lanes.ready
         assert rows_of(batch) <= group.capacity
         taken = [self.entries[request] for request, _, _ in batch.parts]
         left = [entry for entry in self.waiting() if entry not in taken]
@@ -169,13 +184,16 @@ class Audit:
             assert all(other.kind is not TaskKind.OPEN for other in self.tasks.values())
             staying = [lane for lane in self.lanes if lane in self.engine.lanes.open]
             assert len(staying) < self.limits.lanes, "too many lanes"
-        else:
+        elif task.kind is not TaskKind.COMPILE:
             assert task.lane in self.idle_lanes(), "a lane does one thing at a time"
             assert task.lane not in self.staged
+        if task.kind in (TaskKind.COMPILE, TaskKind.CAPTURE):
+            assert task.draft in self.drafts
+            assert task.bucket not in task.lane.graphs
         if task.kind is TaskKind.CLOSE:
             self.lanes.remove(task.lane)
             assert self.lanes, "the last lane stays"
-        self.tasks[task.lane] = task
+        assert self.tasks.setdefault(place_of(task), task) is task
 
     def resolve(self, resolve):
         for request in resolve.requests:
@@ -241,6 +259,9 @@ class Audit:
         assert newcomer not in waiting or len(waiting) <= self._most, "too many requests wait"
         assert self.engine.queue.size == len(waiting)
         assert self.revisits <= 1
+        for lane in self.lanes:
+            retiring = sum(t.kind is TaskKind.RETIRE for t in [*lane.tasks, *self.tasks.values()])
+            assert len(lane.graphs) - retiring <= self.limits.graphs, "too many graphs"
         if self.stopped:
             assert not waiting
             self.staged.clear()

@@ -89,6 +89,13 @@ class Simulation:
         self._perform(self.scheduler.warm(audit.engine, lane, bucket, example, waiter, self.now))
         return waiter
 
+    def get_ready(self, audit, group):
+        """As a load does."""
+        self.warm(audit, audit.lanes[0], group, largest := group.buckets[-1])
+        self.settle()
+        example = Request(0, group, 1, 1, 0, self.now, inf)
+        self._perform(self.scheduler.readied(audit.engine, largest, example, self.now))
+
     def claim(self, error=None, ago=0.0):
         self.claims.append(waiter := self._new_waiter())
         error = error or OutOfMemory("no memory for a load")
@@ -163,6 +170,7 @@ class Simulation:
         else:
             raise AssertionError("the work never ends")
         assert not self.waiters
+        assert not any(audit.drafts for audit in self.engines)
         assert not any(audit.unended for audit in self.engines)
 
     def wind_up(self, error=None):
@@ -193,6 +201,8 @@ class Simulation:
                     self.engines[action.batch.engine].stage(action.batch, self.now)
                 case actions.Task():
                     self.engines[action.engine].task(action)
+                case actions.Discard():
+                    self.engines[action.engine].drafts.remove(action.draft)
                 case actions.Resolve():
                     self.engines[action.batch.engine].resolve(action)
                 case actions.Drop():
@@ -212,4 +222,6 @@ class Simulation:
     def _may_free_memory(self, audit):
         tasks = [*audit.tasks.values(), *(task for lane in audit.lanes for task in lane.tasks)]
         kinds = {task.kind for task in tasks}
-        return audit.tearing_down or bool(kinds & {TaskKind.OPEN, TaskKind.EVICT, TaskKind.CLOSE})
+        return audit.tearing_down or bool(
+            kinds & {TaskKind.OPEN, TaskKind.COMPILE, TaskKind.EVICT, TaskKind.CLOSE}
+        )

@@ -67,12 +67,13 @@ class Machine(RuleBasedStateMachine):
     def load(self, engines, warm):
         sim = self.sim
         for limits in engines:
-            audit = (sim.open_engine if warm else sim.add_engine)(max_batch=4, **limits)
+            audit = sim.add_engine(max_batch=4, **limits)
             large, plain = make_group(1, 2, 4, large=True), make_group(1, 2, 4)
             self.groups[audit] = [large, plain, make_group(2, 4, capacity=3), make_group(1)]
-            for lane in audit.lanes if warm else []:
-                sim.warm(audit, lane, large, large.buckets[-1])
-        sim.settle()
+            sim.get_ready(audit, large)
+            for _ in range(limits["lanes"] - 1 if warm else 0):
+                sim.grow(audit)
+                sim.settle()
 
     def teardown(self):
         # After a failure the books are torn, and a second failure would hide the first.
@@ -104,6 +105,11 @@ class Machine(RuleBasedStateMachine):
         group = self.groups[audit][group]
         for _ in range(copies):
             self.sim.submit(audit, group, rows if group.capacity > 1 else 1, **options)
+
+    @move(1, engine=ANY, group=ANY, bucket=ANY)
+    def become_popular(self, engine, group, bucket):
+        """It would take long runs for a bucket to be used enough to evict another."""
+        pick(pick(self.groups[pick(self.sim.engines, engine)], group).buckets, bucket).uses += 500
 
     @move(3, unended, which=ANY)
     def cancel(self, which):

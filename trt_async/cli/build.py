@@ -77,6 +77,7 @@ def _check_precision(onnx: Path, options: LoadOptions, example: list[str] | None
             harness.load(
                 onnx,
                 options.shapes,
+                options.max_batch,
                 axes=options.axes,
                 precision=options.precision,
                 example=read_arrays(example, declared) if example else None,

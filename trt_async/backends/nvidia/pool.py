@@ -1,41 +1,47 @@
 """A stream-ordered CUDA memory pool."""
 
 import contextlib
-import os
 import weakref
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
-import numpy as np
-import pynvml
 from cuda.bindings import driver as cu
-from numpy.typing import NDArray
 
-from trt_async.backends.nvidia.driver import Device, capturing, check
+from trt_async._worker import janitor
+from trt_async.backends.nvidia.driver import Device, check
+from trt_async.backends.nvidia.memory import RETENTION, GpuMemory
+from trt_async.backends.nvidia.plain import PlainMemory
 from trt_async.backends.nvidia.streams import CudaStream
-from trt_async.errors import DeviceFault
-
-RETENTION = 256 << 20  # Free bytes that the pool keeps, so that it does not shrink at each wait.
+from trt_async.errors import DeviceFault, Error
 
 _NATURAL_ALIGNMENT = 512
 _PER_THREAD_STREAM = 2
 _Attribute = cu.CUmemPool_attribute
 
+_spare_pools: defaultdict[int, list[tuple[Any, CudaStream]]] = defaultdict(list)  # By device.
 
-class Pool:
-    """Owns the CUDA pool until the last reference goes, for held outputs outlive the harness."""
+
+def open_memory(device: Device) -> GpuMemory:
+    """A pool, on any GPU that has them."""
+    return Pool(device) if device.has_pools() else PlainMemory(device)
+
+
+class Pool(GpuMemory):
+    """Borrows a CUDA pool, which is emptied for the next harness when the last reference goes.
+
+    None is destroyed: ``cuMemPoolDestroy`` has crashed when the collector called it.
+    """
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        properties = cu.CUmemPoolProps()
-        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = device.ordinal
-        with device.current():
-            self._pool = check(cu.cuMemPoolCreate(properties))
-            self._anchor = CudaStream(device)  # Idle, and older than any allocation.
-        weakref.finalize(self, _destroy, self._pool, self._anchor).atexit = False
+        super().__init__(device)
+        try:
+            self._pool, self._anchor = _spare_pools[device.ordinal].pop()
+        except IndexError:
+            self._pool, self._anchor = _new_pool(device)
+        put_back = partial(_put_back, device, self._pool, self._anchor)
+        weakref.finalize(self, janitor().submit, put_back).atexit = False
         self._blocks: dict[int, tuple[int, int]] = {}  # The true start of each, and its stream.
-        self._gpu = _management_handle(device)
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
         padding = alignment if alignment > _NATURAL_ALIGNMENT else 0
@@ -63,36 +69,13 @@ class Pool:
             check(cu.cuMemFreeAsync(start, on))
             self._retain()
 
-    def synchronize(self, stream: int) -> None:
-        with self.device.current():
-            check(cu.cuStreamSynchronize(stream))
-
-    def drain(self) -> None:
-        with self.device.current(), capturing:
-            check(cu.cuCtxSynchronize())
-
-    def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
-        data = np.empty(size, np.uint8)
-        with self.device.current():
-            if size:
-                check(cu.cuMemcpyDtoHAsync(data.ctypes.data, address, size, stream))
-            check(cu.cuStreamSynchronize(stream))
-        return data
-
-    def usage(self) -> tuple[int, int, int | None]:
-        reserved = self._get(_Attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
-        own = self._process_bytes()
-        outside = None if own is None else max(own - reserved, 0)
-        return self._get(_Attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT), reserved, outside
-
-    def available(self) -> int:
-        with self.device.current():
-            code, free, _ = cu.cuMemGetInfo()
-        return int(check((code, free)))
-
     def trim(self) -> None:
         with self.device.current():
             check(cu.cuMemPoolTrimTo(self._pool, 0))
+
+    def _used_and_reserved(self) -> tuple[int, int]:
+        used = self._get(_Attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+        return used, self._get(_Attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
 
     def _get(self, attribute: Any) -> int:
         return int(check(cu.cuMemPoolGetAttribute(self._pool, attribute)))
@@ -106,25 +89,23 @@ class Pool:
             self._pool, _Attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold
         )
 
-    def _process_bytes(self) -> int | None:
-        """This process's alone, or None where NVML cannot tell, as in a PID namespace."""
-        if self._gpu is not None:
-            with contextlib.suppress(pynvml.NVMLError):
-                for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu):
-                    if process.pid == os.getpid() and process.usedGpuMemory is not None:
-                        return int(process.usedGpuMemory)
-        return None
+
+def _new_pool(device: Device) -> tuple[Any, CudaStream]:
+    """A pool, and a stream that is idle and older than any of its allocations."""
+    properties = cu.CUmemPoolProps()
+    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device.ordinal
+    with device.current():
+        return check(cu.cuMemPoolCreate(properties)), CudaStream(device)
 
 
-def _destroy(pool: Any, anchor: CudaStream) -> None:
-    anchor.close()
-    cu.cuMemPoolDestroy(pool)
-
-
-def _management_handle(device: Device) -> Any:
-    try:
-        pynvml.nvmlInit()
-        bus = check(cu.cuDeviceGetPCIBusId(32, device.handle)).split(b"\0")[0]
-        return pynvml.nvmlDeviceGetHandleByPciBusId(bus)
-    except pynvml.NVMLError:
-        return None
+def _put_back(device: Device, pool: Any, anchor: CudaStream) -> None:
+    with contextlib.suppress(Error), device.current():
+        nothing = cu.cuuint64_t(0)  # Frees that are still queued then reach the driver too.
+        check(cu.cuMemPoolSetAttribute(pool, _Attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, nothing))
+        check(cu.cuMemPoolTrimTo(pool, 0))
+        if not int(
+            check(cu.cuMemPoolGetAttribute(pool, _Attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT))
+        ):
+            _spare_pools[device.ordinal].append((pool, anchor))
