@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import trt_async
 from tests import models
+from tests.support import settled
 from trt_async.backends import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -75,3 +76,16 @@ async def dry(log):
     """The same, on the dry-run backend alone."""
     async for harness in _judged("dry-run", log):
         yield harness
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Each ``infer`` also waits for any graph that is being made, so the next one can replay it."""
+    infer = trt_async.Engine.infer
+
+    async def patiently(engine, *arguments, **options):
+        outputs = await infer(engine, *arguments, **options)
+        await settled(engine)
+        return outputs
+
+    monkeypatch.setattr(trt_async.Engine, "infer", patiently)

@@ -30,6 +30,11 @@ async def until(condition):
             await anyio.sleep(0.001)
 
 
+async def settled(engine):
+    """Wait until the engine is making no graph."""
+    await until(lambda: engine._schedule.lanes._drafting is None)
+
+
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)

@@ -11,7 +11,11 @@ from tests.models import ROWS, rows, save
 from tests.support import gather, python
 from trt_async.execution import capture
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["tensorrt"])]
+pytestmark = [
+    pytest.mark.usefixtures("patient"),
+    pytest.mark.gpu,
+    pytest.mark.parametrize("backend", ["tensorrt"]),
+]
 
 
 @pytest.fixture

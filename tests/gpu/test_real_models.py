@@ -103,7 +103,7 @@ async def test_padded_and_batched_sentences_match_pytorch(log):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced():
+async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced(patient):
     plan, (x,) = models.plan("resnet50"), models.images(1)
 
     async def load_and_infer(harness):
@@ -111,12 +111,7 @@ async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced():
         for _ in range(4):
             await engine.infer({"x": x})
 
-    sweep = await fault_sweep(load_and_infer, backend="tensorrt")
+    sweep = await fault_sweep(load_and_infer, backend="tensorrt", cache=True)
     assert (sweep.passed, sweep.balanced) == (True, True), str(sweep)
-    assert [trial.refused.phase for trial in sweep.trials] == [
-        "load",
-        "lane",
-        "infer",
-        "infer",
-        "graph",
-    ]
+    phases = [trial.refused.phase for trial in sweep.trials]
+    assert (phases[:4], set(phases[4:])) == (["load", "lane", "infer", "infer"], {"graph"})

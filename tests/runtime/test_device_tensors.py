@@ -13,6 +13,8 @@ from trt_async.backends.dry_run.device import DryRunStream
 from trt_async.events import Allocated, GraphCaptured, Inferred, Released, Synchronized
 from trt_async.tensors import dlpack
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SUBTRACT = "subtract (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }"
 
 

@@ -13,6 +13,8 @@ from trt_async.execution.streams import RecordedStream
 from trt_async.tensors import dlpack
 from trt_async.testing import ForeignStream
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 #: Seconds in which a harness that fails to wait would get ahead of the paused stream. One that
 #: does wait passes however long this is.
 HEAD_START = 0.2

@@ -8,7 +8,9 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged
 from trt_async import InferenceError, InvalidInput, InvalidType
-from trt_async.events import Declined, Inferred, OutputRequested, Submitted
+from trt_async.events import Declined, GraphCaptured, Inferred, OutputRequested, Submitted
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 SUBTRACT = "subtract (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }"
 BOTH = {"a": ROWS["x"], "b": ROWS["x"]}
@@ -196,13 +198,13 @@ async def test_graphs_stay_right_when_the_buffers_grow_under_them(harness, doubl
     assert engine.statistics().graphs == 2
 
 
-async def test_a_full_graph_cache_stops_admitting(harness, double, log):
+async def test_shapes_in_equal_use_do_not_evict_each_other(harness, double, log):
     engine = await harness.load(double, ROWS, graphs=2, lanes=1)
-    for count in [1, 2, 3, 4] * 5:
+    for count in [1, 2, 3, 4] * 100:
         np.testing.assert_array_equal(
             (await engine.infer({"x": rows(count)}))["y"], 2 * rows(count)
         )
-    assert engine.statistics().graphs == 2
+    assert engine.statistics().graphs == len(logged(harness, log, GraphCaptured)) == 2
     assert [e.reason for e in logged(harness, log, Declined)] == [
         "the cache is full, with 2 shapes"
     ]
@@ -220,7 +222,9 @@ async def test_a_failed_capture_is_ended_and_falls_back_to_a_plain_enqueue(
         x = rows(2, seed)
         np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
     assert engine.statistics().replays == 0
-    assert [e.reason for e in logged(harness, log, Declined)] == ["spoilt"]
+    assert [e.reason for e in logged(harness, log, Declined)] == [
+        "CUDA cannot capture this model: spoilt"
+    ]
 
 
 @pytest.mark.parametrize("max_batch", [None, 4])

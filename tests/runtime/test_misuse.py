@@ -52,7 +52,7 @@ async def test_malformed_arguments_to_trace_and_events_are_refused(dry, double):
         await anext(dry.events())
 
 
-async def test_with_no_queue_a_lone_caller_is_never_overloaded(dry, double):
+async def test_with_no_queue_a_lone_caller_is_never_overloaded(dry, double, patient):
     engine = await dry.load(double, ROWS, max_queue=0, lanes=1)
     for _ in range(6):
         await engine.infer({"x": rows(1)})

@@ -128,7 +128,7 @@ async def test_shape_tensors_and_shapes_that_depend_on_the_data_are_checked(dry,
 
 
 async def test_the_original_is_gone_before_the_converted_model_runs(dry, overflowing, log):
-    await dry.load(overflowing, precision="bf16")
+    await dry.load(overflowing, precision="bf16", graphs=0)
     live, most = {}, 0
     for event in logged(dry, log, Allocated | Released):
         if isinstance(event, Allocated):

@@ -13,6 +13,8 @@ from trt_async.events import GraphCaptured
 from trt_async.scheduling.work import Group
 from trt_async.testing.foreign import ForeignStream
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 # The shift has as many elements as a batch may have rows, so that it could be taken for some.
 AFFINE = """affine (float gain, float[n, 4] x, float[4] shift) => (float[n, 4] y) {
     scaled = Mul(x, gain)  y = Add(scaled, shift) }"""

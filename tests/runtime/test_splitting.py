@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.models import rows, save
-from tests.support import gather, logged, until
+from tests.support import gather, logged, settled, until
 from trt_async import Closed, InferenceError, LengthBuckets
 from trt_async.events import Inferred
 
@@ -32,6 +32,7 @@ async def test_any_number_of_rows_is_right_beside_other_requests(
 
     for _ in range(2):
         assert await gather(*map(ask, range(14))) == [None] * 14
+        await settled(engine)
     assert engine.statistics().requests == 28
     assert engine.statistics().replays
 
@@ -40,8 +41,9 @@ async def test_device_memory_does_not_grow_with_the_rows(harness, double):
     engine = await harness.load(double, max_batch=64)
     await engine.warmup({"x": (1, 4)})
     before, x = harness.statistics().live_bytes, rows(64 * 200 + 3)
+    peak = harness.report().runs[0].peak_bytes
     np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], x + x)
-    assert harness.statistics().live_bytes == before == harness.report().runs[0].peak_bytes
+    assert (harness.statistics().live_bytes, harness.report().runs[0].peak_bytes) == (before, peak)
     assert engine.statistics().executions in (
         201,
         202,

@@ -25,7 +25,7 @@ def cache(
             store.clear()
     except OSError as error:
         raise InvalidInput(f"cannot {action} {store.folder}: {error.strerror}") from error
-    total = f"{len(entries)} entries, {decimal(sum(entry.size for entry in entries))}"
+    total = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {decimal(sum(entry.size for entry in entries))}"
     if action == "clear":
         console.print(plain(f"Removed {total}, from {store.folder}"), soft_wrap=True)
         return

@@ -43,7 +43,7 @@ async def _demo(model: Path, backend: str, log: Path | None) -> Report:
         if not np.allclose(outputs["y"], expected, atol=1e-2):
             raise InferenceError("an answer differs from NumPy's")
 
-    async with open_harness(log, backend=backend) as harness:
+    async with open_harness(log, backend=backend, cache=False) as harness:
         engine = await driving.load(harness, model)
         await engine.warmup({"x": inputs[0]})
         await driving.drive(harness, request, REQUESTS, CALLERS)

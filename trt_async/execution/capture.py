@@ -34,6 +34,7 @@ def capture(
     if size_in:
         raw = stream.submit("copy", (sample.id, device_in.id), (device_in.id,))
         raw.copy(device_in.address, sample.address, size_in)
+        stream.synchronize()
     context.bind(layout.shapes, layout.addresses(device_in.address))
     outputs = fixed_outputs(loaded, context)
     device_out = transfers.device_out.reserve(outputs.size, bake=True)
