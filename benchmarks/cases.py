@@ -272,15 +272,16 @@ async def stalls(harness, unlogged):
     source, plan, images = models.onnx_file("resnet50"), models.plan("resnet50"), models.images(2)
     yield
     figures = {}
-    async with loop_lags() as lags:
-        await harness.load(source, models.SHAPES["resnet50"])
-    figures["stall building"] = max(lags)
-    async with loop_lags() as lags:
-        engine = await harness.load(plan)
-    figures["stall loading"] = max(lags)
-    async with loop_lags() as lags:
-        await awaited_times(engine.infer, [{"x": np.concatenate(images)}] * 5)
-        await throughput(engine.infer, [{"x": images[0]}], 4, 2.5)
-    figures["stall new shapes"] = max(lags)
+    async with trt_async.open_harness(cache=False) as cold:
+        async with loop_lags() as lags:
+            await cold.load(source, models.SHAPES["resnet50"])
+        figures["stall building"] = max(lags)
+        async with loop_lags() as lags:
+            engine = await cold.load(plan)
+        figures["stall loading"] = max(lags)
+        async with loop_lags() as lags:
+            await awaited_times(engine.infer, [{"x": np.concatenate(images)}] * 5)
+            await throughput(engine.infer, [{"x": images[0]}], 4, 2.5)
+        figures["stall new shapes"] = max(lags)
     while True:
         yield figures

@@ -60,17 +60,17 @@ async def throughput(infer, requests, callers, seconds=1.0, ramp=0.1):
     return rate
 
 
-async def open_loop(infer, requests, rate, seconds=1.5):
+async def open_loop(infer, requests, rate, seconds=1.5, ramp=0.1):
     """Milliseconds from when each request was due until its answer, past the first ramp.
 
     Arrivals are Poisson. The generator sleeps, and starts a task of the loop's own for each.
     """
-    gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * (seconds + 0.1)))
+    gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * (seconds + ramp)))
     latencies = []
 
     async def ask(due, inputs):
         await infer(inputs)
-        if due > started + 0.1:
+        if due > started + ramp:
             latencies.append((perf_counter() - due) * 1000)
 
     async with _native_tasks() as (spawn, sleep):

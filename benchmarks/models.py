@@ -18,6 +18,7 @@ IMAGE = (3, 224, 224)
 VOCABULARY = 30522
 SHAPES = {
     "resnet50": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
+    "resnet50-fp32": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
     "bert": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (16, 128), (32, 256))),
     "small": None,
     "small-tail": None,
@@ -78,11 +79,12 @@ def _export(name, path):
         import torch
 
         warnings.simplefilter("ignore")
-        if name == "resnet50":
-            example = (torch.from_numpy(images(1)[0]).cuda(),)
+        if name.startswith("resnet50"):
+            kind = torch.float32 if name.endswith("fp32") else torch.float16
+            example = (torch.from_numpy(images(1)[0]).to("cuda", kind),)
             axes = {"x": {0: "batch"}, "y": {0: "batch"}}
             options = {"input_names": ["x"], "dynamic_axes": axes, "dynamo": False}
-            torch.onnx.export(resnet50(), example, path, output_names=["y"], **options)
+            torch.onnx.export(resnet50().to(kind), example, path, output_names=["y"], **options)
         else:
             example = sentence(16, np.random.default_rng(0), rows=2)
             axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_async._arguments import check_count, listed
 from trt_async.backends.signature import Profile, TensorSpec
-from trt_async.errors import Error, InvalidInput, InvalidType, copy_of
+from trt_async.errors import Error, InferenceError, InvalidInput, InvalidType, copy_of
 from trt_async.events import Dropped
 from trt_async.execution.device import Device
 from trt_async.owners import Trace
@@ -139,18 +139,24 @@ class Engine:
         """Open every lane, and give it the graphs for requests like these.
 
         An example maps each input to a tensor, or to a shape to be filled with zeros. With none,
-        the one given to ``load`` is used. With batching, every batch size is prepared. Requests are
-        served meanwhile.
+        it is for the requests that ``load`` got ready for. With batching, every batch size is
+        prepared. Requests are served meanwhile.
         """
         self._check_ready()
+        examples = examples or tuple(self._warming.first_inputs)
         if not examples and self._served.replica.example is not None:
             examples = (self._served.replica.example,)
         trials: dict[Bucket, Call] = {}
         for example in examples:
             call = self._admission.admit(0, self._with_zeros(example), outputs, device_outputs)
             trials |= dict.fromkeys(reversed(call.group.buckets), call)  # So buffers grow once.
-
-        await self._warming.every_lane(trials)
+        try:
+            await self._warming.every_lane(trials)
+        except InferenceError as error:
+            error.args = (
+                f"{error}\nIf it cannot take zeros, give real inputs, or load(example=).",
+            )
+            raise
 
     def _with_zeros(self, example: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(example, Mapping):

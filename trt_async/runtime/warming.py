@@ -22,6 +22,7 @@ class Warming:
         self._scheduler = dispatcher.scheduler
         self._waiters = waiters
         self._schedule = schedule
+        self.first_inputs: list[Arrays] = []  # Those that it got ready for.
 
     async def until_ready(self, admission: Admission, shapes: Iterable[list[Arrays]]) -> None:
         """Compile what it takes to answer each of these shapes, in batches of any size.
@@ -33,6 +34,7 @@ class Warming:
             for inputs in candidates:
                 try:
                     await self._get_ready(admission.admit(0, inputs))
+                    self.first_inputs.append(inputs)
                 except InferenceError:
                     continue
                 except (InvalidInput, OutOfMemory):
