@@ -103,3 +103,14 @@ def test_run_checks_a_batched_model_on_the_example_that_it_is_given(tmp_path):
     refused = command(*line)
     assert (refused.returncode, "--example" in refused.stderr) == (2, True)
     assert command(*line, "--example", tmp_path / "real.npz").returncode == 0
+
+
+def test_build_checks_a_lower_precision_and_refuses_one_that_overflows(tmp_path):
+    text = "square (float[1, 4] x) => (float[1, 4] y) { y = Mul(x, x) }"
+    model, plan = save(tmp_path, text), tmp_path / "model.plan"
+    np.savez(large := tmp_path / "large.npz", x=np.full((1, 4), 1000, "f"))
+    refused = command("build", model, "-o", plan, "--fp16", "--example", large)
+    assert (refused.returncode, "Mul" in refused.stderr, plan.exists()) == (2, True, False)
+    built = command("build", model, "-o", plan, "--bf16", "--example", large)
+    assert "Output 'y' has a relative error of 0.000" in built.stdout
+    assert plan.stat().st_size

@@ -43,6 +43,10 @@ class Uncapturable(InferenceError):
     """No shape of this model can be made into a CUDA graph."""
 
 
+class NoContext(InferenceError):
+    """TensorRT would not make an execution context, so no input is to blame."""
+
+
 class DeviceFault(Error):
     """The GPU reported an error from which the process cannot recover."""
 

@@ -336,14 +336,14 @@ def test_missing_truncated_and_stray_weights_are_named(external, scratch):
             pass
 
     os.truncate(weights := external.with_name("weights.bin"), 100)
-    refused(r"cannot convert .*model\.onnx to fp16: .*weights\.bin is truncated")
+    refused(r"weights\.bin, which holds weights of model\.onnx, is truncated")
     weights.unlink()
-    refused(r"weights\.bin: No such file or directory\. Put that file beside it")
+    refused(r"weights\.bin.*No such file")
     model = onnx.load(external, load_external_data=False)
     for tensor in model.graph.initializer:
         tensor.external_data[0].value = "../weights.bin"
     external.write_bytes(model.SerializeToString())
-    refused("outside the model's folder")
+    refused("outside its folder")
     assert os.listdir(scratch) == []
 
 

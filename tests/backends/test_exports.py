@@ -147,6 +147,8 @@ async def test_a_model_that_needs_its_longest_row_to_be_full_is_batched(dry, tmp
     expected = example["x"] * (np.arange(4) < example["lengths"][:, None])
     for outputs in await gather(*(engine.infer(example) for _ in range(6))):
         np.testing.assert_array_equal(outputs["y"], expected)
+    with pytest.raises(InvalidInput, match="cannot be split"):
+        await engine.infer({name: np.concatenate([x] * 9) for name, x in example.items()})
 
 
 async def test_a_model_that_takes_any_longest_row_and_depends_on_it_is_refused(dry, tmp_path):

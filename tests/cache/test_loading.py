@@ -182,3 +182,14 @@ def test_four_processes_that_start_together_build_and_check_once(double, backend
     used = [e for log in logs for e in trt_async.read(log) if isinstance(e, CacheUsed)]
     for what in ["checks"] if backend == "dry-run" else ["checks", "plan"]:
         assert sorted(e.outcome for e in used if e.what == what) == ["hit"] * 3 + ["miss"]
+
+
+def test_a_user_with_no_home_goes_without(double, log, monkeypatch):
+    def no_home(*arguments, **options):
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.delenv("TRT_ASYNC_CACHE")
+    monkeypatch.setattr("platformdirs.user_cache_path", no_home)
+    with trt_async.open_blocking(log, backend="dry-run") as harness:
+        assert harness.load(double, max_batch=4).ready
+    assert not any(isinstance(event, CacheUsed) for event in trt_async.read(log))

@@ -103,6 +103,7 @@ def test_a_kill_during_a_write_leaves_the_old_entry_and_frees_the_lock(store, ca
 def test_the_command_lists_and_clears_only_what_the_cache_wrote(store, cache):
     store.write(A, "[red]\x1b[2J.onnx", bytes(2000))
     theirs = [cache / A, store.folder / "notes.txt", store.folder / f"{B}.bak"]
+    theirs.append(store.folder / B.replace("plan", "json"))
     for path in theirs:
         path.write_text("mine")
     listing = command("cache").stdout

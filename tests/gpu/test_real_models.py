@@ -6,7 +6,7 @@ import pytest
 import trt_async
 from benchmarks import models
 from benchmarks.meters import heap_mib
-from tests.support import gather
+from tests.support import gather, settled
 from trt_async.backends.sample import save_perceptron
 from trt_async.events import MemorySampled
 from trt_async.testing import fault_sweep
@@ -68,6 +68,7 @@ async def test_bert_matches_pytorch_under_64_callers(log):
                 await engine.warmup(*requests[:2])
             results = await gather(*map(engine.infer, requests))
             assert max(error(r["y"], e) for r, e in zip(results, expected, strict=True)) < 2e-3
+        await settled(engine)
         statistics = harness.statistics()
         assert statistics.live_bytes == statistics.pool_used_bytes
     assert_proven(log)

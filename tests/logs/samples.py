@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import trt_async
 from tests import models
+from tests.support import settled
 from trt_async import events as ev
 from trt_async.cli import main
 from trt_async.events.writer import encode
@@ -26,6 +27,7 @@ def record(folder, log, requests=30, **options):
             for seed in range(requests):
                 x = models.rows(2, seed)
                 assert ((await engine.infer({"x": x}))["y"] == 2 * x).all()
+                await settled(engine)
                 harness.report()  # Hands the events over, so that a log rotates when it is due.
         return harness.report()
 

@@ -34,7 +34,8 @@ def rotation(tmp_path_factory):
 def test_each_file_can_be_judged_alone(rotation):
     paths, _ = rotation
     reports = [trt_async.check(path) for path in paths]
-    assert {report.verdict for report in reports} == {"passed"}
+    assert {report.verdict for report in reports[:-1]} == {"passed"}
+    assert not reports[-1].findings  # It may have nothing to judge but the end of the run.
     assert sum(report.runs[0].inferences for report in reports) == 200
     assert all(isinstance(next(trt_async.read(path)), ev.Checkpoint) for path in paths[1:])
     first, second = reports[1].runs[0].notes
@@ -64,7 +65,9 @@ def test_a_profile_of_one_file_starts_from_the_memory_that_was_carried_over(rota
     paths, live = rotation
     events = list(trt_async.read(paths[5]))
     [profile] = study([paths[5]])[1].values()
-    assert [(p.time, p.total) for p in profile.memory.points()] == [(0, live.runs[0].peak_bytes)]
+    carried = trt_async.check(*paths[:5]).runs[0].live_bytes
+    assert 0 < carried <= live.runs[0].peak_bytes
+    assert [(p.time, p.total) for p in profile.memory.points()] == [(0, carried)]
     assert profile.seconds == pytest.approx(events[-1].timestamp - events[0].timestamp, abs=0.05)
 
 

@@ -211,3 +211,40 @@ async def test_a_model_with_a_branch_is_right_whether_or_not_it_can_be_captured(
         y = (await engine.infer({"x": x, "flag": flag}))["y"]
         np.testing.assert_array_equal(y, x + x if flag else -x)
     assert len(logged(harness, log, Declined)) <= 1
+
+
+async def test_a_sample_comes_from_the_graph_that_ran_though_its_buffer_was_outgrown(
+    dry, tmp_path, monkeypatch, patient
+):
+    engine = await dry.load(save(tmp_path, TEXT), None, 8, axes={"t": (1, 4, 4096)}, lanes=1)
+    samples, compile = [], Draft.compile
+
+    def look(draft):
+        samples.append(dry._device.backend.memory.view(draft.sample.address, 16).view("f").tolist())
+        compile(draft)
+
+    monkeypatch.setattr(Draft, "compile", look)
+    for length, value in [(4096, 2), (4, 1), (4, 1), (4, 1)]:
+        await engine.infer({"x": np.full((1, length), value, "f")})
+    assert samples == [[1] * 4]
+
+
+async def test_a_load_may_take_the_memory_that_another_engine_only_got_ready_with(tmp_path):
+    wide = save(tmp_path, "wide (float[n, 65536] x) => (float[n, 65536] y) { y = Neg(x) }")
+    text = "heavy (int64[1] x) => (float[1] y) { y = Gather(w, x) }"
+    heavy = save(tmp_path, text, "heavy.onnx", w=np.zeros(10 << 18, "f"))
+    async with trt_async.open_harness(backend="dry-run", memory_limit=24 << 20) as harness:
+        first = await harness.load(wide, max_batch=32)
+        assert harness.statistics().live_bytes > 16 << 20
+        await harness.load(heavy)
+        assert ((await first.infer({"x": np.ones((1, 65536), "f")}))["y"] == -1).all()
+
+
+async def test_a_model_that_can_have_no_context_does_not_load(dry, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise trt_async.InferenceError("TensorRT cannot create an execution context")
+
+    monkeypatch.setattr("trt_async.backends.dry_run.model.DryRunModel.context", refuse)
+    with pytest.raises(trt_async.InferenceError, match="cannot create an execution context"):
+        await dry.load(save(tmp_path, STATIC))
+    assert dry.statistics().live_bytes == 0

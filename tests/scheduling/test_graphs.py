@@ -64,3 +64,10 @@ def test_a_new_lane_opens_with_the_graphs_that_were_made_at_load(sim):
     sim.grow(audit)
     sim.settle()
     assert [lane.graphs for lane in audit.lanes] == [{group.buckets[-1]}] * 2
+
+
+def test_a_plain_enqueue_is_not_padded_for_a_graph_that_will_not_come(sim):
+    audit, group, rival = sim.add_engine(graphs=1), make_group(1, 2, 4), make_group(1)
+    sim.get_ready(audit, group)
+    run(sim, audit, [rival] * 100 + [group] * 6)
+    assert [batch.bucket.rows for batch in sim.seen(actions.Run)[-6:]] == [4, 4, 4, 1, 1, 1]

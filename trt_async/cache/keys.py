@@ -32,7 +32,7 @@ def _plain(value: object) -> object:
             return "mapping", [(_plain(key), _plain(item)) for key, item in value.items()]
         case Sequence():
             return [_plain(item) for item in value]
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not callable(value):
         return _plain(vars(value))
     raise Unkeyable
 

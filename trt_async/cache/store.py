@@ -28,7 +28,9 @@ LIMIT = 10 << 30  # Bytes, unless TRT_ASYNC_CACHE_BYTES says otherwise.
 
 _ABANDONED = 3600  # Seconds after which nobody can still be writing a file.
 _LONGEST_HEADER = 1 << 14
-_NAME = re.compile(r"[0-9a-f]{64}\.(?P<kind>[a-z]+)(?P<rest>\.lock|\.\w+\.part)?")
+_NAME = re.compile(
+    r"[0-9a-f]{64}\.(?P<kind>plan|kernels|timings|checks)(?P<rest>\.lock|\.\w+\.part)?"
+)
 
 
 class Damaged(Exception):
@@ -48,9 +50,14 @@ class Listed(NamedTuple):
     used: float
 
 
-def default_folder() -> Path:
-    chosen = os.environ.get("TRT_ASYNC_CACHE")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("trt-async", appauthor=False)
+def default_folder() -> Path | None:
+    """None for a user who has no home, as in some containers."""
+    if chosen := os.environ.get("TRT_ASYNC_CACHE"):
+        return Path(chosen)
+    with contextlib.suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("trt-async", appauthor=False)).is_absolute():
+            return folder
+    return None
 
 
 def size_limit() -> int:
@@ -169,7 +176,7 @@ def _sha256(data: Any) -> str:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    if os.name != "posix":  # Windows keeps a user's cache private by its access lists.
+    if not hasattr(os, "geteuid"):  # Windows keeps a user's cache private by its access lists.
         return True
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 

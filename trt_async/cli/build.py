@@ -41,30 +41,27 @@ def build(
 ) -> None:
     """Build a plan from an ONNX file. With TensorRT-RTX this needs no GPU."""
     given = ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes)
-    ranges = given.ranges(onnx_inputs(onnx), max_batch, runs=False)
     if given.used and given.best:
         console.print("A build runs nothing, so --shapes counts only where --optShapes is silent.")
-    options = LoadOptions(
-        ranges or None,
-        max_batch,
-        given.axes or None,
-        flags.precision_of(precision, fp16, bf16),
-        debug=() if debug else None,
-        plugins=tuple(map(str, plugins or ())),
-    )
-    if options.precision:
-        _check_precision(onnx, options, example)
-    elif example:
-        raise InvalidInput("a build needs --example only to check --fp16 or --bf16")
-    with (
-        replacing(output, PLAN) as file,
-        working(f"Building {onnx}") as bars,
-        ThreadPoolExecutor(1) as thread,  # So that Ctrl-C lands here, not inside a callback.
-    ):
-        try:
-            size = file.write(thread.submit(build_file, onnx, options, bars.show).result())
-        finally:
-            options.cancel.set()
+    with replacing(output, PLAN) as file:
+        options = LoadOptions(
+            given.ranges(onnx_inputs(onnx), max_batch, runs=False) or None,
+            max_batch,
+            given.axes or None,
+            flags.precision_of(precision, fp16, bf16),
+            debug=() if debug else None,
+            plugins=tuple(map(str, plugins or ())),
+        )
+        if options.precision:
+            _check_precision(onnx, options, example)
+        elif example:
+            raise InvalidInput("a build needs --example only to check --fp16 or --bf16")
+        # On a thread, so that Ctrl-C lands here, and not inside a callback.
+        with working(f"Building {onnx}") as bars, ThreadPoolExecutor(1) as thread:
+            try:
+                size = file.write(thread.submit(build_file, onnx, options, bars.show).result())
+            finally:
+                options.cancel.set()
     console.print(plain(f"Wrote {output}, {format_bytes(size)}."))
 
 

@@ -18,7 +18,9 @@ def cache(
     folder: Annotated[Path | None, typer.Option(help="If it is not the default one.")] = None,
 ) -> None:
     """List or clear the cache of plans, kernels and checks."""
-    store = Store(folder or default_folder(), size_limit())
+    if (folder := folder or default_folder()) is None:
+        raise InvalidInput("this user has no home, and so no cache. Set TRT_ASYNC_CACHE.")
+    store = Store(folder, size_limit())
     try:
         entries = store.entries()
         if action == "clear":

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from trt_async.backends.base import Context, Graph, Model
+from trt_async.errors import InferenceError, NoContext
 from trt_async.events import Shape, Status
 from trt_async.execution.device import Device
 from trt_async.execution.streams import Allocations, RecordedStream, Window
@@ -50,7 +51,10 @@ def new_context(
     """A context, and the allocations that TensorRT made for it alone."""
     made = current_scope().allocations
     before = len(made)
-    context = loaded.model.context(profile, scratch.address, stream.raw, one_shape=one_shape)
+    try:
+        context = loaded.model.context(profile, scratch.address, stream.raw, one_shape=one_shape)
+    except InferenceError as error:
+        raise NoContext(*error.args) from error
     return context, device.allocator.still_live(made[before:])
 
 

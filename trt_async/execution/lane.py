@@ -169,8 +169,12 @@ class Lane:
             self._working("graph", routine=isinstance(example, Layout)),
         ):
             self._afford(layout.inputs.size)
-            source = example if isinstance(example, Layout) else self._preload(layout, example)
-            inputs = self.transfers.device_in.reserve(source.inputs.size)
+            if isinstance(example, Layout):
+                source, replay = example, self.replays.get(example)
+            else:
+                source, replay = self._preload(layout, example), None
+            # A graph keeps the buffer that it was made with, even once that has been outgrown.
+            inputs = replay.device_in if replay else self.transfers.device_in.reserve(0)
             sample = allocator.take(layout.inputs.size, stream.handle, "sample", ALIGNMENT)
             unless_kept.callback(allocator.give_back, sample, stream.handle)
             raw = stream.submit("copy", (inputs.id, sample.id), (sample.id,))

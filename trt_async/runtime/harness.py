@@ -79,7 +79,8 @@ class Settings:
     def open_cache(self) -> Store | None:
         if self.cache is False:
             return None
-        return Store(default_folder() if self.cache is True else Path(self.cache), size_limit())
+        folder = default_folder() if self.cache is True else Path(self.cache)
+        return None if folder is None else Store(folder, size_limit())
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,7 @@ class Harness:
         with self._lock:
             self._check_healthy()
             trimmed = _offload(self._worker, self._device.trim)
+            self._check_healthy()  # A signal handler may have stopped the worker, despite the lock.
         try:
             await self._waiters.wait(trimmed)
         except Error as error:

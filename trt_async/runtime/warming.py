@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from trt_async._outcome import Outcome
-from trt_async.errors import InferenceError, InvalidInput, OutOfMemory, copy_of
+from trt_async.errors import InferenceError, InvalidInput, NoContext, OutOfMemory, copy_of
 from trt_async.execution.checks.samples import Arrays
 from trt_async.runtime.admission import Admission
 from trt_async.runtime.dispatcher import Dispatcher
@@ -35,6 +35,8 @@ class Warming:
                 try:
                     await self._get_ready(admission.admit(0, inputs))
                     self.first_inputs.append(inputs)
+                except NoContext:
+                    raise
                 except InferenceError:
                     continue
                 except (InvalidInput, OutOfMemory):
@@ -44,10 +46,13 @@ class Warming:
 
     async def _get_ready(self, example: Call) -> None:
         lane, (*smaller, largest) = self._schedule.lanes.open[0], example.group.buckets
-        await self._warm(lane, largest, example)
-        if largest in lane.graphs:
+        try:
+            await self._warm(lane, largest, example)
+        except OutOfMemory:  # It may have some of the memory all the same.
             self._dispatcher.step(self._scheduler.readied, self._schedule, largest, example)
-        else:  # With no graphs to wait for, padding would never end.
+            raise
+        self._dispatcher.step(self._scheduler.readied, self._schedule, largest, example)
+        if largest not in lane.graphs:  # With no graphs to wait for, padding would never end.
             for bucket in reversed(smaller):
                 await self._warm(lane, bucket, example)
 

@@ -62,6 +62,11 @@ class GraphPolicy:
     def has_admitted(self, bucket: Bucket) -> bool:
         return bucket in self._admitted.get(bucket.shape, ())
 
+    def is_on_its_way(self, bucket: Bucket) -> bool:
+        """False once a bucket has been refused a graph."""
+        undecided = bucket.uses < SIGHTINGS
+        return (undecided or self.has_admitted(bucket)) and bucket not in self._failures
+
     def missed(self, bucket: Bucket) -> None:
         """A batch has run without the graph of the bucket that fits it."""
         if self._capacity and not self.has_admitted(bucket):

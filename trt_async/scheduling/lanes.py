@@ -47,6 +47,7 @@ class LanePool:
         #: The buckets that were compiled at load, with their examples. Every new lane gets their
         #: graphs before it serves, and the batches of smaller buckets are padded to them.
         self.ready: dict[Bucket, Request] = {}
+        self._provisional: list[Bucket] = []  # Those that the load took memory for.
         self._opening: Task | None = None
         self._drafting: Task | None = None  # The present step of the graph that is being made.
         self._compiled: Task | None = None  # That step, while it waits for a lane to open.
@@ -71,8 +72,9 @@ class LanePool:
         buckets = batch.parts[0][0].group.buckets
         larger = buckets[buckets.index(batch.bucket) + 1 :]
         ready = [bucket for bucket in larger if bucket in batch.lane.graphs]
-        # The kernels of a shape serve every placement of its tensors.
-        ready += [b for b in larger if any(b.shape == other.shape for other in self.ready)]
+        if self.graphs.is_on_its_way(batch.bucket):
+            # The kernels of a shape serve every placement of its tensors.
+            ready += [b for b in larger if any(b.shape == other.shape for other in self.ready)]
         if ready:
             batch.fitting, batch.bucket = batch.bucket, ready[0]
 
@@ -117,6 +119,11 @@ class LanePool:
         """Give a lane the graph for a bucket or, failing that, run the example without one."""
         self._warm_ups.append(Task(self._engine, TaskKind.SAMPLE, lane, bucket, example, [waiter]))
         self._next_warm_up(now)
+
+    def readied(self, bucket: Bucket, example: Request) -> None:
+        self._provisional.append(bucket)
+        if any(bucket in lane.graphs for lane in self.open):
+            self.ready[bucket] = example
 
     def _next_warm_up(self, now: float) -> None:
         while self._warm_ups and (self.stopped or not self._drafting):
@@ -214,11 +221,17 @@ class LanePool:
             self._evict(now)
         return will
 
+    def evict_provisional(self, now: float) -> None:
+        """Give up what the load took for the largest batches, if none has come of late."""
+        if self._provisional and not any(bucket.uses for bucket in self._provisional):
+            self.evict_buffers(now)
+
     def refused_memory(self, now: float) -> None:
         self._backoff.refused(now)
 
     def _evict(self, now: float) -> None:
         self.ready.clear()  # Padding takes memory too.
+        self._provisional.clear()
         for lane in self.open:
             self._freeing += 1
             self._add_task(Task(self._engine, TaskKind.EVICT, lane), now)

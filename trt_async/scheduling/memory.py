@@ -2,7 +2,7 @@
 
 Memory is given back by tasks, so whoever asked has to wait until the pools have settled, and then
 try again. A request may take spare lanes, then graphs, then large buffers. A load or a warm-up may
-take only spare lanes, because running requests need the rest.
+take only spare lanes and what no request has asked for, because running requests need the rest.
 """
 
 from typing import Any
@@ -49,6 +49,8 @@ class MemoryPolicy:
 
     def claim(self, waiter: Any, error: OutOfMemory, tried: float, now: float) -> None:
         """The waiter is told to try again, or is given the error back if that would not help."""
+        for pool in () if error.vetoed else self.pools:
+            pool.evict_provisional(now)
         if error.vetoed or not self._worth_retrying(error, tried, now):
             self._actions.append(Notify(waiter, error))
         else:

@@ -92,8 +92,7 @@ class Scheduler:
         self, engine: EngineScheduler, bucket: Bucket, example: Request, now: float
     ) -> list[Action]:
         """A bucket that has just been warmed is to stand in for the smaller ones of its group."""
-        if any(bucket in lane.graphs for lane in engine.lanes.open):
-            engine.lanes.ready[bucket] = example
+        engine.lanes.readied(bucket, example)
         return []
 
     def lane_changed(

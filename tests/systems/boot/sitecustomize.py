@@ -1,6 +1,6 @@
 """Takes away from a process on Linux what the system named by PRETEND_SYSTEM lacks."""
 
-# The standard library chooses by the real platform, so it has to be imported whole first.
+# These libraries choose by the real platform, so they have to be imported whole first.
 import asyncio
 import concurrent.futures.thread  # noqa: F401
 import contextlib
@@ -10,6 +10,9 @@ import os
 import platform
 import signal
 import sys
+
+import filelock  # noqa: F401
+import platformdirs  # noqa: F401
 
 SYSTEM = os.environ["PRETEND_SYSTEM"]
 hidden = ["/proc"]

@@ -50,7 +50,9 @@ class Kernels:
                 self._entry.reject("TensorRT refuses it, as it does after a change of driver")
         if seed is not None:
             self._cache.deserialize(seed)
-            self._saved, self.latest = memoryview(seed).nbytes, seed
+            self.latest = seed
+            # The untuned kernels get an entry only once they have more than the tuned ones gave.
+            self._saved = 0 if tuned else memoryview(seed).nbytes
         self.config.set_runtime_cache(self._cache)
 
     def ran(self, shapes: Hashable) -> None:
