@@ -1,5 +1,7 @@
 """ResNet-50 and BERT, against PyTorch."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from benchmarks import models
 from benchmarks.meters import heap_mib
 from tests.support import gather, settled
 from trt_async.backends.sample import save_perceptron
-from trt_async.events import MemorySampled
+from trt_async.events import Declined, MemorySampled
 from trt_async.testing import fault_sweep
 
 pytestmark = pytest.mark.gpu
@@ -116,3 +118,34 @@ async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced(patien
     assert (sweep.passed, sweep.balanced) == (True, True), str(sweep)
     phases = [trial.refused.phase for trial in sweep.trials]
     assert (phases[:4], set(phases[4:])) == (["load", "lane", "infer", "infer"], {"graph"})
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_engines_that_warm_together_disturb_neither_each_other_nor_pytorch(log):
+    """Unlike the small models, ResNet-50 has TensorRT fork into streams of its own."""
+    import torch
+
+    stop, failures = threading.Event(), []
+
+    def neighbour():
+        try:
+            while not stop.wait(0.0005):
+                assert torch.ones(100, device="cuda").sum() == 100
+                torch.cuda.synchronize()
+        except Exception as error:
+            failures.append(error)
+
+    async def warm():
+        engine = await harness.load(models.plan("resnet50"), example={"x": models.images(1)[0]})
+        await engine.warmup()
+        return engine.statistics().graphs
+
+    (thread := threading.Thread(target=neighbour)).start()
+    try:
+        async with trt_async.open_harness(log) as harness:
+            graphs = await gather(warm(), warm(), warm())
+    finally:
+        stop.set()
+        thread.join()
+    assert (graphs, failures) == ([8, 8, 8], [])
+    assert not any(isinstance(event, Declined) for event in trt_async.read(log))

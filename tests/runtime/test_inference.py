@@ -8,6 +8,7 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged
 from trt_async import InferenceError, InvalidInput, InvalidType
+from trt_async.backends.dry_run.model import DryRunContext, DryRunModel
 from trt_async.events import Declined, GraphCaptured, Inferred, OutputRequested, Submitted
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -242,3 +243,33 @@ async def test_an_input_that_is_also_an_output_is_right_under_its_own_name(
         np.testing.assert_array_equal(y, x + s)
         np.testing.assert_array_equal(same, s)
     assert engine.statistics().replays > 90
+
+
+async def test_a_loop_is_right_whatever_its_count_and_shape(harness, tmp_path):
+    text = """repeat (float[n, 4] x, int64 count) => (float[n, 4] y) {
+        y = Loop(count, yes, x) <
+            body = step (int64 i, bool c, float[n, 4] v) => (bool d, float[n, 4] w) {
+            d = Identity(c)  w = Add(v, v) }> }"""
+    engine = await harness.load(save(tmp_path, text, yes=np.array(True)), ROWS)
+    for turn in range(30):
+        x, count = rows(1 + turn % 3, turn), np.int64(turn % 2 * (1 + turn % 4))
+        np.testing.assert_array_equal(
+            (await engine.infer({"x": x, "count": count}))["y"], x * 2 ** int(count)
+        )
+
+
+async def test_where_each_shape_needs_a_context_a_lane_keeps_the_latest(dry, double, monkeypatch):
+    def bind(context, shapes, addresses):
+        seen.setdefault(context, set()).add(shapes["x"])
+        real(context, shapes, addresses)
+
+    seen, real = {}, DryRunContext.bind
+    monkeypatch.setattr(DryRunModel, "context_for_each_shape", True)
+    monkeypatch.setattr(DryRunContext, "bind", bind)
+    engine = await dry.load(double, axes={"n": (1, 1, 64)}, graphs=0)
+    for count in [count for other in range(2, 30) for count in (1, other)] + [29, 2]:
+        np.testing.assert_array_equal(
+            (await engine.infer({"x": rows(count)}))["y"], 2 * rows(count)
+        )
+    assert list(seen.values()) == [{(n, 4)} for n in [*range(1, 30), 2]]
+    assert len(engine._served.replica.lanes[0]._plain) == 16

@@ -206,7 +206,7 @@ async def test_a_model_with_a_branch_is_right_whether_or_not_it_can_be_captured(
         y = If(flag) <then_branch = a () => (float[n, 4] p) { p = Add(x, x) },
                       else_branch = b () => (float[n, 4] q) { q = Neg(x) }> }"""
     engine = await harness.load(save(tmp_path, text), ROWS)
-    for turn in range(30):
+    for turn in range(60):  # Each shape comes back, with the branch that it did not take before.
         x, flag = rows(1 + turn % 3, turn), np.bool_(turn % 2)
         y = (await engine.infer({"x": x, "flag": flag}))["y"]
         np.testing.assert_array_equal(y, x + x if flag else -x)

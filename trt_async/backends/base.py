@@ -136,6 +136,7 @@ class Model(Protocol):
     signature: Signature
     scratch_size: int
     context_cost: int  # Device bytes that a context takes outside the allocator.
+    context_for_each_shape: bool  # One that has run another shape could give a wrong answer.
     epsilon: float  # The relative rounding error of the coarsest arithmetic that it may use.
     reshapes: float  # Changes of shape after which a context is to be replaced. Often infinite.
 

@@ -27,6 +27,8 @@ from trt_async.tensors import staging
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import ALIGNMENT, Layout
 
+PLAIN_CONTEXTS = 16  # That a lane keeps, where each shape needs its own.
+
 
 class Lane:
     stream: RecordedStream
@@ -40,7 +42,7 @@ class Lane:
         self._device = device
         self._loaded = loaded
         self._lengths = loaded.lengths
-        self._plain: dict[int, PlainContext] = {}  # By profile.
+        self._plain: dict[object, PlainContext] = {}  # The least recently used comes first.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
         self._polling = threading.Lock()
@@ -136,7 +138,7 @@ class Lane:
 
     def _enqueue(self, job: Job, phase: str = "infer") -> None:
         layout, call = job.layout, job.parts[0][0]
-        plain = self._plain_context(layout.profile)
+        plain = self._plain_context(layout)
         routine = layout.shape in plain.recent
         with self._working(phase, call.id, routine=routine):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
@@ -155,7 +157,7 @@ class Lane:
         self._enqueue(self._trial(layout, example), phase)
 
     def output_shapes(self, layout: Layout, example: Call) -> dict[str, Shape]:
-        plain = self._plain_context(layout.profile)
+        plain = self._plain_context(layout)
         with self._working("load"):
             self._preload(layout, example)
             plain.bind(layout, self.transfers.device_in.reserve(layout.inputs.size))
@@ -218,9 +220,9 @@ class Lane:
             while self.replays:
                 self.replays.popitem()[1].close()
             self.transfers.close()
-            for profile, plain in list(self._plain.items()):
+            for key, plain in list(self._plain.items()):
                 if closing or plain.held > WORTH_EVICTING:
-                    self._plain.pop(profile).close()
+                    self._plain.pop(key).close()
 
     # On the replica's worker
 
@@ -248,7 +250,7 @@ class Lane:
             with contextlib.closing(self.sample(layout, example)) as draft:
                 self.capture(draft)
         if not graphs:
-            self._plain_context(0)
+            self._plain_context(None)
 
     def close(self) -> None:
         """Wait for the worker and the GPU, then let go of everything: contexts first."""
@@ -271,25 +273,40 @@ class Lane:
                     self.stream.synchronize()
                 raise
 
-    def _plain_context(self, profile: int) -> PlainContext:
-        """The profile's context, which is made now if there is none, or it is worn."""
-        if profile not in self._plain or self._plain[profile].worn:
+    def _plain_context(self, layout: Layout | None) -> PlainContext:
+        """The context for a layout, which is made now if there is none, or it is worn."""
+        profile = layout.profile if layout else 0
+        key = (
+            profile,
+            layout.shape if layout and self._loaded.model.context_for_each_shape else (),
+        )
+        plain = self._plain.pop(key, None)
+        if plain is None or plain.worn:
             with self._working("lane"):
-                if worn := self._plain.pop(profile, None):
-                    worn.close()
-                try:
-                    where = (profile, self._scratch, self.stream)
-                    context, own = new_context(self._device, self._loaded, *where, one_shape=False)
-                except InferenceError as error:
-                    if profile in self._had_context:  # Then the driver is short of memory.
-                        raise OutOfMemory(f"a context cannot be replaced: {error}") from error
-                    raise
-                self._had_context.add(profile)
-                uses = (*self._loaded.weights, self._scratch.id, *own)
-                self._plain[profile] = PlainContext(
-                    self._device, self._loaded, context, uses, self._scratch.id
-                )
-        return self._plain[profile]
+                if plain is not None:
+                    plain.close()
+                elif len(self._plain) >= max(
+                    PLAIN_CONTEXTS, len(self._loaded.model.signature.profiles)
+                ):
+                    self._plain.pop(next(iter(self._plain))).close()
+                plain = self._plain[key] = self._new_plain_context(profile)
+        self._plain[key] = plain
+        return plain
+
+    def _new_plain_context(self, profile: int) -> PlainContext:
+        device, loaded, scratch = self._device, self._loaded, self._scratch
+        try:
+            context, own = new_context(
+                device, loaded, profile, scratch, self.stream, one_shape=False
+            )
+        except InferenceError as error:
+            if profile in self._had_context:  # Then the driver is short of memory.
+                raise OutOfMemory(f"a context cannot be replaced: {error}") from error
+            raise
+        self._had_context.add(profile)
+        return PlainContext(
+            device, loaded, context, (*loaded.weights, scratch.id, *own), scratch.id
+        )
 
     def _afford(self, size: int) -> None:
         if reason := self._device.lacks_room(size + self._loaded.model.context_cost):

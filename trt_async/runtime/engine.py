@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_async._arguments import check_count, listed
 from trt_async.backends.signature import Profile, TensorSpec
-from trt_async.errors import Error, InferenceError, InvalidInput, InvalidType, copy_of
+from trt_async.errors import Error, InferenceError, InvalidInput, InvalidType, NoContext, copy_of
 from trt_async.events import Dropped
 from trt_async.execution.device import Device
 from trt_async.owners import Trace
@@ -152,6 +152,8 @@ class Engine:
             trials |= dict.fromkeys(reversed(call.group.buckets), call)  # So buffers grow once.
         try:
             await self._warming.every_lane(trials)
+        except NoContext:
+            raise
         except InferenceError as error:
             error.args = (
                 f"{error}\nIf it cannot take zeros, give real inputs, or load(example=).",

@@ -36,6 +36,7 @@ class DryRunModel:
     scratch_size = 1 << 16
     context_cost = 1 << 16
     reshapes = math.inf
+    context_for_each_shape = False
 
     def __init__(self, device: DryRunDevice, file: ModelFile, options: LoadOptions) -> None:
         self.device = device

@@ -64,7 +64,9 @@ class TensorRTBackend:
         self.library.work_for(self._logger)
 
     def stream(self, *, urgent: bool = False) -> CudaStream:
-        return CudaStream(self._device, urgent=urgent)
+        stream = CudaStream(self._device, urgent=urgent)
+        self.memory.adopt(stream.handle)
+        return stream
 
     def intake(self) -> int:
         return _intake(self._device.ordinal).idle()

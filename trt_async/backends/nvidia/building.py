@@ -8,6 +8,7 @@ from typing import Any
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.conversion import converted
 from trt_async.backends.files import ModelFile, identify
+from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.nvidia.parsing import nodes_not_built, nodes_not_parsed, parse
@@ -26,7 +27,10 @@ def build_plan(library: Library, journal: Journal, file: ModelFile, options: Loa
     if not hasattr(library.trt, "Builder"):
         raise Unavailable(f"{library.trt.__name__} has no builder. Build a plan elsewhere.")
     with converted(file, options) as source, ExitStack() as stack:
-        return _Build(library, journal, options, stack).run(source)
+        plan = _Build(library, journal, options, stack).run(source)
+    if can_take_over(library):
+        destroy_without_gil(plan)
+    return plan
 
 
 def build_file(path: Path, options: LoadOptions, emit: Callable[[Event], None]) -> Any:

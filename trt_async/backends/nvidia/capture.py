@@ -8,7 +8,7 @@ node of the graph to the primary context. Only where that cannot be done do we c
 
 import functools
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -19,6 +19,7 @@ from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.errors import InferenceError
 
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_APART = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
 _Node = cu.CUgraphNodeType
 
 
@@ -32,12 +33,27 @@ class CudaGraph:
         cu.cuGraphExecDestroy(self.executable)
 
 
+class CaptureStream(CudaStream):
+    """It lasts as the process does, and is used only under the ``capturing`` lock."""
+
+    def __init__(self, device: Device, new_stream: Callable[[], Any]) -> None:
+        super().__init__(device, stream=new_stream())
+        self._new_stream = new_stream
+        self._auxiliary: list[int] = []
+
+    def auxiliary(self, count: int) -> list[int]:
+        """Streams like it, for TensorRT to fork into. While its own are part of a capture, no
+        thread can use the default stream, and so none can make a context or run PyTorch."""
+        while len(self._auxiliary) < count:
+            self._auxiliary.append(int(self._new_stream()))
+        return self._auxiliary[:count]
+
+
 def capture(device: Device, submit: Callable[[Stream], None]) -> CudaGraph:
     with capturing:
         graph = _capture_apart(device, submit)
         if graph is None:
-            with closing(CudaStream(device)) as stream:
-                graph = _record(stream, submit)
+            graph = _record(_primary_stream(device.ordinal), submit)
     try:
         return CudaGraph(check(cu.cuGraphInstantiate(graph, 0)))
     finally:
@@ -90,8 +106,13 @@ def _move_here(node: Any) -> bool:
 
 
 @functools.cache
-def _green_stream(ordinal: int) -> CudaStream | None:
-    """It lasts as the process does. None where there are no green contexts, as before CUDA 12.5."""
+def _primary_stream(ordinal: int) -> CaptureStream:
+    return CaptureStream(Device(ordinal), lambda: check(cu.cuStreamCreate(_APART)))
+
+
+@functools.cache
+def _green_stream(ordinal: int) -> CaptureStream | None:
+    """None where there are no green contexts, as before CUDA 12.5."""
     device = Device(ordinal)
     try:
         kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
@@ -99,7 +120,6 @@ def _green_stream(ordinal: int) -> CudaStream | None:
         description = check(cu.cuDevResourceGenerateDesc([everything], 1))
         flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         context = check(cu.cuGreenCtxCreate(description, device.handle, flags))
-        stream = cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
-        return CudaStream(device, stream=check(stream))
+        return CaptureStream(device, lambda: check(cu.cuGreenCtxStreamCreate(context, _APART, 0)))
     except (InferenceError, RuntimeError):  # The second is for a function that the driver lacks.
         return None

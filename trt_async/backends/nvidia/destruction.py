@@ -1,4 +1,4 @@
-"""Destroying a context takes TensorRT up to a tenth of a second, and its binding keeps the GIL."""
+"""Destroying a context or a plan can take a tenth of a second, and the bindings keep the GIL."""
 
 import ctypes
 import platform

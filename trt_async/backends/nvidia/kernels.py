@@ -28,6 +28,7 @@ class Kernels:
         self._changed = False
         self._entry = entry
         self._cache: Any = None
+        self._old: list[Any] = []
         self._saved = 0
 
     def open(self, trt: Any, engine: Any, *, tuned: bool, seed: Any) -> None:
@@ -78,7 +79,13 @@ class Kernels:
                 self._saved = size
                 self._entry.write(self.latest)
 
-    def close(self) -> None:
+    def set_aside(self) -> None:
+        """Let it be opened afresh. To destroy the runtime cache now would hold the GIL."""
+        self.snapshot()
         self._seen.clear()
-        self._changed = False
+        self._old += [self.config, self._cache]
         self.config = self._cache = None
+
+    def close(self) -> None:
+        self.config = self._cache = self.latest = None
+        self._old.clear()

@@ -34,6 +34,9 @@ class GpuMemory(ABC):
     @abstractmethod
     def _used_and_reserved(self) -> tuple[int, int]: ...
 
+    def adopt(self, stream: int) -> None:  # noqa: B027 (only a pool's memory needs it)
+        """Tell compute-sanitizer that a new stream comes after the host's earlier waits."""
+
     def synchronize(self, stream: int) -> None:
         with self.device.current():
             check(cu.cuStreamSynchronize(stream))

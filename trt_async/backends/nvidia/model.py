@@ -8,16 +8,19 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
+from trt_async.backends.nvidia.capture import CaptureStream
 from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
+from trt_async.backends.nvidia.driver import capturing
 from trt_async.backends.nvidia.kernels import Kernels
 from trt_async.backends.nvidia.library import Library
-from trt_async.backends.nvidia.plans import cannot_load, describe
+from trt_async.backends.nvidia.plans import cannot_load, describe, has_branches
+from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.backends.plug import Plug, for_life
 from trt_async.backends.signature import Signature
 from trt_async.errors import InferenceError, InvalidInput
 from trt_async.events import Line, Shape
 from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, ProfilerOwner
-from trt_async.owners.scope import failure
+from trt_async.owners.scope import current_scope, failure
 
 #: An RTX context keeps host memory for each enqueue of another shape than its last, 45 KiB for a
 #: small BERT, until it is destroyed. To replace it delays a request by a quarter of a second.
@@ -39,6 +42,7 @@ class TensorRTModel:
         self._kernels: dict[bool, Kernels] = {}  # On RTX, by whether they are tuned.
         self._context_costs: list[int] = []
         self.context_cost = 0
+        self.context_for_each_shape = False
         self.reshapes = RTX_RESHAPES if library.line is Line.RTX else math.inf
 
     def deserialize(self, name: str, plan: Any, allocator: Any, options: LoadOptions) -> None:
@@ -58,6 +62,10 @@ class TensorRTModel:
             if not self._engine.is_debug_tensor(tensor):
                 raise InvalidInput(f"{tensor!r} was not marked for debugging when {name} was built")
         if self._library.line is Line.RTX:
+            # When an RTX context comes back to a shape, a branch that it did not take the first
+            # time runs with the sizes of some other shape, and gives a wrong answer.
+            dynamic = any(r[0] != r[2] for p in self.signature.profiles for r in p.values())
+            self.context_for_each_shape = dynamic and has_branches(plan)
             self._kernels = {t: Kernels(options.entry("kernels", t)) for t in (False, True)}
 
     def _config(self, tuned: bool) -> Any:
@@ -73,8 +81,7 @@ class TensorRTModel:
 
     def end_trials(self) -> None:
         if self._kernels:  # When it opens again, it begins with the tuned kernels too.
-            self._kernels[False].snapshot()
-            self._kernels[False].close()
+            self._kernels[False].set_aside()
 
     def save_kernels(self) -> None:
         for kernels in self._kernels.values():
@@ -89,7 +96,7 @@ class TensorRTModel:
             with context.turn:
                 self._config(one_shape)  # It may load kernels, which are no context's cost.
                 before = self._gauges()
-                context.create(self._engine, self._config(one_shape))
+                context.create(weakref.proxy(self._engine), self._config(one_shape))
                 context.prepare(profile, scratch, self.scratch_size, stream)
                 pairs = zip(before, self._gauges(), strict=True)
             cost = next(max(b - a, 0) for a, b in pairs if a is not None and b is not None)
@@ -135,10 +142,17 @@ class TensorRTContext:
         self._kernels = kernels
         self._shapes: tuple[Shape, ...] = ()
         self._scratch_size = 0
+        self._auxiliary = 0
         self._native: Any = None
 
     def create(self, engine: Any, config: Any) -> None:
+        self._auxiliary = engine.num_aux_streams
         self._native = engine.create_execution_context(config)
+        messages = current_scope().messages
+        if self._native is None and "captur" in " ".join(messages):
+            messages.clear()
+            with capturing:  # It uses the default stream, which a capture can rule out.
+                self._native = engine.create_execution_context(config)
         if self._native is not None and can_take_over(self._library):
             destroy_without_gil(self._native)
 
@@ -184,8 +198,10 @@ class TensorRTContext:
         with self.turn:
             return {n: tuple(self._native.get_tensor_shape(n)) for n in self._signature.outputs}
 
-    def enqueue(self, stream: Stream) -> None:
+    def enqueue(self, stream: CudaStream) -> None:
         with self.turn:
+            if self._auxiliary and isinstance(stream, CaptureStream):
+                self._native.set_aux_streams(stream.auxiliary(self._auxiliary))
             if not self._native.execute_async_v3(stream.handle):
                 raise failure(InferenceError, "TensorRT cannot run this request")
             if self._kernels:

@@ -3,15 +3,20 @@
 An ``engine`` here is a weak proxy, so that no traceback keeps the native object alive.
 """
 
+import ctypes
 import re
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from trt_async.backends.nvidia.library import Library
 from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.errors import Error, InvalidModel
 from trt_async.owners.scope import current_scope, failure
+
+_JUMP = b' jmp={ name="jmp__mye'
 
 #: What TensorRT's complaint matches, and what to do about it. The first match wins.
 _REMEDIES = (
@@ -112,3 +117,15 @@ def _range(engine: Any, spec: TensorSpec, profile: int) -> Range:
     else:
         low = best = high = spec.shape
     return (tuple(low), tuple(best), tuple(high))
+
+
+def has_branches(plan: Any) -> bool:
+    """Whether a plan of TensorRT-RTX's holds an ``If``, which ends each branch with a jump.
+
+    Its inspector would tell too, but holds the GIL. This search does not.
+    """
+    data = np.frombuffer(plan, np.uint8)
+    search = ctypes.CDLL(None).memmem
+    search.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t]
+    search.restype = ctypes.c_void_p
+    return search(data.ctypes.data, data.size, _JUMP, len(_JUMP)) is not None

@@ -63,11 +63,12 @@ class Pool(GpuMemory):
             if stream is None:
                 self.drain()
             if on not in (0, allocated_on):
-                # TensorRT frees on a stream made for the purpose, and compute-sanitizer does not
-                # take a new stream to be after the host's earlier waits. This tells it so.
-                self._anchor.hold_back(on)
+                self.adopt(on)  # TensorRT frees on a stream that it has made for the purpose.
             check(cu.cuMemFreeAsync(start, on))
             self._retain()
+
+    def adopt(self, stream: int) -> None:
+        self._anchor.hold_back(stream)
 
     def trim(self) -> None:
         with self.device.current():
