@@ -12,6 +12,10 @@ from time import perf_counter
 import anyio
 import numpy as np
 
+from trt_async import Overloaded
+
+REFUSED = 1e9  # Milliseconds: the latency that stands for a request that was never answered.
+
 
 def blocking_times(infer, requests):
     times = []
@@ -69,9 +73,13 @@ async def open_loop(infer, requests, rate, seconds=1.5, ramp=0.1):
     latencies = []
 
     async def ask(due, inputs):
-        await infer(inputs)
+        try:
+            await infer(inputs)
+            latency = (perf_counter() - due) * 1000
+        except Overloaded:
+            latency = REFUSED
         if due > started + ramp:
-            latencies.append((perf_counter() - due) * 1000)
+            latencies.append(latency)
 
     async with _native_tasks() as (spawn, sleep):
         started = perf_counter()

@@ -17,30 +17,22 @@ import numpy as np
 
 import trt_async
 from benchmarks import models
-from benchmarks.meters import loop_lags, open_loop, throughput
+from benchmarks.meters import REFUSED, loop_lags, open_loop, throughput
 
 
 async def cold(harness, figures):
     """Poisson arrivals at 2,000 a second for 8 s, from the moment that ``load`` returns."""
     path, requests = models.onnx_file("resnet50"), [{"x": x} for x in models.images(64)]
-    refused = []
-
-    async def infer(inputs):
-        try:
-            await engine.infer(inputs)
-        except trt_async.Overloaded:
-            refused.append(None)
-
     async with loop_lags() as lags:
         started = perf_counter()
         engine = await harness.load(path, max_batch=32)
         figures["load, s"] = perf_counter() - started
     figures["stall loading, ms"] = max(lags)
     async with loop_lags() as lags:
-        latencies = await open_loop(infer, requests, 2000, seconds=8, ramp=0)
+        latencies = await open_loop(engine.infer, requests, 2000, seconds=8, ramp=0)
         await engine.warmup()
     figures["stall serving, ms"] = max(lags)
-    figures["refused"] = len(refused)
+    figures["refused"] = latencies.count(REFUSED)
     figures["p50, ms"], figures["p99, ms"] = np.percentile(latencies, [50, 99])
     figures["slowest, ms"] = max(latencies)
 
