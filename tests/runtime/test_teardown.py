@@ -112,7 +112,7 @@ async def test_a_traceback_does_not_keep_an_engines_memory(harness, double):
 async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(double):
     async with trt_async.open_harness(backend="dry-run") as harness:
         engine, other = [await harness.load(double, ROWS, lanes=1) for _ in range(2)]
-        engine._served.replica.lanes[0]._plain[0].context._scratch = 8  # A wild pointer.
+        engine._served.replica.lanes[0]._plain[0, ()].context._scratch = 8  # A wild pointer.
         errors = await gather(*(engine.infer({"x": rows(1)}) for _ in range(5)))
         errors += await gather(other.infer({"x": rows(1)}), harness.load(double, ROWS))
         assert {(type(e), str(e)) for e in errors} == {
