@@ -80,7 +80,8 @@ async def main(loop, arguments, folder):
     engines = callers.engines
     share = arguments.requests // 10
     rest = (arguments.requests - STRETCHES * share) // arguments.reloads
-    async with loop.open(log, backend=arguments.backend, on_allocate=callers.allow) as harness:
+    options = {"backend": arguments.backend, "cache": arguments.cache and Path(folder, "cache")}
+    async with loop.open(log, on_allocate=callers.allow, **options) as harness:
         engines += [await load(loop, harness, model, options) for options in (BATCHED, UNBATCHED)]
         callers.negate = await load(loop, harness, negate, CHAINED)
         await warm(loop, callers)
@@ -128,6 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--reloads", type=int, default=24, help="at least 2; each makes two loads")
     parser.add_argument("--backend", default="tensorrt")
+    parser.add_argument("--cache", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--loop", choices=LOOPS, default="asyncio")
     arguments = parser.parse_args()
     loop = LOOPS[arguments.loop]()
