@@ -1,8 +1,9 @@
 """``trt-async cache``."""
 
 import time
+from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
@@ -13,8 +14,13 @@ from trt_async.cli.terminal import console, plain
 from trt_async.errors import InvalidInput
 
 
+class Action(StrEnum):
+    LIST = auto()
+    CLEAR = auto()
+
+
 def cache(
-    action: Annotated[Literal["list", "clear"], typer.Argument()] = "list",
+    action: Annotated[Action, typer.Argument()] = Action.LIST,
     folder: Annotated[Path | None, typer.Option(help="If it is not the default one.")] = None,
 ) -> None:
     """List or clear the cache of plans, kernels and checks."""
@@ -23,12 +29,13 @@ def cache(
     store = Store(folder, size_limit())
     try:
         entries = store.entries()
-        if action == "clear":
+        if action is Action.CLEAR:
             store.clear()
     except OSError as error:
         raise InvalidInput(f"cannot {action} {store.folder}: {error.strerror}") from error
-    total = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {decimal(sum(entry.size for entry in entries))}"
-    if action == "clear":
+    count = "1 entry" if len(entries) == 1 else f"{len(entries)} entries"
+    total = f"{count}, {decimal(sum(entry.size for entry in entries))}"
+    if action is Action.CLEAR:
         console.print(plain(f"Removed {total}, from {store.folder}"), soft_wrap=True)
         return
     table = Table("Model", "Kind", "Size", "Last used", box=None)
