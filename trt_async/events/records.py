@@ -1,8 +1,8 @@
 """What can happen, as frozen records. One record is one line of the log.
 
 No record holds an address, a handle or a tensor's contents. Owners, allocations, streams,
-engines, contexts and requests are small integers, and 0 means "none" for all but a stream,
-where it is CUDA's default stream.
+engines, contexts, requests and sequences are small integers, and 0 means "none" for all but a
+stream, where it is CUDA's default stream.
 
 These classes are the log format: a field may be added with a default, and anything else needs a
 new ``FORMAT`` and a migration.
@@ -342,6 +342,30 @@ class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
     queued_us: Count = 0  # From ``infer`` until it had a lane or, if it has none, until now.
 
 
+# Sequences. A slot is one allocation that holds all of one sequence's state.
+
+
+class SlotCleared(Event, frozen=True, tag="trt.slot.cleared"):
+    """The clearing of a slot was put on a stream. The sequence owns the slot from now until it is
+    returned or released. This comes again if the sequence's first step is retried or failed."""
+
+    engine: int
+    sequence: int
+    allocation: int
+
+
+class Stepped(Event, frozen=True, tag="trt.sequence.stepped"):
+    """A batch of steps has taken effect, and its ``Inferred`` follows.
+
+    A failed execution has none. A step that ran although it was cancelled is listed.
+    """
+
+    engine: int
+    sequences: tuple[int, ...]
+    slots: tuple[int, ...]  # For each sequence, the allocation that its step wrote.
+    steps: tuple[Count, ...]  # For each sequence, the number of its step, from 1.
+
+
 # Callbacks
 
 
@@ -496,6 +520,8 @@ AnyEvent = (
     | Declined
     | Inferred
     | Dropped
+    | SlotCleared
+    | Stepped
     | OutputRequested
     | TensorSeen
     | AlgorithmSeen
