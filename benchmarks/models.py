@@ -53,6 +53,21 @@ def bert():
     return Hidden().eval()
 
 
+def gpt2(weights):
+    """The PyTorch twin of the file that ``benchmarks.decoder`` writes from the same weights."""
+    import torch
+    import transformers
+
+    (vocabulary, width), positions = weights["wte.weight"].shape, len(weights["wpe.weight"])
+    layers = sum(name.endswith(".ln_1.weight") for name in weights)
+    sizes = {"n_positions": positions, "n_embd": width, "n_layer": layers, "n_head": width // 64}
+    config = transformers.GPT2Config(vocab_size=vocabulary, bos_token_id=0, eos_token_id=0, **sizes)
+    model = transformers.GPT2LMHeadModel(config)  # Its head is tied to the embedding.
+    names = model.transformer.state_dict()
+    model.transformer.load_state_dict({name: torch.tensor(weights[name]) for name in names})
+    return model.eval().requires_grad_(False)
+
+
 def images(count, seed=0):
     """Each has a brightness and a contrast of its own, so that their answers are far apart."""
     random = np.random.default_rng(seed)
