@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
 
+from tests.gates.stories import healthy_sequences, play
 from tests.logs.samples import made
 from trt_async import InvalidLog
 from trt_async.analysis.comparing import Limits, compare
@@ -78,9 +79,11 @@ def test_a_real_log_with_bytes_changed(survives, real, zipped, random, patches):
 
 @fuzz
 @given(st.integers(0, 2**32))
-def test_a_real_log_with_values_changed_and_lines_moved(survives, real, seed):
+@pytest.mark.parametrize("sequences", [False, True])
+def test_a_real_log_with_values_changed_and_lines_moved(survives, real, sequences, seed):
     random = Random(seed)
-    lines = [json.loads(line) for line in real.splitlines()]
+    data = encode(play(healthy_sequences).events) if sequences else real
+    lines = [json.loads(line) for line in data.splitlines()]
     for _ in range(random.randrange(8)):
         lines.insert(random.randrange(len(lines)), dict(random.choice(lines)))
         lines.pop(random.randrange(len(lines)))

@@ -2,7 +2,14 @@
 
 import numpy as np
 
-from trt_async.events import AlgorithmSeen, TensorLayout
+from trt_async.events import (
+    SLOT_ORIGIN,
+    AlgorithmSeen,
+    SlotCleared,
+    Stepped,
+    Submitted,
+    TensorLayout,
+)
 from trt_async.owners import (
     AllocatorOwner,
     DebugOwner,
@@ -12,6 +19,7 @@ from trt_async.owners import (
     ProfilerOwner,
     ProgressOwner,
 )
+from trt_async.owners.scope import Scope
 from trt_async.testing import Scenario
 
 #: By the check that it is about: the story, and the other checks that must fail with it.
@@ -30,6 +38,55 @@ def play(story, **options):
     with Scenario(**options) as s:
         story(s)
     return s
+
+
+def new_slot(s, size=1024):
+    """A slot, taken as the harness takes it. Its engine must be the scenario's first."""
+    with Scope(engine=1, phase="infer"):
+        slot = s.allocator.take(size, 0, SLOT_ORIGIN)
+    s.hand_over(slot)
+    return slot
+
+
+def clear(s, sequence, slot, engine=1):
+    s.emit(Submitted(0, "copy", (slot.id,), (slot.id,)))
+    s.emit(SlotCleared(engine, sequence, slot.id))
+
+
+def step(s, *batch, engine=1):
+    """One execution. Each of its steps is a sequence, a slot and a number."""
+    sequences, slots, numbers = zip(*batch, strict=True)
+    with s.request():
+        s.use(writes=slots)
+        s.sync()
+        s.emit(Stepped(engine, sequences, tuple(slot.id for slot in slots), numbers))
+
+
+def recycle(s, slot):
+    s.allocator.take_back(slot)
+    s.hand_over(slot)
+
+
+def healthy_sequences(s):
+    """Sequence 1 is long. Sequences 2, 3 and 4 have the other slot in turn, and 3 never steps."""
+    with s.engine("decoder"):
+        a, b = new_slot(s), new_slot(s)
+        clear(s, 1, a)
+        clear(s, 1, a)  # Its first step is retried.
+        step(s, (1, a, 1))
+        clear(s, 2, b)
+        step(s, (1, a, 2), (2, b, 1))
+        step(s, (2, b, 2), (1, a, 3))
+        recycle(s, b)
+        clear(s, 3, b)
+        recycle(s, b)
+        clear(s, 4, b)
+        step(s, (4, b, 1))
+        step(s, (1, a, 4), (4, b, 2))
+        s.free(b)
+        step(s, (1, a, 5))
+        s.allocator.take_back(a)
+        s.free(a)
 
 
 def healthy(s):
@@ -135,6 +192,17 @@ def read_while_another_stream_writes(s):
     s.use(writes=[block], on="copy")
     s.use(block, on="compute")
     s.free(block, on=None)
+
+
+@breaks("ledger/slot")
+def slot_reused_without_clearing(s):
+    with s.engine("decoder"):
+        slot = new_slot(s)
+        clear(s, 1, slot)
+        step(s, (1, slot, 1))
+        recycle(s, slot)
+        step(s, (2, slot, 1))
+        s.free(slot)
 
 
 @breaks("ledger/use-order")

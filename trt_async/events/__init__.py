@@ -2,6 +2,7 @@
 
 from trt_async.events.records import (
     FORMAT,
+    SLOT_ORIGIN,
     AlgorithmSeen,
     AlgorithmsOffered,
     Allocated,
@@ -66,6 +67,7 @@ __all__ = [
     "CAPABILITIES",
     "FORMAT",
     "LIFECYCLE",
+    "SLOT_ORIGIN",
     "AlgorithmSeen",
     "AlgorithmsOffered",
     "Allocated",

@@ -17,6 +17,9 @@ from trt_async.events.vocabulary import Interface, Line, Status, Step
 
 FORMAT = 2
 
+#: The ``origin`` by which the gates tell a sequence's slot from an output that the caller holds.
+SLOT_ORIGIN = "sequence slot"
+
 Level = Literal["debug", "info", "warning", "error"]
 
 # The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
@@ -179,7 +182,10 @@ class Released(Event, frozen=True, tag="trt.memory.released"):
 
 
 class Held(Event, frozen=True, tag="trt.memory.held"):
-    """The allocation now belongs to the caller, and may outlive its engine and its owner."""
+    """The allocation now belongs to the caller, and may outlive its engine and its owner.
+
+    A slot is held by its sequence instead, and must be released before its engine closes.
+    """
 
     owner: int
     allocation: int

@@ -1,6 +1,8 @@
 """Which earlier events still matter, so that the rest of a run can be judged without the start."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from trt_async.events import (
     Allocated,
@@ -23,8 +25,10 @@ from trt_async.events import (
     Released,
     Returned,
     RunStarted,
+    SlotCleared,
     Status,
     Step,
+    Stepped,
     Submitted,
     Synchronized,
     TensorSeen,
@@ -45,6 +49,7 @@ class Carry:
         #: For each stream, its unfinished work: the latest with each set of uses and writes.
         self._work: dict[int, dict[object, Submitted]] = {}
         self._foreign: set[int] = set()  # What producers wrote, for requests that have not ended.
+        self._steps: dict[int, Stepped] = {}  # For each slot, the batch of its latest step.
         self._marks: dict[int, Proofs] = {}
         self._finished: Proofs = {}
         self._awaits: dict[int, Proofs] = {}
@@ -60,6 +65,9 @@ class Carry:
                 self._finished[event.stream] = (event,)
                 if event.stream in self._awaits:
                     self._learn(self._finished, self._awaits.pop(event.stream), event)
+            elif type(event) is Stepped:
+                for slot in event.slots:
+                    self._steps[slot] = event
             elif type(event) is not Inferred:
                 self._file(event)
             elif self._foreign:
@@ -69,6 +77,7 @@ class Carry:
         self._forget_what_is_over()
         files: list[Iterable[AnyEvent]] = [self._live.values(), *self._kept.values()]
         files += [work.values() for work in self._work.values()]
+        files.append(self._latest_steps())
         for proofs in (self._finished, *self._awaits.values(), *self._marks.values()):
             files += proofs.values()
         by_seq = {event.seq: event for file in files for event in file}
@@ -92,11 +101,14 @@ class Carry:
                 self._live[event.allocation] = event
             case Held():
                 kept["held", event.allocation] = [event]
+            case SlotCleared():
+                kept["cleared", event.allocation] = [event]
+                self._steps.pop(event.allocation, None)
             case Returned():
-                kept.pop(("held", event.allocation), None)
+                self._let_go(event.allocation)
             case Released(status=Status.OK):
                 self._live.pop(event.allocation, None)
-                kept.pop(("held", event.allocation), None)
+                self._let_go(event.allocation)
                 if event.stream is None:  # It waited for the whole device.
                     self._idle(event)
             case Expecting():
@@ -113,6 +125,22 @@ class Carry:
                 kept.pop(("engine", event.engine), None)
             case RunStarted() | DeviceFailed() | Gap():  # After a gap, all of this is in doubt.
                 kept.setdefault((event.event,), [event])
+
+    def _let_go(self, allocation: int) -> None:
+        self._kept.pop(("held", allocation), None)
+        self._kept.pop(("cleared", allocation), None)
+        self._steps.pop(allocation, None)
+
+    def _latest_steps(self) -> Iterator[Stepped]:
+        """Each batch, cut down to the steps that are still the latest in their slots.
+
+        The rest would bring back sequences that have ended, as owners of slots that have moved on.
+        """
+        for batch in {batch.seq: batch for batch in self._steps.values()}.values():
+            rows = zip(batch.sequences, batch.slots, batch.steps, strict=False)
+            if latest := [row for row in rows if self._steps.get(row[1]) is batch]:
+                sequences, slots, steps = zip(*latest, strict=True)
+                yield replace(batch, sequences=sequences, slots=slots, steps=steps)
 
     def _idle(self, event: Released | Synchronized) -> None:
         self._kept[("idle",)] = [event]

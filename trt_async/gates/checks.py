@@ -22,6 +22,8 @@ REMEDIES: dict[str, dict[str, str]] = {
         "release-order": "Wait for the stream that uses the memory, or release it on that stream.",
         "use-order": "Wait for the stream that allocated the memory before using it on another.",
         "race": "Make the later stream wait for the earlier one, or give each its own memory.",
+        "slot": "Give a slot to one sequence at a time, clear it before the first step and never "
+        "after, and run each step once, in order.",
         "device": "Restart the process, and run it under compute-sanitizer to find the kernel.",
     },
     "output": {

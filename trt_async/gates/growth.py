@@ -2,6 +2,7 @@
 
 Outputs that were handed to the caller are judged apart from the rest. They are hoarded only if
 their number keeps rising and the caller never lets them go, which is known only at the close.
+The slots of sequences are bounded and do not count. The ledger finds one that outlives its engine.
 """
 
 import math
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trt_async.events import (
+    SLOT_ORIGIN,
     Allocated,
     GraphCaptured,
     Held,
@@ -196,8 +198,9 @@ class GrowthGate:
     def _held(self, event: Held) -> None:
         if block := self._ledger.live.get(event.allocation):
             self._uncount(block.allocation)
-            output = _Output(self._origin(block), block.size, self._inferences)
-            self._outputs.add(block.allocation, output)
+            if block.origin != SLOT_ORIGIN:
+                output = _Output(self._origin(block), block.size, self._inferences)
+                self._outputs.add(block.allocation, output)
 
     def _origin(self, block: Allocated) -> str:
         origin = f"memory from {origin_of(block, self._run.engine_name(block.engine))}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from trt_async.events import (
+    SLOT_ORIGIN,
     Allocated,
     CallbackFailed,
     DeviceFailed,
@@ -17,9 +18,11 @@ from trt_async.events import (
     Released,
     Returned,
     RunEnded,
+    SlotCleared,
     State,
     Status,
     Step,
+    Stepped,
     Submitted,
     Synchronized,
     Waited,
@@ -30,6 +33,7 @@ from trt_async.gates.lifecycle import GATE_OF, Lifecycle
 from trt_async.gates.ordering import Order
 from trt_async.gates.results import Result, format_bytes
 from trt_async.gates.run import Handlers, Run
+from trt_async.gates.slots import Slots
 
 
 class Ledger:
@@ -38,6 +42,7 @@ class Ledger:
         self._lifecycle = lifecycle
         self._order = Order()
         self._accesses = Accesses(self._order)
+        self._slots = Slots(run)
         self._foreign: set[int] = set()  # What producers wrote, for requests that have not ended.
         self._accounts: dict[int, Account] = {}
         self._limits: dict[int, int] = {}
@@ -59,7 +64,9 @@ class Ledger:
             Refused: self._refused,
             Released: self._released,
             Held: self._handed_over,
-            Returned: lambda event: self.held.discard(event.allocation),
+            Returned: self._returned,
+            SlotCleared: self._slots.cleared,
+            Stepped: self._slots.stepped,
             Submitted: self._submitted,
             Synchronized: self._order.synchronized,
             Marked: self._order.marked,
@@ -76,11 +83,14 @@ class Ledger:
         kept = self.live.keys() - self.leaked if run.watched and run.ended else self.held
         notes = []
         if kept:
-            size = format_bytes(sum(self.live[allocation].size for allocation in kept))
-            notes.append(f"held by the program: {size} in {len(kept):,} allocations")
+            notes.append(f"held by the program: {self._size(kept)} in {len(kept):,} allocations")
+        if slots := (self.live.keys() & self._slots.owned) - self.leaked:
+            notes.append(f"held by open sequences: {self._size(slots)} in {len(slots):,} slots")
         unseen = ["release-order", "use-order", "device"] if run.watched else []
         if not self._written:
             unseen.append("race")
+        if not self._slots.seen:
+            unseen.append("slot")
         if run.watched and not self.leaked and not self._any_released():
             unseen.append("leak")
         return run.conclude(
@@ -91,6 +101,9 @@ class Ledger:
             notes=notes,
             states=[account.snapshot() for account in self._accounts.values()],
         )
+
+    def _size(self, allocations: Iterable[int]) -> str:
+        return format_bytes(sum(self.live[allocation].size for allocation in allocations))
 
     def _any_released(self) -> bool:
         return any(account.now.state is State.RELEASED for account in self._accounts.values())
@@ -131,8 +144,13 @@ class Ledger:
             self._find("limit", f"{live:,} bytes are live, past the limit of {limit:,}", event.seq)
 
     def _handed_over(self, event: Held) -> None:
-        if event.allocation in self.live:
+        # A slot stays its engine's to release, so it can leak.
+        if (block := self.live.get(event.allocation)) and block.origin != SLOT_ORIGIN:
             self.held.add(event.allocation)
+
+    def _returned(self, event: Returned) -> None:
+        self.held.discard(event.allocation)
+        self._slots.forget(event.allocation)
 
     def _released(self, event: Released) -> None:
         self._used = True
@@ -140,8 +158,10 @@ class Ledger:
         if allocation not in self.held:
             self._lifecycle.called(event, count=False, also=State.DETACHED)
         self._count(event)
-        if event.status is Status.OK and event.stream is None:
-            self._order.device_synchronized(event.seq)
+        if event.status is Status.OK:
+            self._slots.forget(allocation)
+            if event.stream is None:
+                self._order.device_synchronized(event.seq)
         if event.status is Status.INVALID_STATE:
             twice = f"allocation {allocation} was released twice"
             self._find("double-release", twice, event.seq, absence=False)
