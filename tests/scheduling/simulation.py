@@ -126,9 +126,6 @@ class Simulation:
         audit.revisits -= 1
         self._perform(self.scheduler.revisit(audit.engine, self.now))
 
-    def launch(self, batch):
-        self._perform(self.scheduler.launched(batch, self.now))
-
     def finish(self, batch, error=None, seconds=0.0):
         self._note(error)
         answer = self.scheduler.finished(batch, error, 0.0 if error else seconds, self.now)

@@ -128,10 +128,6 @@ class Machine(RuleBasedStateMachine):
     def revisit(self, which):
         self.sim.revisit(pick(self.revisits(), which))
 
-    @move(20, lambda self: self.sim.batches(), which=ANY)
-    def launch(self, which):
-        self.sim.launch(pick(self.sim.batches(), which))
-
     @move(45, lambda self: self.sim.batches(), which=ANY, fixed=[0.0, 1e-3, 1e-2], big=[0, 1])
     def finish(self, which, fixed, big):
         batch = pick(self.sim.batches(), which)

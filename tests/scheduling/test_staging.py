@@ -12,14 +12,12 @@ def busy_lane(sim, *, large=True, waiting=8):
     sim.settle()
     sim.submit(audit, group, 8)
     request = sim.submit(audit, group, waiting)
-    sim.launch(*sim.batches())
     return audit, group, request
 
 
 def test_a_staged_batch_is_the_next_to_run(sim):
     audit, group, request = busy_lane(sim)
     sim.submit(audit, group, 8)
-    sim.launch(*sim.batches())
     (stage,) = sim.seen(Stage)
     assert stage.batch.parts == [(request, 0, 8)]
     sim.finish(*sim.batches())
@@ -65,7 +63,6 @@ def test_a_staged_request_can_expire_and_then_never_runs(sim, told):
     sim.settle()
     sim.submit(audit, group, 8)
     late, patient = sim.submit(audit, group, 4, timeout=1), sim.submit(audit, group, 4)
-    sim.launch(*sim.batches())
     sim.now += 2
     if told:
         sim.expire(audit, late)
@@ -74,7 +71,7 @@ def test_a_staged_request_can_expire_and_then_never_runs(sim, told):
     assert sim.seen(Run)[-1].parts == [(patient, 0, 4)]
 
 
-def test_a_batch_that_fills_after_the_launch_is_staged_then(sim):
+def test_a_batch_that_fills_after_the_start_is_staged_then(sim):
     audit, group, _ = busy_lane(sim, waiting=7)
     sim.submit(audit, group, 1)
     (stage,) = sim.seen(Stage)

@@ -51,7 +51,7 @@ def capture(
     wanted, host_in = transfers.host_packing(layout, results), None
     host_out = transfers.host_out.reserve(wanted.size, bake=True)
     if layout.large:
-        transfers.prepare_to_stage(size_in)
+        transfers.stager.prepare(size_in)
     elif not layout.device_inputs:
         host_in = transfers.host_in.reserve(size_in, bake=True)
         stream.submit("copy", (sample.id,), ()).copy_out(sample.address, host_in, 0, size_in)

@@ -15,13 +15,13 @@ from trt_async.tensors.layout import Layout
 
 
 class Job(Struct, eq=False, gc=False):
-    number: int
     layout: Layout
     parts: Sequence[CallPart]
     replay: Replay | None
     stream: RecordedStream
 
     batch: Any = None  # The scheduler's record of it.
+    staged: Any = None  # Where its inputs are being put, if that began ahead of its turn.
     #: The call whose task or thread sees it to its end. With none, the lane's worker does.
     poller: Call | None = None
     launched: float = 0.0  # When.

@@ -8,7 +8,7 @@ that lock once to know that the job is its own.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from time import perf_counter
 
@@ -115,9 +115,9 @@ class Lane:
         except Exception as exception:
             job.error = as_error(exception)
 
-    def run(self, job: Job, on_launch: Callable[[], object]) -> None:
+    def run(self, job: Job) -> None:
         """See a job to its end, from wherever it has got to. However that goes, the GPU is done
-        with it afterwards. ``on_launch`` is called once a large one is on the GPU."""
+        with it afterwards."""
         if job.replay is None:
             self._enqueue(job)
             return
@@ -126,8 +126,6 @@ class Lane:
                 raise job.error
             if not job.launched:
                 self._launch(job)
-            if job.layout.large:
-                on_launch()
             job.stream.synchronize()
         except BaseException:
             job.error = None
@@ -201,7 +199,7 @@ class Lane:
         return seconds
 
     def _trial(self, layout: Layout, example: Call) -> Job:
-        return Job(0, layout, [(example, 0, min(example.rows, layout.rows))], None, self.stream)
+        return Job(layout, [(example, 0, min(example.rows, layout.rows))], None, self.stream)
 
     def _preload(self, layout: Layout, example: Call) -> Layout:
         inputs = self.transfers.device_in.reserve(layout.inputs.size)

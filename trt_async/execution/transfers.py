@@ -1,6 +1,5 @@
 """A lane's buffers, and the copies in and out of them."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -8,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from trt_async._worker import Worker
 from trt_async.backends.base import HostMemory, Stream
 from trt_async.events import Shape
 from trt_async.execution.buffers import Growing
 from trt_async.execution.contexts import Loaded, Result
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job
+from trt_async.execution.stager import Stager
 from trt_async.execution.streams import Mark, RecordedStream
 from trt_async.owners.allocator import Block
 from trt_async.tensors import staging, strides
@@ -41,10 +40,7 @@ class Transfers:
         self.host_in, self.host_out = self._pinned(), self._pinned()
         self.device_in = self._on_device("inputs", stream.handle)
         self.device_out = self._on_device("outputs", stream.handle)
-        #: For large inputs. While the GPU reads the first, the next batch is staged in the second.
-        self._large_in = [self._pinned(joining=loaded.batching) for _ in range(2)]
-        self.staged = 0  # The number of the batch that is in the second.
-        self._stager: Worker | None = None
+        self.stager = Stager(device, partial(self._pinned, joining=loaded.batching))
 
     def _pinned(self, *, joining: bool = False) -> Growing[HostMemory]:
         pin = partial(self._device.backend.pin, joining=joining)
@@ -59,42 +55,17 @@ class Transfers:
 
     # In
 
-    def prepare_to_stage(self, size: int) -> None:
-        self._await_stager()
-        for buffer in self._large_in:
-            buffer.reserve(size)
-        self._stager = self._stager or self._device.new_worker("stager")
-
-    def stage_ahead(self, number: int, layout: Layout, parts: Sequence[CallPart]) -> None:
-        """Have the lane's next batch staged, on a thread of its own. This does not wait."""
-
-        def stage() -> None:
-            self.staged = 0
-            # If this fails, the batch is staged again in its turn, and the error is its own.
-            with contextlib.suppress(Exception):
-                self._stage(self._large_in[1], layout, parts, on_worker=True)
-                self.staged = number
-
-        assert self._stager is not None
-        self._stager.submit(stage)
-
-    def _await_stager(self) -> None:
-        if self._stager is not None:
-            self._stager.flush()
+    def stage_ahead(self, layout: Layout, parts: Sequence[CallPart]) -> None:
+        self.stager.begin(partial(self._stage, layout=layout, parts=parts, on_worker=True))
 
     def upload(self, job: Job, target: Block) -> None:
         layout, size = job.layout, job.layout.inputs.size
         if layout.device_inputs:
             self._gather(job, target)
             return
-        ahead = job.number and layout.large
-        if ahead and job.number != self.staged:
-            self._await_stager()
-        if ahead and job.number == self.staged:
-            self._large_in.reverse()
-            host = self._large_in[0].reserve(size)
-        else:
-            buffer = self._large_in[0] if layout.large else self.host_in
+        host = job.staged.wait() if job.staged else None
+        if host is None:
+            buffer = self.stager.buffer if layout.large else self.host_in
             host = self._stage(buffer, layout, job.parts, on_worker=job.poller is None)
         job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
 
@@ -239,13 +210,8 @@ class Transfers:
         return self._lengths.cut(name, shape, padding) if self._lengths and padding else shape
 
     def close(self) -> None:
-        stager, self._stager = self._stager, None
-        if stager is not None:
-            stager.join()
-        self.staged = 0
-        self.device_in.close()
-        self.device_out.close()
-        for buffer in (self.host_in, self.host_out, *self._large_in):
+        self.stager.close()
+        for buffer in (self.device_in, self.device_out, self.host_in, self.host_out):
             buffer.close()
 
 

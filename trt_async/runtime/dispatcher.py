@@ -174,7 +174,7 @@ class Dispatcher:
                     self.catch_up()
                 elif vacant := served.schedule.vacant_lane(layout):
                     lane = served.lanes[vacant]
-                    job = Job(0, layout, [(call, 0, call.rows)], lane.replays[layout], lane.stream)
+                    job = Job(layout, [(call, 0, call.rows)], lane.replays[layout], lane.stream)
                     if layout.seconds <= POLL and self._is_quick(job):
                         job.poller = call
                         self._unreported = ahead = (served, job, lane)
@@ -236,8 +236,8 @@ class Dispatcher:
         lane, call = served.lanes[batch.lane], parts[0][0]
         replay = lane.replays.get(layout)
         stream = lane.urgent_stream if batch.express and replay else lane.stream
-        job = served.jobs[batch] = Job(batch.number, layout, parts, replay, stream, batch)
-        free = served.schedule.state is SERVING and not (call.polls or call.ended or batch.number)
+        job = served.jobs[batch] = Job(layout, parts, replay, stream, batch)
+        free = served.schedule.state is SERVING and not (call.polls or call.ended or batch.ahead)
         if free and self._is_quick(job):
             job.poller, call.polls = call, (job, lane)
             # A worker would have to win the GIL back after each call, so it leaves that to the
@@ -253,8 +253,9 @@ class Dispatcher:
             else:
                 self._leave_to_worker(job, lane)
         else:
+            staged = job.staged = lane.transfers.stager.advance() if batch.ahead else None
             lane.worker.submit(partial(self._work.run, lane, job))
-            if replay and 0 < batch.number == lane.transfers.staged and lane.worker.is_current():
+            if replay and staged and staged.host and lane.worker.is_current():
                 # Before the last batch's callers are woken, for they will want the GIL.
                 later.append(partial(lane.launch_staged, job))
 
@@ -316,7 +317,7 @@ class Dispatcher:
     def _on_stage(self, stage: actions.Stage, later: Later) -> None:
         batch: Any = stage.batch
         lane = self._served[batch.engine].lanes[batch.lane]
-        lane.transfers.stage_ahead(batch.number, batch.bucket, batch.parts)
+        lane.transfers.stage_ahead(batch.bucket, batch.parts)
 
     def _on_task(self, task: actions.Task, later: Later) -> None:
         served = self._served[task.engine]

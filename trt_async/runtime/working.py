@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from typing import cast
 
 from trt_async.errors import OutOfMemory
@@ -31,7 +30,7 @@ class Work:
             return
         scheduler, batch = self._scheduler, job.batch
         try:
-            lane.run(job, partial(self._step, scheduler.launched, batch))
+            lane.run(job)
         except BaseException as exception:
             batch.lane.largest_buffer = lane.largest_buffer
             if isinstance(exception, OutOfMemory) and self._device.outputs.flush():

@@ -2,7 +2,7 @@
 
 | Action | The report that it owes |
 |---|---|
-| ``Run`` | ``finished``, and optionally ``launched`` before that |
+| ``Run`` | ``finished`` |
 | ``Task`` | ``lane_changed`` |
 | ``Revisit`` | ``revisit`` |
 | ``TearDown`` | ``closed`` |
@@ -36,12 +36,12 @@ class Run(Struct, eq=False, gc=False):
     """Run this batch on this lane."""
 
     engine: int
-    number: int  # It is 0 unless the batch is staged ahead.
     lane: Lane
     bucket: Bucket
     parts: list[Part]
     express: bool = False  # It is more urgent than the work around it.
     heavy: bool = False  # It should take its turn on the GPU, behind others like it.
+    ahead: bool = False  # It was given to a ``Stage`` first.
     fitting: Bucket | None = None  # The smaller bucket that it would have had, were that ready.
     started: float = 0.0
     turn: int = 0  # Its place among all the harness's batches, or 0 if another was running.

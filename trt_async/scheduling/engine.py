@@ -102,8 +102,7 @@ class EngineScheduler:
         self._memory = memory
         self._traffic = traffic
         self._actions = actions
-        self._stagings = 0
-        self._may_stage: list[Lane] = []  # Those with a launched batch and none behind it.
+        self._may_stage: list[Lane] = []  # Those with a large batch and none behind it.
         self._revisit_due = False
         self._passed_over: int | None = None  # The id of the first that an express batch left out.
 
@@ -123,7 +122,7 @@ class EngineScheduler:
             request.started, request.next_row, request.running = now, rows, 1
             bucket = request.group.bucket_for(rows)
             lane = lanes.lease(request.group, bucket)
-            self._start(Run(self.id, 0, lane, bucket, [(request, 0, rows)]), now)
+            self._start(Run(self.id, lane, bucket, [(request, 0, rows)]), now)
         elif (
             queue.size < self._most and queue.nbytes + request.nbytes <= self._most_bytes
         ) or self._make_way(request, now):
@@ -214,12 +213,14 @@ class EngineScheduler:
             elif lanes.idle:
                 parts, bucket, express = self._take(now)
                 lane = lanes.lease(head.group, bucket)
-                self._start(Run(self.id, 0, lane, bucket, parts, express), now)
+                self._start(Run(self.id, lane, bucket, parts, express), now)
             else:
                 # A lone caller should not get a second lane because its first is capturing.
                 if (self.running or queue.size > 1) and self.may_grow(now):
                     lanes.grow()
                 break
+        while queue.full_groups and self._may_stage and self._stage_ahead(now):
+            pass
         if self.state is EngineState.DRAINING and not (queue.size or self.running):
             self.tear_down(now)
 
@@ -292,21 +293,18 @@ class EngineScheduler:
             batch.heavy = batching.is_heavy(batch.parts[0][0].group, batch.bucket)
         self.running[batch.lane] = batch
         self._actions.append(batch)
+        bucket, lane = batch.bucket, batch.lane
+        if bucket.large and bucket in lane.graphs and lane not in self.staged:
+            self._may_stage.append(lane)
 
-    def launched(self, batch: Run, now: float) -> None:
-        """A large batch is on the GPU, so its lane is free to stage the next."""
-        if batch.lane not in self.staged and batch.lane not in self._may_stage:
-            self._may_stage.append(batch.lane)
-            self._stage_ahead(now)
-
-    def _stage_ahead(self, now: float) -> None:
+    def _stage_ahead(self, now: float) -> bool:
         """If every lane is busy, give a full batch to the one that should be the first to end."""
         lane, queue = self._may_stage[0], self.queue
-        if not queue.full_groups or self.lanes.idle or lane.tasks or self.paused:
-            return
+        if self.lanes.idle or lane.tasks or self.paused:
+            return False
         head = queue.order.first()
         bucket = head.group.buckets[-1]
-        if (
+        if not (
             bucket.large
             and bucket in lane.graphs
             and queue.groups[head.group].rows >= head.group.capacity
@@ -314,13 +312,13 @@ class EngineScheduler:
             and head.priority >= self.running[lane].parts[0][0].priority
             and not (head.alone or head.is_late(now))
         ):
-            parts, bucket, _ = self._take(now, ahead=True)
-            self._stagings += 1
-            batch = Run(self.id, self._stagings, self._may_stage.pop(0), bucket, parts)
-            if bucket not in lane.graphs:
-                self.lanes.pad(batch)
-            self.staged[lane] = batch
-            self._actions.append(Stage(batch))
+            return False
+        parts, bucket, _ = self._take(now, ahead=True)
+        batch = self.staged[lane] = Run(self.id, self._may_stage.pop(0), bucket, parts, ahead=True)
+        if bucket not in lane.graphs:
+            self.lanes.pad(batch)
+        self._actions.append(Stage(batch))
+        return True
 
     # Ending
 
@@ -342,7 +340,7 @@ class EngineScheduler:
             self.answered += (count := len(answered))
             if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
-            if count > 1 and seconds and not batch.number:
+            if count > 1 and seconds and not batch.ahead:
                 on_host = max(now - batch.started - seconds, 0)
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
@@ -378,7 +376,7 @@ class EngineScheduler:
                 self._expire(head, now)
             else:
                 parts, bucket, express = self._take(now)
-                self._start(Run(self.id, 0, lane, bucket, parts, express), now)
+                self._start(Run(self.id, lane, bucket, parts, express), now)
                 return
         for request, _, _ in staged.parts:
             if request.state is STAGED:

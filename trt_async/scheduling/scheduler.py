@@ -51,10 +51,6 @@ class Scheduler:
 
     # Batches
 
-    def launched(self, batch: Run, now: float) -> list[Action]:
-        self.engines[batch.engine].launched(batch, now)
-        return self.take_actions()
-
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> list[Action]:
         """The GPU is done with a batch, having taken ``seconds`` if all went well."""
         engine = self.engines.get(batch.engine)
