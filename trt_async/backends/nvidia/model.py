@@ -73,10 +73,7 @@ class TensorRTModel:
             return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         own, other = self._kernels[tuned], self._kernels[not tuned]
         if own.config is None:
-            if tuned:  # A request is waiting for the other kind, and must not wait for a turn.
-                other.snapshot()
-            seed = own.latest if other.latest is None else other.latest
-            own.open(self._trt, weakref.proxy(self._engine), tuned=tuned, seed=seed)
+            own.open(self._trt, weakref.proxy(self._engine), tuned=tuned, other=other)
         return own.config
 
     def end_trials(self) -> None:
