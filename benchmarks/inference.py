@@ -62,9 +62,9 @@ ROWS = [
 _STALLS = ("stall building", "stall loading", "stall new shapes")
 
 
-async def _serve_turns(name, pipe, log):
+async def _serve_turns(case, pipe, log):
     async with trt_async.open_harness(log) as harness, trt_async.open_harness() as unlogged:
-        rounds = getattr(cases, name)(harness, unlogged)
+        rounds = case(harness, unlogged)
         await anext(rounds)
         _wait_until_quiet()
         pipe.send(harness.report().runs[0].header)
@@ -84,19 +84,19 @@ def _wait_until_quiet(patience=60):
             return
 
 
-def _child(name, loop, pipe, log):
-    anyio.run(_serve_turns, name, pipe, log, backend=loop)
+def _child(case, loop, pipe, log):
+    anyio.run(_serve_turns, case, pipe, log, backend=loop)
 
 
-def measure(names, rounds, folder):
+def measure(functions, rounds, folder, loops=LOOPS):
     spawn, pipes, started = multiprocessing.get_context("spawn"), {}, time.monotonic()
-    for name in names:
-        for loop in LOOPS[:1] if name in LOOPLESS else LOOPS:
+    for name, case in functions.items():
+        for loop in loops[:1] if name in LOOPLESS else loops:
             pipes[name, loop], theirs = spawn.Pipe()
             log = f"{folder}/{name}-{loop}.jsonl"
-            spawn.Process(target=_child, args=(name, loop, theirs, log), daemon=True).start()
+            spawn.Process(target=_child, args=(case, loop, theirs, log), daemon=True).start()
             theirs.close()
-    seen = {loop: defaultdict(list) for loop in LOOPS}
+    seen = {loop: defaultdict(list) for loop in loops}
     for turn in range(rounds + 1):
         for (name, loop), pipe in list(pipes.items()):
             try:
@@ -106,7 +106,7 @@ def measure(names, rounds, folder):
                     continue
                 pipe.send(True)
                 for key, value in pipe.recv().items():
-                    for each in LOOPS if name in LOOPLESS else [loop]:
+                    for each in loops if name in LOOPLESS else [loop]:
                         seen[each][key].append(value)
             except EOFError:
                 print(f"{name} on {loop} died")
@@ -117,13 +117,13 @@ def measure(names, rounds, folder):
     return seen
 
 
-def show(seen):
-    figures = [{k: statistics.median(v) for k, v in seen[loop].items()} for loop in LOOPS]
-    print(f"{'':36}{LOOPS[0]:>10}{LOOPS[1]:>10}")
+def show(seen, rows=ROWS):
+    figures = [{k: statistics.median(v) for k, v in seen[loop].items()} for loop in seen]
+    print(f"{'':36}" + "".join(f"{loop:>10}" for loop in seen))
     for key in figures[0]:
         print(f"{key:36}" + "".join(f"{f.get(key, float('nan')):10.1f}" for f in figures))
     print()
-    for label, derive, relation, target in ROWS:
+    for label, derive, relation, target in rows:
         try:
             values = [derive(f) for f in figures]
         except KeyError:  # That case was not run.
@@ -139,8 +139,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", help="write every round's figures here")
     arguments = parser.parse_args()
+    chosen = {name: getattr(cases, name) for name in arguments.cases}
     with tempfile.TemporaryDirectory() as folder:
-        results = measure(arguments.cases, arguments.rounds, folder)
+        results = measure(chosen, arguments.rounds, folder)
     show(results)
     if arguments.json:
         with open(arguments.json, "w") as file:

@@ -1,4 +1,4 @@
-"""What trt_async is measured against. Each takes and returns NumPy arrays."""
+"""What trt_async is measured against."""
 
 import time
 
@@ -20,17 +20,14 @@ def polygraphy(plan):
     return runner.infer
 
 
-class BareLoop:
-    """Copy into pinned memory; enqueue copy, inference and copy; synchronise; copy out.
+class _BareEngine:
+    """On TensorRT-RTX it gets kernels tuned for each shape before it is timed, as ours does."""
 
-    On TensorRT-RTX it gets kernels tuned for its shape before it is timed, as ours does.
-    """
-
-    def __init__(self, plan, x):
+    def __init__(self, plan):
         trt = find_library().trt
         Device(0).adopt_thread()
         self._runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
-        self._engine = self._runtime.deserialize_cuda_engine(plan.read_bytes())
+        self._engine = self._runtime.deserialize_cuda_engine(plan)
         self._config = ()
         if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
             config = self._engine.create_runtime_config()
@@ -39,8 +36,22 @@ class BareLoop:
             self._cache = config.create_runtime_cache()
             config.set_runtime_cache(self._cache)
             self._config = (config,)
-        self._x = x
         self._kept = []
+
+
+def _capture(enqueue, stream):
+    mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    check(cu.cuStreamBeginCapture(stream, mode))
+    enqueue()
+    return check(cu.cuGraphInstantiate(check(cu.cuStreamEndCapture(stream)), 0))
+
+
+class BareLoop(_BareEngine):
+    """Copy into pinned memory; enqueue copy, inference and copy; synchronise; copy out."""
+
+    def __init__(self, plan, x):
+        super().__init__(plan.read_bytes())
+        self._x = x
         self._enqueue, self._stream, self._host_x, self._host_y = self._lane()
 
     def _lane(self):
@@ -75,13 +86,8 @@ class BareLoop:
 
     def ceiling(self, streams=4):
         """A function that gives the rows per second of graphs with no Python between them."""
-        graphs = []
-        for enqueue, stream, _, _ in (self._lane() for _ in range(streams)):
-            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-            check(cu.cuStreamBeginCapture(stream, mode))
-            enqueue()
-            graph = check(cu.cuGraphInstantiate(check(cu.cuStreamEndCapture(stream)), 0))
-            graphs.append((graph, stream))
+        lanes = (self._lane() for _ in range(streams))
+        graphs = [(_capture(enqueue, stream), stream) for enqueue, stream, _, _ in lanes]
 
         def measure(rounds=100):
             started = time.perf_counter()
@@ -92,3 +98,59 @@ class BareLoop:
             return rounds * streams * len(self._x) / (time.perf_counter() - started)
 
         return measure
+
+
+class BareDecoder(_BareEngine):
+    """For each batch size, a CUDA graph of one step of the in-place decoder, with no copies."""
+
+    def __init__(self, plan, sizes):
+        super().__init__(plan)
+        self._stream = check(cu.cuStreamCreate(1))
+        self._graphs = {rows: self._graph(rows) for rows in sizes}
+
+    def _graph(self, rows):
+        engine, addresses = self._engine, {}
+        context = engine.create_execution_context(*self._config)
+        self._kept.append(context)
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        for name in names:
+            if engine.get_tensor_mode(name).name == "INPUT":  # The only other open axis is length.
+                _, *rest = engine.get_tensor_shape(name)
+                assert context.set_input_shape(name, (rows, *(max(size, 1) for size in rest)))
+        for name in names:
+            buffer = name.replace("present", "past_key_values")  # A cache is updated in place.
+            if buffer not in addresses:
+                count = int(np.prod(tuple(context.get_tensor_shape(name))))
+                size = count * engine.get_tensor_dtype(name).itemsize
+                addresses[buffer] = check(cu.cuMemAlloc(size))
+                check(cu.cuMemsetD8Async(addresses[buffer], 0, size, self._stream))
+            assert context.set_tensor_address(name, int(addresses[buffer]))
+
+        def enqueue():
+            assert context.execute_async_v3(int(self._stream))
+
+        enqueue()
+        check(cu.cuStreamSynchronize(self._stream))
+        return _capture(enqueue, self._stream)
+
+    def step_seconds(self, rows, steps=60):
+        started = time.perf_counter()
+        for _ in range(steps):
+            check(cu.cuGraphLaunch(self._graphs[rows], self._stream))
+        check(cu.cuStreamSynchronize(self._stream))
+        return (time.perf_counter() - started) / steps
+
+
+def eager_decoder(model, prompts, steps):
+    """Tokens a second from a transformers model with its cache, not counting the prompts."""
+    import torch
+
+    with torch.inference_mode():
+        ids, cache = torch.from_numpy(prompts).to(model.device), None
+        for step in range(steps + 1):
+            if step == 1:
+                started = time.perf_counter()
+            outputs = model(input_ids=ids, past_key_values=cache, use_cache=True)
+            ids, cache = outputs.logits[:, -1:].argmax(-1), outputs.past_key_values
+            ids.tolist()  # The caller reads every token, as ours does.
+        return len(prompts) * steps / (time.perf_counter() - started)
