@@ -1,9 +1,11 @@
 """Helpers that several test modules share."""
 
+import shutil
 import subprocess
 import sys
 
 import anyio
+import pytest
 
 import trt_async
 
@@ -43,6 +45,21 @@ def python(*arguments, **options):
 def command(*arguments, **options):
     """Run ``trt-async`` as a user would."""
     return python("-m", "trt_async", *arguments, **options)
+
+
+def sanitized(*arguments):
+    """Run Python under compute-sanitizer, which must find nothing. Return the last line printed."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    # "Not ready" and the like are answers, not errors, so API errors are left to our own checks.
+    tool = ["compute-sanitizer", "--track-stream-ordered-races", "all", "--report-api-errors", "no"]
+    program = [sys.executable, *map(str, arguments)]
+    result = subprocess.run([*tool, *program], capture_output=True, text=True, timeout=280)
+    lines = result.stdout.splitlines()
+    assert (result.returncode, lines[-1:]) == (0, ["========= ERROR SUMMARY: 0 errors"]), "\n".join(
+        [result.stderr[-2000:], *(line for line in lines[:2000] if "Host Frame" not in line)]
+    )
+    return lines[-2]
 
 
 def logged(harness, log, kind):

@@ -1,12 +1,9 @@
 import json
-import shutil
-import subprocess
-import sys
 
 import pytest
 
 import trt_async
-from tests.support import python
+from tests.support import python, sanitized
 
 pytestmark = pytest.mark.gpu
 
@@ -72,13 +69,5 @@ anyio.run(main, sys.argv[1])
 """
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_compute_sanitizer_finds_no_stream_ordered_race(tmp_path):
-    # "Not ready" and the like are answers, not errors, so API errors are left to our own checks.
-    tool = ["compute-sanitizer", "--track-stream-ordered-races", "all", "--report-api-errors", "no"]
-    program = [sys.executable, "-c", SANITIZED, tmp_path / "model.onnx"]
-    result = subprocess.run([*tool, *program], capture_output=True, text=True, timeout=280)
-    lines = result.stdout.splitlines()
-    assert lines[-2:] == ["passed", "========= ERROR SUMMARY: 0 errors"], "\n".join(
-        [result.stderr[-2000:], *(line for line in lines[:2000] if "Host Frame" not in line)]
-    )
+    assert sanitized("-c", SANITIZED, tmp_path / "model.onnx") == "passed"
