@@ -20,9 +20,15 @@ from trt_async.errors import (
 from trt_async.events.reader import read
 from trt_async.events.rotation import Rotating
 from trt_async.gates import Report, Verdict
-from trt_async.runtime.blocking import BlockingEngine, BlockingHarness, open_blocking
+from trt_async.runtime.blocking import (
+    BlockingEngine,
+    BlockingHarness,
+    BlockingSequence,
+    open_blocking,
+)
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
+from trt_async.runtime.sequence import Sequence
 from trt_async.tensors.device_array import DeviceArray
 from trt_async.tensors.padding import LengthBuckets
 from trt_async.watching import watch
@@ -30,6 +36,7 @@ from trt_async.watching import watch
 __all__ = [
     "BlockingEngine",
     "BlockingHarness",
+    "BlockingSequence",
     "CallbackError",
     "Closed",
     "DeviceArray",
@@ -48,6 +55,7 @@ __all__ = [
     "Overloaded",
     "Report",
     "Rotating",
+    "Sequence",
     "TensorSpec",
     "Unavailable",
     "Verdict",

@@ -52,7 +52,7 @@ class DeviceFault(Error):
 
 
 class Overloaded(Error):
-    """The engine's queue is full. The request never ran; try again later."""
+    """The engine's queue is full, or all its sequences are open. Nothing ran; try again later."""
 
 
 class Expired(Error, TimeoutError):
@@ -60,7 +60,7 @@ class Expired(Error, TimeoutError):
 
 
 class Closed(Error):
-    """The engine or harness is closed, or closing."""
+    """The engine or harness is closed or closing, or the sequence has ended."""
 
 
 def copy_of(error: Error) -> Error:

@@ -34,6 +34,7 @@ class LoadOptions:
     max_batch: int | None = None
     axes: Axes | None = None
     precision: Precision | None = None
+    state: tuple[str, ...] = ()  # Patterns for the inputs whose batch axis need not be the first.
     debug: tuple[str, ...] | None = None  # The tensors to mark, or None for no debugging.
     select: AlgorithmHandler | None = None
     plugins: tuple[str, ...] = ()
@@ -92,6 +93,10 @@ class Stream(Protocol):
 
     def fill(self, address: int, element: bytes, count: int) -> None:
         """Repeat an element of 1, 2, 4 or 8 bytes."""
+
+    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
+        """Copy as the tables of ``slot_copies`` at these addresses say, when the stream gets there.
+        ``units`` is the most that any of the copies has in a row."""
 
     def mark(self) -> object:
         """A point for other streams to ``follow``. It may outlive this stream."""

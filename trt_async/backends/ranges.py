@@ -1,7 +1,8 @@
 """Works out the range of shapes of each input of an ONNX file, from ``load``'s options.
 
 An entry of ``shapes`` settles an input. Any other is put together axis by axis: from ``axes``, from
-the same axis of an input that ``shapes`` has settled, or else from ``max_batch``.
+the same axis of an input that ``shapes`` has settled, or else from ``max_batch``. That is for its
+first axis or, if it is state, for its first dynamic one.
 """
 
 import math
@@ -61,6 +62,7 @@ def resolve_profiles(
     max_batch: int | None,
     axes: Axes | None,
     axis_names: AxisNames,
+    state: Collection[str] = (),
 ) -> tuple[Profile, ...]:
     """Check the ranges given for an ONNX file, and fill in those that go without saying."""
     spans = _checked_axes({} if axes is None else axes, axis_names)
@@ -73,7 +75,7 @@ def resolve_profiles(
             name: _checked(inputs[name], bounds)
             for name, bounds in by_input("shapes", ranges, inputs).items()
         }
-        profiles.append(_completed(inputs, settled, max_batch, spans, axis_names))
+        profiles.append(_completed(inputs, settled, max_batch, spans, axis_names, state))
     return tuple(profiles)
 
 
@@ -83,6 +85,7 @@ def _completed(
     max_batch: int | None,
     axes: dict[str, Span],
     axis_names: AxisNames,
+    state: Collection[str],
 ) -> Profile:
     spans = dict(axes)
     for name, bounds in settled.items():
@@ -103,9 +106,11 @@ def _completed(
     profile, lacking = dict(settled), {}
     for name, spec in inputs.items():
         if name not in settled:
+            is_state = -1 in spec.shape and any(matches(key, name) for key in state)
+            first = spec.shape.index(-1) if is_state else 0
             own = [
-                (size, size, size) if size != -1 else spans.get(axis, None if index else batch)
-                for index, (size, axis) in enumerate(zip(spec.shape, axis_names[name], strict=True))
+                (size, size, size) if size != -1 else spans.get(axis, batch if i == first else None)
+                for i, (size, axis) in enumerate(zip(spec.shape, axis_names[name], strict=True))
             ]
             if spec.is_shape_tensor or None in own:
                 lacking[name] = own

@@ -1,7 +1,7 @@
 """A model's inputs and outputs, and the ranges of shapes that it accepts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -52,3 +52,5 @@ class Signature:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     profiles: tuple[Profile, ...]  # Each has a range for every input.
+    #: The outputs that overwrite an input, and so have to be given its address.
+    aliases: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 #: Our own code that decides what is in an entry.
-_SOURCES = ("backends/**/*.py", "cache/*.py", "execution/checks/*.py")
+_SOURCES = ("backends/**/*.py", "cache/*.py", "execution/checks/*.py", "tensors/state.py")
 
 
 class Unkeyable(Exception):

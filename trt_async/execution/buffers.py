@@ -1,7 +1,13 @@
 """A lane's memory, which grows to fit its requests."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
+
+from trt_async.backends.base import HostMemory
+from trt_async.execution.device import Device
+from trt_async.owners.allocator import Block
+from trt_async.tensors.layout import ALIGNMENT
 
 T = TypeVar("T")
 
@@ -41,3 +47,15 @@ class Growing(Generic[T]):
         self._current, self.size = None, 0
         while self._baked:
             self._free(self._baked.pop())
+
+
+def pinned(device: Device, *, joining: bool = False) -> Growing[HostMemory]:
+    return Growing(partial(device.backend.pin, joining=joining), lambda memory: memory.close())
+
+
+def on_device(device: Device, purpose: str, stream: int) -> Growing[Block]:
+    allocator = device.allocator
+    return Growing(
+        lambda size: allocator.take(size, stream, purpose, ALIGNMENT),
+        lambda block: allocator.give_back(block, stream),
+    )

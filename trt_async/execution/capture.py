@@ -1,12 +1,14 @@
 """Makes a draft into a graph with its copies, on a lane's memory."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from trt_async.backends.base import Context, Graph, Stream
 from trt_async.errors import InferenceError, Uncapturable
-from trt_async.execution.contexts import Loaded, Replay, Result
+from trt_async.execution.carrier import Carrier
+from trt_async.execution.contexts import Loaded, Replay, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
 from trt_async.execution.streams import Allocations, RecordedStream
@@ -23,6 +25,7 @@ def capture(
     loaded: Loaded,
     stream: RecordedStream,
     transfers: Transfers,
+    carrier: Carrier | None,
     draft: Draft,
     context: Context,
     uses: Allocations,
@@ -35,20 +38,29 @@ def capture(
         raw = stream.submit("copy", (sample.id, device_in.id), (device_in.id,))
         raw.copy(device_in.address, sample.address, size_in)
         stream.synchronize()
-    context.bind(layout.shapes, layout.addresses(device_in.address))
+    route = carrier.route(layout, bake=True) if carrier and layout.state else None
+    if carrier and route:
+        carrier.begin_trial(stream, route)
+        stream.synchronize()
+    results = bind(context, loaded, layout, device_in, route.batch if route else None)
+    writes: Allocations = (scratch, *{result.allocation for result in results.values()})
     outputs = fixed_outputs(loaded, context)
     device_out = transfers.device_out.reserve(outputs.size, bake=True)
     addresses = outputs.addresses(device_out.address)
     context.bind_outputs(addresses)
-    results = {s.name: Result(s.shape, device_out.id, addresses[s.name]) for s in outputs.slots}
+    results |= {s.name: Result(s.shape, device_out.id, addresses[s.name]) for s in outputs.slots}
 
     uses = (*uses, device_in.id, device_out.id)
-    writes: Allocations = (scratch, device_out.id)
+    writes += (device_out.id,)
+    if route:
+        route.end_at(results)
+        uses, writes = uses + route.allocations, tuple({*writes, *route.allocations})
+        route.gather(stream.submit("copy", route.allocations, route.allocations))
     context.enqueue(stream.submit("enqueue", uses, writes))  # What TensorRT defers, it does now.
     stream.synchronize()
 
     # Pin everything now, and not under a request.
-    wanted, host_in = transfers.host_packing(layout, results), None
+    wanted, host_in = transfers.packing(layout.host_outputs, results), None
     host_out = transfers.host_out.reserve(wanted.size, bake=True)
     if layout.large:
         transfers.stager.prepare(size_in)
@@ -61,27 +73,32 @@ def capture(
     def submit(raw: Stream) -> None:
         if host_in is not None:
             raw.copy_in(device_in.address, host_in, 0, size_in)
+        if route:
+            route.gather(raw)
         context.enqueue(raw)
+        if route:
+            route.scatter(raw)
         copy_out(raw, results, wanted, host_out)
 
     with ExitStack() as unless_kept:
         with context.turn, Scope(loaded.engine, "capture"):
             graph = _record(device, submit)
             unless_kept.callback(graph.close)
-        for _ in range(2):  # The first launch uploads the graph. Time the second.
+        seconds = math.inf
+        for _ in range(4 if route else 2):  # The first uploads it. Rivals need a steadier figure.
             started = time.perf_counter()
             stream.replay(graph, uses, writes)
             stream.synchronize()
-        seconds = time.perf_counter() - started
+            seconds = min(seconds, time.perf_counter() - started)
         unless_kept.pop_all()
 
-    kept = sum(slot.size for slot in outputs.slots if slot.name in layout.device_outputs)
+    kept = transfers.packing(layout.device_outputs, results).size
     small = layout.host_bytes + wanted.size + kept <= CALLER_COPIES
     views_in = layout.inputs.views(host_in.array) if host_in else None
     views_out = wanted.views(host_out.array)
     refund = device.charge(loaded.model.context_cost)
     fixed = (uses, writes, device_in, results, views_in, views_out)
-    return Replay(context, graph, *fixed, small, refund), seconds
+    return Replay(context, graph, *fixed, small, refund, route), seconds
 
 
 def _record(device: Device, submit: Callable[[Stream], None]) -> Graph:

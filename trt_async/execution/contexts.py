@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from numpy.typing import NDArray
 
@@ -20,6 +21,7 @@ from trt_async.owners.scope import current_scope
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding
+from trt_async.tensors.slots import SlotLayout
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Loaded:
     sources: Sources = field(default_factory=dict)
     splittable: bool = True
     window: Window = field(default_factory=Window)
+    slot_layout: SlotLayout | None = None  # If it has state.
+    slots: WeakSet[Any] = field(default_factory=WeakSet)  # Those that have memory.
 
 
 def new_context(
@@ -66,6 +70,27 @@ class Result(NamedTuple):
     address: int
 
 
+def bind(
+    context: Context, loaded: Loaded, layout: Layout, inputs: Block, state: Block | None
+) -> dict[str, Result]:
+    """Bind the inputs, and the outputs that overwrite them. Return where those outputs will be."""
+    addresses, in_state = layout.addresses(inputs.address), {}
+    if layout.state and state:
+        addresses |= (in_state := layout.state.addresses(state.address))
+    context.bind(layout.shapes, addresses)
+    in_place = {
+        output: Result(
+            layout.shapes[name],
+            state.id if state and name in in_state else inputs.id,
+            addresses[name],
+        )
+        for output, name in loaded.model.signature.aliases.items()
+    }
+    if in_place:
+        context.bind_outputs({output: result.address for output, result in in_place.items()})
+    return in_place
+
+
 class PlainContext:
     """Runs any shape of one profile, with TensorRT's callbacks attached."""
 
@@ -79,11 +104,17 @@ class PlainContext:
         self._scratch = scratch
         self._layout: Layout | None = None
         self._reshapes = 0
-        journal, specs = device.journal, loaded.model.signature.outputs
-        itemsizes = {name: spec.dtype.itemsize for name, spec in specs.items()}
-        self._outputs = OutputOwner(device.allocator, itemsizes)
+        self._bound: Allocations = ()
+        self._in_place: dict[str, Result] = {}
+        journal, signature = device.journal, loaded.model.signature
+        self._itemsizes = {
+            name: spec.dtype.itemsize
+            for name, spec in signature.outputs.items()
+            if name not in signature.aliases
+        }
+        self._outputs = OutputOwner(device.allocator, self._itemsizes) if self._itemsizes else None
         self._listener = None
-        self._owners: list[Owner] = [self._outputs]
+        self._owners: list[Owner] = [self._outputs] if self._outputs else []
         if loaded.debug is not None:
             self._listener = DebugOwner(
                 journal, device.backend.memory, layers=loaded.writers, sources=loaded.sources
@@ -108,32 +139,35 @@ class PlainContext:
     @property
     def held(self) -> int:
         """Bytes of output buffers, which it keeps until it is closed."""
-        return self._outputs.held
+        return self._outputs.held if self._outputs else 0
 
-    def bind(self, layout: Layout, inputs: Block) -> None:
+    def bind(self, layout: Layout, inputs: Block, state: Block | None = None) -> None:
         self._reshapes += self._layout is None or layout.shape != self._layout.shape
         self._layout = layout
-        self.context.bind(layout.shapes, layout.addresses(inputs.address))
+        self._bound = (inputs.id, state.id) if state else (inputs.id,)
+        self._in_place = bind(self.context, self._loaded, layout, inputs, state)
 
     @contextlib.contextmanager
-    def run(self, stream: RecordedStream, call: Call, inputs: Block) -> Iterator[dict[str, Result]]:
+    def run(self, stream: RecordedStream, call: Call) -> Iterator[dict[str, Result]]:
         """Enqueue. The call holds the output buffers, whose places it gets, for the block."""
         outputs, listener, status = self._outputs, self._listener, Status.RUNTIME_ERROR
-        outputs.expect(call.id)
+        if outputs:
+            outputs.expect(call.id)
         if listener:
             call.trace = listener.expect(call.id, self._loaded.debug or (), *call.copy or ())
         try:
             # The output buffers are known only afterwards. They never leave this stream.
-            raw = stream.submit("enqueue", (*self._uses, inputs.id), (self._scratch,))
-            self.context.enqueue(raw)
+            writes = (self._scratch, *{result.allocation for result in self._in_place.values()})
+            self.context.enqueue(stream.submit("enqueue", self._uses + self._bound, writes))
             status = Status.OK  # From here on, TensorRT owes what it was to tell the owners.
-            found = {name: outputs.result(name) for name in self._loaded.model.signature.outputs}
-            yield {
+            found = {name: outputs.result(name) for name in self._itemsizes if outputs}
+            yield self._in_place | {
                 name: Result(shape, block.id, block.address) if block else Result(shape, 0, 0)
                 for name, (block, shape) in found.items()
             }
         finally:
-            outputs.collect(call.id, status)
+            if outputs:
+                outputs.collect(call.id, status)
             if listener:
                 listener.collect(call.id, status)
 
@@ -160,6 +194,7 @@ class Replay:
     outputs: list[NDArray[Any]]  # The staging memory that it copies the host's outputs to.
     small: bool  # There is so little to copy and allocate that a caller may do it.
     refund: Callable[[], object]  # Takes its context off the memory limit.
+    route: Any = None  # For steps, how it carries their state.
 
     def close(self) -> None:
         self.graph.close()

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 from trt_async.backends.base import Context
 from trt_async.errors import InferenceError, OutOfMemory, Uncapturable
-from trt_async.execution.contexts import Loaded, new_context
+from trt_async.execution.carrier import blank
+from trt_async.execution.contexts import Loaded, bind, new_context
 from trt_async.execution.device import Device
 from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.owners.allocator import Block
@@ -51,12 +52,16 @@ class Draft:
             self._device, loaded, layout.profile, scratch, stream, one_shape=True
         )
         try:
-            context.bind(layout.shapes, layout.addresses(self.sample.address))
+            state = None
+            if layout.state and loaded.slot_layout:
+                state = borrow(layout.state.size, "state")
+                blank(stream, loaded.slot_layout, layout, state)
+            bind(context, loaded, layout, self.sample, state)
             outputs = fixed_outputs(loaded, context)
             results = borrow(outputs.size, "outputs")
             context.bind_outputs(outputs.addresses(results.address))
-            writes = (scratch.id, results.id)
-            uses = (*loaded.weights, *own, self.sample.id, *writes)
+            writes = (scratch.id, results.id, self.sample.id, *([state.id] if state else []))
+            uses = (*loaded.weights, *own, *writes)
             context.enqueue(stream.submit("enqueue", uses, writes))
         except BaseException:
             with contextlib.suppress(InferenceError):
@@ -84,7 +89,9 @@ class Draft:
 
 
 def fixed_outputs(loaded: Loaded, context: Context) -> Packing:
-    specs, shapes = loaded.model.signature.outputs, context.output_shapes()
+    """Those that need memory of their own."""
+    specs, aliases = loaded.model.signature.outputs, loaded.model.signature.aliases
+    shapes = {name: shape for name, shape in context.output_shapes().items() if name not in aliases}
     for name, shape in shapes.items():
         if -1 in shape:
             raise Uncapturable(f"the shape of output {name!r} depends on the data")

@@ -6,6 +6,7 @@ from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp
 from trt_async.execution.options import Options
 from trt_async.tensors.padding import resized
 from trt_async.tensors.settings import row_inputs
+from trt_async.tensors.state import State
 
 
 def first_inputs(
@@ -36,6 +37,27 @@ def first_inputs(
         ]
     samples = MadeUp(signature.inputs) if example is None else FromExample(example)
     return [list(samples.typical(shapes)) for shapes in _at_each_length(known, options)]
+
+
+def first_steps(
+    step: Signature, state: State, options: Options, example: Arrays | None
+) -> list[list[Arrays]]:
+    """The same for an engine with state. Nearly all steps add as few positions as they can."""
+    if options.why_no_graphs or any(spec.is_shape_tensor for spec in step.inputs.values()):
+        return []
+    axis = None if isinstance(state.added, int) else state.added[1]
+    ranges = min(step.profiles, key=lambda r: state.added_by({n: r[n][0] for n in r}))
+    joined = row_inputs(step.inputs, step.profiles)
+    shapes = {n: example[n].shape if example else best for n, (_, best, _) in ranges.items()}
+    added = state.added_by(shapes)
+    for name, (low, _, high) in ranges.items():
+        if name in joined and (options.max_batch or example is None):
+            shapes[name] = resized(shapes[name], 0, 1 if options.max_batch else max(low[0], 1))
+        if axis is not None and axis < len(low) and low[axis] < high[axis]:
+            size = max(low[axis], 1) if shapes[name][axis] == added else shapes[name][axis]
+            shapes[name] = resized(shapes[name], axis, size)
+    samples = MadeUp(step.inputs) if example is None else FromExample(example)
+    return [list(samples.typical(shapes))]
 
 
 def _at_each_length(known: list[dict[str, Shape]], options: Options) -> list[dict[str, Shape]]:

@@ -29,6 +29,11 @@ class Job(Struct, eq=False, gc=False):
     error: Error | None = None  # What a caller met, for the worker to clear up after.
     over: bool = False  # Its poller has seen it end.
 
+    # For a batch of steps.
+    route: Any = None  # How their state is carried, until they have taken effect.
+    slots: tuple[int, ...] = ()  # The allocations that hold it.
+    final: bool = False  # They may have taken effect.
+
 
 def as_error(exception: BaseException) -> Error:
     """An error for the caller. Its traceback says where it arose, but keeps no tensor alive."""

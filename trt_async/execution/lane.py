@@ -15,6 +15,7 @@ from time import perf_counter
 from trt_async.errors import DeviceFault, InferenceError, OutOfMemory
 from trt_async.events import GraphCaptured, Shape
 from trt_async.execution.capture import capture
+from trt_async.execution.carrier import Carrier
 from trt_async.execution.contexts import Loaded, PlainContext, Replay, new_context
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft
@@ -45,6 +46,7 @@ class Lane:
         self._plain: dict[object, PlainContext] = {}  # The least recently used comes first.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
+        self._carrier: Carrier | None = None
         self._polling = threading.Lock()
 
     # For a small job, on any thread. None of this waits.
@@ -87,11 +89,16 @@ class Lane:
             self.transfers.upload(job, replay.device_in)
         else:
             staging.join(replay.inputs, job.layout, job.parts, self._lengths)
+        uses, writes = replay.uses, replay.writes
+        if replay.route and self._carrier:
+            self._carrier.begin(job, replay.route)
+            self._carrier.before_writing(job)
+            uses, writes = uses + job.slots, writes + job.slots
         # A producer may be slow, and must not hold up the batches behind its own.
         if replay.small or not job.batch.heavy or job.layout.device_inputs:
-            job.stream.replay(replay.graph, replay.uses, replay.writes)
+            job.stream.replay(replay.graph, uses, writes)
         else:
-            self._loaded.window.replay(job.stream, replay.graph, replay.uses, replay.writes)
+            self._loaded.window.replay(job.stream, replay.graph, uses, writes)
         job.launched = perf_counter()
         if job.layout.device_outputs:
             self.transfers.scatter(job, replay.results)
@@ -100,6 +107,8 @@ class Lane:
         job.seconds = perf_counter() - job.launched
         if views := job.replay.outputs:  # type: ignore[union-attr]
             staging.split(views, job.layout, job.parts, self._lengths)
+        if self._carrier:
+            self._carrier.end(job)
 
     # On the lane's worker
 
@@ -140,11 +149,17 @@ class Lane:
         routine = layout.shape in plain.recent
         with self._working(phase, call.id, routine=routine):
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
-            plain.bind(layout, inputs)
+            carrier = self._carrier if layout.state else None
+            route = carrier.route(layout) if carrier else None
             self.transfers.upload(job, inputs)
+            if carrier and route:
+                carrier.gather(job, route)
+            plain.bind(layout, inputs, route.batch if route else None)
             started = perf_counter()
-            with plain.run(self.stream, call, inputs) as results:
+            with plain.run(self.stream, call) as results:
                 self.transfers.download(job, results)
+                if carrier and route:
+                    carrier.scatter(job, route, results)
         if routine:  # The first run of a shape loads its kernels, and says nothing of its speed.
             job.seconds = perf_counter() - started
         else:
@@ -168,7 +183,7 @@ class Lane:
             ExitStack() as unless_kept,
             self._working("graph", routine=isinstance(example, Layout)),
         ):
-            self._afford(layout.inputs.size)
+            self._afford(layout.inputs.size + (layout.state.size if layout.state else 0))
             if isinstance(example, Layout):
                 source, replay = example, self.replays.get(example)
             else:
@@ -191,7 +206,7 @@ class Lane:
         with ExitStack() as unless_kept, self._working("graph"):
             context, own = draft.take_context(scratch, self.stream)
             unless_kept.callback(context.close)
-            where = (self._device, loaded, self.stream, self.transfers)
+            where = (self._device, loaded, self.stream, self.transfers, self._carrier)
             uses = (*loaded.weights, scratch.id, *own)
             self.replays[draft.layout], seconds = capture(*where, draft, context, uses, scratch.id)
             unless_kept.pop_all()
@@ -210,6 +225,8 @@ class Lane:
     @property
     def largest_buffer(self) -> int:
         held = [plain.held for plain in self._plain.values()]
+        if self._carrier:
+            held.append(self._carrier.batch.size)
         return max(self.transfers.device_in.size, self.transfers.device_out.size, *held)
 
     def evict(self, *, closing: bool = False) -> None:
@@ -218,6 +235,8 @@ class Lane:
             while self.replays:
                 self.replays.popitem()[1].close()
             self.transfers.close()
+            if self._carrier:
+                self._carrier.close()
             for key, plain in list(self._plain.items()):
                 if closing or plain.held > WORTH_EVICTING:
                     self._plain.pop(key).close()
@@ -229,12 +248,15 @@ class Lane:
         device, model = self._device, self._loaded.model
         if like is not None:
             staged = like.transfers.device_in.size + like.transfers.device_out.size
+            staged += like._carrier.batch.size if like._carrier else 0
             self._afford(model.scratch_size + staged + len(like.replays) * model.context_cost)
         self.stream = device.new_stream()
         self._undo.callback(self.stream.raw.close)
         self.urgent_stream = device.new_stream(urgent=True)
         self._undo.callback(self.urgent_stream.raw.close)
         self.transfers = Transfers(device, self._loaded, self.stream)
+        if self._loaded.slot_layout:
+            self._carrier = Carrier(device, self._loaded, self.stream)
         with self._working("lane"):
             handle = self.stream.handle
             self._scratch = device.allocator.take(model.scratch_size, handle, "scratch", ALIGNMENT)

@@ -12,6 +12,8 @@ from trt_async.errors import InvalidInput, InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.scheduling.engine import Limits
 from trt_async.tensors.padding import LengthBuckets, row_buckets
+from trt_async.tensors.slots import SlotLayout
+from trt_async.tensors.steps import length_buckets
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Options:
     example: Mapping[str, Any] | None
     axes: Axes | None
     precision: Precision | None
+    state: Mapping[str, str] | None
+    mask: str | None
+    max_sequences: int
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)
@@ -41,6 +46,14 @@ class Options:
             raise InvalidInput(f"precision is 'fp16', 'bf16' or None, got {self.precision!r}")
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
+        check_count("max_sequences", self.max_sequences, 1)
+        if not isinstance(self.state, Mapping | None):
+            raise InvalidType(f"state is {{input: output}}, got {type(self.state).__name__}")
+        listed("state's outputs", list((self.state or {}).values()), str)
+        if self.mask is not None and not (self.state and isinstance(self.mask, str)):
+            raise InvalidInput(f"mask names an input of a model with state=, got {self.mask!r}")
+        if self.state and self.lengths:
+            raise InvalidInput("lengths cannot go with state, for its padding would be kept")
 
     @property
     def why_no_graphs(self) -> str | None:
@@ -48,16 +61,19 @@ class Options:
             return "a replay would deliver no debug tensors"
         return "a replay would report no layer times" if self.profile else None
 
-    def for_scheduler(self) -> Limits:
+    def for_scheduler(self, slots: SlotLayout | None) -> Limits:
         """By default there is room for a graph for every bucket.
 
-        A batching engine has fewer lanes, since each has scratch memory for a whole batch.
+        A batching engine has fewer lanes, since each has scratch memory for a whole batch. One
+        with state has fewer still, since each has a whole batch of that too.
         """
         lengths = len(self.lengths.sizes) if self.lengths else 1
         buckets = len(row_buckets(self.max_batch or 1)) * lengths
+        if slots:  # Prompts, which have other shapes, should not crowd out the later steps.
+            buckets = buckets * len(length_buckets(slots.state)) + 8
         graphs = max(16, buckets) if self.graphs is None else self.graphs
         return Limits(
-            self.lanes or (4 if self.max_batch else 8),
+            self.lanes or (8 if not self.max_batch else 2 if slots else 4),
             0 if self.why_no_graphs else graphs,
             self.max_batch or 1,
             self.max_queue,
@@ -71,6 +87,7 @@ class Options:
             self.max_batch,
             self.axes,
             self.precision,
+            state=tuple(key for key in self.state or () if isinstance(key, str)),
             debug=marked if self.debug else None,
             select=self.algorithms if callable(self.algorithms) else None,
             plugins=tuple(

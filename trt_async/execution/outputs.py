@@ -1,4 +1,4 @@
-"""The memory of device outputs: handed to the caller, taken back, and used again.
+"""The memory of device outputs and of sequences' slots: handed out, taken back, and used again.
 
 An output's finalizer runs wherever the collector does, so it only queues the block. The next output
 of that engine, name and size gets it, with no call to the allocator. Whatever has not been wanted
@@ -55,6 +55,7 @@ class OutputPool:
         dtype: np.dtype[Any],
         shape: Shape,
         stream: RecordedStream,
+        origin: str = "",
     ) -> DeviceArray:
         """An array for work on this stream to write."""
         purpose = (engine, name, math.prod(shape) * dtype.itemsize)
@@ -65,8 +66,9 @@ class OutputPool:
             if block := blocks.pop() if blocks else None:
                 self._spare_bytes -= block.size
         if block is None:
+            origin = origin or f"device output {name}"
             with Scope(engine, "infer", request, stream=stream.handle):
-                block = self._allocator.take(purpose[2], stream.handle, f"device output {name}")
+                block = self._allocator.take(purpose[2], stream.handle, origin)
         self._allocator.hand_over(block)
         return DeviceArray(self, block, purpose, dtype, shape)
 

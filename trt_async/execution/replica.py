@@ -13,6 +13,7 @@ from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
 from trt_async.backends.conversion import converter_version
 from trt_async.backends.files import ModelFile, identify
+from trt_async.backends.signature import Signature
 from trt_async.cache.entries import Entries, Kind, StoredEntries
 from trt_async.cache.entries import Outcome as CacheOutcome
 from trt_async.errors import Error, InvalidInput, InvalidType
@@ -22,7 +23,7 @@ from trt_async.execution.checks.trials import Checked, run_checks
 from trt_async.execution.contexts import Loaded, Replay
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft
-from trt_async.execution.first_inputs import first_inputs
+from trt_async.execution.first_inputs import first_inputs, first_steps
 from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.options import Options
@@ -33,6 +34,8 @@ from trt_async.owners.scope import Scope
 from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
 from trt_async.tensors.layout import Layout
+from trt_async.tensors.slots import SlotLayout
+from trt_async.tensors.state import pairs_of, step_signature
 
 
 class Replica:
@@ -96,9 +99,13 @@ class Replica:
         for layer in layers if options.algorithms is True else ():
             device.journal.emit(inspected(self.id, layer))
         weights, checked = device.allocator.still_live(scope.allocations), Checked({}, (), True)
+        signature = model.signature  # As callers see it, and so as the example has it.
+        if options.state:
+            pairs = pairs_of(signature, options.state, options.mask)
+            signature = step_signature(signature, pairs, options.mask)
         if options.example is not None:
-            self.example = self._checked_example(model, options.example)
-        if options.max_batch or options.lengths or options.precision:
+            self.example = self._checked_example(signature, options.example)
+        if options.max_batch or options.lengths or options.precision or options.state:
             bare = Loaded(self.id, model, weights)
             checked = run_checks(device, bare, options, self.example, file, load_options)
             checked.emit(device.journal, self.id)
@@ -113,9 +120,13 @@ class Replica:
             writers=writers_of(layers),
             sources=sources_of(layers),
             splittable=checked.splittable,
+            slot_layout=SlotLayout(model.signature, checked.state) if checked.state else None,
         )
         model.end_trials()
-        self.first_inputs = first_inputs(model.signature, options, self.example)
+        if checked.state:
+            self.first_inputs = first_steps(signature, checked.state, options, self.example)
+        else:
+            self.first_inputs = first_inputs(signature, options, self.example)
         lane = self.open_lane(None)
         if not self.first_inputs:
             lane.prepare({})
@@ -133,8 +144,7 @@ class Replica:
         files = [file.path, *file.weights, *map(Path, options.plugins)]
         return StoredEntries(device.cache, machine, files, options.cancel, report)
 
-    def _checked_example(self, model: Model, given: Any) -> Arrays:
-        signature = model.signature
+    def _checked_example(self, signature: Signature, given: Any) -> Arrays:
         try:
             example = self._device.importer.example(signature, given)
             Forms(signature, None, None).of_arrays(example)
@@ -189,6 +199,8 @@ class Replica:
                     last_first.callback(self.lanes.pop().close)
                 while self._loose:
                     last_first.callback(self._loose.pop().close)
+                for slot in list(self.loaded.slots) if hasattr(self, "loaded") else ():
+                    slot.memory = None
                 device.outputs.engines.discard(self.id)
                 device.outputs.flush()
         except BaseException as exception:

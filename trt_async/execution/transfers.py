@@ -9,7 +9,7 @@ import numpy as np
 
 from trt_async.backends.base import HostMemory, Stream
 from trt_async.events import Shape
-from trt_async.execution.buffers import Growing
+from trt_async.execution.buffers import Growing, on_device, pinned
 from trt_async.execution.contexts import Loaded, Result
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job
@@ -20,7 +20,7 @@ from trt_async.tensors import staging, strides
 from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.device_array import DeviceArray
 from trt_async.tensors.dlpack import Borrowed
-from trt_async.tensors.layout import ALIGNMENT, Layout, Packing, Slot
+from trt_async.tensors.layout import Layout, Packing, Slot
 
 
 class Writers:
@@ -37,21 +37,10 @@ class Transfers:
         self._loaded = loaded
         self._lengths = loaded.lengths
         self._specs = loaded.model.signature.outputs
-        self.host_in, self.host_out = self._pinned(), self._pinned()
-        self.device_in = self._on_device("inputs", stream.handle)
-        self.device_out = self._on_device("outputs", stream.handle)
-        self.stager = Stager(device, partial(self._pinned, joining=loaded.batching))
-
-    def _pinned(self, *, joining: bool = False) -> Growing[HostMemory]:
-        pin = partial(self._device.backend.pin, joining=joining)
-        return Growing(pin, lambda memory: memory.close())
-
-    def _on_device(self, purpose: str, stream: int) -> Growing[Block]:
-        allocator = self._device.allocator
-        return Growing(
-            lambda size: allocator.take(size, stream, purpose, ALIGNMENT),
-            lambda block: allocator.give_back(block, stream),
-        )
+        self.host_in, self.host_out = pinned(device), pinned(device)
+        self.device_in = on_device(device, "inputs", stream.handle)
+        self.device_out = on_device(device, "outputs", stream.handle)
+        self.stager = Stager(device, partial(pinned, device, joining=loaded.batching))
 
     # In
 
@@ -134,15 +123,15 @@ class Transfers:
 
     # Out
 
-    def host_packing(self, layout: Layout, results: Mapping[str, Result]) -> Packing:
-        return Packing((self._specs[name], results[name].shape) for name in layout.host_outputs)
+    def packing(self, names: Sequence[str], results: Mapping[str, Result]) -> Packing:
+        return Packing((self._specs[name], results[name].shape) for name in names)
 
     def download(self, job: Job, results: Mapping[str, Result]) -> None:
         """Wait for the outputs of a plain enqueue, and hand them out."""
         layout, stream = job.layout, job.stream
         if layout.device_outputs:
             self.scatter(job, results)
-        packing, views = self.host_packing(layout, results), []
+        packing, views = self.packing(layout.host_outputs, results), []
         if packing.slots:
             host = self.host_out.reserve(packing.size)
             uses = {results[name].allocation for name in layout.host_outputs} - {0}

@@ -11,7 +11,6 @@ import numpy as np
 from trt_async._arguments import listed
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Shape
-from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.transfers import Writers
 from trt_async.recording.context_vars import bound_context
@@ -27,13 +26,13 @@ _REMEMBERED_FORMS = 4096
 class Admission:
     """Nothing that it refuses has touched a lane."""
 
-    def __init__(self, device: Device, loaded: Loaded, max_batch: int | None) -> None:
+    def __init__(self, device: Device, forms: Forms, *, splittable: bool = True) -> None:
         self._device = device
-        self._signature = signature = loaded.model.signature
-        self._specs = list(signature.inputs.values())
-        self.forms = Forms(signature, max_batch, loaded.lengths)
-        self._has_settings = bool(self.forms.settings)
-        self._splittable = loaded.splittable
+        self._signature = forms.signature
+        self._specs = list(forms.signature.inputs.values())
+        self.forms = forms
+        self._has_settings = bool(forms.settings)
+        self._splittable = splittable
         self._convert = device.importer.convert
         self._known: dict[object, Form] = {}
 

@@ -14,6 +14,7 @@ from trt_async.recording.subscription import Subscription
 from trt_async.runtime import interrupts, reentry
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.harness import Harness, HarnessStatistics, Opening, Settings
+from trt_async.runtime.sequence import Sequence
 from trt_async.runtime.waiters import ThreadWaiters
 
 P = ParamSpec("P")
@@ -64,6 +65,37 @@ def _blocking(
     return blocking
 
 
+class BlockingSequence:
+    """Made by ``BlockingEngine.sequence``. Use it in ``with``, or call ``close``."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._inner = sequence
+        self.id = sequence.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner).replace("<", "<Blocking", 1)
+
+    @property
+    def steps(self) -> int:
+        return self._inner.steps
+
+    @property
+    def length(self) -> int:
+        return self._inner.length
+
+    infer = _blocking(Sequence.infer)
+
+    def close(self) -> None:
+        """Give up its slot. This never waits, and a step that is under way still ends."""
+        self._inner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
 class BlockingEngine:
     """Made by ``BlockingHarness.load``. Safe from any number of threads, which share batches."""
 
@@ -86,6 +118,10 @@ class BlockingEngine:
     infer = _blocking(Engine.infer)
     trace = _blocking(Engine.trace)
     warmup = _blocking(Engine.warmup)
+
+    def sequence(self, initial: Mapping[str, Any] | None = None) -> BlockingSequence:
+        """As ``Engine.sequence``."""
+        return BlockingSequence(_whole(lambda: self._inner.sequence(initial)))
 
     def statistics(self) -> EngineStatistics:
         return _whole(self._inner.statistics)

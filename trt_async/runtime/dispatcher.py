@@ -269,6 +269,8 @@ class Dispatcher:
             for call, _, _ in job.parts:
                 if call.writers or (call.producers and call.producers.whole_device):
                     return False
+                if call.step == 1:  # Its slot has to be allocated.
+                    return False
         return True
 
     def _leave_to_worker(self, job: Job, lane: Lane) -> None:

@@ -1,32 +1,36 @@
 """A loaded model, as the application sees it."""
 
-from collections.abc import Collection, Mapping, Sequence
+import collections.abc
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
 from trt_async._arguments import check_count, listed
 from trt_async.backends.signature import Profile, TensorSpec
-from trt_async.errors import Error, InferenceError, InvalidInput, InvalidType, NoContext, copy_of
-from trt_async.events import Dropped
+from trt_async.errors import Error, InferenceError, InvalidInput, NoContext
 from trt_async.execution.device import Device
+from trt_async.execution.options import Options
 from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
-from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.admission import Admission
 from trt_async.runtime.dispatcher import Dispatcher
+from trt_async.runtime.front import Front
+from trt_async.runtime.sequence import Sequence
 from trt_async.runtime.served import Served
+from trt_async.runtime.stepping import Stepping
 from trt_async.runtime.waiters import Waiters
 from trt_async.runtime.warming import Warming
 from trt_async.scheduling.states import EngineState
 from trt_async.scheduling.work import Bucket
 from trt_async.tensors.call import Call
+from trt_async.tensors.forms import Forms
 
 
 @dataclass(frozen=True)
 class EngineStatistics:
-    """The last four are as of now. The rest count up from the load."""
+    """The last five are as of now. The rest count up from the load."""
 
     requests: int  # Answered, with outputs or an error.
     executions: int  # Fewer than requests with batching, and more with splitting.
@@ -39,6 +43,7 @@ class EngineStatistics:
     running: int
     lanes: int
     graphs: int
+    sequences: int
 
 
 class Engine:
@@ -50,7 +55,7 @@ class Engine:
         dispatcher: Dispatcher,
         waiters: Waiters,
         served: Served,
-        max_batch: int | None,
+        options: Options,
     ) -> None:
         replica = served.replica
         signature = replica.loaded.model.signature
@@ -64,9 +69,15 @@ class Engine:
         self._waiters = waiters
         self._served = served
         self._schedule = served.schedule
-        self._admission = Admission(device, replica.loaded, max_batch)
+        self._front = Front(device.journal, dispatcher, waiters, served)
+        self._stepping: Stepping | None = None
+        loaded, max_batch = replica.loaded, options.max_batch
+        if loaded.slot_layout:
+            self._stepping = Stepping(device, self._front, loaded, max_batch, options.max_sequences)
+            max_batch = None  # It has been shown to be sound only for steps.
+        forms = Forms(signature, max_batch, loaded.lengths)
+        self._admission = Admission(device, forms, splittable=loaded.splittable)
         self._warming = Warming(dispatcher, waiters, served.schedule)
-        self._numbers = device.journal.counter("request")
 
     def __repr__(self) -> str:
         return f"<Engine {self.name!r}{'' if self.ready else ', not ready'}>"
@@ -93,17 +104,27 @@ class Engine:
         A lower ``priority`` goes first. A request that has not started after ``timeout`` seconds
         raises ``Expired``, and never runs.
         """
-        number = next(self._numbers)
+        number = self._front.number()
         try:
-            if self._schedule.refusal is not None or not self._waiters.is_current():
-                self._check_ready()
+            self._front.check_ready()
             call = self._admission.admit(number, inputs, outputs, device_outputs, priority, timeout)
         except Error as error:
-            self._turned_away(number, error)
-            self._check_ready()  # If it has closed meanwhile, that is the cause.
+            self._front.turned_away(number, error)
+            self._front.check_ready()  # If it has closed meanwhile, that is the cause.
             raise
         await self._dispatcher.run(self._served, call)
         return call.outputs
+
+    def sequence(self, initial: Mapping[str, Any] | None = None) -> Sequence:
+        """Open a stream of steps, on an engine that was loaded with ``state``.
+
+        Its state starts as zeros, or as short as its range allows, except for the state inputs in
+        ``initial``. Past the limit on open sequences, this raises ``Overloaded``.
+        """
+        self._front.check_ready()
+        if self._stepping is None:
+            raise InvalidInput("for sequences, load the model with state={input: output}")
+        return Sequence(self._stepping, *self._stepping.new_slot(initial))
 
     async def trace(
         self,
@@ -117,12 +138,12 @@ class Engine:
             raise InvalidInput("to trace an engine, load it with debug=True")
         check_count("max_bytes", max_bytes, 0)
         names = listed("copy", copy, str)
-        number = next(self._numbers)
+        number = self._front.number()
         try:
-            self._check_ready()
+            self._front.check_ready()
             call = self._admission.admit(number, inputs, whole=True)
         except Error as error:
-            self._turned_away(number, error)
+            self._front.turned_away(number, error)
             raise
         call.copy = (names, max_bytes)
         await self._dispatcher.run(self._served, call)
@@ -140,16 +161,17 @@ class Engine:
 
         An example maps each input to a tensor, or to a shape to be filled with zeros. With none,
         it is for the requests that ``load`` got ready for. With batching, every batch size is
-        prepared. Requests are served meanwhile.
+        prepared. On an engine with state an example is a step, and every length is prepared too.
+        Requests are served meanwhile.
         """
-        self._check_ready()
+        self._front.check_ready()
         examples = examples or tuple(self._warming.first_inputs)
         if not examples and self._served.replica.example is not None:
             examples = (self._served.replica.example,)
         trials: dict[Bucket, Call] = {}
         for example in examples:
-            call = self._admission.admit(0, self._with_zeros(example), outputs, device_outputs)
-            trials |= dict.fromkeys(reversed(call.group.buckets), call)  # So buffers grow once.
+            call = self._example(self._with_zeros(example), outputs, device_outputs)
+            trials |= dict.fromkeys(call.group.largest_first(), call)  # So buffers grow once.
         try:
             await self._warming.every_lane(trials)
         except NoContext:
@@ -160,12 +182,22 @@ class Engine:
             )
             raise
 
+    async def _get_ready(self) -> None:
+        await self._warming.until_ready(self._example, self._served.replica.first_inputs)
+        if self._stepping:
+            self._stepping.fit_memory_limit()
+
+    def _example(self, inputs: Mapping[str, Any], *wanted: Any) -> Call:
+        if self._stepping and not (isinstance(inputs, Mapping) and set(inputs) >= set(self.inputs)):
+            return self._stepping.example(inputs, *wanted)
+        return self._admission.admit(0, inputs, *wanted)
+
     def _with_zeros(self, example: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(example, Mapping):
             return example
         filled = dict(example)
         for name, given in example.items():
-            if name in self.inputs and isinstance(given, Sequence):
+            if name in self.inputs and isinstance(given, collections.abc.Sequence):
                 spec = self.inputs[name]
                 try:
                     filled[name] = (
@@ -196,6 +228,7 @@ class Engine:
                 running=len({request for batch in batches for request, _, _ in batch.parts}),
                 lanes=len(lanes),
                 graphs=sum(len(lane.graphs) for lane in lanes),
+                sequences=len(self._stepping.open) if self._stepping and lanes else 0,
             )
 
     async def aclose(self) -> None:
@@ -223,21 +256,3 @@ class Engine:
             self._waiters.check_current()
             self._dispatcher.close(self._served, drain=drain)
             await self._waiters.wait(self._served.closed)
-
-    def _turned_away(self, number: int, error: Error) -> None:
-        """Put on record the end of a request that never reached the scheduler."""
-        self._waiters.check_process()
-        reason: Literal["invalid", "closed", "failed"] = "failed"
-        if isinstance(error, InvalidInput | InvalidType):
-            reason = "invalid"
-        elif self._schedule.refusal is not None:
-            reason = "closed"
-        else:  # The GPU would not say how far a producer had got.
-            self._dispatcher.step(self._dispatcher.scheduler.failed, error)
-        self._device.journal.emit(Dropped(self._schedule.id, number, reason, bound_context() or {}))
-
-    def _check_ready(self) -> None:
-        self._waiters.check_process()
-        if self._schedule.refusal is not None:
-            raise copy_of(self._schedule.refusal)
-        self._waiters.check_current()

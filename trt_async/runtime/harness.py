@@ -128,6 +128,9 @@ class Harness:
         precision: Precision | None = None,
         lengths: LengthBuckets | None = None,
         example: Mapping[str, Any] | None = None,
+        state: Mapping[str, str] | None = None,
+        mask: str | None = None,
+        max_sequences: int = 256,
         lanes: int | None = None,
         graphs: int | None = None,
         max_queue: int = 4096,
@@ -158,6 +161,9 @@ class Harness:
             example=example,
             axes=axes,
             precision=precision,
+            state=state,
+            mask=mask,
+            max_sequences=max_sequences,
         )
         name = str(name or Path(model).name)
         attempt = partial(self._load, model, name, options)
@@ -182,8 +188,10 @@ class Harness:
             await self._waiters.wait(loaded)
             with self._lock:
                 self._check_healthy()
-                served = dispatcher.serve(replica, options.for_scheduler())
-                engine = Engine(device, dispatcher, self._waiters, served, options.max_batch)
+                served = dispatcher.serve(
+                    replica, options.for_scheduler(replica.loaded.slot_layout)
+                )
+                engine = Engine(device, dispatcher, self._waiters, served, options)
                 self._replicas[replica] = engine
                 served.closed.add_callback(forget)
         except BaseException as error:
@@ -197,7 +205,7 @@ class Harness:
         if options.why_no_graphs:
             device.journal.emit(Declined(replica.id, "graph", options.why_no_graphs))
         try:
-            await engine._warming.until_ready(engine._admission, replica.first_inputs)
+            await engine._get_ready()
             self._check_healthy()
         except BaseException as error:
             engine._close_soon(drain=False)

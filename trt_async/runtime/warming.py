@@ -1,12 +1,11 @@
 """Makes graphs ahead of the requests: enough to be ready, at load, or all of them, on request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from trt_async._outcome import Outcome
 from trt_async.errors import InferenceError, InvalidInput, NoContext, OutOfMemory, copy_of
 from trt_async.execution.checks.samples import Arrays
-from trt_async.runtime.admission import Admission
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.retrying import with_spare_lanes
 from trt_async.runtime.waiters import Waiters
@@ -24,7 +23,9 @@ class Warming:
         self._schedule = schedule
         self.first_inputs: list[Arrays] = []  # Those that it got ready for.
 
-    async def until_ready(self, admission: Admission, shapes: Iterable[list[Arrays]]) -> None:
+    async def until_ready(
+        self, admit: Callable[[Arrays], Call], shapes: Iterable[list[Arrays]]
+    ) -> None:
         """Compile what it takes to answer each of these shapes, in batches of any size.
 
         The model need not take made-up inputs, nor have memory for its largest batch. It is then
@@ -33,7 +34,7 @@ class Warming:
         for candidates in shapes:
             for inputs in candidates:
                 try:
-                    await self._get_ready(admission.admit(0, inputs))
+                    await self._get_ready(admit(inputs))
                     self.first_inputs.append(inputs)
                 except NoContext:
                     raise

@@ -32,7 +32,7 @@ class Work:
         try:
             lane.run(job)
         except BaseException as exception:
-            batch.lane.largest_buffer = lane.largest_buffer
+            batch.lane.largest_buffer, batch.final = lane.largest_buffer, job.final
             if isinstance(exception, OutOfMemory) and self._device.outputs.flush():
                 self._step(scheduler.freed)
             self._step(scheduler.finished, batch, as_error(exception), 0.0)

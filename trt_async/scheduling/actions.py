@@ -42,7 +42,8 @@ class Run(Struct, eq=False, gc=False):
     express: bool = False  # It is more urgent than the work around it.
     heavy: bool = False  # It should take its turn on the GPU, behind others like it.
     ahead: bool = False  # It was given to a ``Stage`` first.
-    fitting: Bucket | None = None  # The smaller bucket that it would have had, were that ready.
+    fitting: Bucket | None = None  # The smaller bucket that it has not been given.
+    final: bool = False  # It may have taken effect, so must not run again. The caller sets this.
     started: float = 0.0
     turn: int = 0  # Its place among all the harness's batches, or 0 if another was running.
 

@@ -6,6 +6,7 @@ Both follow from each bucket's measured time, so they adapt to the model and to 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trt_async.scheduling.actions import Run
 from trt_async.scheduling.queue import PriorityQueue
 from trt_async.scheduling.work import Bucket, Group, Part, Request
 
@@ -13,11 +14,14 @@ from trt_async.scheduling.work import Bucket, Group, Part, Request
 #: Past that, another small batch would only slow the others, and waiting lets it fill.
 DEMAND = 1.0
 UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
+#: Steps that arrive in a burst wait for each other for at most this share of a batch's time. Their
+#: callers come straight back, so the GPU can then compute some while Python submits the others.
+GATHERING = 0.5
 
 
 def share_of_gpu(group: Group, bucket: Bucket) -> float:
     """How much of the GPU a batch keeps busy: its rows a second, over the most that it can do."""
-    full = group.buckets[-1]
+    full = group.full(bucket)
     if not (bucket.seconds and full.seconds):
         return UNMEASURED
     rate = bucket.rows / (bucket.seconds + bucket.host_seconds)
@@ -26,8 +30,19 @@ def share_of_gpu(group: Group, bucket: Bucket) -> float:
 
 def is_heavy(group: Group, bucket: Bucket) -> bool:
     """Whether two such batches are more than the GPU can compute at once."""
-    full = group.buckets[-1]
+    full = group.full(bucket)
     return 2 * bucket.rows * full.seconds > full.rows * bucket.seconds > 0
+
+
+def move_to_fastest(batch: Run) -> None:
+    """For a batch whose bucket has a graph on its lane. A rival has to be clearly faster."""
+    best, graphs = batch.bucket, batch.lane.graphs
+    for rival in best.rivals:
+        if 0 < rival.seconds < 0.9 * best.seconds and rival in graphs:
+            best = rival
+    if best is not batch.bucket:
+        batch.fitting, batch.bucket = batch.bucket, best
+        best.uses += 1
 
 
 def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:

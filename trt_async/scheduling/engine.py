@@ -120,7 +120,7 @@ class EngineScheduler:
         ):
             request.state = REQUEST[request.state, RUN]
             request.started, request.next_row, request.running = now, rows, 1
-            bucket = request.group.bucket_for(rows)
+            bucket = request.group.bucket_for(rows, request.length)
             lane = lanes.lease(request.group, bucket)
             self._start(Run(self.id, lane, bucket, [(request, 0, rows)]), now)
         elif (
@@ -177,6 +177,10 @@ class EngineScheduler:
             self.dispatch(now)
         elif queue.full_groups and len(queue.groups) == 1:
             self.dispatch(now, only_full=True)
+        elif request.group.has_state:
+            waited = now - queue.order.first().arrived
+            if 0 < batching.GATHERING * request.group.buckets[-1].seconds < waited:
+                self.dispatch(now)
         if not self._revisit_due and queue.size and self._could_start(now):
             self._revisit_due = True
             self._actions.append(Revisit(self.id))
@@ -267,7 +271,8 @@ class EngineScheduler:
             if shortened and waiting:
                 self._passed_over = waiting.first().id
         express = express and (shortened or (bool(self.running) and self._overtakes(head)))
-        return parts, head.group.bucket_for(rows), express
+        length = max([part[0].length for part in parts]) if head.group.has_state else 0
+        return parts, head.group.bucket_for(rows, length), express
 
     def _take_part(self, part: Part, move: Move, now: float) -> None:
         request, first, rows = part
@@ -289,6 +294,8 @@ class EngineScheduler:
         traffic.running += 1
         if batch.bucket not in batch.lane.graphs:
             self.lanes.pad(batch)
+        elif batch.bucket.rivals:
+            batching.move_to_fastest(batch)
         if batch.bucket.rows > 1 and not batch.express:
             batch.heavy = batching.is_heavy(batch.parts[0][0].group, batch.bucket)
         self.running[batch.lane] = batch
@@ -310,7 +317,8 @@ class EngineScheduler:
             and queue.groups[head.group].rows >= head.group.capacity
             # A more urgent request gets the first lane that is free, whichever that is.
             and head.priority >= self.running[lane].parts[0][0].priority
-            and not (head.alone or head.is_late(now))
+            # A staged request runs even if it is cancelled, which a step must not.
+            and not (head.alone or head.is_late(now) or head.group.has_state)
         ):
             return False
         parts, bucket, _ = self._take(now, ahead=True)
@@ -385,7 +393,7 @@ class EngineScheduler:
 
     def _failed(self, batch: Run, error: Error, now: float) -> None:
         lanes, again, alone = self.lanes, False, False
-        if not lanes.stopped:
+        if not (lanes.stopped or batch.final):
             if isinstance(error, OutOfMemory) and not error.vetoed:
                 again = self._make_room(batch, error, now)
             # Alone, each request of a batch shows whose fault it was.

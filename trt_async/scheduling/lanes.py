@@ -61,7 +61,7 @@ class LanePool:
         if bucket in self.idle[-1].graphs:
             lane = self.idle.pop()
         else:
-            usable = group.buckets[group.buckets.index(bucket) :]
+            usable = [bucket, *group.larger(bucket)]
             having = (each for b in usable for each in reversed(self.idle) if b in each.graphs)
             self.idle.remove(lane := next(having, self.idle[-1]))
         lane.state = LANE[lane.state, RUN]
@@ -69,8 +69,7 @@ class LanePool:
 
     def pad(self, batch: Run) -> None:
         """Move a batch whose bucket has no graph on its lane to a larger one that is ready."""
-        buckets = batch.parts[0][0].group.buckets
-        larger = buckets[buckets.index(batch.bucket) + 1 :]
+        larger = batch.parts[0][0].group.larger(batch.bucket)
         ready = [bucket for bucket in larger if bucket in batch.lane.graphs]
         if self.graphs.is_on_its_way(batch.bucket):
             # The kernels of a shape serve every placement of its tensors.

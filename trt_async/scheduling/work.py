@@ -1,6 +1,6 @@
 """What the scheduler knows of a request and its shapes: ids, sizes and measured times."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -18,6 +18,7 @@ class Bucket:
         self.seconds = 0.0  # On the GPU, when nothing else runs. It is 0 until measured.
         self.host_seconds = 0.0  # What a batch of several requests takes besides, on average.
         self.uses = 0  # Recent batches that it was the right size for.
+        self.rivals: tuple[Bucket, ...] = ()  # Larger ones that it gives way to if they are faster.
 
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""
@@ -32,19 +33,70 @@ class Bucket:
 class Group:
     """Requests that can share a batch. Where none can, each counts as one row of one."""
 
+    has_state = False
+
     def __init__(self, buckets: tuple[Bucket, ...], capacity: int) -> None:
         self.buckets = buckets  # Smallest first. The last holds the capacity.
         self.capacity = capacity
 
-    def bucket_for(self, rows: int) -> Bucket:
+    def bucket_for(self, rows: int, length: int = 0) -> Bucket:
         for bucket in self.buckets:
             if bucket.rows >= rows:
                 break
         return bucket
 
+    def larger(self, bucket: Bucket) -> Sequence[Bucket]:
+        """Those that can hold any batch that this one can, smallest first."""
+        return self.buckets[self.buckets.index(bucket) + 1 :]
+
+    def full(self, bucket: Bucket) -> Bucket:
+        """The one like it with the most rows."""
+        return self.buckets[-1]
+
+    def largest_first(self) -> Sequence[Bucket]:
+        return self.buckets[::-1]
+
+
+class StepGroup(Group):
+    """Steps of sequences. It has a set of buckets for each of some lengths of their past.
+
+    A step reads far more weights than inputs, so rows cost little, and the kernels for more of them
+    can be the faster ones.
+    """
+
+    has_state = True
+
+    def __init__(self, by_length: Mapping[int, tuple[Bucket, ...]], capacity: int) -> None:
+        self.longest = max(by_length)
+        super().__init__(by_length[self.longest], capacity)
+        self._by_length = sorted(by_length.items())
+        self._lengths = {b: length for length, buckets in self._by_length for b in buckets}
+        for buckets in by_length.values():
+            for index, bucket in enumerate(buckets):
+                bucket.rivals = buckets[index + 1 :]
+
+    def bucket_for(self, rows: int, length: int = -1) -> Bucket:
+        """With no length, it is one of those for the longest."""
+        buckets = next((b for most, b in self._by_length if 0 <= length <= most), self.buckets)
+        return next((bucket for bucket in buckets if bucket.rows >= rows), buckets[-1])
+
+    def larger(self, bucket: Bucket) -> Sequence[Bucket]:
+        return [
+            other
+            for other in self.largest_first()[::-1]
+            if other.rows >= bucket.rows and self._lengths[other] >= self._lengths[bucket]
+            if other is not bucket
+        ]
+
+    def full(self, bucket: Bucket) -> Bucket:
+        return bucket.rivals[-1] if bucket.rivals else bucket
+
+    def largest_first(self) -> Sequence[Bucket]:
+        return sorted(self._lengths, key=lambda b: -b.rows * (self._lengths[b] + 1))
+
 
 class Request(Struct, eq=False, gc=False):
-    """The first seven fields describe it. The others belong to the scheduler."""
+    """The first eight fields describe it. The others belong to the scheduler."""
 
     id: int
     group: Group
@@ -53,6 +105,7 @@ class Request(Struct, eq=False, gc=False):
     priority: int
     arrived: float
     deadline: float  # It expires if it has not started by then.
+    length: int = 0  # For a step, the past that its bucket has to hold.
 
     state: RequestState = NEW
     started: float = 0.0

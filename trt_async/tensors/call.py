@@ -16,6 +16,11 @@ class Call(Request, kw_only=True):
     producers: Any = None  # What to wait for before another library's tensors are read.
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
 
+    # For a step.
+    slot: Any = None
+    step: int = 0  # Its number in its sequence, from 1.
+    position: int = 0  # The first of those that it adds.
+
     # A lane writes these, while it has a batch that the call is in.
     outputs: dict[str, Any] = {}  # noqa: RUF012 (msgspec makes a new one for each call)
     trace: Trace | None = None

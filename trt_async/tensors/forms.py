@@ -1,5 +1,6 @@
 """What follows from a request's shapes alone: its group, its padding and its layouts."""
 
+import copy
 import math
 import threading
 from collections.abc import Mapping
@@ -36,7 +37,7 @@ class Forms:
     def __init__(
         self, signature: Signature, max_batch: int | None, lengths: Padding | None
     ) -> None:
-        self._signature = signature
+        self.signature = signature
         self._max_batch = max_batch
         self._lengths = lengths
         self._joined = row_inputs(signature.inputs, signature.profiles)
@@ -54,7 +55,7 @@ class Forms:
     def of(self, given: dict[str, Shape], placement: Placement, *, whole: bool = False) -> Form:
         """``given`` has each input's shape, or a shape tensor's values. A ``whole`` request is
         neither split nor joined."""
-        signature, rows = self._signature, 0
+        signature, rows = self.signature, 0
         joined = {name: shape for name, shape in given.items() if name in self._joined}
         if self._max_batch and not whole and all(joined.values()):
             rows = _agreed({name: shape[0] for name, shape in joined.items()}, "the batch axis")
@@ -84,10 +85,10 @@ class Forms:
     def of_arrays(self, inputs: Mapping[str, Any], placement: Placement | None = None) -> Form:
         """By default everything is on the host, and every output is wanted. The form's layouts are
         those of requests like this for as long as it, or any of theirs, is kept."""
-        if set(inputs) != set(self._signature.inputs):
-            raise wrong_names(self._signature, inputs)
-        placement = placement or Placement(frozenset(), tuple(self._signature.outputs), ())
-        return self.of(extents_of(self._signature, inputs), placement)
+        if set(inputs) != set(self.signature.inputs):
+            raise wrong_names(self.signature, inputs)
+        placement = placement or Placement(frozenset(), tuple(self.signature.outputs), ())
+        return self.of(extents_of(self.signature, inputs), placement)
 
     def group_by_settings(self, form: Form, tensors: list[Any]) -> Group:
         """The group of the calls that have this form and these settings. It has the form's own
@@ -100,13 +101,13 @@ class Forms:
         for index, dtype in self.settings.items():
             tensor = tensors[index]
             if type(tensor) is Borrowed:  # To compare it would mean waiting for the GPU.
-                return Group(shared.buckets, shared.capacity)
+                return copy.copy(shared)
             values.append(tensor.astype(dtype, copy=False).tobytes())
             tensors[index] = np.ndarray(tensor.shape, dtype, values[-1])
         key = (shared, *values)
         with self._lock:
             if (group := self._groups.get(key)) is None:
-                group = self._groups[key] = Group(shared.buckets, shared.capacity)
+                group = self._groups[key] = copy.copy(shared)
         return group
 
     def _group(self, extents: dict[str, Shape], placement: Placement, *, batched: bool) -> Group:
@@ -117,10 +118,10 @@ class Forms:
                 sizes = self._sizes(extents) if batched else []
                 layouts = [
                     Layout(
-                        self._signature, with_rows(extents, joined, rows), placement, rows, joined
+                        self.signature, with_rows(extents, joined, rows), placement, rows, joined
                     )
                     for rows in sizes
-                ] or [Layout(self._signature, extents, placement)]
+                ] or [Layout(self.signature, extents, placement)]
                 capacity = min(self._max_batch or 1, layouts[-1].rows)
                 group = self._groups[key] = Group(tuple(layouts), capacity)
                 for layout in layouts:  # A graph keeps its layout, and must keep the group too.
@@ -133,7 +134,7 @@ class Forms:
         joined = self._joined
         spans = [
             (max(1, *(r[name][0][0] for name in joined)), min(r[name][2][0] for name in joined))
-            for r in self._signature.profiles
+            for r in self.signature.profiles
             if all(_within(shapes[n], low, top, n in joined) for n, (low, _, top) in r.items())
         ]
         sizes = set()

@@ -86,10 +86,11 @@ class Layout(Bucket):
 
     ``extents`` has each input's shape or, for a shape tensor, its values. With ``rows``, the first
     axis of the ``joined`` inputs is a batch, and the other inputs are settings. With none, the
-    execution is one request's, whole.
+    execution is one request's, whole. The harness itself gives the ``supplied`` inputs.
     """
 
     group: Group
+    state: Packing | None = None  # Of the supplied inputs, if it is for steps.
 
     def __init__(
         self,
@@ -98,19 +99,22 @@ class Layout(Bucket):
         placement: Placement,
         rows: int = 0,
         joined: frozenset[str] = frozenset(),
+        supplied: frozenset[str] = frozenset(),
     ) -> None:
         self._signature = signature
-        self._extents = extents
+        self.extents = extents
+        self.placement = placement
+        self._supplied = supplied
         specs = signature.inputs
         self.shapes = {n: extent for n, extent in extents.items() if not specs[n].is_shape_tensor}
         self.batched = rows > 0
         self.joined = joined
         self.device_inputs, self.host_outputs, self.device_outputs = placement
-        self.on_device = bool(self.device_inputs or self.device_outputs)
+        self.on_device = bool(self.device_inputs or self.device_outputs or supplied)
         self.host_bytes = sum(
             math.prod(shape) * specs[name].dtype.itemsize
             for name, shape in self.shapes.items()
-            if name not in self.device_inputs
+            if name not in self.device_inputs and name not in supplied
         )
         large = self.host_bytes > LARGE and not self.device_inputs
         super().__init__(rows or 1, tuple(extents.values()), large=large)
@@ -119,21 +123,22 @@ class Layout(Bucket):
 
     @cached_property
     def profile(self) -> int:
-        profile = find_profile(self._signature, self._extents)
+        profile = find_profile(self._signature, self.extents)
         if profile is None:
-            raise out_of_range(self._signature, self._extents)
+            raise out_of_range(self._signature, self.extents)
         return profile
 
     @cached_property
     def inputs(self) -> Packing:
-        return Packing((self._signature.inputs[name], shape) for name, shape in self.shapes.items())
+        specs, supplied = self._signature.inputs, self._supplied
+        return Packing((specs[n], shape) for n, shape in self.shapes.items() if n not in supplied)
 
     @cached_property
     def _values(self) -> dict[str, NDArray[Any]]:
         """TensorRT reads shape tensors from host memory, for as long as a context is bound."""
         return {
             name: np.array(extent, self._signature.inputs[name].dtype)
-            for name, extent in self._extents.items()
+            for name, extent in self.extents.items()
             if name not in self.shapes
         }
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async._worker import Worker
+from trt_async.backends.dry_run.slot_copies import copy_slots
 from trt_async.backends.pages import HostPages
 from trt_async.errors import DeviceFault, Error, OutOfMemory
 
@@ -147,6 +148,9 @@ class DryRunStream:
     def fill(self, address: int, element: bytes, count: int) -> None:
         data = np.frombuffer(element * count, np.uint8)
         self.put(lambda: np.copyto(self._device.view(address, data.size), data))
+
+    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
+        self.put(partial(copy_slots, self._device.view, rows_at, rows, copies_at, copies))
 
     def mark(self) -> threading.Event:
         reached = threading.Event()

@@ -93,6 +93,14 @@ class GraphFacts:
             node.op_type == "QuantizeLinear" for node in graph.node
         )
         self.epsilon = 2.0**-8 if coarse else 2.0**-23
+        #: TensorRT's layer for a cache writes in place, and has only the linear mode.
+        self.aliases = {
+            node.output[0]: node.input[0]
+            for node in graph.node
+            if node.op_type == "TensorScatter"
+            and (node.input[0] in inputs and node.output[0] in self.outputs)
+            and all(attribute.s != b"circular" for attribute in node.attribute)
+        }
         #: Axes that share a name must agree, as in TensorRT.
         self.axis_names = {
             name: [dim.dim_param for dim in _dims(value)] for name, value in inputs.items()

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,14 @@ class DryRunModel:
         self.facts = facts = GraphFacts(model)
         self.epsilon = facts.epsilon
         profiles = resolve_profiles(
-            facts.inputs, options.shapes, options.max_batch, options.axes, facts.axis_names
+            facts.inputs,
+            options.shapes,
+            options.max_batch,
+            options.axes,
+            facts.axis_names,
+            options.state,
         )
-        self.signature = Signature(facts.inputs, facts.outputs, profiles)
+        self.signature = Signature(facts.inputs, facts.outputs, profiles, facts.aliases)
         self._nodes = [
             (node.name or f"{node.op_type}_{i}", node.op_type, [*node.input], [*node.output])
             for i, node in enumerate(model.graph.node)
@@ -85,7 +91,7 @@ class DryRunModel:
     def context(
         self, profile: int, scratch: int, stream: DryRunStream, *, one_shape: bool
     ) -> "DryRunContext":
-        return DryRunContext(self, scratch)
+        return DryRunContext(self, scratch, one_shape)
 
     def end_trials(self) -> None:
         """ONNX Runtime compiles nothing."""
@@ -127,7 +133,8 @@ def _to_array(value: Any) -> NDArray[Any]:
 class DryRunContext:
     turn: AbstractContextManager[Any] = nullcontext()
 
-    def __init__(self, model: DryRunModel, scratch: int) -> None:
+    def __init__(self, model: DryRunModel, scratch: int, one_shape: bool) -> None:
+        self._one_shape = one_shape
         self._model = model
         self._device = model.device
         self._scratch = scratch
@@ -167,7 +174,10 @@ class DryRunContext:
         return self._expected
 
     def enqueue(self, stream: DryRunStream) -> None:
-        if Interface.OUTPUT_ALLOCATOR in self._shims:
+        for output, source in self._model.signature.aliases.items():
+            if self._outputs.get(output) != self._addresses[source]:
+                raise InferenceError(f"output {output!r} must have the address of {source!r}")
+        if not self._one_shape:
             stream.synchronize()  # Only a run tells the shapes, and the callbacks are due now.
             self._enqueue_with_callbacks(stream)
         elif stream.capturing and self._model.facts.data_dependent:
@@ -186,15 +196,11 @@ class DryRunContext:
         started = time.perf_counter()
         results = self._compute()
         elapsed = time.perf_counter() - started
-        allocator = self._shims[Interface.OUTPUT_ALLOCATOR]
         for name in self._model.signature.outputs:
             result = results[name]
-            asked = (self._outputs.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle)
-            address = self._outputs[name] = allocator.deliver("reallocate_output", name, *asked)
-            if not address:
-                raise failure(InferenceError, "the dry-run backend cannot run this request")
-            allocator.deliver("notify_shape", name, result.shape)
-            stream.put(lambda a=address, r=result: self._write(a, r))  # type: ignore[misc]
+            if name not in self._model.signature.aliases:
+                self._allocate(name, result, stream)
+            stream.put(partial(self._write, self._outputs[name], result))
         if listener := self._shims.get(Interface.DEBUG_LISTENER):
             for name in filter(results.__contains__, self._model.debug_tensors):
                 tensor = results[name]
@@ -202,6 +208,14 @@ class DryRunContext:
                 listener.deliver("process_debug_tensor", *arguments)
         if profiler := self._shims.get(Interface.PROFILER):
             profiler.deliver("report_layer_time", "onnxruntime", elapsed * 1000)
+
+    def _allocate(self, name: str, result: NDArray[Any], stream: DryRunStream) -> None:
+        allocator = self._shims[Interface.OUTPUT_ALLOCATOR]
+        asked = (self._outputs.get(name, 0), result.nbytes, _OUTPUT_ALIGNMENT, stream.handle)
+        self._outputs[name] = allocator.deliver("reallocate_output", name, *asked)
+        if not self._outputs[name]:
+            raise failure(InferenceError, "the dry-run backend cannot run this request")
+        allocator.deliver("notify_shape", name, result.shape)
 
     def _compute(self) -> Arrays:
         for address in (self._model.weights, self._scratch):

@@ -141,7 +141,7 @@ class _Build:
         dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
         options = self._options
         for ranges in resolve_profiles(
-            inputs, options.shapes, options.max_batch, options.axes, axes
+            inputs, options.shapes, options.max_batch, options.axes, axes, options.state
         ):
             if dynamic:
                 profile = self._builder.create_optimization_profile()

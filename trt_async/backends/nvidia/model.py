@@ -137,6 +137,7 @@ class TensorRTContext:
         self._names = names  # TensorRT's name for each input.
         self.turn: AbstractContextManager[Any] = kernels.turn if kernels else nullcontext()
         self._kernels = kernels
+        self._allocated = [name for name in signature.outputs if name not in signature.aliases]
         self._shapes: tuple[Shape, ...] = ()
         self._scratch_size = 0
         self._auxiliary = 0
@@ -207,7 +208,7 @@ class TensorRTContext:
     def socket(self, owner: Owner) -> Plug:
         match owner:
             case OutputOwner():
-                first = next(iter(self._signature.outputs))
+                first = self._allocated[0]
                 return Plug(
                     self._shims.output_allocator(owner),
                     self._put_output_allocator,
@@ -224,7 +225,7 @@ class TensorRTContext:
         return for_life(shim, lambda shim: setattr(self._native, "profiler", shim))
 
     def _put_output_allocator(self, shim: Any) -> bool:
-        answers = [self._native.set_output_allocator(n, shim) for n in self._signature.outputs]
+        answers = [self._native.set_output_allocator(n, shim) for n in self._allocated]
         return all(answers)
 
     def _put_debug_listener(self, shim: Any) -> bool:

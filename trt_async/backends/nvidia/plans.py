@@ -5,6 +5,7 @@ An ``engine`` here is a weak proxy, so that no traceback keeps the native object
 
 import ctypes
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +90,15 @@ def describe(trt: Any, engine: Any, plan: str) -> tuple[Signature, dict[str, str
         for profile in range(engine.num_optimization_profiles)
     )
     inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
-    return Signature(inputs, outputs, profiles), names
+    return Signature(inputs, outputs, profiles, _aliases(engine, outputs, names)), names
+
+
+def _aliases(engine: Any, outputs: Iterable[str], names: dict[str, str]) -> dict[str, str]:
+    if not hasattr(engine, "get_aliased_input_tensor"):  # Earlier builds update nothing in place.
+        return {}
+    ours = {native: name for name, native in names.items()}
+    found = {output: engine.get_aliased_input_tensor(output) for output in outputs}
+    return {output: ours[native] for output, native in found.items() if native}
 
 
 def _check_linear(engine: Any, name: str) -> None:

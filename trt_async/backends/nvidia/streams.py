@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from trt_async.backends.nvidia import slot_copies
 from trt_async.backends.nvidia.driver import Device, PinnedMemory, check, error_for
 
 _NOT_READY = 600
@@ -92,6 +93,9 @@ class CudaStream:
             for half in (0, 4):  # CUDA sets at most four bytes at a time.
                 value = int.from_bytes(element[half : half + 4], "little")
                 check(cu.cuMemsetD2D32Async(address + half, 8, value, 1, count, self._stream))
+
+    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
+        slot_copies.launch(self._stream, rows_at, rows, copies_at, copies, units)
 
     def mark(self) -> Mark:
         return Mark(self._device, self._stream)

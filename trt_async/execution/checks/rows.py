@@ -30,13 +30,15 @@ from trt_async.tensors.padding import resized
 _ROWS = 4  # Most of the runs have this many. A few have max_batch.
 
 
-def check_rows(probe: Probe, max_batch: int) -> bool:
+def check_rows(probe: Probe, max_batch: int, most_rows: int | None = None) -> bool:
     """Refuse a model unless requests can be joined and padded along its first axis.
 
-    Return whether they can be split as well.
+    Return whether they can be split as well. ``most_rows`` bounds the largest trials.
     """
     signature = probe.signature
     ranges = _widest_profile(signature, max_batch)
+    if most_rows is not None:
+        max_batch = min(max_batch, max(most_rows, _ROWS))
     usual = usual_settings(probe, ranges)
     as_usual = with_settings(probe, usual)
     _check_rows(guarded := keeping_longest(as_usual), max_batch)

@@ -18,6 +18,8 @@ from trt_async.execution.checks.precision import OutputError, check_precision
 from trt_async.execution.checks.probing import Probe
 from trt_async.execution.checks.rows import check_rows
 from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.state import find_state
+from trt_async.execution.checks.steps import Stepper
 from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.lane import Lane
@@ -29,6 +31,10 @@ from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import LengthBuckets, Padding
+from trt_async.tensors.slots import SlotLayout
+from trt_async.tensors.state import State, pairs_of
+
+_MOST_STATE = 64 << 20  # Bytes in a trial's batch, whose state passes through the host.
 
 
 class Checked(Struct, frozen=True):
@@ -40,6 +46,7 @@ class Checked(Struct, frozen=True):
     cuts: dict[str, tuple[int, ...]]
     errors: tuple[OutputError, ...]
     splittable: bool  # Any of a request's rows can be run without the others.
+    state: State | None = None
 
     def padding(self, lengths: LengthBuckets | None) -> Padding | None:
         if lengths is None:
@@ -63,7 +70,7 @@ def run_checks(
 
     Only a pass is kept in the cache, so a refusal is always worked out afresh.
     """
-    entry = load_options.entry("checks", options.lengths, example)
+    entry = load_options.entry("checks", options.lengths, example, options.state, options.mask)
     with entry.locked():
         if (stored := entry.read()) is not None:
             return msgspec.json.decode(stored, type=Checked)
@@ -84,15 +91,23 @@ def _check(
     errors: tuple[OutputError, ...] = ()
     batched, splittable = bool(options.max_batch), True
     with closing(_Runner(device, bare, load_options.cancel)) as runner:
-        probe = runner.probe(example)
+        probe, state, stepper, most_rows = runner.probe(example), None, None, None
+        if options.state:
+            pairs = pairs_of(probe.signature, options.state, options.mask)
+            state, step = find_state(probe, pairs, options.mask, options.max_batch)
+            most_rows = _MOST_STATE // SlotLayout(probe.signature, state).size
+            stepper = Stepper(probe, state, step)
+            probe = stepper.as_probe()
         if options.precision:  # First, for the other checks would take an overflow for their own.
-            others = _OtherBuilds(device, bare.engine, file, load_options, example)
+            others = _OtherBuilds(device, bare.engine, file, load_options, example, stepper)
             errors = check_precision(probe, others, options.precision, batched=batched)
+        if stepper:
+            stepper.check()
         if options.max_batch:
-            splittable = check_rows(probe, options.max_batch)
+            splittable = check_rows(probe, options.max_batch, most_rows)
         if options.lengths:
             cuts = check_fill(probe, options.lengths, batched=batched).cuts
-    return Checked(cuts, errors, splittable)
+    return Checked(cuts, errors, splittable, state)
 
 
 class _Runner:
@@ -145,15 +160,17 @@ class _OtherBuilds:
     file: ModelFile
     options: LoadOptions
     example: Arrays | None
+    stepper: Stepper | None
 
     @contextmanager
     def original(self) -> Iterator[Probe]:
         with self._running(replace(self.options, precision=None, debug=None)) as runner:
-            yield runner.probe(self.example)
+            probe = runner.probe(self.example)
+            yield replace(self.stepper, probe=probe).as_probe() if self.stepper else probe
 
     def trace(self, inputs: Arrays) -> Trace:
         with self._running(replace(self.options, debug=())) as runner:
-            call = runner.run(inputs)
+            call = runner.run(self.stepper.inputs(inputs, None) if self.stepper else inputs)
         assert call.trace is not None
         call.trace.outputs = call.outputs
         return call.trace

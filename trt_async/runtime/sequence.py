@@ -1,0 +1,101 @@
+"""Sequences: streams of steps, whose state stays on the GPU.
+
+A sequence has at most one step under way. A step is an ordinary call that also names its slot, its
+number and its position, so the scheduler batches, orders and expires it like any other. The
+sequence moves on only when its caller gets the outputs.
+"""
+
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from trt_async.errors import Closed, Error, InvalidInput, copy_of
+from trt_async.execution.carrier import Slot
+from trt_async.runtime.stepping import Stepping
+
+
+class Sequence:
+    """Made by ``Engine.sequence``. Use it in ``async with``, or call ``close``."""
+
+    def __init__(self, stepping: Stepping, slot: Slot, length: int) -> None:
+        self.id = slot.sequence  # As the log has it.
+        self.steps = 0  # Those that have taken effect.
+        self.length = length  # The positions that it holds, or 0 if its state has none.
+        self._stepping = stepping
+        self._slot: Slot | None = slot
+        self._refusal: Closed | None = None  # What any further step gets.
+        self._turn = threading.Lock()  # Nobody waits for it.
+
+    def __repr__(self) -> str:
+        return f"<Sequence {self.id}, {self.steps} steps{'' if self._slot else ', ended'}>"
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+        priority: int = 0,
+        timeout: float | None = None,  # noqa: ASYNC109 (it bounds the wait to start, not the call)
+    ) -> dict[str, Any]:
+        """Take one step. It is ``Engine.infer`` for one row, without the state and the mask.
+
+        A step that raises has left the state as it was, or else has ended the sequence, and then
+        later steps raise ``Closed``. To cancel a step that has started ends the sequence.
+        """
+        stepping = self._stepping
+        number = stepping.front.number()
+        if not self._turn.acquire(blocking=False):
+            error = InvalidInput("this sequence has a step under way. Wait for that one first.")
+            stepping.front.turned_away(number, error)
+            raise error
+        try:
+            try:
+                stepping.front.check_ready()
+                if (slot := self._slot) is None:
+                    raise copy_of(self._refusal or Closed())
+                given = (inputs, outputs, device_outputs, priority, timeout)
+                call, length = stepping.admit(self.length, number, *given)
+            except Error as error:
+                stepping.front.turned_away(number, error)
+                raise
+            call.slot, call.step = slot, self.steps + 1
+            try:
+                await stepping.front.run(call)
+                self.steps, self.length = call.step, length
+            except Error as error:
+                if slot.written == call.step:
+                    self._end(f"failed at step {call.step}, which had written its state: {error}")
+                raise
+            except BaseException as error:
+                # The collector's cancellation is deferred, so the step may start yet.
+                if call.started or isinstance(error, GeneratorExit):
+                    self._end(f"ended when step {call.step} was cancelled while it ran")
+                raise
+            if call.step == 1:
+                slot.initial = {}
+            return call.outputs
+        finally:
+            self._turn.release()
+
+    def close(self) -> None:
+        """Give up its slot. This never waits, and a step that is under way still ends."""
+        self._end("is closed")
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _end(self, how: str) -> None:
+        """It takes no lock, so a finalizer can call it."""
+        self._refusal = self._refusal or Closed(f"this sequence {how}")
+        self._slot = None
+        self._stepping.open.discard(self.id)

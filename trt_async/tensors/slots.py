@@ -1,0 +1,164 @@
+"""How a sequence's state lies in its slot, and the copies between slots and a batch.
+
+A step must leave no trace if it fails, so it writes only where the present state is not:
+
+- State of a fixed shape has two places, and each step reads one and writes the other.
+- Growing state gets only its new positions, which count once the length has been advanced.
+- State that is updated in place is too large to have twice. It alone is overwritten.
+
+The mask is read from a run of ones in the slot, at an offset that follows from the length.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.backends.signature import Signature
+from trt_async.backends.slot_copies import UNITS, SlotCopy
+from trt_async.errors import InvalidModel
+from trt_async.events import Shape
+from trt_async.tensors.layout import ALIGNMENT
+from trt_async.tensors.state import Carried, State
+
+#: The columns of a row. The first is always 0, and the last is not used.
+_ZERO, _FIXED_IN, _FIXED_OUT, _IN, _IN_PLACE_IN, _OUT, _SHIFT = range(7)
+
+_LARGEST = 1 << 31  # Bytes of one tensor in a slot. The kernel counts in 32 bits.
+
+Row = tuple[int, int, int, int, int, int, int, int]
+
+
+class _Axes(NamedTuple):
+    """A tensor as ``SlotCopy`` takes it. The width and the strides are in bytes."""
+
+    outer: int
+    inner: int
+    positions: int
+    width: int
+    strides: tuple[int, int, int, int]  # Of a row, the outer and inner axes, and a position.
+
+
+class SlotLayout:
+    def __init__(self, signature: Signature, state: State) -> None:
+        self.state = state
+        self.overwrites = any(tensor.kind == "in place" for tensor in state.tensors)
+        self._dtypes = {each.input: signature.inputs[each.input].dtype for each in state.supplied}
+        #: A spare row may keep the cache that it had, unless that could hold an index.
+        self.spare_rows_keep = all(
+            self._dtypes[each.input].kind not in "iu"
+            for each in state.tensors
+            if each.kind == "in place"
+        )
+        self._grows = state.grows
+        self._offsets: dict[str, int] = {}
+        self.size = 0
+        for tensor in (each for each in state.supplied if each.kind == "fixed"):
+            self._place(tensor)
+        self._half, self.size = self.size, 2 * self.size
+        for tensor in (each for each in state.supplied if each.kind != "fixed"):
+            self._place(tensor)
+        self.size = max(self.size, ALIGNMENT)
+
+    def _place(self, tensor: Carried) -> None:
+        axes = self._axes(tensor, tensor.shape_for(1, self._positions(tensor)))
+        size = math.prod(axes[:4])
+        if size >= _LARGEST:
+            raise InvalidModel(
+                f"state {tensor.input!r} takes {size:,} bytes for each sequence, and must be under "
+                "2 GiB. Give it a shorter range."
+            )
+        self._offsets[tensor.input] = self.size
+        self.size += size + -size % ALIGNMENT
+
+    def _positions(self, tensor: Carried) -> int:
+        if tensor.length_axis is None:
+            return 1
+        return self.state.longest * (1 if self._grows else 2)  # A cache's mask ends in zeros.
+
+    def _axes(self, tensor: Carried, shape: Shape) -> _Axes:
+        batch, length, itemsize = tensor.batch_axis, tensor.length_axis, self._itemsize(tensor)
+        if batch is None:
+            shape, batch, length = (1, *shape), 0, None if length is None else length + 1
+        if length is None:
+            shape, length = (*shape[: batch + 1], 1, *shape[batch + 1 :]), batch + 1
+        low, high = sorted((batch, length))
+        *strides, width = (
+            math.prod(shape[axis:]) * itemsize
+            for axis in (batch + 1, low, high, length + 1, high + 1)
+        )
+        row, outer, inner, position = strides
+        counts = math.prod(shape[:low]), math.prod(shape[low + 1 : high]), shape[length]
+        return _Axes(*counts, width, (row, outer, inner, position))
+
+    def _itemsize(self, tensor: Carried) -> int:
+        return self._dtypes[tensor.input].itemsize
+
+    # Copies
+
+    def row(self, address: int, step: int, position: int, *, resident: bool) -> Row:
+        """For a step, which is numbered from 1. A ``resident`` cache is in the batch already."""
+        first, second = address, address + self._half
+        source, target = (first, second) if step % 2 else (second, first)
+        shift = position if self._grows else -position
+        return 0, source, target, address, 0 if resident else address, address, shift, 0
+
+    def spare_row(self, like: Row, *, resident: bool) -> Row:
+        """It reads a real row's state, which the model is known to accept, and writes nothing."""
+        return 0, like[_FIXED_IN], 0, like[_IN], 0 if resident else like[_IN], 0, like[_SHIFT], 0
+
+    def inward(
+        self, tensor: Carried, shape: Shape, address: int, past: int, added: int
+    ) -> SlotCopy:
+        """Padding comes before the past, so that distances between real positions stay true."""
+        column = {"fixed": _FIXED_IN, "in place": _IN_PLACE_IN}.get(tensor.kind, _IN)
+        first = -past if self._grows else self.state.longest - added
+        return self._copy(tensor, self._axes(tensor, shape), address, column, first, to_slot=False)
+
+    def outward(self, tensor: Carried, shape: Shape, address: int, past: int) -> SlotCopy:
+        axes, column = self._axes(tensor, shape), _FIXED_OUT if tensor.kind == "fixed" else _OUT
+        if tensor.kind == "growing":
+            axes = axes._replace(positions=axes.positions - past)
+            address += past * axes.strides[-1]
+        return self._copy(tensor, axes, address, column, 0, to_slot=True)
+
+    def _copy(
+        self, tensor: Carried, axes: _Axes, address: int, column: int, first: int, *, to_slot: bool
+    ) -> SlotCopy:
+        unit = next(unit for unit in UNITS if not (axes.width % unit or address % unit))
+        return SlotCopy(
+            to_slot,
+            unit,
+            math.prod(axes[:4]) // unit,
+            axes.width // unit,
+            axes.positions,
+            axes.inner,
+            address,
+            *axes.strides,
+            column,
+            self._offsets[tensor.input],
+            self._positions(tensor) * axes.width,
+            *((0, _ZERO) if tensor.length_axis is None else (first, _SHIFT)),
+        )
+
+    # What a slot begins with
+
+    def ones(self) -> tuple[int, bytes, int] | None:
+        """The mask's offset, a one of its type, and how many of those it begins with."""
+        if (mask := self.state.mask) is None:
+            return None
+        one = np.ones((), self._dtypes[mask.input]).tobytes()
+        return self._offsets[mask.input], one, self.state.longest
+
+    def write(self, image: NDArray[np.uint8], initial: Mapping[str, NDArray[Any]]) -> None:
+        """Put these tensors in a copy, on the host, of a slot that has had no step."""
+        for tensor in self.state.tensors:
+            if tensor.input in initial and (given := initial[tensor.input]).size:
+                axes = self._axes(tensor, given.shape)
+                data = given.reshape(-1).view(np.uint8)
+                source = np.ndarray(axes[:4], np.uint8, data, strides=(*axes.strides[1:], 1))
+                whole = (axes.outer, axes.inner, self._positions(tensor), axes.width)
+                target = np.ndarray(whole, np.uint8, image, self._offsets[tensor.input])
+                target[:, :, : axes.positions] = source
