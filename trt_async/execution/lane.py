@@ -151,10 +151,10 @@ class Lane:
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
             carrier = self._carrier if layout.state else None
             route = carrier.route(layout) if carrier else None
+            plain.bind(layout, inputs, route.batch if route else None)
             self.transfers.upload(job, inputs)
             if carrier and route:
                 carrier.gather(job, route)
-            plain.bind(layout, inputs, route.batch if route else None)
             started = perf_counter()
             with plain.run(self.stream, call) as results:
                 self.transfers.download(job, results)
