@@ -26,7 +26,7 @@ def length_buckets(state: State) -> list[int]:
     if not (state.grows and state.mask):
         return [state.longest]
     powers = (2**k for k in range(int(state.longest - 1).bit_length()))
-    return [*(size for size in powers if size >= _SHORTEST_BUCKET), state.longest]
+    return [*(n for n in powers if _SHORTEST_BUCKET <= n < 0.8 * state.longest), state.longest]
 
 
 class StepLayout(Layout):
