@@ -19,10 +19,12 @@ import trt_async
 from benchmarks.meters import heap_mib, resident_mib
 from benchmarks.torture_callers import ROWS, Callers, save_negate
 from benchmarks.torture_loops import LOOPS
+from benchmarks.torture_sequences import SequenceCallers, saved_models
 from trt_async.backends.sample import save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
 STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
+REQUESTS_PER_STEP = 3  # The steps of sequences come on top of the requests.
 
 # The queues are short enough for the callers to fill them now and then.
 BATCHED = {"shapes": SHAPES, "max_batch": 32, "lanes": 3, "graphs": 12, "max_queue": 58}
@@ -73,25 +75,31 @@ def compare(label, before, after):
 
 
 async def main(loop, arguments, folder):
-    model, negate, log = (Path(folder, name) for name in ("model.onnx", "negate.onnx", "run.jsonl"))
+    model, negate, log = (folder / name for name in ("model.onnx", "negate.onnx", "run.jsonl"))
     save_perceptron(model)
     save_negate(negate)
     callers, started = Callers(loop), time.monotonic()
-    engines = callers.engines
+    engines, sequences = callers.engines, SequenceCallers(callers)
     share = arguments.requests // 10
     rest = (arguments.requests - STRETCHES * share) // arguments.reloads
-    options = {"backend": arguments.backend, "cache": arguments.cache and Path(folder, "cache")}
+    options = {"backend": arguments.backend, "cache": arguments.cache and folder / "cache"}
     async with loop.open(log, on_allocate=callers.allow, **options) as harness:
         engines += [await load(loop, harness, model, options) for options in (BATCHED, UNBATCHED)]
         callers.negate = await load(loop, harness, negate, CHAINED)
+        sequences.engines = [await load(loop, harness, *each) for each in saved_models(folder)]
         await warm(loop, callers)
+        await sequences.warm()
         full = await footprint(loop, harness)
+
+        async def stretch(turns, meanwhile=None):
+            await callers.stretch(turns, sequences.callers(turns // REQUESTS_PER_STEP), meanwhile)
 
         steady = []
         for _ in range(STRETCHES):
-            await callers.stretch(share)
+            await stretch(share)
             steady.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", steady[-1])
+            sequences.check_all_ended(harness)
 
         async def reload():
             old, engines[1] = engines[1], await load(loop, harness, model, UNBATCHED)
@@ -99,19 +107,22 @@ async def main(loop, arguments, folder):
 
         closed = []
         for _ in range(arguments.reloads):
-            await callers.stretch(rest, reload)
+            await stretch(rest, reload)
             await loop.close(engines[1])
             closed.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", closed[-1])
+            sequences.check_all_ended(harness)
             engines[1] = await load(loop, harness, model, UNBATCHED)
 
     report = trt_async.check(log)
     print(dict(callers.outcomes))
+    print(f"Sequences: {dict(sequences.outcomes)}")
     if not loop.concurrent:
         print(f"{callers.displaced:,} were displaced from a queue by more urgent requests")
     print(f"The callers saw {dict(callers.ends)}")
     print(f"{report.runs[0].events:,} events: {report}")
     assert report.verdict == harness.report().verdict == "passed"
+    assert report.runs[0].gates["ledger"].checks["slot"] == "passed"
     assert report.runs[0].live_bytes == 0
     assert report.requests == harness.report().requests
     callers.compare_with(report.requests)
@@ -134,4 +145,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     loop = LOOPS[arguments.loop]()
     with tempfile.TemporaryDirectory() as folder:
-        loop.run(main, loop, arguments, folder)
+        loop.run(main, loop, arguments, Path(folder))

@@ -10,6 +10,7 @@ import onnx
 
 import trt_async
 from trt_async.backends.sample import perceptron
+from trt_async.events import SLOT_ORIGIN
 
 ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (33, 40)  # The last two are split, or else get no graph.
 SPLIT_ROWS = (49, 64, 100, 257)  # These are more than the model itself can take.
@@ -64,10 +65,12 @@ class Callers:
         self._cases, self._split_cases = cases(ROWS * 16), cases(SPLIT_ROWS * 4)
 
     def allow(self, request):
-        return not self.refusing or self.chance.random() > 0.05
+        # Most sequences use a slot that another has left, so few of them meet the allocator.
+        share = 0.25 if request.reason == SLOT_ORIGIN else 0.05
+        return not self.refusing or self.chance.random() > share
 
     async def infer(self, engine, inputs, **options):
-        """Make one request, and count how it ends. Every request must go through here."""
+        """Make one request or step, and count how it ends. Every one must go through here."""
         with self._lock:
             self.sent = number = self.sent + 1
         end = "cancelled"
@@ -84,14 +87,14 @@ class Callers:
             waited = self.sent > number and not self.loop.concurrent
             if isinstance(error, trt_async.Overloaded) and waited:
                 assert options["priority"] > min(PRIORITIES), "the most urgent was displaced"
-                self.displaced += 1
+                self.displaced += isinstance(engine, trt_async.Engine)  # Steps are not counted.
             raise
         finally:
             with self._lock:
                 self.ends[end] += 1
 
-    async def stretch(self, turns, meanwhile=None):
-        """Most turns go to the first engine, which batches."""
+    async def stretch(self, turns, others, meanwhile=None):
+        """Most turns go to the first engine, which batches. The other callers run alongside."""
 
         async def caller():
             for turn in left:
@@ -102,7 +105,7 @@ class Callers:
                     self.outcomes[outcome] += 1
 
         left, self.refusing = iter(range(turns)), True
-        await self.loop.together(caller, CALLERS)
+        await self.loop.together([caller] * CALLERS + others)
         self.refusing = False
 
     def compare_with(self, logged):
@@ -141,7 +144,7 @@ class Callers:
         split = engine is self.engines[0] and self.chance.random() < 0.03
         return self.chance.choice(self._split_cases if split else self._cases)
 
-    def _urgency(self):
+    def urgency(self):
         timeout = self.chance.choice(TIMEOUTS) if self.chance.random() < 0.06 else None
         return {"priority": self.chance.choice(PRIORITIES), "timeout": timeout}
 
@@ -157,21 +160,19 @@ class Callers:
         x, expected = self._case(engine)
         split = len(x) in SPLIT_ROWS
         on_device = self.chance.random() < (0.5 if split else 0.02)
-        outputs = await self.infer(engine, {"x": x}, device_outputs=on_device, **self._urgency())
+        outputs = await self.infer(engine, {"x": x}, device_outputs=on_device, **self.urgency())
         check(outputs["y"], expected, on_device)
         return ("split on the device" if on_device else "split") if split else "right"
 
     async def _chain(self, engine):
         x, expected = self._case(engine)
-        middle = await self.infer(engine, {"x": x}, device_outputs=True, **self._urgency())
+        middle = await self.infer(engine, {"x": x}, device_outputs=True, **self.urgency())
         dice = self.chance.random()
         if dice < 0.1:
             return "chain dropped"  # Nothing ever reads this output, and it must still be freed.
         on_device = self.chance.random() < 0.3
         try:
-            last = await self.infer(
-                self.negate, middle, device_outputs=on_device, **self._urgency()
-            )
+            last = await self.infer(self.negate, middle, device_outputs=on_device, **self.urgency())
         finally:
             # However the second request ended, it must have left its input as it was. The other
             # chains let go of the input at once, while cancelled work may still be reading it.

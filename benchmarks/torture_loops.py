@@ -31,9 +31,9 @@ class Trio:
     async def close(self, engine):
         await engine.aclose()
 
-    async def together(self, caller, count):
+    async def together(self, callers):
         async with anyio.create_task_group() as tasks:
-            for _ in range(count):
+            for caller in callers:
                 tasks.start_soon(caller)
 
     async def _move_on(self, asking, seconds):
@@ -81,9 +81,9 @@ class Threads:
     async def close(self, engine):
         engine.close()
 
-    async def together(self, caller, count):
-        with ThreadPoolExecutor(count) as threads:
-            for running in [threads.submit(self.run, caller) for _ in range(count)]:
+    async def together(self, callers):
+        with ThreadPoolExecutor(len(callers)) as threads:
+            for running in [threads.submit(self.run, caller) for caller in callers]:
                 running.result()
 
 

@@ -12,6 +12,9 @@ CANCELLATIONS = {
     "trio": {"timed out"},
     "threads": set(),
 }
+SEQUENCES = {"right", "expired", "overloaded", "too long", "right after refused memory"}
+SEQUENCES |= {"too many sequences", "closed", "dropped", "left in a cycle"}
+CANCELLED_STEPS = {"right after a cancellation", "ended by a cancellation"}
 
 
 @pytest.mark.parametrize("loop", CANCELLATIONS)
@@ -21,5 +24,7 @@ def test_a_short_torture_tries_everything_and_leaves_nothing_behind(loop):
     assert result.returncode == 0, result.stdout + result.stderr
     outcomes = ast.literal_eval(re.search(r"^{.*'right'.*}$", result.stdout, re.MULTILINE)[0])
     assert set(outcomes) >= EVERYWHERE | CANCELLATIONS[loop]
+    steps = ast.literal_eval(re.search(r"^Sequences: (.*)$", result.stdout, re.MULTILINE)[1])
+    assert set(steps) >= SEQUENCES | (CANCELLED_STEPS if CANCELLATIONS[loop] else set())
     if loop != "threads":  # A thread cannot tell whether it had a place in the queue.
         assert re.search(r"^[1-9][\d,]* were displaced", result.stdout, re.MULTILINE)
