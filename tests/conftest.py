@@ -7,6 +7,7 @@ import trt_async
 from tests import models
 from tests.support import settled
 from trt_async.backends import why_no_gpu
+from trt_async.backends.nvidia import leaks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,6 +32,7 @@ def _session_cache(tmp_path_factory):
 def cache(tmp_path_factory, monkeypatch):
     """Each test has an empty cache of its own, and so do the programs that it starts."""
     monkeypatch.setenv("TRT_ASYNC_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    leaks.left_behind.clear()  # Or it would not read kernels from there for long.
     return folder
 
 

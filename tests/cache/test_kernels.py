@@ -1,9 +1,11 @@
 """When RTX's kernels are serialised, which leaks a little, against objects shaped like its own."""
 
+import sys
 from unittest.mock import MagicMock
 
 import numpy as np
 
+from trt_async.backends.nvidia import leaks
 from trt_async.backends.nvidia.kernels import Kernels
 from trt_async.cache.entries import Entry
 
@@ -44,3 +46,21 @@ def test_tuned_kernels_cover_an_untuned_shape_but_not_the_other_way_round():
         _, cache = load(entry := Kept(), (1, 4), other=other, tuned=tuned)
         assert cache.deserialize.call_count == 1
         assert (entry.data is not None) == tuned
+
+
+def test_closed_engines_leave_only_so_much_behind_and_open_ones_do_not_count():
+    entry, calls = Kept(), 0
+    assert all(load(entry, (n,))[1].serialize.called for n in range(leaks.ALLOWANCE))
+    for _ in range(2 * leaks.ALLOWANCE):
+        kernels, cache = load(entry, (1,))
+        kernels.close()
+        calls += cache.deserialize.call_count + cache.serialize.call_count
+    assert calls == leaks.ALLOWANCE
+
+
+def test_a_library_that_may_wait_for_the_whole_gpu_is_noticed(monkeypatch):
+    for name in leaks._NEIGHBOURS:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    assert not leaks.has_neighbours()
+    monkeypatch.setitem(sys.modules, "torch", MagicMock())
+    assert leaks.has_neighbours()

@@ -26,6 +26,9 @@ class Entry:
     def reject(self, reason: str) -> None:
         """Put on record that what was read could not be used."""
 
+    def skip(self, reason: str) -> None:
+        """Put on record that it was not looked for."""
+
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Look for it and make it in this block, and processes that start together make it once."""
         return contextlib.nullcontext()
@@ -108,6 +111,9 @@ class _StoredEntry(Entry):
 
     def reject(self, reason: str) -> None:
         self._owner.report(self._kind, "damaged", reason)
+
+    def skip(self, reason: str) -> None:
+        self._owner.report(self._kind, "miss", reason)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

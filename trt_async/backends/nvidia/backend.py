@@ -13,12 +13,13 @@ from trt_async.backends.nvidia.caching import with_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
 from trt_async.backends.nvidia.compatibility import check_driver
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
+from trt_async.backends.nvidia.leaks import has_neighbours
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import open_memory
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
 from trt_async.errors import InvalidInput
-from trt_async.events import RunStarted
+from trt_async.events import Line, RunStarted
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
 
 _DLPACK_CUDA = 2
@@ -81,7 +82,8 @@ class TensorRTBackend:
             return None if is_idle(handle) else Mark(self._device, handle)
 
     def capture(self, submit: Callable[[Stream], None]) -> CudaGraph:
-        return capture(self._device, submit)
+        apart = self.library.line is not Line.RTX or has_neighbours()
+        return capture(self._device, submit, apart=apart)
 
     def pin(self, size: int, *, joining: bool = False) -> PinnedMemory:
         return PinnedMemory(size, joining=joining)

@@ -3,7 +3,8 @@
 While any stream of a context is capturing, to wait for that whole context is an error, on every
 thread. ``torch.cuda.synchronize()`` does just that to the primary context. So we capture on a
 stream of a green context, which shares the primary one's memory and kernels, and then move each
-node of the graph to the primary context. Only where that cannot be done do we capture there.
+node of the graph to the primary context. We capture there only where that cannot be done, or where
+it would leak and nobody needs it (``leaks.py``).
 """
 
 import functools
@@ -49,9 +50,9 @@ class CaptureStream(CudaStream):
         return self._auxiliary[:count]
 
 
-def capture(device: Device, submit: Callable[[Stream], None]) -> CudaGraph:
+def capture(device: Device, submit: Callable[[Stream], None], *, apart: bool) -> CudaGraph:
     with capturing:
-        graph = _capture_apart(device, submit)
+        graph = _capture_apart(device, submit) if apart else None
         if graph is None:
             graph = _record(_primary_stream(device.ordinal), submit)
     try:

@@ -138,7 +138,7 @@ class Device:
 class PinnedMemory(HostPages):
     """One array, pinned in pieces: pinning holds a lock that graph launches also need."""
 
-    PIECE = 4 << 20
+    PIECE = 16 << 20  # Under 6 ms of that lock. Each piece also costs a call for every copy.
 
     def __init__(self, size: int, *, joining: bool = False) -> None:
         super().__init__(size, joining=joining)

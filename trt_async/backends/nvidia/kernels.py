@@ -4,8 +4,8 @@ RTX corrupts the heap if a context is called while another that shares its runti
 So such contexts take turns. An engine has two runtime caches, so that a plain enqueue does not wait
 while a graph's kernels are tuned. A replay calls no context, and never waits.
 
-Each call to serialise or deserialise a runtime cache leaks 0.15 MiB inside RTX. So an entry on disk
-lists the shapes that it has kernels for, and a load that meets no others never serialises.
+Each call to serialise or deserialise a runtime cache leaks a little (``leaks.py``). So an entry on
+disk lists the shapes that it has kernels for, and a load that meets no others never serialises.
 """
 
 import threading
@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from trt_async.backends.nvidia import leaks
 from trt_async.cache.entries import Entry
 from trt_async.events import Shape
 
@@ -36,6 +37,8 @@ class Kernels:
         self._seen: set[Shapes] = set()
         self._covered: frozenset[Shapes] = frozenset()  # Those that ``latest`` has kernels for.
         self._unsaved = False
+        self._may_copy = leaks.may_copy_kernels()
+        self._copies = 0
         self._entry = entry
         self._cache: Any = None
         self._old: list[Any] = []
@@ -55,7 +58,9 @@ class Kernels:
             strategies.EAGER if tuned else strategies.NONE
         )
         self._cache = self.config.create_runtime_cache()
-        if not self._read():
+        if not self._may_copy:
+            self._entry.skip("this process has reached its limit on what TensorRT-RTX leaks")
+        elif not self._read():
             if tuned:  # A request is waiting for the other kind, and must not wait for a turn.
                 other.snapshot()
             seed = self if other.latest is None else other
@@ -63,6 +68,7 @@ class Kernels:
                 # Untuned kernels do not cover a shape that is to be tuned.
                 self._covered = frozenset() if tuned else seed._covered
                 self.latest, self._unsaved = seed.latest, self._unsaved and seed is self
+                self._copies += 1
                 self._cache.deserialize(self.latest)
         self._seen = set(self._covered)
         self.config.set_runtime_cache(self._cache)
@@ -72,6 +78,7 @@ class Kernels:
             return False
         length = int.from_bytes(stored[-_LENGTH:])
         kernels = memoryview(stored)[:length]
+        self._copies += 1
         if not self._cache.deserialize(kernels):
             self._entry.reject("TensorRT refuses it, as it does after a change of driver")
             return False
@@ -87,8 +94,9 @@ class Kernels:
     def snapshot(self) -> None:
         """Bring ``latest`` up to date, unless it is already too large to be saved."""
         is_full = self.latest is not None and memoryview(self.latest).nbytes > LARGEST_SAVED
-        if len(self._seen) > len(self._covered) and not is_full:
+        if len(self._seen) > len(self._covered) and self._may_copy and not is_full:
             with self.turn:
+                self._copies += 1
                 self.latest = self._cache.serialize()
                 self._covered, self._unsaved = frozenset(self._seen), True
 
@@ -109,5 +117,7 @@ class Kernels:
         self.config = self._cache = None
 
     def close(self) -> None:
+        if self._copies:
+            leaks.left_behind.append(self._copies)
         self.config = self._cache = self.latest = None
         self._old.clear()
