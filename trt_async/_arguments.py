@@ -18,9 +18,12 @@ def check_count(name: str, value: object, least: int, *, optional: bool = False)
 
 
 def listed(name: str, given: object, kind: type | UnionType) -> tuple[Any, ...]:
-    if isinstance(given, Iterable) and not isinstance(given, str):
+    if type(given) is list or (isinstance(given, Iterable) and not isinstance(given, str)):
         items = tuple(given)
-        if all(isinstance(item, kind) for item in items):
+        for item in items:  # A request may come this way, and ``all`` takes three times as long.
+            if not isinstance(item, kind):
+                break
+        else:
             return items
     what = getattr(kind, "__name__", kind)
     raise InvalidType(f"{name} is a list of {what}, even of one, got {given!r}")

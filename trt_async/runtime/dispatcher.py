@@ -36,7 +36,7 @@ from trt_async.execution.replica import Replica
 from trt_async.owners.journal import scrub
 from trt_async.runtime import reporting
 from trt_async.runtime.served import Served
-from trt_async.runtime.waiters import Waiters, Wakeup
+from trt_async.runtime.waiters import Afterwards, Waiters, Wakeup
 from trt_async.runtime.working import BESIDE_LANES, Work
 from trt_async.scheduling import actions
 from trt_async.scheduling.actions import Action
@@ -64,7 +64,7 @@ class Dispatcher:
         self._waiters = waiters
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
-        self._wakeups: list[Wakeup] = []  # Those that the actions in hand have called for.
+        self._wakeups: list[Wakeup | Afterwards] = []  # What the actions in hand have called for.
         self._unreported: tuple[Served, Job, Lane] | None = None
         self._next_sample = 0.0
         self._handlers: dict[type, Callable[[Any, Later], None]] = {
@@ -342,7 +342,7 @@ class Dispatcher:
 
     def _on_revisit(self, revisit: actions.Revisit, later: Later) -> None:
         again = partial(self.step, self.scheduler.revisit, self._served[revisit.engine].schedule)
-        later.append(partial(self._waiters.soon, again))
+        self._wakeups.append(Afterwards(self._waiters, again))
 
     def _on_tear_down(self, action: actions.TearDown, later: Later) -> None:
         self._stop_polling(served := self._served[action.engine])

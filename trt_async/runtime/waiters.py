@@ -72,7 +72,7 @@ class Waiters(ABC):
                 "anyio.from_thread or asyncio.run_coroutine_threadsafe, or use open_blocking."
             )
 
-    def wake(self, wakeups: Sequence[Wakeup]) -> None:
+    def wake(self, wakeups: Sequence["Wakeup | Afterwards"]) -> None:
         """From any thread."""
         if self.is_current():
             _set_all(wakeups)
@@ -113,7 +113,14 @@ class Waiters(ABC):
         """Let other tasks run, and let this one be cancelled or interrupted."""
 
 
-def _set_all(wakeups: Sequence[Wakeup]) -> None:
+class Afterwards:
+    """Among wakeups, it calls back once the tasks of those before it have had their turn."""
+
+    def __init__(self, waiters: Waiters, callback: Callable[[], object]) -> None:
+        self.set = partial(waiters.soon, callback)
+
+
+def _set_all(wakeups: Sequence["Wakeup | Afterwards"]) -> None:
     for wakeup in wakeups:
         wakeup.set()
 

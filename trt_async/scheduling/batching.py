@@ -14,9 +14,6 @@ from trt_async.scheduling.work import Bucket, Group, Part, Request
 #: Past that, another small batch would only slow the others, and waiting lets it fill.
 DEMAND = 1.0
 UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
-#: Steps that arrive in a burst wait for each other for at most this share of a batch's time. Their
-#: callers come straight back, so the GPU can then compute some while Python submits the others.
-GATHERING = 0.5
 
 
 def share_of_gpu(group: Group, bucket: Bucket) -> float:

@@ -5,7 +5,8 @@ These hold between any two calls:
 - A request ends exactly once, in a ``Resolve`` or a ``Drop``.
 - The first request in the queue is the next to start.
 - If a request waits while a lane is idle, then either its batch is not full and the GPU has no room
-  for another, or memory is being freed, or a ``Revisit`` is on its way.
+  for another, or it is a step that waits for others that run (``pacing.py``), or memory is being
+  freed, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
 - A lane runs one batch at a time, and has at most one more staged behind it. That one waits for its
   own lane, whose memory it is in.
@@ -29,6 +30,7 @@ from trt_async.scheduling.actions import (
 )
 from trt_async.scheduling.lanes import LanePool
 from trt_async.scheduling.memory import MemoryPolicy
+from trt_async.scheduling.pacing import Pacing
 from trt_async.scheduling.queue import Queue
 from trt_async.scheduling.states import (
     ACCEPT,
@@ -103,6 +105,7 @@ class EngineScheduler:
         self._traffic = traffic
         self._actions = actions
         self._may_stage: list[Lane] = []  # Those with a large batch and none behind it.
+        self._pacing = Pacing()
         self._revisit_due = False
         self._passed_over: int | None = None  # The id of the first that an express batch left out.
 
@@ -110,13 +113,15 @@ class EngineScheduler:
 
     def submit(self, request: Request, now: float) -> None:
         queue, lanes = self.queue, self.lanes
+        if gathering := self._pacing.returning and request.group.has_state:
+            self._pacing.arrived(now)
         if self.refusal is not None or lanes.unclaimed is not None:
             self._turn_away(request, now)
         elif (
             not queue.size
             and lanes.idle
             and (rows := request.rows) <= request.group.capacity
-            and (not self.running or rows == request.group.capacity)
+            and (not (self.running or gathering) or rows == request.group.capacity)
         ):
             request.state = REQUEST[request.state, RUN]
             request.started, request.next_row, request.running = now, rows, 1
@@ -173,15 +178,17 @@ class EngineScheduler:
         """A batch that is not full waits for the callers who were woken with this one."""
         queue = self.queue
         if request.deadline <= now:  # It may not wait at all, but it has this one chance.
-            request.deadline = now
+            request.deadline, self._pacing.returning = now, 0
             self.dispatch(now)
         elif queue.full_groups and len(queue.groups) == 1:
             self.dispatch(now, only_full=True)
         elif request.group.has_state:
-            waited = now - queue.order.first().arrived
-            if 0 < batching.GATHERING * request.group.buckets[-1].seconds < waited:
-                self.dispatch(now)
+            self.dispatch(now)
         if not self._revisit_due and queue.size and self._could_start(now):
+            self._revisit_soon()
+
+    def _revisit_soon(self) -> None:
+        if not self._revisit_due:
             self._revisit_due = True
             self._actions.append(Revisit(self.id))
 
@@ -189,7 +196,7 @@ class EngineScheduler:
         return (bool(self.lanes.idle) or self.may_grow(now)) and self._worth_starting()
 
     def revisit(self, now: float) -> None:
-        self._revisit_due = False
+        self._revisit_due, self._pacing.returning = False, 0
         self.dispatch(now)
 
     def cancel(self, request: Request, now: float) -> None:
@@ -233,13 +240,21 @@ class EngineScheduler:
 
     def _worth_starting(self) -> bool:
         """Whether the first request should go now, or wait for its batch to fill."""
-        if self.queue.full_groups or not self.running or self.state is not SERVING:
+        if self.queue.full_groups or self.state is not SERVING:
             return True
-        head, firsts = self.queue.order.first(), [b.parts[0][0] for b in self.running.values()]
-        if head.state is not QUEUED or self._overtakes(head):
+        if not (self.running or self._pacing.returning):
             return True
-        buckets = (batch.bucket for batch in self.running.values())
-        return batching.has_room(zip((first.group for first in firsts), buckets, strict=True))
+        head = self.queue.order.first()
+        if head.state is not QUEUED or (self.running and self._overtakes(head)):
+            return True
+        group = head.group
+        if group.has_state:
+            # One with no graph may be compiling, and is not worth waiting for.
+            own = [b for b in self.running.values() if b.parts[0][0].group is group]
+            running = sum([len(b.parts) for b in own if b.bucket in b.lane.graphs])
+            if running or self._pacing.returning:
+                return self._pacing.is_due(group, self.queue.groups[group].rows, running)
+        return batching.has_room((b.parts[0][0].group, b.bucket) for b in self.running.values())
 
     def _overtakes(self, request: Request) -> bool:
         """Whether it is more urgent than all that is running."""
@@ -346,6 +361,9 @@ class EngineScheduler:
                     answered.append(request)
             self._actions.append(Resolve(batch, answered, None, now))
             self.answered += (count := len(answered))
+            if request.group.has_state and (count > 1 or self.running or self.queue.size):
+                self._pacing.answered(count)
+                self._revisit_soon()
             if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
             if count > 1 and seconds and not batch.ahead:
