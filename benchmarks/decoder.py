@@ -72,13 +72,13 @@ def published_weights(repository="distilbert/distilgpt2"):
 
 
 def load_options(*, in_place=False, prompt=32, positions=256):
-    """The arguments of ``load`` for either form, given the longest prompt and the longest past."""
+    """The arguments of ``load`` for either form, given the longest prompt and sequence."""
     axes = {"length": (1, 1, prompt)}
     if in_place:
         return {"axes": axes, "state": STATE}
     # TensorRT needs the mask to be as long as the past and the step at all three points.
-    axes["past"] = (0, positions // 2, positions)
-    axes["total"] = (1, positions // 2 + 1, positions + prompt)
+    axes["past"] = (0, positions // 2 - 1, positions - 1)
+    axes["total"] = (1, positions // 2, positions - 1 + prompt)
     return {"axes": axes, "state": STATE, "mask": "attention_mask"}
 
 

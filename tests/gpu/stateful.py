@@ -78,13 +78,13 @@ class Decoder:
     def __init__(self, in_place, dtype):
         self._form = {"in_place": in_place}
         self._dtype = dtype
-        self.options = decoder.load_options(prompt=5, positions=64, **self._form)
+        self.options = decoder.load_options(prompt=5, positions=96, **self._form)
 
     def _weights(self):
         return decoder.seeded_weights(layers=2, width=128, vocabulary=500, positions=128)
 
     def save(self, path):
-        decoder.save_decoder(self._weights(), path, dtype=self._dtype, positions=64, **self._form)
+        decoder.save_decoder(self._weights(), path, dtype=self._dtype, positions=96, **self._form)
 
     def steps(self, random, count):
         prompt = random.choice([1, 5])  # TensorRT-RTX compiles for each length, so there are few.
@@ -146,7 +146,7 @@ def assert_close(results, expected):
 
 async def main(kind, path):
     random = np.random.default_rng(0)
-    scripts = [kind.steps(random, count) for count in (3, 12, 5, 2, 8, 4)]
+    scripts = [kind.steps(random, count) for count in (3, 66, 5, 2, 8, 4)]
     async with trt_async.open_harness() as harness:
         engine = await harness.load(path, max_batch=2, lanes=2, **kind.options)
         together = await run_together(engine, scripts, kind.output, random)

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.gpu
 async def test_64_sequences_that_come_and_go_get_what_each_gets_alone(log, tmp_path, name):
     kind, random = KINDS[name], np.random.default_rng(0)
     kind.save(path := tmp_path / "model.onnx")
-    # With a prompt of five tokens, the longest fills all 64 positions.
-    scripts = [kind.steps(random, count) for count in random.integers(1, 61, 64)]
+    # The longer ones outgrow the first length bucket, which has 64 positions.
+    scripts = [kind.steps(random, count) for count in random.integers(1, 93, 64)]
     expected = kind.by_pytorch(scripts)
     async with trt_async.open_harness(log) as harness:
         engine = await harness.load(path, max_batch=8, lanes=2, **kind.options)
