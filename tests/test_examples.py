@@ -21,10 +21,11 @@ PRINTS = {
     "algorithm_snapshots": ["conv1: tactic 12", "dense: tactic 21", "rtx has no IAlgo", PASSED],
     "cancellation": [r"[1-9]\d of 100 requests were cancelled", "is right: True", PASSED],
 }
+NEED_FILES = {"voice_activity"}  # It is run in tests/sequences.
 
 
 def test_every_example_is_checked():
-    assert {script.stem for script in EXAMPLES.glob("*.py")} == set(PRINTS)
+    assert {script.stem for script in EXAMPLES.glob("*.py")} == set(PRINTS) | NEED_FILES
 
 
 @pytest.mark.parametrize("name", PRINTS)
