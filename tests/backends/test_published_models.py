@@ -78,6 +78,23 @@ async def test_a_state_whose_batch_axis_is_second_is_not_taken_for_a_setting(dry
         await dry.load(files[name], max_batch=4, **MODELS[name][0])
 
 
+async def test_the_silero_file_that_branches_on_the_sample_rate_batches_its_steps(dry, files):
+    path, shapes = files["silero_vad.onnx"], {"input": ((1, 576), (1, 576), (4, 576))}
+    example, session = request(SPEECH, 0), onnxruntime.InferenceSession(path)
+    del example["state"]
+    engine = await dry.load(path, shapes, 4, state={"state": "stateN"}, example=example)
+
+    async def listen(seed):
+        sequence, state = engine.sequence(), np.zeros((2, 1, 128), "f")
+        for chunk in range(8):
+            step = request({"input": (1, 576), "sr": ()}, 8 * seed + chunk)
+            expected, state = session.run(None, step | {"state": state})
+            np.testing.assert_allclose((await sequence.infer(step))["output"], expected, 1e-3, 1e-6)
+
+    assert await gather(*map(listen, range(4))) == [None] * 4
+    assert engine.statistics().executions < 32
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_tensorrt_rtx_builds_it(files, name):
     pytest.importorskip("tensorrt_rtx")

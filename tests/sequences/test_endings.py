@@ -12,6 +12,7 @@ from tests.support import gather, until
 from trt_async import Closed, Expired, InferenceError, InvalidInput, OutOfMemory, Overloaded
 from trt_async.execution.carrier import Carrier
 from trt_async.execution.lane import Lane
+from trt_async.runtime import interrupts
 
 
 async def begun(harness, folder, kind, count, **options):
@@ -225,3 +226,32 @@ async def test_the_gate_finds_a_step_that_ran_twice(tmp_path, monkeypatch):
         engine = await FIXED.load(harness, tmp_path, graphs=0)
         await engine.sequence().infer({"x": positions(1)})
     assert {(f.gate, f.check) for f in harness.report().findings} == {("ledger", "slot")}
+
+
+def test_ctrl_c_that_arrives_as_a_step_returns_ends_its_sequence(tmp_path, monkeypatch):
+    def interrupted():
+        release()
+        raise KeyboardInterrupt
+
+    release = interrupts.release
+    with trt_async.open_blocking(backend="dry-run") as harness:
+        sequence = FIXED.load(harness, tmp_path).sequence()
+        with monkeypatch.context() as patch:
+            patch.setattr(interrupts, "release", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                sequence.infer({"x": positions(1)})
+        assert sequence.closed
+
+
+def test_an_engine_that_a_finalizer_closes_frees_slots_that_are_being_collected(tmp_path):
+    class Owner:
+        def __del__(self):
+            engine.close()
+
+    with trt_async.open_blocking(backend="dry-run") as harness:
+        engine, owner = FIXED.load(harness, tmp_path), Owner()
+        owner.cycle, owner.sequence = owner, engine.sequence()
+        owner.sequence.infer({"x": positions(1)})
+        del owner
+        gc.collect()
+    assert harness.report().verdict == "passed"

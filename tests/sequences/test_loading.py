@@ -11,6 +11,10 @@ from trt_async.events import CacheUsed
 pytestmark = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
+LATER = "later = Add(at, one)  updated = "
+PREFILL, DECODE = ((1, 1, 4), (1, 8, 4), (4, 80, 4)), ((1, 1, 4), (4, 1, 4), (4, 1, 4))
+
+
 def edited(kind, *changes):
     text = kind.text
     for old, new in zip(changes[::2], changes[1::2], strict=True):
@@ -49,7 +53,7 @@ async def test_an_engine_with_no_state_has_no_sequences(dry, double):
         (
             FIXED,
             ("out_sum = Add(in_sum, x)", "all = CumSum(in_sum, first)  out_sum = Add(all, x)"),
-            "depends on the other rows",
+            "output 'y' cannot be batched",
         ),
         (
             FIXED,  # No output shows it until a third step.
@@ -71,6 +75,25 @@ async def test_an_engine_with_no_state_has_no_sequences(dry, double):
                 "any = Max(wide, unit)  at = CumSum(any, first)  sums = Mul(kept, at)",
             ),
             "Export it with position_ids",
+        ),
+        (
+            MASKED,
+            ("real = Cast<to = 1>(mask)", "top = Gather(mask, zero)  real = Cast<to = 1>(top)"),
+            "depends on how far the other sequences have got",
+        ),
+        (
+            FIXED,  # Every row takes the count of steps from the first.
+            (
+                *("Add(in_sum, x)", "Add(in_sum, unit)  at = Gather<axis = 1>(in_sum, zero)"),
+                *("out_sum =", "unit = Constant<value_float = 1.0>()  out_sum ="),
+                *("out_all = Add(in_all, out_sum)", "new = Add(at, x)  out_all = Add(in_all, new)"),
+            ),
+            "depends on how far the other sequences have got",
+        ),
+        (
+            IN_PLACE,
+            ("updated = TensorScatter(cache, new, at)", LATER + "TensorScatter(cache, new, later)"),
+            "no input could be found that says where it is written",
         ),
         (UNMASKED, ("(past, new)", "(new, past)"), "may only be appended to"),
         (
@@ -149,3 +172,58 @@ async def test_precision_goes_with_state(harness, tmp_path):
     checked = Checked(MASKED, (await MASKED.load(harness, tmp_path, precision="fp16")).sequence())
     for count in (3, 1):
         await checked.step(count)
+
+
+async def test_precision_leaves_a_cache_in_place(harness, tmp_path):
+    checked = Checked(
+        IN_PLACE, (await IN_PLACE.load(harness, tmp_path, precision="fp16")).sequence()
+    )
+    await checked.step(2)
+    assert checked.sequence.max_length == 100
+
+
+@pytest.mark.parametrize("kind", [MASKED, IN_PLACE], ids=lambda kind: kind.name)
+async def test_another_dynamic_axis_is_not_taken_for_the_steps_length(harness, tmp_path, kind):
+    text = edited(
+        kind,
+        *("m (", "m (float[n, e, 4] encoded, ", " y = ReduceSum", " own = ReduceSum"),
+        *(") }", ")  other = ReduceSum<keepdims = 0>(encoded, one)  y = Add(own, other) }"),
+    )
+    engine = await kind.load(harness, tmp_path, text, axes=kind.options["axes"] | {"e": (1, 1, 80)})
+    checked = Checked(kind, engine.sequence())
+    for count in (3, 1):
+        inputs = checked.inputs(count) | {"encoded": np.zeros((1, 7, 4), "f")}
+        checked.took(await checked.sequence.infer(inputs), count)
+    assert checked.sequence.length == 4
+
+
+@pytest.mark.parametrize("with_example", [False, True])
+@pytest.mark.parametrize("kind", [MASKED, IN_PLACE], ids=lambda kind: kind.name)
+async def test_prompts_and_later_steps_may_have_profiles_of_their_own(
+    harness, tmp_path, kind, with_example
+):
+    decode, prefill = {"x": DECODE}, {"x": PREFILL}
+    if kind is MASKED:
+        decode |= {"past": ((1, 1, 4), (4, 8, 4), (4, 99, 4)), "mask": ((1, 2), (4, 9), (4, 100))}
+        prefill |= {"past": ((1, 0, 4), (1, 0, 4), (4, 0, 4)), "mask": ((1, 1), (1, 8), (4, 80))}
+    else:
+        prefill |= {"at": ((1,), (1,), (4,))}
+    example = kind.step(positions(60), 0) if with_example else None
+    engine = await kind.load(
+        harness, tmp_path, axes=None, shapes=[decode, prefill], example=example
+    )
+    checked = Checked(kind, engine.sequence())
+    for count in (5, 1, 1):
+        await checked.step(count)
+    assert (checked.sequence.length, checked.sequence.max_length) == (7, 100)
+
+
+async def test_an_example_may_be_long_or_all_zeros(dry, tmp_path, kind):
+    example = kind.step(np.zeros((80 if kind.longest else 1, 4), "f"), 0)
+    await Checked(kind, (await kind.load(dry, tmp_path, example=example)).sequence()).step()
+
+
+async def test_state_that_grows_by_no_axis_of_the_step_is_refused(dry, tmp_path):
+    text = edited(UNMASKED, "(past, new)", "(past, new, new)")
+    with pytest.raises(InvalidModel, match="must be constant, or the size of one of its axes"):
+        await UNMASKED.load(dry, tmp_path, text)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trt_async.backends.base import HostMemory, Stream
 from trt_async.backends.slot_copies import COLUMNS, SlotCopy
 from trt_async.errors import InferenceError
-from trt_async.events import SLOT_ORIGIN, SlotCleared, Stepped
+from trt_async.events import SlotCleared, Stepped
 from trt_async.execution.buffers import Growing, on_device, pinned
 from trt_async.execution.contexts import Loaded, Result
 from trt_async.execution.device import Device
@@ -32,7 +32,7 @@ _FIELDS = len(SlotCopy._fields)
 class Slot:
     """One sequence's state. Its memory goes back to the pool with the last reference to it."""
 
-    __slots__ = ("__weakref__", "address", "allocation", "initial", "memory", "sequence", "written")
+    __slots__ = ("address", "allocation", "initial", "memory", "sequence", "written")
 
     def __init__(self, sequence: int, initial: Mapping[str, NDArray[Any]]) -> None:
         self.sequence = sequence
@@ -155,10 +155,8 @@ class Carrier:
         slot: Slot = call.slot
         loaded, size = self._loaded, self._slots.size
         if slot.memory is None:  # It has some if this step has been tried before.
-            where = (loaded.engine, call.id, "", np.dtype(np.uint8), (size,), stream)
-            slot.memory = self._device.outputs.take(*where, origin=SLOT_ORIGIN)
+            slot.memory = self._device.outputs.take_slot(loaded.engine, call.id, size, stream)
             slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
-            loaded.slots.add(slot)
         return slot
 
     def _clear(self, call: Call, stream: RecordedStream) -> None:

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 from numpy.typing import NDArray
 
@@ -40,7 +39,6 @@ class Loaded:
     splittable: bool = True
     window: Window = field(default_factory=Window)
     slot_layout: SlotLayout | None = None  # If it has state.
-    slots: WeakSet[Any] = field(default_factory=WeakSet)  # Those that have memory.
 
 
 def new_context(

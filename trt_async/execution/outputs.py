@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from trt_async._worker import janitor
 from trt_async.backends.base import Backend
 from trt_async.errors import Error
-from trt_async.events import Shape, Submitted, Synchronized
+from trt_async.events import SLOT_ORIGIN, Shape, Submitted, Synchronized
 from trt_async.execution.streams import RecordedStream, mark_foreign
 from trt_async.owners import AllocatorOwner
 from trt_async.owners.allocator import Block
@@ -28,6 +28,7 @@ SWEEP = 0.05  # Seconds. A spare block is freed after between one and two of the
 MOST_SPARE = 64 << 20  # Bytes.
 
 Purpose = tuple[int, str, int]  # An engine, an output and a size.
+_SLOT = ""  # In the place of an output, none of which has that name.
 
 
 class OutputPool:
@@ -44,6 +45,7 @@ class OutputPool:
         self._spare: dict[Purpose, list[Block]] = {}
         self._stale: dict[Purpose, list[Block]] = {}  # Spare since before the last sweep.
         self._spare_bytes = 0
+        self._slots: dict[int, tuple[int, Block]] = {}  # Those in use, by id, with their engines.
         self._lock = threading.Lock()  # For the spare blocks. It is never held across a wait.
         self._sweeping = threading.Lock()
 
@@ -55,7 +57,6 @@ class OutputPool:
         dtype: np.dtype[Any],
         shape: Shape,
         stream: RecordedStream,
-        origin: str = "",
     ) -> DeviceArray:
         """An array for work on this stream to write."""
         purpose = (engine, name, math.prod(shape) * dtype.itemsize)
@@ -66,11 +67,29 @@ class OutputPool:
             if block := blocks.pop() if blocks else None:
                 self._spare_bytes -= block.size
         if block is None:
-            origin = origin or f"device output {name}"
+            origin = SLOT_ORIGIN if name == _SLOT else f"device output {name}"
             with Scope(engine, "infer", request, stream=stream.handle):
                 block = self._allocator.take(purpose[2], stream.handle, origin)
         self._allocator.hand_over(block)
         return DeviceArray(self, block, purpose, dtype, shape)
+
+    def take_slot(
+        self, engine: int, request: int, size: int, stream: RecordedStream
+    ) -> DeviceArray:
+        """Unlike an output, it is freed when its engine closes, whoever still refers to it."""
+        array = self.take(engine, request, _SLOT, np.dtype(np.uint8), (size,), stream)
+        with self._lock:
+            self._slots[array._block.id] = engine, array._block
+        return array
+
+    def end_engine(self, engine: int) -> None:
+        """Call this once the engine's lanes are idle for good."""
+        with self._lock:
+            self.engines.discard(engine)
+            for block in [block for own, block in self._slots.values() if own == engine]:
+                del self._slots[block.id]
+                self._allocator.deallocate(block.address, 0)
+        self.flush()
 
     def flush(self) -> bool:
         """Free all that callers have let go, and say whether there was any. This blocks."""
@@ -129,6 +148,8 @@ class OutputPool:
     def _take_back(self) -> None:
         for _ in range(len(self._dropped)):
             block, purpose, shared = self._dropped.popleft()
+            if purpose[1] == _SLOT and not self._slots.pop(block.id, None):
+                continue  # It went with its engine.
             wanted = purpose[0] in self.engines and self._spare_bytes + block.size <= MOST_SPARE
             if wanted and (not shared or self._default_stream_is_idle()):
                 self._allocator.take_back(block)

@@ -199,10 +199,7 @@ class Replica:
                     last_first.callback(self.lanes.pop().close)
                 while self._loose:
                     last_first.callback(self._loose.pop().close)
-                for slot in list(self.loaded.slots) if hasattr(self, "loaded") else ():
-                    slot.memory = None
-                device.outputs.engines.discard(self.id)
-                device.outputs.flush()
+                device.outputs.end_engine(self.id)
         except BaseException as exception:
             error = as_error(exception)
         device.journal.emit(EngineClosed(self.id))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from trt_async.backends.signature import Profile, TensorSpec
+from trt_async.errors import Error
 from trt_async.events import Event
 from trt_async.events.writer import LogTarget
 from trt_async.gates import Report
@@ -65,12 +66,31 @@ def _blocking(
     return blocking
 
 
+def _blocking_step(
+    infer: Callable[Concatenate[Sequence, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """Ctrl-C that was held back until a step was over loses its outputs, and so its sequence."""
+
+    @functools.wraps(infer)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        before = (sequence := self._inner).steps
+        try:
+            return _finish(infer(sequence, *args, **kwargs))
+        except BaseException as error:
+            if sequence.steps != before and not isinstance(error, Error):
+                sequence._end(f"ended when step {sequence.steps} was interrupted")
+            raise
+
+    return blocking
+
+
 class BlockingSequence:
     """Made by ``BlockingEngine.sequence``. Use it in ``with``, or call ``close``."""
 
     def __init__(self, sequence: Sequence) -> None:
         self._inner = sequence
         self.id = sequence.id
+        self.max_length = sequence.max_length
 
     def __repr__(self) -> str:
         return repr(self._inner).replace("<", "<Blocking", 1)
@@ -83,7 +103,11 @@ class BlockingSequence:
     def length(self) -> int:
         return self._inner.length
 
-    infer = _blocking(Sequence.infer)
+    @property
+    def closed(self) -> bool:
+        return self._inner.closed
+
+    infer = _blocking_step(Sequence.infer)
 
     def close(self) -> None:
         """Give up its slot. This never waits, and a step that is under way still ends."""

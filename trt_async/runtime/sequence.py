@@ -21,13 +21,19 @@ class Sequence:
         self.id = slot.sequence  # As the log has it.
         self.steps = 0  # Those that have taken effect.
         self.length = length  # The positions that it holds, or 0 if its state has none.
+        self.max_length = stepping.longest  # Or 0, likewise.
         self._stepping = stepping
         self._slot: Slot | None = slot
         self._refusal: Closed | None = None  # What any further step gets.
         self._turn = threading.Lock()  # Nobody waits for it.
 
     def __repr__(self) -> str:
-        return f"<Sequence {self.id}, {self.steps} steps{'' if self._slot else ', ended'}>"
+        return f"<Sequence {self.id}, {self.steps} steps{', closed' if self.closed else ''}>"
+
+    @property
+    def closed(self) -> bool:
+        """True once it has been closed, or a step has ended it."""
+        return self._slot is None
 
     async def infer(
         self,

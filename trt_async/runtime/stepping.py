@@ -34,6 +34,7 @@ class Stepping:
         self._forms = forms = StepForms(loaded.model.signature, max_batch, state)
         self._admit = Admission(device, forms).admit
         self.inputs = forms.signature.inputs
+        self.longest = state.longest
         self._grows = state.grows
         self._exact = state.grows and not state.mask
         self._first_length = state.shortest if self._exact else 0

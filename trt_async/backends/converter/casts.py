@@ -42,7 +42,21 @@ def tidy_casts(graph: GraphProto, count: int, weights: Collection[str]) -> dict[
     rename(graph, {down[name]: name for name in restored})
     for each in graphs(graph):
         assign(each.value_info, (value for value in each.value_info if value.name not in restored))
+    _keep_in_place(graph, {cast.name for cast in casts})
     return rounded
+
+
+def _keep_in_place(graph: GraphProto, casts: Collection[str]) -> None:
+    """A cache is updated in place only if its scatter itself writes the model's output."""
+    updated = {node.output[0] for node in graph.node if node.op_type == "TensorScatter"}
+    copies = {
+        node.input[0]: node.output[0]
+        for node in graph.node
+        if node.op_type == "Identity" and node.name in casts and node.input[0] in updated
+    }
+    assign(graph.node, (n for n in graph.node if not {*n.output} & {*copies.values()}))
+    assign(graph.value_info, (value for value in graph.value_info if value.name not in copies))
+    rename(graph, copies)
 
 
 def _place(graph: GraphProto, casts: list[NodeProto]) -> None:

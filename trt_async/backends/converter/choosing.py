@@ -21,7 +21,10 @@ from trt_async.backends.converter.weights import Weight
 #: Squares and their sums overflow inside a normalisation, whose output is then wrong but finite.
 _WIDE_RANGE = {"Pow", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _QUANTISING = {"DequantizeLinear", "QuantizeLinear"}
-_ALWAYS_KEPT = {*DEFAULT_OP_BLOCK_LIST, *_WIDE_RANGE, *_QUANTISING}
+_IN_PLACE = {
+    "TensorScatter"
+}  # A cast would come between a cache and the output that overwrites it.
+_ALWAYS_KEPT = {*DEFAULT_OP_BLOCK_LIST, *_WIDE_RANGE, *_QUANTISING, *_IN_PLACE}
 #: TensorRT-RTX 1.6 builds these in fp16, but not in bf16.
 _NO_BF16 = {"ConvTranspose", "GRU", "HardSwish", "LpNormalization", "Mish"}
 

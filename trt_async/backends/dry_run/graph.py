@@ -63,9 +63,10 @@ class GraphFacts:
             shape_tensors |= deciding & small_integers
             flowing = set() if node.op_type in ("Shape", "Size") else behind(node.input)
             sources |= dict.fromkeys(node.output, flowing)
+            is_switch = flowing <= small_integers and _only_branches(node)
             if (
                 deciding - small_integers
-                or (node.op_type in _DATA_DEPENDENT and flowing)
+                or (node.op_type in _DATA_DEPENDENT and flowing and not is_switch)
                 or unpredictable.intersection(node.input)
             ):
                 unpredictable.update(filter(None, node.output))
@@ -105,6 +106,15 @@ class GraphFacts:
         self.axis_names = {
             name: [dim.dim_param for dim in _dims(value)] for name, value in inputs.items()
         }
+
+
+def _only_branches(node: onnx.NodeProto) -> bool:
+    """Whether it is an ``If`` in which no shape depends on the data. One that a setting switches,
+    such as a sample rate, then has the same shapes for all the requests that share that setting."""
+    inner = [each for attribute in node.attribute for each in attribute.g.node]
+    return node.op_type == "If" and all(
+        each.op_type not in _DATA_DEPENDENT or _only_branches(each) for each in inner
+    )
 
 
 def _clear_placeholders(value: onnx.ValueInfoProto) -> None:

@@ -139,7 +139,7 @@ class _Batch:
             for name, y in self.outputs.items():
                 gap = distance(y[kept], outputs[name][kept])
                 if gap and gap > 4 * self._noise_in(name):
-                    raise _dependent(name, "the other rows of its batch", gap)
+                    raise dependent(name, "the other rows of its batch", gap)
                 self._responded |= distance(y, outputs[name]) > 0
                 if not ran:  # Later changes are far larger than real inputs would make.
                     self._signal[name] = max(self._signal[name], signal(y, outputs[name]))
@@ -175,7 +175,7 @@ class _Batch:
             again = [self._beyond_rounding(gaps(*run)) for run in others]
             for name, gap in suspects.items():
                 if 2 * sum(name in found for found in again) >= len(again):
-                    raise _dependent(name, cause, gap)
+                    raise dependent(name, cause, gap)
 
     def _beyond_rounding(self, gaps: dict[str, float]) -> dict[str, float]:
         return {
@@ -193,7 +193,7 @@ def _unordered_gap(first: NDArray[Any], second: NDArray[Any]) -> float:
     return float(np.quantile(gaps, 0.9, method="higher")) if gaps.size else 0
 
 
-def _dependent(name: str, cause: str, gap: float) -> InvalidModel:
+def dependent(name: str, cause: str, gap: float) -> InvalidModel:
     return InvalidModel(
         f"output {name!r} cannot be batched: a row's answer depends on {cause}, and changed by "
         f"{gap:.3g} in a trial. A sum over the rows does that, and so does dynamic quantisation. "

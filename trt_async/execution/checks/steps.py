@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import InvalidModel
+from trt_async.execution.checks.first_step import positions_from
 from trt_async.execution.checks.probing import Probe, distance, signal
-from trt_async.execution.checks.samples import Arrays, is_float
-from trt_async.execution.checks.state import positions_from
+from trt_async.execution.checks.rows import dependent
+from trt_async.execution.checks.samples import Arrays, MadeUp, is_float
+from trt_async.tensors.padding import resized
 from trt_async.tensors.settings import row_inputs
 from trt_async.tensors.state import Carried, State
 
@@ -30,6 +32,7 @@ class Stepper:
     probe: Probe
     state: State
     step: Signature
+    past: int  # The least that the profile of these steps takes.
 
     def as_probe(self) -> Probe:
         sums = {t.output: TensorSpec(t.output, np.dtype("f"), (-1, -1)) for t in self.state.tensors}
@@ -40,7 +43,17 @@ class Stepper:
             declared = probe.output_shapes(self.inputs(step, None))
             return found | {name: declared[name] for name in self.step.outputs}
 
-        return Probe(signature, probe.epsilon, self._run, shapes, probe.example)
+        return Probe(signature, probe.epsilon, self._run, shapes, self._example())
+
+    def _example(self) -> Arrays | None:
+        """In the shapes for trials. Zeros are replaced, since no row could differ from them."""
+        if (example := self.probe.example) is None:
+            return None
+        ranges, specs = self.step.profiles[0], self.step.inputs
+        shapes = {name: ranges[name][1] for name in specs if not specs[name].is_shape_tensor}
+        fitted, made_up = (next(s.typical(shapes)) for s in (self.probe.samples, MadeUp(specs)))
+        silent = [name for name, x in fitted.items() if x.ndim > 1 and is_float(x) and not x.any()]
+        return example | fitted | {name: made_up[name] for name in silent}
 
     def inputs(self, step: Arrays, last: Arrays | None, padding: int = 0) -> Arrays:
         """All the inputs of a first step or, given its outputs, of the second."""
@@ -48,7 +61,7 @@ class Stepper:
         batched = state.tensors[0].batch_axis is not None
         rows = len(step[min(row_inputs(self.step.inputs, self.step.profiles))]) if batched else 1
         added = state.added_by({name: x.shape for name, x in step.items()})
-        past, start = state.shortest, np.full((rows, 1), 0 if last is None else added)
+        past, start = self.past, np.full((rows, 1), 0 if last is None else added)
         for tensor in state.tensors:
             dtype, axis = self.probe.signature.inputs[tensor.input].dtype, tensor.length_axis
             x = (
@@ -79,7 +92,7 @@ class Stepper:
     def _room(self, step: Arrays) -> float:
         """The positions that are left after two such steps."""
         added = self.state.added_by({name: x.shape for name, x in step.items()})
-        return (self.state.longest or math.inf) - self.state.shortest - 2 * added
+        return (self.state.longest or math.inf) - self.past - 2 * added
 
     def _run(self, step: Arrays) -> Arrays:
         outputs = self.probe.run(self.inputs(step, None))
@@ -93,25 +106,52 @@ class Stepper:
         }
 
     def check(self) -> None:
-        """Refuse growing state that is more than appended to, and a mask that hides nothing."""
-        if not (self.state.grows or self.state.mask):
-            return
-        probe, specs = self.as_probe(), self.step.inputs
+        """Refuse growing state that is more than appended to, a mask that hides nothing, and rows
+        that cannot be at different steps."""
+        state, probe, specs = self.state, self.as_probe(), self.step.inputs
         best = {name: bounds[1] for name, bounds in self.step.profiles[0].items()}
         values = {
             name: np.array(best.pop(name), spec.dtype).reshape(spec.shape)
             for name, spec in specs.items()
             if spec.is_shape_tensor
         }
-        typical, _ = replace(probe, run=lambda x: self._run(x | values)).typical("state", best)
-        if self._room(typical) < bool(self.state.grows and self.state.mask):
-            raise probe.cannot_check("state", "two steps leave no room in the range of the past")
-        steps = [step | values for step in probe.samples.varied(typical, {})]
-        runs = self._first_steps(steps)
-        # Each goes on from another's state, or the past would look just like the new positions.
-        trials = [self._try(step, runs[i - 1][1]) for i, (step, _) in enumerate(runs)]
-        if self.state.mask:
-            self._compare(trials)
+        probe = replace(probe, run=lambda step: self._run(step | values))
+        if state.grows or state.mask:
+            typical, _ = probe.typical("state", best)
+            if self._room(typical) < bool(state.grows and state.mask):
+                raise probe.cannot_check("state", "two steps leave no room in the past's range")
+            runs = self._first_steps([step | values for step in probe.samples.varied(typical, {})])
+            # Each goes on from another's state, or the past would look just like the new positions.
+            trials = [self._try(step, runs[i - 1][1]) for i, (step, _) in enumerate(runs)]
+            if state.mask:
+                self._compare(trials)
+        if state.tensors[0].batch_axis is not None and (state.mask or not state.grows):
+            ranges = self.step.profiles[0]
+            for name in row_inputs(specs, self.step.profiles):
+                best[name] = resized(best[name], 0, min(max(best[name][0], 4), ranges[name][2][0]))
+            self._check_mixed(probe.typical("state", best)[0] | values)
+
+    def _check_mixed(self, step: Arrays) -> None:
+        """A batch of first and second steps must give each row what a batch of its own kind does.
+        The shapes are the same, so the answers may differ by no more than two identical runs do."""
+        state, run = self.state, self.probe.run
+        if self._room(step) < 0:
+            return
+        added = state.added_by({name: x.shape for name, x in step.items()})
+        new = self.inputs(step, None, added if state.grows else 0)
+        old = self.inputs(step, run(self.inputs(step, None)))
+        of_new, of_old, again = (self._summed(run(inputs)) for inputs in (new, old, old))
+        axes = dict.fromkeys(row_inputs(self.step.inputs, self.step.profiles), 0)
+        axes |= {tensor.input: tensor.batch_axis or 0 for tensor in state.supplied}
+        for parity in (0, 1):
+            mixed = old | {
+                name: _mixed(new[name], old[name], a, parity) for name, a in axes.items()
+            }
+            for name, y in self._summed(run(mixed)).items():
+                if y.shape == of_new[name].shape == of_old[name].shape and y.ndim:
+                    gap = distance(y, _mixed(of_new[name], of_old[name], 0, parity))
+                    if gap > 4 * signal(of_old[name], again[name]):
+                        raise dependent(name, "how far the other sequences have got", gap)
 
     def _first_steps(self, steps: list[Arrays]) -> list[tuple[Arrays, Arrays]]:
         runs = [(s, y) for s in steps for _, y in self.probe.runs([self.inputs(s, None)])]
@@ -177,6 +217,12 @@ class Stepper:
                 f"{why}. A model does that if it takes its positions from the length of the past, "
                 "or if its mask is not 1 for real positions. Export it with position_ids."
             )
+
+
+def _mixed(some: NDArray[Any], others: NDArray[Any], axis: int, parity: int) -> NDArray[Any]:
+    mixed = others.copy()
+    np.moveaxis(mixed, axis, 0)[parity::2] = np.moveaxis(some, axis, 0)[parity::2]
+    return mixed
 
 
 def _sums(tensor: Carried, state: NDArray[Any]) -> NDArray[np.float32]:

@@ -94,9 +94,9 @@ def _check(
         probe, state, stepper, most_rows = runner.probe(example), None, None, None
         if options.state:
             pairs = pairs_of(probe.signature, options.state, options.mask)
-            state, step = find_state(probe, pairs, options.mask, options.max_batch)
+            state, step, past = find_state(probe, pairs, options.mask, options.max_batch)
             most_rows = _MOST_STATE // SlotLayout(probe.signature, state).size
-            stepper = Stepper(probe, state, step)
+            stepper = Stepper(probe, state, step, past)
             probe = stepper.as_probe()
         if options.precision:  # First, for the other checks would take an overflow for their own.
             others = _OtherBuilds(device, bare.engine, file, load_options, example, stepper)
