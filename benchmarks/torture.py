@@ -138,7 +138,7 @@ async def main(loop, arguments, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--reloads", type=int, default=24, help="at least 2; each makes two loads")
+    parser.add_argument("--reloads", type=int, default=40, help="at least 2; each makes two loads")
     parser.add_argument("--backend", default="tensorrt")
     parser.add_argument("--cache", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--loop", choices=LOOPS, default="asyncio")

@@ -9,10 +9,14 @@ import warnings
 
 import anyio
 import numpy as np
+from cuda.bindings import driver as cu
 
 import trt_async
 from benchmarks import decoder, models
 from tests.support import gather
+from trt_async.backends.nvidia.driver import check
+from trt_async.backends.nvidia.pool import Pool
+from trt_async.owners.scope import current_scope
 
 #: On the relative error of one step. It allows for fp16 and TF32, but not for a lost step.
 TOLERANCE = 0.02
@@ -155,5 +159,17 @@ async def main(kind, path):
     print(harness.report().verdict)
 
 
+def weights_outside_the_pool(pool, size, alignment, stream, allocate=Pool.allocate):
+    """As it makes a context, TensorRT may read its weights on a stream that it has just made.
+    compute-sanitizer takes no earlier wait of the host's to come before such a stream, not even one
+    for the whole device. So here the weights, and they alone, are not allocated in stream order."""
+    if (scope := current_scope()).phase != "load" or stream == scope.stream:
+        return allocate(pool, size, alignment, stream)
+    address = int(check(cu.cuMemAlloc(size)))
+    pool._blocks[address] = (address, stream)
+    return address
+
+
 if __name__ == "__main__":
+    Pool.allocate = weights_outside_the_pool
     anyio.run(main, KINDS[sys.argv[1]], sys.argv[2])
