@@ -82,17 +82,18 @@ class CudaStream:
             check(cu.cuMemcpy2DAsync(copy, self._stream))
 
     def fill(self, address: int, element: bytes, count: int) -> None:
-        if len(element) == 8 and element[:4] == element[4:]:
-            element, count = element[:4], 2 * count
         with self._device.current():
             if len(element) < 8:
                 put = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
                 value = int.from_bytes(element, "little")
                 check(put[len(element)](address, value, count, self._stream))
                 return
-            for half in (0, 4):  # CUDA sets at most four bytes at a time.
-                value = int.from_bytes(element[half : half + 4], "little")
-                check(cu.cuMemsetD2D32Async(address + half, 8, value, 1, count, self._stream))
+            # CUDA sets at most four bytes at a time. It is the first halves that are strided, since
+            # compute-sanitizer counts a whole pitch for the last row too.
+            first, second = (int.from_bytes(half, "little") for half in (element[:4], element[4:]))
+            check(cu.cuMemsetD32Async(address, second, 2 * count, self._stream))
+            if first != second:
+                check(cu.cuMemsetD2D32Async(address, 8, first, 1, count, self._stream))
 
     def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
         slot_copies.launch(self._stream, rows_at, rows, copies_at, copies, units)
