@@ -1,0 +1,94 @@
+"""What a transport needs of the models behind it.
+
+HTTP and gRPC each turn their messages into an ``Inference``, and call a ``Models``. That is either
+the real thing, in the process that has the GPU, or a front end's proxy for it. So everything here
+can be sent between processes, and a transport cannot tell which of the two it has.
+"""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from trt_async.backends.signature import TensorSpec
+from trt_async.errors import Error
+
+
+class NotFound(Error):
+    """No such model or version is being served."""
+
+
+class TooLarge(Error):
+    """A request is over its model's limit, or could never fit in the server's budget."""
+
+
+class ModelInfo(Struct, frozen=True):
+    """One version of a model, as clients see it: with no state or control inputs."""
+
+    name: str
+    version: int
+    platform: str
+    max_batch_size: int  # If it is not 0, each shape below begins with a batch axis of -1.
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    max_input_bytes: int  # Of the tensors of the largest request that it takes.
+    labels: dict[str, tuple[str, ...]]  # By output, for classification.
+    config: dict[str, Any]  # Triton's ModelConfig, as its HTTP endpoint gives it.
+
+
+class Inference(Struct, gc=False):
+    """A request, in the protocol's own terms. Its inputs have their model's names and types."""
+
+    model: str
+    version: int  # 0 is the latest, whichever that is when it arrives.
+    inputs: dict[str, NDArray[Any]]
+    outputs: tuple[str, ...] | None = None  # None is all of them.
+    id: str = ""
+    priority: int = 0  # As in Triton: 1 is the most urgent, and 0 is the model's default.
+    timeout_us: int = 0  # 0 is the model's default.
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+class Answer(Struct, gc=False):
+    version: int  # The one that ran it.
+    outputs: dict[str, NDArray[Any]]
+
+
+class Models(Protocol):
+    """Its methods raise only ``Error``s, whose messages name the model. An empty name is for every
+    model, and the version 0 for the latest or, in ``statistics``, for all of them."""
+
+    def find(self, name: str, version: int = 0) -> ModelInfo:
+        """This never waits. It raises ``NotFound``."""
+
+    def versions(self, name: str) -> list[int]: ...
+
+    async def infer(self, request: Inference) -> Answer:
+        """To cancel this cancels the request. The steps of one sequence run in the order of these
+        calls, and each waits for the one before it."""
+
+    def observe(self, model: str, status: int, seconds: float) -> None:
+        """Count an HTTP request for the metrics, whether or not it got as far as ``infer``."""
+
+    async def is_live(self) -> bool: ...
+
+    async def is_ready(self, name: str = "", version: int = 0) -> bool: ...
+
+    async def statistics(self, name: str = "", version: int = 0) -> list[dict[str, Any]]:
+        """Triton's ModelStatistics for each, as its HTTP endpoint gives them."""
+
+    async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
+        """The repository's models, each with its name and any version, state and reason."""
+
+    async def load(self, name: str) -> None:
+        """When this returns, ``find`` in this process gives the new versions."""
+
+    async def unload(self, name: str) -> None: ...
+
+    async def verdicts(self) -> str:
+        """The gates' report so far, as JSON."""
+
+    async def metrics(self) -> bytes:
+        """The Prometheus page."""
