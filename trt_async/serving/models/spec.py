@@ -1,0 +1,105 @@
+"""A plain description of one version of a model to serve, from a repository or from flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class DeclaredTensor:
+    """Neither shape has the batch axis. An axis of any size is -1."""
+
+    name: str
+    dtype: np.dtype[Any]
+    dims: tuple[int, ...]  # As clients see it.
+    reshape: tuple[int, ...] | None = None  # As the engine sees it, if that differs.
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    """A request that is late is refused or, with ``"delay"``, let wait behind all the others."""
+
+    timeout_action: Literal["reject", "delay"] = "reject"
+    default_timeout_us: int = 0  # 0 is none.
+    allow_timeout_override: bool = False
+    max_queue_size: int = 0  # In requests. 0 leaves only the engine's own limits.
+
+
+@dataclass(frozen=True)
+class Control:
+    """An input that the server fills in for each step of a sequence."""
+
+    name: str
+    kind: Literal["start", "end", "ready", "corrid"]
+    dtype: np.dtype[Any]
+    false_true: tuple[float, float] = (0, 1)  # Not for "corrid".
+
+
+@dataclass(frozen=True)
+class ImplicitState:
+    """Neither ``dims`` nor ``initial`` has the batch axis. With no ``initial``, it is zeros."""
+
+    input: str
+    output: str
+    dtype: np.dtype[Any]
+    dims: tuple[int, ...]
+    initial: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True)
+class SequenceBatching:
+    idle_timeout_us: int = 1_000_000
+    controls: tuple[Control, ...] = ()
+    states: tuple[ImplicitState, ...] = ()  # They are added to the ``state`` of the load.
+
+
+@dataclass(frozen=True)
+class WarmupSample:
+    """Its inputs are as a client would send them, so with the batch axis if the model has one."""
+
+    name: str
+    inputs: Mapping[str, NDArray[Any]]
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Only the first three are needed. Whatever is left out is completed from the engine.
+
+    ``max_batch_size`` is Triton's: the most rows of one request, or 0 for a model with no batch
+    axis. With None there is no such limit, and ``options`` alone say whether requests are joined.
+    Otherwise ``joined`` does: it makes ``max_batch_size`` the ``max_batch`` of the load, unless
+    ``options`` have one.
+    """
+
+    name: str
+    version: int
+    file: Path
+    options: Mapping[str, Any] = field(default_factory=dict)  # For ``Harness.load``, less ``name``.
+    max_batch_size: int | None = None
+    joined: bool = False
+    inputs: tuple[DeclaredTensor, ...] = ()
+    outputs: tuple[DeclaredTensor, ...] = ()  # If there are any, only these are served.
+    labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
+    priority_levels: int = 0
+    default_priority: int = 0
+    queue_policy: QueuePolicy | None = None  # With None, a request's own timeout always holds.
+    priority_queue_policies: Mapping[int, QueuePolicy] = field(default_factory=dict)  # By level.
+    sequence_batching: SequenceBatching | None = None
+    warmup: tuple[WarmupSample, ...] = ()
+    warm_lanes: bool = True  # Whether ``Engine.warmup`` runs before it is served.
+    config: Mapping[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as in JSON.
+    config_file: Path | None = None  # For errors to name.
+
+
+class Source(Protocol):
+    """Where model control finds models. Its methods may block, and raise only ``Error``s."""
+
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str) -> list[ModelSpec]:
+        """One for each version to serve."""
