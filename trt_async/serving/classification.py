@@ -1,0 +1,52 @@
+"""Triton's classification extension: an output's highest values, as text, instead of the output."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.errors import InvalidInput
+from trt_async.serving.interface import ModelInfo
+
+MAX_CLASSES = 1 << 18  # In one output. Each is formatted in Python, while other requests wait.
+
+
+def classify(info: ModelInfo, output: str, tensor: NDArray[Any], count: int) -> NDArray[np.object_]:
+    """The ``count`` highest, or all if there are fewer, as ``b"value:index"`` and any ``:label``.
+
+    The shape is ``(rows, count)`` if the model has a batch axis, and otherwise ``(count,)``. An
+    index is into the flattened row. Equal values keep their order, and NaN comes last.
+    """
+    batch = tensor.shape[: 1 if info.max_batch_size else 0]
+    rows = tensor.reshape(math.prod(batch), math.prod(tensor.shape[len(batch) :]))
+    count = min(count, rows.shape[1])
+    if len(rows) * count > MAX_CLASSES:
+        raise InvalidInput(
+            f"output {output!r} would have {len(rows) * count:,} classes, and the limit is "
+            f"{MAX_CLASSES:,}. Ask for fewer, or for the tensor itself."
+        )
+    if rows.dtype.kind in "biu":
+        form, descending = b"%d:%d", ~rows  # Unlike negation, this cannot overflow.
+    else:
+        rows = rows.astype(np.float32, copy=False)
+        form, descending = b"%f:%d", -rows
+    labels = info.labels.get(output, ())
+    classes = np.empty((len(rows), count), object)
+    for row, (values, keys) in enumerate(zip(rows, descending, strict=True) if count else ()):
+        for rank, index in enumerate(_lowest(keys, count).tolist()):
+            label = b":" + labels[index].encode() if index < len(labels) and labels[index] else b""
+            classes[row, rank] = form % (values[index].item(), index) + label
+    return classes.reshape(*batch, count)
+
+
+def serialize(classes: NDArray[np.object_]) -> bytes:
+    """A BYTES tensor in binary: each element follows its length."""
+    return b"".join(len(text).to_bytes(4, "little") + text for text in classes.ravel().tolist())
+
+
+def _lowest(keys: NDArray[Any], count: int) -> NDArray[np.intp]:
+    """The start of a stable ``argsort``, without sorting the rest."""
+    bound = np.partition(keys, count - 1)[count - 1]
+    candidates = np.flatnonzero(~(keys > bound))  # With any NaN, since the bound may be one.
+    return candidates[np.argsort(keys[candidates], kind="stable")[:count]]

@@ -1,0 +1,80 @@
+"""Triton's parameters of a request and of its tensors, which mean the same in HTTP and gRPC.
+
+Those that are not known here are ignored, as Triton's TensorRT backend ignores them.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from trt_async.errors import InvalidInput
+
+T = TypeVar("T")
+
+Parameters = Mapping[str, Any] | None
+
+MAX_SEQUENCE_ID = 128  # Characters, as in Triton.
+
+
+def scheduling(parameters: Parameters) -> dict[str, Any]:
+    """A request's parameters as fields: ``Inference(name, version, inputs, **scheduling(p))``."""
+    if not parameters:
+        return {}
+    fields: dict[str, Any] = {}
+    for name, value in parameters.items():
+        if value is None:
+            continue
+        if name == "priority":
+            fields[name] = _unsigned(name, value)
+        elif name == "timeout":
+            fields["timeout_us"] = _unsigned(name, value)
+        elif name == "sequence_id":
+            fields[name] = _sequence_id(value)
+        elif name in ("sequence_start", "sequence_end"):
+            fields[name] = get(parameters, name, bool)
+    return fields
+
+
+def class_count(parameters: Parameters) -> int:
+    """From an output's parameters, how many classes are wanted. With 0 the tensor itself is."""
+    check_tensor(parameters)
+    count = parameters.get("classification") if parameters else None
+    return 0 if count is None else _unsigned("classification", count)
+
+
+def check_tensor(parameters: Parameters) -> None:
+    """To ignore this parameter would be to answer another question than the one that was asked."""
+    if parameters and "shared_memory_region" in parameters:
+        raise InvalidInput(
+            "the parameter 'shared_memory_region' is not supported: send tensors in the request"
+        )
+
+
+def check_load(model: str, parameters: Parameters) -> None:
+    """A model comes from the repository as it stands there, and never from a client."""
+    for name, value in (parameters or {}).items():
+        if name.startswith("file:") or (name == "config" and value):
+            raise InvalidInput(
+                f"model {model!r} loads only from the repository, so the parameter {name!r} is "
+                "refused. Put its files and its config.pbtxt there."
+            )
+
+
+def get(parameters: Parameters, name: str, kind: type[T]) -> T | None:
+    value = parameters.get(name) if parameters else None
+    if value is not None and type(value) is not kind:
+        raise InvalidInput(f"the parameter {name!r} must be {kind.__name__}, got {value!r}")
+    return value
+
+
+def _unsigned(name: str, value: object) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 64:
+        raise InvalidInput(f"the parameter {name!r} must be an unsigned integer, got {value!r}")
+    return value
+
+
+def _sequence_id(value: object) -> int | str:
+    if not isinstance(value, str):
+        return _unsigned("sequence_id", value)
+    if len(value) > MAX_SEQUENCE_ID:
+        raise InvalidInput(f"the parameter 'sequence_id' is over {MAX_SEQUENCE_ID} characters")
+    return value or 0  # Each type has its own way to say that there is no sequence.
