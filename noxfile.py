@@ -8,7 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EXTRAS = ".[dry-run,precision,serve,report,rtx]"
+EXTRAS = ".[dry-run,precision,serve,triton,report,rtx]"
 
 # Each is put in a folder of its own, so that the tests can meet them all in subprocesses.
 BINDINGS = {
