@@ -9,9 +9,9 @@ import trt_async
 from tests.models import rows, save
 from tests.support import command
 from trt_async import InvalidInput
+from trt_async.backends.shape_flags import ShapeFlags
 from trt_async.cli import app, build, driving
 from trt_async.cli.arrays import read_arrays
-from trt_async.cli.shapes import ShapeFlags
 from trt_async.serving import server
 
 CACHES = """caches (float[n, t] "past.0", float[n, t] "past.1", float[1] gain, float shift)

@@ -94,6 +94,25 @@ def declared_inputs(path: Path) -> dict[str, Shape]:
         }
 
 
+def input_axis_names(path: Path) -> dict[str, tuple[str, ...]]:
+    """What each input calls each of its axes, or "" where it gives a size or nothing."""
+    with wire.opened(path) as model:
+        return {
+            value.text(_VALUE_NAME): tuple(
+                axis.text(_AXIS_NAME) for axis in value.all(*_VALUE_AXES)
+            )
+            for value in model.all(_MODEL_GRAPH, _GRAPH_INPUT)
+        }
+
+
+def declared_outputs(path: Path) -> dict[str, Shape]:
+    with wire.opened(path) as model:
+        return {
+            value.text(_VALUE_NAME): tuple(map(_size, value.all(*_VALUE_AXES)))
+            for value in model.all(_MODEL_GRAPH, _GRAPH_OUTPUT)
+        }
+
+
 def axis_names(path: Path) -> list[tuple[int, str]]:
     """Each name that an input or output gives an axis, after the place of its tag in the file."""
     with wire.opened(path) as model:

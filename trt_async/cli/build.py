@@ -7,11 +7,11 @@ import typer
 from trt_async import InvalidInput, open_blocking
 from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
+from trt_async.backends.shape_flags import ShapeFlags, onnx_inputs
 from trt_async.cli import flags
 from trt_async.cli.arrays import read_arrays
 from trt_async.cli.files import PLAN, replacing
 from trt_async.cli.progress import working
-from trt_async.cli.shapes import ShapeFlags, onnx_inputs
 from trt_async.cli.terminal import console, plain
 from trt_async.events import Converted
 from trt_async.gates.results import format_bytes

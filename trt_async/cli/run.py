@@ -8,11 +8,11 @@ import typer
 
 from trt_async import Engine, InferenceError, InvalidInput, Report, open_harness
 from trt_async.backends.ranges import by_input, matches
+from trt_async.backends.shape_flags import ShapeFlags, onnx_inputs
 from trt_async.backends.signature import Profile
 from trt_async.cli import driving, flags
 from trt_async.cli.arrays import read_arrays
 from trt_async.cli.progress import working
-from trt_async.cli.shapes import ShapeFlags, onnx_inputs
 from trt_async.cli.terminal import EXIT_CODES, console, plain
 from trt_async.cli.verdicts import print_report
 from trt_async.events import Shape

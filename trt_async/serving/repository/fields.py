@@ -1,0 +1,109 @@
+"""What becomes of each field of Triton's ``ModelConfig``.
+
+A field is implemented, or a hint that cannot change an answer, or refused. A decision on a message
+that is a hint or refused covers all that it holds. A field with no decision, which a newer schema
+may bring, is refused.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trt_async.errors import InvalidModel
+
+#: For each message, by its name in the schema, the fields that are read.
+IMPLEMENTED = {
+    "ModelConfig": "name platform backend version_policy max_batch_size input output optimization "
+    "dynamic_batching sequence_batching instance_group default_model_filename parameters "
+    "model_warmup model_operations model_transaction_policy model_repository_agents",
+    "ModelVersionPolicy": "latest all specific",
+    "ModelVersionPolicy.Latest": "num_versions",
+    "ModelVersionPolicy.Specific": "versions",
+    "ModelInput": "name data_type dims reshape is_shape_tensor",
+    "ModelOutput": "name data_type dims reshape is_shape_tensor label_filename",
+    "ModelTensorReshape": "shape",
+    "ModelOptimizationPolicy": "execution_accelerators",
+    "ModelOptimizationPolicy.ExecutionAccelerators": "gpu_execution_accelerator",
+    "ModelOptimizationPolicy.ExecutionAccelerators.Accelerator": "name parameters",
+    "ModelDynamicBatching": "priority_levels default_priority_level default_queue_policy "
+    "priority_queue_policy",
+    "ModelQueuePolicy": "timeout_action default_timeout_microseconds allow_timeout_override "
+    "max_queue_size",
+    "ModelSequenceBatching": "oldest max_sequence_idle_microseconds control_input state",
+    "ModelSequenceBatching.StrategyOldest": "max_candidate_sequences",
+    "ModelSequenceBatching.ControlInput": "name control",
+    "ModelSequenceBatching.Control": "kind int32_false_true fp32_false_true bool_false_true "
+    "data_type",
+    "ModelSequenceBatching.State": "input_name output_name data_type dims initial_state",
+    "ModelSequenceBatching.InitialState": "data_type dims zero_data data_file",
+    "ModelParameter": "string_value",
+    "ModelWarmup": "name batch_size inputs count",
+    "ModelWarmup.Input": "data_type dims zero_data random_data input_data_file",
+}
+
+#: These are accepted, and reported in the model's configuration.
+HINTS = {
+    "ModelConfig": "metric_tags response_cache model_metrics",
+    "ModelInput": "format",
+    "ModelOptimizationPolicy": "graph priority cuda input_pinned_memory output_pinned_memory "
+    "gather_kernel_buffer_threshold eager_batching",
+    "ModelOptimizationPolicy.ExecutionAccelerators": "cpu_execution_accelerator",
+    "ModelDynamicBatching": "preferred_batch_size max_queue_delay_microseconds preserve_ordering",
+    "ModelSequenceBatching": "direct",
+    "ModelSequenceBatching.StrategyOldest": "preferred_batch_size max_queue_delay_microseconds "
+    "preserve_ordering",
+    "ModelSequenceBatching.State": "use_same_buffer_for_input_output use_growable_memory",
+    "ModelSequenceBatching.InitialState": "name",
+    "ModelInstanceGroup": "name kind count rate_limiter gpus profile passive host_policy",
+}
+
+_RAGGED = "ragged batches are not supported. Pad the inputs, or set the parameter 'lengths'"
+_LINEAR = "only tensors in the linear format are supported. Build the plan with those"
+
+REFUSED = {
+    "ModelConfig": {
+        "ensemble_scheduling": "ensembles are not supported. Call each model from the client",
+        "runtime": "only plans and ONNX files are served, and TensorRT runs both",
+        "batch_input": _RAGGED,
+        "batch_output": _RAGGED,
+        "cc_model_filenames": "no file is chosen by GPU. Name one in default_model_filename",
+    },
+    "ModelInput": {
+        "allow_ragged_batch": _RAGGED,
+        "optional": "an engine needs every input in every request",
+        "is_non_linear_format_io": _LINEAR,
+    },
+    "ModelOutput": {"is_non_linear_format_io": _LINEAR},
+    "ModelSequenceBatching": {"iterative_sequence": "a request is one step, with one response"},
+    "ModelInstanceGroup": {"secondary_devices": "models run on the GPU alone"},
+    "ModelOperations": {"op_library_filename": "give TensorRT plugins to --plugin"},
+    "ModelTransactionPolicy": {"decoupled": "each request has exactly one response"},
+    "ModelRepositoryAgents": {"agents": "files are loaded as they are, and no agent runs"},
+}
+
+
+def check_fields(config: Any) -> None:
+    """It names every refused field at once. One that is set to its default asks for nothing."""
+    if refusals := list(_refusals(config, "")):
+        raise InvalidModel(" ".join(refusals[:8]))
+
+
+def _refusals(message: Any, prefix: str) -> Iterator[str]:
+    kind = message.DESCRIPTOR.full_name.removeprefix("inference.")
+    for field, value in message.ListFields():
+        path = prefix + field.name
+        if field.name in IMPLEMENTED.get(kind, "").split():
+            for place, inner in _messages(field, value):
+                yield from _refusals(inner, f"{path}{place}.")
+        elif field.name not in HINTS.get(kind, "").split():
+            reason = REFUSED.get(kind, {}).get(field.name, "it is newer than this release")
+            yield f"{path} is refused: {reason}."
+
+
+def _messages(field: Any, value: Any) -> list[tuple[str, Any]]:
+    """Those that a field holds, each after its index or key."""
+    if field.message_type is None:
+        return []
+    if field.has_presence:
+        return [("", value)]
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return [(f"[{key!r}]", item) for key, item in items if not isinstance(item, str)]

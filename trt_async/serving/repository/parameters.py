@@ -1,0 +1,162 @@
+"""Our own options, from ``parameters`` and from ONNX Runtime's TensorRT accelerator.
+
+A key is spelt as its flag is, but case, hyphens and underscores do not count. Any other parameter
+is for clients or for another backend, and is only kept in the configuration.
+"""
+
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from trt_async.backends.shape_flags import ShapeFlags
+from trt_async.errors import Error, InvalidInput, InvalidModel
+from trt_async.serving.repository import files
+from trt_async.serving.repository.config import Message
+from trt_async.serving.repository.tensors import Allowance
+from trt_async.tensors.padding import LengthBuckets
+
+_SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
+_TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class Parameters(NamedTuple):
+    options: dict[str, Any]  # For ``Harness.load``.
+    shapes: ShapeFlags
+    warm_lanes: bool
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidInput("it must be a whole number")
+    return int(text)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise InvalidInput("it must be true or false")
+    return _TRUTHS[text.lower()]
+
+
+def _precision(text: str) -> str | None:
+    if text.lower() not in ("fp32", "fp16", "bf16"):
+        raise InvalidInput("it must be fp32, fp16 or bf16")
+    return None if text.lower() == "fp32" else text.lower()
+
+
+def _state(text: str) -> dict[str, str]:
+    pairs = [[name.strip() for name in item.split(":")] for item in text.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise InvalidInput("it is spelt input:output, as past.*:present.*")
+    if len(state := {pair[0]: pair[1] for pair in pairs}) < len(pairs):
+        raise InvalidInput("it has an input twice")
+    return state
+
+
+class _Lengths(msgspec.Struct, forbid_unknown_fields=True):
+    axis: int
+    sizes: list[int]
+    fill: dict[str, int | float]
+    cut: list[str] = []
+
+
+def _lengths(text: str) -> LengthBuckets:
+    try:
+        return LengthBuckets(*msgspec.structs.astuple(msgspec.json.decode(text, type=_Lengths)))
+    except msgspec.DecodeError as error:
+        example = '{"axis": 1, "sizes": [32, 128], "fill": {"ids": 0}}'
+        raise InvalidInput(f"it is JSON, as {example}: {error}") from error
+
+
+def _code(text: str) -> None:
+    raise InvalidInput("a repository cannot ask for code to be run. See the flag --plugin")
+
+
+def _lacking(text: str) -> None:
+    if _truth(text):
+        raise InvalidInput("it is not supported. Build a plan with it, and serve that")
+
+
+#: For each key, the option that it sets and how its text is read. None sets nothing.
+_Readers = Mapping[str, tuple[str, Callable[[str], Any]]]
+_OURS: _Readers = {
+    **{key: (key, str) for key in _SHAPES},
+    "precision": ("precision", _precision),
+    "fp16": ("precision", lambda text: "fp16" if _truth(text) else None),
+    "bf16": ("precision", lambda text: "bf16" if _truth(text) else None),
+    "maxbatch": ("max_batch", _count),
+    "maxqueue": ("max_queue", _count),
+    "maxqueuebytes": ("max_queue_bytes", _count),
+    "maxsequences": ("max_sequences", _count),
+    "lanes": ("lanes", _count),
+    "graphs": ("graphs", _count),
+    "state": ("state", _state),
+    "mask": ("mask", str),
+    "lengths": ("lengths", _lengths),
+    "example": ("example", str),
+    "warmup": ("warmup", _truth),
+    "plugin": ("", _code),
+    "plugins": ("", _code),
+    "allowhostcode": ("", _code),
+}
+#: Its other settings, for caches, workspaces and the like, are hints.
+_ACCELERATOR: _Readers = {
+    "precisionmode": _OURS["precision"],
+    "trtfp16enable": _OURS["fp16"],
+    "trtbf16enable": _OURS["bf16"],
+    "trtprofileminshapes": _OURS["minshapes"],
+    "trtprofileoptshapes": _OURS["optshapes"],
+    "trtprofilemaxshapes": _OURS["maxshapes"],
+    "trtint8enable": ("", _lacking),
+    "trtdlaenable": ("", _lacking),
+    "trtextrapluginlibpaths": ("", _code),
+}
+
+
+def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allowance) -> Parameters:
+    options: dict[str, Any] = {}
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    for accelerator in accelerators if is_onnx else ():  # Triton ignores them for a plan too.
+        if accelerator.name == "tensorrt":
+            _read(options, "accelerator parameter", accelerator.parameters, _ACCELERATOR)
+        elif accelerator.name != "cuda":
+            raise InvalidModel(
+                f"gpu_execution_accelerator {accelerator.name!r} is refused: ONNX Runtime has "
+                "only tensorrt and cuda"
+            )
+    texts = {key: value.string_value for key, value in config.parameters.items()}
+    _read(options, "parameter", texts, _OURS)
+    if "example" in options:
+        path = files.inside(folder, options["example"], "parameter 'example'")
+        options["example"] = _example(path, allowance)
+    shapes = ShapeFlags.parse(*(options.pop(key, "").splitlines() for key in _SHAPES))
+    return Parameters(options, shapes, options.pop("warmup", True))
+
+
+def _read(options: dict[str, Any], kind: str, texts: Mapping[str, str], readers: _Readers) -> None:
+    for key, text in sorted(texts.items()):
+        if known := readers.get(key.strip().lower().replace("-", "").replace("_", "")):
+            option, read = known
+            try:
+                value = read(text.strip())
+            except Error as error:
+                raise InvalidModel(f"{kind} {key!r} cannot be {text[:200]!r}: {error}") from error
+            if value is not None and options.setdefault(option, value) != value:
+                raise InvalidModel(
+                    f"{kind} {key!r} is {value!r}, but another gives {options[option]!r}. Keep one."
+                )
+
+
+def _example(path: Path, allowance: Allowance) -> dict[str, Any]:
+    files.read_bytes(path, 0)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        allowance.take((size,), np.dtype(np.uint8), "the example")
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except Exception as error:
+        raise InvalidModel(f"cannot read {path} as an .npz file: {error}") from error

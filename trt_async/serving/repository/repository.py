@@ -1,0 +1,48 @@
+"""A folder of models, each with numbered versions and perhaps a ``config.pbtxt``."""
+
+import os
+from pathlib import Path
+
+from trt_async.errors import InvalidInput, InvalidModel
+from trt_async.serving.interface import NotFound
+from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.repository import files
+from trt_async.serving.repository.config import CONFIG_FILE, read_config
+from trt_async.serving.repository.specs import specs_of
+
+_NOT_MODELS = {"lost+found", "__MACOSX"}  # A fresh volume has one, and a zip from a Mac the other.
+
+
+class Repository:
+    """Each call looks at the disk afresh, and may block."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self.names()
+        if os.path.isfile(self.path / CONFIG_FILE):
+            raise InvalidModel(
+                f"{self.path} has a {CONFIG_FILE}, so it is one model. The repository is the "
+                "folder above it."
+            )
+
+    def names(self) -> list[str]:
+        return [name for name in files.folders_in(self.path) if name not in _NOT_MODELS]
+
+    def read(self, name: str) -> list[ModelSpec]:
+        """One for each version to serve, in rising order."""
+        folder = self._folder(name)
+        config_file = folder / CONFIG_FILE if os.path.lexists(folder / CONFIG_FILE) else None
+        try:
+            return specs_of(folder, read_config(config_file), config_file)
+        except (InvalidInput, InvalidModel) as error:
+            raise InvalidModel(f"model {name!r}, in {config_file or folder}: {error}") from error
+
+    def fingerprint(self, name: str) -> str:
+        """It changes when any of the model's files does, and costs no reading of them."""
+        return files.fingerprint(self._folder(name))
+
+    def _folder(self, name: str) -> Path:
+        """A client chooses the name, so it is found in the listing, and not taken as a path."""
+        if name not in self.names():
+            raise NotFound(f"the repository has no model {name[:200]!r}")
+        return self.path / name

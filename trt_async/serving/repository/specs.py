@@ -1,0 +1,103 @@
+"""From a model's folder and configuration to the versions to serve."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+from trt_async.backends.files import ModelFile, identify
+from trt_async.errors import InvalidModel
+from trt_async.serving.models.spec import ModelSpec, SequenceBatching
+from trt_async.serving.repository import ranges, tensors, versions
+from trt_async.serving.repository.config import Message, as_json
+from trt_async.serving.repository.parameters import Parameters, parameters_of
+from trt_async.serving.repository.queues import with_queues
+from trt_async.serving.repository.sequences import sequence_batching
+from trt_async.serving.repository.warmup import warmup_samples
+
+DEFAULT_MAX_BATCH_SIZE = 4  # Triton's, for an ONNX file whose tensors are not declared.
+DEFAULT_MAX_SEQUENCES = 256  # As in ``Harness.load``.
+
+
+def specs_of(folder: Path, config: Message, config_file: Path | None) -> list[ModelSpec]:
+    as_json(config)  # It refuses numbers that their enumerations lack, ahead of any use of them.
+    backend = versions.backend_of(config)
+    if config.name not in ("", folder.name):
+        raise InvalidModel(f"name is {config.name!r}, but it must be that of the model's folder")
+    if config.max_batch_size < 0:
+        raise InvalidModel(f"max_batch_size cannot be {config.max_batch_size}")
+    config.name = folder.name
+    if not config.HasField("version_policy"):
+        config.version_policy.latest.num_versions = 1
+
+    specs = []
+    for version in versions.versions_to_serve(folder, config.version_policy):
+        path = versions.model_file(folder / str(version), backend, config.default_model_filename)
+        spec = ModelSpec(folder.name, version, path, config_file=config_file)
+        specs.append(_configured(spec, folder, identify(path), copy.deepcopy(config)))
+    return specs
+
+
+def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message) -> ModelSpec:
+    allowance = tensors.Allowance()
+    parameters = parameters_of(folder, config, file.is_onnx, allowance)
+    _complete(config, file, parameters)
+    scheduler = config.WhichOneof("scheduling_choice")
+    options = parameters.options
+    spec = replace(
+        spec,
+        options=options,
+        max_batch_size=config.max_batch_size or (0 if config.input or config.output else None),
+        joined=bool(scheduler) and config.max_batch_size > 1,
+        inputs=tensors.declared(config, "input"),
+        outputs=tensors.declared(config, "output"),
+        labels=tensors.labels_of(folder, config),
+        warmup=warmup_samples(folder, config, allowance),
+        warm_lanes=parameters.warm_lanes,
+        config=as_json(config),
+    )
+    if scheduler == "dynamic_batching":
+        spec = with_queues(spec, config.dynamic_batching)
+    if scheduler == "sequence_batching":
+        spec = replace(spec, sequence_batching=sequence_batching(folder, config, allowance))
+        candidates = config.sequence_batching.oldest.max_candidate_sequences
+        if (wanted := max(candidates, config.max_batch_size)) > DEFAULT_MAX_SEQUENCES:
+            options.setdefault("max_sequences", wanted)
+    if file.is_onnx:
+        return ranges.with_ranges(spec, parameters.shapes)
+    if any(parameters.shapes) or "precision" in options:
+        raise InvalidModel(
+            f"{file.path} is a plan, whose shapes and precision were fixed when it was built. "
+            "Remove the parameters for those."
+        )
+    return spec
+
+
+def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
+    """Fill in what Triton would, apart from the tensors, which need the engine."""
+    config.backend = config.backend or ("onnxruntime" if file.is_onnx else "tensorrt")
+    platform, filename = versions.BACKENDS[config.backend]
+    config.platform = config.platform or platform
+    config.default_model_filename = config.default_model_filename or filename
+
+    if "state" in parameters.options:
+        if config.HasField("dynamic_batching"):
+            raise InvalidModel("a model with state needs sequence_batching, not dynamic_batching")
+        config.sequence_batching.SetInParent()
+    if file.is_onnx and not (config.input or config.output) and ranges.has_batch_axis(file.path):
+        if not config.max_batch_size:
+            config.max_batch_size = _default_rows(file, parameters)
+        if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
+            config.dynamic_batching.SetInParent()
+    if config.HasField("dynamic_batching") and config.max_batch_size:
+        sizes = config.dynamic_batching.preferred_batch_size
+        sizes.extend([] if sizes else [config.max_batch_size])
+    if config.HasField("sequence_batching"):
+        batching = config.sequence_batching
+        idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
+        batching.max_sequence_idle_microseconds = idle
+
+
+def _default_rows(file: ModelFile, parameters: Parameters) -> int:
+    """A range that our own parameters give the batch axis beats Triton's default."""
+    rows = parameters.options.get("max_batch") or ranges.most_rows(file.path, parameters.shapes)
+    return min(rows or DEFAULT_MAX_BATCH_SIZE, 2**31 - 1)

@@ -1,0 +1,67 @@
+"""Which versions of a model to serve, and the file of each."""
+
+import os
+import re
+from pathlib import Path
+
+from trt_async.errors import InvalidModel
+from trt_async.serving.repository import files
+from trt_async.serving.repository.config import Message
+
+#: For each of Triton's backends whose models we run, its platform and its usual file.
+BACKENDS = {
+    "tensorrt": ("tensorrt_plan", "model.plan"),
+    "onnxruntime": ("onnxruntime_onnx", "model.onnx"),
+}
+
+
+def backend_of(config: Message) -> str | None:
+    """The one that the configuration asks for, by either of its names, if it asks for any."""
+    platforms = {platform: backend for backend, (platform, _) in BACKENDS.items()}
+    for field, known in (("backend", BACKENDS), ("platform", platforms)):
+        if (asked := getattr(config, field)) and asked not in known:
+            raise InvalidModel(
+                f"{field} {asked!r} is refused: only {' and '.join(known)} are supported. "
+                "Export the model to ONNX."
+            )
+    backend: str | None = platforms.get(config.platform)
+    if backend and config.backend not in ("", backend):
+        raise InvalidModel(f"platform {config.platform!r} is not of backend {config.backend!r}")
+    return backend or config.backend or None
+
+
+def versions_to_serve(folder: Path, policy: Message) -> list[int]:
+    """As in Triton, a specific version that has no folder is passed over."""
+    folders = files.folders_in(folder)
+    present = sorted(int(name) for name in folders if re.fullmatch(r"0|[1-9][0-9]{0,17}", name))
+    if not present:
+        raise InvalidModel(
+            "there is no version. Put the model's file in a folder that is named by a number "
+            f"with no leading zero, as {folder / '1' / 'model.onnx'}."
+        )
+    match policy.WhichOneof("policy_choice"):
+        case "latest":
+            chosen = present[max(len(present) - policy.latest.num_versions, 0) :]
+        case "specific":
+            chosen = [version for version in present if version in policy.specific.versions]
+        case _:
+            chosen = present
+    if not chosen:
+        raise InvalidModel(f"version_policy chooses none of the versions, which are {present}")
+    if 0 in chosen:
+        raise InvalidModel(f"versions begin at 1, so give {folder / '0'} another number")
+    return chosen
+
+
+def model_file(folder: Path, backend: str | None, filename: str) -> Path:
+    """In a version's folder. An ONNX model with external weights may be a folder itself."""
+    usual = [file for name, (_, file) in BACKENDS.items() if backend in (None, name)]
+    wanted = [filename] if filename else usual
+    for name in wanted:
+        path = files.inside(folder, name, "default_model_filename")
+        if os.path.lexists(path):
+            return path / "model.onnx" if os.path.isdir(path) else path
+    raise InvalidModel(
+        f"{folder} has no {' or '.join(wanted)}. Only plans and ONNX files are served, and one "
+        "with another name needs default_model_filename."
+    )

@@ -1,0 +1,55 @@
+"""The requests of ``model_warmup``."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.errors import InvalidModel
+from trt_async.serving.models.spec import WarmupSample
+from trt_async.serving.repository import files
+from trt_async.serving.repository.config import Message
+from trt_async.serving.repository.tensors import Allowance, dtype_of, read_array, shape_of
+
+
+def warmup_samples(folder: Path, config: Message, allowance: Allowance) -> tuple[WarmupSample, ...]:
+    """As in Triton, a sample with no ``batch_size`` is skipped. Triton wants control inputs and
+    state in a sample, but we supply those as for any other step."""
+    batching, most = config.sequence_batching, config.max_batch_size
+    supplied = {c.name for c in batching.control_input} | {s.input_name for s in batching.state}
+    samples = []
+    for sample in config.model_warmup:
+        about, rows = f"model_warmup {sample.name!r}", sample.batch_size
+        if rows > max(most, 1):
+            raise InvalidModel(f"{about} has batch_size {rows}, but max_batch_size is {most}")
+        if config.HasField("sequence_batching"):
+            rows = min(rows, 1)  # A step has one row.
+        if rows:
+            inputs = {
+                name: _array(folder, given, rows * bool(most), f"{name!r} of {about}", allowance)
+                for name, given in sorted(sample.inputs.items())
+                if name not in supplied
+            }
+            samples.append(WarmupSample(sample.name, inputs, max(sample.count, 1)))
+    return tuple(samples)
+
+
+def _array(
+    folder: Path, given: Message, rows: int, about: str, allowance: Allowance
+) -> NDArray[Any]:
+    """The data is for one row, and every row has the same. With 0 there is no batch axis."""
+    dtype, shape = dtype_of(given, about), shape_of(given.dims, about, fixed=True)
+    allowance.take((rows, *shape), dtype, about)
+    match given.WhichOneof("input_data_type"):
+        case "zero_data":
+            row = np.zeros(shape, dtype)
+        case "random_data":  # Integers are often indices, and 0 and 1 are in nearly any table.
+            random = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+            row = (random & 1 if dtype.kind in "biu" else random / np.float16(256)).astype(dtype)
+        case "input_data_file":
+            path = files.inside(folder / "warmup", given.input_data_file, "input_data_file")
+            row = read_array(path, shape, dtype, about)
+        case _:
+            raise InvalidModel(f"{about} needs zero_data, random_data or an input_data_file")
+    return np.repeat(row[np.newaxis], rows, axis=0) if rows else np.asarray(row)
