@@ -92,7 +92,9 @@ def test_priorities_have_their_queue_policies(tmp_path):
     text = """dynamic_batching {
         priority_levels: 3 default_priority_level: 2
         default_queue_policy { default_timeout_microseconds: 50 max_queue_size: 7 }
-        priority_queue_policy { key: 1 value { timeout_action: DELAY allow_timeout_override: true } }
+        priority_queue_policy {
+            key: 1 value { timeout_action: DELAY allow_timeout_override: true }
+        }
     }"""
     spec = read(tmp_path, PLAIN + text)
     assert (spec.priority_levels, spec.default_priority) == (3, 2)
@@ -227,6 +229,7 @@ REFUSALS = {
     "each key of priority_queue_policy": "dynamic_batching { priority_levels: 2 "
     "default_priority_level: 1 priority_queue_policy { key: 3 value {} } }",
     "'start' needs two values": in_sequence("[-1, 2]", "[1]"),
+    "fp32_false_true cannot be nan": in_sequence("[-1, 2]", "[0, nan]"),
     "TYPE_UINT64 of control_input 'id'": in_sequence("TYPE_INT64", "TYPE_UINT64"),
     "state 'x' is declared 2 times": in_sequence('"h"', '"x"'),
     "which do not fit [4]": in_sequence("4 zero", "5 zero"),

@@ -67,6 +67,7 @@ def test_random_bytes_are_refused_or_say_nothing(decode, data):
     assert spec is None or spec == decode("")
 
 
+@pytest.mark.filterwarnings("ignore:invalid.* escape sequence")
 @settings(max_examples=600)
 @given(st.sampled_from(SOUND), st.data())
 def test_a_damaged_configuration_is_refused_or_can_be_reported(decode, text, data):

@@ -25,7 +25,7 @@ def test_a_path_that_is_no_repository_is_refused(tmp_path):
     write(tmp_path, PLAIN)
     with pytest.raises(InvalidModel, match="the folder above it"):
         Repository(tmp_path / "m")
-    with pytest.raises(InvalidModel, match="cannot list .*missing"):
+    with pytest.raises(InvalidModel, match=r"cannot list .*missing"):
         Repository(tmp_path / "missing")
 
 

@@ -1,5 +1,6 @@
 """From the text of a ``config.pbtxt`` to a ``ModelConfig``, and from that to JSON's types."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def parse(text: str) -> Message:
     except text_format.ParseError as error:
         raise InvalidModel(_explained(error, text)) from error
     except (ValueError, OverflowError) as error:  # The parser lets a few of these through.
-        raise InvalidModel(f"a value cannot be read: {_short(str(error))}") from error
+        raise InvalidModel(f"a value cannot be read: {error}") from error
     check_fields(config)
     return config
 
@@ -37,14 +38,10 @@ def _explained(error: text_format.ParseError, text: str) -> str:
     """The parser quotes the whole line, which may be the whole file, ahead of the cause."""
     number = error.GetLine()
     if number is None:
-        return _short(str(error))
+        return str(error)
     line = "".join(text.split("\n")[number - 1 : number])
     cause = str(error).partition(" : ")[2].removeprefix(f"'{line}': ")
-    return f"line {number}, column {error.GetColumn()}: {_short(cause)}"
-
-
-def _short(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:300])
+    return f"line {number}, column {error.GetColumn()}: {cause}"
 
 
 def as_json(message: Message) -> dict[str, Any]:
@@ -72,4 +69,6 @@ def _value(field: Any, value: Any) -> Any:
         if value not in field.enum_type.values_by_number:
             raise InvalidModel(f"{field.name} cannot be {value}")
         return field.enum_type.values_by_number[value].name
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidModel(f"{field.name} cannot be {value}")
     return value

@@ -26,7 +26,8 @@ class Repository:
             )
 
     def names(self) -> list[str]:
-        return [name for name in files.folders_in(self.path) if name not in _NOT_MODELS]
+        folders = files.folders_in(self.path)
+        return [name for name in folders if name.isprintable() and name not in _NOT_MODELS]
 
     def read(self, name: str) -> list[ModelSpec]:
         """One for each version to serve, in rising order."""
@@ -35,7 +36,8 @@ class Repository:
         try:
             return specs_of(folder, read_config(config_file), config_file)
         except (InvalidInput, InvalidModel) as error:
-            raise InvalidModel(f"model {name!r}, in {config_file or folder}: {error}") from error
+            message = f"model {name!r}, in {config_file or folder}: {error}"
+            raise InvalidModel(_presentable(message)) from error
 
     def fingerprint(self, name: str) -> str:
         """It changes when any of the model's files does, and costs no reading of them."""
@@ -46,3 +48,9 @@ class Repository:
         if name not in self.names():
             raise NotFound(f"the repository has no model {name[:200]!r}")
         return self.path / name
+
+
+def _presentable(message: str) -> str:
+    """It may quote any part of a file, and goes to terminals and into gRPC's small trailers."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+    return text if len(text) <= 1500 else f"{text[:1000]} ... {text[-400:]}"
