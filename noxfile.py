@@ -25,6 +25,7 @@ OLDEST_TESTS = [
     "tests/backends/test_plain_memory.py",
     "tests/runtime/test_inference.py",
     "tests/runtime/test_soundness.py",
+    "tests/serving/grpc",
     "tests/serving/test_app.py",
     "tests/serving/test_protocol.py",
     "tests/systems",

@@ -1,0 +1,120 @@
+"""Models that echo, and a server with its clients."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import anyio
+import grpc
+import numpy as np
+from tritonclient.grpc import aio, service_pb2, service_pb2_grpc
+
+from tests.serving.support import TYPES
+from trt_async import TensorSpec
+from trt_async.serving.budget import Budget
+from trt_async.serving.grpc import serving_grpc
+from trt_async.serving.interface import Answer, ModelInfo, NotFound
+
+MIB = 1 << 20
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+
+
+class Echoes:
+    """There is a model named for each datatype. A request whose id is in ``gates`` waits there."""
+
+    def __init__(self):
+        self.requests, self.cancelled, self.controlled = [], [], []
+        self.gates, self.errors = {}, {}
+        self.ready = True
+
+    def find(self, name, version=0):
+        if name not in TYPES or version not in (0, 3):
+            raise NotFound(f"unknown model {name!r}")
+        x, y = ({n: TensorSpec(n, TYPES[name][1].dtype, (-1, -1))} for n in "xy")
+        config = {"name": name, "input": [{"name": "x", "data_type": f"TYPE_{name}", "dims": [-1]}]}
+        return ModelInfo(name, 3, "tensorrt_plan", 8, x, y, 2 * MIB, {"y": ("a", "b")}, config)
+
+    def versions(self, name):
+        return [3]
+
+    async def infer(self, request):
+        self.requests.append(request)
+        if request.id in self.errors:
+            raise self.errors[request.id]
+        if request.id in self.gates:
+            try:
+                await self.gates[request.id].wait()
+            except asyncio.CancelledError:
+                self.cancelled.append(request.id)
+                raise
+        return Answer(3, {"y": request.inputs["x"]})
+
+    async def is_live(self):
+        return True
+
+    async def is_ready(self, name="", version=0):
+        return self.ready and bool(self.find(name or "FP32", version))
+
+    async def statistics(self, name="", version=0):
+        success = {"count": 2, "ns": 2**60}
+        return [{"name": name, "version": "3", "inference_stats": {"success": success}}]
+
+    async def index(self, *, ready_only=False):
+        ready = [{"name": "FP32", "version": "3", "state": "READY"}]
+        return ready if ready_only else [*ready, {"name": "other"}]
+
+    async def load(self, name):
+        self.controlled.append(("load", name))
+
+    async def unload(self, name):
+        self.controlled.append(("unload", name))
+
+
+def channel_to(port):
+    """It has a connection of its own, whose window does not grow unless its client reads."""
+    options = {
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.http2.bdp_probe": 0,
+        "grpc.max_receive_message_length": -1,
+        "grpc.enable_http_proxy": 0,
+    }
+    return grpc.aio.insecure_channel(f"127.0.0.1:{port}", [*options.items()])
+
+
+@asynccontextmanager
+async def serving(limit=1 << 30, **options):
+    models, budget = Echoes(), Budget(limit)
+    async with (
+        serving_grpc(models, budget, "127.0.0.1", 0, **options) as port,
+        channel_to(port) as channel,
+        aio.InferenceServerClient(f"127.0.0.1:{port}") as client,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        yield SimpleNamespace(
+            models=models, budget=budget, port=port, channel=channel, stub=stub, client=client
+        )
+    await until(lambda: budget.used == 0)
+
+
+def request(x=None, model="FP32", **fields):
+    x = np.ones((1, 4), np.float32) if x is None else x
+    inputs = [{"name": "x", "datatype": model, "shape": x.shape}]
+    return service_pb2.ModelInferRequest(
+        model_name=model, inputs=inputs, raw_input_contents=[x.tobytes()], **fields
+    )
+
+
+def of_size(size, **fields):
+    return request(np.zeros((1, size // 4), np.float32), **fields)
+
+
+async def until(condition):
+    with anyio.fail_after(20):
+        while not condition():
+            await anyio.sleep(0.005)
+
+
+async def refusal(call):
+    """The name of the call's status, and its details."""
+    with anyio.fail_after(20):
+        return (await call.code()).name, await call.details()

@@ -1,0 +1,141 @@
+"""The methods that are not inference. Each takes its request, and gives its response's fields."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+from trt_async.backends.signature import TensorSpec
+from trt_async.errors import InvalidInput
+from trt_async.serving import parameters
+from trt_async.serving.grpc.messages import plain, version_of
+from trt_async.serving.grpc.statuses import Unsupported
+from trt_async.serving.interface import Models, NotFound
+from trt_async.serving.protocol import DATATYPES
+
+Fields = dict[str, Any]
+Method = Callable[[Models, Any], Awaitable[Fields]]
+
+EXTENSIONS = [
+    "classification",
+    "sequence",
+    "model_repository",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "statistics",
+]
+
+
+async def _server_live(models: Models, request: Any) -> Fields:
+    return {"live": await models.is_live()}
+
+
+async def _server_ready(models: Models, request: Any) -> Fields:
+    return {"ready": await models.is_ready()}
+
+
+async def _model_ready(models: Models, request: Any) -> Fields:
+    try:
+        number = version_of(request.name, request.version)
+        return {"ready": bool(request.name) and await models.is_ready(request.name, number)}
+    except NotFound:
+        return {"ready": False}
+
+
+async def _server_metadata(models: Models, request: Any) -> Fields:
+    return {"name": "trt-async", "version": version("trt-async"), "extensions": EXTENSIONS}
+
+
+async def _model_metadata(models: Models, request: Any) -> Fields:
+    number = version_of(request.name, request.version)
+    info = models.find(request.name, number)
+    return {
+        "name": info.name,
+        "versions": [str(each) for each in ([number] if number else models.versions(info.name))],
+        "platform": info.platform,
+        "inputs": _describe(info.inputs),
+        "outputs": _describe(info.outputs),
+    }
+
+
+async def _model_config(models: Models, request: Any) -> Fields:
+    return {"config": models.find(request.name, version_of(request.name, request.version)).config}
+
+
+async def _model_statistics(models: Models, request: Any) -> Fields:
+    number = version_of(request.name, request.version)
+    return {"model_stats": await models.statistics(request.name, number)}
+
+
+async def _repository_index(models: Models, request: Any) -> Fields:
+    _check_repository(request)
+    return {"models": await models.index(ready_only=request.ready)}
+
+
+async def _load(models: Models, request: Any) -> Fields:
+    _check_repository(request)
+    parameters.check_load(request.model_name, plain(request.parameters))
+    await models.load(_named(request))
+    return {}
+
+
+async def _unload(models: Models, request: Any) -> Fields:
+    _check_repository(request)
+    await models.unload(_named(request))
+    return {}
+
+
+async def _no_regions(models: Models, request: Any) -> Fields:
+    """None can be registered, so there are none to list or to remove. Clients do both unasked."""
+    if request.name:
+        raise NotFound(f"there is no shared memory region {request.name!r}")
+    return {}
+
+
+def _lacking(reason: str) -> Method:
+    async def refuse(models: Models, request: Any) -> Fields:
+        raise Unsupported(reason)
+
+    return refuse
+
+
+def _describe(specs: Mapping[str, TensorSpec]) -> list[Fields]:
+    return [
+        {"name": name, "datatype": DATATYPES[spec.dtype], "shape": list(spec.shape)}
+        for name, spec in specs.items()
+    ]
+
+
+def _check_repository(request: Any) -> None:
+    if request.repository_name:
+        raise Unsupported("repository_name is not supported: the server has one repository")
+
+
+def _named(request: Any) -> str:
+    if not request.model_name:
+        raise InvalidInput("model_name is empty")
+    return str(request.model_name)
+
+
+_no_shared_memory = _lacking("shared memory is not supported: send tensors in the request")
+
+METHODS: dict[str, Method] = {
+    "ServerLive": _server_live,
+    "ServerReady": _server_ready,
+    "ModelReady": _model_ready,
+    "ServerMetadata": _server_metadata,
+    "ModelMetadata": _model_metadata,
+    "ModelConfig": _model_config,
+    "ModelStatistics": _model_statistics,
+    "RepositoryIndex": _repository_index,
+    "RepositoryModelLoad": _load,
+    "RepositoryModelUnload": _unload,
+    "SystemSharedMemoryStatus": _no_regions,
+    "SystemSharedMemoryRegister": _no_shared_memory,
+    "SystemSharedMemoryUnregister": _no_regions,
+    "CudaSharedMemoryStatus": _no_regions,
+    "CudaSharedMemoryRegister": _no_shared_memory,
+    "CudaSharedMemoryUnregister": _no_regions,
+    "TraceSetting": _lacking("tracing is not supported: --log records every request"),
+    "LogSettings": _lacking("log settings are not supported: the log is set when serving starts"),
+}
