@@ -57,7 +57,9 @@ async def test_stalled_senders_get_half_the_budget_until_their_deadline():
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/fd")
 @pytest.mark.parametrize("method", [INFER, INFER.replace("ModelInfer", "ModelStreamInfer")])
 @pytest.mark.parametrize("options", [{"write_timeout": 0.25}, {"limit": 5 * MIB // 2}])
-async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(method, options):
+async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(
+    method, options, caplog
+):
     async with serving(**options) as server, channel_to(server.port) as channel:
         other = server.stub.ModelStreamInfer()
         deaf = channel.stream_stream(method)()
@@ -67,6 +69,7 @@ async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(
         assert (await refusal(deaf))[0] == "UNAVAILABLE"
         await other.write(request(id="other"))
         assert (await other.read()).infer_response.id == "other"
+    assert not caplog.records
 
 
 async def test_calls_and_streams_are_limited_in_number():
@@ -119,7 +122,6 @@ async def test_a_drain_answers_what_is_running_and_closes_idle_streams():
 
 
 async def test_a_port_that_is_in_use_is_told():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        with pytest.raises(Unavailable, match="cannot listen for gRPC"):
-            async with serving_grpc(Echoes(), Budget(), *taken.getsockname()):
-                pass
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(Unavailable, match="gRPC"):
+        async with serving_grpc(Echoes(), Budget(), *taken.getsockname()):
+            pass

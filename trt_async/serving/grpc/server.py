@@ -1,6 +1,7 @@
 """Runs the services under ``grpc.aio``."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -74,6 +75,7 @@ async def serving_grpc(
         port = server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
     except RuntimeError as error:
         raise Unavailable(f"cannot listen for gRPC on {host} port {port}") from error
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     patrol = asyncio.create_task(calls.patrol(port))
     try:
         await server.start()
@@ -94,3 +96,8 @@ async def _largest(models: Models) -> int:
         with suppress(NotFound):  # It has been unloaded since.
             limits.append(size_limit(models.find(model["name"], int(model.get("version", 0)))))
     return max(limits)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each answer whose client left while it was being sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
