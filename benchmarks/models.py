@@ -21,6 +21,7 @@ SHAPES = {
     "resnet50-fp32": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
     "bert": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (16, 128), (32, 256))),
     "small": None,
+    "small-batched": {"x": ((1, 256), (32, 256), (32, 256))},
     "small-tail": None,
     "slow": None,
 }
@@ -82,10 +83,10 @@ def sentence(length, random, rows=1):
 
 
 def _export(name, path):
-    if name == "small":
+    if name in ("small", "small-batched"):
         from trt_async.backends.sample import save_perceptron
 
-        save_perceptron(path, rows=8)
+        save_perceptron(path, rows=8 if name == "small" else "rows")
     elif name == "small-tail":
         _export_tail(path)
     elif name == "slow":

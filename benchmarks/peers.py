@@ -100,6 +100,27 @@ class BareLoop(_BareEngine):
         return measure
 
 
+class BareGraphs(BareLoop):
+    """For each batch size, a CUDA graph of copy, inference and copy. A batch is padded to one."""
+
+    def __init__(self, plan, row, sizes):
+        _BareEngine.__init__(self, plan.read_bytes())
+        self._graphs = []
+        for size in sorted(sizes):
+            self._x = np.concatenate([row] * size)
+            enqueue, stream, x, y = self._lane()
+            self._graphs.append((_capture(enqueue, stream), stream, x, y))
+
+    def run(self, batches):
+        """The answers to all their rows, in memory that the next call may overwrite."""
+        rows = sum(map(len, batches))
+        graph, stream, x, y = next(each for each in self._graphs if len(each[2]) >= rows)
+        np.concatenate(batches, out=x[:rows])
+        check(cu.cuGraphLaunch(graph, stream))
+        check(cu.cuStreamSynchronize(stream))
+        return y[:rows]
+
+
 class BareDecoder(_BareEngine):
     """For each batch size, a CUDA graph of one step of the in-place decoder, with no copies."""
 
