@@ -29,7 +29,7 @@ import numpy as np
 
 from benchmarks import models
 from benchmarks import serving_load as load
-from benchmarks.serving_models import MODELS, samples, save_stand_in, stand_in
+from benchmarks.serving_models import MODELS, SAMPLES, samples, save_stand_in, stand_in
 from benchmarks.serving_servers import INSTANCES, NOTHING, Ours, Triton
 
 
@@ -52,7 +52,8 @@ CASES = [
     Case("http", "small", 1, 1.3),
     Case("grpc", "resnet50", 128, 1),
 ]
-HEADINGS = f"{'':26}{'requests/s':>11}{'p50 ms':>9}{'p99 ms':>9}{'wrong':>7}   cores: server (busiest), clients"
+HEADINGS = f"{'requests/s':>37}{'p50 ms':>9}{'p99 ms':>9}{'wrong':>7}"
+HEADINGS += "   cores: server (its busiest process), clients"
 
 say = partial(print, flush=True)
 
@@ -107,7 +108,8 @@ class Comparison:
         for server in servers:
             rows[server] = self.measure(case, server, server.name, case.model, expected)
             if isinstance(server, Triton):
-                self.measure(case, server, "Triton, doing nothing", case.model + NOTHING, None)
+                ones = [np.ones(MODELS[case.model].y)] * SAMPLES
+                self.measure(case, server, "Triton, doing nothing", case.model + NOTHING, ones)
         peer = next((row for server, row in rows.items() if isinstance(server, Triton)), None)
         for row in rows.values():
             if peer and row and row is not peer:

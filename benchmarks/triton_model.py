@@ -1,4 +1,8 @@
-"""A model for Triton's Python backend, which runs each instance in a process of its own."""
+"""A model for Triton's Python backend, which runs each instance in a process of its own.
+
+Tensors cross by DLPack. Triton 2.51 was built for NumPy 1, and under NumPy 2 its other way gives
+wrong inputs and empty outputs, with no error.
+"""
 
 import json
 from pathlib import Path
@@ -22,15 +26,28 @@ class TritonPythonModel:
         elif file.endswith(".onnx"):
             self._run = lambda batches: stand_in(name, np.concatenate(batches)).copy()
         else:
-            zeros = np.zeros((MAX_BATCH, *MODELS[name].y), MODELS[name].dtype)
-            self._run = lambda batches: zeros
+            ones = np.ones((MAX_BATCH, *MODELS[name].y), MODELS[name].dtype)
+            self._run = lambda batches: ones
 
     def execute(self, requests):
-        batches = [triton.get_input_tensor_by_name(each, "x").as_numpy() for each in requests]
+        batches = [_array(triton.get_input_tensor_by_name(each, "x")) for each in requests]
         y, start, responses = self._run(batches), 0, []
         for x in batches:  # Triton copies each answer before it calls this again.
-            responses.append(
-                triton.InferenceResponse([triton.Tensor("y", y[start : start + len(x)])])
-            )
+            tensor = triton.Tensor.from_dlpack("y", y[start : start + len(x)].__dlpack__())
+            responses.append(triton.InferenceResponse([tensor]))
             start += len(x)
         return responses
+
+
+def _array(tensor):
+    return np.from_dlpack(_Exported(tensor.to_dlpack()))
+
+
+class _Exported:
+    """NumPy's offer of a newer DLPack would cost an exception in the backend's own method."""
+
+    def __init__(self, capsule):
+        self._capsule = capsule
+
+    def __dlpack__(self, **offers):
+        return self._capsule
