@@ -1,7 +1,8 @@
 """A model for Triton's Python backend, which runs each instance in a process of its own.
 
-Tensors cross by DLPack. Triton 2.51 was built for NumPy 1, and under NumPy 2 its other way gives
-wrong inputs and empty outputs, with no error.
+Triton 2.51 was built for NumPy 1. Under NumPy 2 it takes a dtype's flags for its size, and so gives
+wrong inputs and empty outputs, with no error. Inputs go round that by DLPack. Outputs could too,
+but that costs it 20 times as long, so they get a dtype whose flags equal its size.
 """
 
 import json
@@ -19,6 +20,7 @@ class TritonPythonModel:
     def initialize(self, arguments):
         parameters = json.loads(arguments["model_config"])["parameters"]
         name, file = (parameters[key]["string_value"] for key in ("model", "file"))
+        self._dtype = _with_size_as_flags(MODELS[name].dtype)
         if file.endswith(".plan"):
             from benchmarks.peers import BareGraphs
 
@@ -32,11 +34,19 @@ class TritonPythonModel:
     def execute(self, requests):
         batches = [_array(triton.get_input_tensor_by_name(each, "x")) for each in requests]
         y, start, responses = self._run(batches), 0, []
+        y = np.ndarray(y.shape, self._dtype, y)
         for x in batches:  # Triton copies each answer before it calls this again.
-            tensor = triton.Tensor.from_dlpack("y", y[start : start + len(x)].__dlpack__())
+            tensor = triton.Tensor("y", y[start : start + len(x)])
             responses.append(triton.InferenceResponse([tensor]))
             start += len(x)
         return responses
+
+
+def _with_size_as_flags(kind):
+    dtype = np.dtype(kind, copy=True)
+    *state, _ = dtype.__reduce__()[2]
+    dtype.__setstate__((*state, dtype.itemsize))
+    return dtype
 
 
 def _array(tensor):
