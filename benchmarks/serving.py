@@ -52,6 +52,7 @@ CASES = [
     Case("http", "small", 1, 1.3),
     Case("grpc", "resnet50", 128, 1),
 ]
+BURST = 0.3  # Seconds.
 HEADINGS = f"{'requests/s':>37}{'p50 ms':>9}{'p99 ms':>9}{'wrong':>7}"
 HEADINGS += "   cores: server (its busiest process), clients"
 
@@ -121,13 +122,19 @@ class Comparison:
                 verdict = "met" if row["met"] else "MISSED"
                 say(f"  {row['server']}: {ratio:.2f}x Triton, for a target of {aim}: {verdict}")
 
-    def measure(self, case, server, label, name, expected):
-        seconds = self.options.seconds
-        start = time.monotonic() + self.options.settle
+    def drive(self, case, server, name, start, stop, expected):
         target = load.Target(case.transport, server.ports[case.transport], name, case.model)
         shares = np.array_split(range(case.callers), min(case.callers, self.options.clients))
-        work = [(target, len(share), start, start + seconds, expected) for share in shares]
-        running = self.clients.starmap_async(load.drive, work, chunksize=1)
+        work = [(target, len(share), start, stop, expected) for share in shares]
+        return self.clients.starmap_async(load.drive, work, chunksize=1)
+
+    def measure(self, case, server, label, name, expected):
+        seconds = self.options.seconds
+        if case.callers > 1:  # A first burst may stall either server, while its memory grows.
+            now = time.monotonic()
+            self.drive(case, server, name, now, now + BURST, None).wait(BURST + load.PATIENCE)
+        start = time.monotonic() + self.options.settle
+        running = self.drive(case, server, name, start, start + seconds, expected)
         spent = []
         for moment in (start, start + seconds):
             time.sleep(max(moment - time.monotonic(), 0))
@@ -158,7 +165,7 @@ class Comparison:
         }
         figures = "  {server:24}{requests_per_s:11,.0f}{p50_ms:9.2f}{p99_ms:9.2f}{wrong:>7}"
         figures += "   {cores:4.1f} ({busiest:.1f}), {client_cores:.1f}"
-        say(figures.format(**row), f"in {len(shares)}")
+        say(figures.format(**row), f"in {len(results)}")
         self.rows.append(row)
         return row
 
@@ -230,7 +237,7 @@ def main():
     add("--no-triton", action="store_true")
     add("--dry-run", action="store_true")
     add("--seconds", type=float, default=2, help="of each measurement")
-    add("--settle", type=float, default=0.7, help="seconds of load before each")
+    add("--settle", type=float, default=0.5, help="seconds of load before each")
     add("--startup", type=float, default=60, help="seconds for the servers to get ready")
     add(
         "--clients",

@@ -30,6 +30,7 @@ class TritonPythonModel:
         else:
             ones = np.ones((MAX_BATCH, *MODELS[name].y), MODELS[name].dtype)
             self._run = lambda batches: ones
+        self._run(samples(name))
 
     def execute(self, requests):
         batches = [_array(triton.get_input_tensor_by_name(each, "x")) for each in requests]
