@@ -84,13 +84,14 @@ async def test_what_we_lack_is_unimplemented(server):
 
 
 async def test_a_wrong_request_gets_tritons_status_and_names_its_model(server):
+    classified = {"name": "y", "parameters": {"classification": {"int64_param": 1}}}
     shared = {"shared_memory_region": {"string_param": "region"}}
     for fields, code, reason in [
         ({"model_version": "4"}, "NOT_FOUND", "unknown model"),
         ({"model_version": "0"}, "NOT_FOUND", "no version 0"),
         ({"model_version": "new"}, "INVALID_ARGUMENT", "must be a number"),
         ({"outputs": [{"name": "z"}]}, "INVALID_ARGUMENT", "unknown output 'z'"),
-        ({"outputs": [{"name": "y"}] * 2}, "INVALID_ARGUMENT", "twice"),
+        ({"outputs": [{"name": "y"}, classified]}, "INVALID_ARGUMENT", "twice"),
         ({"outputs": [{"name": "y", "parameters": shared}]}, "INVALID_ARGUMENT", "shared_memory"),
         ({"outputs": [{"name": "\N{SNOWMAN}" * 9000}]}, "INVALID_ARGUMENT", "expected some of"),
         ({"parameters": {"priority": {"int64_param": -1}}}, "INVALID_ARGUMENT", "'priority'"),

@@ -200,7 +200,7 @@ def _classes(info: ModelInfo, wanted: Any) -> dict[str, int]:
         name = output.name
         if name not in info.outputs:
             raise InvalidInput(f"unknown output {name!r}, expected some of {list(info.outputs)}")
-        if name in classes:
-            raise InvalidInput(f"output {name!r} is asked for twice")
-        classes[name] = parameters.class_count(plain(output.parameters))
+        count = parameters.class_count(plain(output.parameters))
+        if classes.setdefault(name, count) != count:
+            raise InvalidInput(f"output {name!r} is asked for twice, in different ways")
     return classes

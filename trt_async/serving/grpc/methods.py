@@ -64,7 +64,10 @@ async def _model_config(models: Models, request: Any) -> Fields:
 
 async def _model_statistics(models: Models, request: Any) -> Fields:
     number = version_of(request.name, request.version)
-    return {"model_stats": await models.statistics(request.name, number)}
+    try:
+        return {"model_stats": await models.statistics(request.name, number)}
+    except NotFound as error:  # Triton's status differs in this one method.
+        raise InvalidInput(str(error)) from None
 
 
 async def _repository_index(models: Models, request: Any) -> Fields:
@@ -87,8 +90,6 @@ async def _unload(models: Models, request: Any) -> Fields:
 
 async def _no_regions(models: Models, request: Any) -> Fields:
     """None can be registered, so there are none to list or to remove. Clients do both unasked."""
-    if request.name:
-        raise NotFound(f"there is no shared memory region {request.name!r}")
     return {}
 
 
