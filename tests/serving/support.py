@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 import trt_async
+from trt_async.serving import interface, protocol
 
 JSON_SIZE = "inference-header-content-length"
 
@@ -44,6 +45,73 @@ def in_binary(blob, shape=(1, 4), datatype="FP32", size=None, **more):
     x["parameters"] = {"binary_data_size": len(blob) if size is None else size}
     head = json.dumps({"inputs": [x], **more}).encode()
     return head + blob, len(head)
+
+
+def model_info(inputs, outputs, max_batch_size=0, max_input_bytes=1 << 20, labels=(), version=1):
+    """Of a model called ``m``. Its tensors are ``{name: (dtype, shape)}``."""
+    inputs, outputs = (
+        {name: trt_async.TensorSpec(name, np.dtype(t), shape) for name, (t, shape) in each.items()}
+        for each in (inputs, outputs)
+    )
+    limits = (max_batch_size, inputs, outputs, max_input_bytes)
+    return interface.ModelInfo("m", version, "test", *limits, dict(labels), {"name": "m"})
+
+
+async def decode(body, json_size=None, datatype="FP32", shape=(-1, -1), max_batch_size=0):
+    """Against a model with the input ``x`` and the outputs ``y`` and ``z``."""
+
+    async def take(size):
+        assert size <= 4 * len(body)
+
+    spec = (TYPES[datatype][1].dtype, shape)
+    info = model_info({"x": spec}, {"y": spec, "z": spec}, max_batch_size)
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return await protocol.decode(body, json_size, info, take)
+
+
+class Echo:
+    """A ``Models`` whose one model answers ``x`` as ``y``, once any ``go`` is set."""
+
+    def __init__(self, **options):
+        spec, options = ("f4", (-1, 4)), {"max_input_bytes": 1 << 24, **options}
+        self.info = model_info({"x": spec}, {"y": spec}, 1 << 20, **options)
+        self.calls, self.observed, self.go, self.failure = [], [], None, None
+
+    def find(self, name, version=0):
+        if name != "m" or version not in (0, self.info.version):
+            raise interface.NotFound(f"unknown model {name!r}")
+        return self.info
+
+    def versions(self, name):
+        return [self.info.version]
+
+    async def infer(self, request):
+        self.calls.append(request)
+        if self.go:
+            await self.go.wait()
+        if self.failure:
+            raise self.failure
+        return interface.Answer(self.info.version, {"y": request.inputs["x"]})
+
+    def observe(self, model, status, seconds):
+        self.observed.append((model, status))
+
+    async def is_live(self):
+        return True
+
+    async def statistics(self, name="", version=0):
+        self.calls.append(("statistics", name, version))
+        return []
+
+    async def index(self, *, ready_only=False):
+        self.calls.append(("index", ready_only))
+        return []
+
+    async def load(self, name):
+        self.calls.append(("load", name))
+
+    async def unload(self, name):
+        self.calls.append(("unload", name))
 
 
 class Answer(NamedTuple):

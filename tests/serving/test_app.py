@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import re
 
 import anyio
 import numpy as np
@@ -80,16 +81,16 @@ async def test_concurrent_clients_share_batches_and_get_their_own_answers(make, 
     ("path", "body", "headers", "status", "cause"),
     [
         (INFER, b"{", {}, 400, "not an inference request"),
-        (INFER, b'{"inputs": []}', {}, 400, "missing ['x']"),
+        (INFER, b'{"inputs": []}', {}, 400, "['x']"),
         (INFER, as_json(np.zeros((1, 5))), {}, 400, "expected (1, 4) to (16, 4)"),
         (INFER, as_json(X).replace(b"FP32", b"INT32"), {}, 400, "expected 'FP32'"),
         (INFER, as_json(X).replace(b'"x"', b'"%b"' % (b"x" * 5000)), {}, 400, "expected ['x']"),
         (INFER, as_json(X), {JSON_SIZE: "-1"}, 400, "a number of bytes"),
-        (INFER, as_json(X), {"content-encoding": "gzip"}, 415, "compressed"),
+        (INFER, as_json(X), {"content-encoding": "br"}, 415, "compressed"),
         (INFER, None, {}, 405, "Method Not Allowed"),
         ("/v2/models/triple/infer", as_json(X), {}, 404, "expected one of ['double']"),
         ("/v2/models/double/versions/2/infer", as_json(X), {}, 404, "version 1"),
-        ("/v2/repository/index", b"", {}, 404, "Not Found"),
+        ("/v2/logging", b"", {}, 404, "Not Found"),
     ],
     ids=itertools.count(),
 )
@@ -162,7 +163,8 @@ async def test_after_a_device_fault_every_probe_says_no(app):
     assert [(await call(app, probe)).status for probe in probes] == [200] * 3
     app.harness._device.backend.memory.fault = "an illegal address"
     answer = await call(app, INFER, as_json(X))
-    assert (answer.status, answer.json) == (503, {"error": "an illegal address"})
+    assert answer.status == 503
+    assert re.fullmatch("model 'double'.*: an illegal address", answer.json["error"])
     assert [(await call(app, probe)).status for probe in probes] == [400] * 3
     assert (await metrics(app))["healthy",] == 0
     assert (await call(app, "/v2/verdicts")).json["verdict"] != "passed"
@@ -193,7 +195,7 @@ async def test_an_engine_replaced_during_an_upload_fails_no_request(app, tmp_pat
 
 
 @pytest.mark.parametrize("during", ["upload", "decoding"])
-async def test_a_request_is_read_against_the_engine_that_runs_it(make, tmp_path, during):
+async def test_a_request_is_read_against_the_engine_that_runs_it(make, double, tmp_path, during):
     app, x = make(max_body=1 << 20), models.rows(5000)  # Its JSON is read in several turns.
     renamed = models.save(tmp_path, models.DOUBLE.replace("y", "z"), "renamed.onnx")
 
@@ -208,6 +210,7 @@ async def test_a_request_is_read_against_the_engine_that_runs_it(make, tmp_path,
         yield as_json(x)
 
     async with app.lifespan(), anyio.create_task_group() as tasks:
+        app.engines["double"] = await app.harness.load(double, {"x": (x.shape,) * 3})
         new = await app.harness.load(renamed, {"x": (x.shape,) * 3})
         answer = await call(app, INFER, upload())
     assert answer.json["outputs"][0]["name"] == "z"

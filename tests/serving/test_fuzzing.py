@@ -12,22 +12,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
+from tests.serving import support
 from tests.serving.support import TYPES, in_binary, tensor
-from trt_async import InvalidInput, InvalidType, TensorSpec
-from trt_async.serving import json_data, protocol
+from trt_async import InvalidInput, InvalidType
+from trt_async.serving import json_data
 
 MIB = 1 << 20
 
 
 def decode(body, json_size=None, datatype="FP32"):
     """The input, or None if the body is refused. The caps are far above what any body needs."""
-    specs = {"x": TensorSpec("x", TYPES[datatype][1].dtype, (-1,))}
 
     async def bounded():
         started = time.process_time()
         tracemalloc.start()
         try:
-            return (await protocol.decode(body, json_size, specs, specs)).inputs.get("x")
+            return (await support.decode(body, json_size, datatype)).inputs.get("x")
         except (InvalidInput, InvalidType):
             return None
         finally:
@@ -37,6 +37,10 @@ def decode(body, json_size=None, datatype="FP32"):
             assert time.process_time() - started < 10
 
     return anyio.run(bounded)
+
+
+def flattened(data):
+    return [value for each in data for value in flattened(each)] if type(data) is list else [data]
 
 
 datatypes = st.sampled_from(list(TYPES))
@@ -85,8 +89,8 @@ def test_damaged_json_is_refused_or_read_as_the_standard_library_reads_it(
     if body == whole and x.size:
         assert decoded is not None
     if decoded is not None:
-        (expected,) = json.loads(body)["inputs"]
-        values = np.array(expected["data"], np.float32).reshape(expected["shape"])
+        (expected,) = json.loads(body.decode("latin-1"))["inputs"]
+        values = np.array(flattened(expected["data"]), np.float32).reshape(expected["shape"])
         np.testing.assert_array_equal(decoded, values, strict=True)
 
 

@@ -5,15 +5,9 @@ import anyio
 import numpy as np
 import pytest
 
-from tests.serving.support import TYPES, in_binary, tensor
-from trt_async import InvalidInput, InvalidType, TensorSpec
+from tests.serving.support import decode, in_binary, tensor
+from trt_async import InvalidInput, InvalidType
 from trt_async.serving import json_data, protocol
-
-
-async def decode(body, json_size=None, datatype="FP32"):
-    spec = TensorSpec("x", TYPES[datatype][1].dtype, (-1, -1))
-    body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return await protocol.decode(body, json_size, {"x": spec}, {"y": spec, "z": spec})
 
 
 def with_data(text, shape, datatype="FP32"):
@@ -25,13 +19,17 @@ def with_data(text, shape, datatype="FP32"):
     [
         ("[1,2,3,4]", [2, 2], [[1, 2], [3, 4]]),
         (" [ [1 ,2] ,\n[3,4e0 ] ] ", [2, 2], [[1, 2], [3, 4]]),
+        *(
+            (text, [2, 2], [[1, 2], [3, 4]])
+            for text in ("[[1,2,3],[4]]", "[[1,2,3,4]]", "[[[1],[2]],[[3],[4]]]", "[1,[2,[3]],4]")
+        ),
         ("[5]", [], 5),
         ("[]", [0, 3], np.zeros((0, 3))),
         ("[[],[]]", [2, 0, 5], np.zeros((2, 0, 5))),
         ("[NaN,Infinity,-Infinity]", [3], [np.nan, np.inf, -np.inf]),
     ],
 )
-async def test_data_is_flat_or_nested_as_its_shape(text, shape, values):
+async def test_data_is_flat_or_nested_in_any_way(text, shape, values):
     x = (await decode(with_data(text, shape))).inputs["x"]
     np.testing.assert_array_equal(x, np.array(values, np.float32), strict=True)
 
@@ -39,7 +37,7 @@ async def test_data_is_flat_or_nested_as_its_shape(text, shape, values):
 @pytest.mark.parametrize(
     "text",
     [
-        *("[1,2,3]", "[1,2,3,4,5]", "[[1,2,3],[4]]", "[[1,2,3,4]]", "[[[1],[2]],[[3],[4]]]"),
+        *("[1,2,3]", "[1,2,3,4,5]", "[1,2],[3,4]", "[[1,2],[3,4]", "[[1,2]],[[3,4]]"),
         *("[1,2,3,]", "[1,2,3 4,]", "[1[,2],[3,4]]", "[[1,]2,[3,4]]", "[1,2,3,4]]", "[1,2,3,4"),
         *('[1,2,3,"4"]', "[1,2,3,null]", "[1,2,3,{}]", "[1,2,3,true]", "[1,2,3,-NaN]", "4"),
     ],
@@ -67,6 +65,10 @@ async def test_a_value_that_does_not_fit_its_type_is_refused(datatype, value):
 GOOD = tensor([1, 2, 3, 4])
 
 
+def top(count):
+    return {"name": "y", "parameters": {"classification": count}}
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -74,7 +76,14 @@ GOOD = tensor([1, 2, 3, 4])
         (b'{"inputs": [], "id": "\xff"}', "not an inference request"),
         (b'{"inputs": [{"data": [1, 2, 3] x}]}', r"JSON is malformed: [^0-9]*$"),
         ({"inputs": [{**GOOD, "data": [1, 2, 3, None]}]}, "Expected `float`, got `null`"),
-        ({"inputs": [GOOD], "output": []}, "unknown field `output`"),
+        ({"inputs": [{**GOOD, "data": ["a"]}]}, "numbers or booleans"),
+        *(
+            ({"inputs": [GOOD], "parameters": {name: value}}, f"the parameter '{name}'")
+            for name, value in [
+                *(("priority", -1), ("priority", True), ("timeout", "1"), ("timeout", 1.5)),
+                *(("sequence_id", 2**64), ("sequence_id", "s" * 129), ("sequence_end", 1)),
+            ]
+        ),
         ({"inputs": [GOOD, GOOD]}, "given twice"),
         ({"inputs": [{**GOOD, "name": "w"}]}, r"unknown input 'w', expected \['x'\]"),
         ({"inputs": [{**GOOD, "datatype": "FP64"}]}, "'FP64', expected 'FP32'"),
@@ -85,11 +94,8 @@ GOOD = tensor([1, 2, 3, 4])
         ({"inputs": [{**GOOD, "parameters": {"binary_data_size": 16}}]}, "not both"),
         ({"inputs": [{**GOOD, "parameters": {"shared_memory_region": "r"}}]}, "not supported"),
         ({"inputs": [GOOD], "outputs": [{"name": "w"}]}, "unknown output 'w'"),
-        ({"inputs": [GOOD], "outputs": [{"name": "y"}] * 2}, "twice"),
-        (
-            {"inputs": [GOOD], "outputs": [{"name": "y", "parameters": {"classification": 3}}]},
-            "'classification' is not supported",
-        ),
+        ({"inputs": [GOOD], "outputs": [{"name": "y"}, top(1)]}, "twice"),
+        ({"inputs": [GOOD], "outputs": [top(-1)]}, "'classification' must be an unsigned"),
         ({"inputs": [GOOD], "parameters": {"binary_data_output": "no"}}, "must be bool"),
         ({"inputs": [GOOD], "id": "i" * protocol.MAX_ENVELOPE}, "not counting its data"),
     ],
@@ -126,7 +132,43 @@ async def test_text_that_looks_like_data_stays_text():
 async def test_an_outputs_own_parameter_overrides_the_requests():
     outputs = [{"name": "z", "parameters": {"binary_data": False}}, {"name": "y"}]
     request = {"inputs": [], "outputs": outputs, "parameters": {"binary_data_output": True}}
-    assert list((await decode(request)).outputs.items()) == [("z", False), ("y", True)]
+    forms = (await decode(request)).outputs
+    assert [(name, form.binary) for name, form in forms.items()] == [("z", False), ("y", True)]
+
+
+@pytest.mark.parametrize("data", [[9, 9, 9, 9], ["a", "b"], [{"data": [9]}], {"a": [[]]}])
+async def test_an_unknown_field_is_ignored_even_if_it_is_called_data(data):
+    x = {"other": {"data": data}, **GOOD, "parameters": {"data": data}}
+    call = await decode({"data": data, "inputs": [x], "outputs": [{"name": "y", "data": data}] * 2})
+    assert (call.inputs["x"].tolist(), list(call.outputs)) == ([[1, 2, 3, 4]], ["y"])
+
+
+@pytest.mark.parametrize(("sent", "wanted"), [((1,), ()), ((), (1,))])
+async def test_a_scalar_and_one_element_stand_for_each_other(sent, wanted):
+    assert (await decode({"inputs": [tensor([2], sent)]}, shape=wanted)).inputs["x"].shape == wanted
+
+
+@pytest.mark.parametrize(
+    ("shape", "max_batch_size", "outcome"),
+    [
+        ((2, 3), 0, (2, 3)),
+        ((2, -1), 0, (2, 3)),
+        ((-1, 6), 8, (1, 6)),
+        ((-1, 3), 8, (2, 3)),
+        ((-1, -1, 2), 8, (1, 3, 2)),
+        ((-1, -1), 0, "cannot give each -1"),
+        ((-1, 4), 0, r"24 bytes are not FP32 \[-1, 4\]"),
+        ((3,), 0, "24 bytes are not"),
+    ],
+)
+async def test_a_raw_body_gets_its_shape_from_its_size(shape, max_batch_size, outcome):
+    x = np.arange(6, dtype=np.float32)
+    reading = decode(x.tobytes(), 0, "FP32", shape, max_batch_size)
+    if isinstance(outcome, str):
+        with pytest.raises(InvalidInput, match=outcome):
+            await reading
+    else:
+        np.testing.assert_array_equal((await reading).inputs["x"], x.reshape(outcome), strict=True)
 
 
 @pytest.mark.parametrize("nested", [False, True])

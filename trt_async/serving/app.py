@@ -1,17 +1,14 @@
-"""The ASGI app: its life, its routes, and the endpoints that only report."""
+"""The protocol over a harness in the user's own process, as a Starlette app."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
-import anyio
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -19,13 +16,10 @@ from trt_async._arguments import check_count
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
-from trt_async.serving.inference import Service
-from trt_async.serving.protocol import describe
+from trt_async.serving.budget import DEFAULT_BUDGET, Budget
+from trt_async.serving.engines import Engines
 from trt_async.serving.refusals import refusal
-
-MAX_BODY = 64 << 20
-
-_MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+from trt_async.serving.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, ProtocolApp, check_limits
 
 
 def check_name(name: object) -> None:
@@ -35,35 +29,44 @@ def check_name(name: object) -> None:
         )
 
 
+class _Service(NamedTuple):
+    """What an app has from startup to shutdown."""
+
+    harness: Harness
+    engines: dict[str, Engine]
+    protocol: ProtocolApp
+
+
 class InferenceApp(Starlette):
     """Serves the engines that ``load`` returns, each under its key.
 
     At startup it opens a harness, with ``options`` as for ``open_harness``, and awaits ``load``.
-    A request whose body is over ``max_body`` bytes is refused.
+
+    It holds at most ``budget`` bytes of requests and answers. A body is refused if it is over its
+    model's limit or over ``max_body``. It has ``read_timeout`` seconds to arrive, and an answer has
+    ``write_timeout`` to leave.
     """
 
     def __init__(
         self,
         load: Callable[[Harness], Awaitable[Mapping[str, Engine]]],
         *,
-        max_body: int = MAX_BODY,
+        max_body: int | None = None,
+        budget: int = DEFAULT_BUDGET,
+        read_timeout: float = READ_TIMEOUT,
+        write_timeout: float = WRITE_TIMEOUT,
         **options: Any,
     ) -> None:
-        check_count("max_body", max_body, 1)
+        check_count("budget", budget, 1)
+        check_limits(max_body, read_timeout, write_timeout)
         self._load = load
         self._max_body = max_body
+        self._budget = budget
+        self._read_timeout = read_timeout
+        self._write_timeout = write_timeout
         self._options = options
-        self._service: Service | None = None
-        routes = [
-            *(Route(f"{path}/infer", _Infer(self), methods=["POST"]) for path in _MODEL_PATHS),
-            *(Route(f"{path}/ready", self._model_ready) for path in _MODEL_PATHS),
-            *(Route(path, self._model_metadata) for path in _MODEL_PATHS),
-            Route("/v2/health/live", self._live),
-            Route("/v2/health/ready", self._ready),
-            Route("/v2/verdicts", self._verdicts),
-            Route("/v2", self._metadata),
-            Route("/metrics", self._metrics),
-        ]
+        self._service: _Service | None = None
+        routes = [Route(path, _Forward(self)) for path in ROUTES]
         handlers = {Error: _refuse, HTTPException: _refuse}
         super().__init__(routes=routes, exception_handlers=handlers, lifespan=self.lifespan)
 
@@ -82,26 +85,28 @@ class InferenceApp(Starlette):
         if self._service is not None:
             raise InvalidInput("the app has been started already")
         async with open_harness(**self._options) as harness:
-            engines = await self._load(harness)
-            if not isinstance(engines, Mapping):
-                raise InvalidType(f"load must return {{name: engine}}, got {engines!r}")
-            for name in engines:
+            loaded = await self._load(harness)
+            if not isinstance(loaded, Mapping):
+                raise InvalidType(f"load must return {{name: engine}}, got {loaded!r}")
+            for name in loaded:
                 check_name(name)
-            self._service = Service(harness, engines, self._max_body)
-            failure = None
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._service.patrol.run)
+            engines = dict(loaded)
+            models = Engines(harness, engines)
+            protocol = ProtocolApp(
+                models,
+                Budget(self._budget),
+                max_body=self._max_body,
+                read_timeout=self._read_timeout,
+                write_timeout=self._write_timeout,
+            )
+            async with models.running(), protocol.lifespan():
+                self._service = _Service(harness, engines, protocol)
                 try:
                     yield
-                except Exception as error:
-                    failure = error  # Raised below, so that it is not wrapped in a group.
                 finally:
                     self._service = None
-                    tasks.cancel_scope.cancel()
-            if failure is not None:
-                raise failure
 
-    def _running(self) -> Service:
+    def _running(self) -> _Service:
         if self._service is None:
             raise Closed(
                 "the inference app is not running. If it is mounted, "
@@ -109,48 +114,15 @@ class InferenceApp(Starlette):
             )
         return self._service
 
-    async def _live(self, request: Request) -> Response:
-        # Only a new process gets over a fault of the GPU, and this is the probe that brings one.
-        return _probe("live", self.harness.healthy)
 
-    async def _ready(self, request: Request) -> Response:
-        ready = self.harness.healthy and all(engine.ready for engine in self.engines.values())
-        return _probe("ready", ready)
-
-    async def _model_ready(self, request: Request) -> Response:
-        name, engine = self._running().find(request.path_params)
-        return _probe("ready", engine.ready, name=name)
-
-    async def _model_metadata(self, request: Request) -> Response:
-        name, engine = self._running().find(request.path_params)
-        platform = "tensorrt_plan" if self.harness.backend == "tensorrt" else self.harness.backend
-        tensors = {"inputs": describe(engine.inputs), "outputs": describe(engine.outputs)}
-        return JSONResponse({"name": name, "versions": ["1"], "platform": platform, **tensors})
-
-    async def _metadata(self, request: Request) -> Response:
-        about = {"name": "trt-async", "version": version("trt-async")}
-        return JSONResponse({**about, "extensions": ["binary_tensor_data"]})
-
-    async def _verdicts(self, request: Request) -> Response:
-        return Response(self.harness.report().to_json(), media_type="application/json")
-
-    async def _metrics(self, request: Request) -> Response:
-        return Response(self._running().metrics.page(), media_type=CONTENT_TYPE_LATEST)
-
-
-class _Infer:
+class _Forward:
     """Starlette passes raw ASGI to an endpoint only if it is neither a function nor a method."""
 
     def __init__(self, app: InferenceApp) -> None:
         self._app = app
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self._app._running().infer(scope, receive, send)
-
-
-def _probe(question: str, answer: bool, **more: str) -> Response:
-    """The protocol says no with a 4xx status."""
-    return JSONResponse({**more, question: answer}, 200 if answer else 400)
+        return self._app._running().protocol(scope, receive, send)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

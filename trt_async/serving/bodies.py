@@ -1,17 +1,25 @@
 """Bodies in and out of ASGI. Starlette's request and response objects cost too much for this."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
 
-import anyio.to_thread
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Send
+from starlette.responses import Response
 
 from trt_async.errors import InvalidInput
+from trt_async.serving import compression
+from trt_async.serving.exchanges import BUSY, READING, WRITING, Exchange
+from trt_async.serving.interface import TooLarge
+from trt_async.serving.patrol import CLIENT_LEFT
 
 JSON_SIZE = b"inference-header-content-length"
 
-_LARGE = 1 << 22  # From here on, to join a body is worth a thread. The join releases the GIL.
+Parts = Sequence[bytes | memoryview]
+Reply = tuple[int, list[tuple[bytes, bytes]], Parts]  # The status, the headers and the body.
+
+_LARGE = 1 << 22  # From here on a body grows in place, since a join would need room for it twice.
+_BUFFERED = 1 << 16  # What a server takes from us without waiting for the client.
+_SLICE = 1 << 18
 
 
 def size_in(headers: dict[bytes, bytes], name: bytes) -> int | None:
@@ -23,41 +31,79 @@ def size_in(headers: dict[bytes, bytes], name: bytes) -> int | None:
     return int(value)
 
 
-async def read(headers: dict[bytes, bytes], receive: Receive, limit: int) -> bytes:
-    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-        raise HTTPException(415, "a compressed body is not supported: send it as it is")
-    if (size_in(headers, b"content-length") or 0) > limit:
+async def read(exchange: Exchange, limit: int) -> bytes:
+    """The body, decompressed. The exchange holds its bytes, from the moment that each arrives."""
+    headers = exchange.headers
+    coding = headers.get(b"content-encoding")
+    compressed = coding is not None and compression.is_compressed(coding)
+    exchange.declared = size_in(headers, b"content-length") or 0
+    if exchange.declared > limit:
         raise _too_large(limit)
-    chunks, size, more = [], 0, True
+    exchange.enter(READING)
+    chunks, large, size, more = [], None, 0, True
     while more:
-        message = await receive()
+        message = await exchange.receive()
         if message["type"] == "http.disconnect":
-            raise ClientDisconnect
+            raise HTTPException(CLIENT_LEFT, "the client has left")
         chunk, more = message.get("body", b""), message.get("more_body", False)
+        if not chunk:  # Then a body that came whole is not copied.
+            continue
         size += len(chunk)
         if size > limit:  # A chunked body declares no length.
             raise _too_large(limit)
-        if chunk:  # Then a body that came whole is not copied.
-            chunks.append(chunk)
-    return b"".join(chunks) if size < _LARGE else await anyio.to_thread.run_sync(b"".join, chunks)
+        await exchange.take(len(chunk))
+        exchange.moved += len(chunk)
+        chunks.append(chunk)
+        if size > _LARGE:
+            large = large or io.BytesIO()
+            large.writelines(chunks)
+            chunks.clear()
+    exchange.enter(BUSY)
+    body = large.getvalue() if large else b"".join(chunks)
+    if compressed:
+        chunks.clear()
+        body = await compression.decompress(body, limit, exchange.take)
+        exchange.hold(len(body))
+    return body
 
 
-async def write(send: Send, parts: Sequence[bytes | memoryview], json_size: int | None) -> None:
-    size = sum(map(len, parts))
-    kind = b"application/json" if json_size is None else b"application/octet-stream"
-    headers = [(b"content-length", b"%d" % size), (b"content-type", kind)]
-    if json_size is not None:
-        headers.append((JSON_SIZE, b"%d" % json_size))
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    if size < _LARGE:
+async def write(exchange: Exchange, reply: Reply) -> int:
+    """The exchange holds the body until the server has passed it on. Returns the status."""
+    status, headers, parts = reply
+    size, send = sum(map(len, parts)), exchange.send
+    exchange.hold(size)
+    exchange.enter(WRITING)
+    headers.append((b"content-length", b"%d" % size))
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    if size <= _BUFFERED:
         await send({"type": "http.response.body", "body": b"".join(parts)})
-        return
-    for part in parts:  # In slices, so that the server can wait for a slow reader.
-        for start in range(0, len(part), _LARGE):
-            chunk = bytes(part[start : start + _LARGE])
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        return status
+    # A server waits for a slow reader before a message, not after, so the last one is empty.
+    for chunk in _slices(parts):
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        exchange.moved += len(chunk)
     await send({"type": "http.response.body", "body": b""})
+    return status
 
 
-def _too_large(limit: int) -> HTTPException:
-    return HTTPException(413, f"the body is over the limit of {limit} bytes")
+def reply_of(response: Response) -> Reply:
+    headers = [header for header in response.raw_headers if header[0] != b"content-length"]
+    return response.status_code, headers, [response.body]
+
+
+def _slices(parts: Parts) -> Iterator[bytes]:
+    pieces: list[memoryview] = []
+    room = _SLICE
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest) >= room:
+            yield b"".join((*pieces, rest[:room]))
+            rest, pieces, room = rest[room:], [], _SLICE
+        pieces.append(rest)
+        room -= len(rest)
+    if room < _SLICE:
+        yield b"".join(pieces)
+
+
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(f"the body is over the limit of {limit} bytes")

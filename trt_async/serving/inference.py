@@ -1,75 +1,95 @@
-"""The inference endpoint, as a bare ASGI app: this is the hot path."""
+"""The inference endpoint. This is the hot path."""
 
-from collections.abc import Mapping
-from time import perf_counter
+import contextlib
+import math
 
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
-from structlog.contextvars import bind_contextvars, reset_contextvars
+from trt_async.serving import bodies, compression, protocol
+from trt_async.serving.exchanges import BUSY, INFERRING, SMALL, Exchange
+from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, NotFound
 
-from trt_async.errors import Error
-from trt_async.runtime.engine import Engine
-from trt_async.runtime.harness import Harness
-from trt_async.serving import bodies, protocol
-from trt_async.serving.disconnects import Patrol
-from trt_async.serving.metrics import Metrics
-from trt_async.serving.refusals import refusal
-
-_CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
+_TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
+_TEXT_OUT = 24  # The most that we write for one.
 
 
-class Service:
-    """What an app has from startup to shutdown."""
+async def infer(
+    models: Models, max_body: int, exchange: Exchange, model: str, version: int
+) -> bodies.Reply:
+    info = models.find(model, version)
+    exchange.model = model
+    headers = exchange.headers
+    json_size = bodies.size_in(headers, bodies.JSON_SIZE)
+    body = await bodies.read(exchange, min(body_limit(info, json_size), max_body))
 
-    def __init__(self, harness: Harness, engines: Mapping[str, Engine], max_body: int) -> None:
-        self.harness = harness
-        self.engines = dict(engines)
-        self.metrics = Metrics(harness, self.engines)
-        self.patrol = Patrol()
-        self._max_body = max_body
+    exchange.enter(INFERRING)
+    info = models.find(model, version)
+    while True:  # It may be replaced during the upload, and again while large JSON is read.
+        call = await protocol.decode(body, json_size, info, exchange.take)
+        # JSON text is larger than its tensors, and need not wait in the queue.
+        needed = exchange.held - (len(body) if json_size is None else 0)
+        if (size := _room_for_answer(info, call)) > SMALL:  # It takes the place of the inputs.
+            needed = max(needed, min(size, exchange.budget.limit))
+            if needed > exchange.held:
+                await exchange.take(needed - exchange.held)
+        read_for, info = info, models.find(model, version)
+        if info is read_for or (info.inputs, info.outputs) == (read_for.inputs, read_for.outputs):
+            break
+        exchange.hold(len(body))
+    del body
+    if needed < exchange.held:
+        exchange.hold(needed)
+    request_id = call.id or headers.get(b"x-request-id", b"").decode("latin-1")
+    outputs = tuple(call.outputs) if call.named else None
+    answer = await models.infer(
+        Inference(model, version, call.inputs, outputs, request_id, **call.scheduling)
+    )
 
-    def find(self, path: Mapping[str, str]) -> tuple[str, Engine]:
-        name = path["model"]
-        if name not in self.engines:
-            raise HTTPException(404, f"unknown model {name!r}, expected one of {[*self.engines]}")
-        if path.get("version", "1") != "1":
-            raise HTTPException(404, f"model {name!r} has version 1 and no other")
-        return name, self.engines[name]
+    exchange.enter(BUSY)
+    call.inputs.clear()
+    if answer.version != info.version:
+        with contextlib.suppress(NotFound):
+            info = models.find(model, answer.version)
+    if (size := _size_of(answer, call)) > SMALL:
+        exchange.hold(size)
+    parts, json_size = await protocol.encode(info, call, answer)
+    kind = b"application/json" if json_size is None else b"application/octet-stream"
+    about = [(b"content-type", kind)]
+    if json_size is not None:
+        about.append((bodies.JSON_SIZE, b"%d" % json_size))
+    if accepted := headers.get(b"accept-encoding"):
+        size = sum(map(len, parts))
+        if coding := compression.choose(accepted, size, text=json_size is None):
+            exchange.hold(exchange.held + size)
+            about.append((b"content-encoding", coding))
+            return 200, about, await compression.compress(parts, coding)
+    return 200, about, parts
 
-    async def infer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = perf_counter()
-        name, engine = self.find(scope["path_params"])  # So a client's word is never a label.
-        try:
-            parts, json_size = await self._answer(name, engine, dict(scope["headers"]), receive)
-        except ClientDisconnect:
-            status = _CLIENT_LEFT
-            # Nobody hears this, but middleware takes silence for a bug.
-            await refusal(HTTPException(status, "the client has left"))(scope, receive, send)
-        except (Error, HTTPException) as error:
-            response = refusal(error)
-            status = response.status_code
-            await response(scope, receive, send)
-        else:
-            status = 200
-            await bodies.write(send, parts, json_size)
-        self.metrics.observe(name, status, perf_counter() - started)
 
-    async def _answer(
-        self, name: str, engine: Engine, headers: dict[bytes, bytes], receive: Receive
-    ) -> tuple[list[bytes | memoryview], int | None]:
-        json_size = bodies.size_in(headers, bodies.JSON_SIZE)
-        body = await bodies.read(headers, receive, self._max_body)
-        while True:  # It may be replaced during the upload, and again while large JSON is read.
-            engine = self.engines.get(name, engine)
-            call = await protocol.decode(body, json_size, engine.inputs, engine.outputs)
-            if self.engines.get(name, engine) is engine:
-                break
-        del body  # JSON text is larger than its tensors, and need not wait in the queue.
-        request_id = call.id or headers.get(b"x-request-id", b"").decode("latin-1")
-        tokens = bind_contextvars(request_id=request_id) if request_id else {}
-        try:
-            outputs = await self.patrol.guard(engine.infer(call.inputs), receive)
-        finally:
-            reset_contextvars(**tokens)
-        return await protocol.encode(name, call, outputs)
+def body_limit(info: ModelInfo, json_size: int | None) -> int:
+    """It is generous, so that a request which is a little too large is told which axis is."""
+    binary = 2 * (info.max_input_bytes + protocol.MAX_ENVELOPE)
+    if json_size is not None and json_size <= protocol.MAX_ENVELOPE:
+        return binary
+    narrowest = min([spec.dtype.itemsize for spec in info.inputs.values()], default=1)
+    text = info.max_input_bytes // narrowest * _TEXT_IN + 2 * protocol.MAX_ENVELOPE
+    return text if json_size is None else min(text, json_size + binary)
+
+
+def _room_for_answer(info: ModelInfo, call: protocol.Call) -> int:
+    """What the answer is sure to need is taken first, while the request can still be refused."""
+    size = 0
+    for name, form in call.outputs.items():
+        spec = info.outputs[name]
+        values = abs(math.prod(spec.shape))  # A dynamic axis counts as 1.
+        size += values * (spec.dtype.itemsize + (0 if form.binary or form.classes else _TEXT_OUT))
+    if info.max_batch_size:
+        for tensor in call.inputs.values():
+            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
+    return size
+
+
+def _size_of(answer: Answer, call: protocol.Call) -> int:
+    size = 0
+    for name, tensor in answer.outputs.items():
+        form = call.outputs.get(name, call.usual)
+        size += tensor.nbytes + (0 if form.binary or form.classes else tensor.size * _TEXT_OUT)
+    return size

@@ -29,36 +29,42 @@ _INTEGERS = msgspec.json.Decoder(list[int])
 _BOOLEANS = msgspec.json.Decoder(list[bool])
 
 _BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+_STEPS = bytes.maketrans(b"[]", b"\x01\xff")  # As int8, what each adds to the depth.
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
 _SPACE = b" \t\r\n"
 _STRAY_VALUE = re.compile(rb"\[(?<=[^\[,]\[)|\][^\],]")
+_STRAY_COMMA = re.compile(rb"\[,|,[,\]]")
 
 
-async def read(body: bytes, span: range, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
-    """``span`` is from an opening bracket to a closing one. It is flat, or nested as the shape."""
+def size_of(span: range, dtype: np.dtype[Any], shape: Shape) -> int:
+    """The bytes that ``read`` allocates. A shape that the text is too short to fill is refused."""
     count = math.prod(shape)
     if count > len(span) // 2:
         raise _mismatch(shape)
-    flat = body.find(b"[", span.start + 1, span.stop) < 0
-    skeleton = _skeleton((count,) if flat else shape, len(span))
+    return count * dtype.itemsize
+
+
+async def read(body: bytes, span: range, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
+    """``span`` is from an opening bracket to a closing one. As in Triton, any nesting will do."""
+    count = size_of(span, dtype, shape) // dtype.itemsize
+    nested = (
+        body.find(b"[", span.start + 1, span.stop) >= 0
+        or body.find(b"]", span.start, span.stop - 1) >= 0
+    )
     tensor = np.empty(count, dtype)
-    marks = filled = 0
-    for piece in _pieces(body, span):
-        if marks:
+    depth = filled = 0
+    for index, piece in enumerate(_pieces(body, span)):
+        if index:
             await checkpoint()
-        punctuation = piece.translate(None, _NOT_PUNCTUATION)
-        if not skeleton.startswith(punctuation, marks):
-            raise _mismatch(shape)
-        marks += len(punctuation)
-        if not flat and _STRAY_VALUE.search(piece.translate(None, _SPACE)):
-            raise InvalidInput("its data is not valid JSON")
+        if nested or not count:
+            depth = _depth_after(b"," + piece if index else piece, depth, empty=not count)
         text = piece.removesuffix(b",").translate(_BLANK_BRACKETS)
         values = _values(text if count else text.replace(b",", b""), dtype)
-        if filled + len(values) > count:
+        if filled + len(values) > count or (count and not len(values)):
             raise _mismatch(shape)
         tensor[filled : filled + len(values)] = values
         filled += len(values)
-    if (marks, filled) != (len(skeleton), count):
+    if filled != count:
         raise _mismatch(shape)
     return tensor
 
@@ -77,16 +83,20 @@ async def write(tensor: NDArray[Any]) -> list[bytes]:
     return pieces
 
 
-def _skeleton(shape: Shape, most: int) -> bytes:
-    """The brackets and commas of an array of this shape. Empty if they would not fit."""
-    if 0 in shape:
-        shape = shape[: shape.index(0) + 1]
-    text = b""
-    for size in reversed(shape):
-        if size * (len(text) + 1) > most:
-            return b""
-        text = b"".join((b"[", (text + b",") * (size - 1), text if size else b"", b"]"))
-    return text
+def _depth_after(piece: bytes, depth: int, *, empty: bool) -> int:
+    """Check what is lost when the brackets are blanked. Only the last piece ends with one."""
+    tight = piece.translate(None, _SPACE)
+    steps = np.frombuffer(tight.translate(_STEPS, _NOT_BRACKETS), np.int8)
+    depths = np.append(depth, depth + np.cumsum(steps))
+    last = tight.endswith(b"]")
+    if (
+        not depths[1 : -1 if last else None].all()
+        or (last and depths[-1])
+        or _STRAY_VALUE.search(tight)
+        or (empty and _STRAY_COMMA.search(tight))
+    ):
+        raise InvalidInput("its data is not valid JSON")
+    return int(depths[-1])
 
 
 def _pieces(body: bytes, span: range) -> Iterator[bytes]:
@@ -133,6 +143,5 @@ def _narrowed(whole: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _mismatch(shape: Shape) -> InvalidInput:
     return InvalidInput(
-        f"its data does not match the shape {list(shape)}: "
-        f"expected {math.prod(shape)} values, flat or nested as the shape is"
+        f"its data does not match the shape {list(shape)}: expected {math.prod(shape)} values"
     )

@@ -1,9 +1,12 @@
-"""The bodies of the Open Inference Protocol, with Triton's binary tensor extension. No I/O."""
+"""The bodies of the Open Inference Protocol, with Triton's extensions. No I/O.
+
+As in Triton, a field that is not known is ignored.
+"""
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -11,61 +14,79 @@ from numpy.typing import NDArray
 
 from trt_async.backends.signature import DTYPES, TensorSpec
 from trt_async.errors import InvalidInput, InvalidType
-from trt_async.serving import json_data
+from trt_async.serving import classification, json_data, parameters
+from trt_async.serving.interface import Answer, ModelInfo
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
-MAX_RANK = 8  # As in TensorRT. Nothing else nests, since unknown fields are refused.
+MAX_RANK = 8  # As in TensorRT.
 
 DATATYPES = {
     dtype: {"HALF": "FP16", "FLOAT": "FP32"}.get(name, name) for name, dtype in DTYPES.items()
 }
+EXTENSIONS = (
+    "classification",
+    "sequence",
+    "model_repository",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "statistics",
+)
+NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _DATA = re.compile(rb'"data"\s*:\s*\[')
-# To ignore one of these would be to answer another question than the one that was asked.
-_UNSUPPORTED = frozenset({"classification", "shared_memory_region"})
 
-_Parameters = dict[str, bool | int | float | str | None] | None
 _Axis = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-class _Input(msgspec.Struct, forbid_unknown_fields=True):
+class _Input(msgspec.Struct, gc=False):
     name: str
     shape: Annotated[tuple[_Axis, ...], msgspec.Meta(max_length=MAX_RANK)]
     datatype: str
-    parameters: _Parameters = None
-    data: tuple[()] | None = None  # Emptied by _split.
+    parameters: dict[str, Any] | None = None
+    data: list[Any] | None = None  # Of an array of numbers, _split leaves only where it starts.
 
 
-class _Output(msgspec.Struct, forbid_unknown_fields=True):
+class _Output(msgspec.Struct, gc=False):
     name: str
-    parameters: _Parameters = None
+    parameters: dict[str, Any] | None = None
 
 
-class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+class _Envelope(msgspec.Struct, gc=False):
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
-    parameters: _Parameters = None
-    model_name: str | None = None  # Some clients repeat what the URL says.
-    model_version: str | None = None
+    parameters: dict[str, Any] | None = None
 
 
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 
-class Call(NamedTuple):
+class Form(msgspec.Struct, frozen=True, gc=False):
+    """How an output is wanted."""
+
+    binary: bool
+    classes: int = 0
+
+
+class Call(msgspec.Struct, gc=False):
     id: str | None
     inputs: dict[str, NDArray[Any]]  # A binary one is a view of the body.
-    outputs: dict[str, bool]  # Those wanted, and whether in binary.
+    outputs: dict[str, Form]
+    named: bool  # Whether the request names its outputs. If not, it gets all, in the usual form.
+    usual: Form
+    scheduling: dict[str, Any]  # Fields of an Inference.
 
 
 async def decode(
-    body: bytes,
-    json_size: int | None,
-    inputs: Mapping[str, TensorSpec],
-    outputs: Mapping[str, TensorSpec],
+    body: bytes, json_size: int | None, info: ModelInfo, take: Callable[[int], Awaitable[None]]
 ) -> Call:
-    """``json_size`` is where the binary data starts. The engine checks the shapes' ranges."""
+    """``json_size`` is where the binary data starts. The model checks the shapes' ranges.
+
+    ``take`` is called with the size of each tensor that is read from JSON, before it is allocated.
+    """
+    if json_size == 0:
+        return _decode_raw(body, info)
     offset = len(body) if json_size is None else json_size
     if offset > len(body):
         raise InvalidInput(
@@ -74,50 +95,67 @@ async def decode(
     text, spans = _split(body, offset)
     try:
         envelope = _ENVELOPE.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except NOT_JSON as error:
         reason = str(error).partition(" (byte ")[0]  # Of the text without its data, so no help.
         raise InvalidInput(f"not an inference request: {reason}") from None
-    if len(spans) != sum(given.data is not None for given in envelope.inputs):
-        raise InvalidInput('not an inference request: an input takes one "data" array')
-    wanted = _wanted(envelope, outputs)
+    usual = Form(bool(parameters.get(envelope.parameters, "binary_data_output", bool)))
+    wanted = _wanted(envelope.outputs, info.outputs, usual)
+    scheduling = parameters.scheduling(envelope.parameters)
 
     tensors: dict[str, NDArray[Any]] = {}
     for given in envelope.inputs:
-        dtype = _dtype(given, inputs, tensors)
+        spec, shape = _spec(given, info.inputs, tensors), given.shape
         try:
-            size = _parameter(given.parameters, "binary_data_size", int)
-            if (size is None) == (given.data is None):
-                raise InvalidInput('it needs "data" or "binary_data_size", and not both')
-            if size is None:
-                flat = await json_data.read(body, spans.pop(0), dtype, given.shape)
-            else:
-                flat = _view(body, offset, size, dtype, math.prod(given.shape))
+            parameters.check_tensor(given.parameters)
+            size = parameters.get(given.parameters, "binary_data_size", int)
+            if size is None and given.data is not None:
+                span = _span(given.data, spans)
+                await take(json_data.size_of(span, spec.dtype, shape))
+                flat = await json_data.read(body, span, spec.dtype, shape)
+            elif size is not None and given.data is None:
+                flat = _view(body, offset, size, spec.dtype, math.prod(shape))
                 offset += size
-            tensors[given.name] = flat.reshape(given.shape)
+            else:
+                raise InvalidInput('it needs "data" or "binary_data_size", and not both')
+            if len(shape) + len(spec.shape) == 1 and flat.size == 1 and spec.shape in ((), (1,)):
+                shape = spec.shape  # Triton has no scalars, so its clients send one element.
+            tensors[given.name] = flat.reshape(shape)
         except ValueError as error:  # Also NumPy's, for an empty tensor with vast axes.
             raise InvalidInput(f"input {given.name!r}: {error}") from None
     if offset != len(body):
         raise InvalidInput(f"the body ends with {len(body) - offset} bytes that no input claims")
-    return Call(envelope.id, tensors, wanted)
+    return Call(envelope.id, tensors, wanted, bool(envelope.outputs), usual, scheduling)
 
 
 async def encode(
-    model: str, call: Call, outputs: Mapping[str, NDArray[Any]]
+    info: ModelInfo, call: Call, answer: Answer
 ) -> tuple[list[bytes | memoryview], int | None]:
     """The response's body in parts and, if binary data follows it, the size of its JSON."""
-    head = {"model_name": model, "model_version": "1"}
+    head = {"model_name": info.name, "model_version": str(answer.version)}
     if call.id is not None:
         head["id"] = call.id
     # Objects are left open, so that data which is in pieces already need not be copied into one.
     text = [msgspec.json.encode(head)[:-1], b',"outputs":[']
-    blobs = []
-    for index, (name, binary) in enumerate(call.outputs.items()):
-        tensor = outputs[name]
-        about = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+    blobs: list[bytes | memoryview] = []
+    for index, name in enumerate(call.outputs if call.named else answer.outputs):
+        tensor, form = answer.outputs[name], call.outputs.get(name, call.usual)
+        if form.classes:
+            tensor = classification.classify(info, name, tensor, form.classes)
+        datatype = "BYTES" if form.classes else DATATYPES[tensor.dtype]
+        about = {"name": name, "datatype": datatype, "shape": tensor.shape}
         text += (b"," if index else b"", msgspec.json.encode(about)[:-1])
-        if binary:
-            text.append(b',"parameters":{"binary_data_size":%d}}' % tensor.nbytes)
-            blobs.append(tensor.ravel().view(np.uint8).data)
+        if form.binary:
+            if form.classes:
+                blobs.append(classification.serialize(tensor))
+            else:
+                blobs.append(tensor.ravel().view(np.uint8).data)
+            text.append(b',"parameters":{"binary_data_size":%d}}' % len(blobs[-1]))
+        elif form.classes:
+            text += (
+                b',"data":',
+                msgspec.json.encode([each.decode() for each in tensor.flat]),
+                b"}",
+            )
         else:
             text += (b',"data":[', *await json_data.write(tensor), b"]}")
     text.append(b"]}")
@@ -131,23 +169,44 @@ def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
     ]
 
 
-def _split(body: bytes, end: int) -> tuple[bytes, list[range]]:
-    """The JSON with its ``data`` arrays emptied, and where they lie in the body.
+def _decode_raw(body: bytes, info: ModelInfo) -> Call:
+    """A body with no JSON is the one input. Its size gives a dynamic axis, or else the batch."""
+    about = "Inference-Header-Content-Length is 0, which makes the body one raw input"
+    if len(info.inputs) != 1:
+        raise InvalidInput(f"{about}, but the inputs are {list(info.inputs)}")
+    ((name, spec),) = info.inputs.items()
+    shape = (1, *spec.shape[1:]) if info.max_batch_size and -1 in spec.shape[1:] else spec.shape
+    if shape.count(-1) > 1:
+        raise InvalidInput(f"{about}, but its size cannot give each -1 of {list(shape)}")
+    unit = abs(math.prod(shape)) * spec.dtype.itemsize
+    count = len(body) // unit if unit and -1 in shape else 1
+    if count * unit != len(body):
+        raise InvalidInput(
+            f"{about}, but {len(body)} bytes are not {DATATYPES[spec.dtype]} {list(shape)}"
+        )
+    flat = _view(body, 0, len(body), spec.dtype, len(body) // spec.dtype.itemsize)
+    tensor = flat.reshape([count if axis == -1 else axis for axis in shape])
+    usual = Form(binary=True)
+    return Call(None, {name: tensor}, dict.fromkeys(info.outputs, usual), False, usual, {})
+
+
+def _split(body: bytes, end: int) -> tuple[bytes, dict[int, range]]:
+    """The JSON with each ``data`` array of numbers replaced by ``[start]``, and where those lie.
 
     An array of numbers has no quote or brace, so its end is found without parsing it.
     """
-    kept, spans, start, room = [], [], 0, MAX_ENVELOPE
+    kept, spans, start, room = [], {}, 0, MAX_ENVELOPE
     while found := _DATA.search(body, start, min(end, start + room)):
         opening, beyond = found.end() - 1, end
         for mark in (b'"', b"}"):
             if (index := body.find(mark, opening, beyond)) >= 0:
                 beyond = index
-        closing = body.rfind(b"]", opening, beyond)
-        if closing < 0:
-            raise InvalidInput('"data" must be a whole array, of numbers or booleans')
         kept.append(body[start : opening + 1])
-        spans.append(range(opening, closing + 1))
-        start, room = closing, room - len(kept[-1])
+        start, room = opening + 1, room - len(kept[-1])
+        if (closing := body.rfind(b"]", opening, beyond)) >= 0:
+            kept.append(b"%d" % opening)
+            spans[opening] = range(opening, closing + 1)
+            start = closing
     if end - start > room:
         raise InvalidInput(
             f"the JSON is over {MAX_ENVELOPE} bytes, not counting its data. "
@@ -156,20 +215,24 @@ def _split(body: bytes, end: int) -> tuple[bytes, list[range]]:
     return b"".join((*kept, body[start:end])), spans
 
 
-def _dtype(
-    given: _Input, specs: Mapping[str, TensorSpec], seen: Mapping[str, object]
-) -> np.dtype[Any]:
+def _span(data: list[Any], spans: dict[int, range]) -> range:
+    if len(data) != 1 or type(data[0]) is not int or data[0] not in spans:
+        raise InvalidInput('"data" must be a whole array, of numbers or booleans')
+    return spans.pop(data[0])
+
+
+def _spec(given: _Input, specs: Mapping[str, TensorSpec], seen: Mapping[str, object]) -> TensorSpec:
     if given.name not in specs:
         raise InvalidInput(f"unknown input {given.name!r}, expected {list(specs)}")
     if given.name in seen:
         raise InvalidInput(f"input {given.name!r} is given twice")
-    dtype = specs[given.name].dtype
-    if given.datatype != DATATYPES[dtype]:
+    spec = specs[given.name]
+    if given.datatype != DATATYPES[spec.dtype]:
         raise InvalidType(
             f"input {given.name!r} has the datatype {given.datatype!r}, "
-            f"expected {DATATYPES[dtype]!r}"
+            f"expected {DATATYPES[spec.dtype]!r}"
         )
-    return dtype
+    return spec
 
 
 def _view(body: bytes, offset: int, size: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
@@ -185,27 +248,18 @@ def _view(body: bytes, offset: int, size: int, dtype: np.dtype[Any], count: int)
     return flat
 
 
-def _wanted(envelope: _Envelope, specs: Mapping[str, TensorSpec]) -> dict[str, bool]:
-    usually = bool(_parameter(envelope.parameters, "binary_data_output", bool))
-    if not envelope.outputs:
-        return dict.fromkeys(specs, usually)
-    wanted = {}
-    for output in envelope.outputs:
+def _wanted(
+    outputs: list[_Output] | None, specs: Mapping[str, TensorSpec], usual: Form
+) -> dict[str, Form]:
+    if not outputs:
+        return dict.fromkeys(specs, usual)
+    wanted: dict[str, Form] = {}
+    for output in outputs:
         if output.name not in specs:
             raise InvalidInput(f"unknown output {output.name!r}, expected some of {list(specs)}")
-        if output.name in wanted:
-            raise InvalidInput(f"output {output.name!r} is asked for twice")
-        binary = _parameter(output.parameters, "binary_data", bool)
-        wanted[output.name] = usually if binary is None else binary
+        binary = parameters.get(output.parameters, "binary_data", bool)
+        classes = parameters.class_count(output.parameters)
+        form = Form(usual.binary if binary is None else binary, classes)
+        if wanted.setdefault(output.name, form) != form:
+            raise InvalidInput(f"output {output.name!r} is asked for twice, in different forms")
     return wanted
-
-
-def _parameter(parameters: _Parameters, name: str, kind: type) -> Any:
-    if not parameters:
-        return None
-    if unsupported := _UNSUPPORTED.intersection(parameters):
-        raise InvalidInput(f"the parameter {min(unsupported)!r} is not supported")
-    value = parameters.get(name)
-    if value is not None and type(value) is not kind:
-        raise InvalidInput(f"the parameter {name!r} must be {kind.__name__}, got {value!r}")
-    return value

@@ -1,0 +1,240 @@
+"""No client makes the HTTP transport hold more than its budget, or hold it for long."""
+
+import contextlib
+import gc
+import gzip
+import json
+import tracemalloc
+
+import anyio
+import msgspec
+import numpy as np
+import pytest
+
+from tests.serving.support import JSON_SIZE, Echo, as_json, call, in_binary, model_info
+from tests.support import until
+from trt_async.serving import exchanges, patrol
+from trt_async.serving.budget import Budget
+from trt_async.serving.routes import ProtocolApp
+
+INFER = "/v2/models/m/infer"
+MIB = 1 << 20
+SMALL = as_json(np.ones((1, 4)))
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(patrol, "ROUND", 0.01)
+    monkeypatch.setattr(patrol, "SHORT_LAG", 0.02)
+    monkeypatch.setattr(patrol, "LONG_LAG", 0.04)
+
+
+@contextlib.asynccontextmanager
+async def served(models, limit=16 * MIB, budget=None, **options):
+    budget = budget or Budget(limit)
+    before = budget.used
+    app = ProtocolApp(models, budget, **options)
+    async with app.lifespan(), anyio.create_task_group() as tasks:
+        yield app, budget, tasks
+        tasks.cancel_scope.cancel()
+    assert budget.used == before
+
+
+def of_size(size):
+    """The body and the headers of a request in binary, whose answer is as large."""
+    body, head = in_binary(bytes(size), (size // 16, 4), parameters={"binary_data_output": True})
+    return body, {JSON_SIZE: head}
+
+
+class Stalled:
+    """A client that sends ``body`` and then nothing more, or that reads none of its answer."""
+
+    def __init__(self, body, headers=(), *, finishes=False):
+        self.status = self.error = None
+        self.aborted = self.over = False
+        self._messages = [{"type": "http.request", "body": body, "more_body": not finishes}]
+        self._headers = [(k.encode(), str(v).encode()) for k, v in dict(headers).items()]
+
+    async def run(self, app):
+        scope = {"type": "http", "method": "POST", "path": INFER, "headers": self._headers}
+        scope["extensions"] = {"trt_async.abort": lambda: setattr(self, "aborted", True)}
+        await app(scope, self.receive, self.send)
+        self.over = True
+
+    async def receive(self):
+        return self._messages.pop() if self._messages else await anyio.sleep_forever()
+
+    async def send(self, message):
+        if "status" in message:
+            self.status, self.headers = message["status"], dict(message["headers"])
+        elif self.status != 200:
+            self.error = json.loads(message["body"])["error"]
+        elif not message.get("more_body"):  # The server has buffered the rest.
+            await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize("headers", [{}, {JSON_SIZE: 0}, {JSON_SIZE: 99}, {JSON_SIZE: 2**40}])
+async def test_a_small_model_takes_no_large_body(headers):
+    async with served(Echo(max_input_bytes=16)) as (app, _, _):
+        answer = await call(app, INFER, bytes(200_000), headers)
+    assert answer.status == 413
+    assert answer.json["error"].startswith("model 'm': the body is over the limit")
+
+
+async def test_the_limit_allows_for_every_digit_of_indented_json():
+    x = -np.random.default_rng(0).random((10_000, 4)) * 1e-20
+    body = json.dumps(json.loads(as_json(x)), indent=4).encode()
+    async with served(Echo(max_input_bytes=4 * x.size)) as (app, _, _):
+        np.testing.assert_array_equal((await call(app, INFER, body)).y, x.astype(np.float32))
+
+
+async def test_a_compressed_bomb_is_not_expanded_past_the_limit():
+    bomb = gzip.compress(bytes(64 * MIB), 1)
+    async with served(Echo(), 1 << 30, max_body=2 * MIB) as (app, _, _):
+        tracemalloc.start()
+        answer = await call(app, INFER, bomb, {"content-encoding": "gzip"})
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert (answer.status, peak < 8 * MIB) == (413, True)
+    assert "once decompressed" in answer.json["error"]
+
+
+@pytest.mark.parametrize("form", ["binary", "compressed", "json"])
+async def test_a_request_in_the_queue_holds_its_tensors(form):
+    models, (body, headers) = Echo(), of_size(MIB)
+    if form == "compressed":
+        body, headers = gzip.compress(body), {**headers, "content-encoding": "gzip"}
+    elif form == "json":
+        x = np.zeros((MIB // 16, 4), int)
+        body, headers = as_json(x, parameters={"binary_data_output": True}), {}
+    models.go = anyio.Event()
+    async with served(models) as (app, budget, tasks):
+        tasks.start_soon(call, app, INFER, body, headers)
+        await until(lambda: models.calls)
+        assert MIB <= budget.used < MIB + 1000
+        models.go.set()
+        await until(lambda: not budget.used)
+
+
+async def test_a_small_request_does_not_run_without_room_for_its_large_answer(monkeypatch):
+    monkeypatch.setattr(exchanges, "WAIT", 0.01)
+    models = Echo()
+    large = model_info({}, {"y": ("f4", (-1, MIB))}).outputs
+    models.info = msgspec.structs.replace(models.info, outputs=large)
+    async with served(models, budget=Budget(16 * MIB, [0, 6 * MIB])) as (app, _, _):
+        assert (await call(app, INFER, *of_size(16))).status == 200
+        assert (await call(app, INFER, *of_size(48))).status == 503
+    assert len(models.calls) == 1
+
+
+async def test_a_full_budget_refuses_large_requests_and_keeps_room_for_smaller_ones(monkeypatch):
+    monkeypatch.setattr(exchanges, "WAIT", 0.01)
+    budget = Budget(16 * MIB, [0, 14 * MIB])  # The second process holds those.
+    async with served(Echo(), budget=budget) as (app, _, _):
+        answer = await call(app, INFER, *of_size(MIB // 2))
+        assert (answer.status, answer.headers["retry-after"]) == (503, "1")
+        assert (await call(app, INFER, *of_size(MIB // 8))).status == 200
+        budget.charge(2 * MIB)
+        assert (await call(app, INFER, SMALL)).status == 503
+        assert (await call(app, "/v2/health/live")).status == 200
+        budget.give_back(2 * MIB)
+
+
+async def test_a_request_that_could_never_fit_is_not_told_to_try_again():
+    async with served(Echo(), MIB) as (app, _, _):
+        assert (await call(app, INFER, as_json(np.zeros((50_000, 4), int)))).status == 413
+        assert (await call(app, INFER, *of_size(MIB - 1024))).status == 200
+
+
+async def test_an_upload_is_dropped_at_its_deadline():
+    models, client = Echo(), Stalled(b"{")
+    async with served(models, read_timeout=0.03) as (app, budget, _):
+        await client.run(app)
+        assert (client.status, client.headers[b"connection"], budget.used) == (408, b"close", 0)
+    assert client.error == "model 'm': the body took over 0.03 seconds to transfer"
+    assert models.observed == [("m", 408)]
+
+
+async def test_an_answer_is_held_until_it_is_read_or_its_deadline_passes():
+    client = Stalled(*of_size(MIB), finishes=True)
+    async with served(Echo()) as (app, budget, tasks):
+        tasks.start_soon(client.run, app)
+        await until(lambda: client.status)
+        assert MIB < budget.used < MIB + 1000
+    client = Stalled(*of_size(MIB), finishes=True)
+    async with served(Echo(), write_timeout=0.03) as (app, budget, _):
+        await client.run(app)
+        assert (client.aborted, budget.used) == (True, 0)
+
+
+@pytest.mark.parametrize("ending", ["upload", "reader", "refusal"])
+async def test_memory_comes_back_with_the_budget_and_waits_for_no_collector(ending):
+    models = Echo()
+    async with served(models, read_timeout=0.03, write_timeout=0.03) as (app, _, _):
+        gc.disable()
+        tracemalloc.start()
+        try:
+            body = of_size(2 * MIB) if ending == "reader" else (bytes(2 * MIB),)
+            client = Stalled(*body, finishes=ending != "upload")
+            del body
+            await client.run(app)
+            models.calls.clear()
+            await anyio.lowlevel.checkpoint()
+            assert tracemalloc.get_traced_memory()[0] < MIB
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+
+async def test_neither_deadline_counts_the_time_in_the_queue():
+    models = Echo()
+    models.go = anyio.Event()
+    async with served(models, read_timeout=0.03, write_timeout=0.03) as (app, _, tasks):
+        tasks.start_soon(call, app, INFER, SMALL)
+        await until(lambda: models.calls)
+        await Stalled(b"{").run(app)
+        models.go.set()
+        await until(lambda: ("m", 200) in models.observed)
+
+
+@pytest.mark.parametrize("reading", [False, True], ids=["uploads", "readers"])
+async def test_stalled_clients_make_way_for_one_that_needs_their_room(monkeypatch, reading):
+    monkeypatch.setattr(exchanges, "WAIT", 60)
+    clients = [Stalled(*of_size(MIB), finishes=reading) for _ in range(7)]
+    async with served(Echo()) as (app, budget, tasks):
+        for client in clients:
+            tasks.start_soon(client.run, app)
+        await until(lambda: budget.used > 7 * MIB)
+        assert not any(client.over for client in clients)
+        assert (await call(app, INFER, *of_size(10 * MIB))).status == 200
+        assert any(client.aborted or client.status == 408 for client in clients)
+
+
+async def test_for_another_process_the_largest_laggards_are_dropped_until_half_is_free():
+    small, large = Stalled(bytes(MIB)), Stalled(bytes(6 * MIB))
+    held = [0, 0]
+    async with served(Echo(), budget=Budget(16 * MIB, held)) as (app, _, tasks):
+        tasks.start_soon(small.run, app)
+        tasks.start_soon(large.run, app)
+        await until(lambda: held[0] == 7 * MIB)
+        held[1] = 2 * MIB
+        await until(lambda: large.over)
+        assert (large.status, small.over, held[0]) == (408, False, MIB)
+        held[1] = 0
+
+
+async def test_an_upload_that_keeps_its_pace_is_not_dropped_however_short_the_budget(monkeypatch):
+    monkeypatch.setattr(patrol, "SHORT_LAG", 0.05)
+    body, headers = of_size(MIB)
+    client = Stalled(b"", headers)
+    chunks = [body[start : start + 32768] for start in range(0, len(body), 32768)]
+
+    async def receive():
+        await anyio.sleep(patrol.ROUND)
+        return {"type": "http.request", "body": chunks.pop(0), "more_body": bool(chunks)}
+
+    client.receive = receive
+    async with served(Echo(), budget=Budget(64 * MIB, [0, 50 * MIB])) as (app, _, tasks):
+        tasks.start_soon(client.run, app)
+        await until(lambda: client.status)
+    assert client.status == 200
