@@ -207,7 +207,7 @@ class Dispatcher:
             with self.lock:
                 if job.batch is None:
                     self._unreported, now = None, perf_counter()
-                    served.schedule.ran_alone(job.layout, job.seconds)
+                    served.schedule.ran_alone(job.parts[0][0], job.layout, job.seconds, now)
                     self._emit(reporting.inferred_alone(served.replica.id, lane.id, job, now))
                     if now > self._next_sample:
                         self._sample(served, now)

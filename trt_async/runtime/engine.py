@@ -39,6 +39,9 @@ class EngineStatistics:
     cancelled: int
     expired: int
     overloaded: int
+    queue_seconds: float  # That the requests which got outputs waited to start.
+    run_seconds: float  # That they took from then on, with their copies.
+    batches: dict[int, tuple[int, float]]  # By rows, the executions that succeeded and their time.
     queued: int
     running: int
     lanes: int
@@ -224,6 +227,9 @@ class Engine:
                 schedule.ended["cancelled"],
                 schedule.ended["expired"],
                 schedule.ended["overloaded"],
+                schedule.queue_seconds,
+                schedule.run_seconds,
+                {rows: (each.count, each.seconds) for rows, each in schedule.batches.items()},
                 queued=schedule.queue.size,
                 running=len({request for batch in batches for request, _, _ in batch.parts}),
                 lanes=len(lanes),

@@ -12,7 +12,7 @@ These hold between any two calls:
   own lane, whose memory it is in.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,6 +80,14 @@ class Traffic:
     running: int = 0
 
 
+@dataclass(slots=True)
+class Tally:
+    """The batches of one size that have succeeded, from their starts to their ends."""
+
+    count: int = 0
+    seconds: float = 0.0
+
+
 class EngineScheduler:
     def __init__(
         self,
@@ -98,6 +106,8 @@ class EngineScheduler:
         self.staged: dict[Lane, Run] = {}
         self.paused = False  # It waits for memory to be freed.
         self.answered = self.executions = self.enqueues = 0
+        self.queue_seconds = self.run_seconds = 0.0  # Of the requests that were answered.
+        self.batches: defaultdict[int, Tally] = defaultdict(Tally)  # By their rows.
         self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self._max_batch = limits.max_batch
@@ -149,9 +159,13 @@ class EngineScheduler:
             return None
         return lanes.idle[-1] if bucket in lanes.idle[-1].graphs else None
 
-    def ran_alone(self, bucket: Bucket, seconds: float) -> None:
+    def ran_alone(self, request: Request, bucket: Bucket, seconds: float, now: float) -> None:
         self.answered += 1
         self.executions += 1
+        self.run_seconds += (elapsed := now - request.arrived)
+        tally = self.batches[request.rows]
+        tally.count += 1
+        tally.seconds += elapsed
         bucket.uses += 1
         if not 0.875 * seconds < bucket.seconds <= seconds:
             bucket.measured(seconds, alone=not self._traffic.running)
@@ -353,14 +367,22 @@ class EngineScheduler:
         if self._may_stage and lane in self._may_stage:
             self._may_stage.remove(lane)
         if error is None:
-            answered = []
-            for request, _, _ in batch.parts:
+            answered, size, waited, ran = [], 0, 0.0, 0.0
+            for request, _, rows in batch.parts:
+                size += rows
                 request.running -= 1
                 if request.state is STARTED and not (request.running or request.queued):
                     request.state = _ANSWERED
                     answered.append(request)
+                    waited += request.started - request.arrived
+                    ran += now - request.started
             self._actions.append(Resolve(batch, answered, None, now))
             self.answered += (count := len(answered))
+            self.queue_seconds += waited
+            self.run_seconds += ran
+            tally = self.batches[size]
+            tally.count += 1
+            tally.seconds += now - batch.started
             if request.group.has_state and (count > 1 or self.running or self.queue.size):
                 self._pacing.answered(count)
                 self._revisit_soon()
