@@ -72,6 +72,7 @@ class Engine:
         self._waiters = waiters
         self._served = served
         self._schedule = served.schedule
+        self._options = options
         self._front = Front(device.journal, dispatcher, waiters, served)
         self._stepping: Stepping | None = None
         loaded, max_batch = replica.loaded, options.max_batch
@@ -236,6 +237,10 @@ class Engine:
                 graphs=sum(len(lane.graphs) for lane in lanes),
                 sequences=len(self._stepping.open) if self._stepping and lanes else 0,
             )
+
+    def _waiting(self, priority: int) -> int:
+        """The requests of this priority that are in the queue."""
+        return len(self._schedule.queue.order.levels.get(priority, ()))
 
     async def aclose(self) -> None:
         """Refuse new requests, answer the accepted ones, then free everything.

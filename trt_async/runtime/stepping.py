@@ -33,6 +33,7 @@ class Stepping:
         self._state = state = loaded.slot_layout.state
         self._forms = forms = StepForms(loaded.model.signature, max_batch, state)
         self._admit = Admission(device, forms).admit
+        self.signature = forms.signature
         self.inputs = forms.signature.inputs
         self.longest = state.longest
         self._grows = state.grows

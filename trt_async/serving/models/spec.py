@@ -21,7 +21,7 @@ class DeclaredTensor:
 
 @dataclass(frozen=True)
 class QueuePolicy:
-    """A request that is late is refused or, with ``"delay"``, let wait behind all the others."""
+    """A late request is refused or, with ``"delay"``, waits behind the rest of its level."""
 
     timeout_action: Literal["reject", "delay"] = "reject"
     default_timeout_us: int = 0  # 0 is none.

@@ -1,0 +1,136 @@
+"""Models come, change and go while requests are being served."""
+
+import anyio
+import numpy as np
+import pytest
+
+from tests.serving.models.support import SQUARE, SUM, Shelf, X, ask, serving, spec_of, step
+from tests.support import gather, until
+from trt_async import Harness, InvalidInput, InvalidModel
+from trt_async.serving.interface import Inference, NotFound
+
+
+def explicit(harness, shelf, **options):
+    return serving(harness, source=shelf, mode="explicit", load_models=["m"], **options)
+
+
+async def states(served):
+    return [tuple(entry.values())[1:] for entry in await served.index()]
+
+
+async def until_states(served, *expected):
+    with anyio.fail_after(60):
+        while await states(served) != list(expected):
+            await anyio.sleep(0.001)
+
+
+@pytest.mark.parametrize("mode", ["none", "poll"])
+async def test_control_is_refused_unless_it_is_explicit(dry, tmp_path, mode):
+    async with serving(dry, source=Shelf(m=[spec_of(tmp_path)]), mode=mode) as served:
+        for change in (served.load, served.unload):
+            with pytest.raises(InvalidInput, match=f"model 'm': .* not allowed.*'{mode}'"):
+                await change("m")
+        await ask(served)
+
+
+async def test_models_are_loaded_and_unloaded_only_from_the_repository(dry, tmp_path):
+    shelf, tables = Shelf(m=[spec_of(tmp_path)], spare=[spec_of(tmp_path, name="spare")]), []
+    async with explicit(dry, shelf) as served:
+        served.on_change.append(lambda: tables.append([info.name for info in served.table()]))
+        ready = {"name": "m", "version": "1", "state": "READY"}
+        assert await served.index() == [ready, {"name": "spare"}]
+        assert await served.index(ready_only=True) == [ready]
+        with pytest.raises(NotFound, match="not in the repository"):
+            await served.load("../m")
+        await served.unload("spare")
+        await served.load("spare")
+        await served.unload("m")
+        assert tables == [["m", "spare"], ["spare"]]
+        assert list(dry.statistics().engines) == ["spare"]
+        assert await states(served) == [("1", "UNAVAILABLE", "unloaded"), ("1", "READY")]
+        await served.load("m")
+        await ask(served)
+
+
+async def test_a_swap_under_load_loses_no_request(dry, tmp_path):
+    shelf, seen = Shelf(m=[spec_of(tmp_path, joined=True)]), []
+
+    async def client():
+        while seen[-1:] != [2]:
+            answer = await served.infer(Inference("m", 0, {"x": X}))
+            np.testing.assert_array_equal(answer.outputs["y"], [2 * X, X * X][answer.version - 1])
+            seen.append(answer.version)
+
+    async with explicit(dry, shelf) as served:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(8):
+                tasks.start_soon(client)
+            await until(lambda: seen)
+            shelf["m"] = [spec_of(tmp_path, SQUARE, 2, warm_lanes=True, options={"lanes": 1})]
+            await served.load("m")
+            assert served.versions("m") == [2]
+        await until_states(served, ("1", "UNAVAILABLE", "unloaded"), ("2", "READY"))
+    assert set(seen) == {1, 2}
+
+
+async def test_open_sequences_finish_on_the_version_that_they_started_on(dry, tmp_path):
+    fields = {"joined": True, "options": {"state": {"before": "after"}}}
+    shelf = Shelf(m=[spec_of(tmp_path, SUM, **fields)])
+    async with explicit(dry, shelf) as served:
+        await step(served, "old", "start")
+        shelf["m"] = [spec_of(tmp_path, SUM.replace("Add", "Sub"), 2, **fields)]
+        await served.load("m")
+        assert await step(served, "new", "start") == -1
+        assert await states(served) == [("1", "UNLOADING"), ("2", "READY")]
+        assert await step(served, "old", "end") == 2
+        await until_states(served, ("1", "UNAVAILABLE", "unloaded"), ("2", "READY"))
+        await served.unload("m")  # With a sequence open.
+        assert dry.statistics().engines == {}
+
+
+async def test_a_failed_load_leaves_the_old_version_serving(dry, tmp_path):
+    shelf = Shelf(m=[spec_of(tmp_path)])
+    async with explicit(dry, shelf) as served:
+        shelf["m"] = [spec_of(tmp_path, SQUARE, 2), broken := spec_of(tmp_path, SQUARE, 3)]
+        broken.file.write_bytes(b"")
+        with pytest.raises(InvalidModel, match="model 'm', version 3") as failure:
+            await served.load("m")
+        failed = [(version, "UNAVAILABLE", str(failure.value)) for version in "23"]
+        assert await states(served) == [("1", "READY"), *failed]
+        assert len(dry.statistics().engines) == 1
+        np.testing.assert_array_equal(await ask(served), 2 * X)
+
+
+async def test_loads_take_turns_and_outlive_their_callers(dry, tmp_path):
+    shelf, loads, allowed = Shelf(m=[spec_of(tmp_path)]), [], anyio.Event()
+
+    async def load(harness, file, **options):
+        loads.append(file.parent.name)
+        if loads[1:]:
+            await allowed.wait()
+        return await Harness.load(harness, file, **options)
+
+    async with explicit(dry, shelf, load=load) as served:
+        shelf["m"] = [*shelf["m"], spec_of(tmp_path, SQUARE, 2)]
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(served.load, "m")
+            await until_states(served, ("1", "READY"), ("2", "LOADING"))
+            tasks.cancel_scope.cancel()
+        allowed.set()
+        assert await gather(served.load("m"), served.load("m")) == [None, None]
+        assert (served.versions("m"), loads) == ([1, 2], ["1", "2"])
+
+
+async def test_polling_follows_the_repository_and_reports_each_failure_once(dry, tmp_path):
+    shelf, errors = Shelf(m=[spec_of(tmp_path)]), []
+    options = {"mode": "poll", "poll_seconds": 0.005, "on_error": errors.append}
+    async with serving(dry, source=shelf, **options) as served:
+        first, shelf["bad"] = served.find("m"), InvalidModel("model 'bad' has no version")
+        await until(lambda: errors)
+        spec_of(tmp_path / "new", SQUARE).file.replace(shelf["m"][0].file)
+        await until(lambda: served.find("m") is not first)
+        np.testing.assert_array_equal(await ask(served), X * X)
+        del shelf["m"]
+        await until_states(served, ("UNAVAILABLE", "model 'bad' has no version"))
+        await until(lambda: not dry.statistics().engines)
+    assert [str(error) for error in errors if "'bad'" in str(error)] == [str(shelf["bad"])]

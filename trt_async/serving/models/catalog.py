@@ -1,0 +1,95 @@
+"""Which versions are being served, and which one a request is for."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from trt_async.runtime.engine import Engine
+from trt_async.serving.interface import Inference, NotFound
+from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.models.version import Version
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.retired: list[Version] = []  # They take only the steps of their open sequences.
+        self.on_change: list[Callable[[], object]] = []
+        self._models: dict[str, list[Version]] = {}  # The latest of each is last.
+
+    def names(self) -> list[str]:
+        return list(self._models)
+
+    def versions(self, name: str) -> list[Version]:
+        return self._models.get(name, [])
+
+    def all(self) -> list[Version]:
+        return [version for name in self.names() for version in self.versions(name)]
+
+    def find(self, name: str, number: int) -> Version:
+        if not (versions := self.versions(name)):
+            raise NotFound(f"unknown model {name!r}, expected one of {self.names()}")
+        if not number:
+            return versions[-1]
+        for version in versions:
+            if version.spec.version == number:
+                return version
+        served = ", ".join(str(version.spec.version) for version in versions)
+        raise NotFound(f"model {name!r} has version {served} and no other")
+
+    def find_for_step(self, request: Inference) -> Version:
+        """A sequence stays with the version that it started on, even once another is the latest."""
+        name, number = request.model, request.version
+        for holder in (*self.versions(name), *self.retired):
+            if holder.spec.name == name and holder.sequences and holder.sequences.holds(request):
+                if not request.sequence_start:
+                    return holder
+                if holder is not self.find(name, number):
+                    holder.sequences.disown(request)
+        return self.find(name, number)
+
+    def replace(self, name: str, versions: Iterable[Version]) -> list[Version]:
+        """Serve these from now on. Return those that are retired by it."""
+        before = self._models.pop(name, [])
+        if after := sorted(versions, key=lambda version: version.spec.version):
+            self._models[name] = after
+        self.retired += (retired := [version for version in before if version not in after])
+        for callback in self.on_change:
+            callback()
+        return retired
+
+    def tidy(self) -> None:
+        for version in (*self.all(), *self.retired):
+            if version.sequences:
+                version.sequences.end_idle()
+        self.retired = [each for each in self.retired if self._keeps(each)]
+
+    def _keeps(self, retired: Version) -> bool:
+        return any(not engine._served.closed.done for engine in retired.engines)
+
+
+class LiveCatalog(Catalog):
+    """It follows a dict whose owner may change it at any time, and who closes its engines."""
+
+    def __init__(self, engines: Mapping[str, Engine], backend: str) -> None:
+        super().__init__()
+        self._engines = engines
+        self._backend = backend
+
+    def names(self) -> list[str]:
+        return list(self._engines)
+
+    def versions(self, name: str) -> list[Version]:
+        engine, known = self._engines.get(name), self._models.get(name, [])
+        if engine is (known[0].engines[0] if known else None):
+            return known
+        spec = ModelSpec(name, 1, Path())
+        known = [] if engine is None else [Version(spec, [engine], self._backend)]
+        self.replace(name, known)
+        return known
+
+    def tidy(self) -> None:
+        for name in list(self._models):  # This notices those that have been removed.
+            self.versions(name)
+        super().tidy()
+
+    def _keeps(self, retired: Version) -> bool:
+        return retired.in_use

@@ -1,0 +1,83 @@
+"""From descriptions to versions that are loaded on every harness, checked and warm."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from trt_async.errors import Error, InvalidInput
+from trt_async.runtime.engine import Engine
+from trt_async.runtime.harness import Harness
+from trt_async.serving.models.naming import about, named
+from trt_async.serving.models.shaping import Arrays
+from trt_async.serving.models.spec import ModelSpec, WarmupSample
+from trt_async.serving.models.version import Version
+
+Load = Callable[..., Awaitable[Engine]]
+Warm = Callable[[Engine, ModelSpec], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Loader:
+    harnesses: Sequence[Harness]
+    load_engine: Load
+    warm_engine: Warm | None
+
+    async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
+        """All of them or, if one fails or this is cancelled, none."""
+        versions = []
+        async with AsyncExitStack() as engines:
+            for spec in specs:
+                with about(spec):
+                    versions.append(await self._version(spec, engines))
+            for version in versions:  # Last, as graphs take what memory is left.
+                with about(version.spec):
+                    await self._warm(version)
+            engines.pop_all()
+        return versions
+
+    async def _version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
+        options, engines = _options(spec), []
+        for harness in self.harnesses:
+            engine = await self.load_engine(harness, spec.file, name=spec.name, **options)
+            engines.append(await stack.enter_async_context(engine))
+        version = Version(spec, engines, self.harnesses[0].backend)
+        sequences = version.sequences
+        if sequences is not None and (trial := sequences.new_state(version.replicas[0])):
+            trial.close()  # A wrong initial state is found now, and not by a client.
+        return version
+
+    async def _warm(self, version: Version) -> None:
+        spec, outputs = version.spec, version.shaping.default_outputs
+        for engine in version.engines:
+            for sample in spec.warmup:
+                try:
+                    await engine.warmup(_example(version, sample), outputs=outputs)
+                except Error as error:
+                    raise named(error, f"warm-up sample {sample.name!r}") from error
+            if spec.warm_lanes and not spec.warmup:
+                if self.warm_engine:
+                    await self.warm_engine(engine, spec)
+                else:
+                    await engine.warmup(outputs=outputs)
+
+
+def _options(spec: ModelSpec) -> dict[str, Any]:
+    options = dict(spec.options)
+    if spec.joined and spec.max_batch_size and not options.get("max_batch"):
+        options["max_batch"] = spec.max_batch_size
+    if spec.sequence_batching and (states := spec.sequence_batching.states):
+        options["state"] = {s.input: s.output for s in states} | dict(options.get("state") or {})
+    return options
+
+
+def _example(version: Version, sample: WarmupSample) -> Arrays:
+    """Triton wants a sample to have the state and the control inputs, which are ours to supply."""
+    if strangers := [name for name in sample.inputs if name not in version.engines[0].inputs]:
+        raise InvalidInput(f"it has the unknown inputs {strangers}")
+    given = {name: array for name, array in sample.inputs.items() if name in version.info.inputs}
+    if version.sequences is None:
+        return version.shaping.inputs(given)[1]
+    if version.info.max_batch_size:
+        given = {name: array[:1] for name, array in given.items()}
+    return version.shaping.inputs(given)[1] | version.sequences.controls(1, start=True, end=False)

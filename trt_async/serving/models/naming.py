@@ -1,0 +1,27 @@
+"""Errors that say which model they are about."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trt_async.errors import Error, InvalidModel, copy_of
+from trt_async.serving.models.spec import ModelSpec
+
+
+def named(error: Error, subject: str) -> Error:
+    """A copy, since the same error may be on its way to other callers."""
+    copy = copy_of(error)
+    copy.args = (f"{subject}: {error}",)
+    return copy
+
+
+@contextmanager
+def about(spec: ModelSpec) -> Iterator[None]:
+    """Whatever goes wrong with one model's load comes out as an ``Error``, and spares the rest."""
+    file = f" ({spec.config_file})" if spec.config_file else ""
+    subject = f"model {spec.name!r}, version {spec.version}{file}"
+    try:
+        yield
+    except Error as error:
+        raise named(error, subject) from error
+    except Exception as error:
+        raise InvalidModel(f"{subject}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,18 @@
+"""The engines of one version, of which each harness has one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trt_async.runtime.engine import Engine
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    engine: Engine
+    requests: int = 0  # Those under way.
+    sequences: int = 0  # Those that are open.
+
+
+def least_busy(replicas: Iterable[Replica]) -> Replica:
+    """One whose GPU has failed refuses at once, and so would always seem to be idle."""
+    return min(replicas, key=lambda each: (not each.engine.ready, each.sequences, each.requests))

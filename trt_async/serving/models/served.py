@@ -1,0 +1,159 @@
+"""The real ``Models``."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+
+from trt_async.errors import Error
+from trt_async.gates import Report
+from trt_async.runtime.engine import Engine
+from trt_async.runtime.harness import Harness
+from trt_async.serving.interface import Answer, Inference, ModelInfo, NotFound
+from trt_async.serving.models.catalog import Catalog, LiveCatalog
+from trt_async.serving.models.control import Control, Mode
+from trt_async.serving.models.loading import Load, Loader, Warm
+from trt_async.serving.models.metrics import Metrics, report_of
+from trt_async.serving.models.spec import ModelSpec, Source
+
+_TIDY_INTERVAL = 0.25  # Seconds for which an idle sequence may keep its slot past its timeout.
+
+
+class ServedModels:
+    """Serves models with a replica on each of ``harnesses``, which the caller opens and closes.
+
+    Entering ``running()`` loads and warms ``specs``, and the models of the repository ``source``:
+    all of them or, if ``mode`` is ``"explicit"``, those in ``load_models``, where ``"*"`` is all.
+    If any fails, that is raised. With ``"poll"``, the repository is read again every
+    ``poll_seconds``, and ``on_error`` is told once of each failure.
+
+    ``load`` stands in for ``Harness.load``, as to show progress. ``warm(engine, spec)`` stands in
+    for ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
+
+    Each callback in ``on_change`` is called, with no arguments, whenever ``table()`` has changed.
+    """
+
+    def __init__(
+        self,
+        harnesses: Sequence[Harness],
+        specs: Sequence[ModelSpec] = (),
+        *,
+        source: Source | None = None,
+        mode: Mode = "none",
+        load_models: Sequence[str] = (),
+        poll_seconds: float = 15,
+        on_error: Callable[[Error], object] | None = None,
+        load: Load = Harness.load,
+        warm: Warm | None = None,
+        catalog: Catalog | None = None,
+    ) -> None:
+        self._harnesses = harnesses
+        self._at_start = (specs, load_models)
+        self._poll_seconds = poll_seconds if mode == "poll" else None
+        self._on_error = on_error
+        self._catalog = catalog = catalog or Catalog()
+        self._control = Control(catalog, Loader(harnesses, load, warm), source, mode)
+        self._metrics = Metrics(harnesses, catalog)
+        self.on_change = catalog.on_change
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Leaving it cancels any load. The harnesses drain and close the engines that are left."""
+        await self._control.start(*self._at_start)
+        failure = None
+        async with anyio.create_task_group() as tasks:
+            self._control.tasks = tasks
+            tasks.start_soon(self._keep_tidy)
+            if self._poll_seconds is not None:
+                tasks.start_soon(self._keep_polling, self._poll_seconds)
+            try:
+                yield
+            except Exception as error:
+                failure = error  # Raised below, so that it is not wrapped in a group.
+            finally:
+                self._control.tasks = None
+                tasks.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await anyio.sleep(_TIDY_INTERVAL)
+            self._catalog.tidy()
+
+    async def _keep_polling(self, seconds: float) -> None:
+        known: set[str] = set()
+        while True:
+            await anyio.sleep(seconds)
+            errors = await self._control.poll()
+            for error in errors:
+                if self._on_error and str(error) not in known:
+                    self._on_error(error)
+            known = set(map(str, errors))
+
+    def table(self) -> list[ModelInfo]:
+        """Every version that is served. A model's are in ascending order."""
+        return [version.info for version in self._catalog.all()]
+
+    def find(self, name: str, version: int = 0) -> ModelInfo:
+        return self._catalog.find(name, version).info
+
+    def versions(self, name: str) -> list[int]:
+        return [version.spec.version for version in self._catalog.versions(name)]
+
+    async def infer(self, request: Inference) -> Answer:
+        if request.sequence_id:
+            return await self._catalog.find_for_step(request).infer(request)
+        return await self._catalog.find(request.model, request.version).infer(request)
+
+    def observe(self, model: str, status: int, seconds: float) -> None:
+        self._metrics.observe(model, status, (seconds,))
+
+    def observe_many(self, model: str, status: int, seconds: Iterable[float]) -> None:
+        self._metrics.observe(model, status, seconds)
+
+    async def is_live(self) -> bool:
+        return all(harness.healthy for harness in self._harnesses)
+
+    async def is_ready(self, name: str = "", version: int = 0) -> bool:
+        """A model that is not served is not ready."""
+        if not name:
+            return await self.is_live() and all(each.ready for each in self._catalog.all())
+        try:
+            return self._catalog.find(name, version).ready
+        except NotFound:
+            return False
+
+    async def statistics(self, name: str = "", version: int = 0) -> list[dict[str, Any]]:
+        if not name:
+            return [each.statistics() for each in self._catalog.all()]
+        found = self._catalog.find(name, version)
+        return [
+            each.statistics() for each in ([found] if version else self._catalog.versions(name))
+        ]
+
+    async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
+        entries = await self._control.index()
+        return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
+
+    async def load(self, name: str) -> None:
+        await self._control.load(name)
+
+    async def unload(self, name: str) -> None:
+        await self._control.unload(name)
+
+    def report(self) -> Report:
+        """The verdicts on every harness so far or, once they have closed, on their whole runs."""
+        return report_of(self._harnesses)
+
+    async def verdicts(self) -> str:
+        return self.report().to_json()
+
+    async def metrics(self) -> bytes:
+        return self._metrics.page()
+
+
+def of_engines(harness: Harness, engines: Mapping[str, Engine]) -> ServedModels:
+    """Serve each engine as version 1 of its key. The mapping may be changed at any time."""
+    return ServedModels([harness], catalog=LiveCatalog(engines, harness.backend))

@@ -1,0 +1,137 @@
+"""One version of a model, on all its engines. Every request passes through ``Version.infer``."""
+
+from collections.abc import Sequence as SequenceOf
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import anyio
+from structlog.contextvars import bind_contextvars, reset_contextvars
+
+from trt_async.errors import Error, Expired, InvalidInput, Overloaded
+from trt_async.runtime.engine import Engine, EngineStatistics
+from trt_async.runtime.sequence import Sequence
+from trt_async.serving.interface import Answer, Inference
+from trt_async.serving.models.describing import describe, sequence_batching_of, signature_of
+from trt_async.serving.models.naming import named
+from trt_async.serving.models.policies import Terms, terms_of
+from trt_async.serving.models.replicas import Replica, least_busy
+from trt_async.serving.models.sequences import Sequences
+from trt_async.serving.models.shaping import Arrays, Shaping
+from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.models.statistics import Counts, as_triton
+
+_DRAIN_INTERVAL = 0.02  # Seconds. To be told instead would cost every request a little.
+
+
+class Version:
+    def __init__(self, spec: ModelSpec, engines: SequenceOf[Engine], backend: str) -> None:
+        self.spec = spec
+        self.engines = engines
+        self.info = info = describe(spec, engines[0], backend)
+        self.shaping = Shaping(spec, info, len(signature_of(engines[0]).outputs))
+        self.counts = Counts()
+        self.replicas = [Replica(engine) for engine in engines]
+        self.sequences: Sequences | None = None
+        if batching := sequence_batching_of(spec, engines[0]):
+            self.sequences = Sequences(batching, self.replicas, bool(info.max_batch_size))
+        self._only = self.replicas[0] if len(engines) == 1 else None
+        self._usual = terms_of(spec, 0, 0)
+
+    @property
+    def ready(self) -> bool:
+        return all(engine.ready for engine in self.engines)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.sequences) or any(replica.requests for replica in self.replicas)
+
+    async def infer(self, request: Inference) -> Answer:
+        """It is ``in_use`` before this first waits, so a drain cannot miss a request."""
+        started, shaping, counts = perf_counter(), self.shaping, self.counts
+        tokens = bind_contextvars(request_id=request.id) if request.id else None
+        try:
+            rows, inputs = shaping.inputs(request.inputs)
+            wanted = shaping.default_outputs
+            if request.outputs is not None:
+                wanted = shaping.wanted(request.outputs)
+            terms = self._usual
+            if request.priority or request.timeout_us:
+                terms = terms_of(self.spec, request.priority, request.timeout_us)
+            if self.sequences is None:
+                replica = self._only or least_busy(self.replicas)
+                outputs = await self._run(wanted, terms, replica, None, inputs)
+            elif rows == 1:
+                step = partial(self._run, wanted, terms)
+                outputs = await self.sequences.take_step(request, inputs, step)
+            else:
+                raise InvalidInput(f"a step of a sequence must specify batch-size 1, got {rows}")
+            if shaping.reshaped_outputs:
+                shaping.reshape_outputs(outputs)
+        except BaseException as error:
+            counts.count_failure(error, perf_counter() - started)
+            if isinstance(error, Error):
+                raise named(error, f"model {self.spec.name!r}") from error
+            if isinstance(error, GeneratorExit):  # The collector is not in the caller's context.
+                tokens = None
+            raise
+        finally:
+            if tokens:
+                reset_contextvars(**tokens)
+        counts.succeeded += 1
+        counts.rows += rows
+        counts.last = now = perf_counter()
+        counts.seconds += now - started
+        return Answer(self.spec.version, outputs)
+
+    async def _run(
+        self,
+        wanted: tuple[str, ...] | None,
+        terms: Terms,
+        replica: Replica,
+        sequence: Sequence | None,
+        inputs: Arrays,
+    ) -> Arrays:
+        if terms.max_queue_size:
+            self._check_queue(terms)
+        infer = (sequence or replica.engine).infer
+        replica.requests += 1
+        try:
+            try:
+                return await infer(
+                    inputs, outputs=wanted, priority=terms.priority, timeout=terms.timeout
+                )
+            except Expired:
+                if not terms.delay:
+                    raise
+            return await infer(inputs, outputs=wanted, priority=terms.priority + 1)
+        finally:
+            replica.requests -= 1
+
+    def _check_queue(self, terms: Terms) -> None:
+        on_time, delayed = terms.priority, terms.priority + 1
+        waiting = sum([each._waiting(on_time) + each._waiting(delayed) for each in self.engines])
+        if waiting >= terms.max_queue_size:
+            raise Overloaded(
+                f"{waiting} requests are waiting, which is its max_queue_size. Try again later."
+            )
+
+    def engine_statistics(self) -> list[EngineStatistics]:
+        return [engine.statistics() for engine in self.engines]
+
+    def statistics(self) -> dict[str, Any]:
+        # An engine that does not join requests takes each for one row, whatever its shape.
+        by_size = bool(self.engines[0]._options.max_batch) == bool(self.info.max_batch_size)
+        figures = as_triton(self.counts, self.engine_statistics(), by_size=by_size)
+        return {"name": self.spec.name, "version": str(self.spec.version), **figures}
+
+    async def drain(self, *, end_sequences: bool) -> None:
+        """Wait for its requests and its open sequences, and then close its engines."""
+        while self.in_use:
+            await anyio.sleep(_DRAIN_INTERVAL)
+            if self.sequences:
+                self.sequences.end_idle(at_once=end_sequences)
+        for engine in self.engines:
+            with suppress(Error):  # The harness has it on record, and nobody here could act on it.
+                await engine.aclose()
