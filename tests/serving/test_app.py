@@ -233,3 +233,22 @@ async def test_an_exception_comes_out_of_the_lifespan_as_itself(make, log):
         async with make().lifespan():
             raise KeyError
     assert trt_async.check(log).runs[0].ended
+
+
+async def test_tritons_extensions_answer_for_its_engines(app):
+    assert (await call(app, INFER, X.tobytes(), {JSON_SIZE: 0})).status == 200
+    config = (await call(app, "/v2/models/double/config")).json
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (16, [4])
+    (statistics,) = (await call(app, "/v2/models/double/stats")).json["model_stats"]
+    assert statistics["inference_count"] == 1
+    index = (await call(app, "/v2/repository/index", b"")).json
+    assert index == [{"name": "double", "version": "1", "state": "READY"}]
+    refused = await call(app, "/v2/repository/models/double/unload", b"")
+    assert "not allowed" in refused.json["error"]
+    assert "double" in app.engines
+
+
+async def test_a_request_that_cannot_start_within_its_timeout_gets_503(app):
+    async with stuck(app) as (_, engine):
+        answer = await call(app, INFER, as_json(X, parameters={"timeout": 1000}))
+        assert (answer.status, engine.statistics().expired) == (503, 1)

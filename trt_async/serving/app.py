@@ -17,7 +17,7 @@ from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
 from trt_async.serving.budget import DEFAULT_BUDGET, Budget
-from trt_async.serving.engines import Engines
+from trt_async.serving.models import of_engines
 from trt_async.serving.refusals import refusal
 from trt_async.serving.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, ProtocolApp, check_limits
 
@@ -91,7 +91,7 @@ class InferenceApp(Starlette):
             for name in loaded:
                 check_name(name)
             engines = dict(loaded)
-            models = Engines(harness, engines)
+            models = of_engines(harness, engines)
             protocol = ProtocolApp(
                 models,
                 Budget(self._budget),
