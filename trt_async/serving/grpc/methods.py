@@ -1,29 +1,18 @@
 """The methods that are not inference. Each takes its request, and gives its response's fields."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
-from trt_async.backends.signature import TensorSpec
 from trt_async.errors import InvalidInput
 from trt_async.serving import parameters
 from trt_async.serving.grpc.messages import plain, version_of
 from trt_async.serving.grpc.statuses import Unsupported
 from trt_async.serving.interface import Models, NotFound
-from trt_async.serving.protocol import DATATYPES
+from trt_async.serving.protocol import EXTENSIONS, describe
 
 Fields = dict[str, Any]
 Method = Callable[[Models, Any], Awaitable[Fields]]
-
-EXTENSIONS = [
-    "classification",
-    "sequence",
-    "model_repository",
-    "schedule_policy",
-    "model_configuration",
-    "binary_tensor_data",
-    "statistics",
-]
 
 
 async def _server_live(models: Models, request: Any) -> Fields:
@@ -43,7 +32,7 @@ async def _model_ready(models: Models, request: Any) -> Fields:
 
 
 async def _server_metadata(models: Models, request: Any) -> Fields:
-    return {"name": "trt-async", "version": version("trt-async"), "extensions": EXTENSIONS}
+    return {"name": "trt-async", "version": version("trt-async"), "extensions": list(EXTENSIONS)}
 
 
 async def _model_metadata(models: Models, request: Any) -> Fields:
@@ -53,8 +42,8 @@ async def _model_metadata(models: Models, request: Any) -> Fields:
         "name": info.name,
         "versions": [str(each) for each in ([number] if number else models.versions(info.name))],
         "platform": info.platform,
-        "inputs": _describe(info.inputs),
-        "outputs": _describe(info.outputs),
+        "inputs": describe(info.inputs),
+        "outputs": describe(info.outputs),
     }
 
 
@@ -98,13 +87,6 @@ def _lacking(reason: str) -> Method:
         raise Unsupported(reason)
 
     return refuse
-
-
-def _describe(specs: Mapping[str, TensorSpec]) -> list[Fields]:
-    return [
-        {"name": name, "datatype": DATATYPES[spec.dtype], "shape": list(spec.shape)}
-        for name, spec in specs.items()
-    ]
 
 
 def _check_repository(request: Any) -> None:
