@@ -6,7 +6,7 @@ import pytest
 
 from tests.serving.models.support import SQUARE, SUM, Shelf, X, ask, serving, spec_of, step
 from tests.support import gather, until
-from trt_async import Harness, InvalidInput, InvalidModel
+from trt_async import Harness, InvalidModel, Unavailable
 from trt_async.serving.interface import Inference, NotFound
 
 
@@ -28,7 +28,7 @@ async def until_states(served, *expected):
 async def test_control_is_refused_unless_it_is_explicit(dry, tmp_path, mode):
     async with serving(dry, source=Shelf(m=[spec_of(tmp_path)]), mode=mode) as served:
         for change in (served.load, served.unload):
-            with pytest.raises(InvalidInput, match=f"model 'm': .* not allowed.*'{mode}'"):
+            with pytest.raises(Unavailable, match=f"model 'm': .* not allowed.*'{mode}'"):
                 await change("m")
         await ask(served)
 

@@ -115,6 +115,18 @@ async def test_with_no_configuration_it_comes_from_the_engine(dry, double):
     np.testing.assert_array_equal(await ask(served, x), 2 * x)
 
 
+@pytest.mark.parametrize(("axis", "joined"), [(1, True), (0, False)])
+async def test_a_repositorys_model_is_joined_by_default_unless_it_mixes_rows(
+    dry, tmp_path, axis, joined
+):
+    text = models.DOUBLE.replace("Add(x, x)", f"Softmax<axis = {axis}>(x)")
+    spec = spec_of(tmp_path, text, max_batch_size=None, config={"name": "m"})
+    async with serving(dry, spec) as served:
+        config = served.find("m").config
+        assert (config["max_batch_size"], "dynamic_batching" in config) == (4, joined)
+        assert engine_of(dry).ready
+
+
 async def test_a_live_dict_is_followed_at_once(dry, tmp_path, double):
     served = of_engines(dry, engines := {})
     for path, answer in ((double, 2 * X), (models.save(tmp_path, SQUARE), X * X)):

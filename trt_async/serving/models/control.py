@@ -12,7 +12,7 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, OutOfMemory
+from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, OutOfMemory, Unavailable
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.catalog import Catalog
 from trt_async.serving.models.loading import Loader
@@ -75,6 +75,8 @@ class Control:
         for name in names:
             try:
                 await self._in_turn(name, partial(self._load, retry=False))
+            except Closed:
+                raise
             except Error as error:
                 errors.append(error)
         return errors
@@ -97,7 +99,7 @@ class Control:
 
     def _check_explicit(self, verb: str, name: str) -> None:
         if self._mode != "explicit":
-            raise InvalidInput(
+            raise Unavailable(
                 f"cannot {verb} model {name!r}: explicit model load / unload is not allowed, as "
                 f"the model control mode is {self._mode!r} and not 'explicit'"
             )

@@ -38,7 +38,7 @@ def describe(spec: ModelSpec, engine: Engine, backend: str) -> ModelInfo:
     signature, batching = signature_of(engine), sequence_batching_of(spec, engine)
     batch = spec.max_batch_size
     if batch is None:
-        batch = _inferred_batch(signature, engine._options.max_batch)
+        batch = inferred_batch(signature, engine._options.max_batch)
     elif batch:
         _check_batch(batch, signature, engine._options.max_batch)
     if batching:
@@ -66,7 +66,7 @@ def _most_rows(signature: Signature) -> int:
     )
 
 
-def _inferred_batch(signature: Signature, max_batch: int | None) -> int:
+def inferred_batch(signature: Signature, max_batch: int | None) -> int:
     """As in Triton, a first axis that is dynamic in every tensor is taken for the batch."""
     tensors = [*signature.inputs.values(), *signature.outputs.values()]
     if all(tensor.shape[:1] == (-1,) and not tensor.is_shape_tensor for tensor in tensors):
@@ -200,4 +200,5 @@ def _entry(key: str, tensor: TensorSpec, batched: bool, given: dict[str, Any]) -
         "data_type": _TYPE_NAMES[tensor.dtype],
         "dims": list(tensor.shape[batched:]),
         "is_shape_tensor": tensor.is_shape_tensor,
+        "is_non_linear_format_io": False,
     }

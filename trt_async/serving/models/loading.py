@@ -3,11 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from trt_async.errors import Error, InvalidInput
+from trt_async.errors import Error, InvalidInput, InvalidModel
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
+from trt_async.serving.models.describing import inferred_batch, signature_of
 from trt_async.serving.models.naming import about, named
 from trt_async.serving.models.shaping import Arrays
 from trt_async.serving.models.spec import ModelSpec, WarmupSample
@@ -37,9 +39,13 @@ class Loader:
         return versions
 
     async def _version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
-        options, engines = _options(spec), []
+        options, engines = _options(spec), list[Engine]()
         for harness in self.harnesses:
-            engine = await self.load_engine(harness, spec.file, name=spec.name, **options)
+            load = partial(self.load_engine, harness, spec.file, name=spec.name)
+            engine = await load(**options)
+            if not engines and spec.config and spec.max_batch_size is None:
+                engine = await _joined_if_sound(engine, partial(load, **options))
+                options["max_batch"] = engine._options.max_batch
             engines.append(await stack.enter_async_context(engine))
         version = Version(spec, engines, self.harnesses[0].backend)
         sequences = version.sequences
@@ -60,6 +66,19 @@ class Loader:
                     await self.warm_engine(engine, spec)
                 else:
                     await engine.warmup(outputs=outputs)
+
+
+async def _joined_if_sound(engine: Engine, load: Load) -> Engine:
+    """Triton joins the requests to a plan whose configuration leaves that open. The most rows are
+    known only from the engine, so it is loaded again with those, unless the checks refuse that."""
+    rows = inferred_batch(signature_of(engine), None)
+    if engine._options.max_batch or rows < 2:
+        return engine
+    await engine.aclose()
+    try:
+        return await load(max_batch=rows)
+    except (InvalidModel, InvalidInput):
+        return await load()
 
 
 def _options(spec: ModelSpec) -> dict[str, Any]:

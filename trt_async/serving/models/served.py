@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from trt_async.errors import Error
+from trt_async.errors import Closed, Error
 from trt_async.gates import Report
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
@@ -86,7 +86,10 @@ class ServedModels:
         known: set[str] = set()
         while True:
             await anyio.sleep(seconds)
-            errors = await self._control.poll()
+            try:
+                errors = await self._control.poll()
+            except Closed:  # The server is stopping.
+                return
             for error in errors:
                 if self._on_error and str(error) not in known:
                     self._on_error(error)

@@ -71,9 +71,9 @@ class ModelSpec:
     """Only the first three are needed. Whatever is left out is completed from the engine.
 
     ``max_batch_size`` is Triton's: the most rows of one request, or 0 for a model with no batch
-    axis. With None there is no such limit, and ``options`` alone say whether requests are joined.
-    Otherwise ``joined`` does: it makes ``max_batch_size`` the ``max_batch`` of the load, unless
-    ``options`` have one.
+    axis. ``joined`` makes it the ``max_batch`` of the load, unless ``options`` have one. With None
+    there is no such limit, and requests are joined if ``options`` say so or if, as for a model in a
+    repository, there is a ``config`` and the engine has a batch axis.
     """
 
     name: str
