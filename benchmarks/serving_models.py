@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import models
+from trt_async.backends import sample
 
 MAX_BATCH = 32
 SAMPLES = 8
+
+_weights = cache(sample._weights)  # ``sample.perceptron`` draws them anew for each call.
 
 
 class Model(NamedTuple):
@@ -46,18 +49,17 @@ def configuration(name):
 
 def stand_in(name, x):
     """In place of ResNet-50 it picks 1,000 pixels, so that only its sizes are alike."""
-    from trt_async.backends.sample import perceptron
-
-    return x.reshape(len(x), -1)[:, :150_000:150] if name == "resnet50" else perceptron(x)
+    if name == "resnet50":
+        return x.reshape(len(x), -1)[:, :150_000:150]
+    w = _weights()
+    return np.maximum(x @ w["w1"] + w["b1"], 0) @ w["w2"] + w["b2"]
 
 
 def save_stand_in(name, path):
     import onnx
 
-    from trt_async.backends.sample import save_perceptron
-
     if name == "small":
-        save_perceptron(path)
+        sample.save_perceptron(path)
     else:
         text = """<ir_version: 10, opset_import: ["": 21]>
         pixels (float16[n, 3, 224, 224] x) => (float16[n, 1000] y)
