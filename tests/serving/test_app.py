@@ -6,6 +6,7 @@ import anyio
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 import trt_async
 from tests import models
@@ -226,6 +227,14 @@ async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(ma
     assert "lifespan=app.lifespan" in answer.json["error"]
     async with api.router.lifespan_context(api):
         np.testing.assert_array_equal((await call(api, "/gpu" + INFER, as_json(X))).y, 2 * X)
+
+
+async def test_middleware_that_is_added_sees_inference_too(make):
+    app = make()
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost"])
+    async with app.lifespan():
+        assert (await call(app, INFER, as_json(X), {"host": "localhost"})).status == 200
+        assert (await call(app, INFER, as_json(X), {"host": "other"})).status == 400
 
 
 async def test_an_exception_comes_out_of_the_lifespan_as_itself(make, log):

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trt_async._arguments import check_count
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
@@ -20,6 +20,8 @@ from trt_async.serving.budget import DEFAULT_BUDGET, Budget
 from trt_async.serving.models import of_engines
 from trt_async.serving.refusals import refusal
 from trt_async.serving.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, ProtocolApp, check_limits
+
+_INFER = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer")
 
 
 def check_name(name: object) -> None:
@@ -105,6 +107,19 @@ class InferenceApp(Starlette):
                     yield
                 finally:
                     self._service = None
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Inference skips Starlette's own layers, unless middleware has been added among them."""
+        stack = super().build_middleware_stack()
+
+        def shortcut(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+            if self._service is not None and scope["type"] == "http":
+                path = scope["path"].removeprefix(scope.get("root_path", ""))
+                if _INFER.fullmatch(path):
+                    return self._service.protocol(scope, receive, send)
+            return stack(scope, receive, send)
+
+        return stack if self.user_middleware else shortcut
 
     def _running(self) -> _Service:
         if self._service is None:

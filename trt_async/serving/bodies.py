@@ -51,7 +51,8 @@ async def read(exchange: Exchange, limit: int) -> bytes:
         size += len(chunk)
         if size > limit:  # A chunked body declares no length.
             raise _too_large(limit)
-        await exchange.take(len(chunk))
+        if not exchange.try_to_take(len(chunk)):
+            await exchange.take(len(chunk))
         exchange.moved += len(chunk)
         chunks.append(chunk)
         if size > _LARGE:

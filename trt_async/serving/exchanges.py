@@ -65,7 +65,7 @@ class Exchange:
 
     async def take(self, size: int) -> None:
         """Hold ``size`` more bytes, which can still be refused."""
-        while not self._try_to_take(size):
+        while not self.try_to_take(size):
             if self._waited >= WAIT:
                 raise Overloaded(
                     f"the server's budget of {self.budget.limit:,} bytes for requests and answers "
@@ -97,7 +97,7 @@ class Exchange:
             abort()
             await anyio.lowlevel.checkpoint()  # The server hears of it, and so blames no bug.
 
-    def _try_to_take(self, size: int) -> bool:
+    def try_to_take(self, size: int) -> bool:
         budget, total = self.budget, self.held + size
         if total > budget.limit:
             raise TooLarge(f"it needs {total:,} bytes, and the server's budget is {budget.limit:,}")

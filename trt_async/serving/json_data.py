@@ -27,6 +27,7 @@ _NOT_FINITE = re.compile(rb"NaN|-?Infinity")
 _FLOATS = msgspec.json.Decoder(list[float | Literal["NaN", "Infinity", "-Infinity"]])
 _INTEGERS = msgspec.json.Decoder(list[int])
 _BOOLEANS = msgspec.json.Decoder(list[bool])
+_FITS_ANY = float(np.finfo(np.float16).max)
 
 _BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 _STEPS = bytes.maketrans(b"[]", b"\x01\xff")  # As int8, what each adds to the depth.
@@ -125,6 +126,8 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
         raise InvalidInput(f"a value does not fit {dtype}: {reason}") from None
     except msgspec.DecodeError:
         raise InvalidInput("its data is not valid JSON") from None
+    if np.abs(wide).max(initial=0) <= _FITS_ANY:  # The usual case, which cannot overflow.
+        return wide
     with np.errstate(all="ignore"):
         narrow = wide.astype(dtype)
         lost = np.isfinite(wide) & ~np.isfinite(narrow)
