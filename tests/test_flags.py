@@ -113,16 +113,14 @@ def engines(monkeypatch):
         loaded.append((await load(harness, model, **options), options))
         return loaded[-1][0]
 
-    def only_load(served, *arguments):
+    def only_load(open_models, *arguments):
         async def main():
-            async with trt_async.open_harness(backend="dry-run") as harness:
-                await loaders[-1](harness)
+            async with open_models():
+                pass
 
         anyio.run(main)
 
-    loaders = []
     monkeypatch.setattr(driving, "load", record)
-    monkeypatch.setattr("trt_async.serving.app.InferenceApp", lambda f, **_: loaders.append(f))
     monkeypatch.setattr(server, "run", only_load)
     return loaded
 
@@ -140,7 +138,7 @@ def engines(monkeypatch):
 def test_every_command_takes_the_same_ranges(tmp_path, engines, flags, expected):
     path = save(tmp_path, CACHES, "model.ONNX")
     assert not invoke("run", path, "--backend=dry-run", "--requests=2", *flags.split()).exit_code
-    assert not invoke("serve", f"m={path}", *flags.split()).exit_code
+    assert not invoke("serve", f"m={path}", "--backend=dry-run", *flags.split()).exit_code
     assert [engine.profiles[0]["past.1"] for engine, _ in engines] == [expected] * 2
     pytest.importorskip("tensorrt_rtx")
     assert not invoke("build", path, "-o", tmp_path / "model.plan", *flags.split()).exit_code
@@ -148,9 +146,9 @@ def test_every_command_takes_the_same_ranges(tmp_path, engines, flags, expected)
 
 def test_shapes_beside_axes_chooses_what_is_run_or_warmed(tmp_path, engines):
     path, flags = save(tmp_path, CACHES), ["--axes=n:1,2,3,t:4,5,6", "--shapes=past.*:3x7"]
-    for arguments in (["run", path, "--backend=dry-run"], ["serve", f"m={path}"]):
+    for arguments in (["run", path], ["serve", f"m={path}"]):
         with pytest.raises(InvalidInput, match=r"has the shape \(3, 7\), expected \(1, 4\) to"):
-            invoke(*arguments, *flags)
+            invoke(*arguments, "--backend=dry-run", *flags)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +160,7 @@ def test_every_command_passes_the_precision_on(double, engines, monkeypatch, fla
     monkeypatch.setattr(build, "build_file", lambda _, options, emit: built.append(options) or b"")
     invoke("build", double, "-o", double.with_suffix(".plan"), *flags)
     invoke("run", double, "--backend=dry-run", "--requests=1", *flags)
-    invoke("serve", f"m={double}", *flags)
+    invoke("serve", f"m={double}", "--backend=dry-run", *flags)
     passed = [built[0].precision, *(options["precision"] for _, options in engines)]
     assert passed == [precision] * 3
 
@@ -184,7 +182,7 @@ def test_a_model_that_cannot_take_made_up_inputs_asks_for_real_ones(tmp_path, fl
 
 def test_a_server_is_checked_and_warmed_on_real_inputs(tmp_path, engines):
     np.save(tmp_path / "real.npy", [1001, 1005])
-    line = ["serve", f"m={save(tmp_path, LOOKUP, **TABLE)}"]
+    line = ["serve", f"m={save(tmp_path, LOOKUP, **TABLE)}", "--backend=dry-run"]
     with pytest.raises(trt_async.InferenceError, match="--inputs"):
         invoke(*line, "--shapes=i:2")
     assert not invoke(*line, "--max-batch=4", f"--inputs=m={tmp_path / 'real.npy'}").exit_code

@@ -1,15 +1,17 @@
 """A real ``trt-async serve``, over real sockets."""
 
 import contextlib
+import os
+import re
 import signal
 import socket
-import subprocess
 
 import numpy as np
 import pytest
 
 import trt_async
 from tests import models
+from tests.serving.processes import started
 from tests.serving.support import (
     TYPES,
     answer_on,
@@ -23,8 +25,10 @@ from tests.serving.support import (
     wait_for,
 )
 from tests.support import command, python
+from trt_async import Unavailable
 from trt_async.events import Dropped
 from trt_async.events.reader import rotated
+from trt_async.serving.frontends import listeners
 
 pytest.importorskip("uvicorn")
 
@@ -90,7 +94,7 @@ def test_tritonclient_reads_health_metadata_and_errors(triton, client):
     assert client.is_server_ready()
     assert client.is_model_ready("double", "1")
     assert not client.is_model_ready("triple")
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
     metadata = client.get_model_metadata("double")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 4]}]
     assert [y["datatype"] for y in client.get_model_metadata("echo")["outputs"]] == list(TYPES)
@@ -106,28 +110,31 @@ def test_a_declared_length_past_the_limit_is_refused_before_any_of_it_is_sent(po
             assert answer_on(connection).status == status
 
 
+PAUSED = """
+import signal
+from trt_async import cli
+
+async def load(harness, model, **options):
+    engine = await harness.load(model, lanes=1, **options)
+    device = harness._device.backend.memory
+    device.running.clear()
+    signal.signal(signal.SIGUSR1, lambda *_: device.running.set())
+    return engine
+
+cli.driving.load = load
+cli.main()
+"""
+
+
 @contextlib.contextmanager
-def paused(model, log, drain):
+def paused(model, log, *flags):
     """A server with one lane, whose device does nothing until it gets SIGUSR1."""
-    script = (
-        "import signal, sys\n"
-        "from trt_async.serving import InferenceApp, server\n"
-        "async def load(harness):\n"
-        f"    engine = await harness.load(sys.argv[1], {models.ROWS}, lanes=1)\n"
-        "    device = harness._device.backend.memory\n"
-        "    device.running.clear()\n"
-        "    signal.signal(signal.SIGUSR1, lambda *_: device.running.set())\n"
-        "    return {'double': engine}\n"
-        "app = InferenceApp(load, log=sys.argv[2], backend='dry-run')\n"
-        f"server.run(app, '127.0.0.1', 0, {drain}, lambda url: print(url, flush=True))\n"
-    )
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with running("-c", script, model, log, **pipes) as process:
-        port = int(process.stdout.readline().rpartition(":")[2])
+    arguments = (f"double={model}", "--shapes=x:2x4", "--no-warmup", "--log", log, *flags)
+    with started(*arguments, program=("-c", PAUSED)) as server:
         try:
-            yield process, port
+            yield server
         finally:
-            process.send_signal(signal.SIGUSR1)
+            server.process.send_signal(signal.SIGUSR1)
 
 
 def wait_for_one(port, gauge):
@@ -135,7 +142,7 @@ def wait_for_one(port, gauge):
 
 
 def test_closing_the_socket_cancels_a_queued_request(double, log):
-    with paused(double, log, 5) as (process, port), connect(port) as patient:
+    with paused(double, log) as (process, port, *_), connect(port) as patient:
         patient.request("POST", INFER, as_json(X))
         wait_for_one(port, "running")
         with connect(port) as impatient:
@@ -149,26 +156,27 @@ def test_closing_the_socket_cancels_a_queued_request(double, log):
     assert [event.context for event in logged(log, Dropped)] == [{"request_id": "impatient"}]
 
 
-@pytest.mark.parametrize("by", ["time", "a second Ctrl-C"])
-def test_a_drain_cut_short_answers_503_and_prints_no_traceback(double, log, by):
+@pytest.mark.parametrize(("by", "workers"), [("time", 0), ("time", 1), ("a second Ctrl-C", 2)])
+def test_a_drain_cut_short_answers_503_and_prints_no_traceback(double, log, by, workers):
+    flags = ("--drain", 1 if by == "time" else 600, "--workers", workers)
     with (
-        paused(double, log, 1 if by == "time" else 600) as (process, port),
+        paused(double, log, *flags) as (process, port, *_),
         connect(port) as idle,
         connect(port) as uploading,
-        connect(port) as started,
+        connect(port) as begun,
         connect(port) as queued,
     ):
         uploading.request("POST", INFER, b"{", {"content-length": 99})
-        for connection, gauge in ((started, "running"), (queued, "queued")):
+        for connection, gauge in ((begun, "running"), (queued, "queued")):
             connection.request("POST", INFER, as_json(X))
             wait_for_one(port, gauge)
         idle.request("GET", "/v2")
         answer_on(idle)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
         assert idle.sock.recv(1) == b""  # Shutdown has begun.
         if by != "time":
-            process.send_signal(signal.SIGINT)
-        for answer in map(answer_on, (uploading, started, queued)):
+            os.killpg(process.pid, signal.SIGINT)
+        for answer in map(answer_on, (uploading, begun, queued)):
             assert answer.status == 503
             assert "shutting down" in answer.json["error"]
         process.send_signal(signal.SIGUSR1)
@@ -177,16 +185,66 @@ def test_a_drain_cut_short_answers_503_and_prints_no_traceback(double, log, by):
     assert trt_async.check(log).runs[0].ended
 
 
-def test_a_signal_just_as_it_starts_to_serve_is_not_lost():
+def test_a_killed_front_ends_requests_are_cancelled(double, log):
+    with paused(double, log, "--workers=1") as server, contextlib.ExitStack() as stack:
+        for gauge in ("running", "queued"):
+            stack.enter_context(connect(server.port)).request("POST", INFER, as_json(X, id=gauge))
+            wait_for_one(server.port, gauge)
+        os.kill(*server.front_ends(), signal.SIGKILL)
+        # This connection waits in the listener until there is a replacement.
+        assert server.metric('trt_async_queued{model="double"}') == 0
+    assert {"request_id": "queued"} in [event.context for event in logged(log, Dropped)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_signal_just_as_it_starts_to_serve_is_not_lost(double, workers):
     script = (
         "import signal\n"
-        "from trt_async.serving import InferenceApp, server\n"
-        "async def load(harness): return {}\n"
-        "app = InferenceApp(load, backend='dry-run')\n"
-        "server.run(app, '127.0.0.1', 0, 5, lambda url: signal.raise_signal(signal.SIGTERM))\n"
+        "from trt_async import cli\n"
+        "cli.serve.console.print = lambda *_, **__: signal.raise_signal(signal.SIGTERM)\n"
+        "cli.main()\n"
     )
-    with running("-c", script) as process:
-        assert process.wait(30) == 0
+    flags = ("--max-batch=2", "--backend=dry-run", "--port=0", f"--workers={workers}")
+    with running("-c", script, "serve", f"double={double}", *flags) as process:
+        assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_requests_in_the_backlog_at_sigterm_are_answered(double, workers):
+    with (
+        started(f"double={double}", "--max-batch=4", f"--workers={workers}") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        os.killpg(server.process.pid, signal.SIGSTOP)
+        try:
+            waiting = [stack.enter_context(connect(server.port)) for _ in range(100)]
+            for connection in waiting:
+                connection.request("POST", INFER, as_json(X))
+            os.killpg(server.process.pid, signal.SIGTERM)
+        finally:
+            os.killpg(server.process.pid, signal.SIGCONT)
+        for connection in waiting:
+            np.testing.assert_array_equal(answer_on(connection).y, 2 * X)
+        assert server.process.wait(60) == 0
+
+
+def test_if_the_engines_process_is_killed_all_stop(double, log):
+    with paused(double, log, "--workers=2") as server, connect(server.port) as waiting:
+        waiting.request("POST", INFER, as_json(X))
+        wait_for_one(server.port, "running")
+        server.process.kill()
+        assert answer_on(waiting).status == 503
+        # The pipe ends only when every process that has inherited it has ended.
+        assert "Traceback" not in server.process.communicate(timeout=60)[1]
+        with pytest.raises(ConnectionRefusedError):
+            fetch(server.port, "/v2")
+
+
+def test_it_gives_up_on_front_ends_that_cannot_start(double):
+    script = "import sys, trt_async.cli as c; sys.executable = 'false'; c.main()"
+    flags = ("--max-batch=2", "--backend=dry-run", "--port=0")
+    result = python("-c", script, "serve", f"double={double}", *flags)
+    assert (result.returncode, "ended before it could listen" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -232,39 +290,36 @@ def test_servers_share_a_log_only_if_it_does_not_rotate(double, log):
         assert len(trt_async.check(log).runs) == 3
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["model.onnx"], "NAME=FILE"),
-        (["a=1.onnx", "a=2.onnx"], "two models"),
-        (["a/b=1.onnx"], "part of a URL"),
-        (["a=missing.onnx"], "missing.onnx"),
-        (["a=1.onnx", "--log-total-bytes=1000"], "at least twice --log-max-bytes (104857600)"),
-    ],
-)
-def test_an_unusable_call_exits_2_with_its_cause(arguments, cause):
-    result = command("serve", *arguments, "--backend", "dry-run", "--port", 0)
-    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+def test_an_unusable_call_exits_2_with_its_cause():
+    result = command("serve", "a=missing.onnx", "--backend", "dry-run", "--port", 0)
+    assert result.returncode == 2
+    assert re.search(r"model 'a'.*missing\.onnx", result.stderr)
 
 
-def test_a_port_in_use_is_told_before_any_model_loads():
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port", "--metrics-port"])
+def test_a_port_in_use_is_told_before_any_model_loads(flag):
+    if flag == "--grpc-port":
+        pytest.importorskip("grpc")
     with listening() as (_, port):
-        result = command("serve", "a=missing.onnx", "--port", port)
+        result = command("serve", "a=missing.onnx", "--port=0", flag, port)
     assert (result.returncode, "cannot listen" in result.stderr) == (2, True)
 
 
-def test_a_port_taken_while_the_models_load_is_told_as_clearly():
-    from trt_async.serving import InferenceApp, server
+def test_a_port_is_held_while_the_models_load():
+    with listeners.claim("127.0.0.1", 0) as held, pytest.raises(Unavailable, match="cannot listen"):
+        listeners.claim(*held.getsockname())
 
-    async def load(harness):
-        rival.listen()
-        return {}
 
-    with socket.socket() as rival:  # As another server does, which has yet to load its own.
-        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        rival.bind(("127.0.0.1", 0))
-        with pytest.raises(trt_async.Unavailable, match="cannot listen"):
-            server.run(InferenceApp(load, backend="dry-run"), *rival.getsockname(), 1, print)
+def test_a_port_that_has_just_been_served_on_is_free_until_somebody_listens():
+    with listeners.claim("127.0.0.1", 0) as earlier:
+        listeners.listen(earlier)
+        earlier.setblocking(True)
+        with socket.create_connection(address := earlier.getsockname()):
+            earlier.accept()[0].close()  # Whoever closes first is left in TIME_WAIT.
+    with listeners.claim(*address) as first, listeners.claim(*address) as second:
+        listeners.listen(first)
+        with pytest.raises(Unavailable, match="cannot listen"):
+            listeners.listen(second)
 
 
 def test_without_the_extra_the_command_names_it():

@@ -1,25 +1,37 @@
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from trt_async import Engine, Error, Harness, InvalidInput, Rotating, Unavailable, Verdict
-from trt_async.backends.ranges import by_input
+from trt_async import Engine, Error, Harness, InvalidInput, Unavailable, Verdict
+from trt_async.backends.shape_flags import ShapeFlags
 from trt_async.cli import driving, flags
-from trt_async.cli.arrays import read_arrays
-from trt_async.cli.progress import working
-from trt_async.cli.shapes import ShapeFlags, onnx_inputs
-from trt_async.cli.terminal import EXIT_CODES, console, plain
+from trt_async.cli import serve_flags as own
+from trt_async.cli.served_devices import logs_for, open_harnesses, parse_devices
+from trt_async.cli.served_models import ModelFlags
+from trt_async.cli.terminal import EXIT_CODES, console, errors, plain
 from trt_async.cli.verdicts import print_report
-from trt_async.events import Shape
+
+_GRPC_PORT = 8001
 
 
 def serve(
-    models: Annotated[
-        list[str], typer.Argument(metavar="NAME=MODEL...", help="Plans or ONNX files, by name.")
-    ],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    models: own.Models = None,
+    model_repository: own.Repository = None,
+    model_control_mode: own.ControlMode = own.Mode.none,
+    load_model: own.LoadModels = None,
+    repository_poll_secs: own.PollSeconds = None,
+    host: own.Host = "127.0.0.1",
+    port: own.Port = 8000,
+    grpc_port: own.GrpcPort = None,
+    grpc: own.Grpc = True,
+    grpc_compression: own.GrpcCompression = own.Level.none,
+    metrics_port: own.MetricsPort = None,
+    workers: own.Workers = None,
     shapes: flags.Shapes = None,
     min_shapes: flags.MinShapes = None,
     opt_shapes: flags.OptShapes = None,
@@ -28,124 +40,135 @@ def serve(
     precision: flags.PrecisionName = None,
     fp16: flags.Fp16 = False,
     bf16: flags.Bf16 = False,
-    max_batch: flags.MaxBatch = None,
-    max_queue: Annotated[
-        int, typer.Option(min=0, help="Requests that may wait for a model. More get 503.")
-    ] = 4096,
-    max_body: Annotated[int, typer.Option(min=1, help="Bytes in a request. More get 413.")] = 64
-    << 20,
-    example: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--example",
-            "--inputs",
-            metavar="NAME=FILE",
-            help="Real inputs, to check and warm a model with: .npz, .npy or name:file.npy.",
-        ),
-    ] = None,
-    warmup: Annotated[bool, typer.Option(help="Run each model before it is served.")] = True,
-    drain: Annotated[
-        int, typer.Option(min=1, help="Seconds for accepted requests to finish, on SIGTERM.")
-    ] = 25,
+    max_batch: own.MaxBatch = None,
+    max_queue: own.MaxQueue = None,
+    state: own.State = None,
+    mask: own.Mask = None,
+    example: own.Example = None,
+    warmup: own.Warmup = True,
+    max_body: own.MaxBody = None,
+    budget: own.Budget = 1 << 30,
+    read_timeout: own.ReadTimeout = 60,
+    write_timeout: own.WriteTimeout = 60,
+    drain: own.Drain = 25,
     backend: flags.Backend = "tensorrt",
-    device: Annotated[int, typer.Option(min=0, help="Which GPU.")] = 0,
+    device: own.Devices = "0",
     memory_limit: flags.MemoryLimit = None,
     cache: flags.Cache = True,
     plugins: flags.Plugins = None,
     log: flags.Log = None,
-    log_max_bytes: Annotated[
-        int, typer.Option(min=0, help="Rotate the log at this size. 0 never rotates it.")
-    ] = 100 << 20,
-    log_total_bytes: Annotated[
-        int, typer.Option(min=0, help="Delete the log's oldest files past this. 0 keeps all.")
-    ] = 1 << 30,
+    log_max_bytes: own.LogMaxBytes = 100 << 20,
+    log_total_bytes: own.LogTotalBytes = 1 << 30,
 ) -> None:
-    """Serve models over HTTP, in the Open Inference Protocol (KServe v2).
+    """Serve models over HTTP and gRPC, in the Open Inference Protocol (KServe v2).
 
-    A shape or axis spelt NAME=x:1x8 is for that model alone. Exits 1 if a gate or the GPU failed.
+    An option spelt NAME=VALUE is for that model alone. Exits 1 if a gate or the GPU failed.
     """
-    try:
-        from trt_async.serving import app, server
-    except ImportError as error:
-        raise Unavailable(f"this command needs trt-async's 'serve' extra: {error}") from error
+    with _needing("serve"):
+        from trt_async.serving import server
+        from trt_async.serving.frontends.settings import Settings
+        from trt_async.serving.frontends.spawning import default_workers
+        from trt_async.serving.models import ServedModels
 
-    if 0 < log_total_bytes < 2 * log_max_bytes:
-        raise InvalidInput(
-            f"--log-total-bytes ({log_total_bytes}) must be at least twice --log-max-bytes "
-            f"({log_max_bytes})"
-        )
-    target = Rotating(log, log_max_bytes, log_total_bytes or None) if log and log_max_bytes else log
+    given = ModelFlags(
+        ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
+        [*(precision or ()), *["fp16"] * fp16, *["bf16"] * bf16],
+        *(max_batch, max_queue, state, mask, example),
+    )
+    mode = model_control_mode.value
+    _check_source(models, model_repository, given, mode, load_model, repository_poll_secs)
+    devices = parse_devices(device)
+    logs = logs_for(len(devices), log, log_max_bytes, log_total_bytes)
+    if not grpc and grpc_port is not None:
+        raise InvalidInput("--grpc-port cannot go with --no-grpc")
+    if grpc and grpc_port is None and model_repository:
+        grpc_port = _GRPC_PORT
+    with _needing("triton"):
+        if grpc_port is not None:
+            import_module("trt_async.serving.grpc")
+        source = None
+        if model_repository:
+            from trt_async.serving.repository import Repository
 
-    paths: dict[str, Path] = {}
-    for model in models:
-        name, _, path = model.partition("=")
-        if not path:
-            raise InvalidInput(f"a model is spelt NAME=FILE, got {model!r}")
-        if name in paths:
-            raise InvalidInput(f"two models are named {name!r}")
-        app.check_name(name)
-        paths[name] = Path(path)
-    given = ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes)
-    own = {name: given.for_model(name, paths) for name in paths}
-    files: dict[str, list[str]] = {name: [] for name in paths}
-    for text in example or ():
-        name, _, path = text.partition("=")
-        if name not in paths or not path:
-            raise InvalidInput(f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {text!r}")
-        files[name].append(path)
-    shared = {
-        "precision": flags.precision_of(precision, fp16, bf16),
-        "max_batch": max_batch,
-        "max_queue": max_queue,
-        "plugins": plugins or (),
-    }
+            source = Repository(model_repository)
 
-    async def load(harness: Harness) -> dict[str, Engine]:
-        engines, examples = {}, {}
-        for name, path in paths.items():
-            declared = onnx_inputs(path)
-            examples[name] = read_arrays(files[name], declared) or None
-            engines[name] = await driving.load(
-                harness,
-                path,
-                name=name,
-                shapes=own[name].ranges(declared, max_batch) or None,
-                axes=own[name].axes or None,
-                example=examples[name],
-                **shared,
+    async def load(harness: Harness, file: Path, **options: Any) -> Engine:
+        options["plugins"] = [*(plugins or ()), *options.get("plugins", ())]
+        return await driving.load(harness, file, **options)
+
+    @asynccontextmanager
+    async def open_models() -> AsyncIterator[ServedModels]:
+        specs = given.specs(models or ())
+        options = {"backend": backend, "memory_limit": memory_limit, "cache": cache}
+        warm = None if source else partial(given.warm_up, [spec.name for spec in specs])
+        async with open_harnesses(devices, logs, **options) as harnesses:
+            served = ServedModels(
+                harnesses,
+                specs,
+                source=source,
+                mode=mode,
+                load_models=load_model or (),
+                poll_seconds=repository_poll_secs or 15,
+                on_error=_warn,
+                load=load,
+                warm=warm if warmup else _leave_cold,
             )
-        for name, engine in engines.items():  # Last, as graphs take what is left.
-            wanted = by_input("--shapes", own[name].used, engine.inputs)
-            if warmup:
-                await _warm_up(engine, bool(max_batch), examples[name], wanted)
-        return engines
+            async with served.running():
+                yield served
 
-    def announce(url: str) -> None:
-        console.print(plain(f"Serving {', '.join(paths)} ({backend}) at {url}"), soft_wrap=True)
+    def announce(served: ServedModels, bound: server.Ports) -> None:
+        names = ", ".join(dict.fromkeys(info.name for info in served.table())) or "no models"
+        shown = f"[{host}]" if ":" in host else host
+        line = f"Serving {names} ({backend}) at http://{shown}:{bound.http}"
+        line += f", gRPC at {shown}:{bound.grpc}" if bound.grpc else ""
+        line += f", metrics at {shown}:{bound.metrics}" if bound.metrics else ""
+        console.print(plain(line), soft_wrap=True)
 
-    options = {
-        "log": target,
-        "backend": backend,
-        "device": device,
-        "memory_limit": memory_limit,
-        "cache": cache,
-    }
-    served = app.InferenceApp(load, max_body=max_body, **options)
-    if report := server.run(served, host, port, drain, announce):
+    ports = server.Ports(port, grpc_port, metrics_port)
+    settings = Settings(
+        budget, max_body, read_timeout, write_timeout, drain, mode == "none", grpc_compression.value
+    )
+    workers = default_workers() if workers is None else workers
+    if report := server.run(open_models, host, ports, workers, settings, announce):
         print_report(report)
         if report.verdict is Verdict.FAILED:  # An idle server's run may well be inconclusive.
             raise typer.Exit(EXIT_CODES[report.verdict])
 
 
-async def _warm_up(
-    engine: Engine, batching: bool, example: dict[str, Any] | None, wanted: dict[str, Shape]
+def _check_source(
+    models: flags.Texts,
+    repository: Path | None,
+    given: ModelFlags,
+    mode: str,
+    load_models: flags.Texts,
+    poll_seconds: float | None,
 ) -> None:
-    examples = [driving.usual_extents(engine, profile, batching) for profile in engine.profiles]
-    if wanted:
-        examples = [examples[0] | wanted]
+    """No option is ignored."""
+    if bool(models) == bool(repository):
+        raise InvalidInput("give either models, as NAME=FILE, or --model-repository")
+    if repository and (used := given.given()):
+        raise InvalidInput(
+            f"{used[0]} cannot go with --model-repository. Put it in the model's config.pbtxt."
+        )
+    if mode != "none" and not repository:
+        raise InvalidInput(f"--model-control-mode {mode} needs --model-repository")
+    if load_models and mode != "explicit":
+        raise InvalidInput("--load-model needs --model-control-mode explicit")
+    if poll_seconds is not None and mode != "poll":
+        raise InvalidInput("--repository-poll-secs needs --model-control-mode poll")
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
     try:
-        with working(f"Warming up {engine.name}"):
-            await engine.warmup(*([example] if example else examples))
-    except Error as error:
-        hint = "If the model cannot take zeros, pass --example (or --inputs), or --no-warmup."
-        raise type(error)(f"cannot warm up {engine.name!r}: {error}. {hint}") from error
+        yield
+    except ImportError as error:
+        raise Unavailable(f"this command needs trt-async's {extra!r} extra: {error}") from error
+
+
+def _warn(error: Error) -> None:
+    errors.print("[bold yellow]warning:[/]", plain(error, lines=True), soft_wrap=True)
+
+
+async def _leave_cold(*model: object) -> None:
+    pass

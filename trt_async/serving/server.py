@@ -1,132 +1,88 @@
-"""Runs an app under uvicorn, until a signal."""
+"""The engine's process: claims the ports, loads the models, and serves them until a signal."""
 
 import asyncio
-import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import anyio
-import uvicorn
-from starlette.types import Message, Receive, Scope, Send
 
-from trt_async.errors import Closed, Unavailable
+from trt_async.errors import InvalidInput, Unavailable
 from trt_async.gates import Report
-from trt_async.serving.app import InferenceApp
-from trt_async.serving.refusals import refusal
+from trt_async.serving.budget import Budget
+from trt_async.serving.frontends import listeners, transports
+from trt_async.serving.frontends.settings import Endpoints, Settings
+from trt_async.serving.frontends.spawning import can_spawn
+from trt_async.serving.frontends.stopping import Stopping, on_signals
+from trt_async.serving.frontends.supervisor import Supervisor
+from trt_async.serving.frontends.tuning import keep_heap_warm, new_loop, tune_process
+from trt_async.serving.models import ServedModels
+
+__all__ = ["Ports", "keep_heap_warm", "run"]
+
+
+class Ports(NamedTuple):
+    """0 takes a free port, and None leaves that service out."""
+
+    http: int
+    grpc: int | None = None
+    metrics: int | None = None
 
 
 def run(
-    app: InferenceApp, host: str, port: int, drain: int, announce: Callable[[str], None]
+    open_models: Callable[[], AbstractAsyncContextManager[ServedModels]],
+    host: str,
+    ports: Ports,
+    workers: int,
+    settings: Settings,
+    announce: Callable[[ServedModels, Ports], None],
 ) -> Report | None:
     """Return the run's report, or None if it was stopped while it loaded.
 
-    The lifespan is run here, since uvicorn would turn a bad model's error into a traceback.
+    ``workers`` is the number of front ends. With 0, this process parses the requests itself.
     """
-    config = uvicorn.Config(
-        partial(_answer, app),
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=drain,
-    )
-    server = _Server(config)
-    keep_heap_warm()
+    if workers and not can_spawn():
+        raise Unavailable("processes cannot share a listener on this system, so use --workers 0")
+    if len(fixed := [port for port in ports if port]) > len(set(fixed)):
+        raise InvalidInput(f"HTTP, gRPC and metrics each need a port of their own, got {fixed}")
+    tune_process()
+    stopping = Stopping()
 
-    async def serve(listener: socket.socket) -> Report | None:
-        harness = None
+    async def serve() -> Report | None:
+        models = None
 
         def stop(number: int) -> None:
-            if harness is None:
+            if models is None:
                 loading.cancel()
-            server.handle_exit(number, None)
-            if server.force_exit:  # A second Ctrl-C. The harness would still run its whole queue.
-                for task in server.server_state.tasks:
-                    task.cancel()
+            stopping.on_signal(number)
 
         with anyio.CancelScope() as loading:
-            _on_signals(stop)
-            async with app.lifespan():
-                harness = app.harness
-                with _claiming(host, port):  # Two servers may bind a port, until one listens.
-                    listener.listen()
-                shown = f"[{host}]" if ":" in host else host
-                announce(f"http://{shown}:{listener.getsockname()[1]}")
-                await server.serve([listener])
-        return harness.report() if harness else None
+            on_signals(stop)
+            async with open_models() as models:
+                for listener in filter(None, (http, metrics)):
+                    listeners.listen(listener)
+                if grpc:
+                    listeners.release(grpc)
+                listening = partial(announce, models, bound)
+                if supervisor:
+                    await supervisor.serve(models, listening)
+                else:
+                    budget = Budget(settings.budget)
+                    await transports.serve(models, budget, endpoints, settings, stopping, listening)
+        return models.report() if models else None
 
-    # asyncio turns Nagle's algorithm off only on a socket that says it is TCP.
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with (
-        socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener,
-        asyncio.Runner(loop_factory=config.get_loop_factory()) as loop,
-    ):
-        # Before the models load, which may take minutes, so that a port in use is told at once.
-        with _claiming(host, port):
-            # On Windows, SO_REUSEADDR would let a second server take a port that is in use.
-            option = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
-            listener.setsockopt(socket.SOL_SOCKET, option, 1)
-            listener.bind((host, port))
-        return loop.run(serve(listener))
+    with ExitStack() as stack:
 
+        def claim(port: int) -> socket.socket:
+            return stack.enter_context(listeners.claim(host, port))
 
-def _on_signals(stop: Callable[[int], None]) -> None:
-    loop = asyncio.get_running_loop()
-    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # The last is Ctrl-Break, on Windows.
-        if number := getattr(signal, name, None):
-            try:
-                loop.add_signal_handler(number, stop, number)
-            except NotImplementedError:  # The loops of Windows have none.
-                signal.signal(number, partial(_relay, loop, stop))
-
-
-def _relay(
-    loop: asyncio.AbstractEventLoop, stop: Callable[[int], None], number: int, frame: object
-) -> None:
-    if not loop.is_closed():
-        loop.call_soon_threadsafe(stop, number)
-
-
-def keep_heap_warm() -> None:
-    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
-
-    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is not touched.
-    That retunes the whole process, so it is done only in a process of our own.
-    """
-    bytes(30 << 20)
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """``run`` has them from start to end, so that none is lost as they change hands."""
-        yield
-
-
-async def _answer(app: InferenceApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Only the end of a drain cancels a request. uvicorn would give it a traceback and a 500."""
-    begun = False
-
-    def sending(message: Message) -> Awaitable[None]:
-        nonlocal begun
-        begun = True
-        return send(message)
-
-    try:
-        await app(scope, receive, sending)
-    except asyncio.CancelledError:
-        if not begun:
-            await refusal(Closed("the server is shutting down"))(scope, receive, send)
-
-
-@contextmanager
-def _claiming(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unavailable(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        http = claim(ports.http)
+        grpc, metrics = (None if port is None else claim(port) for port in ports[1:])
+        bound = Ports(*(each and each.getsockname()[1] for each in (http, grpc, metrics)))
+        endpoints = Endpoints(http, metrics, grpc.getsockname()[:2] if grpc else None)
+        supervisor = None
+        if workers:
+            supervisor = stack.enter_context(Supervisor(workers, endpoints, settings, stopping))
+        return stack.enter_context(asyncio.Runner(loop_factory=new_loop)).run(serve())

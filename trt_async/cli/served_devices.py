@@ -1,0 +1,42 @@
+"""From ``serve``'s options for devices and logs, to a harness for each device."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from trt_async import Harness, InvalidInput, Rotating, open_harness
+
+Log = Rotating | Path | None
+
+
+def parse_devices(text: str) -> list[int]:
+    numbers = [number.strip() for number in text.split(",")]
+    if not all(number.isdecimal() for number in numbers):
+        raise InvalidInput(f"--device is a GPU's number, or several, as in 0,1, got {text!r}")
+    return list(map(int, numbers))
+
+
+def logs_for(count: int, log: Path | None, max_bytes: int, total_bytes: int) -> list[Log]:
+    """A log that rotates belongs to one harness. So the others each get a file beside it, and
+    they all share the total."""
+    if 0 < total_bytes < 2 * max_bytes * (count if log else 1):
+        raise InvalidInput(
+            f"--log-total-bytes ({total_bytes}) must be at least twice --log-max-bytes "
+            f"({max_bytes}){' for each device' if count > 1 else ''}"
+        )
+    if not (log and max_bytes):
+        return [log] * count
+    paths = [log, *(Path(f"{log}.replica{number}") for number in range(1, count))]
+    return [Rotating(path, max_bytes, total_bytes // count or None) for path in paths]
+
+
+@asynccontextmanager
+async def open_harnesses(
+    devices: Sequence[int], logs: Sequence[Log], **options: Any
+) -> AsyncIterator[list[Harness]]:
+    async with AsyncExitStack() as stack:
+        yield [
+            await stack.enter_async_context(open_harness(log, device=device, **options))
+            for device, log in zip(devices, logs, strict=True)
+        ]

@@ -1,0 +1,94 @@
+"""Runs HTTP and gRPC over a ``Models``, from the first connection to the end of the drain."""
+
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+from anyio.abc import TaskStatus
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from trt_async.errors import Error
+from trt_async.serving.budget import Budget
+from trt_async.serving.frontends.counters import Counters
+from trt_async.serving.frontends.http import HttpServer
+from trt_async.serving.frontends.settings import Endpoints, Settings
+from trt_async.serving.frontends.stopping import Stopping
+from trt_async.serving.interface import Models, NotFound
+from trt_async.serving.refusals import refusal
+from trt_async.serving.routes import ProtocolApp
+
+
+async def serve(
+    models: Models,
+    budget: Budget,
+    endpoints: Endpoints,
+    settings: Settings,
+    stopping: Stopping,
+    on_listening: Callable[[], None],
+    shared: tuple[Counters, int] | None = None,
+) -> None:
+    app = ProtocolApp(
+        models,
+        budget,
+        max_body=settings.max_body,
+        read_timeout=settings.read_timeout,
+        write_timeout=settings.write_timeout,
+    )
+    servers = [HttpServer(app, endpoints.http, settings, shared)]
+    if endpoints.metrics:
+        servers.append(HttpServer(partial(_only_metrics, app), endpoints.metrics, settings))
+
+    async def serve_http(server: HttpServer, task_status: TaskStatus[None]) -> None:
+        await server.start()
+        task_status.started()
+        await stopping.draining.wait()
+        await server.drain()
+
+    async def serve_grpc(host: str, port: int, task_status: TaskStatus[None]) -> None:
+        from trt_async.serving.grpc import serving_grpc
+
+        async with serving_grpc(
+            models,
+            budget,
+            host,
+            port,
+            max_body=settings.max_body,
+            fixed_models=settings.fixed_models,
+            read_timeout=settings.read_timeout,
+            write_timeout=settings.write_timeout,
+            drain=settings.drain,
+            compression=settings.grpc_compression,
+        ):
+            task_status.started()
+            await stopping.draining.wait()
+
+    async def limit_drain(scope: anyio.CancelScope) -> None:
+        await stopping.draining.wait()
+        with anyio.move_on_after(settings.drain):
+            await stopping.at_once.wait()
+        scope.cancel()
+
+    failure = None
+    async with app.lifespan(), anyio.create_task_group() as chores:
+        async with anyio.create_task_group() as listening:
+            try:
+                if endpoints.grpc:
+                    await listening.start(serve_grpc, *endpoints.grpc)
+            except Error as error:
+                failure = error  # Raised below, so that it is not wrapped in a group.
+            else:
+                for server in servers:
+                    chores.start_soon(server.sweep)
+                    await listening.start(serve_http, server)
+                chores.start_soon(limit_drain, listening.cancel_scope)
+                on_listening()
+        chores.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+async def _only_metrics(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """That port may be open to those who are not to run or unload models."""
+    if scope["path"] != "/metrics":
+        app = refusal(NotFound("this port serves only /metrics"))
+    await app(scope, receive, send)

@@ -1,0 +1,41 @@
+"""What is set up only in a process of our own, because it affects the whole of it."""
+
+import asyncio
+import contextlib
+import gc
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def keep_heap_warm() -> None:
+    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
+
+    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is not touched.
+    """
+    bytes(30 << 20)
+
+
+def collect_less_often() -> None:
+    """The objects of the requests in flight would otherwise set off the collector all the time."""
+    gc.set_threshold(20_000, *gc.get_threshold()[1:])
+
+
+def allow_many_connections() -> None:
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def tune_process() -> None:
+    keep_heap_warm()
+    collect_less_often()
+    allow_many_connections()
