@@ -79,6 +79,10 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
     config.platform = config.platform or platform
     config.default_model_filename = config.default_model_filename or filename
 
+    for side in ("input", "output"):
+        if not config.optimization.HasField(f"{side}_pinned_memory"):
+            getattr(config.optimization, f"{side}_pinned_memory").enable = True
+
     if "state" in parameters.options:
         if config.HasField("dynamic_batching"):
             raise InvalidModel("a model with state needs sequence_batching, not dynamic_batching")
@@ -88,9 +92,10 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
             config.max_batch_size = _default_rows(file, parameters)
         if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
-    if config.HasField("dynamic_batching") and config.max_batch_size:
-        sizes = config.dynamic_batching.preferred_batch_size
-        sizes.extend([] if sizes else [config.max_batch_size])
+    for owner, name in ((config, "dynamic_batching"), (config.sequence_batching, "oldest")):
+        sizes = getattr(owner, name).preferred_batch_size
+        if owner.HasField(name) and config.max_batch_size and not sizes:
+            sizes.append(config.max_batch_size)
     if config.HasField("sequence_batching"):
         batching = config.sequence_batching
         idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
