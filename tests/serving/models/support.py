@@ -1,6 +1,7 @@
 """Served models with no transport, and a repository that is a dict."""
 
 import contextlib
+import uuid
 
 import numpy as np
 
@@ -64,3 +65,6 @@ class Shelf(dict):
         if isinstance(self[name], Error):
             raise self[name]
         return self[name]
+
+    def fingerprint(self, name):
+        return str(uuid.uuid4())  # Each poll has to read it.

@@ -34,6 +34,7 @@ class Control:
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._stamps: dict[tuple[str, int], object] = {}  # Of the versions that are served.
         self._refused: dict[str, object] = {}  # The stamps with which a load last failed.
+        self._polled: dict[str, str] = {}  # The fingerprints of those that need no new reading.
         #: By model and version, the state and reason of each that is not served. The version 0 is
         #: for a model that could not be read.
         self._states: defaultdict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
@@ -71,10 +72,14 @@ class Control:
             return [error]
         for name in {name for name, _ in self._stamps if name not in names}:
             await self._in_turn(name, self._unload)
-        errors = []
+        errors, polled, self._polled = [], self._polled, {}
+        assert self._source is not None
         for name in names:
             try:
-                await self._in_turn(name, partial(self._load, retry=False))
+                fingerprint = await anyio.to_thread.run_sync(self._source.fingerprint, name)
+                if polled.get(name) != fingerprint:
+                    await self._in_turn(name, partial(self._load, retry=False))
+                self._polled[name] = fingerprint
             except Closed:
                 raise
             except Error as error:

@@ -103,3 +103,6 @@ class Source(Protocol):
 
     def read(self, name: str) -> list[ModelSpec]:
         """One for each version to serve."""
+
+    def fingerprint(self, name: str) -> str:
+        """It is cheap, and changes whenever the result of ``read`` or a model's file may have."""
