@@ -129,7 +129,7 @@ cli.main()
 @contextlib.contextmanager
 def paused(model, log, *flags):
     """A server with one lane, whose device does nothing until it gets SIGUSR1."""
-    arguments = (f"double={model}", "--shapes=x:2x4", "--no-warmup", "--log", log, *flags)
+    arguments = (f"double={model}", "--axes=n:1,2,1024", "--no-warmup", "--log", log, *flags)
     with started(*arguments, program=("-c", PAUSED)) as server:
         try:
             yield server
@@ -142,13 +142,16 @@ def wait_for_one(port, gauge):
 
 
 def test_closing_the_socket_cancels_a_queued_request(double, log):
-    with paused(double, log) as (process, port, *_), connect(port) as patient:
+    with paused(double, log) as server, connect(server.port) as patient:
+        process, port = server[:2]
         patient.request("POST", INFER, as_json(X))
         wait_for_one(port, "running")
         with connect(port) as impatient:
-            impatient.request("POST", INFER, as_json(X, id="impatient"))
+            impatient.request("POST", INFER, as_json(models.rows(1024), id="impatient"))
             wait_for_one(port, "queued")
+            assert server.shared_bytes()
         wait_for_one(port, "cancelled_total")
+        wait_for(lambda: server.shared_bytes() == 0)
         process.send_signal(signal.SIGUSR1)
         np.testing.assert_array_equal(answer_on(patient).y, 2 * X)
         process.terminate()

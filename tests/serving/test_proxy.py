@@ -145,7 +145,7 @@ async def test_the_table_is_pushed(ends):
     ends.link.send(messages.Table([old, new]))
     await ends.link.ping().wait()
     assert (ends.proxy.find("m"), ends.proxy.find("m", 2)) == (new, old)
-    assert (ends.proxy.versions("m"), ends.proxy.versions("other")) == ([2, 9], [])
+    assert (ends.proxy.versions("m"), ends.proxy.versions("other")) == ([2, 10], [])
     for name, version in (("m", 1), ("other", 0)):
         with pytest.raises(NotFound, match=repr(name)):
             ends.proxy.find(name, version)

@@ -9,7 +9,8 @@ import pytest
 
 import trt_async
 from tests import models
-from tests.serving.support import as_json, fetch, serving
+from tests.serving.processes import started
+from tests.serving.support import as_json, fetch
 from tests.support import command, python
 from trt_async.events.reader import rotated
 
@@ -124,13 +125,14 @@ def test_the_applications_own_log_is_shared_and_no_other_file_is(log, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_the_server_answers_and_stops_cleanly_on_a_signal(double, log, number):
+def test_the_server_answers_and_stops_cleanly_on_a_signal(system, double, log, number):
     pytest.importorskip("uvicorn")
-    x = models.rows(2)
-    with serving(f"double={double}", "--optShapes=x:2x4", "--log", log) as (process, port):
-        answer = fetch(port, "/v2/models/double/infer", as_json(x))
+    x = models.rows(1000)  # On Linux, this would go through shared memory.
+    with started(f"double={double}", "--optShapes=x:1000x4", "--log", log) as server:
+        answer = fetch(server.port, "/v2/models/double/infer", as_json(x))
         np.testing.assert_array_equal(answer.y, 2 * x)
-        process.send_signal(number)
-        assert process.wait(60) == 0
+        assert bool(server.front_ends()) == (system != "Windows")
+        server.process.send_signal(number)
+        assert server.process.wait(60) == 0
     run = trt_async.check(log).runs[0]
     assert (run.verdict, run.ended) == ("passed", True)

@@ -106,7 +106,7 @@ def serve(
                 harnesses,
                 specs,
                 source=source,
-                mode=mode,
+                mode=model_control_mode.value,
                 load_models=load_model or (),
                 poll_seconds=repository_poll_secs or 15,
                 on_error=_warn,

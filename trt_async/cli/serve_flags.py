@@ -1,6 +1,6 @@
 """The options that only ``serve`` has. Those that Triton has are also spelt as it spells them."""
 
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,13 +9,13 @@ from typer import Argument, Option
 from trt_async.cli.flags import Texts
 
 
-class Mode(StrEnum):
+class Mode(Enum):
     none = "none"
     explicit = "explicit"
     poll = "poll"
 
 
-class Level(StrEnum):
+class Level(Enum):
     none = "none"
     low = "low"
     medium = "medium"

@@ -80,7 +80,8 @@ def run(
 
         http = claim(ports.http)
         grpc, metrics = (None if port is None else claim(port) for port in ports[1:])
-        bound = Ports(*(each and each.getsockname()[1] for each in (http, grpc, metrics)))
+        others = (each.getsockname()[1] if each else None for each in (grpc, metrics))
+        bound = Ports(http.getsockname()[1], *others)
         endpoints = Endpoints(http, metrics, grpc.getsockname()[:2] if grpc else None)
         supervisor = None
         if workers:

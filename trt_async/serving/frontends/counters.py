@@ -15,8 +15,8 @@ def new_file(workers: int) -> int:
     try:
         descriptor = os.memfd_create("trt-async-counters")
     except (AttributeError, OSError):
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
     os.ftruncate(descriptor, _ROWS * _WIDTH * workers)
     return descriptor
 
