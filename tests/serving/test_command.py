@@ -110,6 +110,15 @@ def test_a_declared_length_past_the_limit_is_refused_before_any_of_it_is_sent(po
             assert answer_on(connection).status == status
 
 
+def test_a_client_that_expects_100_continue_gets_it_and_then_its_answer(port):
+    with connect(port) as connection:
+        headers = {"expect": "100-continue", "content-length": len(as_json(X))}
+        connection.request("POST", INFER, b"", headers)
+        assert connection.sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.send(as_json(X))
+        np.testing.assert_array_equal(answer_on(connection).y, 2 * X)
+
+
 PAUSED = """
 import signal
 from trt_async import cli

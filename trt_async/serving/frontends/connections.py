@@ -11,6 +11,26 @@ _LONGEST_PIPELINE = 1024
 _FIRST_BYTE = 1.0  # In a drain, a new connection has this many seconds to begin its request.
 
 
+class _Corked:
+    """A transport for one answer. It keeps the head back, to share a packet with the body."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class Connection(HttpToolsProtocol):
     """Its deadlines are checked by a sweep, because a timer would cost every request."""
 
@@ -48,6 +68,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = None
         self._requests += 1
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and not self.expect_100_continue:
+            self.cycle.transport = _Corked(self.transport)  # type: ignore[assignment]
         if self._last:
             self.cycle.keep_alive = False
         if len(self.pipeline) > _LONGEST_PIPELINE:
