@@ -294,7 +294,7 @@ def test_the_log_rotates_within_its_total(double, log):
 
 
 def test_servers_share_a_log_only_if_it_does_not_rotate(double, log):
-    arguments = (f"double={double}", "--optShapes=x:2x4", "--log", log)
+    arguments = (f"double={double}", "--optShapes=x:2x4", "--workers=0", "--log", log)
     with serving(*arguments):
         second = command("serve", *arguments, "--backend=dry-run", "--port=0")
         assert (second.returncode, "put {pid} in its name" in second.stderr) == (2, True)
