@@ -56,8 +56,6 @@ DIFFERENCES = {
         "infer the replaced version": NOT_FOUND,
         "load an unknown model": NOT_FOUND,
         "readiness of an unknown model": NOT_FOUND,
-        "http: statistics of an unknown model": NOT_FOUND,
-        "http: statistics of an unknown version": NOT_FOUND,
     },
     "Some requests that Triton refuses are answered.": {
         "classes of halves": ANSWERED,

@@ -10,7 +10,7 @@ from trt_async.errors import InvalidInput
 from trt_async.serving import bodies, parameters, protocol
 from trt_async.serving.bodies import Reply
 from trt_async.serving.exchanges import Exchange
-from trt_async.serving.interface import Models, TooLarge
+from trt_async.serving.interface import Models, NotFound, TooLarge
 
 
 class _Control(msgspec.Struct):
@@ -57,7 +57,10 @@ class Endpoints:
         return _json(self._models.find(model, version).config)
 
     async def statistics(self, exchange: Exchange, model: str, version: int) -> Reply:
-        return _json({"model_stats": await self._models.statistics(model, version)})
+        try:
+            return _json({"model_stats": await self._models.statistics(model, version)})
+        except NotFound as error:  # Here alone, Triton's status for that is 400.
+            raise InvalidInput(str(error)) from error
 
     async def index(self, exchange: Exchange, model: str, version: int) -> Reply:
         return _json(await self._models.index(ready_only=(await _control(exchange)).ready))

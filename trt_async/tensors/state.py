@@ -1,6 +1,7 @@
 """A model's state: which outputs become the next step's inputs, and how their shapes go on."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -11,6 +12,9 @@ from trt_async.backends.signature import Signature
 from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.events import Shape
 from trt_async.tensors.padding import resized
+
+_NAME = r"('[^']+'|[^:,']+)"
+_STATE = re.compile(rf"{_NAME}:{_NAME}(?:,|$)")
 
 
 class Carried(Struct, frozen=True):
@@ -61,6 +65,21 @@ class State(Struct, frozen=True):
             tensor.input: tensor.shape_for(rows, total if tensor is self.mask else past)
             for tensor in self.supplied
         }
+
+
+def parse_pairs(texts: Iterable[str]) -> dict[str, str]:
+    """From the spelling of the flag ``--state`` to that of ``load``."""
+    state: dict[str, str] = {}
+    for text in texts:
+        if not text or _STATE.sub("", text):
+            raise InvalidInput(
+                f"--state is spelt input:output, with a name that has a colon in '', got {text!r}"
+            )
+        for pair in _STATE.findall(text):
+            given, output = (name.strip().strip("'") for name in pair)
+            if state.setdefault(given, output) != output:
+                raise InvalidInput(f"--state gives {given!r} twice. Keep one.")
+    return state
 
 
 def pairs_of(signature: Signature, given: Mapping[str, str], mask: str | None) -> dict[str, str]:

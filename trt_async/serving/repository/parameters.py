@@ -18,6 +18,7 @@ from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 from trt_async.serving.repository.tensors import Allowance
 from trt_async.tensors.padding import LengthBuckets
+from trt_async.tensors.state import parse_pairs
 
 _SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -45,15 +46,6 @@ def _precision(text: str) -> str | None:
     if text.lower() not in ("fp32", "fp16", "bf16"):
         raise InvalidInput("it must be fp32, fp16 or bf16")
     return None if text.lower() == "fp32" else text.lower()
-
-
-def _state(text: str) -> dict[str, str]:
-    pairs = [[name.strip() for name in item.split(":")] for item in text.split(",")]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs):
-        raise InvalidInput("it is spelt input:output, as past.*:present.*")
-    if len(state := {pair[0]: pair[1] for pair in pairs}) < len(pairs):
-        raise InvalidInput("it has an input twice")
-    return state
 
 
 class _Lengths(msgspec.Struct, forbid_unknown_fields=True):
@@ -93,7 +85,7 @@ _OURS: _Readers = {
     "maxsequences": ("max_sequences", _count),
     "lanes": ("lanes", _count),
     "graphs": ("graphs", _count),
-    "state": ("state", _state),
+    "state": ("state", lambda text: parse_pairs([text])),
     "mask": ("mask", str),
     "lengths": ("lengths", _lengths),
     "example": ("example", str),
