@@ -1,6 +1,5 @@
 """From ``serve``'s NAME=FILE arguments and its options for models, to the models' descriptions."""
 
-import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,12 +12,10 @@ from trt_async.cli import driving, flags
 from trt_async.cli.arrays import read_arrays
 from trt_async.cli.flags import Texts
 from trt_async.cli.progress import working
+from trt_async.tensors.state import parse_pairs
 
 if TYPE_CHECKING:  # The other commands work without the extra that it needs.
     from trt_async.serving.models import ModelSpec
-
-_NAME = r"('[^']+'|[^:,']+)"
-_STATE = re.compile(rf"{_NAME}:{_NAME}(?:,|$)")
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class ModelFlags:
         options = {
             "max_batch": max_batch,
             "precision": flags.precision_of(_for_model(self.precision, name), False, False),
-            "state": _state(_for_model(self.state, name)) or None,
+            "state": parse_pairs(_for_model(self.state, name)) or None,
             "mask": _one("--mask", _for_model(self.mask, name), str),
         }
         declared, shapes = onnx_inputs(path), self.shapes.for_model(name, models)
@@ -137,16 +134,3 @@ def _count_from(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
-
-
-def _state(texts: list[str]) -> dict[str, str]:
-    state: dict[str, str] = {}
-    for text in texts:
-        if not text or _STATE.sub("", text):
-            raise InvalidInput(
-                f"--state is spelt input:output, with a name that has a colon in '', got {text!r}"
-            )
-        for given, output in _STATE.findall(text):
-            if state.setdefault(given.strip("'"), output.strip("'")) != output.strip("'"):
-                raise InvalidInput(f"--state gives {given!r} twice. Keep one.")
-    return state
