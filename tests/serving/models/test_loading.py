@@ -116,11 +116,12 @@ async def test_with_no_configuration_it_comes_from_the_engine(dry, double):
 
 
 @pytest.mark.parametrize(("axis", "joined"), [(1, True), (0, False)])
+@pytest.mark.parametrize("fields", [{"max_batch_size": None}, {"joined": None}])
 async def test_a_repositorys_model_is_joined_by_default_unless_it_mixes_rows(
-    dry, tmp_path, axis, joined
+    dry, tmp_path, axis, joined, fields
 ):
     text = models.DOUBLE.replace("Add(x, x)", f"Softmax<axis = {axis}>(x)")
-    spec = spec_of(tmp_path, text, max_batch_size=None, config={"name": "m"})
+    spec = spec_of(tmp_path, text, config={"name": "m"}, **fields)
     async with serving(dry, spec) as served:
         config = served.find("m").config
         assert (config["max_batch_size"], "dynamic_batching" in config) == (4, joined)

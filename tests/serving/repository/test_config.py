@@ -75,6 +75,9 @@ def test_tensors_keep_their_dims_and_their_reshape(tmp_path):
     [
         (PLAIN, "rows", (8, False)),
         (PLAIN + "dynamic_batching {}", "rows", (8, True)),
+        ("max_batch_size: 8\n" + X, "rows", (8, None)),
+        (PLAIN, None, (8, None)),
+        (PLAIN.replace("8", "1"), None, (1, False)),
         (None, "rows", (4, True)),
         (None, "1", (None, False)),
         ("max_batch_size: 16", "rows", (16, True)),
@@ -83,7 +86,7 @@ def test_tensors_keep_their_dims_and_their_reshape(tmp_path):
     ],
 )
 def test_batching_is_as_asked_or_else_completed_as_by_triton(tmp_path, config, graph, expected):
-    graph = f"g (float[{graph}, 4] x) => (float[{graph}, 4] y) {{ y = Relu(x) }}"
+    graph = graph and f"g (float[{graph}, 4] x) => (float[{graph}, 4] y) {{ y = Relu(x) }}"
     spec = read(tmp_path, config, graph)
     assert (spec.max_batch_size, spec.joined) == expected
 

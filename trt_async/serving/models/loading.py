@@ -42,9 +42,10 @@ class Loader:
         options, engines = _options(spec), list[Engine]()
         for harness in self.harnesses:
             load = partial(self.load_engine, harness, spec.file, name=spec.name)
-            engine = await load(**options)
-            if not engines and spec.config and spec.max_batch_size is None:
-                engine = await _joined_if_sound(engine, partial(load, **options))
+            if engines or options.get("max_batch"):
+                engine = await load(**options)
+            else:
+                engine = await _first_engine(spec, partial(load, **options))
                 options["max_batch"] = engine._options.max_batch
             engines.append(await stack.enter_async_context(engine))
         version = Version(spec, engines, self.harnesses[0].backend)
@@ -68,13 +69,17 @@ class Loader:
                     await engine.warmup(outputs=outputs)
 
 
-async def _joined_if_sound(engine: Engine, load: Load) -> Engine:
-    """Triton joins the requests to a plan whose configuration leaves that open. The most rows are
-    known only from the engine, so it is loaded again with those, unless the checks refuse that."""
-    rows = inferred_batch(signature_of(engine), None)
-    if engine._options.max_batch or rows < 2:
-        return engine
-    await engine.aclose()
+async def _first_engine(spec: ModelSpec, load: Load) -> Engine:
+    """Triton joins the requests to a model whose configuration leaves that open. So do we, unless
+    the checks refuse that. If only the engine knows the most rows, it is loaded twice."""
+    rows = spec.max_batch_size
+    if rows is None and spec.config:
+        engine = await load()
+        if (rows := inferred_batch(signature_of(engine), None)) < 2:
+            return engine
+        await engine.aclose()
+    elif spec.joined is not None:
+        return await load()
     try:
         return await load(max_batch=rows)
     except (InvalidModel, InvalidInput):

@@ -81,7 +81,7 @@ class ModelSpec:
     file: Path
     options: Mapping[str, Any] = field(default_factory=dict)  # For ``Harness.load``, less ``name``.
     max_batch_size: int | None = None
-    joined: bool = False
+    joined: bool | None = False  # With None, they are joined if the checks at load allow it.
     inputs: tuple[DeclaredTensor, ...] = ()
     outputs: tuple[DeclaredTensor, ...] = ()  # If there are any, only these are served.
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By output.

@@ -47,7 +47,7 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
         spec,
         options=options,
         max_batch_size=config.max_batch_size or (0 if config.input or config.output else None),
-        joined=bool(scheduler) and config.max_batch_size > 1,
+        joined=_joined(config, file),
         inputs=tensors.declared(config, "input"),
         outputs=tensors.declared(config, "output"),
         labels=tensors.labels_of(folder, config),
@@ -100,6 +100,15 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
         batching = config.sequence_batching
         idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
         batching.max_sequence_idle_microseconds = idle
+
+
+def _joined(config: Message, file: ModelFile) -> bool | None:
+    """Triton adds a batcher if there is none, except to an ONNX file with both sides declared."""
+    if config.max_batch_size < 2:
+        return False
+    if config.WhichOneof("scheduling_choice"):
+        return True
+    return False if file.is_onnx and config.input and config.output else None
 
 
 def _default_rows(file: ModelFile, parameters: Parameters) -> int:
