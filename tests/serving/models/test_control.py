@@ -1,12 +1,15 @@
 """Models come, change and go while requests are being served."""
 
+import os
+import threading
+
 import anyio
 import numpy as np
 import pytest
 
 from tests.serving.models.support import SQUARE, SUM, Shelf, X, ask, serving, spec_of, step
 from tests.support import gather, until
-from trt_async import Harness, InvalidModel, Unavailable
+from trt_async import Closed, Harness, InvalidModel, Unavailable
 from trt_async.serving.interface import Inference, NotFound
 
 
@@ -86,6 +89,49 @@ async def test_open_sequences_finish_on_the_version_that_they_started_on(dry, tm
         await until_states(served, ("1", "UNAVAILABLE", "unloaded"), ("2", "READY"))
         await served.unload("m")  # With a sequence open.
         assert dry.statistics().engines == {}
+
+
+async def test_an_unload_also_ends_the_sequences_of_a_version_that_was_replaced(dry, tmp_path):
+    fields = {"joined": True, "options": {"state": {"before": "after"}}}
+    shelf = Shelf(m=[spec_of(tmp_path, SUM, **fields)])
+    async with explicit(dry, shelf) as served:
+        await step(served, "old", "start")
+        shelf["m"] = [spec_of(tmp_path, SUM, 2, **fields)]
+        await served.load("m")
+        await served.unload("m")
+        assert dry.statistics().engines == {}
+        with pytest.raises(NotFound):
+            await step(served, "old")
+
+
+async def test_a_load_sees_a_new_file_with_the_old_ones_size_and_date(dry, tmp_path):
+    shelf = Shelf(m=[spec := spec_of(tmp_path)])
+    os.utime(spec.file, (0, 0))
+    async with explicit(dry, shelf) as served:
+        spec.file.write_bytes(spec_of(tmp_path / "new", SQUARE).file.read_bytes())
+        os.utime(spec.file, (0, 0))
+        await served.load("m")
+        np.testing.assert_array_equal(await ask(served), X * X)
+
+
+async def test_the_server_can_stop_while_a_load_reads_the_repository(dry, tmp_path):
+    shelf = Shelf(m=[kept := spec_of(tmp_path), spec_of(tmp_path, SQUARE, 2)])
+    reading, stopping = threading.Event(), threading.Event()
+
+    def read(name):
+        reading.set()
+        stopping.wait(60)
+        return [kept]
+
+    async def load():
+        with pytest.raises(Closed, match="stopped before model 'm' was changed"):
+            await served.load("m")
+
+    async with anyio.create_task_group() as tasks, explicit(dry, shelf) as served:
+        shelf.read = read
+        tasks.start_soon(load)
+        await until(reading.is_set)
+        stopping.set()
 
 
 async def test_a_failed_load_leaves_the_old_version_serving(dry, tmp_path):

@@ -125,7 +125,7 @@ class Control:
 
     async def _in_turn(self, name: str, change: Callable[[str], Awaitable[None]]) -> None:
         done = anyio.Event()
-        failure: Error | None = Closed(f"the server stopped before model {name!r} was changed")
+        failure: Error | None = _stopped(name)
 
         async def run() -> None:
             nonlocal failure
@@ -166,7 +166,8 @@ class Control:
         kept = {spec.version for spec, _ in found} - {spec.version for spec in new}
         versions += [each for each in self._catalog.versions(name) if each.spec.version in kept]
         if new or len(kept) < len(self._catalog.versions(name)):
-            assert self.tasks is not None
+            if self.tasks is None:
+                raise _stopped(name)
             for retired in self._switch(name, versions):
                 self.tasks.start_soon(self._drain, retired, False)
         self._stamps |= stamps
@@ -174,7 +175,8 @@ class Control:
     async def _unload(self, name: str) -> None:
         """No step could reach its open sequences any more, so they are not waited for."""
         self._refused.pop(name, None)
-        for retired in self._switch(name, []):
+        self._switch(name, [])
+        for retired in [each for each in self._catalog.retired if each.spec.name == name]:
             await self._drain(retired, True)
 
     def _switch(self, name: str, versions: list[Version]) -> list[Version]:
@@ -192,6 +194,10 @@ class Control:
             states[number] = ("UNAVAILABLE", "unloaded")
 
 
+def _stopped(name: str) -> Closed:
+    return Closed(f"the server stopped before model {name!r} was changed")
+
+
 def _stamp(spec: ModelSpec) -> object:
     """It is equal for as long as the version has not changed."""
     try:
@@ -199,7 +205,8 @@ def _stamp(spec: ModelSpec) -> object:
         for path in sorted({spec.file, *spec.file.parent.rglob("*")}):
             if path.is_file():
                 status = path.stat()
-                files.append((path, status.st_ino, status.st_size, status.st_mtime_ns))
+                times = (status.st_mtime_ns, status.st_ctime_ns)  # A copy can keep the first.
+                files.append((path, status.st_ino, status.st_size, times))
     except OSError as error:
         raise InvalidModel(f"model {spec.name!r} cannot be read: {error}") from error
     states = spec.sequence_batching.states if spec.sequence_batching else ()
