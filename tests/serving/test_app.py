@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import itertools
 import re
 
@@ -14,6 +15,7 @@ from tests.serving.support import JSON_SIZE, as_json, call, in_binary, logged
 from tests.support import gather, until
 from trt_async.events import Dropped, Inferred
 from trt_async.serving import InferenceApp
+from trt_async.serving.protocol import server_version
 
 INFER = "/v2/models/double/infer"
 X = models.rows(1)
@@ -227,6 +229,14 @@ async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(ma
     assert "lifespan=app.lifespan" in answer.json["error"]
     async with api.router.lifespan_context(api):
         np.testing.assert_array_equal((await call(api, "/gpu" + INFER, as_json(X))).y, 2 * X)
+
+
+async def test_it_runs_from_a_tree_that_is_not_installed(make, monkeypatch):
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **search: iter(()))
+    server_version.cache_clear()
+    async with (app := make()).lifespan():
+        assert (await call(app, "/v2")).json["version"] == "unknown"
+    server_version.cache_clear()
 
 
 async def test_middleware_that_is_added_sees_inference_too(make):

@@ -1,6 +1,5 @@
 """Every endpoint but inference: health, metadata, statistics and the repository."""
 
-from importlib.metadata import version as installed
 from typing import Any
 
 import msgspec
@@ -23,7 +22,6 @@ class Endpoints:
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._version = installed("trt-async")
 
     async def live(self, exchange: Exchange, model: str, version: int) -> Reply:
         # Only a new process gets over a fault of the GPU, and this is the probe that brings one.
@@ -37,7 +35,7 @@ class Endpoints:
         return _probe("ready", await self._models.is_ready(model, version), name=model)
 
     async def metadata(self, exchange: Exchange, model: str, version: int) -> Reply:
-        about = {"name": "trt-async", "version": self._version}
+        about = {"name": "trt-async", "version": protocol.server_version()}
         return _json({**about, "extensions": protocol.EXTENSIONS})
 
     async def model_metadata(self, exchange: Exchange, model: str, version: int) -> Reply:

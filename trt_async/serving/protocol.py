@@ -6,6 +6,8 @@ As in Triton, a field that is not known is ignored.
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cache
+from importlib import metadata
 from typing import Annotated, Any
 
 import msgspec
@@ -160,6 +162,14 @@ async def encode(
             text += (b',"data":[', *await json_data.write(tensor), b"]}")
     text.append(b"]}")
     return [*text, *blobs], sum(map(len, text)) if blobs else None
+
+
+@cache
+def server_version() -> str:
+    try:
+        return metadata.version("trt-async")
+    except metadata.PackageNotFoundError:  # It is being run from a tree that is not installed.
+        return "unknown"
 
 
 def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:

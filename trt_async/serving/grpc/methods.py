@@ -1,7 +1,6 @@
 """The methods that are not inference. Each takes its request, and gives its response's fields."""
 
 from collections.abc import Awaitable, Callable
-from importlib.metadata import version
 from typing import Any
 
 from trt_async.errors import InvalidInput
@@ -9,7 +8,7 @@ from trt_async.serving import parameters
 from trt_async.serving.grpc.messages import plain, version_of
 from trt_async.serving.grpc.statuses import Unsupported
 from trt_async.serving.interface import Models, NotFound
-from trt_async.serving.protocol import EXTENSIONS, describe
+from trt_async.serving.protocol import EXTENSIONS, describe, server_version
 
 Fields = dict[str, Any]
 Method = Callable[[Models, Any], Awaitable[Fields]]
@@ -32,7 +31,7 @@ async def _model_ready(models: Models, request: Any) -> Fields:
 
 
 async def _server_metadata(models: Models, request: Any) -> Fields:
-    return {"name": "trt-async", "version": version("trt-async"), "extensions": list(EXTENSIONS)}
+    return {"name": "trt-async", "version": server_version(), "extensions": list(EXTENSIONS)}
 
 
 async def _model_metadata(models: Models, request: Any) -> Fields:
