@@ -40,6 +40,7 @@ class Acceptor:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+            self._timer = None
         self._loop.remove_reader(self._listener)
         self._counters.turns[self._index] = 0
 
