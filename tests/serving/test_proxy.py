@@ -4,6 +4,7 @@ import asyncio
 import mmap
 import os
 import socket
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -135,6 +136,15 @@ async def test_the_end_of_the_channel_ends_the_requests_on_both_sides(ends):
         with pytest.raises(Closed, match="engine's process has ended"):
             await ends.proxy.infer(filled(1))
     await cancelled.wait()
+
+
+async def test_a_dead_front_ends_arena_is_unmapped_though_its_link_is_not_yet_collected(ends):
+    await ends.proxy.infer(filled(1))
+    mapping = weakref.ref(ends.link._arena)
+    ends.proxy.close()
+    await ends.link.closed.wait()
+    await asyncio.sleep(0)
+    assert mapping() is None
 
 
 async def test_the_table_is_pushed(ends):

@@ -77,12 +77,17 @@ class Link(Channel[FromFrontEnd]):
         super().connection_lost(error)
         for number in self._calls:
             self.loop.call_soon(self._cancel, number)
+        self.loop.call_soon(self._drop_arena)  # By then, the last requests have their inputs.
         while self._idle:
             self._idle.pop()[0].cancel()
         for pong in self._pings:
             pong.set()
         if not self.listening.done():
             self.listening.set_result(Unavailable("a front end ended before it could listen"))
+
+    def _drop_arena(self) -> None:
+        """Its pages are not to wait for the collector, which may never come to a dead link."""
+        self._arena = None
 
     def _cancel(self, number: int) -> None:
         if task := self._calls.get(number):
