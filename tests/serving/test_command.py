@@ -119,6 +119,18 @@ def test_a_client_that_expects_100_continue_gets_it_and_then_its_answer(port):
         np.testing.assert_array_equal(answer_on(connection).y, 2 * X)
 
 
+def test_trailers_are_bounded_as_headers_are(port):
+    start = (
+        f"POST {INFER} HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{{\r\n0\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", port)) as client, pytest.raises(ConnectionError):
+        client.sendall(start.encode() + (b"a: %b\r\n" % (b"b" * 1000)) * 32_000)
+    with connect(port) as connection:  # A long chunk is not taken for them.
+        for body, status in ((bytes(1 << 20), 413), (as_json(X), 200)):
+            connection.request("POST", INFER, iter([body]))
+            assert answer_on(connection).status == status
+
+
 PAUSED = """
 import signal
 from trt_async import cli

@@ -37,7 +37,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, on_lost: Callable[["Connection"], None], **options: Any) -> None:
         super().__init__(**options)
         self._on_lost = on_lost
-        self._head_bytes: int | None = None  # None unless a request's head is being read.
+        self._head_bytes: int | None = None  # None unless a head or trailers are being read.
         self._last = False
         self._opened = self.loop.time()
         self._stuck: tuple[str, int] | None = None  # What it waits for, and in which request.
@@ -74,6 +74,16 @@ class Connection(HttpToolsProtocol):
             self.cycle.keep_alive = False
         if len(self.pipeline) > _LONGEST_PIPELINE:
             self.transport.abort()
+
+    def on_chunk_header(self) -> None:
+        self._head_bytes = 0  # If no data follows, trailers do, and uvicorn would keep them all.
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = None
+        super().on_body(body)
+
+    def on_chunk_complete(self) -> None:
+        self._head_bytes = None
 
     def check_deadlines(self, read_timeout: float, write_timeout: float) -> None:
         if self.transport.get_write_buffer_size():
