@@ -26,11 +26,13 @@ class Echoes:
         self.requests, self.cancelled, self.controlled = [], [], []
         self.gates, self.errors = {}, {}
         self.ready = True
+        self.width = -1  # What it declares for its output.
 
     def find(self, name, version=0):
         if name not in TYPES or version not in (0, 3):
             raise NotFound(f"unknown model {name!r}")
-        x, y = ({n: TensorSpec(n, TYPES[name][1].dtype, (-1, -1))} for n in "xy")
+        widths = {"x": -1, "y": self.width}
+        x, y = ({n: TensorSpec(n, TYPES[name][1].dtype, (-1, widths[n]))} for n in "xy")
         config = {"name": name, "input": [{"name": "x", "data_type": f"TYPE_{name}", "dims": [-1]}]}
         return ModelInfo(name, 3, "tensorrt_plan", 8, x, y, 2 * MIB, {"y": ("a", "b")}, config)
 

@@ -45,6 +45,18 @@ async def test_a_request_that_the_budget_has_no_room_for_is_refused():
         await first
 
 
+async def test_room_for_a_large_answer_is_taken_before_a_small_request_runs():
+    async with serving(3 * MIB) as server:
+        server.models.width = MIB // 2  # Two MiB of FP32.
+        gate = server.models.gates["held"] = asyncio.Event()
+        stream = server.stub.ModelStreamInfer(iter([request(id="held")] * 9))
+        await until(lambda: server.models.requests)
+        assert (await refusal(server.stub.ModelInfer(request())))[0] == "UNAVAILABLE"
+        assert (len(server.models.requests), server.budget.used) == (1, 2 * MIB)
+        gate.set()
+        assert [reply.error_message async for reply in stream] == [""] * 9
+
+
 async def test_stalled_senders_get_half_the_budget_until_their_deadline():
     async with serving(9 * MIB, max_body=MIB, read_timeout=2) as server:
         stalled = [server.channel.stream_unary(INFER)() for _ in range(200)]

@@ -35,6 +35,16 @@ class Call:
         self._budget.take(size)
         self.held += size
 
+    def reserve(self, answer: int, request: int) -> int:
+        """Take room for an answer while its request can still be refused, and say how much.
+
+        It takes the place of the request, whose bytes are held already.
+        """
+        extra = max(min(answer, self._budget.limit) - request, 0)
+        if extra:
+            self.take(extra)
+        return extra
+
     def charge(self, size: int) -> None:
         self._budget.charge(size)
         self.held += size

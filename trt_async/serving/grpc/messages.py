@@ -103,6 +103,18 @@ def decode(envelope: Any, raw: list[memoryview], models: Models) -> Request:
     )
 
 
+def room_for_answer(request: Request) -> int:
+    """The bytes that its outputs are sure to need. A dynamic axis counts as 1."""
+    info, size = request.info, 0
+    for name in request.classes or info.outputs:
+        spec = info.outputs[name]
+        size += abs(math.prod(spec.shape)) * spec.dtype.itemsize
+    if info.max_batch_size:
+        for tensor in request.inference.inputs.values():
+            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
+    return size
+
+
 def encode(request: Request, answer: Answer, *, streamed: bool = False) -> bytes:
     """A ModelInferResponse or, if ``streamed``, the ModelStreamInferResponse that holds one."""
     response = service_pb2.ModelInferResponse(

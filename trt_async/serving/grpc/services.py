@@ -79,6 +79,7 @@ class Services:
         request = messages.decode(
             *messages.open_envelope(await call.read_request(), models), models
         )
+        call.reserve(messages.room_for_answer(request), call.held)
         return messages.encode(request, await models.infer(request.inference))
 
     async def _infer_stream(self, call: Call) -> None:

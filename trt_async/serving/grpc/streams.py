@@ -60,13 +60,14 @@ class Stream:
         try:
             envelope, raw = messages.open_envelope(message, self._models)
             request_id = envelope.id
-            self._call.take(len(message))
+            self._call.take(held := len(message))
             try:
                 request = messages.decode(envelope, raw, self._models)
                 del envelope
+                held += self._call.reserve(messages.room_for_answer(request), held)
                 answer = await self._models.infer(request.inference)
             finally:
-                self._call.give_back(len(message))
+                self._call.give_back(held)
             reply = _Reply(messages.encode(request, answer, streamed=True))
         except Error as error:
             response = service_pb2.ModelStreamInferResponse(error_message=status_of(error)[1])
