@@ -88,12 +88,14 @@ class CudaStream:
                 value = int.from_bytes(element, "little")
                 check(put[len(element)](address, value, count, self._stream))
                 return
-            # CUDA sets at most four bytes at a time. It is the first halves that are strided, since
-            # compute-sanitizer counts a whole pitch for the last row too.
-            first, second = (int.from_bytes(half, "little") for half in (element[:4], element[4:]))
-            check(cu.cuMemsetD32Async(address, second, 2 * count, self._stream))
-            if first != second:
-                check(cu.cuMemsetD2D32Async(address, 8, first, 1, count, self._stream))
+            # CUDA sets at most four bytes at a time. The rest are set a byte at a time, since
+            # compute-sanitizer takes a strided fill of wider elements to overrun its buffer.
+            word = element[4:]
+            value = int.from_bytes(word, "little")
+            check(cu.cuMemsetD32Async(address, value, 2 * count, self._stream))
+            for index, byte in enumerate(element[:4]):
+                if byte != word[index]:
+                    check(cu.cuMemsetD2D8Async(address + index, 8, byte, 1, count, self._stream))
 
     def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
         slot_copies.launch(self._stream, rows_at, rows, copies_at, copies, units)
