@@ -92,7 +92,7 @@ def test_devices_share_a_log_that_does_not_rotate_and_the_total_of_one_that_does
     assert first.total_bytes == second.total_bytes == 50
 
 
-@pytest.mark.parametrize(("cores", "workers"), [(1, 1), (2, 1), (16, 6), (192, 16)])
+@pytest.mark.parametrize(("cores", "workers"), [(1, 1), (2, 1), (16, 8), (192, 16)])
 def test_the_default_workers_leave_cores_for_the_engine(monkeypatch, cores, workers):
     monkeypatch.setattr(spawning, "usable_cores", lambda: cores)
     assert spawning.default_workers() == workers

@@ -4,12 +4,25 @@ import math
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
-from trt_async.serving.interface import ModelInfo
+from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound
 
 MAX_CLASSES = 1 << 18  # In one output. Each is formatted in Python, while other requests wait.
+
+
+def answered_by(models: Models, asked: ModelInfo, answer: Answer) -> ModelInfo:
+    """The model with the labels of the version that answered, which need not be the one asked."""
+    if answer.labels is not None:
+        return replace(asked, version=answer.version, labels=answer.labels)
+    if answer.version == asked.version:
+        return asked
+    try:
+        return models.find(asked.name, answer.version)
+    except NotFound:  # It has come and gone. No labels are better than another version's.
+        return replace(asked, version=answer.version, labels={})
 
 
 def classify(info: ModelInfo, output: str, tensor: NDArray[Any], count: int) -> NDArray[np.object_]:

@@ -1,11 +1,11 @@
 """The inference endpoint. This is the hot path."""
 
-import contextlib
 import math
 
 from trt_async.serving import bodies, compression, protocol
+from trt_async.serving.classification import answered_by
 from trt_async.serving.exchanges import BUSY, INFERRING, SMALL, Exchange
-from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, NotFound
+from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
 _TEXT_OUT = 24  # The most that we write for one.
@@ -45,9 +45,7 @@ async def infer(
 
     exchange.enter(BUSY)
     call.inputs.clear()
-    if answer.version != info.version:
-        with contextlib.suppress(NotFound):
-            info = models.find(model, answer.version)
+    info = answered_by(models, info, answer)
     if (size := _size_of(answer, call)) > SMALL:
         exchange.hold(size)
     parts, json_size = await protocol.encode(info, call, answer)

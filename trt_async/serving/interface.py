@@ -54,6 +54,7 @@ class Inference(Struct, gc=False):
 class Answer(Struct, gc=False):
     version: int  # The one that ran it.
     outputs: dict[str, NDArray[Any]]
+    labels: dict[str, tuple[str, ...]] | None = None  # That version's, if it has been replaced.
 
 
 class Models(Protocol):

@@ -10,6 +10,7 @@ import pytest
 from tests.serving.models.support import SQUARE, SUM, Shelf, X, ask, serving, spec_of, step
 from tests.support import gather, until
 from trt_async import Closed, Harness, InvalidModel, Unavailable
+from trt_async.serving.classification import answered_by
 from trt_async.serving.interface import Inference, NotFound
 
 
@@ -89,6 +90,20 @@ async def test_open_sequences_finish_on_the_version_that_they_started_on(dry, tm
         await until_states(served, ("1", "UNAVAILABLE", "unloaded"), ("2", "READY"))
         await served.unload("m")  # With a sequence open.
         assert dry.statistics().engines == {}
+
+
+async def test_classes_have_the_labels_of_the_version_that_answered(dry, tmp_path):
+    fields = {"joined": True, "options": {"state": {"before": "after"}}}
+    shelf = Shelf(m=[spec_of(tmp_path, SUM, labels={"y": ("old",)}, **fields)])
+    async with explicit(dry, shelf) as served:
+        first = served.find("m")
+        await step(served, "old", "start")
+        shelf["m"] = [spec_of(tmp_path, SUM, 2, labels={"y": ("new",)}, **fields)]
+        await served.load("m")
+        await step(served, "new", "start")
+        for asked, key in ((served.find("m"), "old"), (first, "new")):
+            answer = await served.infer(Inference("m", 0, {"x": X}, sequence_id=key))
+            assert answered_by(served, asked, answer).labels == {"y": (key,)}
 
 
 async def test_an_unload_also_ends_the_sequences_of_a_version_that_was_replaced(dry, tmp_path):

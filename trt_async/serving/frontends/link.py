@@ -134,7 +134,8 @@ class Link(Channel[FromFrontEnd]):
             self.send(_raised(number, message.model, error))
         else:
             # A lone answer does not wait for the loop to turn.
-            self.send(messages.Answered(number, answer.version, outputs), len(self._calls) == 1)
+            answered = messages.Answered(number, answer.version, outputs, answer.labels)
+            self.send(answered, len(self._calls) == 1)
         finally:
             del self._calls[number]
 

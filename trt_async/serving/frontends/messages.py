@@ -86,6 +86,7 @@ class Answered(Message, tag=10):
     number: int
     version: int
     outputs: list[Tensor]
+    labels: dict[str, tuple[str, ...]] | None = None
 
 
 class Returned(Message, tag=11):

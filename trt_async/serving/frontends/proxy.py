@@ -67,7 +67,7 @@ class Proxy(Channel[FromEngine]):
             name: np.ndarray(shape, TYPES[code], data)  # type: ignore[arg-type]
             for name, code, shape, data in answered.outputs
         }
-        return Answer(answered.version, outputs)
+        return Answer(answered.version, outputs, answered.labels)
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         observed = self._observed[model, status]

@@ -33,8 +33,8 @@ def can_spawn() -> bool:
 
 
 def default_workers() -> int:
-    """More would only send the engine's loop, which is the limit, more and smaller frames."""
-    return min(max(usable_cores() * 3 // 8, 1), _MOST_BY_DEFAULT) if can_spawn() else 0
+    """The other cores are for the engine's loop, and for its threads that copy."""
+    return min(max(usable_cores() // 2, 1), _MOST_BY_DEFAULT) if can_spawn() else 0
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

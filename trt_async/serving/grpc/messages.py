@@ -115,7 +115,7 @@ def room_for_answer(request: Request) -> int:
     return size
 
 
-def encode(request: Request, answer: Answer, *, streamed: bool = False) -> bytes:
+def encode(request: Request, answer: Answer, models: Models, *, streamed: bool = False) -> bytes:
     """A ModelInferResponse or, if ``streamed``, the ModelStreamInferResponse that holds one."""
     response = service_pb2.ModelInferResponse(
         model_name=request.info.name, model_version=str(answer.version), id=request.inference.id
@@ -125,7 +125,8 @@ def encode(request: Request, answer: Answer, *, streamed: bool = False) -> bytes
     for name in request.classes or answer.outputs:
         tensor = answer.outputs[name]
         if count := request.classes.get(name):
-            tensor = classification.classify(request.info, name, tensor, count)
+            info = classification.answered_by(models, request.info, answer)
+            tensor = classification.classify(info, name, tensor, count)
             datatype, contents = "BYTES", classification.serialize(tensor)
         else:
             datatype, contents = DATATYPES[tensor.dtype], tensor.ravel().view(np.uint8).data

@@ -80,7 +80,7 @@ class Services:
             *messages.open_envelope(await call.read_request(), models), models
         )
         call.reserve(messages.room_for_answer(request), call.held)
-        return messages.encode(request, await models.infer(request.inference))
+        return messages.encode(request, await models.infer(request.inference), models)
 
     async def _infer_stream(self, call: Call) -> None:
         await Stream(self._models, self._calls, call).run()

@@ -68,7 +68,7 @@ class Stream:
                 answer = await self._models.infer(request.inference)
             finally:
                 self._call.give_back(held)
-            reply = _Reply(messages.encode(request, answer, streamed=True))
+            reply = _Reply(messages.encode(request, answer, self._models, streamed=True))
         except Error as error:
             response = service_pb2.ModelStreamInferResponse(error_message=status_of(error)[1])
             response.infer_response.id = request_id

@@ -52,6 +52,8 @@ class Catalog:
         if after := sorted(versions, key=lambda version: version.spec.version):
             self._models[name] = after
         self.retired += (retired := [version for version in before if version not in after])
+        for version in retired:
+            version.is_retired = True
         for callback in self.on_change:
             callback()
         return retired

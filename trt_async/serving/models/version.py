@@ -32,6 +32,7 @@ class Version:
         self.info = info = describe(spec, engines[0], backend)
         self.shaping = Shaping(spec, info, len(signature_of(engines[0]).outputs))
         self.counts = Counts()
+        self.is_retired = False
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, engines[0]):
@@ -83,7 +84,7 @@ class Version:
         counts.rows += rows
         counts.last = now = perf_counter()
         counts.seconds += now - started
-        return Answer(self.spec.version, outputs)
+        return Answer(self.spec.version, outputs, self.info.labels if self.is_retired else None)
 
     async def _run(
         self,
