@@ -214,6 +214,7 @@ def test_a_killed_front_ends_requests_are_cancelled(double, log):
         for gauge in ("running", "queued"):
             stack.enter_context(connect(server.port)).request("POST", INFER, as_json(X, id=gauge))
             wait_for_one(server.port, gauge)
+        server.process.stdout.close()  # So the warning has nowhere to go.
         os.kill(*server.front_ends(), signal.SIGKILL)
         # This connection waits in the listener until there is a replacement.
         assert server.metric('trt_async_queued{model="double"}') == 0

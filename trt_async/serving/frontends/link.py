@@ -180,6 +180,8 @@ def _cancelled(number: int) -> messages.Raised:
 
 def _raised(number: int, model: str, error: Exception) -> messages.Raised:
     if not isinstance(error, Error):
-        structlog.get_logger("trt_async").error("trt.server_error", model=model, exc_info=error)
+        logger = structlog.get_logger("trt_async")
+        with contextlib.suppress(OSError):  # The call gets its reply even if the log is closed.
+            logger.error("trt.server_error", model=model, exc_info=error)
         error = Error(f"the server failed on a request for model {model!r}: {error!r}")
     return messages.Raised.of(number, error)

@@ -5,6 +5,7 @@ end lives as long as its channel: each side takes the end of it for the other's 
 """
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Self
@@ -112,7 +113,8 @@ class Supervisor:
         self._counters.clear(index)
         if not self._stopping.draining.is_set():
             logger = structlog.get_logger("trt_async")
-            logger.warning("trt.front_end_ended", pid=process.pid, status=status)
+            with contextlib.suppress(OSError):  # Nobody reads our output, but we still serve.
+                logger.warning("trt.front_end_ended", pid=process.pid, status=status)
         if failure:
             raise failure
 
