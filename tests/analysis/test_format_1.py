@@ -29,7 +29,7 @@ def test_it_is_reported_and_traced(cli, tmp_path):
     assert (result.code, WORDS in result.words) == (0, True)
     assert "lookup.onnx 12 1 1 0 2" in result.words
     text = " ".join(re.sub("<[^>]*>", " ", page.read_text().split("<script>")[0]).split())
-    assert WORDS in text
+    assert "Answered 15 Failed 1 Cancelled 1 Expired 0 Refused 2 Failed loads 1" in text
     assert "Engine Answered Failed Cancelled Expired Refused lookup.onnx 12 1 1 0 2" in text
     events = json.loads(trace.read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == 15

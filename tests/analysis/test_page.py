@@ -1,17 +1,29 @@
+import re
 import shutil
 
 import pytest
 
 from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
 from trt_async import events as ev
+from trt_async.analysis.profiling import study
 
-pytest.importorskip("trt_async.analysis.page")
+page = pytest.importorskip("trt_async.analysis.page")
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="x">&lt;<b>%{y}'
 SECTIONS = [
-    *("Verdicts", "Findings", "Requests", "Memory over time", "Leaks by origin"),
+    *("Findings", "Verdicts", "Requests", "Incidents", "Memory over time", "Leaks by origin"),
     *("Latency", "Batch sizes", "Lanes", "Layer times"),
 ]
+CUT_OFF = """[...document.querySelectorAll("section *")].filter(part => {
+    if (part.closest("svg") && part.tagName != "text") return false;
+    const box = part.getBoundingClientRect();
+    const room = part.closest("svg, section").getBoundingClientRect();
+    return box.width && (box.left < room.left - 1 || box.right > room.right + 1);
+}).map(part => part.textContent)"""
+
+
+def words_of(part):
+    return " ".join(part.inner_text().split())
 
 
 @pytest.fixture(scope="module")
@@ -26,18 +38,20 @@ def browser():
 
 @pytest.fixture
 def view(browser, cli, log):
-    """Opens the log's page. It must draw its charts with no error and no request."""
-    tab, html, trouble = browser.new_page(), log.with_name("report.html"), []
+    """Opens the log's page on a touch screen. It must draw its charts with no error and no
+    request, and nothing may be cut off."""
+    tab, html, trouble = browser.new_page(has_touch=True), log.with_name("report.html"), []
     tab.on("request", lambda request: request.url == html.as_uri() or trouble.append(request.url))
     tab.on("pageerror", lambda error: trouble.append(error))
     tab.on("console", lambda message: message.type == "error" and trouble.append(message.text))
 
     def show(width=1280):
         assert cli("report", log, "-o", html).code == 0
-        tab.set_viewport_size({"width": width, "height": 900})
+        tab.set_viewport_size({"width": width, "height": 568})
         tab.goto(html.as_uri())
         tab.locator(".chart:not(:has(.main-svg))").first.wait_for(state="detached")
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
+        assert tab.evaluate(CUT_OFF) == []
         return tab
 
     yield show
@@ -45,18 +59,18 @@ def view(browser, cli, log):
     assert trouble == []
 
 
-@pytest.mark.parametrize("width", [1280, 360])
+@pytest.mark.parametrize("width", [1280, 320])
 def test_the_page_of_a_real_run_has_its_sections_in_order_and_fits(view, real, log, width):
     log.write_bytes(real)
     tab = view(width)
     assert tab.inner_text("h1") == "Passed"
     assert "no runtime proof" in tab.inner_text("header")
-    assert tab.locator("h2").all_inner_texts()[:9] == SECTIONS
-    assert "double.onnx · load" in tab.locator(".legendtext").all_text_contents()
+    assert tab.locator("h2").all_inner_texts() == SECTIONS
+    assert "double.onnx · load" in tab.locator(".legend li").all_text_contents()
     counted = tab.locator("section:has(h2:text-is('Latency')) .chart").evaluate(
-        "chart => chart.data.map(bars => [bars.name, bars.y.reduce((a, b) => a + b)])"
+        "chart => chart.data.map(bars => [bars.name, bars.yaxis, bars.y.reduce((a, b) => a + b)])"
     )
-    assert counted == [["on a lane", 30], ["queued", 30]]
+    assert counted == [["queued", "y2", 30], ["on a lane", "y", 30]]
 
 
 def test_markup_in_names_stays_text(view, log):
@@ -67,12 +81,12 @@ def test_markup_in_names_stays_text(view, log):
         ev.Declined(1, "graph", MARKUP),
     ]
     save(log, made(*body, name=MARKUP, run=MARKUP, backend="tensorrt", gpu=MARKUP))
-    tab = view(360)
+    tab = view(320)
     tab.locator(".chart").first.hover()
     assert tab.inner_text("h1") == "Failed"
     assert tab.locator("img, a").count() == 0
     assert tab.evaluate("window.ran") is None
-    assert f"{MARKUP} · load" in tab.locator(".legendtext").all_text_contents()
+    assert f"{MARKUP} · load" in tab.locator(".legend li").all_text_contents()
     for section in tab.locator("section").all():
         assert MARKUP in section.text_content() or "Memory" in section.inner_text()
 
@@ -80,9 +94,91 @@ def test_markup_in_names_stays_text(view, log):
 def test_a_watched_run_that_was_killed_says_what_it_cannot_show(view, log):
     body = [allocated(2, 4096, "", 0, origin="app.py:12"), inferred(40)]
     save(log, made(*body, mode="watch", ended=False))
-    text = " ".join(view().inner_text("body").split())
+    text = words_of(view().locator("body"))
     for words in ["the run has not ended", "app.py:12 – 4.0 KiB", "only counted"]:  # noqa: RUF001
         assert words in text
+
+
+def test_a_phone_shows_a_labelled_leak_at_once_and_scrolls_past_its_chart(view, log):
+    leak = allocated(2, 4096, origin="app.py:12", request=7)
+    save(log, made(allocated(3, 1 << 30), leak, inferred(9, 1, 1, 1), released(3)))
+    tab = view(320)
+    finding = tab.locator("article")
+    facts = "Size 4.0 KiB Engine net Phase infer Origin app.py:12 Request 7"
+    assert f"allocation 2 was live when its engine closed {facts}" in words_of(finding)
+    assert (box := finding.bounding_box())["y"] + box["height"] <= 568
+    assert tab.locator(".annotation-text").text_content() == "4.0 KiB leaked"
+    assert "The usual (median) batch had 3 requests" in words_of(tab.locator("main"))
+
+    chart = tab.locator(".chart").first
+    chart.evaluate("chart => chart.scrollIntoView()")
+    before, finger = tab.evaluate("scrollY"), tab.context.new_cdp_session(tab)
+    for kind, y in [("touchStart", 250), ("touchMove", 200), ("touchMove", 100)]:
+        finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 180, "y": y}]})
+    tab.wait_for_function("before => scrollY > before", arg=before)
+
+
+def test_the_page_follows_the_dark_theme(view, log):
+    save(log, made(inferred(9, 1)))
+    tab, shades = view(), []
+    for scheme in ("light", "dark"):
+        tab.emulate_media(color_scheme=scheme)
+        for part, paint in [("section", "backgroundColor"), (".ytick text", "fill")]:
+            colour = tab.locator(part).first.evaluate(f"part => getComputedStyle(part).{paint}")
+            shades.append("light" if int(re.findall(r"\d+", colour)[1]) > 128 else "dark")
+    assert shades == ["light", "dark", "dark", "light"]
+
+
+def test_links_lead_from_a_finding_to_its_run_and_on_to_the_others(view, log):
+    save(log, made(allocated(2, 9), run=MARKUP), made(inferred(9, 1), run="b"))
+    tab = view(320)
+    assert tab.locator("img, a:not([href^='#'])").count() == 0
+    tab.click("article a")
+    assert MARKUP in tab.inner_text(":target nav")
+    tab.click(":target nav >> text=Newer")
+    assert "Run b" in tab.inner_text(":target nav")
+    tab.click(":target nav >> text=All runs")
+    assert tab.inner_text(":target h2") == "Verdicts"
+
+
+@pytest.fixture
+def source(log, monkeypatch):
+    monkeypatch.setattr(page, "get_plotlyjs", str)
+    return lambda *runs: page.render(*study([save(log, *runs)]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        [],
+        [ev.Dropped(1, 1, "cancelled")],
+        [ev.Dropped(1, 1, "closed")],
+        [inferred(9, 1, status=ev.Status.RUNTIME_ERROR)],
+        [ev.LoadFailed("a.plan", "no")],
+    ],
+)
+def test_a_run_that_answered_nothing_is_never_green(source, body):
+    html = source(made(*body))
+    assert '<header class="inconclusive">' in html
+    assert "badge passed" not in html
+    assert 'class="run unanswered"' in html
+
+
+def test_answers_in_one_run_do_not_hide_another_that_gave_none(source):
+    good = made(inferred(9, 1), run="b")
+    html = source(made(ev.Dropped(1, 1, "expired")), good)
+    assert "<h1>Passed, but 1 run answered nothing</h1>" in html
+    assert "<h1>Passed</h1>" in source(made(), good)  # A build, say, is asked nothing.
+
+
+def test_only_a_watched_run_is_called_a_watched_program(source):
+    assert "watched" not in source(made(inferred(40)))
+    assert "of a watched program" in source(made(inferred(40), mode="watch"))
+
+
+def test_peak_memory_says_how_much_it_leaves_out(source):
+    samples = [ev.MemorySampled(0, 0, 0, size << 20) for size in (700, 600)]
+    assert "That reached <b>700.0 MiB</b>" in source(made(*samples))
 
 
 def test_a_page_stays_small_whatever_the_log_holds(cli, log):

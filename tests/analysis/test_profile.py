@@ -114,7 +114,35 @@ def test_names_past_the_limits_are_counted_together(profile_of):
 
 
 def test_every_run_is_judged_and_the_latest_are_profiled(log):
-    runs = [made(run=str(n), start=EPOCH + n) for n in range(20)]
+    runs = [made(inferred(9, 1), run=str(n), start=EPOCH + n) for n in range(20)]
     report, profiles = study([save(log, *runs)])
     assert len(report.runs) == 20
     assert list(profiles) == [str(n) for n in range(8, 20)]
+
+
+def test_earlier_runs_that_did_not_pass_keep_their_profiles_and_the_failed_come_first(log):
+    failed = made(allocated(2, 9), run="failed")
+    killed = [made(run=str(n), ended=False) for n in range(20)]
+    passed = [made(inferred(9, 1), run=str(n)) for n in range(20, 40)]
+    profiles = study([save(log, failed, *killed, *passed)])[1]
+    assert list(profiles) == ["failed", *map(str, [*range(9, 20), *range(28, 40)])]
+
+
+def test_a_finding_is_labelled_even_if_its_memory_was_released_later(log):
+    late = allocated(2, 2048, origin="a, b (c)", engine=2)
+    run = made(ev.EngineOpened(2, "x), y"), late, ev.EngineClosed(2), released(2))
+    report, profiles = study([save(log, run)])
+    assert profiles["a"].label(report.findings[0]) == (
+        "allocation 2 was live when its engine closed",
+        {"Size": "2.0 KiB", "Engine": "x), y", "Phase": "infer", "Origin": "a, b (c)"},
+    )
+
+
+def test_growth_is_labelled_with_its_origin(log):
+    steps = [(allocated(n + 2, 1024, origin="app.py:7"), inferred(9)) for n in range(60)]
+    run = made(*(event for step in steps for event in step), ended=False)
+    report, profiles = study([save(log, run)])
+    assert profiles["a"].label(report.findings[0]) == (
+        "memory grows by 1.0 KiB for each inference, and has reached 60.0 KiB",
+        {"Engine": "net", "Phase": "infer", "Origin": "app.py:7"},
+    )

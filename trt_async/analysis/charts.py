@@ -1,4 +1,8 @@
-"""A profile's charts, as Plotly figures in plain data."""
+"""A profile's charts, as Plotly figures in plain data.
+
+Every colour here must show on both a light and a dark page. The page draws the legends itself,
+from each figure's ``legend``, because Plotly cuts long names off on a narrow screen.
+"""
 
 import html
 import math
@@ -7,88 +11,101 @@ from typing import Any
 
 from trt_async.analysis.measures import OTHERS, Histogram, Point, format_us
 from trt_async.analysis.profiling import Activity, Profile
+from trt_async.gates.results import format_bytes
 
 Figure = dict[str, Any]
 
-_COLOURS = (
-    *("#3b6fd4", "#1fa38a", "#e39b2d", "#8e63ce", "#d65a7a"),
-    *("#5bb4e0", "#86b040", "#b9764a", "#9aa3b2"),
-)
+# Neighbours differ in lightness as well as in hue. Red is kept for leaks.
+_COLOURS = ("#2f74d0", "#e69f00", "#00876c", "#e79ac8", "#7a4fc9", "#7fd0f5", "#96602e", "#cfcf3a")
+_GREY, _RED = "#9aa3b2", "#d92d43"
+_RULE, _SHADE, _CLEAR = (f"rgba(128,138,158,{opacity})" for opacity in (0.25, 0.09, 0))
+_TAIL = 1.1  # The state at the end is drawn for a tenth longer, or it would have no width.
 _SAMPLED = ("reserved by the pool", "outside the pool")
 _BINS = 48
 
 
-def memory(profile: Profile) -> Figure | None:
+def memory(profile: Profile, leaked: int, certain: bool) -> Figure | None:
+    """A leak is marked at the end, even if it is too small to see or was released late."""
     points = profile.memory.points()
     if not points:
         return None
-    points.append(points[-1]._replace(time=profile.seconds))
+    points.append(points[-1]._replace(time=_end(profile) * _TAIL))
     peaks = {name: max(p.parts.get(name, 0) for p in points) for name in points[-1].parts}
-    largest = sorted(peaks, key=lambda name: -peaks[name])[: len(_COLOURS) - 1]
+    largest = sorted(peaks, key=lambda name: -peaks[name])[: len(_COLOURS)]
     shown = [name for name in peaks if name in largest and name != OTHERS]
     series = {name: [p.parts.get(name, 0) for p in points] for name in shown}
     if len(shown) < len(peaks):
         series[OTHERS] = [p.total - sum(p.parts.get(name, 0) for name in shown) for p in points]
     unit, scale = _unit(max(point.total for point in points))
+    colours = dict(zip(shown, _COLOURS, strict=False)) | {OTHERS: _GREY}
     data = [
-        _line(name, points, sizes, unit, scale, color=colour, width=0, shape="hv")
-        | {"stackgroup": "live", "fillcolor": f"{colour}d9"}
-        for (name, sizes), colour in zip(series.items(), _COLOURS, strict=False)
+        _line(name, points, sizes, unit, scale, color=colours[name], width=0, shape="hv")
+        | {"stackgroup": "live", "fillcolor": colours[name]}
+        for name, sizes in series.items()
     ]
-    return _over_time(profile, data, unit)
+    figure = _over_time(profile, data, unit, {name: colours[name] for name in series})
+    if leaked:
+        x, y = _end(profile), leaked / scale
+        line = {"type": "line", "x0": x, "x1": x * _TAIL, "y0": y, "y1": y}
+        figure["layout"]["shapes"].append(line | {"line": {"color": _RED, "width": 6}})
+        words = f"{format_bytes(leaked)} {'leaked' if certain else 'may have leaked'}"
+        place = {"x": x * (1 + _TAIL) / 2, "y": y, "ax": 0, "ay": -30, "xanchor": "right"}
+        look = {"bgcolor": _RED, "arrowcolor": _RED, "font": {"color": "#fff"}, "borderpad": 3}
+        figure["layout"]["annotations"] = [{"text": words, **place, **look}]
+    return figure
 
 
 def driver(profile: Profile) -> Figure | None:
     """Apart from the ledger's chart, since a CUDA context alone may dwarf a model."""
     points = profile.samples.points()
-    data = []
+    data, legend = [], {}
     unit, scale = _unit(max((size for p in points for size in p.parts.values()), default=0))
-    for name, colour in zip(_SAMPLED, _COLOURS[::2], strict=False):
+    for name, colour in zip(_SAMPLED, _COLOURS, strict=False):
         if known := [point for point in points if name in point.parts]:
             sizes = [point.parts[name] for point in known]
             line = _line(name, known, sizes, unit, scale, color=colour, width=1.5)
             data.append(line | {"mode": "lines+markers", "marker": {"size": 4}})
-    return _over_time(profile, data, unit) if data else None
+            legend[name] = colour
+    return _over_time(profile, data, unit, legend) if data else None
 
 
 def latency(engine: Activity) -> Figure:
-    """Both parts over the same bins, which are even on a logarithmic axis."""
+    """Each part has a panel of its own. They share bins, which are even on a logarithmic axis."""
     values = [_log(value) for value in [*engine.queued.counts, *engine.running.counts]]
     low, high = min(values), max(values)
     step = max(high - low, 1) / _BINS
     data = []
-    parts = {"on a lane": engine.running, "queued": engine.queued}
-    for (name, times), colour in zip(parts.items(), _COLOURS[::2], strict=False):
+    parts = {"queued": (engine.queued, "y2"), "on a lane": (engine.running, "y")}
+    legend = dict(zip(parts, _COLOURS[1::-1], strict=True))
+    for name, (times, panel) in parts.items():
         bins: Counter[int] = Counter()
         for value, count in times.counts.items():
             bins[round((_log(value) - low) / step)] += count
         places = [round(low + index * step, 3) for index in bins]
         data.append(
-            _bars(places, list(bins.values()), colour, "%{y:,} requests near %{customdata}")
+            _bars(places, list(bins.values()), legend[name], "%{y:,} requests near %{customdata}")
             | {"name": name, "customdata": [format_us(round(10**x)) for x in places]}
-            | {"width": step * 0.92, "opacity": 0.8}
+            | {"width": step * 0.92, "yaxis": panel}
         )
     multiples = (1, 2, 5) if high - low < 2 else (1,)
     ticks = [m * 10**power for power in range(int(low), int(high) + 2) for m in multiples]
     labels = [format_us(tick).replace(".00", "") for tick in ticks]
     axis = {"tickvals": [_log(tick) for tick in ticks], "ticktext": labels}
-    return _figure(
-        data,
-        axis,
-        {"title": {"text": "requests", "standoff": 12}},
-        barmode="overlay",
-        showlegend=True,
-    )
+    requests = {"title": {"text": "requests", "standoff": 8}, "domain": [0, 0.45], "nticks": 3}
+    figure = _figure(data, axis, requests, legend)
+    figure["layout"]["yaxis2"] = figure["layout"]["yaxis"] | {"domain": [0.55, 1]}
+    return figure
 
 
 def batches(sizes: Histogram) -> Figure:
-    bars = _bars(list(sizes.counts), list(sizes.counts.values()), _COLOURS[1], "%{y:,} of %{x}")
+    bars = _bars(list(sizes.counts), list(sizes.counts.values()), _COLOURS[2], "%{y:,} of %{x}")
     axis = {
         "title": {"text": "requests in one execution"},
         "range": [0, max(sizes.largest, 7) + 1],
         "tickformat": "d",
     }
-    return _figure([bars | {"width": 0.8}], axis, {"title": {"text": "executions", "standoff": 12}})
+    executions = {"title": {"text": "executions", "standoff": 8}}
+    return _figure([bars | {"width": 0.8}], axis, executions, {})
 
 
 def _log(us: int) -> float:
@@ -118,23 +135,35 @@ def _bars(x: list[Any], y: list[int], colour: str, hover: str) -> Figure:
     return {"type": "bar", "x": x, "y": y, **look}
 
 
-def _over_time(profile: Profile, data: list[Figure], unit: str) -> Figure:
-    seconds = {"ticksuffix": " s", "range": [0, max(profile.seconds, 1e-3)]}
+def _end(profile: Profile) -> float:
+    return max(profile.seconds, 1e-3)
+
+
+def _over_time(profile: Profile, data: list[Figure], unit: str, legend: dict[str, str]) -> Figure:
+    end = _end(profile)
+    seconds = {"ticksuffix": " s", "range": [0, end * _TAIL]}
     size = {"ticksuffix": f" {unit}", "rangemode": "tozero"}
-    return _figure(data, seconds, size, hovermode="x unified", showlegend=True)
+    after = {"type": "rect", "x0": end, "x1": end * _TAIL, "y0": 0, "y1": 1, "yref": "paper"}
+    shade = after | {"fillcolor": _SHADE, "line": {"width": 0}, "layer": "below"}
+    return _figure(data, seconds, size, legend, hovermode="x unified", shapes=[shade])
 
 
-def _figure(data: list[Figure], x: Figure, y: Figure, **layout: object) -> Figure:
-    axis = {"automargin": True, "gridcolor": "#e8ebf0", "zerolinecolor": "#c9cfda"}
+def _figure(
+    data: list[Figure], x: Figure, y: Figure, legend: dict[str, str], **layout: object
+) -> Figure:
+    axis = {"automargin": True, "gridcolor": _RULE, "zerolinecolor": _GREY, "tickcolor": _GREY}
     return {
         "data": data,
+        "legend": legend,
         "layout": {
             "xaxis": {**axis, "showgrid": False, "zeroline": False, "ticks": "outside", **x},
             "yaxis": {**axis, "fixedrange": True, "ticklabelstandoff": 6, **y},
-            "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": "#4a5365"},
-            "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+            "font": {"family": "Inter, system-ui, sans-serif", "size": 12},
+            "paper_bgcolor": _CLEAR,
+            "plot_bgcolor": _CLEAR,
+            "showlegend": False,
             "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
-            "hoverlabel": {"namelength": 60},
+            "hoverlabel": {"namelength": 60, "bgcolor": "#161c2b", "font": {"color": "#fff"}},
             **layout,
         },
     }

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from trt_async.analysis.following import follow
 from trt_async.errors import InvalidInput
 from trt_async.events.reader import LogPath, parser_for, read, read_bursts
-from trt_async.gates import Report, RunReport
+from trt_async.gates import Report, RunReport, Verdict
 from trt_async.gates.judging import Judge, RunJudge
 
 
@@ -61,6 +61,12 @@ def setting(run: RunReport) -> str:
         return "dry-run"
     product = "TensorRT-RTX" if header.line == "rtx" else "TensorRT"
     return f"{product} {header.tensorrt} on {header.gpu or 'no GPU'}"
+
+
+def standing(run: RunReport) -> Verdict:
+    """How a run should look. One that passed without answering a request has shown little."""
+    unanswered = run.verdict is Verdict.PASSED and not run.requests.answered
+    return Verdict.INCONCLUSIVE if unanswered else run.verdict
 
 
 def check_as_it_grows(path: LogPath, *, last: bool = False) -> Iterator[Report]:

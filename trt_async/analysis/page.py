@@ -3,10 +3,11 @@
 from datetime import UTC, datetime
 
 import jinja2
+from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trt_async.analysis import charts
-from trt_async.analysis.checking import setting
+from trt_async.analysis.checking import setting, standing
 from trt_async.analysis.measures import clip, format_us
 from trt_async.analysis.profiling import Profile
 from trt_async.gates import Report, Verdict
@@ -34,18 +35,41 @@ _templates.filters |= {
     "number": "{:,}".format,
     "percent": "{:.0%}".format,
     "setting": setting,
+    "standing": standing,
+    "outcomes": asdict,
     "counts": lambda run: format_counts(run.requests, run.failed_loads),
     "date": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC",
 }
 
 
+def _headline(report: Report) -> tuple[str, Verdict]:
+    """The page's title and its colour, which is never green for requests that got no answer."""
+    if report.verdict is Verdict.PASSED:
+        if not report.requests.answered:
+            return "Passed, but nothing was answered", Verdict.INCONCLUSIVE
+        if count := sum(
+            1 for run in report.runs if run.requests.total and not run.requests.answered
+        ):
+            runs = "1 run" if count == 1 else f"{count:,} runs"
+            return f"Passed, but {runs} answered nothing", Verdict.INCONCLUSIVE
+    return report.verdict.capitalize(), report.verdict
+
+
 def render(report: Report, profiles: dict[str, Profile]) -> str:
     rank, newest_first = list(Verdict).index, report.runs[::-1]
+    detailed = [run for run in newest_first if run.run in profiles]
+    findings = [finding for run in newest_first for finding in run.findings]
+    headline, tone = _headline(report)
     return _templates.get_template("page.html").render(
         report=report,
-        runs=sorted(newest_first, key=lambda run: rank(run.verdict)),
-        findings=sorted(report.findings, key=lambda finding: rank(finding.verdict)),
-        profiles=[(run, profiles[run.run]) for run in newest_first if run.run in profiles],
+        headline=headline,
+        tone=tone,
+        runs=sorted(newest_first, key=lambda run: rank(standing(run))),
+        findings=sorted(findings, key=lambda finding: rank(finding.verdict)),
+        detailed=detailed,
+        profiles=profiles,
+        # Links go by number, so that no text from a log becomes part of an address.
+        anchors={run.run: f"run-{number}" for number, run in enumerate(detailed, 1)},
         charts=charts,
         plotly=get_plotlyjs(),
     )

@@ -1,11 +1,12 @@
 """Where a run's memory and time went: a fold beside the gates, in the same pass over the log."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trt_async.analysis.checking import hear
+from trt_async.analysis.checking import hear, standing
+from trt_async.analysis.labelling import Block, allocation_in, label
 from trt_async.analysis.measures import Histogram, Point, Timeline, clip, entry, fit
 from trt_async.events import (
     AlgorithmSeen,
@@ -34,14 +35,15 @@ from trt_async.events import (
     Status,
 )
 from trt_async.events.reader import LogPath
-from trt_async.gates import Report, Requests
+from trt_async.gates import Report, Requests, Verdict
 from trt_async.gates.growth import origin_of
 from trt_async.gates.judging import Judge, RunJudge
-from trt_async.gates.ledger import Ledger
 from trt_async.gates.requests import Tally
+from trt_async.gates.results import Finding
 
 # Past these, older runs keep only their verdicts, and further names are counted together.
 MAX_RUNS = 12
+MAX_TROUBLED_RUNS = 12  # This many older runs keep their profiles too, because they did not pass.
 MAX_ENGINES = 32
 MAX_SERIES = 48
 MAX_LANES = 32
@@ -129,14 +131,19 @@ def incident(event: Event) -> str:
 
 
 class Profile:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, judge: RunJudge) -> None:
         self.seconds = 0.0
         self.live = 0
+        self.peak_outside: int | None = None  # The most that was sampled outside the pool.
         self.memory = Timeline()  # Live bytes, by engine and phase.
         self.samples = Timeline()  # What the driver says.
         self.engines: dict[str, Activity] = {}
         self.incidents: Counter[str] = Counter()
-        self._ledger = ledger
+        self._ledger = judge.ledger
+        self._findings = judge.run.findings
+        self._findings_seen = 0
+        self._cited: dict[int, Block] = {}  # The blocks that findings name, even once released.
+        self._examples: dict[str, Block] = {}  # The first block of each origin.
         self._first: Event | None = None
         self._start = 0.0
         self._relists = False
@@ -145,7 +152,7 @@ class Profile:
         self._taken: set[str] = set()  # An engine that is reloaded gets its name back.
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
-        self._blocks: dict[int, tuple[int, str, str]] = {}  # Size, series and origin.
+        self._blocks: dict[int, Block] = {}
 
     def apply(self, event: Event) -> None:
         if self._first is None:
@@ -160,11 +167,22 @@ class Profile:
     def origins(self) -> list[tuple[str, Origin]]:
         """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
         origins = {name: replace(origin) for name, origin in self._origins.items()}
-        for allocation, (size, _, name) in self._blocks.items():
+        for allocation, block in self._blocks.items():
             if allocation in self._ledger.leaked:
-                origins[name].leaked += size
-                origins[name].live -= size
+                origins[block.origin].leaked += block.event.size
+                origins[block.origin].live -= block.event.size
         return sorted(origins.items(), key=lambda it: (-it[1].leaked, -it[1].live, -it[1].peak))
+
+    def label(self, finding: Finding) -> tuple[str, dict[str, str]]:
+        """One of this run's findings, as a sentence and labelled facts."""
+        self._keep_cited()
+        return label(finding, self._cited, self._examples)
+
+    def _keep_cited(self) -> None:
+        if len(self._findings) != self._findings_seen:
+            self._findings_seen = len(self._findings)
+            named = self._blocks.keys() & map(allocation_in, self._findings)
+            self._cited |= {allocation: self._blocks[allocation] for allocation in named}
 
     def _activity(self, engine: int) -> Activity:
         name = self._closed_names.get(engine) or self.name(engine)
@@ -203,16 +221,18 @@ class Profile:
         origin.allocations += 1
         origin.live += event.size
         origin.peak = max(origin.peak, origin.live)
-        self._blocks[event.allocation] = (event.size, series, name)
+        block = self._blocks[event.allocation] = Block(event, engine, series, name)
+        self._examples.setdefault(name, block)
         self._change(series, event.size)
 
     def _released(self, event: Released) -> None:
         if event.status is Status.OK and event.allocation in self._blocks:
-            size, series, name = self._blocks.pop(event.allocation)
-            origin = self._origins[name]
+            self._keep_cited()
+            block = self._blocks.pop(event.allocation)
+            size, origin = block.event.size, self._origins[block.origin]
             origin.live -= size
             origin.leaked += size * (event.allocation in self._ledger.leaked)
-            self._change(series, -size)
+            self._change(block.series, -size)
 
     def _change(self, series: str, size: int) -> None:
         self.live += size
@@ -221,6 +241,8 @@ class Profile:
         self.memory.add(Point(self.seconds, self.live, self._series.copy()))
 
     def _sampled(self, event: MemorySampled) -> None:
+        if event.unattributed is not None:
+            self.peak_outside = max(self.peak_outside or 0, event.unattributed)
         said = {"reserved by the pool": event.pool_reserved, "outside the pool": event.unattributed}
         if parts := {name: size for name, size in said.items() if size is not None}:
             self.samples.add(Point(self.seconds, sum(parts.values()), parts))
@@ -286,8 +308,23 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
 def study(
     paths: Sequence[LogPath], *, last: bool = False, also: Callable[[Event], None] | None = None
 ) -> tuple[Report, dict[str, Profile]]:
-    """Judge the logs, and profile their latest runs. ``also`` sees the events of ``FOLDS``."""
+    """Judge the logs, and profile their latest runs and the worst of the earlier ones.
+
+    ``also`` sees the events of ``FOLDS``.
+    """
     profiles: dict[str, Profile] = {}
+    latest: deque[tuple[str, RunJudge]] = deque()
+    troubled: dict[str, Verdict] = {}
+
+    def retire(run: str, judge: RunJudge) -> None:
+        """When there is no room, an inconclusive run goes before a failed one, oldest first."""
+        if (verdict := standing(judge.report())) is Verdict.PASSED:
+            del profiles[run]
+            return
+        troubled[run] = verdict
+        if len(troubled) > MAX_TROUBLED_RUNS:
+            mildest = min(troubled, key=lambda name: troubled[name] is Verdict.FAILED)
+            del troubled[mildest], profiles[mildest]
 
     def new_judge(run: str) -> RunJudge:
         def apply(event: Event) -> None:
@@ -297,9 +334,10 @@ def study(
                 also(event)
 
         judge = RunJudge(also=dict.fromkeys(FOLDS, apply))
-        profiles[run] = Profile(judge.ledger)
-        if len(profiles) > MAX_RUNS:
-            del profiles[next(iter(profiles))]
+        profiles[run] = Profile(judge)
+        latest.append((run, judge))
+        if len(latest) > MAX_RUNS:
+            retire(*latest.popleft())
         return judge
 
     report = hear(Judge(new_judge), paths, last=last)

@@ -50,6 +50,8 @@ def report(
             page.write(render(verdicts, profiles).encode())
 
     print_report(verdicts)
+    if not verdicts.requests.answered:
+        console.print(plain("No request was answered.", "yellow"))
     for run, profile in profiles.items():
         console.print()
         console.print(plain(f"Run {run}, over {format_us(profile.seconds * 1e6)}", "bold"), "\n")
@@ -64,6 +66,11 @@ def _print_profile(profile: Profile) -> None:
         sizes = (format_bytes(n) if n else "-" for n in (origin.leaked, origin.live, origin.peak))
         memory.add_row(plain(name), *sizes, style="red" if origin.leaked else "")
     print_table(memory)
+    if profile.peak_outside is not None:
+        outside = format_bytes(profile.peak_outside)
+        console.print(
+            f"Peak memory leaves out what is outside the pool, which reached {outside}.\n"
+        )
 
     requests = table("Engine", numbers=["Answered", "Failed", "Cancelled", "Expired", "Refused"])
     batches = table("Engine", numbers=["Median batch", "Lanes"])
