@@ -1,6 +1,7 @@
 """A step takes effect once, whole, or not at all. Where that is in doubt, its sequence ends."""
 
 import gc
+import signal
 
 import anyio
 import numpy as np
@@ -228,7 +229,12 @@ async def test_the_gate_finds_a_step_that_ran_twice(tmp_path, monkeypatch):
     assert {(f.gate, f.check) for f in harness.report().findings} == {("ledger", "slot")}
 
 
-def test_ctrl_c_that_arrives_as_a_step_returns_ends_its_sequence(tmp_path, monkeypatch):
+def test_ctrl_c_that_arrives_as_a_step_returns_ends_its_sequence(tmp_path, monkeypatch, request):
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted():
         release()
         raise KeyboardInterrupt

@@ -50,7 +50,7 @@ Workers = Annotated[
         min=0,
         max=256,
         help="Processes that parse requests. With 0, the engine's own does.",
-        show_default="half the cores",
+        show_default="half the cores, up to 16",
     ),
 ]
 

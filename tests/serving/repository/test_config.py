@@ -78,11 +78,11 @@ def test_tensors_keep_their_dims_and_their_reshape(tmp_path):
         ("max_batch_size: 8\n" + X, "rows", (8, None)),
         (PLAIN, None, (8, None)),
         (PLAIN.replace("8", "1"), None, (1, False)),
-        (None, "rows", (4, True)),
+        (None, "rows", (4, None)),
         (None, "1", (None, False)),
-        ("max_batch_size: 16", "rows", (16, True)),
-        (parameters({"axes": "rows:1,8,32"}), "rows", (32, True)),
-        (parameters({"minShapes": "x:1x4", "maxShapes": "x:6x4"}), "rows", (6, True)),
+        ("max_batch_size: 16", "rows", (16, None)),
+        (parameters({"axes": "rows:1,8,32"}), "rows", (32, None)),
+        (parameters({"minShapes": "x:1x4", "maxShapes": "x:6x4"}), "rows", (6, None)),
     ],
 )
 def test_batching_is_as_asked_or_else_completed_as_by_triton(tmp_path, config, graph, expected):

@@ -1,7 +1,9 @@
 """An ONNX file loads with the ranges that its configuration implies."""
 
+import numpy as np
 import pytest
 
+from tests.serving.models.support import ask, serving
 from tests.serving.repository.support import parameters, read
 from trt_async import InvalidModel
 
@@ -43,3 +45,10 @@ async def test_parameters_come_first_and_then_the_dims(dry, tmp_path, axes, dims
 def test_an_axis_with_no_range_is_refused_with_the_parameter_to_add(tmp_path, axes, remedy):
     with pytest.raises(InvalidModel, match=rf"\['x', 'z'\].*{remedy}"):
         model(tmp_path, axes, "-1", {})
+
+
+async def test_a_file_with_no_configuration_is_served_unjoined_if_its_rows_mix(dry, tmp_path):
+    graph = "g (float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }"
+    async with serving(dry, read(tmp_path, None, graph)) as served:
+        assert "dynamic_batching" not in served.find("m").config
+        np.testing.assert_allclose(await ask(served, np.ones((2, 4), "f")), 0.5)

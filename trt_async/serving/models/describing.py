@@ -183,6 +183,8 @@ def _completed(
         config["sequence_batching"] = config.get("sequence_batching", {}) | idle
     elif engine._options.max_batch:
         config.setdefault("dynamic_batching", {})
+    elif spec.joined is None:  # It was not asked for, and the checks have refused it.
+        config.pop("dynamic_batching", None)
     # Ultralytics reads this as a Python literal.
     metadata = {"metadata": {"string_value": repr(engine.metadata)}} if engine.metadata else {}
     config["parameters"] = metadata | config.get("parameters", {})

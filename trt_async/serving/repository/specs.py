@@ -40,6 +40,7 @@ def specs_of(folder: Path, config: Message, config_file: Path | None) -> list[Mo
 def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message) -> ModelSpec:
     allowance = tensors.Allowance()
     parameters = parameters_of(folder, config, file.is_onnx, allowance)
+    asked = config.HasField("dynamic_batching")
     _complete(config, file, parameters)
     scheduler = config.WhichOneof("scheduling_choice")
     options = parameters.options
@@ -47,7 +48,7 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
         spec,
         options=options,
         max_batch_size=config.max_batch_size or (0 if config.input or config.output else None),
-        joined=_joined(config, file),
+        joined=_joined(config, file, asked=asked),
         inputs=tensors.declared(config, "input"),
         outputs=tensors.declared(config, "output"),
         labels=tensors.labels_of(folder, config),
@@ -102,11 +103,11 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
         batching.max_sequence_idle_microseconds = idle
 
 
-def _joined(config: Message, file: ModelFile) -> bool | None:
+def _joined(config: Message, file: ModelFile, *, asked: bool) -> bool | None:
     """Triton adds a batcher if there is none, except to an ONNX file with both sides declared."""
     if config.max_batch_size < 2:
         return False
-    if config.WhichOneof("scheduling_choice"):
+    if asked or config.HasField("sequence_batching"):
         return True
     return False if file.is_onnx and config.input and config.output else None
 
