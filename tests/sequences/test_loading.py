@@ -227,3 +227,16 @@ async def test_state_that_grows_by_no_axis_of_the_step_is_refused(dry, tmp_path)
     text = edited(UNMASKED, "(past, new)", "(past, new, new)")
     with pytest.raises(InvalidModel, match="must be constant, or the size of one of its axes"):
         await UNMASKED.load(dry, tmp_path, text)
+
+
+async def test_a_model_that_takes_positions_in_pairs_is_not_taken_to_add_two(harness, tmp_path):
+    in_pairs = """pairs = Constant<value_ints = [0, -1, 8]>()  joined = Reshape(x, pairs)
+        singly = Constant<value_ints = [0, -1, 4]>()  same = Reshape(joined, singly)
+        new = Unsqueeze(same, one)"""
+    text = edited(IN_PLACE, "new = Unsqueeze(x, one)", in_pairs)
+    engine = await IN_PLACE.load(harness, tmp_path, text, axes={"t": (2, 2, 80)})
+    checked = Checked(IN_PLACE, engine.sequence())
+    await checked.step(6)
+    assert checked.sequence.length == 6
+    with pytest.raises(InvalidInput, match="positions 90 to 109"):
+        await checked.sequence.infer(IN_PLACE.step(positions(20), 90))

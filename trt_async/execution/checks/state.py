@@ -13,8 +13,9 @@ from itertools import combinations, islice
 import numpy as np
 from msgspec.structs import replace as changed
 
-from trt_async.backends.signature import Signature
+from trt_async.backends.signature import Profile, Signature
 from trt_async.errors import InvalidModel
+from trt_async.events import Shape
 from trt_async.execution.checks.first_step import FirstStep, FirstSteps, positions_from, span
 from trt_async.execution.checks.probing import Probe
 from trt_async.execution.checks.samples import Arrays, is_float
@@ -183,14 +184,14 @@ def _added(
     runs = [for_start or first, *(_other_shapes(steps, first, axes, start) if axes else ())]
     seen = [(run.step, measure(run)) for run in runs]
     following = [(n, a) for n, a in axes if all(step[n][a] == added for step, added in seen)]
-    if len(amounts := {added for _, added in seen}) == 1:
-        return amounts.pop()
-    if not following:
+    if following:  # It may be one whose other sizes the model refused. That shows no constant.
+        return following[0]
+    if len(amounts := {added for _, added in seen}) > 1:
         raise InvalidModel(
             "the positions that a step adds must be constant, or the size of one of its axes, but "
             + " and ".join(f"{step} added {added}" for step, added in seen[:3])
         )
-    return following[0]
+    return amounts.pop()
 
 
 def _other_shapes(
@@ -205,15 +206,25 @@ def _other_shapes(
         sets = (each for count in range(len(free)) for each in combinations(free, count + 1))
         tried: set[tuple[str, int]] = set()
         for together in islice(filter(tried.isdisjoint, sets), _MOST_TRIALS):
-            step = dict(base)
-            for name, axis in together:
-                size = base[name][axis]
-                other = size + 1 if size < ranges[name][2][axis] else size - 1
-                step[name] = resized(step[name], axis, other)
-            is_empty = not all(step[name][axis] for name, axis in together)
-            if not is_empty and (run := steps.run(ranges, step, start)):
+            others = (steps.run(ranges, step, start) for step in _resizings(ranges, base, together))
+            if run := next(filter(None, others), None):
                 tried.update(together)
                 yield run
+
+
+def _resizings(
+    ranges: Profile, base: dict[str, Shape], axes: tuple[tuple[str, int], ...]
+) -> Iterator[dict[str, Shape]]:
+    """These axes changed by one, and then doubled, for a model that takes positions in groups."""
+    nudged, doubled = dict(base), dict(base)
+    for name, axis in axes:
+        size, most = base[name][axis], ranges[name][2][axis]
+        nudged[name] = resized(nudged[name], axis, size + 1 if size < most else size - 1)
+        doubled[name] = resized(doubled[name], axis, min(2 * size, most))
+    if all(nudged[name][axis] for name, axis in axes):
+        yield nudged
+    if doubled not in (base, nudged):
+        yield doubled
 
 
 def _written(cache: Carried, inputs: Arrays, outputs: Arrays) -> list[list[int]]:
