@@ -195,3 +195,10 @@ async def test_a_damaged_stream_is_refused(app, damage, cause):
 def test_a_wrong_limit_is_refused_by_name(models, limit):
     with pytest.raises((InvalidInput, InvalidType), match=next(iter(limit))):
         ProtocolApp(models, Budget(), **limit)
+
+
+async def test_a_step_that_asks_for_too_many_classes_never_runs(app, models, monkeypatch):
+    monkeypatch.setattr(classification, "MAX_CLASSES", 2)
+    outputs = [{"name": "y", "parameters": {"classification": 3}}]
+    answer = await call(app, INFER, as_json(X[:1], parameters={"sequence_id": 1}, outputs=outputs))
+    assert (answer.status, models.calls) == (400, [])

@@ -25,6 +25,15 @@ def answered_by(models: Models, asked: ModelInfo, answer: Answer) -> ModelInfo:
         return replace(asked, version=answer.version, labels={})
 
 
+def check_step(info: ModelInfo, output: str, count: int) -> None:
+    """A step that has taken effect must not then be refused, so this is for before it runs."""
+    shape = info.outputs[output].shape[1 if info.max_batch_size else 0 :]
+    if count > MAX_CLASSES and (-1 in shape or math.prod(shape) > MAX_CLASSES):
+        raise InvalidInput(
+            f"a step may ask for {MAX_CLASSES:,} classes of output {output!r}, got {count:,}"
+        )
+
+
 def classify(info: ModelInfo, output: str, tensor: NDArray[Any], count: int) -> NDArray[np.object_]:
     """The ``count`` highest, or all if there are fewer, as ``b"value:index"`` and any ``:label``.
 

@@ -3,7 +3,7 @@
 import math
 
 from trt_async.serving import bodies, compression, protocol
-from trt_async.serving.classification import answered_by
+from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.exchanges import BUSY, INFERRING, SMALL, Exchange
 from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
 
@@ -38,6 +38,9 @@ async def infer(
     if needed < exchange.held:
         exchange.hold(needed)
     request_id = call.id or headers.get(b"x-request-id", b"").decode("latin-1")
+    if call.scheduling.get("sequence_id"):
+        for name, form in call.outputs.items():
+            check_step(info, name, form.classes)
     outputs = tuple(call.outputs) if call.named else None
     answer = await models.infer(
         Inference(model, version, call.inputs, outputs, request_id, **call.scheduling)

@@ -182,3 +182,11 @@ async def test_messages_are_compressed_both_ways(level, compressed):
         response = await stub.ModelInfer(sent, compression=grpc.Compression.Gzip)
     assert response.raw_output_contents == sent.raw_input_contents
     assert (sizes["up"] < 10_000, sizes["down"] < 10_000) == (True, compressed)
+
+
+async def test_a_step_that_asks_for_too_many_classes_never_runs(server, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.classification.MAX_CLASSES", 2)
+    x, outputs = np.ones((1, 4), np.float32), [InferRequestedOutput("y", class_count=3)]
+    with pytest.raises(InferenceServerException, match="a step may ask for 2 classes"):
+        await server.client.infer("FP32", inputs(x), outputs=outputs, sequence_id=1)
+    assert not server.models.requests

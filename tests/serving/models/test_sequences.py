@@ -8,9 +8,18 @@ import pytest
 
 import trt_async
 from tests import models
-from tests.serving.models.support import FLOAT, SUM, ask, engine_of, serving, spec_of, step
+from tests.serving.models.support import (
+    FLOAT,
+    SUM,
+    ask,
+    declared,
+    engine_of,
+    serving,
+    spec_of,
+    step,
+)
 from tests.support import gather, until
-from trt_async import InvalidInput, Overloaded
+from trt_async import InferenceError, InvalidInput, Overloaded
 from trt_async.serving.interface import Inference
 from trt_async.serving.models import of_engines
 from trt_async.serving.models.spec import Control, ImplicitState, SequenceBatching, WarmupSample
@@ -155,3 +164,18 @@ async def test_an_engine_with_state_takes_sequences_even_as_it_is_replaced(dry, 
         assert [await step(served, "b", flags) for flags in ("start", "end")] == [-1, -2]
         with pytest.raises(InvalidInput, match=NOT_OPEN):
             await step(served, "b")
+
+
+async def test_a_step_whose_output_cannot_be_reshaped_ends_its_sequence(dry, tmp_path):
+    text = """m (float[n, t] x, float[n, 1] before) => (float[n, t] y, float[n, 1] after) {
+        after = Exp(before)  y = Add(x, after) }"""
+    fields = {
+        "options": {"state": {"before": "after"}},
+        "outputs": declared("y", 2, 2, reshape=(4,)),
+    }
+    async with serving(dry, spec_of(tmp_path, text, joined=True, **fields)) as served:
+        assert (await ask(served, sequence_id=1, sequence_start=True)).shape == (1, 2, 2)
+        with pytest.raises(InferenceError, match="does not fit its reshape"):
+            await ask(served, np.ones((1, 3), "f"), sequence_id=1)
+        with pytest.raises(InvalidInput, match=NOT_OPEN):
+            await ask(served, sequence_id=1)

@@ -95,6 +95,9 @@ def decode(envelope: Any, raw: list[memoryview], models: Models) -> Request:
     try:
         inputs, classes = _inputs(info, envelope.inputs, raw), _classes(info, envelope.outputs)
         scheduling = parameters.scheduling(plain(envelope.parameters))
+        if scheduling.get("sequence_id"):
+            for output, count in classes.items():
+                classification.check_step(info, output, count)
     except (InvalidInput, InvalidType) as error:
         raise type(error)(f"model {name!r}: {error}") from None
     wanted = tuple(classes) or None

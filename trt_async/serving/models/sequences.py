@@ -45,9 +45,16 @@ class _Turns:
 
 
 class Sequences:
-    def __init__(self, batching: SequenceBatching, replicas: list[Replica], batched: bool) -> None:
+    def __init__(
+        self,
+        batching: SequenceBatching,
+        replicas: list[Replica],
+        batched: bool,
+        reshape: Callable[[Arrays], None],
+    ) -> None:
         engine = replicas[0].engine
         self._replicas = replicas
+        self._reshape = reshape
         self._most = engine._options.max_sequences
         self._idle_timeout = batching.idle_timeout_us / 1e6
         self._controls = batching.controls
@@ -126,10 +133,12 @@ class Sequences:
         goes_on = False
         try:
             outputs = await step(turns.replica, turns.state, inputs)
-            goes_on = not request.sequence_end
         except Error as error:  # It has had no effect, so it can be sent again.
             goes_on = not (request.sequence_start or isinstance(error, Closed))
             raise
+        else:
+            self._reshape(outputs)  # Should this fail, the step has taken effect all the same.
+            goes_on = not request.sequence_end
         finally:
             if not goes_on:
                 turns.end()

@@ -36,7 +36,8 @@ class Version:
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, engines[0]):
-            self.sequences = Sequences(batching, self.replicas, bool(info.max_batch_size))
+            batched, reshape = bool(info.max_batch_size), self.shaping.reshape_outputs
+            self.sequences = Sequences(batching, self.replicas, batched, reshape)
         self._only = self.replicas[0] if len(engines) == 1 else None
         self._usual = terms_of(spec, 0, 0)
 
@@ -63,13 +64,13 @@ class Version:
             if self.sequences is None:
                 replica = self._only or least_busy(self.replicas)
                 outputs = await self._run(wanted, terms, replica, None, inputs)
+                if shaping.reshaped_outputs:
+                    shaping.reshape_outputs(outputs)
             elif rows == 1:
                 step = partial(self._run, wanted, terms)
                 outputs = await self.sequences.take_step(request, inputs, step)
             else:
                 raise InvalidInput(f"a step of a sequence must specify batch-size 1, got {rows}")
-            if shaping.reshaped_outputs:
-                shaping.reshape_outputs(outputs)
         except BaseException as error:
             counts.count_failure(error, perf_counter() - started)
             if isinstance(error, Error):
