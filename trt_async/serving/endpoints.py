@@ -35,21 +35,10 @@ class Endpoints:
         return _probe("ready", await self._models.is_ready(model, version), name=model)
 
     async def metadata(self, exchange: Exchange, model: str, version: int) -> Reply:
-        about = {"name": "trt-async", "version": protocol.server_version()}
-        return _json({**about, "extensions": protocol.EXTENSIONS})
+        return _json(protocol.server_metadata())
 
     async def model_metadata(self, exchange: Exchange, model: str, version: int) -> Reply:
-        info = self._models.find(model, version)
-        versions = [version] if version else self._models.versions(model)
-        return _json(
-            {
-                "name": model,
-                "versions": [str(each) for each in versions],
-                "platform": info.platform,
-                "inputs": protocol.describe(info.inputs),
-                "outputs": protocol.describe(info.outputs),
-            }
-        )
+        return _json(protocol.model_metadata(self._models, model, version))
 
     async def config(self, exchange: Exchange, model: str, version: int) -> Reply:
         return _json(self._models.find(model, version).config)

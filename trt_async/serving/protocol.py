@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import DTYPES, TensorSpec
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.serving import classification, json_data, parameters
-from trt_async.serving.interface import Answer, ModelInfo
+from trt_async.serving.interface import Answer, ModelInfo, Models
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 MAX_RANK = 8  # As in TensorRT.
@@ -170,6 +170,21 @@ def server_version() -> str:
         return metadata.version("trt-async")
     except metadata.PackageNotFoundError:  # It is being run from a tree that is not installed.
         return "unknown"
+
+
+def server_metadata() -> dict[str, Any]:
+    return {"name": "trt-async", "version": server_version(), "extensions": list(EXTENSIONS)}
+
+
+def model_metadata(models: Models, name: str, version: int) -> dict[str, Any]:
+    info = models.find(name, version)
+    return {
+        "name": name,
+        "versions": [str(each) for each in ([version] if version else models.versions(name))],
+        "platform": info.platform,
+        "inputs": describe(info.inputs),
+        "outputs": describe(info.outputs),
+    }
 
 
 def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:

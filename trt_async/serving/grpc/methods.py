@@ -8,7 +8,7 @@ from trt_async.serving import parameters
 from trt_async.serving.grpc.messages import plain, version_of
 from trt_async.serving.grpc.statuses import Unsupported
 from trt_async.serving.interface import Models, NotFound
-from trt_async.serving.protocol import EXTENSIONS, describe, server_version
+from trt_async.serving.protocol import model_metadata, server_metadata
 
 Fields = dict[str, Any]
 Method = Callable[[Models, Any], Awaitable[Fields]]
@@ -31,19 +31,11 @@ async def _model_ready(models: Models, request: Any) -> Fields:
 
 
 async def _server_metadata(models: Models, request: Any) -> Fields:
-    return {"name": "trt-async", "version": server_version(), "extensions": list(EXTENSIONS)}
+    return server_metadata()
 
 
 async def _model_metadata(models: Models, request: Any) -> Fields:
-    number = version_of(request.name, request.version)
-    info = models.find(request.name, number)
-    return {
-        "name": info.name,
-        "versions": [str(each) for each in ([number] if number else models.versions(info.name))],
-        "platform": info.platform,
-        "inputs": describe(info.inputs),
-        "outputs": describe(info.outputs),
-    }
+    return model_metadata(models, request.name, version_of(request.name, request.version))
 
 
 async def _model_config(models: Models, request: Any) -> Fields:
