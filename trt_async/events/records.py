@@ -86,6 +86,20 @@ class DeviceFailed(_Error, frozen=True, tag="trt.device.failed"):
     diagnostic: str
 
 
+class LoopStalled(_Info, frozen=True, tag="trt.loop.stalled"):
+    """The event loop could run nothing for at least this long, up to now."""
+
+    lag_us: Count
+    #: No other thread of Python ran either, as when one long call holds the GIL.
+    every_thread: bool = False
+
+
+class HostSampled(Event, frozen=True, tag="trt.host.sampled"):
+    """The process's resident memory, in bytes. It comes again whenever that has changed much."""
+
+    resident: Count
+
+
 # Owners
 
 
@@ -318,6 +332,29 @@ class Declined(_Info, frozen=True, tag="trt.engine.declined"):
     reason: str
 
 
+class Parts(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A stretch of time, in microseconds, split by what it was spent on."""
+
+    queue: Count = 0
+    compile: Count = 0
+    memory: Count = 0
+    copy: Count = 0
+    gpu: Count = 0
+    loop: Count = 0
+
+
+class Delayed(_Info, frozen=True, tag="trt.engine.delayed"):
+    """For this long, up to now, requests waited while the engine did something else.
+
+    A lane made a graph or warmed up for these ``shapes``, or the engine waited for memory.
+    """
+
+    engine: int
+    cause: Literal["compile", "memory"]
+    delay_us: Count
+    shapes: dict[str, Shape] = {}
+
+
 class Inferred(Event, frozen=True, tag="trt.inference.finished"):
     """One execution, of one request or a batch. Under ``watch`` it lists no request.
 
@@ -336,6 +373,25 @@ class Inferred(Event, frozen=True, tag="trt.inference.finished"):
     diagnostic: str = ""
     #: Requests that took part but end in another event: they were cancelled, or have more to run.
     others: tuple[int, ...] = ()
+    rows: tuple[Count, ...] = ()  # For each request. It is 1 unless the engine batches.
+    priorities: tuple[int, ...] = ()  # For each request.
+    shapes: dict[str, Shape] = {}  # Of the inputs as they ran, with padding and without state.
+    parts_us: Parts | None = None  # They add up to ``run_us``. None if it was not measured.
+    #: For each request, all of its time before this execution, earlier ones included. It is empty
+    #: if that is only ``queued_us`` in the queue, for every one of them.
+    before_us: tuple[Parts, ...] = ()
+
+
+class Resumed(Event, frozen=True, tag="trt.inference.resumed"):
+    """The callers who slept through an execution are running again.
+
+    It has the ``requests`` of that ``Inferred``, in the same order. None follows an execution
+    whose only caller saw it end.
+    """
+
+    engine: int
+    requests: tuple[int, ...]
+    late_us: tuple[Count, ...]  # For each request, from the end of the execution until then.
 
 
 class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
@@ -346,6 +402,9 @@ class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
     reason: Literal["cancelled", "expired", "failed", "overloaded", "invalid", "closed"]
     context: dict[str, Any] = {}
     queued_us: Count = 0  # From ``infer`` until it had a lane or, if it has none, until now.
+    rows: Count = 0  # It is 0 for a request that never reached the queue.
+    priority: int = 0
+    parts_us: Parts | None = None  # All of its time, if it reached the queue.
 
 
 # Sequences. A slot is one allocation that holds all of one sequence's state.
@@ -499,6 +558,8 @@ AnyEvent = (
     | RunEnded
     | Gap
     | DeviceFailed
+    | LoopStalled
+    | HostSampled
     | OwnerCreated
     | OwnerStepped
     | CallbackFailed
@@ -524,7 +585,9 @@ AnyEvent = (
     | CacheUsed
     | Converted
     | Declined
+    | Delayed
     | Inferred
+    | Resumed
     | Dropped
     | SlotCleared
     | Stepped
