@@ -47,6 +47,11 @@ def in_binary(blob, shape=(1, 4), datatype="FP32", size=None, **more):
     return head + blob, len(head)
 
 
+def traceparent(number, flags="01"):
+    """Both its trace id and its span id are this number."""
+    return f"00-{number:032x}-{number:016x}-{flags}"
+
+
 def model_info(inputs, outputs, max_batch_size=0, max_input_bytes=1 << 20, labels=(), version=1):
     """Of a model called ``m``. Its tensors are ``{name: (dtype, shape)}``."""
     inputs, outputs = (

@@ -75,6 +75,7 @@ async def test_requests_arrive_whole_and_in_order(ends):
             Inference("m", 2, {}, ("y",), "é", n, 5, 2**64 - 1 if n else "a", True, bool(n))
             for n in range(number)
         ]
+        sent[1].trace = {"traceparent": "é", "tracestate": "a=1"}
         await asyncio.gather(*map(ends.proxy.infer, sent))
         assert seen == sent
 

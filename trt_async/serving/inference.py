@@ -6,6 +6,7 @@ from trt_async.serving import bodies, compression, protocol
 from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.exchanges import BUSY, INFERRING, SMALL, Exchange
 from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
+from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
 _TEXT_OUT = 24  # The most that we write for one.
@@ -42,8 +43,9 @@ async def infer(
         for name, form in call.outputs.items():
             check_step(info, name, form.classes)
     outputs = tuple(call.outputs) if call.named else None
+    trace = _trace_of(exchange) if b"traceparent" in headers else None
     answer = await models.infer(
-        Inference(model, version, call.inputs, outputs, request_id, **call.scheduling)
+        Inference(model, version, call.inputs, outputs, request_id, trace=trace, **call.scheduling)
     )
 
     exchange.enter(BUSY)
@@ -73,6 +75,15 @@ def body_limit(info: ModelInfo, json_size: int | None) -> int:
     narrowest = min([spec.dtype.itemsize for spec in info.inputs.values()], default=1)
     text = info.max_input_bytes // narrowest * _TEXT_IN + 2 * protocol.MAX_ENVELOPE
     return text if json_size is None else min(text, json_size + binary)
+
+
+def _trace_of(exchange: Exchange) -> TraceHeaders | None:
+    """This reads the ASGI scope, because ``exchange.headers`` has only one of a repeated header."""
+    return trace_headers(
+        (name.decode("latin-1"), value.decode("latin-1"))
+        for name, value in exchange.scope["headers"]
+        if name.startswith(b"trace")
+    )
 
 
 def _room_for_answer(info: ModelInfo, call: protocol.Call) -> int:

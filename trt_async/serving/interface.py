@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trt_async.backends.signature import TensorSpec
 from trt_async.errors import Error
+from trt_async.serving.trace_context import TraceHeaders
 
 
 class NotFound(Error):
@@ -49,6 +50,7 @@ class Inference(Struct, gc=False):
     sequence_id: int | str = 0
     sequence_start: bool = False
     sequence_end: bool = False
+    trace: TraceHeaders | None = None
 
 
 class Answer(Struct, gc=False):

@@ -125,6 +125,7 @@ class Link(Channel[FromFrontEnd]):
                     message.sequence_id,
                     message.sequence_start,
                     message.sequence_end,
+                    message.trace,
                 )
             )
             outputs = [inline(name, array) for name, array in answer.outputs.items()]

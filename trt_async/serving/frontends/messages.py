@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trt_async import errors
 from trt_async.backends.signature import DTYPES
 from trt_async.serving.interface import ModelInfo
+from trt_async.serving.trace_context import TraceHeaders
 
 TYPES = tuple(DTYPES.values())  # A type is sent as its index here.
 CODES = {dtype: code for code, dtype in enumerate(TYPES)}
@@ -44,6 +45,7 @@ class Infer(Message, tag=0):
     sequence_id: int | str
     sequence_start: bool
     sequence_end: bool
+    trace: TraceHeaders | None
 
 
 class Call(Message, tag=1):

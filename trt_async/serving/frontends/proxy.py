@@ -60,6 +60,7 @@ class Proxy(Channel[FromEngine]):
             request.sequence_id,
             request.sequence_start,
             request.sequence_end,
+            request.trace,
         )
         request.inputs.clear()
         answered: messages.Answered = await self._ask(message, request.model)

@@ -22,6 +22,7 @@ from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.grpc.streams import Stream
 from trt_async.serving.interface import Models, TooLarge
 from trt_async.serving.protocol import MAX_ENVELOPE
+from trt_async.serving.trace_context import trace_headers
 
 _INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
@@ -79,6 +80,7 @@ class Services:
         request = messages.decode(
             *messages.open_envelope(await call.read_request(), models), models
         )
+        request.inference.trace = trace_headers(call.context.invocation_metadata())
         call.reserve(messages.room_for_answer(request), call.held)
         return messages.encode(request, await models.infer(request.inference), models)
 

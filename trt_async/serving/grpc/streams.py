@@ -11,6 +11,7 @@ from trt_async.serving.grpc import messages
 from trt_async.serving.grpc.calls import ROUND, SLOW, Call, Calls
 from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.interface import Models
+from trt_async.serving.trace_context import trace_headers
 
 MAX_PENDING = 256  # Requests that have been read and not answered. Flow control holds the rest.
 _SHARE = 1 / 16  # Of the budget. A stream that holds more is not read until it holds less.
@@ -29,8 +30,10 @@ class Stream:
         self._replies: asyncio.Queue[asyncio.Task[_Reply] | None] = asyncio.Queue()
         self._pending = 0
         self._answered = asyncio.Event()
+        metadata = call.context.invocation_metadata()
+        self._trace = trace_headers(metadata)
         # Triton's header, by which a client asks that the first error end the stream.
-        self._strict = ("triton_grpc_error", "true") in call.context.invocation_metadata()
+        self._strict = ("triton_grpc_error", "true") in metadata
 
     async def run(self) -> None:
         try:
@@ -64,6 +67,7 @@ class Stream:
             try:
                 request = messages.decode(envelope, raw, self._models)
                 del envelope
+                request.inference.trace = self._trace
                 held += self._call.reserve(messages.room_for_answer(request), held)
                 answer = await self._models.infer(request.inference)
             finally:

@@ -16,6 +16,7 @@ from trt_async.serving.models.control import Control, Mode
 from trt_async.serving.models.loading import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.trace_context import continuing_trace, uses_opentelemetry
 
 _TIDY_INTERVAL = 0.25  # Seconds for which an idle sequence may keep its slot past its timeout.
 
@@ -107,8 +108,13 @@ class ServedModels:
 
     async def infer(self, request: Inference) -> Answer:
         if request.sequence_id:
-            return await self._catalog.find_for_step(request).infer(request)
-        return await self._catalog.find(request.model, request.version).infer(request)
+            version = self._catalog.find_for_step(request)
+        else:
+            version = self._catalog.find(request.model, request.version)
+        if request.trace and uses_opentelemetry():
+            with continuing_trace(request.trace):
+                return await version.infer(request)
+        return await version.infer(request)
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         self._metrics.observe(model, status, (seconds,))
