@@ -8,6 +8,7 @@ import anyio
 import numpy as np
 
 from trt_async import Engine, Error, Harness
+from trt_async._tasks import unwrapping_task_group
 from trt_async.backends.signature import Profile
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import console
@@ -18,7 +19,7 @@ from trt_async.tensors.settings import row_inputs
 
 async def load(harness: Harness, model: Any, **options: Any) -> Engine:
     with working(f"Loading {model}") as bars:
-        async with harness.events() as events, anyio.create_task_group() as tasks:
+        async with harness.events() as events, unwrapping_task_group() as tasks:
 
             async def draw() -> None:
                 async for event in events:
@@ -27,11 +28,8 @@ async def load(harness: Harness, model: Any, **options: Any) -> Engine:
             tasks.start_soon(draw)
             try:
                 return await harness.load(model, **options)
-            except Error as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
             finally:
                 tasks.cancel_scope.cancel()
-    raise failure
 
 
 def usual_extents(engine: Engine, profile: Profile, batching: bool) -> dict[str, Shape]:

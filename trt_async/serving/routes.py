@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from time import perf_counter
 
-import anyio
 from starlette.exceptions import HTTPException
 from starlette.routing import Router, compile_path
 from starlette.types import Receive, Scope, Send
 
 from trt_async._arguments import check_count
+from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.serving import bodies, inference
 from trt_async.serving.budget import Budget
@@ -91,19 +91,14 @@ class ProtocolApp:
         """Requests are served inside this. A server that speaks ASGI's lifespan enters it."""
         if self._running:
             raise InvalidInput("the app has been started already")
-        failure = None
-        async with anyio.create_task_group() as tasks:
+        async with unwrapping_task_group() as tasks:
             tasks.start_soon(self._patrol.run)
             self._running = True
             try:
                 yield
-            except Exception as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
             finally:
                 self._running = False
                 tasks.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

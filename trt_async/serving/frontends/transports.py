@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskStatus
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trt_async.errors import Error
+from trt_async._tasks import unwrapping_task_group
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.http import HttpServer
@@ -68,23 +68,16 @@ async def serve(
             await stopping.at_once.wait()
         scope.cancel()
 
-    failure = None
-    async with app.lifespan(), anyio.create_task_group() as chores:
-        async with anyio.create_task_group() as listening:
-            try:
-                if endpoints.grpc:
-                    await listening.start(serve_grpc, *endpoints.grpc)
-            except Error as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
-            else:
-                for server in servers:
-                    chores.start_soon(server.sweep)
-                    await listening.start(serve_http, server)
-                chores.start_soon(limit_drain, listening.cancel_scope)
-                on_listening()
+    async with app.lifespan(), unwrapping_task_group() as chores:
+        async with unwrapping_task_group() as listening:
+            if endpoints.grpc:
+                await listening.start(serve_grpc, *endpoints.grpc)
+            for server in servers:
+                chores.start_soon(server.sweep)
+                await listening.start(serve_http, server)
+            chores.start_soon(limit_drain, listening.cancel_scope)
+            on_listening()
         chores.cancel_scope.cancel()
-    if failure:
-        raise failure
 
 
 async def _only_metrics(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

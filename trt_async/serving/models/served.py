@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error
 from trt_async.gates import Report
 from trt_async.runtime.engine import Engine
@@ -62,21 +63,16 @@ class ServedModels:
     async def running(self) -> AsyncIterator[None]:
         """Leaving it cancels any load. The harnesses drain and close the engines that are left."""
         await self._control.start(*self._at_start)
-        failure = None
-        async with anyio.create_task_group() as tasks:
+        async with unwrapping_task_group() as tasks:
             self._control.tasks = tasks
             tasks.start_soon(self._keep_tidy)
             if self._poll_seconds is not None:
                 tasks.start_soon(self._keep_polling, self._poll_seconds)
             try:
                 yield
-            except Exception as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
             finally:
                 self._control.tasks = None
                 tasks.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
 
     async def _keep_tidy(self) -> None:
         while True:
