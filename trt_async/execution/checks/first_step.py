@@ -11,7 +11,7 @@ from trt_async.backends.signature import Profile, Range
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel
 from trt_async.events import Shape
 from trt_async.execution.checks.probing import Probe
-from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.samples import Arrays, split_extents
 from trt_async.tensors.inputs import extents_of
 from trt_async.tensors.padding import resized
 from trt_async.tensors.settings import row_inputs
@@ -95,12 +95,7 @@ class FirstSteps:
     ) -> FirstStep | None:
         """With a state of zeros. ``instead`` has other values for state, and a first position."""
         probe, specs, rows = self.probe, self.probe.signature.inputs, max(self._batch(ranges)[0], 1)
-        given = {
-            name: np.array(extent, specs[name].dtype).reshape(specs[name].shape)
-            for name, extent in step.items()
-            if specs[name].is_shape_tensor
-        }
-        shapes = {name: shape for name, shape in step.items() if name not in given}
+        shapes, given = split_extents(specs, step)
         shapes |= (state := {n: self.carried(ranges, n).shape_for(rows, 0) for n in self.pairs})
         for name, value in (dict.fromkeys(state, np.zeros(())) | (instead or {})).items():
             x = np.full(shapes[name], value, specs[name].dtype)

@@ -12,7 +12,7 @@ from trt_async.backends.base import Precision
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel, OutOfMemory
 from trt_async.events import Converted
 from trt_async.execution.checks.probing import Probe, wide
-from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.samples import Arrays, split_extents
 from trt_async.owners import Trace
 
 #: The relative error past which the event is a warning. Sound models stay well below it.
@@ -99,14 +99,11 @@ def _candidates(probe: Probe, batched: bool) -> Iterator[Arrays]:
     if probe.example is not None:
         yield probe.example
         return
-    shapes, values = {}, {}
-    for name, (low, best, _) in probe.signature.profiles[0].items():
-        spec = probe.signature.inputs[name]
-        if spec.is_shape_tensor:
-            values[name] = np.array(best, spec.dtype).reshape(spec.shape)
-        else:
-            rows = [max(low[0], min(best[0], _ROWS))] if batched and best else best[:1]
-            shapes[name] = (*rows, *best[1:])
+    ranges = probe.signature.profiles[0]
+    shapes, values = split_extents(probe.signature.inputs, {n: r[1] for n, r in ranges.items()})
+    for name, (low, best, _) in ranges.items():
+        if batched and shapes.get(name):
+            shapes[name] = (max(low[0], min(best[0], _ROWS)), *best[1:])
     for inputs in probe.samples.typical(shapes):
         yield inputs | values
 

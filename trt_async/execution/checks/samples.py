@@ -21,6 +21,22 @@ def is_float(array: NDArray[Any]) -> bool:
     return array.dtype.kind not in "biu"  # bf16 is not of NumPy's kind "f".
 
 
+def split_extents(
+    specs: Mapping[str, TensorSpec], extents: Mapping[str, Shape]
+) -> tuple[dict[str, Shape], Arrays]:
+    """Return the shapes of the ordinary inputs, and the shape tensors as arrays.
+
+    A shape tensor's extent is its values, so there is nothing to make up for it.
+    """
+    shapes, shape_tensors = {}, {}
+    for name, extent in extents.items():
+        if (spec := specs[name]).is_shape_tensor:
+            shape_tensors[name] = np.array(extent, spec.dtype).reshape(spec.shape)
+        else:
+            shapes[name] = extent
+    return shapes, shape_tensors
+
+
 class MadeUp:
     """Floats are from 0 to 1 and integers are 0 or 1, which suits masks and indices alike."""
 

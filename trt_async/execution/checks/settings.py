@@ -11,7 +11,7 @@ import numpy as np
 
 from trt_async.backends.signature import Profile, Signature
 from trt_async.execution.checks.probing import Probe
-from trt_async.execution.checks.samples import Arrays, is_float
+from trt_async.execution.checks.samples import Arrays, is_float, split_extents
 from trt_async.tensors.inputs import extents_of
 from trt_async.tensors.layout import find_profile
 from trt_async.tensors.settings import row_inputs
@@ -24,18 +24,11 @@ def setting_names(signature: Signature) -> list[str]:
 
 def usual_settings(probe: Probe, ranges: Profile) -> Arrays:
     """The example's, or made-up ones. A shape tensor has the values that were tuned for."""
-    specs = [probe.signature.inputs[name] for name in setting_names(probe.signature)]
+    names = setting_names(probe.signature)
     if probe.example is not None:
-        return {spec.name: probe.example[spec.name] for spec in specs}
-    best = {spec.name: ranges[spec.name][1] for spec in specs}
-    drawn = next(
-        probe.samples.typical({s.name: best[s.name] for s in specs if not s.is_shape_tensor})
-    )
-    return drawn | {
-        spec.name: np.array(best[spec.name], spec.dtype).reshape(spec.shape)
-        for spec in specs
-        if spec.is_shape_tensor
-    }
+        return {name: probe.example[name] for name in names}
+    shapes, values = split_extents(probe.signature.inputs, {n: ranges[n][1] for n in names})
+    return next(probe.samples.typical(shapes)) | values
 
 
 def other_settings(signature: Signature, ranges: Profile, usual: Arrays) -> Iterator[Arrays]:

@@ -16,7 +16,7 @@ from trt_async.errors import InvalidModel
 from trt_async.execution.checks.first_step import positions_from
 from trt_async.execution.checks.probing import Probe, distance, signal
 from trt_async.execution.checks.rows import dependent
-from trt_async.execution.checks.samples import Arrays, MadeUp, is_float
+from trt_async.execution.checks.samples import Arrays, MadeUp, is_float, split_extents
 from trt_async.tensors.padding import resized
 from trt_async.tensors.settings import row_inputs
 from trt_async.tensors.state import Carried, State
@@ -109,12 +109,8 @@ class Stepper:
         """Refuse growing state that is more than appended to, a mask that hides nothing, and rows
         that cannot be at different steps."""
         state, probe, specs = self.state, self.as_probe(), self.step.inputs
-        best = {name: bounds[1] for name, bounds in self.step.profiles[0].items()}
-        values = {
-            name: np.array(best.pop(name), spec.dtype).reshape(spec.shape)
-            for name, spec in specs.items()
-            if spec.is_shape_tensor
-        }
+        ranges = self.step.profiles[0]
+        best, values = split_extents(specs, {name: bounds[1] for name, bounds in ranges.items()})
         probe = replace(probe, run=lambda step: self._run(step | values))
         if state.grows or state.mask:
             typical, _ = probe.typical("state", best)
@@ -126,7 +122,6 @@ class Stepper:
             if state.mask:
                 self._compare(trials)
         if state.tensors[0].batch_axis is not None and (state.mask or not state.grows):
-            ranges = self.step.profiles[0]
             for name in row_inputs(specs, self.step.profiles):
                 best[name] = resized(best[name], 0, min(max(best[name][0], 4), ranges[name][2][0]))
             self._check_mixed(probe.typical("state", best)[0] | values)
