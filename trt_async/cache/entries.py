@@ -1,4 +1,4 @@
-"""One model's entries. Whatever goes wrong with them is put on record, and costs only time."""
+"""One model's cache entries. A failure to read or write one is logged, and costs only time."""
 
 import contextlib
 import mmap
@@ -15,7 +15,7 @@ Outcome = Literal["hit", "miss", "damaged", "unwritable"]
 
 
 class Entry:
-    """One that is nowhere: it always misses, and keeps nothing."""
+    """A cache entry. This base class stands for no cache: it always misses, and keeps nothing."""
 
     def read(self) -> mmap.mmap | None:
         return None
@@ -24,21 +24,21 @@ class Entry:
         pass
 
     def reject(self, reason: str) -> None:
-        """Put on record that what was read could not be used."""
+        """Log that the data which was read could not be used."""
 
     def skip(self, reason: str) -> None:
-        """Put on record that it was not looked for."""
+        """Log that the entry was not looked up, and why."""
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
-        """Look for it and make it in this block, and processes that start together make it once."""
+        """Read and write the entry in this block, so that concurrent processes make it once."""
         return contextlib.nullcontext()
 
 
 class Entries:
-    """Those of a model that is loaded with no cache."""
+    """A model's entries. This base class is for a model that is loaded with no cache."""
 
     def entry(self, kind: Kind, *options: object) -> Entry:
-        """``options`` is all that it depends on, besides the model's files and the machine."""
+        """``options`` is all that the entry depends on, besides the model's files and machine."""
         return Entry()
 
 

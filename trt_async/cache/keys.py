@@ -14,7 +14,7 @@ _SOURCES = ("backends/**/*.py", "cache/*.py", "execution/checks/*.py", "tensors/
 
 
 class Unkeyable(Exception):
-    """Something has no value that can be written down, as a function or an iterator has none."""
+    """An option, such as a function or an iterator, has no stable value to put in a key."""
 
 
 def digest(*parts: object) -> str:
@@ -38,7 +38,7 @@ def _plain(value: object) -> object:
 
 
 def file_digest(path: Path) -> str:
-    """By content, because a copy may keep a file's size and date."""
+    """This reads the content, because a changed file may keep its size and date."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -4,7 +4,7 @@
   file that is damaged, cut short or renamed is never used.
 - It is written under another name and then renamed, so nobody sees half of one.
 - A plan is code, so an entry is used only if nobody else could have written it.
-- Nothing is deleted but files whose names we could have made.
+- A file is deleted only if its name is one that this module could have made.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Listed(NamedTuple):
 
 
 def default_folder() -> Path | None:
-    """None for a user who has no home, as in some containers."""
+    """Return None for a user who has no home folder, as in some containers."""
     if chosen := os.environ.get("TRT_ASYNC_CACHE"):
         return Path(chosen)
     with contextlib.suppress(RuntimeError):
@@ -68,10 +68,10 @@ def size_limit() -> int:
 
 
 class Store:
-    """Safe from any number of threads and processes. Its methods raise ``OSError``."""
+    """Any number of threads and processes may use one store. Its methods raise ``OSError``."""
 
     def __init__(self, folder: Path, limit: int = LIMIT) -> None:
-        # A folder of our own inside the given one, whose permissions are the user's business.
+        # We control the permissions of this subfolder, but not those of the folder that was given.
         self.folder = folder.absolute() / "entries"
         self.limit = limit
 
@@ -114,7 +114,7 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self, name: str, cancelled: Callable[[], bool]) -> Iterator[None]:
-        """Keep others from making the same entry. Only time depends on it, so it may do nothing."""
+        """Keep others from making the same entry. This only saves time, so it ignores failures."""
         with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError, NotImplementedError):
                 self._make_folder()

@@ -7,7 +7,7 @@
 | ``Revisit`` | ``revisit`` |
 | ``TearDown`` | ``closed`` |
 
-A waiter is whatever the caller gave to stand for somebody who waits. It is only handed back.
+A waiter is an opaque object that the caller passes in. The scheduler only returns it in ``Notify``.
 """
 
 from collections import deque
@@ -29,7 +29,7 @@ class Lane:
     state: LaneState
     graphs: set[Bucket] = field(default_factory=set)
     largest_buffer: int = 0  # The caller keeps this up to date, before each report.
-    tasks: deque["Task"] = field(default_factory=deque)  # These come before any batch.
+    tasks: deque["Task"] = field(default_factory=deque)  # These run before the next batch.
 
 
 class Run(Struct, eq=False, gc=False):
@@ -40,12 +40,14 @@ class Run(Struct, eq=False, gc=False):
     bucket: Bucket
     parts: list[Part]
     express: bool = False  # It is more urgent than the work around it.
-    heavy: bool = False  # It should take its turn on the GPU, behind others like it.
+    heavy: bool = False  # It fills most of the GPU, so it waits behind other heavy batches.
     ahead: bool = False  # It was given to a ``Stage`` first.
-    fitting: Bucket | None = None  # The smaller bucket that it has not been given.
+    # The bucket that fits the batch, if it was padded to a larger one.
+    fitting: Bucket | None = None
     final: bool = False  # It may have taken effect, so must not run again. The caller sets this.
     started: float = 0.0
-    turn: int = 0  # Its place among all the harness's batches, or 0 if another was running.
+    # The batch's number among all the harness's, or 0 if another was running when it started.
+    turn: int = 0
 
 
 @dataclass(slots=True)
@@ -57,8 +59,8 @@ class Stage:
 
 class TaskKind(StrEnum):
     OPEN = auto()
-    SAMPLE = auto()  # Begin a draft of a graph, with a copy of inputs that the model takes.
-    COMPILE = auto()  # Load the draft's kernels. This alone leaves its lane free to serve.
+    SAMPLE = auto()  # Start a draft (an unfinished graph) by copying inputs that the model takes.
+    COMPILE = auto()  # Load the draft's kernels. Only this task lets its lane go on serving.
     CAPTURE = auto()  # Make the draft into the lane's graph.
     WARM = auto()  # Run an example with no graph.
     RETIRE = auto()  # Give up one graph.
@@ -68,7 +70,7 @@ class TaskKind(StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """Do something to a lane, other than to run a batch."""
+    """Do some work on a lane that is not a batch, such as opening it or capturing a graph."""
 
     engine: int
     kind: TaskKind
@@ -79,7 +81,8 @@ class Task:
     waiters: list[Any] = field(default_factory=list)
     source: Bucket | None = None
     draft: Any = None  # The caller sets this when it has taken the sample.
-    graphs: dict[Bucket, Request] = field(default_factory=dict)  # Those that a new lane opens with.
+    # The graphs that a new lane captures as it opens, each with its example.
+    graphs: dict[Bucket, Request] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -92,7 +95,7 @@ class Discard:
 
 @dataclass(slots=True)
 class Evicted:
-    """Put on record that a shape has lost its graphs to one that is used more."""
+    """Log that a shape has lost its graphs to a shape that is used more."""
 
     engine: int
     bucket: Bucket
@@ -109,7 +112,7 @@ class Resolve(Struct, gc=False):
 
 @dataclass(slots=True)
 class Drop:
-    """A request ends, and not with a batch. One that was cancelled gets no error."""
+    """End a request without a batch's result. A cancelled request gets no error."""
 
     engine: int
     request: Request
@@ -120,7 +123,7 @@ class Drop:
 
 @dataclass(slots=True)
 class Notify:
-    """What this waiter waits for is over."""
+    """Wake this waiter, because the work that it waits for is over."""
 
     waiter: Any
     error: Error | None = None
@@ -128,7 +131,7 @@ class Notify:
 
 @dataclass(slots=True)
 class Decline:
-    """Put on record that an engine does without something."""
+    """Log that an engine goes without a graph or a further lane, and why."""
 
     engine: int
     what: Literal["graph", "lane"]
@@ -151,7 +154,7 @@ class TearDown:
 
 @dataclass(slots=True)
 class Fault:
-    """Put on record that the GPU has failed."""
+    """Log that the GPU has failed."""
 
     error: Error
 

@@ -10,14 +10,14 @@ from trt_async.scheduling.actions import Run
 from trt_async.scheduling.queue import PriorityQueue
 from trt_async.scheduling.work import Bucket, Group, Part, Request
 
-#: A batch that is not full starts only while those in flight ask for less than this many GPUs.
+#: A batch that is not full starts only while the running batches need less than this many GPUs.
 #: Past that, another small batch would only slow the others, and waiting lets it fill.
 DEMAND = 1.0
 UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
 
 
 def share_of_gpu(group: Group, bucket: Bucket) -> float:
-    """How much of the GPU a batch keeps busy: its rows a second, over the most that it can do."""
+    """The share of the GPU that a batch keeps busy: its rows a second, over a full batch's."""
     full = group.full(bucket)
     if not (bucket.seconds and full.seconds):
         return UNMEASURED
@@ -32,7 +32,7 @@ def is_heavy(group: Group, bucket: Bucket) -> bool:
 
 
 def move_to_fastest(batch: Run) -> None:
-    """For a batch whose bucket has a graph on its lane. A rival has to be clearly faster."""
+    """Move a batch to a larger bucket, if that has a graph on its lane and is clearly faster."""
     best, graphs = batch.bucket, batch.lane.graphs
     for rival in best.rivals:
         if 0 < rival.seconds < 0.9 * best.seconds and rival in graphs:
@@ -47,7 +47,7 @@ def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:
 
 
 def rows_to_take(group: Group, waiting: int) -> int:
-    """All of them, unless a smaller bucket with no padding gets through more rows a second."""
+    """Take all the waiting rows, unless a smaller bucket with no padding has more throughput."""
     if waiting >= group.capacity:
         return group.capacity
     padded = group.bucket_for(waiting)
@@ -60,17 +60,18 @@ def rows_to_take(group: Group, waiting: int) -> int:
 
 class Choice(NamedTuple):
     parts: list[Part]
-    rows: int  # With those that were already taken.
+    rows: int  # This includes the rows that were already taken.
     express: bool  # It left out less urgent rows, so as to end sooner.
-    expired: list[Request]  # They would have been in it.
+    expired: list[Request]  # These would have been in the batch, but their deadlines have passed.
 
 
 def choose(
     waiting: PriorityQueue, head: Request, taken: int, room: int, now: float, *, express: bool
 ) -> Choice:
-    """The rest of a batch that begins with ``head`` and has ``taken`` rows. It changes nothing.
+    """Choose the rest of a batch that begins with ``head`` and has ``taken`` rows so far.
 
-    An ``express`` batch takes less urgent rows only where it would otherwise have padding.
+    The queue is not changed. An ``express`` batch takes less urgent rows only where it would
+    otherwise have padding.
     """
     group, shortened = head.group, False
     parts: list[Part] = []

@@ -8,8 +8,8 @@ These hold between any two calls:
   for another, or it is a step that waits for others that run (``pacing.py``), or memory is being
   freed, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
-- A lane runs one batch at a time, and has at most one more staged behind it. That one waits for its
-  own lane, whose memory it is in.
+- A lane runs one batch at a time, and has at most one more staged behind it. A staged batch can run
+  only on that lane, because its inputs are in the lane's memory.
 """
 
 from collections import Counter, defaultdict
@@ -82,7 +82,7 @@ class Traffic:
 
 @dataclass(slots=True)
 class Tally:
-    """The batches of one size that have succeeded, from their starts to their ends."""
+    """The number and the total duration of the successful batches of one size."""
 
     count: int = 0
     seconds: float = 0.0
@@ -106,7 +106,7 @@ class EngineScheduler:
         self.staged: dict[Lane, Run] = {}
         self.paused = False  # It waits for memory to be freed.
         self.answered = self.executions = self.enqueues = 0
-        self.queue_seconds = self.run_seconds = 0.0  # Of the requests that were answered.
+        self.queue_seconds = self.run_seconds = 0.0  # These count only answered requests.
         self.batches: defaultdict[int, Tally] = defaultdict(Tally)  # By their rows.
         self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
@@ -114,10 +114,11 @@ class EngineScheduler:
         self._memory = memory
         self._traffic = traffic
         self._actions = actions
-        self._may_stage: list[Lane] = []  # Those with a large batch and none behind it.
+        self._may_stage: list[Lane] = []  # Lanes that run a large batch, and have none staged.
         self._pacing = Pacing()
         self._revisit_due = False
-        self._passed_over: int | None = None  # The id of the first that an express batch left out.
+        # The id of the first request that an express batch left out.
+        self._passed_over: int | None = None
 
     # Arriving
 
@@ -152,7 +153,7 @@ class EngineScheduler:
         """The lane on which ``submit`` would at once replay a lone request, if the engine is idle.
 
         Such a request leaves the scheduler as it found it. So one that is over before the next
-        event need not be submitted at all, and only owes a call of ``ran_alone``.
+        event need not be submitted at all. Its caller only has to report it with ``ran_alone``.
         """
         lanes = self.lanes
         if self.running or self.queue.size or self.refusal or lanes.unclaimed or not lanes.idle:
@@ -180,7 +181,7 @@ class EngineScheduler:
     def _make_way(self, request: Request, now: float) -> bool:
         """Keep the queue within its bounds, at the cost of its least urgent requests."""
         queue = self.queue
-        # A lane with no batch is about to take some, so those do not count as waiting.
+        # A lane with no batch is about to take some requests, so those do not count as waiting.
         places = sum(lane not in self.running for lane in self.lanes.open) * self._max_batch
         displaced = queue.displaced_by(request, self._most + places, self._most_bytes)
         full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
@@ -189,9 +190,9 @@ class EngineScheduler:
         return displaced is not None
 
     def _arrived(self, request: Request, now: float) -> None:
-        """A batch that is not full waits for the callers who were woken with this one."""
+        """A batch that is not full waits for the other callers that are ready to submit."""
         queue = self.queue
-        if request.deadline <= now:  # It may not wait at all, but it has this one chance.
+        if request.deadline <= now:  # With a timeout of 0, it starts now or expires.
             request.deadline, self._pacing.returning = now, 0
             self.dispatch(now)
         elif queue.full_groups and len(queue.groups) == 1:
@@ -214,7 +215,7 @@ class EngineScheduler:
         self.dispatch(now)
 
     def cancel(self, request: Request, now: float) -> None:
-        """A batch that it is in runs on, and keeps its lane to the end."""
+        """If the request is in a batch, the batch runs on and keeps its lane to the end."""
         if request.state in (QUEUED, STAGED, STARTED):
             self._drop(request, "cancelled", None, now)
             self.dispatch(now)
@@ -263,7 +264,7 @@ class EngineScheduler:
             return True
         group = head.group
         if group.has_state:
-            # One with no graph may be compiling, and is not worth waiting for.
+            # A batch with no graph may be compiling, and is not worth waiting for.
             own = [b for b in self.running.values() if b.parts[0][0].group is group]
             running = sum([len(b.parts) for b in own if b.bucket in b.lane.graphs])
             if running or self._pacing.returning:
@@ -278,8 +279,9 @@ class EngineScheduler:
         """Take the next batch from the queue, whose first request must not have expired."""
         queue = self.queue
         head = queue.order.first()
-        # Many priorities would leave no batch full. So one express batch runs at a time, and the
-        # request that it left out does not leave out others in its turn.
+        # An express batch leaves out less urgent requests, so with many priorities no batch would
+        # be full. Therefore only one express batch runs at a time, and a request that was left out
+        # may not leave out others.
         express = not (ahead or any(batch.express for batch in self.running.values()))
         waiting, move = queue.groups[head.group], Move.STAGE if ahead else RUN
         room = batching.rows_to_take(head.group, waiting.rows)
@@ -436,7 +438,7 @@ class EngineScheduler:
         if not (lanes.stopped or batch.final):
             if isinstance(error, OutOfMemory) and not error.vetoed:
                 again = self._make_room(batch, error, now)
-            # Alone, each request of a batch shows whose fault it was.
+            # Running each request alone shows which of them caused the failure.
             if not again and batch.parts[1:] and not isinstance(error, CallbackError):
                 again = alone = True
         failed = []
@@ -504,7 +506,7 @@ class EngineScheduler:
 
     def tear_down(self, now: float) -> None:
         self.state = ENGINE[self.state, Move.CLOSE]
-        # It is asked for first, so that it happens even if an interrupt has left the rest torn.
+        # This action goes first, so that it happens even if an interrupt has corrupted the rest.
         self._actions.append(TearDown(self.id))
         self._stop(now)
 

@@ -10,12 +10,14 @@ from collections.abc import Callable, Hashable
 from trt_async.errors import Error, OutOfMemory, Uncapturable
 from trt_async.scheduling.work import Bucket
 
-SIGHTINGS = 3  # A bucket recurs once it has run this often.
-#: The recent uses that it takes to evict a shape. Uses are halved whenever there have been this
-#: many misses for each place in the cache.
+SIGHTINGS = 3  # A bucket may get a graph once it has run this many times.
+#: A bucket needs this many recent uses to evict another shape. All counts of uses are halved
+#: whenever there have been this many misses for each place in the cache.
 CHALLENGE = 32
-ATTEMPTS = 3  # The sample may have been at fault, so one failure does not condemn a bucket.
-VARIANTS = 8  # Of one shape, which differ in where the tensors are and which outputs are wanted.
+ATTEMPTS = 3  # A capture is tried this many times, since its sample inputs may be at fault.
+# The most buckets of one shape that get graphs. They differ in where the tensors are and in which
+# outputs are wanted.
+VARIANTS = 8
 
 _REMEMBERED = 4096
 
@@ -37,7 +39,7 @@ class Backoff:
     def refused(self, now: float) -> None:
         if now > self.until + self.FORGIVEN:
             self._wait = self.FIRST
-        if now >= self.until:  # Several in one wait are one shortage.
+        if now >= self.until:  # Several refusals during one wait count as one.
             self.until = now + self._wait
             self._wait *= 2
 
@@ -54,7 +56,7 @@ class GraphPolicy:
         self._evict = evict
         self._admitted: dict[Hashable, set[Bucket]] = {}
         self._candidates: set[Bucket] = set()
-        self._misses = 0  # Of candidates, since the counts last faded.
+        self._misses = 0  # Misses by candidates, since the uses were last halved.
         self._failures: dict[Bucket, int] = {}
         self._proven = False  # The model has been captured at least once.
         self._backoff = Backoff()
@@ -63,7 +65,7 @@ class GraphPolicy:
         return bucket in self._admitted.get(bucket.shape, ())
 
     def is_on_its_way(self, bucket: Bucket) -> bool:
-        """False once a bucket has been refused a graph."""
+        """Whether a bucket has a graph or may still get one, and so has not been refused."""
         undecided = bucket.uses < SIGHTINGS
         return (undecided or self.has_admitted(bucket)) and bucket not in self._failures
 
@@ -83,7 +85,10 @@ class GraphPolicy:
     def wants(
         self, bucket: Bucket, now: float, *, expected: bool = False, may_evict: bool = False
     ) -> bool:
-        """For a bucket that a lane has no graph for. ``expected`` means that it will recur."""
+        """Whether to make a graph for this bucket, on a lane that has none for it.
+
+        An ``expected`` bucket, such as a warm-up's, need not have been used yet.
+        """
         if not self._capacity or self._failures.get(bucket, 0) >= ATTEMPTS:
             return False
         if not expected and now < self._backoff.until:
@@ -125,7 +130,8 @@ class GraphPolicy:
         self._failures[bucket] = self._failures.get(bucket, 0) + 1
         if isinstance(error, Uncapturable):
             self._failures[bucket] = ATTEMPTS
-            if not self._proven:  # Then it is the model, and not just this shape.
+            # No capture has ever worked, so the model is at fault, not this shape.
+            if not self._proven:
                 self._capacity = 0
         self._decline(str(error))
 

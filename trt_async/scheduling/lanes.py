@@ -40,24 +40,25 @@ class LanePool:
         self.open = [Lane(LaneState.IDLE)]
         self.idle = self.open.copy()  # The most recently used is last.
         self.graphs = GraphPolicy(graphs, partial(self._decline, "graph"), self._retire)
-        self.stopped: Error | None = None  # Why it will do nothing more.
+        self.stopped: Error | None = None  # Why the pool has stopped, if it has.
         #: What a callback raised during a task, for which nobody was waiting.
         self.unclaimed: CallbackError | None = None
         self.complete = most == 1  # It has all the lanes that it may have.
         #: The buckets that were compiled at load, with their examples. Every new lane gets their
         #: graphs before it serves, and the batches of smaller buckets are padded to them.
         self.ready: dict[Bucket, Request] = {}
-        self._provisional: list[Bucket] = []  # Those that the load took memory for.
+        # Buckets that the load allocated memory for, before any request needed it.
+        self._provisional: list[Bucket] = []
         self._opening: Task | None = None
         self._drafting: Task | None = None  # The present step of the graph that is being made.
-        self._compiled: Task | None = None  # That step, while it waits for a lane to open.
+        self._compiled: Task | None = None  # A capture that is held back while a lane opens.
         self._warm_ups: deque[Task] = deque()
         self._freeing = 0  # Evictions and closes that have been decided, and are not over.
         self._backoff = Backoff()
         self._declined: set[tuple[str, str]] = set()
 
     def lease(self, group: Group, bucket: Bucket) -> Lane:
-        """The most recently used of the idle lanes with the smallest graph that would do."""
+        """Take the most recently used of the idle lanes that have the smallest usable graph."""
         if bucket in self.idle[-1].graphs:
             lane = self.idle.pop()
         else:
@@ -106,7 +107,10 @@ class LanePool:
     # Graphs
 
     def ran_without_graph(self, lane: Lane, bucket: Bucket, source: Bucket, now: float) -> None:
-        """The batch that fitted ``bucket`` ran in ``source``. Its lane is yet to be released."""
+        """Note that a batch which fitted ``bucket`` ran in ``source``, and perhaps start a graph.
+
+        Call this before the batch's lane is released.
+        """
         self.graphs.missed(bucket)
         if self._drafting or lane not in self.open:
             return
@@ -162,7 +166,11 @@ class LanePool:
         self._next_warm_up(now)
 
     def _capture(self, now: float) -> None:
-        """A lane that is opening makes contexts, and one that serves must not wait for those."""
+        """Start the pending capture, unless a lane is opening.
+
+        An opening lane makes contexts. A capture would wait for those, and so stop its own lane
+        from serving.
+        """
         if self._compiled and not self._opening:
             task, self._compiled = self._compiled, None
             if task.lane in self.open:
@@ -187,7 +195,7 @@ class LanePool:
 
     @property
     def settled(self) -> bool:
-        """No lane is on its way in, and no memory is on its way out, as a compilation's is."""
+        """Whether no lane is opening, and no task that will free memory is under way."""
         compiling = self._drafting and self._drafting.kind is TaskKind.COMPILE
         return not (self._opening or compiling or self._freeing or self.stopped)
 
@@ -203,7 +211,7 @@ class LanePool:
             self._next_warm_up(now)
 
     def close_spare_lanes(self, error: Error, now: float) -> None:
-        """All but the one whose buffers are the likeliest to fit whatever comes."""
+        """Close every lane but the one with the largest buffer, which fits the most batches."""
         kept = max(self.open, key=lambda lane: lane.largest_buffer)
         for lane in [lane for lane in self.open if lane is not kept and not self.stopped]:
             self.close_lane(lane, error, now)
@@ -221,7 +229,7 @@ class LanePool:
         return will
 
     def evict_provisional(self, now: float) -> None:
-        """Give up what the load took for the largest batches, if none has come of late."""
+        """Free the buffers that the load allocated for full batches, if none has run recently."""
         if self._provisional and not any(bucket.uses for bucket in self._provisional):
             self.evict_buffers(now)
 

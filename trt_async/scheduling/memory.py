@@ -1,8 +1,8 @@
-"""What gives way, among all the engines of a harness, when something cannot get memory.
+"""Chooses what to free, among all the engines of a harness, when an allocation fails.
 
-Memory is given back by tasks, so whoever asked has to wait until the pools have settled, and then
-try again. A request may take spare lanes, then graphs, then large buffers. A load or a warm-up may
-take only spare lanes and what no request has asked for, because running requests need the rest.
+Memory is freed by the lanes' tasks, so whoever needs it waits until those are over, and then tries
+again. A request may evict spare lanes, then graphs, then large buffers. A load or a warm-up may
+evict only spare lanes and buffers that no request has used, because running requests need the rest.
 """
 
 from typing import Any
@@ -13,18 +13,18 @@ from trt_async.scheduling.lanes import LanePool
 
 
 class Shortage:
-    """What is left to try for one request. All of it runs out, so a hopeless request ends."""
+    """The remedies that are left for one request. They are finite, so its retries end."""
 
     def __init__(self, own: LanePool, pools: list[LanePool]) -> None:
         others = [pool for pool in pools if pool is not own]
-        self.patience = 8  # For retries in the hope that spare lanes, or anything else, have gone.
+        self.patience = 8  # Retries in the hope that spare lanes or other memory have been freed.
         self.graphs = iter([own, *others])
         self.buffers = iter([*others, own])
 
 
 class MemoryPolicy:
     def __init__(self, actions: list[Action]) -> None:
-        self.pools: list[LanePool] = []  # Of the open engines.
+        self.pools: list[LanePool] = []  # There is one for each open engine.
         #: The loads and warm-ups that are trying again. Meanwhile no engine adds a lane.
         self.claims: dict[Any, OutOfMemory] = {}
         self.freed_at = -float("inf")
@@ -36,7 +36,7 @@ class MemoryPolicy:
         return all(pool.settled for pool in self.pools)
 
     def make_room(self, own: LanePool, batch: Run, error: OutOfMemory, now: float) -> bool:
-        """For a batch on its engine's last lane. False if there is nothing left to give up."""
+        """Free memory for a batch on its engine's last lane. Return False if nothing is left."""
         request = batch.parts[0][0]
         shortage = request.shortage = request.shortage or Shortage(own, self.pools)
         if self._worth_retrying(error, batch.started, now) and shortage.patience:
@@ -48,7 +48,10 @@ class MemoryPolicy:
         return not batch.parts[1:] and any(pool.evict_buffers(now) for pool in shortage.buffers)
 
     def claim(self, waiter: Any, error: OutOfMemory, tried: float, now: float) -> None:
-        """The waiter is told to try again, or is given the error back if that would not help."""
+        """Free memory for a load or a warm-up, whose waiter is then told to try again.
+
+        If another try would not help, the waiter gets the error back instead.
+        """
         for pool in () if error.vetoed else self.pools:
             pool.evict_provisional(now)
         if error.vetoed or not self._worth_retrying(error, tried, now):

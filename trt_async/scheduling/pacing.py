@@ -1,8 +1,8 @@
 """When a batch of steps starts.
 
-The callers of a batch of steps come straight back with their next ones. Left alone, the sets of
-sequences that once ran apart would stay apart, and each would pay for a whole execution. So steps
-wait for the batch that is running, and for its callers, and then all go together.
+The callers of a batch of steps come straight back with their next ones. Without pacing, sequences
+that once ran in separate batches would stay separate, and each batch would cost a whole execution.
+So steps wait for the batch that is running, and for its callers, and then all go together.
 
 If Python takes about as long to submit them as the GPU takes to run them, each would then idle
 while the other works. In that case they go in two halves, which take turns.
@@ -16,8 +16,9 @@ _LONGEST_GAP = 1e-3  # Seconds. A longer one is the loop's other work, and says 
 
 class Pacing:
     def __init__(self) -> None:
-        self.returning = 0  # Callers who have just been answered, and have not had their turn.
-        self._seconds = 0.0  # That the host takes for one of them, on average.
+        # Callers that have just been answered, and have not yet had a chance to send a next step.
+        self.returning = 0
+        self._seconds = 0.0  # The mean time that the host takes to submit one step.
         self._last = 0.0
 
     def answered(self, count: int) -> None:
@@ -31,7 +32,7 @@ class Pacing:
         self._last = now
 
     def is_due(self, group: Group, waiting: int, running: int) -> bool:
-        """For a batch that is not full, given how many steps of its group wait and run."""
+        """Whether a batch that is not full should start, given its group's counts of steps."""
         everyone = waiting + running + self.returning
         on_gpu = group.buckets[-1].seconds
         return everyone == waiting or (

@@ -1,7 +1,7 @@
 """An engine's waiting requests: the most urgent first, and equals in order of arrival.
 
-Every request is in one queue for the engine, which says who is next, and in one for its group,
-which says who can go with it. To add or remove a request takes logarithmic time.
+Every request is in one queue for the engine, which says what starts next, and in one for its group,
+which says what can share its batch. To add or remove a request takes logarithmic time.
 """
 
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from trt_async.scheduling.work import Group, Request
 
 
 class PriorityQueue:
-    """Unlike a heap, it can give up any member, and has two ends."""
+    """Unlike a heap, this can remove any member, and can be read from either end."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -63,13 +63,14 @@ class PriorityQueue:
 class Queue:
     def __init__(self) -> None:
         self.size = 0
-        self.nbytes = 0  # Of the requests that have not started. The others are past refusing.
-        self.full_groups = 0  # Those that have the rows for a whole batch.
+        # This counts only requests that have not started, since the others cannot be refused.
+        self.nbytes = 0
+        self.full_groups = 0  # The number of groups that have the rows for a whole batch.
         self.order = PriorityQueue()
         self.groups: dict[Group, PriorityQueue] = {}
 
     def accept(self, request: Request) -> None:
-        """``add`` for a new request, in fewer steps where others like it are waiting."""
+        """Add a new request. This is a faster ``add`` when similar requests are already waiting."""
         try:
             waiting = self.groups[request.group]
             waiting.levels[request.priority][request] = None
@@ -85,8 +86,11 @@ class Queue:
             self.full_groups += 1
 
     def take_plain(self, head: Request, room: int, now: float) -> tuple[list[Request], int]:
-        """Remove, in a few steps each, the requests from ``head`` on that are new, on time, as
-        urgent as it and fit whole in ``room`` rows. Return them and their rows."""
+        """Remove the simple requests from ``head`` on, and return them and their number of rows.
+
+        This is the fast path. It stops at the first request that has started before, is late, is
+        less urgent than ``head``, or does not fit whole within ``room`` rows.
+        """
         waiting, priority = self.groups[head.group], head.priority
         own, everyone = waiting.levels[priority], self.order.levels[priority]
         taken, rows, nbytes = [], 0, 0

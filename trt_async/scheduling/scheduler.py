@@ -17,14 +17,14 @@ from trt_async.scheduling.work import Bucket, Request
 
 class Scheduler:
     def __init__(self) -> None:
-        self.engines: dict[int, EngineScheduler] = {}  # Until they are closed.
+        self.engines: dict[int, EngineScheduler] = {}  # An engine stays until it is closed.
         self.fault: DeviceFault | None = None
         self._actions: list[Action] = []
         self._traffic = Traffic()
         self.memory = MemoryPolicy(self._actions)
 
     def add_engine(self, number: int, limits: Limits) -> EngineScheduler:
-        """It starts with one idle lane."""
+        """The engine starts with one idle lane."""
         engine = EngineScheduler(number, limits, self.memory, self._traffic, self._actions)
         self.engines[number] = engine
         self.memory.pools.append(engine.lanes)
@@ -41,7 +41,7 @@ class Scheduler:
         return self.take_actions()
 
     def expire(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
-        """Whoever waits for a request says when its deadline has come."""
+        """The scheduler has no clock, so a request's waiter calls this at the deadline."""
         engine.expire(request, now)
         return self.take_actions()
 
@@ -87,7 +87,7 @@ class Scheduler:
     def readied(
         self, engine: EngineScheduler, bucket: Bucket, example: Request, now: float
     ) -> list[Action]:
-        """A bucket that has just been warmed is to stand in for the smaller ones of its group."""
+        """From now on, pad the batches of smaller buckets to this one, which has been warmed."""
         engine.lanes.readied(bucket, example)
         return []
 
@@ -108,12 +108,12 @@ class Scheduler:
     # Memory
 
     def freed(self, now: float) -> list[Action]:
-        """Memory has come back some other way, so whatever has just lacked it may try again."""
+        """Note that memory was freed elsewhere, so a recent failed allocation may be retried."""
         self.memory.freed_at = now
         return []
 
     def claim(self, waiter: Any, error: OutOfMemory, tried: float, now: float) -> list[Action]:
-        """For a load or a warm-up that lacked memory. Follow it with ``release``."""
+        """Ask for memory for a load or a warm-up that lacked it. Follow this with ``release``."""
         if self.fault is not None:
             return [Notify(waiter, copy_of(self.fault))]
         self.memory.claim(waiter, error, tried, now)
@@ -144,7 +144,7 @@ class Scheduler:
         return self.take_actions()
 
     def failed(self, error: Error, now: float) -> list[Action]:
-        """For an error from work that was not the scheduler's, in case it is a fault."""
+        """Report an error from work outside the scheduler, in case it is a fault of the GPU."""
         self._cause(error, now)
         return self.take_actions()
 

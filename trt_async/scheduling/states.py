@@ -39,8 +39,8 @@ class _Table(dict[tuple[S, Move], S]):
 class RequestState(StrEnum):
     NEW = auto()
     QUEUED = auto()  # None of its rows has had a lane.
-    STAGED = auto()  # Some have been copied in, behind another batch. It can still expire.
-    STARTED = auto()  # Some have run. Others may wait, if it is split or has to run again.
+    STAGED = auto()  # Some rows are copied in, behind another batch. It can still expire.
+    STARTED = auto()  # Some rows have run. Others may wait, if it is split or has to run again.
     ANSWERED = auto()
     FAILED = auto()
     CANCELLED = auto()
@@ -77,8 +77,8 @@ REQUEST = _Table[RequestState](
 class LaneState(StrEnum):
     OPENING = auto()
     IDLE = auto()
-    RUNNING = auto()  # A batch.
-    MAINTAINING = auto()  # A capture, a warm-up or an eviction.
+    RUNNING = auto()  # It runs a batch.
+    MAINTAINING = auto()  # It runs a capture, a warm-up or an eviction.
     CLOSING = auto()
     CLOSED = auto()
 

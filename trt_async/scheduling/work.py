@@ -15,10 +15,12 @@ class Bucket:
         self.rows = rows
         self.shape = shape  # Buckets that differ only in where their tensors are share this.
         self.large = large  # Its inputs take long enough to copy that they are staged ahead.
-        self.seconds = 0.0  # On the GPU, when nothing else runs. It is 0 until measured.
-        self.host_seconds = 0.0  # What a batch of several requests takes besides, on average.
+        self.seconds = 0.0  # A batch's time on an otherwise idle GPU, or 0 until it is measured.
+        # The mean time that a batch of several requests also takes on the host.
+        self.host_seconds = 0.0
         self.uses = 0  # Recent batches that it was the right size for.
-        self.rivals: tuple[Bucket, ...] = ()  # Larger ones that it gives way to if they are faster.
+        # Larger buckets that are used instead if they are faster.
+        self.rivals: tuple[Bucket, ...] = ()
 
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""
@@ -31,7 +33,7 @@ class Bucket:
 
 
 class Group:
-    """Requests that can share a batch. Where none can, each counts as one row of one."""
+    """Requests that can share a batch. Without batching, a request counts as a whole batch."""
 
     has_state = False
 
@@ -46,11 +48,11 @@ class Group:
         return bucket
 
     def larger(self, bucket: Bucket) -> Sequence[Bucket]:
-        """Those that can hold any batch that this one can, smallest first."""
+        """The other buckets that can hold any batch that this bucket can, smallest first."""
         return self.buckets[self.buckets.index(bucket) + 1 :]
 
     def full(self, bucket: Bucket) -> Bucket:
-        """The one like it with the most rows."""
+        """The bucket that is like this one, but has the most rows."""
         return self.buckets[-1]
 
     def largest_first(self) -> Sequence[Bucket]:
@@ -58,10 +60,10 @@ class Group:
 
 
 class StepGroup(Group):
-    """Steps of sequences. It has a set of buckets for each of some lengths of their past.
+    """A group of sequences' steps, with a set of buckets for each of several lengths of past.
 
-    A step reads far more weights than inputs, so rows cost little, and the kernels for more of them
-    can be the faster ones.
+    A step reads far more weights than inputs, so extra rows cost little, and the kernels for a
+    larger batch can even be faster.
     """
 
     has_state = True
@@ -76,7 +78,7 @@ class StepGroup(Group):
                 bucket.rivals = buckets[index + 1 :]
 
     def bucket_for(self, rows: int, length: int = -1) -> Bucket:
-        """With no length, it is one of those for the longest."""
+        """If no length is given, the bucket is one of those for the longest past."""
         buckets = next((b for most, b in self._by_length if 0 <= length <= most), self.buckets)
         return next((bucket for bucket in buckets if bucket.rows >= rows), buckets[-1])
 
@@ -96,7 +98,7 @@ class StepGroup(Group):
 
 
 class Request(Struct, eq=False, gc=False):
-    """The first eight fields describe it. The others belong to the scheduler."""
+    """The caller sets the first eight fields. The others belong to the scheduler."""
 
     id: int
     group: Group
@@ -111,9 +113,9 @@ class Request(Struct, eq=False, gc=False):
     started: float = 0.0
     alone: bool = False  # It must not share a batch.
     queued: bool = False  # Some of its rows are in the queue.
-    next_row: int = 0  # The first that has never been in a batch.
+    next_row: int = 0  # The first row that has never been in a batch.
     retries: tuple[tuple[int, int], ...] = ()  # Parts to run again: first row, and rows.
-    running: int = 0  # The batches that it is in.
+    running: int = 0  # The number of batches that it is in.
     shortage: Any = None  # What is left to try, once it has been refused memory.
 
     def is_late(self, now: float) -> bool:

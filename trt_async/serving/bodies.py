@@ -18,7 +18,7 @@ Parts = Sequence[bytes | memoryview]
 Reply = tuple[int, list[tuple[bytes, bytes]], Parts]  # The status, the headers and the body.
 
 _LARGE = 1 << 22  # From here on a body grows in place, since a join would need room for it twice.
-_BUFFERED = 1 << 16  # What a server takes from us without waiting for the client.
+_BUFFERED = 1 << 16  # Bytes that an ASGI server buffers without waiting for the client.
 _SLICE = 1 << 18
 
 
@@ -32,7 +32,7 @@ def size_in(headers: dict[bytes, bytes], name: bytes) -> int | None:
 
 
 async def read(exchange: Exchange, limit: int) -> bytes:
-    """The body, decompressed. The exchange holds its bytes, from the moment that each arrives."""
+    """Read and decompress the body. Each chunk counts against the budget as soon as it arrives."""
     headers = exchange.headers
     coding = headers.get(b"content-encoding")
     compressed = coding is not None and compression.is_compressed(coding)
@@ -69,7 +69,7 @@ async def read(exchange: Exchange, limit: int) -> bytes:
 
 
 async def write(exchange: Exchange, reply: Reply) -> int:
-    """The exchange holds the body until the server has passed it on. Returns the status."""
+    """Send the reply and return its status. The body counts against the budget until it is sent."""
     status, headers, parts = reply
     size, send = sum(map(len, parts)), exchange.send
     exchange.hold(size)

@@ -11,8 +11,8 @@ DEFAULT_BUDGET = 1 << 30
 class Budget:
     """Each process counts in its own element of ``held``, which may be in shared memory.
 
-    So there is no lock to be left held by one that dies, and its count can be put back to 0. Two
-    that ask in the same instant can both get the last bytes, which passes the limit by that much.
+    So a process that dies leaves no lock held, and its count can be reset to 0. Two processes that
+    ask at the same instant can both get the last bytes, which exceeds the limit by that much.
     """
 
     def __init__(
@@ -27,7 +27,7 @@ class Budget:
         return sum(self._held)
 
     def take(self, size: int) -> None:
-        """For bytes that can still be refused."""
+        """Count bytes that are not allocated yet, or raise if there is no room for them."""
         if size > self.limit:
             raise TooLarge(f"it needs {size:,} bytes, and the server's budget is {self.limit:,}")
         if sum(self._held) + size > self.limit:
@@ -38,7 +38,7 @@ class Budget:
         self._held[self._own] += size
 
     def charge(self, size: int) -> None:
-        """For bytes that exist already, such as an answer."""
+        """Count bytes that exist already, such as an answer, even past the limit."""
         self._held[self._own] += size
 
     def give_back(self, size: int) -> None:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from trt_async.errors import InvalidInput
 from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound
 
-MAX_CLASSES = 1 << 18  # In one output. Each is formatted in Python, while other requests wait.
+# The limit for one output. Each class is formatted in Python, while other requests wait.
+MAX_CLASSES = 1 << 18
 
 
 def answered_by(models: Models, asked: ModelInfo, answer: Answer) -> ModelInfo:
@@ -21,12 +22,13 @@ def answered_by(models: Models, asked: ModelInfo, answer: Answer) -> ModelInfo:
         return asked
     try:
         return models.find(asked.name, answer.version)
-    except NotFound:  # It has come and gone. No labels are better than another version's.
+    # That version is already unloaded, and another version's labels would be wrong.
+    except NotFound:
         return replace(asked, version=answer.version, labels={})
 
 
 def check_step(info: ModelInfo, output: str, count: int) -> None:
-    """A step that has taken effect must not then be refused, so this is for before it runs."""
+    """Check the number of classes before a step runs, since it cannot be refused afterwards."""
     shape = info.outputs[output].shape[1 if info.max_batch_size else 0 :]
     if count > MAX_CLASSES and (-1 in shape or math.prod(shape) > MAX_CLASSES):
         raise InvalidInput(

@@ -17,7 +17,7 @@ WORTHWHILE = 1 << 14
 
 _WINDOWS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _EITHER = 32 + zlib.MAX_WBITS  # Like Triton, believe the stream's own header.
-_INLINE = 1 << 14  # Bytes that take less time than a visit to a thread.
+_INLINE = 1 << 14  # Up to this many bytes take less time than a hand-over to a thread.
 _STEP = 1 << 20
 _OFFER = re.compile(rb"\s*(gzip|deflate)\s*(?:;\s*q=([01](?:\.\d*)?)\s*)?")
 
@@ -55,7 +55,7 @@ async def compress(parts: Sequence[bytes | memoryview], coding: bytes) -> list[b
 
 
 async def decompress(body: bytes, limit: int, take: Callable[[int], Awaitable[None]]) -> bytes:
-    """It goes a step at a time, and calls ``take`` for each, so a bomb gets no further than one."""
+    """Decompress in steps and call ``take`` for each, so that a zip bomb is stopped early."""
     stream, plain, offset = zlib.decompressobj(_EITHER), io.BytesIO(), 0
     while not stream.eof:
         first = not offset

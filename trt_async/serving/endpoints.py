@@ -18,13 +18,13 @@ class _Control(msgspec.Struct):
 
 
 class Endpoints:
-    """Each takes the model and the version in its path, which are "" and 0 if it has none."""
+    """Each method takes the model and version from the path, or "" and 0 if it has none."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
 
     async def live(self, exchange: Exchange, model: str, version: int) -> Reply:
-        # Only a new process gets over a fault of the GPU, and this is the probe that brings one.
+        # Only a restart recovers from a fault of the GPU, and failing this probe causes one.
         return _probe("live", await self._models.is_live())
 
     async def ready(self, exchange: Exchange, model: str, version: int) -> Reply:
@@ -46,7 +46,7 @@ class Endpoints:
     async def statistics(self, exchange: Exchange, model: str, version: int) -> Reply:
         try:
             return _json({"model_stats": await self._models.statistics(model, version)})
-        except NotFound as error:  # Here alone, Triton's status for that is 400.
+        except NotFound as error:  # For this endpoint only, Triton answers 400 and not 404.
             raise InvalidInput(str(error)) from error
 
     async def index(self, exchange: Exchange, model: str, version: int) -> Reply:

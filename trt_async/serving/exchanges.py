@@ -14,14 +14,14 @@ from trt_async.serving.interface import TooLarge
 ABORT = "trt_async.abort"  # An ASGI extension: a callable that drops the connection at once.
 
 SMALL = 1 << 16  # A request of up to this many bytes may use the last of the budget.
-WAIT = 0.5  # Seconds that a request waits for room in all, while slow clients are dropped.
+WAIT = 0.5  # The most seconds that a request waits for room, while slow clients are dropped.
 _POLL = 0.02  # Room may come from another process, which cannot wake us.
 
 
 class Phase(enum.Enum):
-    BUSY = enum.auto()  # The server has the next move, and the client's leaving is not noticed.
+    BUSY = enum.auto()  # The server is working, and would not notice a disconnect.
     READING = enum.auto()
-    WAITING = enum.auto()  # For room in the budget.
+    WAITING = enum.auto()  # The request waits for room in the budget.
     INFERRING = enum.auto()  # The body has been read, so ``receive`` can only tell of a disconnect.
     WRITING = enum.auto()
 
@@ -34,10 +34,11 @@ WRITING: Final = Phase.WRITING
 
 
 class Exchange:
-    """Most are over before the patrol sees them, so they start from the class's own values."""
+    """Defaults are class attributes, because most requests end before they would change them."""
 
     phase = BUSY
-    model = ""  # Once it is known to be served, so that a client's word is never a metric's label.
+    # This is set only for a model that is served, so that a client cannot choose a metric's label.
+    model = ""
     held = 0  # Bytes of the budget.
     declared = 0  # The length of the body, if the client gave it.
     moved = 0  # Bytes read or written since the patrol's last round.
@@ -64,7 +65,7 @@ class Exchange:
                 self.listener = None
 
     async def take(self, size: int) -> None:
-        """Hold ``size`` more bytes, which can still be refused."""
+        """Hold ``size`` more bytes. Wait briefly for room, and then raise ``Overloaded``."""
         while not self.try_to_take(size):
             if self._waited >= WAIT:
                 raise Overloaded(
@@ -95,14 +96,16 @@ class Exchange:
         """Without the extension, a server closes the connection when the answer is left short."""
         if abort := (self.scope.get("extensions") or {}).get(ABORT):
             abort()
-            await anyio.lowlevel.checkpoint()  # The server hears of it, and so blames no bug.
+            # This lets the ASGI server see the abort, so that it logs no error.
+            await anyio.lowlevel.checkpoint()
 
     def try_to_take(self, size: int) -> bool:
         budget, total = self.budget, self.held + size
         if total > budget.limit:
             raise TooLarge(f"it needs {total:,} bytes, and the server's budget is {budget.limit:,}")
         if (whole := max(total, self.declared)) > SMALL:
-            # Unless it is alone, it leaves room for smaller ones, which it would otherwise starve.
+            # A large request leaves room for smaller ones, which it would otherwise starve. That
+            # does not apply if it is alone.
             used, spare = budget.used, min(4 * whole, budget.limit // 8)
             if used > self.held and used + size + spare > budget.limit:
                 return False

@@ -9,7 +9,7 @@ from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
 from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
-_TEXT_OUT = 24  # The most that we write for one.
+_TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
 
 
 async def infer(
@@ -23,11 +23,12 @@ async def infer(
 
     exchange.enter(INFERRING)
     info = models.find(model, version)
-    while True:  # It may be replaced during the upload, and again while large JSON is read.
+    while True:  # The model may be replaced during the upload, or while large JSON is read.
         call = await protocol.decode(body, json_size, info, exchange.take)
         # JSON text is larger than its tensors, and need not wait in the queue.
         needed = exchange.held - (len(body) if json_size is None else 0)
-        if (size := _room_for_answer(info, call)) > SMALL:  # It takes the place of the inputs.
+        # The answer replaces the inputs in the budget.
+        if (size := _room_for_answer(info, call)) > SMALL:
             needed = max(needed, min(size, exchange.budget.limit))
             if needed > exchange.held:
                 await exchange.take(needed - exchange.held)
@@ -68,7 +69,7 @@ async def infer(
 
 
 def body_limit(info: ModelInfo, json_size: int | None) -> int:
-    """It is generous, so that a request which is a little too large is told which axis is."""
+    """The limit is generous, so that a slightly large request gets an error that names the axis."""
     binary = 2 * (info.max_input_bytes + protocol.MAX_ENVELOPE)
     if json_size is not None and json_size <= protocol.MAX_ENVELOPE:
         return binary
@@ -87,7 +88,7 @@ def _trace_of(exchange: Exchange) -> TraceHeaders | None:
 
 
 def _room_for_answer(info: ModelInfo, call: protocol.Call) -> int:
-    """What the answer is sure to need is taken first, while the request can still be refused."""
+    """The bytes that the answer is sure to need, to reserve while the request can be refused."""
     size = 0
     for name, form in call.outputs.items():
         spec = info.outputs[name]

@@ -32,7 +32,7 @@ class ModelInfo(Struct, frozen=True):
     max_batch_size: int  # If it is not 0, each shape below begins with a batch axis of -1.
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    max_input_bytes: int  # Of the tensors of the largest request that it takes.
+    max_input_bytes: int  # The total size of the tensors in the largest valid request.
     labels: dict[str, tuple[str, ...]]  # By output, for classification.
     config: dict[str, Any]  # Triton's ModelConfig, as its HTTP endpoint gives it.
 
@@ -54,14 +54,16 @@ class Inference(Struct, gc=False):
 
 
 class Answer(Struct, gc=False):
-    version: int  # The one that ran it.
+    version: int  # The version that ran the request.
     outputs: dict[str, NDArray[Any]]
     labels: dict[str, tuple[str, ...]] | None = None  # That version's, if it has been replaced.
 
 
 class Models(Protocol):
-    """Its methods raise only ``Error``s, whose messages name the model. An empty name is for every
-    model, and the version 0 for the latest or, in ``statistics``, for all of them."""
+    """The served models. Every method raises only ``Error``s, whose messages name the model.
+
+    An empty name means every model. The version 0 means the latest or, in ``statistics``, all.
+    """
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
         """This never waits. It raises ``NotFound``."""
@@ -69,8 +71,8 @@ class Models(Protocol):
     def versions(self, name: str) -> list[int]: ...
 
     async def infer(self, request: Inference) -> Answer:
-        """To cancel this cancels the request. The steps of one sequence run in the order of these
-        calls, and each waits for the one before it."""
+        """Cancelling this call cancels the request. The steps of one sequence run in the order of
+        these calls, and each waits for the one before it."""
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         """Count an HTTP request for the metrics, whether or not it got as far as ``infer``."""
@@ -80,7 +82,7 @@ class Models(Protocol):
     async def is_ready(self, name: str = "", version: int = 0) -> bool: ...
 
     async def statistics(self, name: str = "", version: int = 0) -> list[dict[str, Any]]:
-        """Triton's ModelStatistics for each, as its HTTP endpoint gives them."""
+        """Triton's ModelStatistics for each version, as its HTTP endpoint gives them."""
 
     async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
         """The repository's models, each with its name and any version, state and reason."""

@@ -22,7 +22,7 @@ from trt_async.events import Shape
 PIECE = 1 << 16  # Bytes of text read in one turn.
 _VALUES = 1 << 12  # Values written in one turn.
 
-# JSON has no words for these three, but Python's clients write them, bare.
+# JSON cannot spell these three values, but Python's clients write them without quotes.
 _NOT_FINITE = re.compile(rb"NaN|-?Infinity")
 _FLOATS = msgspec.json.Decoder(list[float | Literal["NaN", "Infinity", "-Infinity"]])
 _INTEGERS = msgspec.json.Decoder(list[int])
@@ -78,14 +78,17 @@ async def write(tensor: NDArray[Any]) -> list[bytes]:
             await checkpoint()
         values = flat[start : start + _VALUES].tolist()
         text = msgspec.json.encode(values)
-        if b"null" in text:  # Which would lose the difference between NaN and infinity.
+        if b"null" in text:  # msgspec writes null for both NaN and infinity.
             text = json.dumps(values, separators=(",", ":")).encode()
         pieces.append((b"," if start else b"") + text[1:-1])
     return pieces
 
 
 def _depth_after(piece: bytes, depth: int, *, empty: bool) -> int:
-    """Check what is lost when the brackets are blanked. Only the last piece ends with one."""
+    """Check the nesting of a piece, which blanking its brackets would hide, and return the depth.
+
+    Only the last piece ends with a bracket.
+    """
     tight = piece.translate(None, _SPACE)
     steps = np.frombuffer(tight.translate(_STEPS, _NOT_BRACKETS), np.int8)
     depths = np.append(depth, depth + np.cumsum(steps))

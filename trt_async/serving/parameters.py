@@ -35,14 +35,14 @@ def scheduling(parameters: Parameters) -> dict[str, Any]:
 
 
 def class_count(parameters: Parameters) -> int:
-    """From an output's parameters, how many classes are wanted. With 0 the tensor itself is."""
+    """How many classes an output's parameters ask for. 0 means the tensor itself."""
     check_tensor(parameters)
     count = parameters.get("classification") if parameters else None
     return 0 if count is None else _unsigned("classification", count)
 
 
 def check_tensor(parameters: Parameters) -> None:
-    """To ignore this parameter would be to answer another question than the one that was asked."""
+    """Refuse shared memory, because ignoring it would read or write the wrong data."""
     if parameters and "shared_memory_region" in parameters:
         raise InvalidInput(
             "the parameter 'shared_memory_region' is not supported: send tensors in the request"

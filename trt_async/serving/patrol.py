@@ -2,7 +2,7 @@
 
 ASGI tells of a disconnect only to a task that waits in ``receive``, and a deadline needs a timer.
 To start and cancel those costs more than all else that this package does for a request, and most
-requests are over before they could matter. So one patrol looks round now and then instead.
+requests are over before they could matter. So one task, the patrol, checks them all periodically.
 
 Deadlines alone would let a few stalled clients hold the whole budget until they pass. So a transfer
 also has a pace, which is to move as much as it holds every ``PACE`` seconds. One that falls behind
@@ -20,10 +20,10 @@ from trt_async.serving.exchanges import INFERRING, READING, WAITING, WRITING, Ex
 
 CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
 
-ROUND = 0.05  # Seconds. A request gets its listener after between one and two of these.
+ROUND = 0.05  # Seconds between checks. A request is watched for a disconnect after one or two.
 PACE = 4.0
-LONG_LAG = 2.0  # Seconds of lag that are too many once half of the budget is in use.
-SHORT_LAG = 0.25  # The same once three quarters are, or a request waits for room.
+LONG_LAG = 2.0  # Seconds of lag at which a transfer is dropped, once half of the budget is in use.
+SHORT_LAG = 0.25  # The same, once three quarters is in use or a request waits for room.
 
 
 class Patrol:

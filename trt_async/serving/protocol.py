@@ -46,7 +46,8 @@ class _Input(msgspec.Struct, gc=False):
     shape: Annotated[tuple[_Axis, ...], msgspec.Meta(max_length=MAX_RANK)]
     datatype: str
     parameters: dict[str, Any] | None = None
-    data: list[Any] | None = None  # Of an array of numbers, _split leaves only where it starts.
+    # For an array of numbers, _split leaves only the offset where it starts.
+    data: list[Any] | None = None
 
 
 class _Output(msgspec.Struct, gc=False):
@@ -98,7 +99,8 @@ async def decode(
     try:
         envelope = _ENVELOPE.decode(text)
     except NOT_JSON as error:
-        reason = str(error).partition(" (byte ")[0]  # Of the text without its data, so no help.
+        # The offset is into the text without its data, so it would mislead.
+        reason = str(error).partition(" (byte ")[0]
         raise InvalidInput(f"not an inference request: {reason}") from None
     usual = Form(bool(parameters.get(envelope.parameters, "binary_data_output", bool)))
     wanted = _wanted(envelope.outputs, info.outputs, usual)

@@ -58,10 +58,11 @@ def check_limits(max_body: int | None, read_timeout: float, write_timeout: float
 
 
 class ProtocolApp:
-    """Its requests and answers stay within ``budget``, and a body within its model's limit.
+    """The ASGI app. It holds at most ``budget`` bytes of requests and answers.
 
-    ``max_body`` lowers that limit. A body has ``read_timeout`` seconds to arrive and an answer has
-    ``write_timeout`` to leave, or less while others need the room.
+    A body must be within its model's limit, which ``max_body`` can lower. A body has
+    ``read_timeout`` seconds to arrive and an answer has ``write_timeout`` to leave, or less while
+    other requests need the memory.
     """
 
     def __init__(

@@ -26,11 +26,11 @@ class Keeper(Protocol):
 
 
 class DeviceArray:
-    """The caller's to keep, also after the harness has closed. It is complete when it arrives.
+    """An output on the GPU. It is complete when it is returned, and outlives the harness.
 
     ``torch.from_dlpack`` and ``cupy.from_dlpack`` share its memory, and ``infer`` copies it on the
-    device. It is freed when the last of them lets go, and after their work on the stream that
-    they took it on.
+    device. The memory is freed once the last of those references is gone, and the work on the
+    streams that imported it has finished.
     """
 
     __slots__ = ("__weakref__", "_block", "_consumers", "_keeper", "_purpose", "dtype", "shape")
@@ -43,7 +43,7 @@ class DeviceArray:
         self._keeper = keeper
         self._block = block
         self._purpose = purpose
-        self._consumers: set[int] = set()  # The streams on which it has been taken.
+        self._consumers: set[int] = set()  # The streams on which other libraries have imported it.
 
     def __del__(self) -> None:
         self._keeper.dropped(self._block, self._purpose, tuple(self._consumers))

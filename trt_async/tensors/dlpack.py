@@ -45,7 +45,7 @@ def _open(capsule: object) -> _Tensor:
 
 
 class Borrowed(Struct, eq=False):
-    """Somebody else's tensor, which lives at least as long as this does."""
+    """A tensor that another object owns. ``keeper`` keeps its memory alive."""
 
     dtype: np.dtype[Any]
     shape: Shape
@@ -53,7 +53,7 @@ class Borrowed(Struct, eq=False):
     address: int
     keeper: object
     allocation: int = 0  # Its id, if it is in our own ledger.
-    streams: tuple[int, ...] = ()  # Those on which another library may still be writing to it.
+    streams: tuple[int, ...] = ()  # Streams on which another library may still be writing to it.
 
     def __repr__(self) -> str:
         return f"<Borrowed {self.dtype}{list(self.shape)}>"  # With no address.
@@ -123,7 +123,7 @@ class Exchange:
         self._describe, self._current_stream = table.describe, table.current_stream
 
     def borrow(self, given: object, device: tuple[int, int]) -> Borrowed | None:
-        """The tensor, with its library's current stream. None if it is not on that device."""
+        """Return the tensor with its library's current stream, or None if on another device."""
         tensor, stream = _Tensor(), ctypes.c_void_p()
         if self._describe(given, tensor) or (tensor.device_type, tensor.device_id) != device:
             return None

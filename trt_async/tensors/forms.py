@@ -28,11 +28,14 @@ class Form:
     nbytes: int
     padding: int  # The positions that are added to its length.
     alone: Bucket | None  # The layout in which it runs by itself. None if it has to be split.
-    fills: Bucket | None  # The same, if nothing is added to it there.
+    fills: Bucket | None  # That layout again, if the request fills it with no padding.
 
 
 class Forms:
-    """Safe from any thread. Equal shapes get the same group for as long as anything uses it."""
+    """Finds each request's ``Form``, from any thread.
+
+    Equal shapes get the same group for as long as anything refers to that group.
+    """
 
     def __init__(
         self, signature: Signature, max_batch: int | None, lengths: Padding | None
@@ -83,19 +86,23 @@ class Forms:
         return Form(group, rows, nbytes, padding, alone, fills)
 
     def of_arrays(self, inputs: Mapping[str, Any], placement: Placement | None = None) -> Form:
-        """By default everything is on the host, and every output is wanted. The form's layouts are
-        those of requests like this for as long as it, or any of theirs, is kept."""
+        """By default every input is on the host, and every output is wanted.
+
+        Similar requests get the same layouts for as long as this form, or any of theirs, is kept.
+        """
         if set(inputs) != set(self.signature.inputs):
             raise wrong_names(self.signature, inputs)
         placement = placement or Placement(frozenset(), tuple(self.signature.outputs), ())
         return self.of(extents_of(self.signature, inputs), placement)
 
     def group_by_settings(self, form: Form, tensors: list[Any]) -> Group:
-        """The group of the calls that have this form and these settings. It has the form's own
-        layouts, and so its graphs, and it lives only as long as such a call does.
+        """Return the group of the calls that have this form and these settings.
+
+        The group shares the form's layouts, and so its graphs. It lives only as long as such a call
+        does.
 
         Each setting in ``tensors`` is replaced by a copy. A batch runs with the settings of one of
-        its calls, whose caller may cancel it and then write to them.
+        its calls, whose caller may cancel that call and then write to them.
         """
         shared, values = form.group, []
         for index, dtype in self.settings.items():
@@ -147,7 +154,7 @@ class Forms:
 
 
 def _within(shape: Shape, low: Shape, high: Shape, first: int) -> bool:
-    """On every axis from ``first`` on."""
+    """Whether the shape is within its range, on every axis from ``first`` on."""
     return len(shape) == len(low) and all(
         least <= size <= most
         for least, size, most in zip(low[first:], shape[first:], high[first:], strict=True)

@@ -1,4 +1,4 @@
-"""The kinds of tensor that ``infer`` takes, and what it says of any other."""
+"""Converts the kinds of tensor that ``infer`` takes, and makes the errors for any other."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from trt_async.tensors.device_array import DeviceArray, Keeper
 
 @dataclass(frozen=True)
 class Importer:
-    keeper: Keeper  # Of the harness's own outputs.
+    keeper: Keeper  # It owns the harness's own device outputs.
     device: tuple[int, int]
     intake: Callable[[], int]
 
@@ -63,7 +63,7 @@ class Importer:
             )
         intake = self.intake()
         tensor = dlpack.borrow(given.__dlpack__(stream=intake))
-        if tensor.strides is not None:  # The producer has the kernels to put that right.
+        if tensor.strides is not None:  # Only the producer has kernels to make it contiguous.
             dense = given.contiguous() if hasattr(given, "contiguous") else given.copy()
             tensor = dlpack.borrow(dense.__dlpack__(stream=intake))
         if tensor.strides is not None:
@@ -82,7 +82,7 @@ class Importer:
 
 
 def values_of(spec: TensorSpec, tensor: Any) -> Shape:
-    """A shape tensor's."""
+    """Return a shape tensor's values."""
     if type(tensor) is dlpack.Borrowed:
         raise InvalidInput(f"input {spec.name!r} is a shape tensor, and must be on the host")
     if tensor.shape != spec.shape:

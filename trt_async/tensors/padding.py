@@ -45,7 +45,7 @@ class Padding:
     axis: int
     sizes: tuple[int, ...]
     fill: dict[str, float]
-    cuts: dict[str, tuple[int, ...]]  # For each output that grows with the padding, on which axes.
+    cuts: dict[str, tuple[int, ...]]  # The axes on which each output grows with the padding.
 
     def cut(self, output: str, shape: Shape, padding: int) -> Shape:
         """An output's shape without the padding."""

@@ -10,9 +10,12 @@ from trt_async.backends.signature import Profile, TensorSpec
 
 
 def row_inputs(inputs: Mapping[str, TensorSpec], profiles: Sequence[Profile]) -> frozenset[str]:
-    """The inputs whose first axis can vary. The ranges tell, since a plan does not remember an
-    axis that was dynamic but was given one size. If the batch has only one size, so has every
-    first axis, and those that look like the batch are taken for it."""
+    """Return the inputs whose first axis is the batch.
+
+    Those are the inputs whose first axis varies in the ranges. If the batch has only one size, no
+    first axis varies. Then they are the inputs whose first axis is dynamic or, since a plan forgets
+    that of an axis with one size, those whose first axis is the smallest.
+    """
     sizes = {
         name: {bound[0] for ranges in profiles for bound in ranges[name]}
         for name, spec in inputs.items()

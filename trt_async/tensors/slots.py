@@ -23,7 +23,8 @@ from trt_async.events import Shape
 from trt_async.tensors.layout import ALIGNMENT
 from trt_async.tensors.state import Carried, State
 
-#: The columns of a row. The first is always 0, and the last is not used.
+#: The columns of a ``Row``, which tells the copy kernel where one sequence's state is. The first is
+#: always 0, and the last is not used.
 _ZERO, _FIXED_IN, _FIXED_OUT, _IN, _IN_PLACE_IN, _OUT, _SHIFT = range(7)
 
 _LARGEST = 1 << 31  # Bytes of one tensor in a slot. The kernel counts in 32 bits.
@@ -38,7 +39,8 @@ class _Axes(NamedTuple):
     inner: int
     positions: int
     width: int
-    strides: tuple[int, int, int, int]  # Of a row, the outer and inner axes, and a position.
+    # For the batch axis, the outer axis, the inner axis and the positions.
+    strides: tuple[int, int, int, int]
 
 
 class SlotLayout:
@@ -46,7 +48,7 @@ class SlotLayout:
         self.state = state
         self.overwrites = any(tensor.kind == "in place" for tensor in state.tensors)
         self._dtypes = {each.input: signature.inputs[each.input].dtype for each in state.supplied}
-        #: A spare row may keep the cache that it had, unless that could hold an index.
+        #: A padding row may keep the cache that it last held, unless that could hold an index.
         self.spare_rows_keep = all(
             self._dtypes[each.input].kind not in "iu"
             for each in state.tensors
@@ -99,14 +101,14 @@ class SlotLayout:
     # Copies
 
     def row(self, address: int, step: int, position: int, *, resident: bool) -> Row:
-        """For a step, which is numbered from 1. A ``resident`` cache is in the batch already."""
+        """The row for a step. Steps count from 1. A ``resident`` cache is already in the batch."""
         first, second = address, address + self._half
         source, target = (first, second) if step % 2 else (second, first)
         shift = position if self._grows else -position
         return 0, source, target, address, 0 if resident else address, address, shift, 0
 
     def spare_row(self, like: Row, *, resident: bool) -> Row:
-        """It reads a real row's state, which the model is known to accept, and writes nothing."""
+        """The row for padding. It reads a real row's state, which is valid, and writes nothing."""
         return 0, like[_FIXED_IN], 0, like[_IN], 0 if resident else like[_IN], 0, like[_SHIFT], 0
 
     def inward(
@@ -146,14 +148,14 @@ class SlotLayout:
     # What a slot begins with
 
     def ones(self) -> tuple[int, bytes, int] | None:
-        """The mask's offset, a one of its type, and how many of those it begins with."""
+        """The mask's offset in a slot, the bytes of a 1 of its type, and how many 1s to write."""
         if (mask := self.state.mask) is None:
             return None
         one = np.ones((), self._dtypes[mask.input]).tobytes()
         return self._offsets[mask.input], one, self.state.longest
 
     def write(self, image: NDArray[np.uint8], initial: Mapping[str, NDArray[Any]]) -> None:
-        """Put these tensors in a copy, on the host, of a slot that has had no step."""
+        """Write initial state into ``image``, a host copy of a slot that has had no step."""
         for tensor in self.state.tensors:
             if tensor.input in initial and (given := initial[tensor.input]).size:
                 axes = self._axes(tensor, given.shape)

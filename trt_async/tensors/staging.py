@@ -14,7 +14,7 @@ from trt_async.tensors.padding import Padding, without_padding
 
 Array = NDArray[Any]
 
-#: Puts arrays end to end in a contiguous one, as ``np.concatenate(pieces, out=out)`` does.
+#: Joins arrays into one contiguous array, as ``np.concatenate(pieces, out=out)`` does.
 Concatenate = Callable[[list[Array], Array], object]
 
 # NumPy lets go of the GIL for each array of over 500 elements that it copies. Beside a busy event
@@ -75,7 +75,7 @@ def _pad(view: Array, tensor: Array, fill: float | None) -> None:
 
 
 def check_rows(name: str, shape: Shape, layout: Layout) -> None:
-    """The check at load tried a few shapes. This one sees them all."""
+    """Check an output's batch axis on every run, because the load tried only a few shapes."""
     if layout.batched and shape[:1] != (layout.rows,):
         raise InferenceError(
             f"output {name!r} has the shape {shape} for a batch of {layout.rows} rows"
@@ -85,7 +85,7 @@ def check_rows(name: str, shape: Shape, layout: Layout) -> None:
 def split(
     views: Sequence[Array], layout: Layout, parts: Sequence[CallPart], lengths: Padding | None
 ) -> None:
-    """Give each call copies of its own, for the staging memory is about to be reused."""
+    """Give each call its own copies, because the staging memory is about to be reused."""
     call = parts[0][0]
     if call.form.fills is layout and not layout.batched:
         for view, name in zip(views, layout.host_outputs):  # noqa: B905 (strict costs time here)

@@ -1,4 +1,4 @@
-"""A model's state: which outputs become the next step's inputs, and how their shapes go on."""
+"""A model's state: which outputs become the next step's inputs, and how their shapes change."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -42,9 +42,10 @@ class State(Struct, frozen=True):
 
     tensors: tuple[Carried, ...]
     mask: Carried | None = None
-    longest: int = 0  # Positions, or 0 if it has no length.
-    shortest: int = 0  # The least past that the model takes.
-    added: tuple[str, int] | int = 0  # By a step: the size of this input's axis, or a constant.
+    longest: int = 0  # The most positions in a sequence, or 0 if it has no length.
+    shortest: int = 0  # The shortest past that the model takes.
+    # The positions that a step adds: the size of an (input, axis), or a constant.
+    added: tuple[str, int] | int = 0
     position: str | None = None  # The input that says where in the cache a step writes.
 
     @property
@@ -59,7 +60,7 @@ class State(Struct, frozen=True):
         return self.added if isinstance(self.added, int) else step[self.added[0]][self.added[1]]
 
     def shapes(self, rows: int, past: int, added: int) -> dict[str, Shape]:
-        """Of the inputs that the harness supplies."""
+        """The shapes of the inputs that the harness supplies."""
         total = past + added if self.grows else self.longest
         return {
             tensor.input: tensor.shape_for(rows, total if tensor is self.mask else past)
@@ -68,7 +69,7 @@ class State(Struct, frozen=True):
 
 
 def parse_pairs(texts: Iterable[str]) -> dict[str, str]:
-    """From the spelling of the flag ``--state`` to that of ``load``."""
+    """Convert the values of the flag ``--state`` to the mapping that ``load`` takes."""
     state: dict[str, str] = {}
     for text in texts:
         if not text or _STATE.sub("", text):

@@ -22,7 +22,7 @@ _SHORTEST_BUCKET = 64  # Positions. Each bucket costs graphs, and fewer position
 
 
 def length_buckets(state: State) -> list[int]:
-    """Of the past and the step together. There is only one unless padding can be masked."""
+    """The lengths to which a past plus a step is padded. Without a mask there is only one."""
     if not (state.grows and state.mask):
         return [state.longest]
     powers = (2**k for k in range(int(state.longest - 1).bit_length()))
@@ -60,7 +60,7 @@ class StepForms(Forms):
         return replace(form, alone=None, fills=None)
 
     def at_length(self, form: Form, past: int) -> Form:
-        """For state that grows with no mask."""
+        """The form for exactly this length of past, for state that grows and has no mask."""
         layout = form.group.buckets[0]
         assert isinstance(layout, StepLayout)
         step = {name: layout.extents[name] for name in self.signature.inputs}

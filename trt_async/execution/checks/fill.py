@@ -20,7 +20,7 @@ from trt_async.tensors.layout import find_profile
 from trt_async.tensors.padding import LengthBuckets, Padding, resized, round_up, without_padding
 from trt_async.tensors.settings import row_inputs
 
-_SHORT = 3  # A length that leaves most of a bucket to the fill, and is still no special case.
+_SHORT = 3  # This length leaves most of a bucket to the fill, but is not a special case as 1 is.
 
 
 def check_fill(probe: Probe, lengths: LengthBuckets, *, batched: bool) -> Padding:

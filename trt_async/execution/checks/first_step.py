@@ -31,7 +31,7 @@ def span(bounds: Range, axis: int) -> tuple[int, int]:
 
 
 def positions_from(like: NDArray[Any], first: Any) -> NDArray[Any]:
-    """A position for each row or, if the input has room, for each of a row's new positions."""
+    """Position ids in the shape of ``like``. Within a row, they count up from ``first``."""
     offsets = np.arange(like.shape[-1]) if like.ndim > 1 else 0
     return np.broadcast_to(first + offsets, like.shape).astype(like.dtype)
 
@@ -45,11 +45,11 @@ class FirstSteps:
         self.mask = mask
         self.signature = step = step_signature(probe.signature, pairs, mask)
         self.joined = row_inputs(step.inputs, step.profiles) if max_batch else frozenset()
-        self.failure = "no length of the mask is in its range"  # Of the last that did not run.
+        self.failure = "no length of the mask is in its range"  # Why the last trial did not run.
         self._max_batch = max_batch or 1
 
     def dynamic_axes(self, name: str) -> list[int]:
-        """Those that have more than one size, in one profile or between them."""
+        """The axes of an input that have more than one size, in one profile or across them."""
         bounds = [bound for ranges in self.probe.signature.profiles for bound in ranges[name]]
         return [axis for axis, sizes in enumerate(zip(*bounds, strict=True)) if len({*sizes}) > 1]
 
@@ -57,7 +57,7 @@ class FirstSteps:
         return span(ranges[min(self.joined)], 0) if self.joined else (1, 1)
 
     def carried(self, ranges: Profile, name: str) -> Carried:
-        """A state input or the mask, as short as it can be without being empty."""
+        """Describe a state input or the mask, at the smallest shape that is not empty."""
         low, _, high = bounds = ranges[name]
         shape = tuple(min(max(least, 1), most) for least, most in zip(low, high, strict=True))
         batch, axis = self._batch(ranges), None
@@ -75,7 +75,10 @@ class FirstSteps:
         return Carried(name, self.pairs.get(name, ""), "fixed", shape, axis)
 
     def shapes(self, ranges: Profile, *, short: bool) -> dict[str, Shape]:
-        """The example's or the best, as far as the profile allows. ``short`` ones leave room."""
+        """A step's shapes: the example's or the opt ones, clamped to the profile.
+
+        ``short`` shapes leave room in the state's range for further steps.
+        """
         given = extents_of(self.signature, self.probe.example or {})
         shapes = {}
         for name, spec in self.signature.inputs.items():
@@ -93,7 +96,11 @@ class FirstSteps:
     def run(
         self, ranges: Profile, step: dict[str, Shape], instead: Arrays | None = None
     ) -> FirstStep | None:
-        """With a state of zeros. ``instead`` has other values for state, and a first position."""
+        """Run one step from a state of zeros, and return None if the model refuses it.
+
+        ``instead`` may give other values for the state, and the first position for a position
+        input.
+        """
         probe, specs, rows = self.probe, self.probe.signature.inputs, max(self._batch(ranges)[0], 1)
         shapes, given = split_extents(specs, step)
         shapes |= (state := {n: self.carried(ranges, n).shape_for(rows, 0) for n in self.pairs})
@@ -112,7 +119,7 @@ class FirstSteps:
     def _masks(
         self, ranges: Profile, rows: int, step: dict[str, Shape], state: dict[str, Shape]
     ) -> Iterator[Arrays]:
-        """Which axes are the past's and the step's is not known yet, so each sum is tried."""
+        """The mask covers the past and the step. Their axes are unknown, so each sum is tried."""
         if self.mask is None:
             yield {}
             return

@@ -1,8 +1,8 @@
 """Keeps the checks to valid inputs, for a model that is told the length of each row.
 
 Such a model often makes its mask as long as the longest row, and so needs that row to fill the
-axis. Requests that do so still do when they are joined. A trial that did not might be taken all
-the same, by an accident of broadcasting, and would then look like rows that depend on each other.
+axis. If every request has such a row, so does every batch. A trial without one might run all the
+same, by an accident of broadcasting, and would then look like rows that depend on each other.
 """
 
 import numpy as np

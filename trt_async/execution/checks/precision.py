@@ -21,7 +21,7 @@ _REMEDIES = {
     "fp16": "Try precision='bf16', which has the range of fp32, or load without precision.",
     "bf16": "Load without precision.",
 }
-_ROWS = 4  # Of made-up inputs for a batching engine, whose best batch may be very large.
+_ROWS = 4  # The most rows in made-up inputs for a batching engine, whose opt batch may be huge.
 
 
 class OutputError(Struct, frozen=True):
@@ -44,7 +44,7 @@ class OtherBuilds(Protocol):
     def original(self) -> AbstractContextManager[Probe]: ...
 
     def trace(self, inputs: Arrays) -> Trace:
-        """Run a twin of the converted model that is built for debugging."""
+        """Run a debug build of the converted model."""
 
 
 def check_precision(
@@ -109,7 +109,7 @@ def _candidates(probe: Probe, batched: bool) -> Iterator[Arrays]:
 
 
 def _aligned(ours: NDArray[Any], theirs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Both at one shape. Where that depends on the data, what one of them lacks counts as zero."""
+    """Bring two outputs to one shape. If their shapes differ, missing elements count as zeros."""
     a, b = wide(ours), wide(theirs)
     if a.shape == b.shape:
         return a, b

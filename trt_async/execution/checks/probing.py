@@ -16,7 +16,7 @@ from trt_async.execution.checks.samples import Arrays, FromExample, MadeUp, Samp
 
 
 class Unproven(InvalidModel):
-    """A check has shown nothing, for the model does not take the inputs that it was given."""
+    """A check has shown nothing, because the model does not take the inputs that it was given."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Probe:
         raise self.cannot_check(option, reason)
 
     def runs(self, candidates: Iterable[Arrays]) -> Iterator[tuple[Arrays, Arrays]]:
-        """Those of the candidates that the model takes, each with its outputs."""
+        """Yield each candidate that the model accepts, with its outputs."""
         for inputs in candidates:
             with contextlib.suppress(InferenceError):
                 yield inputs, self.run(inputs)

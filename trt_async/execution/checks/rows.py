@@ -27,7 +27,7 @@ from trt_async.execution.checks.settings import (
 )
 from trt_async.tensors.padding import resized
 
-_ROWS = 4  # Most of the runs have this many. A few have max_batch.
+_ROWS = 4  # Most of the runs have this many rows. A few have max_batch.
 
 
 def check_rows(probe: Probe, max_batch: int, most_rows: int | None = None) -> bool:
@@ -56,7 +56,7 @@ def check_rows(probe: Probe, max_batch: int, most_rows: int | None = None) -> bo
 
 
 def _check_rows(probe: Probe, max_batch: int) -> None:
-    """For a model all of whose inputs have rows."""
+    """Check a model that has no settings, so that every input has rows."""
     if probe.example is None:
         ranges = max(probe.signature.profiles, key=_reach)
         shapes = {name: best for name, (_, best, _) in ranges.items()}
@@ -167,8 +167,11 @@ class _Batch:
         return self._noise[name]
 
     def _check_close(self, gaps: Callable[[Arrays, Arrays], dict[str, float]], cause: str) -> None:
-        """For runs whose rounding may differ. That can also break a near tie, as in an argmax,
-        so an output is blamed only if it is wrong for a second set of inputs too."""
+        """Compare runs whose rounding may differ.
+
+        Rounding can also break a near tie, as in an argmax, so an output is blamed only if it is
+        wrong for other inputs too.
+        """
         suspects = self._beyond_rounding(gaps(self.inputs, self.outputs))
         if suspects:
             others = self._probe.runs(self._probe.samples.varied(self.inputs, {}))

@@ -48,7 +48,7 @@ class MadeUp:
         self._random = np.random.default_rng(0)
 
     def typical(self, shapes: Mapping[str, Shape]) -> Iterator[Arrays]:
-        """Inputs to try in turn, until the model takes one. The second have no zeros."""
+        """Yield inputs to try in turn. In the second set, every integer is 1."""
         drawn = self._draw(shapes)
         yield drawn
         yield {name: x if is_float(x) else np.ones_like(x) for name, x in drawn.items()}
@@ -62,7 +62,7 @@ class MadeUp:
         yield {name: np.zeros_like(x) for name, x in inputs.items()}
 
     def varied(self, inputs: Arrays, fill: Mapping[str, float]) -> Iterator[Arrays]:
-        """Inputs that are all plausible, for a fill has to be harmless beside any of them."""
+        """Yield several plausible inputs, because a fill has to be harmless beside any of them."""
         masks = {  # A mask's real positions hold whatever its padding does not.
             name: np.full_like(x, not fill.get(name, 0))
             for name, x in inputs.items()
@@ -94,7 +94,7 @@ class MadeUp:
 
 
 class FromExample:
-    """The example's values, repeated or cropped to a shape. Others stay close to its range."""
+    """The example's values, repeated or cropped to a shape, and variations on them."""
 
     source = "the example"
     remedy = "Give an example that the model takes, and whose rows differ from each other."
@@ -144,7 +144,7 @@ def _scaled(x: NDArray[Any], factor: float) -> NDArray[Any]:
 
 
 def _stepped(x: NDArray[Any], step: int) -> NDArray[Any]:
-    """The neighbouring integers. An index that was not negative does not become so."""
+    """Add ``step`` to each integer, but never make an index of 0 negative."""
     if x.dtype == bool:
         return ~x
     return np.where(x == 0, max(step, 0), x.astype(np.int64) + step).astype(x.dtype)

@@ -23,7 +23,7 @@ def setting_names(signature: Signature) -> list[str]:
 
 
 def usual_settings(probe: Probe, ranges: Profile) -> Arrays:
-    """The example's, or made-up ones. A shape tensor has the values that were tuned for."""
+    """Return the example's settings, or else made-up ones. A shape tensor gets its opt values."""
     names = setting_names(probe.signature)
     if probe.example is not None:
         return {name: probe.example[name] for name in names}
@@ -32,7 +32,7 @@ def usual_settings(probe: Probe, ranges: Profile) -> Arrays:
 
 
 def other_settings(signature: Signature, ranges: Profile, usual: Arrays) -> Iterator[Arrays]:
-    """Each setting changed alone, and then all at once. The model need not take them.
+    """Yield the settings with each changed alone, and then all at once. The model may refuse some.
 
     The elements of a setting are made to differ, in case each belongs to a row after all. An
     integer that is not 0 or 1 may be an index or a code, and is left as it is.

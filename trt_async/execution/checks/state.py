@@ -23,14 +23,16 @@ from trt_async.tensors.padding import resized
 from trt_async.tensors.state import Carried, State
 
 _UNWRITTEN = 0.375  # What a cache holds in a trial, so that a write of zeros shows too.
-_MOST_TRIALS = 64  # Of longer steps. TensorRT refuses most of them before it compiles anything.
+_MOST_TRIALS = 64  # The most longer steps to try. TensorRT refuses most of them before it compiles.
 
 
 def find_state(
     probe: Probe, pairs: Mapping[str, str], mask: str | None, max_batch: int | None
 ) -> tuple[State, Signature, int]:
-    """The state; a step's signature in one profile, whose best shapes are for trials; and the least
-    past of that profile."""
+    """Return the state, a step's signature, and the shortest past that the signature allows.
+
+    The signature has one profile, whose opt shapes are the ones to use in trials.
+    """
     steps = FirstSteps(probe, pairs, mask, max_batch)
     ranges = max(probe.signature.profiles, key=lambda r: sum(math.prod(r[n][2]) for n in pairs))
     tensors = [steps.carried(ranges, name) for name in pairs]
@@ -117,7 +119,7 @@ def _with_growth(steps: FirstSteps, state: State, first: FirstStep) -> State:
 
 
 def _with_position(steps: FirstSteps, state: State, first: FirstStep) -> State:
-    """For a cache of a fixed length."""
+    """Find where a step writes in a cache of a fixed length, and how many positions it adds."""
     size = state.mask and first.inputs[state.mask.input].shape[-1]
     caches = [t for t in state.tensors if (size in t.shape if size else t.kind == "in place")]
     for cache in caches[:1]:
@@ -138,8 +140,10 @@ def _with_position(steps: FirstSteps, state: State, first: FirstStep) -> State:
 def _places(
     steps: FirstSteps, state: State, cache: Carried, first: FirstStep
 ) -> Iterator[tuple[str | None, int]]:
-    """The input that moves a write along the cache, and that axis. If there is no such input, each
-    step may write just after the one before."""
+    """Yield each input that moves a write along the cache, with the axis that it moves on.
+
+    The input is None if the model has none, and each step writes just after the one before.
+    """
     probe, inputs = steps.probe, dict(first.inputs)
     if is_float(inputs[cache.input]):
         inputs[cache.input] = np.full_like(inputs[cache.input], _UNWRITTEN)
@@ -184,7 +188,8 @@ def _added(
     runs = [for_start or first, *(_other_shapes(steps, first, axes, start) if axes else ())]
     seen = [(run.step, measure(run)) for run in runs]
     following = [(n, a) for n, a in axes if all(step[n][a] == added for step, added in seen)]
-    if following:  # It may be one whose other sizes the model refused. That shows no constant.
+    # Prefer an axis to a constant: the model may just have refused the axis's other sizes.
+    if following:
         return following[0]
     if len(amounts := {added for _, added in seen}) > 1:
         raise InvalidModel(
@@ -197,7 +202,7 @@ def _added(
 def _other_shapes(
     steps: FirstSteps, first: FirstStep, axes: list[tuple[str, int]], start: Arrays
 ) -> Iterator[FirstStep]:
-    """In each profile, steps with an axis longer, together with as few others as must be too."""
+    """Run steps of other shapes in each profile, changing as few axes at once as possible."""
     for ranges in steps.probe.signature.profiles:
         base = first.step if ranges is first.ranges else steps.shapes(ranges, short=True)
         if ranges is not first.ranges and (run := steps.run(ranges, base, start)):
@@ -215,7 +220,7 @@ def _other_shapes(
 def _resizings(
     ranges: Profile, base: dict[str, Shape], axes: tuple[tuple[str, int], ...]
 ) -> Iterator[dict[str, Shape]]:
-    """These axes changed by one, and then doubled, for a model that takes positions in groups."""
+    """Yield these axes changed by one, and then doubled, in case positions come in groups."""
     nudged, doubled = dict(base), dict(base)
     for name, axis in axes:
         size, most = base[name][axis], ranges[name][2][axis]

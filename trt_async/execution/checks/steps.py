@@ -21,7 +21,7 @@ from trt_async.tensors.padding import resized
 from trt_async.tensors.settings import row_inputs
 from trt_async.tensors.state import Carried, State
 
-_PADDING = 61  # Positions, where the range allows.
+_PADDING = 61  # The positions of padding in a trial, if the range has room for them.
 _SUMS = 4096  # A row of state is compared as at most this many sums.
 
 
@@ -32,7 +32,7 @@ class Stepper:
     probe: Probe
     state: State
     step: Signature
-    past: int  # The least that the profile of these steps takes.
+    past: int  # The shortest past that the profile of these steps takes.
 
     def as_probe(self) -> Probe:
         sums = {t.output: TensorSpec(t.output, np.dtype("f"), (-1, -1)) for t in self.state.tensors}
@@ -46,7 +46,8 @@ class Stepper:
         return Probe(signature, probe.epsilon, self._run, shapes, self._example())
 
     def _example(self) -> Arrays | None:
-        """In the shapes for trials. Zeros are replaced, since no row could differ from them."""
+        """The example at the trials' shapes. An input of all zeros would make every row the same,
+        so it is replaced."""
         if (example := self.probe.example) is None:
             return None
         ranges, specs = self.step.profiles[0], self.step.inputs
@@ -56,7 +57,7 @@ class Stepper:
         return example | fitted | {name: made_up[name] for name in silent}
 
     def inputs(self, step: Arrays, last: Arrays | None, padding: int = 0) -> Arrays:
-        """All the inputs of a first step or, given its outputs, of the second."""
+        """All the inputs of a first step or, given its outputs as ``last``, of the second."""
         state, inputs = self.state, dict(step)
         batched = state.tensors[0].batch_axis is not None
         rows = len(step[min(row_inputs(self.step.inputs, self.step.profiles))]) if batched else 1
@@ -117,7 +118,8 @@ class Stepper:
             if self._room(typical) < bool(state.grows and state.mask):
                 raise probe.cannot_check("state", "two steps leave no room in the past's range")
             runs = self._first_steps([step | values for step in probe.samples.varied(typical, {})])
-            # Each goes on from another's state, or the past would look just like the new positions.
+            # Each trial continues from another's state. Otherwise its past would look just like its
+            # new positions.
             trials = [self._try(step, runs[i - 1][1]) for i, (step, _) in enumerate(runs)]
             if state.mask:
                 self._compare(trials)
@@ -127,8 +129,10 @@ class Stepper:
             self._check_mixed(probe.typical("state", best)[0] | values)
 
     def _check_mixed(self, step: Arrays) -> None:
-        """A batch of first and second steps must give each row what a batch of its own kind does.
-        The shapes are the same, so the answers may differ by no more than two identical runs do."""
+        """Check that rows get the same answers when first and second steps share a batch.
+
+        The shapes are the same, so the answers may differ by no more than two identical runs do.
+        """
         state, run = self.state, self.probe.run
         if self._room(step) < 0:
             return
@@ -155,7 +159,8 @@ class Stepper:
         return runs
 
     def _try(self, step: Arrays, first: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-        """The outputs of the first step, of the second, and of that with something to mask."""
+        """Return the outputs of the first step, of the second, and of the second with padding or
+        junk that the mask should hide."""
         state, inputs = self.state, self.inputs(step, first)
         second = other = self.probe.run(inputs)
         for tensor in state.tensors:
@@ -174,7 +179,7 @@ class Stepper:
         return self._newest(first), self._newest(second), self._newest(other)
 
     def _with_litter(self, inputs: Arrays) -> Arrays:
-        """The same, with something in each position of a cache that the mask should hide."""
+        """The same inputs, with junk in each position of a cache that the mask should hide."""
         assert self.state.mask is not None
         longest, littered = self.state.longest, dict(inputs)
         hidden = ~inputs[self.state.mask.input].reshape(-1, longest).any(0)

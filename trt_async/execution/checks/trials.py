@@ -40,7 +40,7 @@ _MOST_STATE = 64 << 20  # Bytes in a trial's batch, whose state passes through t
 class Checked(Struct, frozen=True):
     """What the checks found out about a model that passed them. It round-trips through JSON.
 
-    Of the padding it holds only the cuts. The rest is in the options, and a fill may be infinite.
+    It holds only the padding's cuts. The rest is in the options, and JSON has no infinite fill.
     """
 
     cuts: dict[str, tuple[int, ...]]
@@ -66,9 +66,10 @@ def run_checks(
     file: ModelFile,
     load_options: LoadOptions,
 ) -> Checked:
-    """Raise ``InvalidModel`` unless the options are safe. ``bare`` was loaded from the last two.
+    """Raise ``InvalidModel`` unless the options are safe for the model.
 
-    Only a pass is kept in the cache, so a refusal is always worked out afresh.
+    ``bare`` is the model as loaded from ``file`` with ``load_options``. Only a pass is kept in the
+    cache, so a refusal is always worked out afresh.
     """
     entry = load_options.entry("checks", options.lengths, example, options.state, options.mask)
     with entry.locked():
@@ -98,7 +99,8 @@ def _check(
             most_rows = _MOST_STATE // SlotLayout(probe.signature, state).size
             stepper = Stepper(probe, state, step, past)
             probe = stepper.as_probe()
-        if options.precision:  # First, for the other checks would take an overflow for their own.
+        # This goes first, because the other checks would misreport an overflow.
+        if options.precision:
             others = _OtherBuilds(device, bare.engine, file, load_options, example, stepper)
             errors = check_precision(probe, others, options.precision, batched=batched)
         if stepper:
@@ -111,7 +113,7 @@ def _check(
 
 
 class _Runner:
-    """Runs a model on exactly what it is given. Its lane takes no memory until then."""
+    """Runs a model on exactly what it is given. Its lane takes no memory until the first run."""
 
     def __init__(self, device: Device, loaded: Loaded, cancel: threading.Event) -> None:
         self._loaded = loaded
@@ -153,7 +155,7 @@ class _Runner:
 
 @dataclass
 class _OtherBuilds:
-    """Loads the same file in other ways, on the account of the engine that is being checked."""
+    """Loads the same file in other ways. Their memory is charged to the engine being checked."""
 
     device: Device
     engine: int

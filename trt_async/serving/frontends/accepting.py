@@ -1,8 +1,8 @@
 """Takes connections from a listener that several front ends share.
 
 The kernel would give a whole burst to whichever front end woke first, and a connection that is kept
-alive stays where it lands. So a front end accepts only while no other has fewer connections. One
-that does not take its turn, being busy or stopped, is passed over until it next looks.
+alive stays where it lands. So a front end accepts only while no other has fewer connections. A
+front end that is too busy to take its turn, or is stopped, is skipped until it next polls.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.listeners import BACKLOG
 
 _PAUSE = 0.001  # Seconds for which a front end leaves the listener to the others.
-_PATIENCE = 100  # Pauses for which one may keep a connection waiting, before it is passed over.
+_PATIENCE = 100  # After this many pauses, a front end that has not accepted is skipped.
 _RETRY = 0.1  # Seconds until the next try, when descriptors have run out.
 
 
@@ -33,7 +33,8 @@ class Acceptor:
         self._counters = counters
         self._index = index
         self._timer: asyncio.TimerHandle | None = None
-        self._waiting_for: tuple[int, int] | None = None  # Another's index, and its turns so far.
+        # The other front end's index, and its count of turns.
+        self._waiting_for: tuple[int, int] | None = None
         self._pauses = 0
         self._watch()
 

@@ -17,7 +17,7 @@ _MOST_WARM = 16 << 20  # Free blocks keep this many bytes of their pages, to sav
 
 
 def new_file(budget: int) -> int | None:
-    """A descriptor, or None where inputs have to go through the socket."""
+    """Return the file's descriptor, or None on a system where inputs must go through the socket."""
     try:
         descriptor = os.memfd_create("trt-async-inputs")
     except (AttributeError, OSError):
@@ -32,7 +32,8 @@ class Arena:
         self._end = 0  # No block lies beyond this.
         self._taken = 0
         self._warm: defaultdict[int, list[int]] = defaultdict(list)  # Free offsets, by size.
-        self._cold: defaultdict[int, list[int]] = defaultdict(list)  # Those that have no pages.
+        # Free offsets whose pages have been returned to the kernel.
+        self._cold: defaultdict[int, list[int]] = defaultdict(list)
         self._warm_bytes = 0
         self._wanted: set[int] = set()  # The sizes that were asked for since the last trim.
 

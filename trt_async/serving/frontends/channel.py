@@ -16,7 +16,7 @@ _encoder = msgspec.msgpack.Encoder(enc_hook=encode_dtype)
 
 
 def encoded(message: Message) -> msgspec.Raw:
-    """For a message that may not be encodable, so that it cannot spoil the others in its frame."""
+    """Encode a message now, so that a failure to encode it cannot spoil the rest of its frame."""
     return msgspec.Raw(_encoder.encode(message))
 
 
@@ -32,7 +32,7 @@ class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
     def received(self, messages: list[Incoming]) -> None: ...
 
     def send(self, message: Message | msgspec.Raw, at_once: bool = True) -> None:
-        """Unless it goes at once, it shares a write with the rest of this turn of the loop."""
+        """Without ``at_once``, the message shares a write with others in this turn of the loop."""
         unsent = self._unsent
         unsent.append(message)
         if at_once:

@@ -12,7 +12,7 @@ _FIRST_BYTE = 1.0  # In a drain, a new connection has this many seconds to begin
 
 
 class _Corked:
-    """A transport for one answer. It keeps the head back, to share a packet with the body."""
+    """A transport for one answer. It delays the headers, so they share a packet with the body."""
 
     __slots__ = ("_head", "_transport")
 
@@ -90,7 +90,7 @@ class Connection(HttpToolsProtocol):
             stuck, timeout = ("writing", self._requests), write_timeout
         elif self.cycle is None or self.cycle.response_complete:
             stuck, timeout = ("reading", self._requests), read_timeout
-        else:  # The app has it.
+        else:  # The app is handling the request.
             self._stuck = None
             return
         if stuck != self._stuck:

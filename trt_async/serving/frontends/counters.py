@@ -1,4 +1,4 @@
-"""The numbers that all front ends read, in shared memory. Each has one element of each row."""
+"""Counters in shared memory that all front ends read. Each front end has one element of a row."""
 
 import mmap
 import os
@@ -26,10 +26,10 @@ class Counters:
         numbers = memoryview(mmap.mmap(descriptor, 0)).cast("q")
         workers = len(numbers) // _ROWS
         rows = [numbers[row * workers : (row + 1) * workers] for row in range(_ROWS)]
-        #: Bytes of the budget, open connections, and how often it has looked at the listener.
-        #: The last is 0 for a front end that the others should not wait for.
+        #: For each front end: its bytes of the budget, its open connections, and how often it has
+        #: polled the listener. The last is 0 for a front end that the others should not wait for.
         self.held, self.connections, self.turns = cast(list[MutableSequence[int]], rows)
 
     def clear(self, index: int) -> None:
-        """For a front end that is dead."""
+        """Reset the counters of a front end that has died."""
         self.held[index] = self.connections[index] = self.turns[index] = 0

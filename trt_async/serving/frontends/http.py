@@ -19,7 +19,7 @@ from trt_async.serving.frontends.listeners import BACKLOG
 from trt_async.serving.frontends.settings import Settings
 from trt_async.serving.refusals import refusal
 
-_GLANCE = 0.05  # Seconds between looks at a drain.
+_GLANCE = 0.05  # Seconds between checks of a drain's progress.
 _LAST_WORDS = 1.0  # Seconds in which to send the refusals, once a drain has been cut short.
 
 
@@ -61,7 +61,7 @@ class HttpServer:
             )
 
     async def sweep(self) -> None:
-        """Keep the date and the deadlines, until cancelled."""
+        """Update the Date header and enforce the connections' deadlines, until cancelled."""
         timeouts = self._settings.read_timeout, self._settings.write_timeout
         while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]

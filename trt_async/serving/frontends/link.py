@@ -86,7 +86,7 @@ class Link(Channel[FromFrontEnd]):
             self.listening.set_result(Unavailable("a front end ended before it could listen"))
 
     def _drop_arena(self) -> None:
-        """Its pages are not to wait for the collector, which may never come to a dead link."""
+        """Unmap the arena now, because the garbage collector may never reach a dead link."""
         self._arena = None
 
     def _cancel(self, number: int) -> None:
@@ -94,7 +94,7 @@ class Link(Channel[FromFrontEnd]):
             task.cancel()
 
     async def _work(self, message: Infer) -> None:
-        """A task takes one request after another, because to wake it is cheaper than to make it."""
+        """A task serves one request after another, because waking it costs less than a new one."""
         task, idle, create_future = self._calls[message.number], self._idle, self.loop.create_future
         while True:
             await self._infer(message)
@@ -164,7 +164,7 @@ class Link(Channel[FromFrontEnd]):
             if call.method == "metrics":  # So that it counts every request that has been answered.
                 await self._settle()
             value = await getattr(self._models, call.method)(**call.arguments)
-            if call.method in ("load", "unload"):  # So that it holds on every connection.
+            if call.method in ("load", "unload"):  # Every front end must see the change first.
                 await self._settle()
             self.send(encoded(messages.Returned(call.number, value)))
         except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""Claims ports. That is done before the models load, so that one in use is told at once."""
+"""Binds ports before the models load, so that a port in use is reported at once."""
 
 import contextlib
 import socket
@@ -35,8 +35,11 @@ def listen(claimed: socket.socket) -> None:
 
 
 def release(claimed: socket.socket) -> None:
-    """For gRPC, which binds its own sockets. It would share the port with any other gRPC server
-    that has begun to listen there meanwhile, so look once more."""
+    """Free the port for gRPC, which binds its own sockets.
+
+    gRPC would silently share the port with another gRPC server that has started since it was
+    claimed, so this checks again that the port is free.
+    """
     address = claimed.getsockname()[:2]
     claimed.close()
     claim(*address).close()

@@ -67,7 +67,7 @@ class Observed(Message, tag=3):
 
 
 class Pong(Message, tag=4):
-    """It has dealt with all that came before the ``Ping``, and sent all that it has observed."""
+    """The front end has handled all that came before the ``Ping``, and sent its observations."""
 
 
 class Listening(Message, tag=5):
@@ -107,7 +107,7 @@ class Raised(Message, tag=12):
         return cls(number, " ".join(map(_name_of, type(error).__mro__)), text)
 
     def error(self) -> errors.Error:
-        """It has the nearest type that this process has imported."""
+        """Rebuild the error, as the nearest of its base classes that this process has imported."""
         known, found = [errors.Error], {}
         for kind in known:
             known += kind.__subclasses__()

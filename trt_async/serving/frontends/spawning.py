@@ -33,7 +33,7 @@ def can_spawn() -> bool:
 
 
 def default_workers() -> int:
-    """The other cores are for the engine's loop, and for its threads that copy."""
+    """Half of the cores. The rest are for the engine's loop, and for its threads that copy."""
     return min(max(usable_cores() // 2, 1), _MOST_BY_DEFAULT) if can_spawn() else 0
 
 

@@ -1,7 +1,7 @@
 """Keeps the front ends running, from the engine's process.
 
 That process holds the listeners, so connections wait in them while a front end is replaced. A front
-end lives as long as its channel: each side takes the end of it for the other's death.
+end lives as long as its channel: when that closes, each side assumes that the other has died.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class Supervisor:
         self._stopping = stopping
         self._children: dict[int, Spawned] = {}
         self._links: dict[int, Link] = {}
-        self._awaited = set(range(workers))  # Those that have yet to listen for the first time.
+        self._awaited = set(range(workers))  # The front ends that have never listened yet.
         self._failure: Error | None = None
 
     def __enter__(self) -> Self:
@@ -144,14 +144,15 @@ class Supervisor:
 
     async def _settle(self) -> None:
         with anyio.move_on_after(_SETTLE):
-            # One that is starting has observed nothing, and reads the table before it listens.
+            # A front end that is starting needs no ping. It has observed nothing, and it reads the
+            # table before it listens.
             pongs = [link.ping() for link in self._links.values() if link.listening.done()]
             for pong in pongs:
                 await pong.wait()
 
     async def _pass_on_stop(self) -> None:
         await self._stopping.draining.wait()
-        # Ours go first, so that whoever closes a listener last has just emptied it.
+        # Our copies close first, so that the last to close a listener has just emptied its backlog.
         for listener in (self._endpoints.http, self._endpoints.metrics):
             if listener:
                 listener.close()

@@ -81,7 +81,7 @@ async def serve(
 
 
 async def _only_metrics(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """That port may be open to those who are not to run or unload models."""
+    """The metrics port may be open to clients that must not run or unload models."""
     if scope["path"] != "/metrics":
         app = refusal(NotFound("this port serves only /metrics"))
     await app(scope, receive, send)

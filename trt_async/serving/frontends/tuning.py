@@ -1,4 +1,4 @@
-"""What is set up only in a process of our own, because it affects the whole of it."""
+"""Settings that affect the whole process, and so are made only in the server's own processes."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,8 @@ def new_loop() -> asyncio.AbstractEventLoop:
 def keep_heap_warm() -> None:
     """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
 
-    It keeps twice the largest block that it has seen freed, up to 32 MiB. This one is not touched.
+    glibc keeps twice the largest block that it has seen freed, for blocks of up to 32 MiB. So this
+    frees one such block, whose pages are never touched.
     """
     bytes(30 << 20)
 

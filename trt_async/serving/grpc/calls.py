@@ -14,7 +14,8 @@ from trt_async.errors import InvalidInput, Overloaded
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.connections import hang_up
 
-ROUND = 0.25  # Seconds between patrols. To count rounds spares each request its own timers.
+# Seconds between checks of the open calls. Counting these rounds saves a timer for each.
+ROUND = 0.25
 SLOW = 4  # Rounds, after which a transfer may have to make way for others.
 
 # The shares of the budget past which there is no room for slow transfers.
@@ -22,7 +23,7 @@ _ROOM_TO_READ, _ROOM_TO_WRITE = 0.5, 0.75
 
 
 class Call:
-    """It gives back what it holds when it ends, which is after its last message has been sent."""
+    """One gRPC call. It returns its share of the budget once its last message has been sent."""
 
     def __init__(self, context: Any, budget: Budget) -> None:
         self.context = context
@@ -36,9 +37,9 @@ class Call:
         self.held += size
 
     def reserve(self, answer: int, request: int) -> int:
-        """Take room for an answer while its request can still be refused, and say how much.
+        """Reserve room for an answer while its request can still be refused.
 
-        It takes the place of the request, whose bytes are held already.
+        The answer replaces the request, whose bytes are held already. Return the extra bytes taken.
         """
         extra = max(min(answer, self._budget.limit) - request, 0)
         if extra:
@@ -57,7 +58,7 @@ class Call:
         self.state, self.rounds = state, 0
 
     async def read_request(self) -> bytes:
-        """The only message of a call that is not a stream."""
+        """Read the only message of a call that is not a stream."""
         self.enter("reading")
         message: bytes = await self.context.read()
         self.enter("working")
@@ -74,7 +75,8 @@ class Call:
 
     async def interrupt(self, code: grpc.StatusCode, reason: str) -> None:
         """End the call from another task. The read that it waits in then raises."""
-        with suppress(grpc.aio.BaseError):  # The abort itself, or that the call has just ended.
+        # ``abort`` always raises, and the call may also have just ended.
+        with suppress(grpc.aio.BaseError):
             await self.context.abort(code, reason)
 
 

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import unquote
 
-_DESCRIPTORS = "/dev/fd"  # Those of this process. Windows has none, and is left with keepalive.
+_DESCRIPTORS = "/dev/fd"  # This lists our descriptors. Windows lacks it, and relies on keepalive.
 
 
 def hang_up(port: int, peers: Collection[str]) -> None:
-    """``peers`` are as gRPC spells them. It sees each connection end, and closes the socket."""
+    """Shut down the connections of ``peers``, as gRPC spells them. gRPC then closes the sockets."""
     wanted = {unquote(peer).partition(":")[2].replace("[", "").replace("]", "") for peer in peers}
     for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
         with suppress(OSError):  # It has been closed since, or is not connected.

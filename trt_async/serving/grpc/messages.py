@@ -40,7 +40,7 @@ _TYPED = {
 class Request(NamedTuple):
     info: ModelInfo
     inference: Inference  # A raw input is a view of the message.
-    classes: dict[str, int]  # For each output that is wanted. With 0 the tensor itself is.
+    classes: dict[str, int]  # The number of classes for each wanted output, or 0 for the tensor.
 
 
 def size_limit(info: ModelInfo) -> int:
@@ -76,7 +76,8 @@ def plain(given: Mapping[str, Any]) -> dict[str, Any]:
 def open_envelope(message: bytes, models: Models) -> tuple[Any, list[memoryview]]:
     """The ModelInferRequest without its raw contents, and views of those."""
     envelope, raw = wire.cut(message, _RAW_INPUTS)
-    if len(envelope) > MAX_ENVELOPE:  # It grows when parsed, so the model must justify its size.
+    # Parsing multiplies its size, so check the model's limit first.
+    if len(envelope) > MAX_ENVELOPE:
         rest, _ = wire.cut(envelope, _INPUTS)
         if raw or len(rest) > MAX_ENVELOPE:
             raise TooLarge(f"the request is over {MAX_ENVELOPE:,} bytes, not counting its tensors")

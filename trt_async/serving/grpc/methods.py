@@ -69,7 +69,7 @@ async def _unload(models: Models, request: Any) -> Fields:
 
 
 async def _no_regions(models: Models, request: Any) -> Fields:
-    """None can be registered, so there are none to list or to remove. Clients do both unasked."""
+    """No shared memory can be registered, but clients routinely list and unregister it."""
     return {}
 
 

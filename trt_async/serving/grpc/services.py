@@ -59,7 +59,8 @@ class Services:
                 call.enter("writing")
                 return response
             if not context.done():  # Else it was interrupted.
-                await context.abort(*status)  # Here, as the error's traceback holds the request.
+                # This is outside the except clause, whose traceback would keep the request alive.
+                await context.abort(*status)
             return None
 
         return grpc.stream_unary_rpc_method_handler(handle)

@@ -14,7 +14,7 @@ from trt_async.serving.interface import Models
 from trt_async.serving.trace_context import trace_headers
 
 MAX_PENDING = 256  # Requests that have been read and not answered. Flow control holds the rest.
-_SHARE = 1 / 16  # Of the budget. A stream that holds more is not read until it holds less.
+_SHARE = 1 / 16  # A stream that holds more than this share of the budget is not read meanwhile.
 
 
 class _Reply(NamedTuple):
@@ -52,7 +52,7 @@ class Stream:
             self._replies.put_nowait(tasks.create_task(self._reply(message)))
             self._pending += 1
             del message
-            await asyncio.sleep(0)  # Now it has started, and is counted in what the call holds.
+            await asyncio.sleep(0)  # This lets the task start, and so take its bytes of the budget.
             while self._pending >= MAX_PENDING or (self._pending and self._call.held > share):
                 self._answered.clear()
                 await self._answered.wait()

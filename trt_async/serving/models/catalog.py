@@ -47,7 +47,7 @@ class Catalog:
         return self.find(name, number)
 
     def replace(self, name: str, versions: Iterable[Version]) -> list[Version]:
-        """Serve these from now on. Return those that are retired by it."""
+        """Serve these versions from now on, and return the versions that they retire."""
         before = self._models.pop(name, [])
         if after := sorted(versions, key=lambda version: version.spec.version):
             self._models[name] = after
@@ -69,7 +69,7 @@ class Catalog:
 
 
 class LiveCatalog(Catalog):
-    """It follows a dict whose owner may change it at any time, and who closes its engines."""
+    """Follows a dict of engines. Its owner may change it at any time, and closes the engines."""
 
     def __init__(self, engines: Mapping[str, Engine], backend: str) -> None:
         super().__init__()

@@ -32,11 +32,12 @@ class Control:
         self._source = source
         self._mode = mode
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
-        self._stamps: dict[tuple[str, int], object] = {}  # Of the versions that are served.
+        self._stamps: dict[tuple[str, int], object] = {}  # The ``_stamp`` of each served version.
         self._refused: dict[str, object] = {}  # The stamps with which a load last failed.
-        self._polled: dict[str, str] = {}  # The fingerprints of those that need no new reading.
-        #: By model and version, the state and reason of each that is not served. The version 0 is
-        #: for a model that could not be read.
+        # The fingerprints of the models that need no new reading.
+        self._polled: dict[str, str] = {}
+        #: The state and reason of each version that is not served, by model and version. The
+        #: version 0 stands for a model that could not be read.
         self._states: defaultdict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
 
     async def start(self, specs: Sequence[ModelSpec], names: Sequence[str]) -> None:
@@ -113,7 +114,7 @@ class Control:
         return await anyio.to_thread.run_sync(self._source.names) if self._source else []
 
     async def _check_listed(self, name: str) -> None:
-        """So a client's word never becomes a path."""
+        """Only a listed name is accepted, so that a client cannot name an arbitrary path."""
         if name not in await self._names():
             raise NotFound(f"cannot load model {name!r}: it is not in the repository")
 
@@ -173,7 +174,7 @@ class Control:
         self._stamps |= stamps
 
     async def _unload(self, name: str) -> None:
-        """No step could reach its open sequences any more, so they are not waited for."""
+        """No step could reach the model's open sequences any more, so they are not waited for."""
         self._refused.pop(name, None)
         self._switch(name, [])
         for retired in [each for each in self._catalog.retired if each.spec.name == name]:
@@ -199,7 +200,7 @@ def _stopped(name: str) -> Closed:
 
 
 def _stamp(spec: ModelSpec) -> object:
-    """It is equal for as long as the version has not changed."""
+    """A value that stays equal for as long as the version's files and configuration do."""
     try:
         files = []
         for path in sorted({spec.file, *spec.file.parent.rglob("*")}):

@@ -14,7 +14,7 @@ from trt_async.runtime.engine import Engine
 from trt_async.serving.interface import ModelInfo
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
 
-#: The bytes of a request to an engine that splits any number of rows into batches.
+#: The limit on a request's bytes, for an engine that splits any number of rows into batches.
 _ANY_ROWS = 64 << 20
 #: For an engine with state whose idle timeout nobody has set.
 _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
@@ -24,7 +24,7 @@ _TYPE_NAMES = {dtype: f"TYPE_{_RENAMED.get(name, name)}" for name, dtype in DTYP
 
 
 def signature_of(engine: Engine) -> Signature:
-    """Without the state, if it has any."""
+    """The engine's signature, without any state."""
     if engine._stepping:
         return engine._stepping.signature
     return Signature(dict(engine.inputs), dict(engine.outputs), engine.profiles)

@@ -26,7 +26,7 @@ class Loader:
     warm_engine: Warm | None
 
     async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
-        """All of them or, if one fails or this is cancelled, none."""
+        """Load all of the versions or, if one fails or this is cancelled, none."""
         versions = []
         async with AsyncExitStack() as engines:
             for spec in specs:
@@ -70,8 +70,11 @@ class Loader:
 
 
 async def _first_engine(spec: ModelSpec, load: Load) -> Engine:
-    """Triton joins the requests to a model whose configuration leaves that open. So do we, unless
-    the checks refuse that. If only the engine knows the most rows, it is loaded twice."""
+    """Load a model's first replica, with batching if Triton would batch its requests.
+
+    Triton batches a model whose configuration does not say either way. So do we, unless the checks
+    at load refuse that. If only the engine knows its largest batch, the model is loaded twice.
+    """
     rows = spec.max_batch_size
     if rows is None and spec.config:
         engine = await load()

@@ -68,7 +68,7 @@ def report_of(harnesses: Iterable[Harness]) -> Report:
 
 
 class Metrics:
-    """With a registry of its own, so that two apps can share a process."""
+    """Each instance has its own registry, so that two apps can share a process."""
 
     def __init__(self, harnesses: Sequence[Harness], catalog: Catalog) -> None:
         self._harnesses = harnesses
@@ -79,7 +79,7 @@ class Metrics:
 
     def observe(self, model: str, status: int, seconds: Iterable[float]) -> None:
         if (histogram := self._http.get((model, status))) is None:
-            if not self._catalog.versions(model):  # So a client's word is never a label.
+            if not self._catalog.versions(model):  # A client must not be able to invent labels.
                 return
             histogram = self._http[model, status] = _Histogram()
         for each in seconds:

@@ -8,7 +8,7 @@ from trt_async.serving.models.spec import ModelSpec
 
 
 def named(error: Error, subject: str) -> Error:
-    """A copy, since the same error may be on its way to other callers."""
+    """Prefix the message on a copy, since the same error may be on its way to other callers."""
     copy = copy_of(error)
     copy.args = (f"{subject}: {error}",)
     return copy
@@ -16,7 +16,7 @@ def named(error: Error, subject: str) -> Error:
 
 @contextmanager
 def about(spec: ModelSpec) -> Iterator[None]:
-    """Whatever goes wrong with one model's load comes out as an ``Error``, and spares the rest."""
+    """Turn any failure of one model's load into an ``Error`` that names the model."""
     file = f" ({spec.config_file})" if spec.config_file else ""
     subject = f"model {spec.name!r}, version {spec.version}{file}"
     try:

@@ -9,10 +9,10 @@ from trt_async.runtime.engine import Engine
 @dataclass(slots=True, eq=False)
 class Replica:
     engine: Engine
-    requests: int = 0  # Those under way.
-    sequences: int = 0  # Those that are open.
+    requests: int = 0  # The number in progress.
+    sequences: int = 0  # The number that are open.
 
 
 def least_busy(replicas: Iterable[Replica]) -> Replica:
-    """One whose GPU has failed refuses at once, and so would always seem to be idle."""
+    """A failed replica goes last, because it refuses at once and so would always seem idle."""
     return min(replicas, key=lambda each: (not each.engine.ready, each.sequences, each.requests))

@@ -29,10 +29,11 @@ class _Turns:
 
     def __init__(self) -> None:
         self.lock = anyio.Lock(fast_acquire=True)
-        self.arrived = self.taken = 0  # The numbers of the last to arrive and to have its turn.
+        # The numbers of the last step to arrive, and of the last to have its turn.
+        self.arrived = self.taken = 0
         self.pending = 0
         self.idle_since = 0.0
-        self.asked_version = 0  # As its start named it.
+        self.asked_version = 0  # The version that the sequence's first step asked for.
         self.replica: Replica | None = None
         self.state: Sequence | None = None
 
@@ -74,7 +75,7 @@ class Sequences:
         return turns is not None and turns.asked_version == request.version
 
     def disown(self, request: Inference) -> None:
-        """Its id has been started again on another version. The steps that wait here still run."""
+        """Drop a sequence that was restarted on another version. Its waiting steps still run."""
         turns = self._by_id[request.sequence_id]
         turns.asked_version = -1
         if not turns.pending:
@@ -133,7 +134,7 @@ class Sequences:
         goes_on = False
         try:
             outputs = await step(turns.replica, turns.state, inputs)
-        except Error as error:  # It has had no effect, so it can be sent again.
+        except Error as error:  # The step has had no effect, so it can be sent again.
             goes_on = not (request.sequence_start or isinstance(error, Closed))
             raise
         else:

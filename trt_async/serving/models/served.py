@@ -1,4 +1,4 @@
-"""The real ``Models``."""
+"""The implementation of ``Models`` in the process that has the GPU."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -30,8 +30,8 @@ class ServedModels:
     If any fails, that is raised. With ``"poll"``, the repository is read again every
     ``poll_seconds``, and ``on_error`` is told once of each failure.
 
-    ``load`` stands in for ``Harness.load``, as to show progress. ``warm(engine, spec)`` stands in
-    for ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
+    ``load`` replaces ``Harness.load``, for example to show progress. ``warm(engine, spec)``
+    replaces ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
 
     Each callback in ``on_change`` is called, with no arguments, whenever ``table()`` has changed.
     """

@@ -16,7 +16,7 @@ _REMEMBERED_SHAPES = 1024
 
 
 class Shaping:
-    """It checks only what the configuration adds. The engine checks its own ranges."""
+    """This checks only what the configuration adds. The engine checks its own ranges."""
 
     def __init__(self, spec: ModelSpec, info: ModelInfo, engine_outputs: int) -> None:
         self._info = info

@@ -68,12 +68,12 @@ class WarmupSample:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Only the first three are needed. Whatever is left out is completed from the engine.
+    """Only the first three fields are needed. Whatever is left out is completed from the engine.
 
     ``max_batch_size`` is Triton's: the most rows of one request, or 0 for a model with no batch
-    axis. ``joined`` makes it the ``max_batch`` of the load, unless ``options`` have one. With None
-    there is no such limit, and requests are joined if ``options`` say so or if, as for a model in a
-    repository, there is a ``config`` and the engine has a batch axis.
+    axis. If ``joined``, it is also the load's ``max_batch``, unless ``options`` have one. If it is
+    None, a request has no such limit. Requests are then batched if ``options`` say so, or if there
+    is a ``config``, as in a repository, and the engine has a batch axis.
     """
 
     name: str
@@ -81,7 +81,7 @@ class ModelSpec:
     file: Path
     options: Mapping[str, Any] = field(default_factory=dict)  # For ``Harness.load``, less ``name``.
     max_batch_size: int | None = None
-    joined: bool | None = False  # With None, they are joined if the checks at load allow it.
+    joined: bool | None = False  # With None, requests are batched if the checks at load allow it.
     inputs: tuple[DeclaredTensor, ...] = ()
     outputs: tuple[DeclaredTensor, ...] = ()  # If there are any, only these are served.
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
@@ -102,7 +102,7 @@ class Source(Protocol):
     def names(self) -> list[str]: ...
 
     def read(self, name: str) -> list[ModelSpec]:
-        """One for each version to serve."""
+        """Return a spec for each version to serve."""
 
     def fingerprint(self, name: str) -> str:
-        """It is cheap, and changes whenever the result of ``read`` or a model's file may have."""
+        """A cheap value that changes whenever the result of ``read`` or a model's file may have."""

@@ -1,4 +1,4 @@
-"""What a version has done so far, and Triton's way of saying so."""
+"""A version's counts of requests, and their form in Triton's statistics."""
 
 import time
 from collections import Counter
@@ -34,7 +34,7 @@ class Counts:
 
 
 def executions(engines: list[EngineStatistics]) -> int:
-    """Those that succeeded."""
+    """The number of executions that succeeded."""
     return sum(count for engine in engines for count, _ in engine.batches.values())
 
 

@@ -22,7 +22,7 @@ from trt_async.serving.models.shaping import Arrays, Shaping
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.statistics import Counts, as_triton
 
-_DRAIN_INTERVAL = 0.02  # Seconds. To be told instead would cost every request a little.
+_DRAIN_INTERVAL = 0.02  # Seconds between polls. A notification would slow every request.
 
 
 class Version:
@@ -50,7 +50,7 @@ class Version:
         return bool(self.sequences) or any(replica.requests for replica in self.replicas)
 
     async def infer(self, request: Inference) -> Answer:
-        """It is ``in_use`` before this first waits, so a drain cannot miss a request."""
+        """The version is ``in_use`` before this first waits, so a drain cannot miss a request."""
         started, shaping, counts = perf_counter(), self.shaping, self.counts
         tokens = bind_contextvars(request_id=request.id) if request.id else None
         try:

@@ -45,7 +45,7 @@ def _explained(error: text_format.ParseError, text: str) -> str:
 
 
 def as_json(message: Message) -> dict[str, Any]:
-    """As Triton gives it: with its defaults and, unlike in protobuf's JSON, numbers as numbers."""
+    """Convert as Triton does: with defaults and, unlike protobuf's JSON, numbers as numbers."""
     found: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

@@ -82,7 +82,7 @@ REFUSED = {
 
 
 def check_fields(config: Any) -> None:
-    """It names every refused field at once. One that is set to its default asks for nothing."""
+    """Raise one error for all the refused fields. A field at its default value is accepted."""
     if refusals := list(_refusals(config, "")):
         raise InvalidModel(" ".join(refusals[:8]))
 
@@ -100,7 +100,7 @@ def _refusals(message: Any, prefix: str) -> Iterator[str]:
 
 
 def _messages(field: Any, value: Any) -> list[tuple[str, Any]]:
-    """Those that a field holds, each after its index or key."""
+    """The messages that a field holds, each paired with its index or key."""
     if field.message_type is None:
         return []
     if field.has_presence:

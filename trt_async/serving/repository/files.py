@@ -18,7 +18,7 @@ _DEEPEST = 4  # Enough for 1/model.onnx/weights/file. It also ends a circle of l
 
 
 def folders_in(folder: Path) -> list[str]:
-    """Their names, in order, apart from those that are hidden."""
+    """The sorted names of the subfolders that are not hidden."""
     try:
         names = os.listdir(folder)
     except OSError as error:
@@ -46,7 +46,7 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 
 def read_text(path: Path, limit: int) -> str:
-    """It takes a byte order mark, and gives every kind of line ending as a line feed."""
+    """Read text, accepting a byte order mark and turning every line ending into a line feed."""
     data = read_bytes(path, limit + 1)
     if len(data) > limit:
         raise InvalidModel(f"{path.name} is over {limit:,} bytes")

@@ -30,7 +30,7 @@ class Repository:
         return [name for name in folders if name.isprintable() and name not in _NOT_MODELS]
 
     def read(self, name: str) -> list[ModelSpec]:
-        """One for each version to serve, in rising order."""
+        """Return a spec for each version to serve, in ascending order."""
         folder = self._folder(name)
         config_file = folder / CONFIG_FILE if os.path.lexists(folder / CONFIG_FILE) else None
         try:
@@ -40,7 +40,7 @@ class Repository:
             raise InvalidModel(_presentable(message)) from error
 
     def fingerprint(self, name: str) -> str:
-        """It changes when any of the model's files does, and costs no reading of them."""
+        """A value that changes when any of the model's files does. The files are not read."""
         return files.fingerprint(self._folder(name))
 
     def _folder(self, name: str) -> Path:
@@ -51,6 +51,6 @@ class Repository:
 
 
 def _presentable(message: str) -> str:
-    """It may quote any part of a file, and goes to terminals and into gRPC's small trailers."""
+    """Escape and shorten a message, which may quote any file, for terminals and gRPC's trailers."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
     return text if len(text) <= 1500 else f"{text[:1000]} ... {text[-400:]}"

@@ -16,7 +16,7 @@ BACKENDS = {
 
 
 def backend_of(config: Message) -> str | None:
-    """The one that the configuration asks for, by either of its names, if it asks for any."""
+    """The backend that the configuration names as ``backend`` or ``platform``, if any."""
     platforms = {platform: backend for backend, (platform, _) in BACKENDS.items()}
     for field, known in (("backend", BACKENDS), ("platform", platforms)):
         if (asked := getattr(config, field)) and asked not in known:
@@ -54,7 +54,7 @@ def versions_to_serve(folder: Path, policy: Message) -> list[int]:
 
 
 def model_file(folder: Path, backend: str | None, filename: str) -> Path:
-    """In a version's folder. An ONNX model with external weights may be a folder itself."""
+    """Find the model in a version's folder. An ONNX model with external weights may be a folder."""
     usual = [file for name, (_, file) in BACKENDS.items() if backend in (None, name)]
     wanted = [filename] if filename else usual
     for name in wanted:
