@@ -22,7 +22,7 @@ from benchmarks.meters import (
     resident_mib,
     throughput,
 )
-from trt_async.events import GraphCaptured
+from trt_async.events import GraphCaptured, Inferred
 
 LENGTHS = trt_async.LengthBuckets(
     1, (32, 64, 128, 192, 256), fill={"input_ids": 0, "attention_mask": 0}
@@ -169,6 +169,27 @@ async def resnet(harness, unlogged):
             "resnet": median_us(ours),
             "resnet 64 callers": await throughput(engine.infer, requests, 64, 0.5),
         }
+
+
+async def timing(harness, unlogged):
+    """The GPU's part of a ResNet-50 request by the log, beside CUDA's own events."""
+    plan, images = models.plan("resnet50"), models.images(32)
+    engine = await harness.load(plan, lanes=1)
+    requests = {rows: {"x": np.concatenate(images[:rows])} for rows in (1, 32)}
+    await engine.warmup(*requests.values())
+    timers = {rows: peers.BareLoop(plan, r["x"]).event_timer() for rows, r in requests.items()}
+    yield
+    while True:
+        figures = {}
+        for rows, inputs in requests.items():
+            figures[f"events {rows}"] = np.median([timers[rows]() for _ in range(100)])
+            async with harness.events() as events:
+                await awaited_times(engine.infer, [inputs] * 100)
+                harness.report()
+            parts = [event.parts_us async for event in events if isinstance(event, Inferred)]
+            for cause in ("gpu", "copy", "loop"):
+                figures[f"logged {cause} {rows}"] = np.median([getattr(p, cause) for p in parts])
+        yield figures
 
 
 async def batched(harness, unlogged):

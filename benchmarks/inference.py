@@ -20,7 +20,7 @@ from benchmarks import cases
 
 LOOPS = ("asyncio", "trio")
 CASES = (
-    *("small", "blocking", "device", "resnet", "batched", "arrivals"),
+    *("small", "blocking", "device", "resnet", "timing", "batched", "arrivals"),
     *("bert", "reshaping", "bert_polygraphy", "waiting", "stalls"),
 )
 LOOPLESS = ("blocking", "bert_polygraphy")  # These run once, and count for both loops.
@@ -54,12 +54,18 @@ ROWS = [
     ("BERT: graphs captured under load", lambda f: f["bert captures"], "<=", 0),
     ("Batched: log on / off", lambda f: f["batched"] / f["batched unlogged"], ">=", 0.97),
     ("CPU for the log, us a request", lambda f: f["log cpu"], "<=", 3),
+    ("GPU's part: error for 1 image", lambda f: _error(f, 1), "<=", 0.1),
+    ("GPU's part: error for 32", lambda f: _error(f, 32), "<=", 0.1),
     ("CPU while waiting, % of a core", lambda f: f["cpu waiting"], "<=", 15),
     ("CPU when idle, % of a core", lambda f: f["cpu idle"], "<=", 0.5),
     ("Longest loop stall, ms", lambda f: max(f[k] for k in _STALLS), "<=", 10),
     ("Stall to replace a context, ms", lambda f: f["reshaping stall"], "<=", 10),
 ]
 _STALLS = ("stall building", "stall loading", "stall new shapes")
+
+
+def _error(figures, rows):
+    return abs(figures[f"logged gpu {rows}"] / figures[f"events {rows}"] - 1)
 
 
 async def _serve_turns(case, pipe, log):

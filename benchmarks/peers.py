@@ -84,6 +84,22 @@ class BareLoop(_BareEngine):
         cu.cuStreamSynchronize(self._stream)
         return {"y": self._host_y.copy()}
 
+    def event_timer(self):
+        """A function that gives the microseconds between CUDA events round a graph of the model."""
+        context, stream = self._kept[0], self._stream
+        graph = _capture(lambda: context.execute_async_v3(int(stream)), stream)
+        start, end = (check(cu.cuEventCreate(0)) for _ in range(2))
+
+        def measure():
+            check(cu.cuGraphLaunch(graph, stream))  # So that the GPU does not wait for the host.
+            check(cu.cuEventRecord(start, stream))
+            check(cu.cuGraphLaunch(graph, stream))
+            check(cu.cuEventRecord(end, stream))
+            check(cu.cuEventSynchronize(end))
+            return 1000 * check(cu.cuEventElapsedTime(start, end))
+
+        return measure
+
     def ceiling(self, streams=4):
         """A function that gives the rows per second of graphs with no Python between them."""
         lanes = (self._lane() for _ in range(streams))

@@ -33,6 +33,7 @@ def cache(tmp_path_factory, monkeypatch):
     """Each test has an empty cache of its own, and so do the programs that it starts."""
     monkeypatch.setenv("TRT_ASYNC_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
     leaks.left_behind.clear()  # Or it would not read kernels from there for long.
+    leaks.closed_graphs.clear()
     return folder
 
 

@@ -64,3 +64,11 @@ def test_a_library_that_may_wait_for_the_whole_gpu_is_noticed(monkeypatch):
     assert not leaks.has_neighbours()
     monkeypatch.setitem(sys.modules, "torch", MagicMock())
     assert leaks.has_neighbours()
+
+
+def test_capturing_apart_stops_once_closed_graphs_have_leaked_enough(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", MagicMock())
+    for _ in range(2 * leaks.GRAPH_ALLOWANCE):
+        assert leaks.may_capture_apart() == (len(leaks.closed_graphs) < leaks.GRAPH_ALLOWANCE)
+        leaks.graph_closed()
+    assert (leaks.may_capture_apart(), len(leaks.closed_graphs)) == (False, leaks.GRAPH_ALLOWANCE)

@@ -125,6 +125,32 @@ async def test_pytorch_can_wait_for_the_whole_device_during_a_capture(
     assert (outcomes, engine.statistics().replays) == ([None, None], 1)
 
 
+RELOADS = """
+import gc, sys, numpy as np, torch, trt_async
+from benchmarks.meters import heap_mib
+from trt_async.backends.nvidia import leaks
+leaks.GRAPH_ALLOWANCE = 24
+shapes, heap = {"x": ((1, 4), (2, 4), (16, 4))}, []
+with trt_async.open_blocking(cache=False) as harness:
+    for _ in range(9):
+        with harness.load(sys.argv[1], shapes, lanes=8) as engine:
+            engine.warmup({"x": (2, 4)})
+            assert (engine.infer({"x": np.ones((2, 4), "f")})["y"] == 2).all()
+            assert engine.statistics().graphs == 8
+        gc.collect()
+        heap.append(heap_mib())
+print(len(leaks.closed_graphs), heap[-1] - heap[3])
+"""
+
+
+def test_graphs_that_are_made_beside_pytorch_do_not_leak_without_end(backend, double, torch):
+    result = python("-c", RELOADS, double)
+    assert result.returncode == 0, result.stderr[-3000:]
+    closed, grown = map(float, result.stdout.split())
+    assert closed == 24
+    assert grown < 3  # The last 40 graphs would have leaked 6 MiB.
+
+
 HOST_CALLBACKS = """
 import ctypes, faulthandler, sys, threading, time, anyio, numpy as np, trt_async
 from cuda.bindings import driver as cu

@@ -94,7 +94,7 @@ async def test_a_timeout_of_zero_runs_on_an_idle_engine(harness, double, max_bat
     np.testing.assert_array_equal((await engine.infer({"x": rows(1)}, timeout=0))["y"], 2 * rows(1))
 
 
-async def test_a_full_queue_refuses_its_least_urgent_request(dry, double, paused):
+async def test_a_full_queue_refuses_its_least_urgent_request(dry, double, paused, log):
     engine = await dry.load(double, ROWS, lanes=1, max_queue=2, graphs=0)
     priorities = {"running": 5, "old": 1, "new": 1, "urgent": 0, "equal": 1}
     async with anyio.create_task_group() as tasks:
@@ -103,11 +103,12 @@ async def test_a_full_queue_refuses_its_least_urgent_request(dry, double, paused
             for name, priority in priorities.items():
                 await callers.send(name, priority=priority)
             assert callers.ended == {"new": Overloaded, "equal": Overloaded}
-    assert [name for name, end in callers.ended.items() if end is True] == [
+    assert [name for name in priorities if callers.ended[name] is True] == [
         "running",
-        "urgent",
         "old",
+        "urgent",
     ]
+    assert order_of_runs(dry, log) == [1, 4, 2]
 
 
 async def test_the_queue_is_bounded_in_bytes_too(dry, double, paused):

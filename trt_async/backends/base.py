@@ -98,6 +98,9 @@ class Stream(Protocol):
         """Copy as the tables of ``slot_copies`` at these addresses say, when the stream gets there.
         ``units`` is the most that any of the copies has in a row."""
 
+    def write_time(self, host: Any, offset: int) -> None:
+        """Write the device's clock, in nanoseconds and 8 bytes, when the stream gets there."""
+
     def mark(self) -> object:
         """A point for other streams to ``follow``. It may outlive this stream."""
 
@@ -142,6 +145,7 @@ class Model(Protocol):
     scratch_size: int
     context_cost: int  # Device bytes that a context takes outside the allocator.
     context_for_each_shape: bool  # One that has run another shape could give a wrong answer.
+    compiles: bool  # A context's first run of a shape waits for its kernels.
     epsilon: float  # The relative rounding error of the coarsest arithmetic that it may use.
     reshapes: float  # Changes of shape after which a context is to be replaced. Often infinite.
 

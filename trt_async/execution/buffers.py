@@ -1,7 +1,6 @@
 """A lane's memory, which grows to fit its requests."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Generic, TypeVar
 
 from trt_async.backends.base import HostMemory
@@ -50,7 +49,11 @@ class Growing(Generic[T]):
 
 
 def pinned(device: Device, *, joining: bool = False) -> Growing[HostMemory]:
-    return Growing(partial(device.backend.pin, joining=joining), lambda memory: memory.close())
+    def pin(size: int) -> HostMemory:
+        with device.allocator.waiting.timing():
+            return device.backend.pin(size, joining=joining)
+
+    return Growing(pin, lambda memory: memory.close())
 
 
 def on_device(device: Device, purpose: str, stream: int) -> Growing[Block]:

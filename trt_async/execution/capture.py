@@ -12,6 +12,7 @@ from trt_async.execution.contexts import Loaded, Replay, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
 from trt_async.execution.streams import Allocations, RecordedStream
+from trt_async.execution.timing import WORTH_TIMING, GraphTimer
 from trt_async.execution.transfers import Transfers, copy_out
 from trt_async.owners.scope import Scope
 
@@ -70,12 +71,23 @@ def capture(
         stream.synchronize()
         writes += (device_in.id,)
 
+    timer = None
+    touched = size_in + outputs.size + loaded.model.scratch_size
+    if touched + device.allocator.bytes_in(loaded.weights) >= WORTH_TIMING:
+        timer = GraphTimer(transfers.clock.reserve(GraphTimer.SIZE, bake=True))
+        timer.start(stream.raw)  # Its kernel cannot be loaded during a capture.
+        stream.synchronize()
+
     def submit(raw: Stream) -> None:
         if host_in is not None:
             raw.copy_in(device_in.address, host_in, 0, size_in)
         if route:
             route.gather(raw)
+        if timer:
+            timer.start(raw)
         context.enqueue(raw)
+        if timer:
+            timer.stop(raw)
         if route:
             route.scatter(raw)
         copy_out(raw, results, wanted, host_out)
@@ -89,7 +101,19 @@ def capture(
             started = time.perf_counter()
             stream.replay(graph, uses, writes)
             stream.synchronize()
-            seconds = min(seconds, time.perf_counter() - started)
+            seconds = min(seconds, (seen := time.perf_counter()) - started)
+        if timer and layout.large:  # Its copies include one that is outside the graph.
+            staged = transfers.stager.buffer.reserve(size_in)
+            stream.submit("copy", (sample.id,), ()).copy_out(sample.address, staged, 0, size_in)
+            stream.synchronize()
+            started = time.perf_counter()
+            raw = stream.submit("copy", (device_in.id,), (device_in.id,))
+            raw.copy_in(device_in.address, staged, 0, size_in)
+            stream.replay(graph, uses, writes)
+            stream.synchronize()
+            seen = time.perf_counter()
+        if timer:
+            timer.read(started, seen)
         unless_kept.pop_all()
 
     kept = transfers.packing(layout.device_outputs, results).size
@@ -98,7 +122,7 @@ def capture(
     views_out = wanted.views(host_out.array)
     refund = device.charge(loaded.model.context_cost)
     fixed = (uses, writes, device_in, results, views_in, views_out)
-    return Replay(context, graph, *fixed, small, refund, route), seconds
+    return Replay(context, graph, *fixed, small, refund, route, timer), seconds
 
 
 def _record(device: Device, submit: Callable[[Stream], None]) -> Graph:

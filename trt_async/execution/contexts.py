@@ -193,6 +193,7 @@ class Replay:
     small: bool  # There is so little to copy and allocate that a caller may do it.
     refund: Callable[[], object]  # Takes its context off the memory limit.
     route: Any = None  # For steps, how it carries their state.
+    timer: Any = None  # It has one if the GPU times the model.
 
     def close(self) -> None:
         self.graph.close()

@@ -29,6 +29,22 @@ class Job(Struct, eq=False, gc=False):
     error: Error | None = None  # What a caller met, for the worker to clear up after.
     over: bool = False  # Its poller has seen it end.
 
+    end_range: Any = None  # Ends its NVTX range.
+
+    # When its upload and its launch began, and when it was last known not to be over.
+    uploading: float = 0.0
+    launching: float = 0.0
+    pending: float = 0.0
+    compiling: bool = False  # It is in a call that waits for kernels.
+    # The seconds that it has spent, as far as they can be told.
+    queue: float = 0.0
+    compile: float = 0.0
+    memory: float = 0.0
+    copy_in: float = 0.0
+    copy_on_gpu: float = 0.0
+    copy_out: float = 0.0
+    gpu: float = 0.0
+
     # For a batch of steps.
     route: Any = None  # How their state is carried, until they have taken effect.
     slots: tuple[int, ...] = ()  # The allocations that hold it.

@@ -21,6 +21,7 @@ from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft
 from trt_async.execution.job import Job, as_error
 from trt_async.execution.streams import RecordedStream
+from trt_async.execution.timing import Laps
 from trt_async.execution.transfers import Transfers
 from trt_async.owners.scope import Scope
 from trt_async.scheduling.lanes import WORTH_EVICTING
@@ -43,6 +44,7 @@ class Lane:
         self._device = device
         self._loaded = loaded
         self._lengths = loaded.lengths
+        self._allocating = device.allocator.waiting
         self._plain: dict[object, PlainContext] = {}  # The least recently used comes first.
         self._had_context: set[int] = set()
         self._undo = ExitStack()
@@ -72,9 +74,10 @@ class Lane:
                 if not job.launched:
                     self._launch(job)
                     return False
-                stream = job.stream
+                stream, asked = job.stream, perf_counter()
                 while not stream.done():
-                    if perf_counter() >= until:
+                    job.pending = asked
+                    if (asked := perf_counter()) >= until:
                         return False
                 self._collect(job)
             except BaseException as exception:
@@ -85,6 +88,7 @@ class Lane:
 
     def _launch(self, job: Job) -> None:
         replay: Replay = job.replay  # type: ignore[assignment]
+        began, allocated = perf_counter(), self._allocating.seconds
         if replay.inputs is None:
             self.transfers.upload(job, replay.device_in)
         else:
@@ -94,6 +98,9 @@ class Lane:
             self._carrier.begin(job, replay.route)
             self._carrier.before_writing(job)
             uses, writes = uses + job.slots, writes + job.slots
+        job.memory = self._allocating.seconds - allocated
+        job.launching = perf_counter()
+        job.copy_in = max((job.uploading or job.launching) - began - job.memory, 0)
         # A producer may be slow, and must not hold up the batches behind its own.
         if replay.small or not job.batch.heavy or job.layout.device_inputs:
             job.stream.replay(replay.graph, uses, writes)
@@ -102,13 +109,22 @@ class Lane:
         job.launched = perf_counter()
         if job.layout.device_outputs:
             self.transfers.scatter(job, replay.results)
+            job.memory = self._allocating.seconds - allocated
 
     def _collect(self, job: Job) -> None:
-        job.seconds = perf_counter() - job.launched
-        if views := job.replay.outputs:  # type: ignore[union-attr]
-            staging.split(views, job.layout, job.parts, self._lengths)
+        replay: Replay = job.replay  # type: ignore[assignment]
+        seen = perf_counter()
+        job.seconds = seen - job.launched
+        if replay.timer:
+            replay.timer.charge(job, seen)
+        else:  # It ended between two looks, and is taken to have been as quick as usual.
+            end = min(max(job.pending - job.memory, job.launched + job.layout.seconds), seen)
+            job.gpu = end - (job.uploading or job.launching)
+        if replay.outputs:
+            staging.split(replay.outputs, job.layout, job.parts, self._lengths)
         if self._carrier:
             self._carrier.end(job)
+        job.copy_out = perf_counter() - seen
 
     # On the lane's worker
 
@@ -136,6 +152,7 @@ class Lane:
             if not job.launched:
                 self._launch(job)
             job.stream.synchronize()
+            job.pending = perf_counter()
         except BaseException:
             job.error = None
             with contextlib.suppress(InferenceError):
@@ -144,26 +161,46 @@ class Lane:
         self._collect(job)
 
     def _enqueue(self, job: Job, phase: str = "infer") -> None:
-        layout, call = job.layout, job.parts[0][0]
+        layout, call, laps = job.layout, job.parts[0][0], Laps(job, self._allocating)
         plain = self._plain_context(layout)
         routine = layout.shape in plain.recent
-        with self._working(phase, call.id, routine=routine):
+        if not routine:
+            job.compile = laps.lap()
+        with self._working(phase, call.id, routine=routine), ExitStack() as running:
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
             carrier = self._carrier if layout.state else None
             route = carrier.route(layout) if carrier else None
-            plain.bind(layout, inputs, route.batch if route else None)
+            with self._calling_tensorrt(job, laps):
+                plain.bind(layout, inputs, route.batch if route else None)
             self.transfers.upload(job, inputs)
             if carrier and route:
                 carrier.gather(job, route)
-            started = perf_counter()
-            with plain.run(self.stream, call) as results:
-                self.transfers.download(job, results)
-                if carrier and route:
-                    carrier.scatter(job, route, results)
+            job.copy_in, started = laps.lap(), perf_counter()
+            with self._calling_tensorrt(job, laps):
+                results = running.enter_context(plain.run(self.stream, call))
+            views = self.transfers.download(job, results)
+            job.gpu += laps.lap()
+            staging.split(views, layout, job.parts, self._lengths)
+            if carrier and route:
+                carrier.scatter(job, route, results)
+            job.copy_out = laps.lap()
         if routine:  # The first run of a shape loads its kernels, and says nothing of its speed.
             job.seconds = perf_counter() - started
         else:
             plain.recent.append(layout.shape)
+
+    @contextlib.contextmanager
+    def _calling_tensorrt(self, job: Job, laps: Laps) -> Iterator[None]:
+        """Such a call only feeds the GPU, unless this thread or another is loading kernels."""
+        job.compiling = self._loaded.model.compiles and bool(self._device.driver_busy)
+        try:
+            yield
+        finally:
+            if job.compiling:
+                job.compile += laps.lap()
+            else:
+                job.gpu += laps.lap()
+            job.compiling = False
 
     def try_out(self, layout: Layout, example: Call, phase: str) -> None:
         """Run, with no graph, inputs that nobody has asked about."""

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Transfers:
         self._lengths = loaded.lengths
         self._specs = loaded.model.signature.outputs
         self.host_in, self.host_out = pinned(device), pinned(device)
+        self.clock = pinned(device)  # For the GPU's readings of the time.
         self.device_in = on_device(device, "inputs", stream.handle)
         self.device_out = on_device(device, "outputs", stream.handle)
         self.stager = Stager(device, partial(pinned, device, joining=loaded.batching))
@@ -56,6 +58,7 @@ class Transfers:
         if host is None:
             buffer = self.stager.buffer if layout.large else self.host_in
             host = self._stage(buffer, layout, job.parts, on_worker=job.poller is None)
+        job.uploading = perf_counter()
         job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
 
     def _stage(
@@ -126,8 +129,8 @@ class Transfers:
     def packing(self, names: Sequence[str], results: Mapping[str, Result]) -> Packing:
         return Packing((self._specs[name], results[name].shape) for name in names)
 
-    def download(self, job: Job, results: Mapping[str, Result]) -> None:
-        """Wait for the outputs of a plain enqueue, and hand them out."""
+    def download(self, job: Job, results: Mapping[str, Result]) -> list[staging.Array]:
+        """Wait for the outputs of a plain enqueue. Those for the host are then in these views."""
         layout, stream = job.layout, job.stream
         if layout.device_outputs:
             self.scatter(job, results)
@@ -138,7 +141,7 @@ class Transfers:
             copy_out(stream.submit("copy", tuple(uses), ()), results, packing, host)
             views = packing.views(host.array)
         stream.synchronize()
-        staging.split(views, layout, job.parts, self._lengths)
+        return views
 
     def scatter(self, job: Job, results: Mapping[str, Result]) -> None:
         """Give each call device arrays of its own, for the lane's buffer is about to be reused."""
@@ -200,7 +203,7 @@ class Transfers:
 
     def close(self) -> None:
         self.stager.close()
-        for buffer in (self.device_in, self.device_out, self.host_in, self.host_out):
+        for buffer in (self.device_in, self.device_out, self.host_in, self.host_out, self.clock):
             buffer.close()
 
 

@@ -2,8 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 
 from msgspec import Struct
 
@@ -61,6 +63,20 @@ class Block:
     address: int = field(repr=False)
 
 
+class Waiting(threading.local):
+    """How long this thread has waited for memory, in all."""
+
+    seconds = 0.0
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        started = perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += perf_counter() - started
+
+
 class AllocatorOwner(Owner):
     """Serves allocations from ``memory``, within ``limit``, if ``handler`` agrees.
 
@@ -87,6 +103,7 @@ class AllocatorOwner(Owner):
         self.settle = settle
         self.live_bytes = 0
         self.charged_bytes = 0
+        self.waiting = Waiting()
         self._live: dict[int, Block] = {}
         self._released: OrderedDict[int, int] = OrderedDict()
         # Guards the two byte counts and nothing else. It is re-entrant because a collection
@@ -127,6 +144,9 @@ class AllocatorOwner(Owner):
         live = {block.id for block in self._live.copy().values()}
         return tuple(allocation for allocation in allocations if allocation in live)
 
+    def bytes_in(self, allocations: Collection[int]) -> int:
+        return sum(block.size for block in self._live.copy().values() if block.id in allocations)
+
     def charge(self, size: int) -> None:
         """Count against the limit memory that the driver took. A negative size is a refund."""
         with self._counting:
@@ -138,7 +158,8 @@ class AllocatorOwner(Owner):
         stream_id = None if stream is None else self.journal.stream_id(stream)
         source = (not purpose, scope.engine, scope.phase, scope.request, purpose or scope.origin)
         try:
-            address = self._reserve(scope, size, alignment, stream, purpose)
+            with self.waiting.timing():
+                address = self._reserve(scope, size, alignment, stream, purpose)
         except _Refusal as refusal:
             status, scope.refusal = refusal.args
             self.journal.emit(

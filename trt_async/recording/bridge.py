@@ -3,10 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
+from time import perf_counter
 
 from trt_async.events import Event, Gap
 from trt_async.recording.loop import Loop
+from trt_async.recording.monitor import Monitor
 
 CAPACITY = 1 << 17
 GATHER = 0.05  # Seconds for which a burst builds up, so that the loop is woken once for it.
@@ -41,6 +44,7 @@ class Bridge:
         self._busy = False
         # An interrupt between the queue and the record would lose events, with no gap to say so.
         self.drain = loop.defer_ctrl_c(self._drain)
+        self.monitor = Monitor(self.emit, self._queue.copy)
         self._courier = threading.Thread(target=self._run, name="trt-async bridge", daemon=True)
         self._courier.start()
 
@@ -73,22 +77,28 @@ class Bridge:
         self._served.set()
         self._bell.put(None)
         self._courier.join()
+        self.monitor.close()
         self.drain()
 
     def _run(self) -> None:
         while True:
             self._bell.get()
+            self.monitor.courier_sleeps(GATHER)
             if self._closed.wait(GATHER):
                 return
+            self.monitor.courier_woke()
             self._asleep = True
             self._served.clear()
-            self._loop.soon(self._serve)
+            self._loop.soon(partial(self._come, perf_counter()))
             if not self._closed.is_set() and not self._served.wait(PATIENCE):
                 self.drain()
 
-    def _serve(self, left: int | None = None) -> None:
+    def _come(self, asked: float) -> None:
+        self.monitor.loop_came(asked)
+        self._serve(len(self._queue))
+
+    def _serve(self, left: int) -> None:
         """Deliver a burst, and let other tasks run between its slices."""
-        left = len(self._queue) if left is None else left
         self._deliver_slice(last=left <= _SLICE)
         if left > _SLICE:
             self._loop.soon(lambda: self._serve(left - _SLICE))

@@ -28,11 +28,11 @@ class Recording:
         """``logger`` gets every event. If it is None, structlog's default gets findings and
         errors, and if it is False, nobody is told."""
         self._loop = loop
-        self._run = new_run_id()
+        self.run = new_run_id()
         self._judge = RunJudge()
         self._writer = None if log is None else LogWriter(log, lambda gap: self.journal.emit(gap))
         if self._writer:
-            self._writer.begin(msgspec.structs.replace(header, run=self._run, seq=1))
+            self._writer.begin(msgspec.structs.replace(header, run=self.run, seq=1))
         self._carry = Carry() if self._writer and self._writer.rotates else None
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
         self._verbose = logger not in (None, False)
@@ -41,6 +41,7 @@ class Recording:
         self._announced: set[object] = set()
         self._reviewed = (time.monotonic(), 0)
         self._bridge = Bridge(loop, self._deliver, self._commit)
+        self.monitor = self._bridge.monitor
         self.journal = Journal(self._bridge.emit, header.line)
         self.journal.emit(header)
 
@@ -57,9 +58,10 @@ class Recording:
         self._bridge.close()
         if self._writer:  # If the disk fails now, the live verdict should know.
             self._writer.flush()
-        self.journal.emit(RunEnded())
-        self._bridge.drain()
         with self._bridge.delivering:
+            self._bridge.drain()
+            self._deliver([RunEnded()])  # Not through the bridge, where others could follow it.
+            self._commit()
             self._announce_findings()
             for subscription in self._subscriptions:
                 subscription._end()
@@ -93,7 +95,7 @@ class Recording:
             self._announce_findings()
 
     def _publish(self, events: list[Event]) -> None:
-        run, verbose = self._run, self._verbose
+        run, verbose = self.run, self._verbose
         for seq, event in enumerate(events, self._judge.seq + 1):
             force_setattr(event, "run", run)
             force_setattr(event, "seq", seq)

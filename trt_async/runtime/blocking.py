@@ -250,9 +250,11 @@ def open_blocking(
     *,
     on_allocate: AllocationHandler | None = None,
     cache: bool | str | os.PathLike[str] = True,
+    nvtx: bool = False,
 ) -> BlockingHarness:
     """Open a harness whose methods block, with the arguments of ``open_harness``.
 
     Use it in ``with``, or call ``close()``. One that is never closed is torn down at exit.
     """
-    return BlockingHarness(Settings(log, logger, backend, device, memory_limit, on_allocate, cache))
+    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache, nvtx)
+    return BlockingHarness(settings)

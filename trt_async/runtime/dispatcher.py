@@ -34,7 +34,9 @@ from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane
 from trt_async.execution.replica import Replica
 from trt_async.owners.journal import scrub
+from trt_async.recording.monitor import Monitor
 from trt_async.runtime import reporting
+from trt_async.runtime.ranges import Ranges
 from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Afterwards, Waiters, Wakeup
 from trt_async.runtime.working import BESIDE_LANES, Work
@@ -57,11 +59,15 @@ Later = list[Callable[[], object]]
 
 
 class Dispatcher:
-    def __init__(self, device: Device, waiters: Waiters) -> None:
+    def __init__(
+        self, device: Device, waiters: Waiters, monitor: Monitor, ranges: Ranges | None
+    ) -> None:
+        self.ranges = ranges
         self.scheduler = Scheduler()
         self.lock = threading.Lock()
         self._device = device
         self._waiters = waiters
+        self._monitor = monitor
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
         self._wakeups: list[Wakeup | Afterwards] = []  # What the actions in hand have called for.
@@ -84,13 +90,14 @@ class Dispatcher:
         # Whoever calls these also starts and ends the jobs of others.
         self.step = waiters.defer_ctrl_c(self._step)
         self.run = waiters.defer_ctrl_c(self._run)
-        self._work = Work(device, self.scheduler, self.step)
+        self._work = Work(device, self.scheduler, self.step, ranges)
 
     def serve(self, replica: Replica, limits: Limits) -> Served:
         with self.lock:
             schedule = self.scheduler.add_engine(replica.id, limits)
             lanes = dict(zip(schedule.lanes.open, replica.lanes, strict=True))
-            served = self._served[replica.id] = Served(schedule, replica, lanes)
+            reporter = reporting.Reporter(self._device.journal, self._monitor, schedule)
+            served = self._served[replica.id] = Served(schedule, replica, reporter, lanes)
         replica.closed.add_callback(partial(self.step, self._closed, served))
         return served
 
@@ -159,6 +166,9 @@ class Dispatcher:
         except BaseException:
             self.step(self._cancel, served, call)
             raise
+        finally:
+            if call.waking is not None:
+                call.waking.resumed(call)
         if call.error is not None:
             try:
                 raise call.error
@@ -208,7 +218,7 @@ class Dispatcher:
                 if job.batch is None:
                     self._unreported, now = None, perf_counter()
                     served.schedule.ran_alone(job.parts[0][0], job.layout, job.seconds, now)
-                    self._emit(reporting.inferred_alone(served.replica.id, lane.id, job, now))
+                    served.reporter.ran_alone(lane.id, job, now)
                     if now > self._next_sample:
                         self._sample(served, now)
                     return True
@@ -237,6 +247,11 @@ class Dispatcher:
         replay = lane.replays.get(layout)
         stream = lane.urgent_stream if batch.express and replay else lane.stream
         job = served.jobs[batch] = Job(layout, parts, replay, stream, batch)
+        if served.reporter.paused and not served.schedule.paused:
+            served.reporter.unpaused(batch.started)
+        if self.ranges:
+            rows = sum(rows for _, _, rows in parts)
+            job.end_range = self.ranges.begin(f"batch {served.replica.name}", rows)
         free = served.schedule.state is SERVING and not (call.polls or call.ended or batch.ahead)
         if free and self._is_quick(job):
             job.poller, call.polls = call, (job, lane)
@@ -282,9 +297,11 @@ class Dispatcher:
         batch, error = resolve.batch, resolve.error
         served = self._served[batch.engine]
         job = served.jobs.pop(batch)
+        served.reporter.resolved(resolve, served.lanes[batch.lane].id, job)
         if job.poller is not None:
             job.poller.polls, job.poller = None, None
-        self._emit(reporting.inferred(resolve, served.lanes[batch.lane].id, job))
+        if job.end_range:
+            job.end_range()
         calls: list[Any] = resolve.requests
         if error is None:
             served.calls.difference_update(calls)
@@ -304,8 +321,12 @@ class Dispatcher:
 
     def _on_drop(self, drop: actions.Drop, later: Later) -> None:
         call: Any = drop.request
-        self._emit(reporting.dropped(drop.engine, call, drop.reason, drop.now))
-        self._end(self._served.get(drop.engine), call, drop.error)
+        if served := self._served.get(drop.engine):
+            served.reporter.dropped(drop, served.jobs.values())
+        else:
+            call.record = reporting.dropped(drop)
+            self._emit(call.record)
+        self._end(served, call, drop.error)
 
     def _end(self, served: Served | None, call: Call, error: Error | None) -> None:
         if served is not None:
@@ -325,6 +346,7 @@ class Dispatcher:
         served = self._served[task.engine]
         own = task.kind in BESIDE_LANES
         worker = served.replica.worker if own else served.lanes[task.lane].worker
+        served.reporter.task_began(task)
         worker.submit(partial(self._work.perform, served, task))
 
     def _on_discard(self, discard: actions.Discard, later: Later) -> None:
@@ -341,8 +363,12 @@ class Dispatcher:
         self._emit(Declined(decline.engine, decline.what, scrub(decline.reason)))
 
     def _on_revisit(self, revisit: actions.Revisit, later: Later) -> None:
-        again = partial(self.step, self.scheduler.revisit, self._served[revisit.engine].schedule)
+        again = partial(self.step, self._revisit, self._served[revisit.engine], perf_counter())
         self._wakeups.append(Afterwards(self._waiters, again))
+
+    def _revisit(self, served: Served, asked: float, now: float) -> Sequence[Action]:
+        served.reporter.revisited(asked, now)
+        return self.scheduler.revisit(served.schedule, now)
 
     def _on_tear_down(self, action: actions.TearDown, later: Later) -> None:
         self._stop_polling(served := self._served[action.engine])

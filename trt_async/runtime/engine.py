@@ -59,6 +59,7 @@ class Engine:
         waiters: Waiters,
         served: Served,
         options: Options,
+        run: str,
     ) -> None:
         replica = served.replica
         signature = replica.loaded.model.signature
@@ -73,7 +74,7 @@ class Engine:
         self._served = served
         self._schedule = served.schedule
         self._options = options
-        self._front = Front(device.journal, dispatcher, waiters, served)
+        self._front = Front(device.journal, dispatcher, waiters, served, run)
         self._stepping: Stepping | None = None
         loaded, max_batch = replica.loaded, options.max_batch
         if loaded.slot_layout:
@@ -116,7 +117,7 @@ class Engine:
             self._front.turned_away(number, error)
             self._front.check_ready()  # If it has closed meanwhile, that is the cause.
             raise
-        await self._dispatcher.run(self._served, call)
+        await self._front.run(call)
         return call.outputs
 
     def sequence(self, initial: Mapping[str, Any] | None = None) -> Sequence:
@@ -150,7 +151,7 @@ class Engine:
             self._front.turned_away(number, error)
             raise
         call.copy = (names, max_bytes)
-        await self._dispatcher.run(self._served, call)
+        await self._front.run(call)
         assert call.trace is not None
         call.trace.outputs = call.outputs
         return call.trace

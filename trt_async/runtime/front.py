@@ -1,27 +1,53 @@
 """What every kind of request does on its way to an engine's scheduler, or instead."""
 
-from functools import partial
+from collections.abc import Awaitable
+from sys import modules
 from typing import Literal
 
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType, copy_of
 from trt_async.events import Dropped
 from trt_async.owners import Journal
 from trt_async.recording.context_vars import bound_context
+from trt_async.runtime import spans
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.served import Served
 from trt_async.runtime.waiters import Waiters
+from trt_async.tensors.call import Call
 
 
 class Front:
     def __init__(
-        self, journal: Journal, dispatcher: Dispatcher, waiters: Waiters, served: Served
+        self, journal: Journal, dispatcher: Dispatcher, waiters: Waiters, served: Served, run: str
     ) -> None:
         self.number = journal.counter("request").__next__
-        self.run = partial(dispatcher.run, served)
+        self._served = served
+        self._spans = spans.Spans(run, served.replica.name)
         self._journal = journal
         self._dispatcher = dispatcher
         self._waiters = waiters
         self._schedule = served.schedule
+
+    def run(self, call: Call) -> Awaitable[None]:
+        """It returns when the call has its outputs, or raises."""
+        if self._dispatcher.ranges or spans.API in modules:
+            return self._run_traced(call)
+        return self._dispatcher.run(self._served, call)
+
+    async def _run_traced(self, call: Call) -> None:
+        ranges = self._dispatcher.ranges
+        end_range = ranges and ranges.begin(f"infer {self._served.replica.name}", call.id)
+        try:
+            await self._dispatcher.run(self._served, call)
+        except GeneratorExit:  # It is being collected, and its caller's context is gone.
+            raise
+        except BaseException as error:
+            self._spans.record(call, error)
+            raise
+        else:
+            self._spans.record(call, None)
+        finally:
+            if end_range:
+                end_range()
 
     def check_ready(self) -> None:
         if self._schedule.refusal is not None or not self._waiters.is_current():

@@ -34,6 +34,7 @@ from trt_async.recording.recording import Recording
 from trt_async.recording.subscription import Subscription
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.engine import Engine, EngineStatistics
+from trt_async.runtime.ranges import Ranges
 from trt_async.runtime.retrying import with_spare_lanes
 from trt_async.runtime.waiters import Waiters, of_running_loop
 from trt_async.tensors.padding import LengthBuckets
@@ -48,15 +49,17 @@ def open_harness(
     *,
     on_allocate: AllocationHandler | None = None,
     cache: bool | str | os.PathLike[str] = True,
+    nvtx: bool = False,
 ) -> AbstractAsyncContextManager["Harness"]:
     """Open a harness, for ``async with``. Leaving the block closes every engine that is left.
 
     ``log`` is a file to append events to, and ``logger`` a structlog logger that gets them all.
     ``backend="dry-run"`` needs no GPU. ``memory_limit`` is in bytes of device memory, and
     ``on_allocate`` may veto any allocation by returning False. ``cache`` is the folder for plans
-    and kernels: True for the user's own, and False for none.
+    and kernels: True for the user's own, and False for none. ``nvtx`` marks requests and batches
+    for Nsight Systems.
     """
-    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache)
+    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache, nvtx)
     return Opening(settings, of_running_loop)
 
 
@@ -69,6 +72,7 @@ class Settings:
     memory_limit: int | None
     on_allocate: AllocationHandler | None
     cache: bool | str | os.PathLike[str]
+    nvtx: bool
 
     def __post_init__(self) -> None:
         check_count("device", self.device, 0)
@@ -191,7 +195,9 @@ class Harness:
                 served = dispatcher.serve(
                     replica, options.for_scheduler(replica.loaded.slot_layout)
                 )
-                engine = Engine(device, dispatcher, self._waiters, served, options)
+                engine = Engine(
+                    device, dispatcher, self._waiters, served, options, self._recording.run
+                )
                 self._replicas[replica] = engine
                 served.closed.add_callback(forget)
         except BaseException as error:
@@ -262,7 +268,7 @@ class Harness:
         self._waiters.check_current()
 
     def _open(self, settings: Settings) -> None:
-        cache = settings.open_cache()
+        cache, ranges = settings.open_cache(), Ranges() if settings.nvtx else None
         backend = open_backend(self.backend, settings.device)
         self._recording = Recording(self._waiters, backend.header, settings.log, settings.logger)
         journal, limit = self._recording.journal, settings.memory_limit
@@ -270,7 +276,7 @@ class Harness:
             journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
         )
         self._device = Device(backend, allocator, LoggerOwner(journal), cache)
-        self._dispatcher = Dispatcher(self._device, self._waiters)
+        self._dispatcher = Dispatcher(self._device, self._waiters, self._recording.monitor, ranges)
 
     async def _close(self, *, drain: bool) -> None:
         if self._waiters.forked:  # A child has nothing of it to close.

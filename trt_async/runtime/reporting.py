@@ -1,56 +1,229 @@
-"""The events with which requests end."""
+"""Puts on record how each of an engine's requests ended, and what its time was spent on.
 
+The dispatcher calls a ``Reporter`` under its lock.
+"""
+
+from collections.abc import Collection, Iterator
+from math import inf
+from time import perf_counter
 from typing import Any, Literal
 
 from trt_async.errors import InvalidInput, OutOfMemory
-from trt_async.events import Dropped, Inferred, Status
+from trt_async.events import Delayed, Dropped, Inferred, Parts, Resumed, Shape, Status
+from trt_async.events.latency import added
 from trt_async.execution.job import Job
+from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
-from trt_async.scheduling.actions import Resolve
+from trt_async.recording.monitor import STALL, Monitor
+from trt_async.runtime.delays import Delay, Delays, fitted, split_run, split_wait, thawed
+from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
+from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
 
 _STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUMENT}
+_COMPILING = (TaskKind.SAMPLE, TaskKind.CAPTURE, TaskKind.WARM)  # Each keeps its lane from serving.
 
 
-def inferred(resolve: Resolve, lane: int, job: Job) -> Inferred:
-    batch, error = resolve.batch, resolve.error
-    calls: list[Any] = resolve.requests
-    path: Literal["enqueue", "replay"] = "enqueue" if job.replay is None else "replay"
-    run_us = int((resolve.now - batch.started) * 1e6)
-    ids = [call.id for call in calls]
-    contexts = [call.context for call in calls]
-    others: tuple[int, ...] = ()
-    if len(calls) < len(job.parts):
-        ended = set(ids)
-        others = tuple(call.id for call, _, _ in job.parts if call.id not in ended)
-    return Inferred(
-        batch.engine,
-        lane,
-        path,
-        tuple(ids),
-        tuple([int((call.started - call.arrived) * 1e6) for call in calls]),
-        run_us,
-        tuple(context or {} for context in contexts) if any(contexts) else (),
-        Status.OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
-        "" if error is None else scrub(str(error)),
-        others,
-    )
+class Waking:
+    """Times the return of an execution's callers, on any threads. The last one reports."""
+
+    __slots__ = ("_emit", "_ended", "_event", "_left", "late")
+
+    def __init__(self, journal: Journal, event: Inferred, ended: float) -> None:
+        self.late = dict.fromkeys(event.requests, 0)
+        self._emit = journal.emit
+        self._event = event
+        self._ended = ended
+        self._left = list(range(len(event.requests)))  # To pop is atomic, so only one gets the 0.
+
+    def resumed(self, call: Call) -> None:
+        self.late[call.id] = int((perf_counter() - self._ended) * 1e6)
+        if not self._left.pop():
+            self._emit(Resumed(self._event.engine, self._event.requests, (*self.late.values(),)))
 
 
-def inferred_alone(engine: int, lane: int, job: Job, now: float) -> Inferred:
-    """For a request that was replayed as it arrived."""
-    call = job.parts[0][0]
-    context = () if call.context is None else (call.context,)
-    return Inferred(
-        engine, lane, "replay", (call.id,), (0,), int((now - call.arrived) * 1e6), context
-    )
+class Reporter:
+    def __init__(self, journal: Journal, monitor: Monitor, schedule: EngineScheduler) -> None:
+        self.paused = 0.0  # Since when the engine has waited for memory, if it does.
+        self._journal = journal
+        self._emit = journal.emit
+        self._monitor = monitor
+        self._schedule = schedule
+        self._engine = schedule.id
+        self._delays = Delays()
+        self._tasks: dict[Task, float] = {}  # Those that occupy a lane, and since when.
+        self._last_end = 0.0
+
+    # Requests
+
+    def ran_alone(self, lane: int, job: Job, now: float) -> None:
+        """For a request that was replayed as it arrived, and whose caller saw the end."""
+        call = job.parts[0][0]
+        run_us = int((now - call.arrived) * 1e6)
+        call.record = event = Inferred(
+            self._engine,
+            lane,
+            "replay",
+            (call.id,),
+            (0,),
+            run_us,
+            () if call.context is None else (call.context,),
+            Status.OK,
+            "",
+            (),
+            (call.rows,),
+            (call.priority and _bounded(call.priority),),
+            job.layout.given_shapes,
+            self._spent(job, call.arrived, now, run_us),
+        )
+        self._emit(event)
+
+    def resolved(self, resolve: Resolve, lane: int, job: Job) -> None:
+        batch, error, now = resolve.batch, resolve.error, resolve.now
+        calls: list[Any] = resolve.requests
+        run_us = int((now - batch.started) * 1e6)
+        if isinstance(error, OutOfMemory):
+            parts = Parts(memory=run_us)
+            self.paused = self.paused or (now if self._schedule.paused else 0.0)
+        else:
+            parts = self._spent(job, batch.started, now, run_us)
+        ids = tuple([call.id for call in calls])
+        contexts = [call.context for call in calls]
+        others: list[Call] = []
+        if len(calls) < len(job.parts):
+            ended = set(ids)
+            others = [call for call, _, _ in job.parts if call.id not in ended]
+        event = Inferred(
+            self._engine,
+            lane,
+            "enqueue" if job.replay is None else "replay",
+            ids,
+            tuple([int((call.started - call.arrived) * 1e6) for call in calls]),
+            run_us,
+            tuple(context or {} for context in contexts) if any(contexts) else (),
+            Status.OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
+            "" if error is None else scrub(str(error)),
+            tuple([call.id for call in others]),
+            tuple([call.rows for call in calls]),
+            tuple([call.priority and _bounded(call.priority) for call in calls]),
+            job.layout.given_shapes,
+            parts,
+            self._before(calls, batch.started),
+        )
+        self._emit(event)
+        for call in others:
+            call.earlier = added([call.earlier or Parts(), parts])
+        saw_it_end = job.over and len(calls) == 1 and calls[0] is job.poller
+        waking = None if saw_it_end else Waking(self._journal, event, now)
+        for call in calls:
+            call.record, call.waking = event, waking
+        self._last_end = now
+
+    def dropped(self, drop: Drop, jobs: Collection[Job]) -> None:
+        call: Any = drop.request
+        parts = None
+        if not call.running or drop.reason == "expired":  # Or else its batch has yet to tell.
+            if drop.now > self._monitor.overdue:
+                self._monitor.check()
+            delays = [*self._delays_since(call.arrived), *self._going_on(jobs)]
+            parts = self._waited(call, drop.now, delays)
+        call.record = dropped(drop, parts)
+        self._emit(call.record)
+        if self.paused and not self._schedule.queue.size:
+            self.unpaused(drop.now)
+
+    # What holds up the queue
+
+    def unpaused(self, now: float) -> None:
+        since, self.paused = self.paused, 0.0
+        self._delayed("memory", since, now, 1, {})
+
+    def task_began(self, task: Task) -> None:
+        if task.kind in _COMPILING:
+            self._tasks[task] = perf_counter()
+
+    def task_ended(self, task: Task, now: float) -> None:
+        if (since := self._tasks.pop(task, None)) and self._schedule.queue.size:
+            layout: Any = task.bucket
+            self._delayed("compile", since, now, self._lane_share, layout.given_shapes)
+
+    def revisited(self, asked: float, now: float) -> None:
+        """The scheduler had left it to the loop to start the next batch."""
+        since, schedule = max(asked, self._last_end), self._schedule
+        if now - since >= STALL and schedule.queue.size and not (schedule.running or self._tasks):
+            self._delays.add(Delay("loop", since, now, 1))
+
+    def _delayed(
+        self,
+        cause: Literal["compile", "memory"],
+        start: float,
+        end: float,
+        share: float,
+        shapes: dict[str, Shape],
+    ) -> None:
+        self._delays.add(Delay(cause, start, end, share))
+        self._emit(Delayed(self._engine, cause, max(int((end - start) * 1e6), 0), shapes))
+
+    def _going_on(self, jobs: Collection[Job]) -> Iterator[Delay]:
+        """The delays that have not ended."""
+        if self.paused:
+            yield Delay("memory", self.paused, inf, 1)
+        compiling = [job.batch.started for job in jobs if job.compiling]
+        for since in (*self._tasks.values(), *compiling):
+            yield Delay("compile", since, inf, self._lane_share)
+
+    @property
+    def _lane_share(self) -> float:
+        return 1 / max(len(self._schedule.lanes.open), 1)
+
+    # Splitting the time
+
+    def _spent(self, job: Job, start: float, now: float, run_us: int) -> Parts:
+        copy = job.copy_in + job.copy_on_gpu + job.copy_out
+        parts = split_run(run_us, job.queue, job.compile, job.memory, copy, job.gpu)
+        if now > self._monitor.overdue:
+            self._monitor.check()
+        if now - start < STALL:
+            return parts
+        if frozen := sum([max(min(b, now) - max(a, start), 0) for a, b in self._monitor.freezes]):
+            parts = thawed(parts, int(frozen * 1e6), int(job.layout.seconds * 1e6))
+        for cause in ("compile", "memory", "loop"):  # They held up its lane, too.
+            if (us := getattr(parts, cause)) >= STALL * 1e6:
+                self._delays.add(Delay(cause, start, now, self._lane_share * us / run_us))
+        return parts
+
+    def _before(self, calls: list[Call], start: float) -> tuple[Parts, ...]:
+        """Nothing, in the usual case that they only waited their turn."""
+        arrived, freezes = start, self._monitor.freezes
+        for call in calls:
+            if call.started != start:  # It has been in an earlier execution.
+                break
+            if call.arrived < arrived:
+                arrived = call.arrived
+        else:
+            if arrived >= self._delays.latest and not (freezes and arrived < freezes[-1][1]):
+                return ()
+            if arrived == start or all(d.start >= start for d in self._delays_since(arrived)):
+                return ()
+        delays = self._delays_since(min([call.arrived for call in calls]))
+        return tuple([self._waited(call, start, delays) for call in calls])
+
+    def _delays_since(self, start: float) -> list[Delay]:
+        freezes = [Delay("loop", a, b, 1) for a, b in self._monitor.freezes if b > start]
+        return self._delays.since(start) + freezes
+
+    def _waited(self, call: Call, end: float, delays: list[Delay]) -> Parts:
+        own = call.earlier and fitted(call.earlier, int((end - call.started) * 1e6))
+        return split_wait(call.arrived, end, delays, own)
 
 
-def dropped(
-    engine: int,
-    call: Call,
-    reason: Literal["cancelled", "expired", "failed", "overloaded", "closed"],
-    now: float,
-) -> Dropped:
-    waited = (call.started or now) - call.arrived
-    return Dropped(engine, call.id, reason, call.context or {}, int(waited * 1e6))
+def dropped(drop: Drop, parts: Parts | None = None) -> Dropped:
+    call: Any = drop.request
+    waited = int(((call.started or drop.now) - call.arrived) * 1e6)
+    about = (call.context or {}, waited, call.rows, _bounded(call.priority))
+    return Dropped(drop.engine, call.id, drop.reason, *about, parts)
+
+
+def _bounded(priority: int) -> int:
+    """A priority is any integer, but those who read the log have 64 bits for it."""
+    return max(-(2**63), min(priority, 2**63 - 1))

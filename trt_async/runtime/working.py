@@ -4,13 +4,14 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import cast
 
-from trt_async.errors import OutOfMemory
+from trt_async.errors import Error, OutOfMemory
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job, as_error
 from trt_async.execution.lane import Lane
 from trt_async.execution.replica import Replica
+from trt_async.runtime.ranges import Ranges
 from trt_async.runtime.served import Served
-from trt_async.scheduling.actions import Task, TaskKind
+from trt_async.scheduling.actions import Action, Task, TaskKind
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
@@ -19,7 +20,10 @@ BESIDE_LANES = (TaskKind.OPEN, TaskKind.COMPILE, TaskKind.CLOSE)
 
 
 class Work:
-    def __init__(self, device: Device, scheduler: Scheduler, step: Callable[..., None]) -> None:
+    def __init__(
+        self, device: Device, scheduler: Scheduler, step: Callable[..., None], ranges: Ranges | None
+    ) -> None:
+        self._ranges = ranges
         self._device = device
         self._scheduler = scheduler
         self._step = step
@@ -44,6 +48,7 @@ class Work:
     def perform(self, served: Served, task: Task) -> None:
         """On the replica's worker for the kinds in ``BESIDE_LANES``, and else on the lane's."""
         seconds = 0.0
+        end_range = self._ranges and self._ranges.begin(f"{task.kind} {served.replica.name}", 0)
         try:
             if task.kind is TaskKind.OPEN:
                 graphs = cast(dict[Layout, Call], task.graphs)
@@ -56,9 +61,18 @@ class Work:
             else:
                 seconds = _maintain(served.replica, served.lanes[task.lane], task)
         except BaseException as exception:
-            self._step(self._scheduler.lane_changed, task, as_error(exception), 0.0)
+            self._step(self._ended, served, task, as_error(exception), 0.0)
         else:
-            self._step(self._scheduler.lane_changed, task, None, seconds)
+            self._step(self._ended, served, task, None, seconds)
+        finally:
+            if end_range:
+                end_range()
+
+    def _ended(
+        self, served: Served, task: Task, error: Error | None, seconds: float, now: float
+    ) -> list[Action]:
+        served.reporter.task_ended(task, now)
+        return self._scheduler.lane_changed(task, error, seconds, now)
 
 
 def _maintain(replica: Replica, lane: Lane, task: Task) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from trt_async.errors import Error
+from trt_async.events import Dropped, Inferred, Parts
 from trt_async.owners import Trace
 from trt_async.scheduling.work import Request
 from trt_async.tensors.forms import Form
@@ -29,6 +30,9 @@ class Call(Request, kw_only=True):
     # The dispatcher writes these under its lock, and the caller reads them.
     ended: bool = False
     error: Error | None = None
+    record: Inferred | Dropped | None = None  # The event that it ended with.
+    waking: Any = None  # What to tell that its caller is running again.
+    earlier: Parts | None = None  # The time of the executions that it did not end with.
     polls: Any = None  # The job whose end its task or thread is to watch for, and the lane.
 
     wakeup: Any = None  # The caller sets this before it sleeps.

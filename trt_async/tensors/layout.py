@@ -134,6 +134,11 @@ class Layout(Bucket):
         return Packing((specs[n], shape) for n, shape in self.shapes.items() if n not in supplied)
 
     @cached_property
+    def given_shapes(self) -> dict[str, Shape]:
+        """Those of the inputs that callers give, for the log."""
+        return {slot.name: slot.shape for slot in self.inputs.slots}
+
+    @cached_property
     def _values(self) -> dict[str, NDArray[Any]]:
         """TensorRT reads shape tensors from host memory, for as long as a context is bound."""
         return {

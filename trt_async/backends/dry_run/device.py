@@ -6,6 +6,7 @@ has been freed is a fatal fault. So a missing wait or an early release really go
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -151,6 +152,9 @@ class DryRunStream:
 
     def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
         self.put(partial(copy_slots, self._device.view, rows_at, rows, copies_at, copies))
+
+    def write_time(self, host: HostPages, offset: int) -> None:
+        self.put(lambda: host.array[offset:][:8].view(np.uint64).fill(time.perf_counter_ns()))
 
     def mark(self) -> threading.Event:
         reached = threading.Event()

@@ -44,6 +44,7 @@ class DryRunModel:
         model = read_model(file.path)
         self._size = sum(path.stat().st_size for path in (file.path, *file.weights))
         self.facts = facts = GraphFacts(model)
+        self.compiles = False
         self.epsilon = facts.epsilon
         profiles = resolve_profiles(
             facts.inputs,

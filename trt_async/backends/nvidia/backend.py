@@ -13,7 +13,7 @@ from trt_async.backends.nvidia.caching import with_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
 from trt_async.backends.nvidia.compatibility import check_driver
 from trt_async.backends.nvidia.driver import Device, PinnedMemory
-from trt_async.backends.nvidia.leaks import has_neighbours
+from trt_async.backends.nvidia.leaks import may_capture_apart
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import open_memory
@@ -82,7 +82,7 @@ class TensorRTBackend:
             return None if is_idle(handle) else Mark(self._device, handle)
 
     def capture(self, submit: Callable[[Stream], None]) -> CudaGraph:
-        apart = self.library.line is not Line.RTX or has_neighbours()
+        apart = self.library.line is not Line.RTX or may_capture_apart()
         return capture(self._device, submit, apart=apart)
 
     def pin(self, size: int, *, joining: bool = False) -> PinnedMemory:

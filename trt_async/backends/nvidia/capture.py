@@ -4,7 +4,7 @@ While any stream of a context is capturing, to wait for that whole context is an
 thread. ``torch.cuda.synchronize()`` does just that to the primary context. So we capture on a
 stream of a green context, which shares the primary one's memory and kernels, and then move each
 node of the graph to the primary context. We capture there only where that cannot be done, or where
-it would leak and nobody needs it (``leaks.py``).
+it would leak and either nobody needs it or it has leaked enough (``leaks.py``).
 """
 
 import functools
@@ -15,6 +15,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from trt_async.backends.base import Stream
+from trt_async.backends.nvidia import leaks
 from trt_async.backends.nvidia.driver import Device, capturing, check
 from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.errors import InferenceError
@@ -27,11 +28,14 @@ _Node = cu.CUgraphNodeType
 class CudaGraph:
     """Owns its executable graph."""
 
-    def __init__(self, executable: Any) -> None:
+    def __init__(self, executable: Any, *, apart: bool) -> None:
         self.executable = executable
+        self._apart = apart
 
     def close(self) -> None:
         cu.cuGraphExecDestroy(self.executable)
+        if self._apart:
+            leaks.graph_closed()
 
 
 class CaptureStream(CudaStream):
@@ -56,7 +60,7 @@ def capture(device: Device, submit: Callable[[Stream], None], *, apart: bool) ->
         if graph is None:
             graph = _record(_primary_stream(device.ordinal), submit)
     try:
-        return CudaGraph(check(cu.cuGraphInstantiate(graph, 0)))
+        return CudaGraph(check(cu.cuGraphInstantiate(graph, 0)), apart=apart)
     finally:
         cu.cuGraphDestroy(graph)
 

@@ -1,5 +1,6 @@
 """The CUDA driver: its errors, one device's context, and pinned memory."""
 
+import functools
 import mmap
 import threading
 from collections.abc import Iterator
@@ -149,11 +150,16 @@ class PinnedMemory(HostPages):
         self._pinned: list[int] = []
         try:
             for _, address, length in self.pieces(0, size):
-                check(cu.cuMemHostRegister(address, length, 0))
+                check(cu.cuMemHostRegister(address, length, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
                 self._pinned.append(address)
         except Error:
             self.close()
             raise
+
+    @functools.cached_property
+    def on_device(self) -> int:
+        """Where kernels find the first piece."""
+        return int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
 
     def pieces(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
         """A range, cut so that no copy spans two pieces: bytes before, address, length."""

@@ -17,11 +17,26 @@ _NEIGHBOURS = (
     *("nvidia.dali", "cvcuda", "polygraphy", "cuda.core", "cuda.bindings.runtime", "cuda.cudart"),
 )
 
-left_behind: list[int] = []  # By each closed runtime cache. To append is atomic.
+#: The graphs that may be captured in a green context and then closed, which have then left 60 MiB.
+#: After that a process captures in the primary context. The open graphs are bounded by the lanes.
+GRAPH_ALLOWANCE = 400
+
+# To append to these is atomic.
+left_behind: list[int] = []  # By each closed runtime cache.
+closed_graphs: list[None] = []
 
 
 def may_copy_kernels() -> bool:
     return sum(left_behind) < ALLOWANCE
+
+
+def graph_closed() -> None:
+    if len(closed_graphs) < GRAPH_ALLOWANCE:
+        closed_graphs.append(None)
+
+
+def may_capture_apart() -> bool:
+    return len(closed_graphs) < GRAPH_ALLOWANCE and has_neighbours()
 
 
 def has_neighbours() -> bool:

@@ -30,6 +30,7 @@ RTX_RESHAPES = 512
 class TensorRTModel:
     signature: Signature
     scratch_size: int
+    compiles = True
     epsilon = 2.0**-8  # Whatever its inputs and outputs are, it may use bf16 or int8 inside.
 
     def __init__(self, library: Library, memory: DeviceMemory, errors: ErrorOwner) -> None:

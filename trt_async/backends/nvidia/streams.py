@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from trt_async.backends.nvidia import slot_copies
+from trt_async.backends.nvidia import ptx
 from trt_async.backends.nvidia.driver import Device, PinnedMemory, check, error_for
 
 _NOT_READY = 600
@@ -98,7 +98,10 @@ class CudaStream:
                     check(cu.cuMemsetD2D8Async(address + index, 8, byte, 1, count, self._stream))
 
     def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
-        slot_copies.launch(self._stream, rows_at, rows, copies_at, copies, units)
+        ptx.copy_slots(self._stream, rows_at, rows, copies_at, copies, units)
+
+    def write_time(self, host: PinnedMemory, offset: int) -> None:
+        ptx.write_time(self._stream, host.on_device + offset)
 
     def mark(self) -> Mark:
         return Mark(self._device, self._stream)

@@ -1,0 +1,73 @@
+"""The arithmetic that splits time, on made-up readings."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import astuple
+
+from trt_async.backends.pages import HostPages
+from trt_async.events import Parts
+from trt_async.execution.timing import GraphTimer
+from trt_async.runtime.delays import Delay, fitted, split_run, split_wait, thawed
+
+seconds = st.floats(0, 10)
+any_parts = st.builds(Parts, *[st.integers(0, 10**7)] * 6)
+
+
+class Replays:
+    """Copies take 1 ms each way and the model 5, on a GPU whose clock is far from the host's."""
+
+    def __init__(self, drift=0.0):
+        self.host, self.now, self.drift = HostPages(16), 100.0, drift
+        self.timer = GraphTimer(self.host)
+
+    def run(self, waits=0.0, unnoticed=0.0):
+        submitted = self.now = self.now + 1
+        start = submitted + 1e-3 + waits
+        readings = [(5e6 + time * (1 + self.drift)) * 1e9 for time in (start, start + 5e-3)]
+        self.host.array.view(np.uint64)[:] = readings
+        return self.timer.read(submitted, start + 6e-3 + unnoticed)
+
+
+@pytest.mark.parametrize("drift", [0, 1e-4, -1e-4])
+def test_a_late_start_and_a_late_look_are_told_apart_as_the_clocks_drift(drift):
+    replays = Replays(drift)
+    for _ in range(10_000):
+        usual = replays.run()
+    assert usual == pytest.approx((5e-3, 2e-3, 0, 0), abs=1e-5)
+    assert replays.run(waits=0.4) == pytest.approx((5e-3, 2e-3, 0.4, 0), abs=3e-3)
+    assert replays.run(unnoticed=0.4) == pytest.approx((5e-3, 2e-3, 0, 0.4), abs=3e-3)
+
+
+@given(
+    st.integers(0, 10**7), st.tuples(*[seconds] * 5), st.integers(0, 10**7), st.integers(0, 9999)
+)
+def test_an_executions_parts_always_add_up(total, measured, frozen, usual):
+    parts = split_run(total, *measured)
+    for each in (parts, thawed(parts, frozen, usual)):
+        assert (sum(astuple(each)), min(astuple(each)) >= 0) == (total, True)
+
+
+@given(
+    seconds,
+    st.lists(
+        st.builds(
+            Delay,
+            st.sampled_from(["compile", "memory", "loop"]),
+            seconds,
+            st.floats(10, 20),
+            st.floats(0, 1),
+        )
+    ),
+    any_parts,
+)
+def test_a_waits_parts_always_add_up(end, delays, own):
+    total = int(end * 1e6)
+    parts = astuple(split_wait(0, end, delays, fitted(own, total)))
+    assert (sum(parts), min(parts) >= 0) == (total, True)
+
+
+def test_one_lane_of_four_takes_a_quarter_of_the_blame_for_the_overlap():
+    delays = [Delay("compile", 0, 3, 0.25), Delay("memory", 8, 9, 1)]
+    assert split_wait(1, 5, delays, None) == Parts(queue=3_500_000, compile=500_000)

@@ -1,0 +1,84 @@
+"""OpenTelemetry spans for requests, made from the same events that the log gets.
+
+Only the API package is used, and only once the application has imported it and set a provider.
+"""
+
+import contextlib
+import importlib
+import sys
+import time
+from typing import Any
+
+from msgspec.structs import asdict
+
+from trt_async.events import Dropped, Inferred, Parts
+from trt_async.events.latency import parts_of
+from trt_async.tensors.call import Call
+
+API = "opentelemetry.trace"
+
+
+class Spans:
+    """For one engine."""
+
+    def __init__(self, run: str, engine: str) -> None:
+        self._name = f"infer {engine}"
+        self._about = {"trt_async.run": run, "trt_async.engine": engine}
+        self._trace: Any = None
+        self._tracer: Any = None
+
+    def record(self, call: Call, error: BaseException | None) -> None:
+        """On the caller's task or thread, when the request is over. So it delays no launch."""
+        # A broken exporter is the application's affair, and must not cost it the answer.
+        with contextlib.suppress(Exception):
+            if self._tracer or self._find_tracer():
+                self._record(call, error)
+
+    def _find_tracer(self) -> bool:
+        if self._trace is None:
+            if API not in sys.modules:
+                return False
+            self._trace = importlib.import_module(API)  # Another thread may be half-way through.
+        provider = self._trace.get_tracer_provider()
+        if type(provider) is not self._trace.ProxyTracerProvider:
+            self._tracer = provider.get_tracer("trt_async")
+        return self._tracer is not None
+
+    def _record(self, call: Call, error: BaseException | None) -> None:
+        end = time.time_ns()
+        start = end - int((time.perf_counter() - call.arrived) * 1e9)
+        span = self._tracer.start_span(self._name, attributes=self._about, start_time=start)
+        if span.is_recording():
+            span.set_attributes(_attributes(call))
+            if isinstance(error, Exception):
+                span.set_attribute("error.type", type(error).__name__)
+                span.set_status(self._trace.StatusCode.ERROR, str(error))
+            parent = self._trace.set_span_in_context(span)
+            for name, us in asdict(_parts(call)).items():
+                if us:
+                    span.set_attribute(f"trt_async.{name}_us", us)
+                    part = self._tracer.start_span(name, parent, start_time=start)
+                    part.end(start := start + 1000 * us)
+        span.end(max(start, end))
+
+
+def _attributes(call: Call) -> dict[str, Any]:
+    event = call.record
+    if isinstance(event, Dropped):
+        outcome = str(event.reason)
+    else:
+        outcome = "answered" if event and event.status == "ok" else "failed"
+    return {
+        "trt_async.request": call.id,
+        "trt_async.rows": call.rows,
+        "trt_async.priority": call.priority,
+        "trt_async.outcome": outcome,
+    }
+
+
+def _parts(call: Call) -> Parts:
+    event = call.record
+    if isinstance(event, Inferred):
+        late = call.waking.late[call.id] if call.waking else 0
+        return parts_of(event, event.requests.index(call.id), late)
+    return (event and event.parts_us) or Parts()
