@@ -7,6 +7,7 @@ engine's process, by OpenTelemetry's own propagator, and only if that process us
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 #: ``traceparent`` and any ``tracestate``, as the client sent them.
 TraceHeaders = dict[str, str]
@@ -38,13 +39,13 @@ def uses_opentelemetry() -> bool:
 @contextmanager
 def continuing_trace(headers: TraceHeaders) -> Iterator[None]:
     """Make the client's span the current one, unless middleware has started a span already."""
-    from opentelemetry import context, trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    if trace.get_current_span().get_span_context().is_valid:
+    if import_module("opentelemetry.trace").get_current_span().get_span_context().is_valid:
         yield
         return
-    token = context.attach(TraceContextTextMapPropagator().extract(headers, context.get_current()))
+    context = import_module("opentelemetry.context")
+    w3c = import_module("opentelemetry.trace.propagation.tracecontext")
+    client = w3c.TraceContextTextMapPropagator().extract(headers, context.get_current())
+    token = context.attach(client)
     abandoned = False
     try:
         yield

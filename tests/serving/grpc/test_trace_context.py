@@ -24,10 +24,6 @@ exporter = ConsoleSpanExporter(out=file, formatter=lambda span: span.to_json(Non
 provider = TracerProvider()
 provider.add_span_processor(SimpleSpanProcessor(exporter))
 trace.set_tracer_provider(provider)
-
-from trt_async import Engine, Sequence
-for kind in (Engine, Sequence):
-    kind.infer = trace.get_tracer("test").start_as_current_span("infer")(kind.infer)
 main()
 """
 
