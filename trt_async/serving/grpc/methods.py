@@ -110,6 +110,6 @@ METHODS: dict[str, Method] = {
     "CudaSharedMemoryStatus": _no_regions,
     "CudaSharedMemoryRegister": _no_shared_memory,
     "CudaSharedMemoryUnregister": _no_regions,
-    "TraceSetting": _lacking("trace settings are not supported: use OpenTelemetry, or --log"),
+    "TraceSetting": _lacking("Triton's tracing is not supported: use OpenTelemetry, or --log"),
     "LogSettings": _lacking("log settings are not supported: the log is set when serving starts"),
 }
