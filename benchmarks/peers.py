@@ -91,6 +91,7 @@ class BareLoop(_BareEngine):
         start, end = (check(cu.cuEventCreate(0)) for _ in range(2))
 
         def measure():
+            stream = self._stream  # This also keeps the engine alive.
             check(cu.cuGraphLaunch(graph, stream))  # So that the GPU does not wait for the host.
             check(cu.cuEventRecord(start, stream))
             check(cu.cuGraphLaunch(graph, stream))

@@ -68,16 +68,20 @@ def hold_the_gil(seconds):
 async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, slow, size, stall):
     engine = await harness.load(slow if size == "slow" else products(tmp_path, 8))
     await engine.infer(X)
+    started = time.time()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.infer, X)
         while not engine.statistics().running and engine.statistics().requests < 2:
             await anyio.lowlevel.checkpoint()
         missed = engine.statistics().requests == 2 and size == "tiny"
         stall(STALL)
-    await until(lambda: logged(harness, log, LoopStalled))
-    longest = max(logged(harness, log, LoopStalled), key=lambda event: event.lag_us)
-    assert longest.lag_us > STALL / 2 * 1e6
-    assert longest.every_thread == (stall is hold_the_gil)
+
+    def stalls():
+        events = logged(harness, log, LoopStalled)
+        return [e for e in events if e.timestamp > started + STALL / 2 and e.lag_us > STALL / 2e-6]
+
+    await until(stalls)
+    assert stalls()[0].every_thread == (stall is hold_the_gil)
     if not missed:  # Trio may give the request two turns running, in which a tiny one is over.
         parts = parts_by_request(harness, log)[2]
         assert max(parts, key=parts.get) == "loop"

@@ -8,8 +8,8 @@ from msgspec.structs import astuple
 
 from trt_async.backends.pages import HostPages
 from trt_async.events import Parts
-from trt_async.execution.timing import GraphTimer
-from trt_async.runtime.delays import Delay, fitted, split_run, split_wait, thawed
+from trt_async.execution.timing import GraphTimer, split_run
+from trt_async.runtime.delays import Delay, fitted, split_wait, thawed
 
 seconds = st.floats(0, 10)
 any_parts = st.builds(Parts, *[st.integers(0, 10**7)] * 6)

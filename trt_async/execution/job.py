@@ -14,6 +14,16 @@ from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.layout import Layout
 
 
+class Spent(Struct, gc=False):
+    """Seconds, as far as they can be told."""
+
+    queue: float = 0.0
+    compile: float = 0.0
+    memory: float = 0.0
+    copy: float = 0.0
+    gpu: float = 0.0
+
+
 class Job(Struct, eq=False, gc=False):
     layout: Layout
     parts: Sequence[CallPart]
@@ -31,19 +41,15 @@ class Job(Struct, eq=False, gc=False):
 
     end_range: Any = None  # Ends its NVTX range.
 
-    # When its upload and its launch began, and when it was last known not to be over.
+    # When a replay's copying, upload and launch began, when it was last known not to be over, and
+    # when its end was seen.
+    began: float = 0.0
     uploading: float = 0.0
     launching: float = 0.0
     pending: float = 0.0
+    seen: float = 0.0
+    spent: Spent | None = None  # For a job of which there is more to tell than those times.
     compiling: bool = False  # It is in a call that waits for kernels.
-    # The seconds that it has spent, as far as they can be told.
-    queue: float = 0.0
-    compile: float = 0.0
-    memory: float = 0.0
-    copy_in: float = 0.0
-    copy_on_gpu: float = 0.0
-    copy_out: float = 0.0
-    gpu: float = 0.0
 
     # For a batch of steps.
     route: Any = None  # How their state is carried, until they have taken effect.

@@ -19,7 +19,7 @@ from trt_async.execution.carrier import Carrier
 from trt_async.execution.contexts import Loaded, PlainContext, Replay, new_context
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft
-from trt_async.execution.job import Job, as_error
+from trt_async.execution.job import Job, Spent, as_error
 from trt_async.execution.streams import RecordedStream
 from trt_async.execution.timing import Laps
 from trt_async.execution.transfers import Transfers
@@ -62,7 +62,7 @@ class Lane:
                 except BaseException as exception:
                     _leave_error(job, exception)
 
-    def poll(self, job: Job, until: float) -> bool:
+    def poll(self, job: Job, now: float, until: float) -> bool:
         """As ``launch``, and then ask after the job until that time, or at least once.
 
         True means that it is over, and that its outputs are with its calls.
@@ -74,10 +74,10 @@ class Lane:
                 if not job.launched:
                     self._launch(job)
                     return False
-                stream, asked = job.stream, perf_counter()
+                stream = job.stream
                 while not stream.done():
-                    job.pending = asked
-                    if (asked := perf_counter()) >= until:
+                    job.pending, now = now, perf_counter()
+                    if now >= until:
                         return False
                 self._collect(job)
             except BaseException as exception:
@@ -88,19 +88,19 @@ class Lane:
 
     def _launch(self, job: Job) -> None:
         replay: Replay = job.replay  # type: ignore[assignment]
-        began, allocated = perf_counter(), self._allocating.seconds
+        job.began = perf_counter()
         if replay.inputs is None:
             self.transfers.upload(job, replay.device_in)
         else:
             staging.join(replay.inputs, job.layout, job.parts, self._lengths)
         uses, writes = replay.uses, replay.writes
         if replay.route and self._carrier:
+            allocated = self._allocating.seconds
             self._carrier.begin(job, replay.route)
+            job.began += self._note_allocating(job, allocated)
             self._carrier.before_writing(job)
             uses, writes = uses + job.slots, writes + job.slots
-        job.memory = self._allocating.seconds - allocated
         job.launching = perf_counter()
-        job.copy_in = max((job.uploading or job.launching) - began - job.memory, 0)
         # A producer may be slow, and must not hold up the batches behind its own.
         if replay.small or not job.batch.heavy or job.layout.device_inputs:
             job.stream.replay(replay.graph, uses, writes)
@@ -108,23 +108,26 @@ class Lane:
             self._loaded.window.replay(job.stream, replay.graph, uses, writes)
         job.launched = perf_counter()
         if job.layout.device_outputs:
+            allocated = self._allocating.seconds
             self.transfers.scatter(job, replay.results)
-            job.memory = self._allocating.seconds - allocated
+            self._note_allocating(job, allocated)
+
+    def _note_allocating(self, job: Job, before: float) -> float:
+        if seconds := self._allocating.seconds - before:
+            job.spent = job.spent or Spent()
+            job.spent.memory += seconds
+        return seconds
 
     def _collect(self, job: Job) -> None:
         replay: Replay = job.replay  # type: ignore[assignment]
-        seen = perf_counter()
-        job.seconds = seen - job.launched
+        job.seen = perf_counter()
+        job.seconds = job.seen - job.launched
         if replay.timer:
-            replay.timer.charge(job, seen)
-        else:  # It ended between two looks, and is taken to have been as quick as usual.
-            end = min(max(job.pending - job.memory, job.launched + job.layout.seconds), seen)
-            job.gpu = end - (job.uploading or job.launching)
+            replay.timer.charge(job)
         if replay.outputs:
             staging.split(replay.outputs, job.layout, job.parts, self._lengths)
         if self._carrier:
             self._carrier.end(job)
-        job.copy_out = perf_counter() - seen
 
     # On the lane's worker
 
@@ -152,7 +155,7 @@ class Lane:
             if not job.launched:
                 self._launch(job)
             job.stream.synchronize()
-            job.pending = perf_counter()
+            job.pending = perf_counter() - (job.spent.memory if job.spent else 0)
         except BaseException:
             job.error = None
             with contextlib.suppress(InferenceError):
@@ -161,11 +164,12 @@ class Lane:
         self._collect(job)
 
     def _enqueue(self, job: Job, phase: str = "infer") -> None:
-        layout, call, laps = job.layout, job.parts[0][0], Laps(job, self._allocating)
+        spent = job.spent = Spent()
+        layout, call, laps = job.layout, job.parts[0][0], Laps(spent, self._allocating)
         plain = self._plain_context(layout)
         routine = layout.shape in plain.recent
         if not routine:
-            job.compile = laps.lap()
+            spent.compile = laps.lap()
         with self._working(phase, call.id, routine=routine), ExitStack() as running:
             inputs = self.transfers.device_in.reserve(layout.inputs.size)
             carrier = self._carrier if layout.state else None
@@ -175,15 +179,15 @@ class Lane:
             self.transfers.upload(job, inputs)
             if carrier and route:
                 carrier.gather(job, route)
-            job.copy_in, started = laps.lap(), perf_counter()
+            spent.copy, started = laps.lap(), perf_counter()
             with self._calling_tensorrt(job, laps):
                 results = running.enter_context(plain.run(self.stream, call))
             views = self.transfers.download(job, results)
-            job.gpu += laps.lap()
+            spent.gpu += laps.lap()
             staging.split(views, layout, job.parts, self._lengths)
             if carrier and route:
                 carrier.scatter(job, route, results)
-            job.copy_out = laps.lap()
+            spent.copy += laps.lap()
         if routine:  # The first run of a shape loads its kernels, and says nothing of its speed.
             job.seconds = perf_counter() - started
         else:
@@ -197,9 +201,9 @@ class Lane:
             yield
         finally:
             if job.compiling:
-                job.compile += laps.lap()
+                laps.spent.compile += laps.lap()
             else:
-                job.gpu += laps.lap()
+                laps.spent.gpu += laps.lap()
             job.compiling = False
 
     def try_out(self, layout: Layout, example: Call, phase: str) -> None:

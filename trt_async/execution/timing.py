@@ -8,8 +8,11 @@ would do the same, but each call for them costs a worker the GIL.
 from math import inf
 from time import perf_counter
 
+from msgspec.structs import astuple
+
 from trt_async.backends.base import HostMemory, Stream
-from trt_async.execution.job import Job
+from trt_async.events import Parts
+from trt_async.execution.job import Job, Spent
 from trt_async.owners.allocator import Waiting
 
 #: A model with fewer bytes of weights, scratch memory and tensors is over in some tens of
@@ -48,26 +51,60 @@ class GraphTimer:
         unnoticed = min(lead - self._lead, beside - self._copies)
         return model, self._copies, beside - self._copies - unnoticed, unnoticed
 
-    def charge(self, job: Job, seen: float) -> None:
+    def charge(self, job: Job) -> None:
+        """Call this as soon as the job's end has been seen, before the lane runs another."""
         submitted = job.uploading or job.launching
-        job.gpu, job.copy_on_gpu, waited, _ = self.read(submitted, seen)
+        spent = job.spent = job.spent or Spent()
+        spent.gpu, spent.copy, waited, _ = self.read(submitted, job.seen)
         waited = max(waited - (job.launching - submitted), 0)  # The host was slow to launch.
         if job.batch is not None and job.batch.heavy:  # It took its turn behind the engine's own.
-            job.queue = waited
+            spent.queue = waited
         else:
-            job.gpu += waited
+            spent.gpu += waited
 
 
 class Laps:
     """Times the steps of a job on one thread, and sets apart what they spend on allocating."""
 
-    def __init__(self, job: Job, allocating: Waiting) -> None:
-        self._job = job
+    def __init__(self, spent: Spent, allocating: Waiting) -> None:
+        self.spent = spent
         self._allocating = allocating
         self._last = perf_counter(), allocating.seconds
 
     def lap(self) -> float:
         then, before = self._last
         self._last = now, after = perf_counter(), self._allocating.seconds
-        self._job.memory += after - before
+        self.spent.memory += after - before
         return now - then - (after - before)
+
+
+def split_job(job: Job, now: float, total: int) -> Parts:
+    """Split the ``total`` microseconds from a job's start until now."""
+    spent, seen = job.spent, job.seen
+    if not seen:  # It was a plain enqueue, or it failed.
+        return split_run(total, *astuple(spent or Spent()))
+    submitted = job.uploading or job.launching
+    copy = submitted - job.began + now - seen
+    # With no timer, it ended between two looks, and is taken to have been as quick as usual.
+    end = job.launched + job.layout.seconds
+    if end > seen:
+        end = seen
+    elif end < job.pending:
+        end = job.pending
+    if spent is None:  # The smallest requests come this way, so it is spelt out for speed.
+        copy_us, gpu_us = int(copy * 1e6), int((end - submitted) * 1e6)
+        if copy_us + gpu_us <= total:
+            return Parts(0, 0, 0, copy_us, gpu_us, total - copy_us - gpu_us)
+        spent = Spent()
+    gpu = spent.gpu or end - submitted
+    return split_run(total, spent.queue, 0, spent.memory, copy + spent.copy, gpu)
+
+
+def split_run(
+    total: int, queue: float, compiling: float, memory: float, copy: float, gpu: float
+) -> Parts:
+    """An execution's microseconds, from the seconds that were measured. The rest is the loop's."""
+    parts = [int(max(seconds, 0) * 1e6) for seconds in (queue, compiling, memory, copy, gpu)]
+    if (measured := sum(parts)) > total:  # Memory for the outputs is taken while the GPU works.
+        parts = [part * total // measured for part in parts]
+    return Parts(*parts, total - sum(parts))  # type: ignore[call-arg]

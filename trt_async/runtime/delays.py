@@ -64,24 +64,6 @@ def fitted(parts: Parts, most: int) -> Parts:
     return parts if total <= most else Parts(*(part * most // total for part in astuple(parts)))
 
 
-def split_run(
-    total: int, queue: float, compiling: float, memory: float, copy: float, gpu: float
-) -> Parts:
-    """An execution's microseconds, from the seconds that were measured. The rest is the loop's."""
-    parts = (
-        int(queue * 1e6),
-        int(compiling * 1e6),
-        int(memory * 1e6),
-        int(copy * 1e6),
-        int(gpu * 1e6),
-    )
-    if (loop := total - sum(parts)) >= 0:
-        return Parts(*parts, loop)
-    # Memory for the outputs can be taken while the GPU works.
-    parts = astuple(fitted(Parts(*parts), total))[:5]
-    return Parts(*parts, total - sum(parts))
-
-
 def thawed(parts: Parts, frozen: int, usual: int) -> Parts:
     """Give the loop the time in which no thread ran, which other parts have taken for their own.
 

@@ -213,7 +213,7 @@ class Dispatcher:
     def _poll(self, served: Served, job: Job, lane: Lane) -> bool:
         """True means that a job that went ahead is over, and on record."""
         now = perf_counter()
-        if lane.poll(job, now + SPIN if len(served.jobs) <= 1 else 0):
+        if lane.poll(job, now, now + SPIN if len(served.jobs) <= 1 else 0):
             with self.lock:
                 if job.batch is None:
                     self._unreported, now = None, perf_counter()

@@ -12,10 +12,11 @@ from trt_async.errors import InvalidInput, OutOfMemory
 from trt_async.events import Delayed, Dropped, Inferred, Parts, Resumed, Shape, Status
 from trt_async.events.latency import added
 from trt_async.execution.job import Job
+from trt_async.execution.timing import split_job
 from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
 from trt_async.recording.monitor import STALL, Monitor
-from trt_async.runtime.delays import Delay, Delays, fitted, split_run, split_wait, thawed
+from trt_async.runtime.delays import Delay, Delays, fitted, split_wait, thawed
 from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
@@ -74,7 +75,7 @@ class Reporter:
             (call.rows,),
             (call.priority and _bounded(call.priority),),
             job.layout.given_shapes,
-            self._spent(job, call.arrived, now, run_us),
+            (self._spent if now - call.arrived >= STALL else split_job)(job, now, run_us),
         )
         self._emit(event)
 
@@ -86,7 +87,7 @@ class Reporter:
             parts = Parts(memory=run_us)
             self.paused = self.paused or (now if self._schedule.paused else 0.0)
         else:
-            parts = self._spent(job, batch.started, now, run_us)
+            parts = self._spent(job, now, run_us)
         ids = tuple([call.id for call in calls])
         contexts = [call.context for call in calls]
         others: list[Call] = []
@@ -178,17 +179,17 @@ class Reporter:
 
     # Splitting the time
 
-    def _spent(self, job: Job, start: float, now: float, run_us: int) -> Parts:
-        copy = job.copy_in + job.copy_on_gpu + job.copy_out
-        parts = split_run(run_us, job.queue, job.compile, job.memory, copy, job.gpu)
+    def _spent(self, job: Job, now: float, run_us: int) -> Parts:
+        """With the effects of a freeze on it, and its own on the queue."""
+        start, parts = now - run_us / 1e6, split_job(job, now, run_us)
         if now > self._monitor.overdue:
             self._monitor.check()
-        if now - start < STALL:
+        if now - start < STALL and not parts.compile:
             return parts
         if frozen := sum([max(min(b, now) - max(a, start), 0) for a, b in self._monitor.freezes]):
             parts = thawed(parts, int(frozen * 1e6), int(job.layout.seconds * 1e6))
         for cause in ("compile", "memory", "loop"):  # They held up its lane, too.
-            if (us := getattr(parts, cause)) >= STALL * 1e6:
+            if (us := getattr(parts, cause)) >= (STALL * 1e6 if cause == "loop" else 1000):
                 self._delays.add(Delay(cause, start, now, self._lane_share * us / run_us))
         return parts
 
