@@ -42,3 +42,6 @@ def precision_of(names: Texts, fp16: bool, bf16: bool) -> Precision | None:
         case ["bf16"]:
             return "bf16"
     raise InvalidInput(f"the precision is either fp16 or bf16, got {asked}")
+
+
+Nvtx = Annotated[bool, typer.Option("--nvtx", help="Mark requests and batches for Nsight Systems.")]

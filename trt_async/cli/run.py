@@ -48,6 +48,7 @@ def run(
     plugins: flags.Plugins = None,
     log: flags.Log = None,
     cache: flags.Cache = True,
+    nvtx: flags.Nvtx = False,
 ) -> None:
     """Drive a model, and print its latency, throughput, memory and verdicts."""
     given, declared = (
@@ -65,7 +66,7 @@ def run(
 
     async def main() -> Report:
         async with open_harness(
-            log, backend=backend, memory_limit=memory_limit, cache=cache
+            log, backend=backend, memory_limit=memory_limit, cache=cache, nvtx=nvtx
         ) as harness:
             known = declared
             if known is None and (example or (inputs and max_batch)):

@@ -55,6 +55,7 @@ def serve(
     device: own.Devices = "0",
     memory_limit: flags.MemoryLimit = None,
     cache: flags.Cache = True,
+    nvtx: flags.Nvtx = False,
     plugins: flags.Plugins = None,
     log: flags.Log = None,
     log_max_bytes: own.LogMaxBytes = 100 << 20,
@@ -99,7 +100,7 @@ def serve(
     @asynccontextmanager
     async def open_models() -> AsyncIterator[ServedModels]:
         specs = given.specs(models or ())
-        options = {"backend": backend, "memory_limit": memory_limit, "cache": cache}
+        options = {"backend": backend, "memory_limit": memory_limit, "cache": cache, "nvtx": nvtx}
         warm = None if source else partial(given.warm_up, [spec.name for spec in specs])
         async with open_harnesses(devices, logs, **options) as harnesses:
             served = ServedModels(
