@@ -68,12 +68,17 @@ def hold_the_gil(seconds):
 async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, slow, size, stall):
     engine = await harness.load(slow if size == "slow" else products(tmp_path, 8))
     await engine.infer(X)
-    started = time.time()
+    # A stall is noticed only in a burst of events. So the next burst is made to begin with it.
+    bridge = harness._recording._bridge
+    await until(lambda: bridge._listening and bridge._asleep and bridge._bell.empty())
+    bridge._asleep, started = False, time.time()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.infer, X)
         while not engine.statistics().running and engine.statistics().requests < 2:
             await anyio.lowlevel.checkpoint()
         missed = engine.statistics().requests == 2 and size == "tiny"
+        bridge._asleep = True
+        bridge.emit(HostSampled(0))
         stall(STALL)
 
     def stalls():

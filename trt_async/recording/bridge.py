@@ -37,6 +37,7 @@ class Bridge:
         self._lost = 0
         self._overflowing = False
         self._asleep = True
+        self._listening = False  # The courier waits for the bell, and for nothing else.
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._served = threading.Event()
         self._closed = threading.Event()
@@ -64,6 +65,8 @@ class Bridge:
         # looks at the queue. So either it sees the event, or it hears the bell.
         if self._asleep:
             self._asleep = False
+            if self._listening:  # A freeze may begin before the courier gets the GIL.
+                self.monitor.courier_sleeps(GATHER)
             self._bell.put(None)
 
     def _drain(self) -> None:
@@ -82,7 +85,10 @@ class Bridge:
 
     def _run(self) -> None:
         while True:
+            self._listening = True
             self._bell.get()
+            self._listening = False
+            self.monitor.check()
             self.monitor.courier_sleeps(GATHER)
             if self._closed.wait(GATHER):
                 return

@@ -43,7 +43,10 @@ class Monitor:
 
     def courier_woke(self) -> None:
         self.check()
-        if self._statm is not None:
+        self.overdue = inf
+        if self._statm is None:
+            return
+        with contextlib.suppress(OSError, IndexError, ValueError):  # The courier must go on.
             resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
             if abs(resident - self._resident) >= _HOST_STEP:
                 self._resident = resident
@@ -52,14 +55,14 @@ class Monitor:
     def check(self) -> None:
         """A courier that is late has only lost the race for the GIL, unless all were silent."""
         with self._lock:
-            overdue, self.overdue = self.overdue, inf
-            now, today = perf_counter(), time.time()
+            overdue, now, today = self.overdue, perf_counter(), time.time()
             if now > overdue:
                 seconds, end = self._longest_silence(today - (now - overdue) - STALL, today)
                 if seconds >= STALL:
                     self._emit(LoopStalled(int(seconds * 1e6), True, timestamp=end))
                     end += now - today
                     self.freezes = (*self.freezes[-_REMEMBERED:], (end - seconds, end))
+                self.overdue = inf  # Until now, others who noticed had to wait for the result.
 
     def loop_came(self, asked: float) -> None:
         """In one long stall it may have been asked many times."""
