@@ -229,3 +229,21 @@ async def test_the_hosts_memory_is_on_record(dry, log, double):
     before, hoard = logged(dry, log, HostSampled)[-1].resident, np.ones(200 << 20, np.uint8)
     await engine.infer({"x": rows(1)})
     await until(lambda: logged(dry, log, HostSampled)[-1].resident > before + hoard.nbytes / 2)
+
+
+@pytest.mark.parametrize("graphs", [None, 0])
+async def test_the_time_of_a_batch_that_fails_on_the_gpu_is_the_gpus(
+    dry, log, double, monkeypatch, graphs
+):
+    engine = await dry.load(double, ROWS, example={"x": rows(1)}, graphs=graphs)
+    await engine.infer({"x": rows(1)})
+
+    def fail(*arguments):
+        time.sleep(STALL)
+        raise trt_async.InferenceError("it went wrong")
+
+    monkeypatch.setattr(DryRunContext, "_write", fail)
+    with pytest.raises(trt_async.InferenceError):
+        await engine.infer({"x": rows(1)})
+    parts = parts_by_request(dry, log)[2]
+    assert max(parts, key=parts.get) == "gpu"

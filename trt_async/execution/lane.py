@@ -160,6 +160,10 @@ class Lane:
             job.error = None
             with contextlib.suppress(InferenceError):
                 job.stream.synchronize()
+            if job.launched:
+                job.spent = job.spent or Spent()
+                job.spent.copy = (submitted := job.uploading or job.launching) - job.began
+                job.spent.gpu = perf_counter() - submitted - job.spent.memory
             raise
         self._collect(job)
 
@@ -182,8 +186,10 @@ class Lane:
             spent.copy, started = laps.lap(), perf_counter()
             with self._calling_tensorrt(job, laps):
                 results = running.enter_context(plain.run(self.stream, call))
-            views = self.transfers.download(job, results)
-            spent.gpu += laps.lap()
+            try:
+                views = self.transfers.download(job, results)
+            finally:
+                spent.gpu += laps.lap()
             staging.split(views, layout, job.parts, self._lengths)
             if carrier and route:
                 carrier.scatter(job, route, results)
