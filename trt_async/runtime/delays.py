@@ -37,13 +37,27 @@ class Delays:
         return [delay for delay in self._ended if delay.end > start]
 
 
-def split_wait(start: float, end: float, delays: Iterable[Delay], own: Parts | None) -> Parts:
+def freeze_beside(start: float, end: float, delays: Iterable[Delay], lane_share: float) -> Delay:
+    """A time in which no thread ran, less what the delays that it lengthened have counted."""
+    counted = 0.0
+    for _, began, ended, share in delays:
+        if (overlap := min(ended, end) - max(began, start)) > 0:
+            counted += min(overlap * max(share, lane_share), (ended - began) * share)
+    return Delay("loop", start, end, max(1 - counted / (end - start), 0))
+
+
+def split_wait(
+    start: float, end: float, delays: Iterable[Delay], own: Parts | None, lane_share: float = 1
+) -> Parts:
     """``own`` is what the request's own executions took of this time."""
     blamed = {"compile": 0.0, "memory": 0.0, "loop": 0.0}
     for cause, began, ended, share in delays:
         if ended > start and began < end:
             blamed[cause] += (min(ended, end) - max(began, start)) * share * 1e6
-    own = own or Parts()
+    if own is None:
+        own = Parts()
+    else:  # Its own executions are among the delays, too.
+        blamed = {c: max(us - getattr(own, c) * lane_share, 0) for c, us in blamed.items()}
     left = int((end - start) * 1e6) - sum(astuple(own))
     left -= (compiling := min(int(blamed["compile"]), left))
     left -= (memory := min(int(blamed["memory"]), left))

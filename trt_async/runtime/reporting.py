@@ -3,7 +3,7 @@
 The dispatcher calls a ``Reporter`` under its lock.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import inf
 from time import perf_counter
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from trt_async.execution.timing import split_job
 from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
 from trt_async.recording.monitor import STALL, Monitor
-from trt_async.runtime.delays import Delay, Delays, fitted, split_wait, thawed
+from trt_async.runtime.delays import Delay, Delays, fitted, freeze_beside, split_wait, thawed
 from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
@@ -126,7 +126,7 @@ class Reporter:
         if not call.running or drop.reason == "expired":  # Or else its batch has yet to tell.
             if drop.now > self._monitor.overdue:
                 self._monitor.check()
-            delays = [*self._delays_since(call.arrived), *self._going_on(jobs)]
+            delays = self._delays_since(call.arrived, self._going_on(jobs))
             parts = self._waited(call, drop.now, delays)
         call.record = dropped(drop, parts)
         self._emit(call.record)
@@ -209,13 +209,14 @@ class Reporter:
         delays = self._delays_since(min([call.arrived for call in calls]))
         return tuple([self._waited(call, start, delays) for call in calls])
 
-    def _delays_since(self, start: float) -> list[Delay]:
-        freezes = [Delay("loop", a, b, 1) for a, b in self._monitor.freezes if b > start]
-        return self._delays.since(start) + freezes
+    def _delays_since(self, start: float, going_on: Iterable[Delay] = ()) -> list[Delay]:
+        delays, share = [*self._delays.since(start), *going_on], self._lane_share
+        freezes = self._monitor.freezes
+        return delays + [freeze_beside(a, b, delays, share) for a, b in freezes if b > start]
 
     def _waited(self, call: Call, end: float, delays: list[Delay]) -> Parts:
         own = call.earlier and fitted(call.earlier, int((end - call.started) * 1e6))
-        return split_wait(call.arrived, end, delays, own)
+        return split_wait(call.arrived, end, delays, own, self._lane_share)
 
 
 def dropped(drop: Drop, parts: Parts | None = None) -> Dropped:

@@ -1,0 +1,66 @@
+"""What the reporter makes of an engine's events, at made-up times."""
+
+from math import inf
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import astuple
+
+from trt_async.events import Parts
+from trt_async.execution.job import Job, Spent
+from trt_async.runtime.reporting import Reporter
+from trt_async.scheduling.actions import Resolve
+from trt_async.tensors.call import Call
+
+
+class Engine:
+    """It has one lane, and its model usually takes a second."""
+
+    def __init__(self):
+        self.events = []
+        self.monitor = SimpleNamespace(overdue=inf, freezes=())
+        lanes, queue = SimpleNamespace(open=[1]), SimpleNamespace(size=1)
+        self.schedule = SimpleNamespace(id=1, paused=False, running={}, lanes=lanes, queue=queue)
+        journal = SimpleNamespace(emit=self.events.append)
+        self.reporter = Reporter(journal, self.monitor, self.schedule)
+
+    def run(self, call, start, end, spent, *, ends=True, error=None):
+        """The seconds that the call had spent before this execution, if it ends with it."""
+        call.started = call.started or start
+        layout = SimpleNamespace(seconds=1, given_shapes={})
+        job = Job(layout, [(call, 0, 1)], None, None, spent=spent)
+        resolve = Resolve(SimpleNamespace(started=start), [call] * ends, error, end)
+        self.reporter.resolved(resolve, 1, job)
+        before = self.events[-1].before_us
+        return before and pytest.approx([us / 1e6 for us in astuple(before[0])], abs=1e-3)
+
+
+def arriving(when):
+    return Call(1, None, 1, 0, 0, when, inf, tensors=[], form=None)
+
+
+def seconds(**parts):
+    return list(astuple(Parts(**parts)))
+
+
+@pytest.mark.parametrize(
+    ("spent", "cause"), [(Spent(gpu=5), "loop"), (Spent(0, 4, gpu=1), "compile")]
+)
+def test_a_freeze_in_the_batch_ahead_counts_once(spent, cause):
+    engine = Engine()
+    engine.monitor.freezes = ((21, 25),)
+    engine.run(arriving(1), 20, 25, spent)
+    assert seconds(queue=11, **{cause: 4}) == engine.run(arriving(10), 25, 26, Spent(gpu=1))
+
+
+def test_a_freeze_before_the_next_batch_counts_once():
+    engine = Engine()
+    engine.monitor.freezes = ((21, 25),)
+    engine.reporter.revisited(20, 25)
+    assert seconds(queue=10, loop=5) == engine.run(arriving(10), 25, 26, Spent(gpu=1))
+
+
+def test_a_requests_own_compilation_is_not_also_blamed_for_its_wait():
+    engine, call = Engine(), arriving(10)
+    engine.run(call, 20, 25, Spent(compile=4, gpu=1), ends=False)
+    assert seconds(queue=10, compile=4, gpu=1) == engine.run(call, 25, 26, Spent(gpu=1))
