@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import astuple
 
+from trt_async.errors import OutOfMemory
 from trt_async.events import Parts
 from trt_async.execution.job import Job, Spent
 from trt_async.runtime.reporting import Reporter
@@ -64,3 +65,10 @@ def test_a_requests_own_compilation_is_not_also_blamed_for_its_wait():
     engine, call = Engine(), arriving(10)
     engine.run(call, 20, 25, Spent(compile=4, gpu=1), ends=False)
     assert seconds(queue=10, compile=4, gpu=1) == engine.run(call, 25, 26, Spent(gpu=1))
+
+
+def test_no_wait_for_memory_begins_if_the_refused_request_was_cancelled():
+    engine = Engine()
+    engine.schedule.paused, engine.schedule.queue.size = True, 0
+    engine.run(arriving(1), 1, 2, None, ends=False, error=OutOfMemory("no"))
+    assert not engine.reporter.paused

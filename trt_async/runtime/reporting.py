@@ -85,7 +85,8 @@ class Reporter:
         run_us = int((now - batch.started) * 1e6)
         if isinstance(error, OutOfMemory):
             parts = Parts(memory=run_us)
-            self.paused = self.paused or (now if self._schedule.paused else 0.0)
+            if self._schedule.paused and self._schedule.queue.size:  # Or nothing would end it.
+                self.paused = self.paused or now
         else:
             parts = self._spent(job, now, run_us)
         ids = tuple([call.id for call in calls])
