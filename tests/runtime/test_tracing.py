@@ -121,3 +121,9 @@ def test_nvtx_without_its_package_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvtx", None)
     with pytest.raises(trt_async.Unavailable, match=r"trt-async\[nvtx\]"):
         trt_async.open_blocking(backend="dry-run", nvtx=True)
+
+
+async def test_a_span_with_an_enormous_priority_can_be_exported(dry, double, telemetry):
+    engine = await dry.load(double, ROWS)
+    await engine.infer({"x": rows(1)}, priority=10**5000)
+    assert f'"trt_async.priority": {2**63 - 1}' in telemetry.finished()[-1].to_json()

@@ -73,7 +73,7 @@ class Reporter:
             "",
             (),
             (call.rows,),
-            (call.priority and _bounded(call.priority),),
+            (call.priority and bounded(call.priority),),
             job.layout.given_shapes,
             (self._spent if now - call.arrived >= STALL else split_job)(job, now, run_us),
         )
@@ -107,7 +107,7 @@ class Reporter:
             "" if error is None else scrub(str(error)),
             tuple([call.id for call in others]),
             tuple([call.rows for call in calls]),
-            tuple([call.priority and _bounded(call.priority) for call in calls]),
+            tuple([call.priority and bounded(call.priority) for call in calls]),
             job.layout.given_shapes,
             parts,
             self._before(calls, batch.started),
@@ -223,10 +223,10 @@ class Reporter:
 def dropped(drop: Drop, parts: Parts | None = None) -> Dropped:
     call: Any = drop.request
     waited = int(((call.started or drop.now) - call.arrived) * 1e6)
-    about = (call.context or {}, waited, call.rows, _bounded(call.priority))
+    about = (call.context or {}, waited, call.rows, bounded(call.priority))
     return Dropped(drop.engine, call.id, drop.reason, *about, parts)
 
 
-def _bounded(priority: int) -> int:
+def bounded(priority: int) -> int:
     """A priority is any integer, but those who read the log have 64 bits for it."""
     return max(-(2**63), min(priority, 2**63 - 1))

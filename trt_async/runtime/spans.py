@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from trt_async.events import Dropped, Inferred, Parts
 from trt_async.events.latency import parts_of
+from trt_async.runtime.reporting import bounded
 from trt_async.tensors.call import Call
 
 API = "opentelemetry.trace"
@@ -71,7 +72,7 @@ def _attributes(call: Call) -> dict[str, Any]:
     return {
         "trt_async.request": call.id,
         "trt_async.rows": call.rows,
-        "trt_async.priority": call.priority,
+        "trt_async.priority": bounded(call.priority),
         "trt_async.outcome": outcome,
     }
 
