@@ -68,12 +68,17 @@ def hold_the_gil(seconds):
 async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, slow, size, stall):
     engine = await harness.load(slow if size == "slow" else products(tmp_path, 8))
     await engine.infer(X)
-    started = time.time()
+    # A stall is noticed only in a burst of events. So the next burst is made to begin with it.
+    bridge = harness._recording._bridge
+    await until(lambda: bridge._listening and bridge._asleep and bridge._bell.empty())
+    bridge._asleep, started = False, time.time()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.infer, X)
         while not engine.statistics().running and engine.statistics().requests < 2:
             await anyio.lowlevel.checkpoint()
         missed = engine.statistics().requests == 2 and size == "tiny"
+        bridge._asleep = True
+        bridge.emit(HostSampled(0))
         stall(STALL)
 
     def stalls():
@@ -224,3 +229,21 @@ async def test_the_hosts_memory_is_on_record(dry, log, double):
     before, hoard = logged(dry, log, HostSampled)[-1].resident, np.ones(200 << 20, np.uint8)
     await engine.infer({"x": rows(1)})
     await until(lambda: logged(dry, log, HostSampled)[-1].resident > before + hoard.nbytes / 2)
+
+
+@pytest.mark.parametrize("graphs", [None, 0])
+async def test_the_time_of_a_batch_that_fails_on_the_gpu_is_the_gpus(
+    dry, log, double, monkeypatch, graphs
+):
+    engine = await dry.load(double, ROWS, example={"x": rows(1)}, graphs=graphs)
+    await engine.infer({"x": rows(1)})
+
+    def fail(*arguments):
+        time.sleep(STALL)
+        raise trt_async.InferenceError("it went wrong")
+
+    monkeypatch.setattr(DryRunContext, "_write", fail)
+    with pytest.raises(trt_async.InferenceError):
+        await engine.infer({"x": rows(1)})
+    parts = parts_by_request(dry, log)[2]
+    assert max(parts, key=parts.get) == "gpu"
