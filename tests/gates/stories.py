@@ -5,6 +5,7 @@ import numpy as np
 from trt_async.events import (
     SLOT_ORIGIN,
     AlgorithmSeen,
+    HostSampled,
     SlotCleared,
     Stepped,
     Submitted,
@@ -383,6 +384,13 @@ def hoarding(s):
             hoard.append(s.allocate(1024, origin="app.py:7"))
     for block in hoard:
         s.free(block)
+
+
+@breaks("growth/host-growth")
+def host_growth(s):
+    for count in range(100):
+        with s.request():
+            s.emit(HostSampled(count << 20))
 
 
 @breaks("growth/unattributed-growth")

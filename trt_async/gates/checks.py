@@ -8,7 +8,7 @@ _OWNER = {
 }
 
 #: Reported, but no verdict rests on them.
-WARNINGS = frozenset({"arrival"})
+WARNINGS = frozenset({"arrival", "host-growth"})
 
 REMEDIES: dict[str, dict[str, str]] = {
     "ledger": {
@@ -58,5 +58,7 @@ REMEDIES: dict[str, dict[str, str]] = {
         "ledger-growth": "Reuse or drop what is made there for each request.",
         "unattributed-growth": "Look for device memory that each request takes outside "
         "TensorRT's allocator: cuMemAlloc, a framework's tensors, streams or contexts.",
+        "host-growth": "Look for inputs, outputs or other objects that are kept for each request. "
+        "tracemalloc or memray can find the line.",
     },
 }

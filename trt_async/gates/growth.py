@@ -3,13 +3,13 @@
 Outputs that were handed to the caller are judged apart from the rest. They are hoarded only if
 their number keeps rising and the caller never lets them go, which is known only at the close.
 The slots of sequences are bounded and do not count. The ledger finds one that outlives its engine.
+Host memory is the whole process's and not only the harness's, so its growth is only a warning.
 """
 
-import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,8 +17,13 @@ from msgspec.structs import replace
 from trt_async.events import (
     SLOT_ORIGIN,
     Allocated,
+    Checkpoint,
+    EngineClosed,
+    EngineLoaded,
+    EngineOpened,
     GraphCaptured,
     Held,
+    HostSampled,
     Inferred,
     LaneOpened,
     MemorySampled,
@@ -29,64 +34,12 @@ from trt_async.events import (
 from trt_async.gates.ledger import Ledger
 from trt_async.gates.results import Finding, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
+from trt_async.gates.series import MIN_INFERENCES, WINDOWS, Series, steady_rate
 
-MIN_INFERENCES = 40
-_WINDOWS = 4
-_MOST_POINTS = 256
-_FEW_POINTS = 6  # In a window. With fewer, chance alone can make the floors of noise rise.
 _CACHES = ("lane", "graph")  # The phases in which the harness fills its bounded caches.
 _UNATTRIBUTED = "device memory outside the allocator"
-
-
-class Series:
-    """Bytes by origin against inferences, thinned out as it grows so that its size is bounded."""
-
-    def __init__(self, start: int = 0) -> None:
-        self.due = self._start = start
-        self._stride = 1
-        self._points: list[tuple[int, dict[str, int]]] = []
-
-    def add(self, inferences: int, sizes: dict[str, int]) -> None:
-        self._points.append((inferences, sizes))
-        if len(self._points) > _MOST_POINTS:
-            del self._points[1::2]
-            self._stride = math.ceil((inferences - self._start) / len(self._points))
-        self.due = inferences + self._stride
-
-    def windows(self) -> list[list[tuple[int, dict[str, int]]]]:
-        """The second half in equal parts, the first being warm-up. Empty if it is too short."""
-        if not self._points or self._points[-1][0] - self._start < MIN_INFERENCES:
-            return []
-        middle = (self._start + self._points[-1][0]) / 2
-        late = [point for point in self._points if point[0] >= middle]
-        if len(late) < 2 * _WINDOWS:
-            return []
-        edges = [len(late) * k // _WINDOWS for k in range(_WINDOWS + 1)]
-        return [late[start:end] for start, end in pairwise(edges)]
-
-    def rising(self) -> Iterator[tuple[str, float, int]]:
-        """Each origin that grows, its bytes for each inference, and its latest size."""
-        windows = self.windows()
-        for origin, latest in windows[-1][-1][1].items() if windows else ():
-            values = [[sizes.get(origin, 0) for _, sizes in window] for window in windows]
-            if rate := _steady_rate([window[0][0] for window in windows], values):
-                yield origin, rate, latest
-
-
-def _steady_rate(starts: list[int], windows: list[list[int]]) -> float:
-    """Bytes for each inference, or 0 for anything but steady growth."""
-    floors, peaks = [min(window) for window in windows], [max(window) for window in windows]
-    steps = pairwise(zip(starts, floors, strict=True))
-    rates = [(high - low) / (end - start) for (start, low), (end, high) in steps]
-    falls = any(after < before for before, after in pairwise(chain(*windows)))
-    steady = (
-        min(rates) > 0  # A one-off cost rises once.
-        and all(floors[k + 2] > peaks[k] for k in range(_WINDOWS - 2))  # Noise keeps its range.
-        and not (falls and len(windows[0]) < _FEW_POINTS)
-        and peaks[-1] > peaks[-2]  # A cache that has filled is flat at the end,
-        and rates[-1] > 0.4 * rates[0]  # and one that is nearly full slows down.
-    )
-    return (floors[-1] - floors[0]) / (starts[-1] - starts[0]) if steady else 0
+_HOST = "the process's host memory"
+_HOST_DRIFT = 32 << 20  # Python and malloc can take this much more without any leak.
 
 
 class _Output(NamedTuple):
@@ -125,8 +78,34 @@ class Outputs:
             since = [output.since for output in kept]
             totals = [0, *accumulate(output.size for output in kept)]
             sizes = [[totals[bisect_left(since, at)] for at in window] for window in windows]
-            if rate := _steady_rate([window[0] for window in windows], sizes):
+            if rate := steady_rate([window[0] for window in windows], sizes):
                 yield origin, rate, totals[-1]
+
+
+class Host:
+    """The process's resident memory. It is logged only when it changes, so the latest sample
+    stands for every inference until the next."""
+
+    def __init__(self) -> None:
+        self.resident: int | None = None
+        self.loading: set[int] = set()  # A build takes more and more while other engines serve.
+        self._series = Series()
+
+    def restart(self, inferences: int) -> None:
+        self._series = Series(inferences)
+
+    def sample(self, inferences: int, engine: int) -> None:
+        if self.loading:
+            self.loading.discard(engine)
+            self.restart(inferences)
+        elif inferences >= self._series.due and self.resident is not None:
+            self._series.add(inferences, {_HOST: self.resident})
+
+    def rising(self) -> Iterator[tuple[str, float, int]]:
+        for origin, rate, latest in self._series.rising():
+            _, earlier = self._series.windows()[0][0]
+            if latest - earlier[origin] >= _HOST_DRIFT:
+                yield origin, rate, latest
 
 
 class GrowthGate:
@@ -140,6 +119,7 @@ class GrowthGate:
         self._by_origin = Series()
         self._outside = Series()
         self._outputs = Outputs()
+        self._host = Host()
         self._end = 0  # The seq of the run's last event.
 
     def handlers(self) -> Handlers:
@@ -150,6 +130,12 @@ class GrowthGate:
             Released: self._released,
             Inferred: self._inferred,
             MemorySampled: self._sampled,
+            HostSampled: self._host_sampled,
+            EngineOpened: lambda event: self._host.loading.add(event.engine),
+            EngineLoaded: lambda event: self._host.loading.discard(event.engine),
+            EngineClosed: lambda event: self._host.loading.discard(event.engine),
+            # A checkpoint carries an engine's opening, and does not say whether it has loaded.
+            Checkpoint: lambda event: self._host.loading.clear(),
             LaneOpened: self._warming,
             GraphCaptured: self._warming,
             RunEnded: self._ended,
@@ -162,9 +148,13 @@ class GrowthGate:
             self._finding(check, *growth) for check in series for growth in series[check].rising()
         ]
         findings += [self._hoarding(*growth) for growth in self._outputs.hoarded()]
+        findings += [
+            replace(self._finding("host-growth", *growth), verdict=Verdict.PASSED)
+            for growth in self._host.rising()
+        ]
         few = f"{MIN_INFERENCES} inferences"
         if self._inferences >= MIN_INFERENCES:
-            few = f"{4 * _WINDOWS} executions"
+            few = f"{4 * WINDOWS} executions"
         return self._run.conclude(
             "growth",
             findings[:MAX_FINDINGS],
@@ -224,11 +214,16 @@ class GrowthGate:
         if self._inferences >= self._by_origin.due:
             self._by_origin.add(self._inferences, self._sizes.copy())
             self._outputs.sample(self._inferences)
+        self._host.sample(self._inferences, event.engine)
 
     def _sampled(self, event: MemorySampled) -> None:
         if event.unattributed is not None and self._inferences >= self._outside.due:
             self._first.setdefault(_UNATTRIBUTED, event.seq)
             self._outside.add(self._inferences, {_UNATTRIBUTED: event.unattributed})
+
+    def _host_sampled(self, event: HostSampled) -> None:
+        self._first.setdefault(_HOST, event.seq)
+        self._host.resident = event.resident
 
     def _ended(self, event: RunEnded) -> None:
         self._end = event.seq
@@ -236,6 +231,7 @@ class GrowthGate:
     def _warming(self, event: LaneOpened | GraphCaptured) -> None:
         """Contexts live outside the allocator, and these two caches of them are bounded."""
         self._outside = Series(self._inferences)
+        self._host.restart(self._inferences)
 
 
 def origin_of(block: Allocated, engine: str) -> str:

@@ -1,0 +1,89 @@
+"""Host memory that keeps growing is a warning, and changes no verdict."""
+
+import random
+
+import pytest
+
+from tests.logs.samples import inferred, made
+from trt_async import events as ev
+from trt_async.gates import judge
+from trt_async.gates.judging import RunJudge
+
+MIB = 1 << 20
+
+
+def serving(resident_at, requests=300, every=7):
+    """As the harness does, this logs a sample only now and then, and only if it has changed."""
+    logged = 0
+    for count in range(requests):
+        yield inferred(100, 1)
+        if count % every == 0 and abs((resident := int(resident_at(count))) - logged) >= MIB:
+            yield ev.HostSampled(logged := resident)
+
+
+def leak(count):
+    return (200 + count) * MIB
+
+
+def warnings(*body):
+    return [finding.check for finding in judge(made(*body)).findings]
+
+
+@pytest.mark.parametrize("every", [1, 7, 25])
+@pytest.mark.parametrize("requests", [200, 300, 5000])
+def test_a_leak_of_a_mebibyte_a_request_is_found(requests, every):
+    assert warnings(*serving(leak, requests, every)) == ["host-growth"]
+
+
+def test_the_warning_gives_the_rate_and_changes_nothing_else():
+    body = list(serving(leak, every=1))
+    [leaky] = judge(made(*body)).runs
+    [unsampled] = judge(made(*(e for e in body if not isinstance(e, ev.HostSampled)))).runs
+    [warning] = leaky.findings
+    assert warning.message == (
+        "the process's host memory grows by 1.0 MiB for each inference, and has reached 498.0 MiB"
+    )
+    assert warning.verdict == leaky.verdict == unsampled.verdict == "passed"
+    assert leaky.gates["growth"].checks == unsampled.gates["growth"].checks
+    assert "host-growth" not in leaky.gates["growth"].checks
+
+
+@pytest.mark.parametrize(
+    "resident_at",
+    [
+        pytest.param(lambda n: leak(min(n, 120)), id="warm-up"),
+        pytest.param(lambda n: leak(min(n, 250)), id="a cache that has filled"),
+        pytest.param(lambda n: leak(500 * (n > 180) + 500 * (n > 260)), id="two steps"),
+        pytest.param(lambda n: leak(n / 10), id="drift"),
+        pytest.param(lambda n: leak(random.Random(n).randrange(100)), id="noise"),
+    ],
+)
+def test_what_is_no_leak_gets_no_warning(resident_at):
+    assert warnings(*serving(resident_at)) == []
+
+
+def test_capturing_graphs_is_no_leak():
+    captured = ev.GraphCaptured(1, 1, {})
+    body = [(e, captured) if isinstance(e, ev.HostSampled) else (e,) for e in serving(leak)]
+    assert warnings(*(event for events in body for event in events)) == []
+
+
+def test_a_build_beside_an_engine_that_serves_is_no_leak_but_what_follows_it_is():
+    opened, loaded = ev.EngineOpened(2, "next"), ev.EngineLoaded(2, 60)
+    assert warnings(opened, *serving(leak), loaded) == []
+    assert warnings(opened, *serving(leak), loaded, *serving(leak)) == ["host-growth"]
+
+
+def test_a_rotated_file_is_judged_although_its_checkpoint_has_an_idle_engine():
+    events = made(ev.EngineOpened(2, "idle"), ev.EngineLoaded(2, 1), *serving(leak))
+    checkpoint = ev.Checkpoint(tuple(events[:6]), run="a", seq=7)
+    assert [f.check for f in judge([checkpoint, *events[7:]]).findings] == ["host-growth"]
+
+
+def test_a_live_warning_always_cites_the_same_event_so_that_it_is_announced_once():
+    live, cited = RunJudge(), []
+    for event in made(*serving(leak), ev.LaneOpened(1, 2, 2), *serving(leak), ended=False):
+        live.feed([event])
+        cited += [finding.events for finding in live.report(live=True).findings]
+    assert len(cited) > 100
+    assert len(set(cited)) == 1
