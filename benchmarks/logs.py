@@ -1,4 +1,4 @@
-"""How ``check`` and ``report`` scale: ``python -m benchmarks.logs [--events N]``. Needs no GPU.
+"""How the log commands scale: ``python -m benchmarks.logs [--events N]``. Needs no GPU.
 
 The logs are a real dry-run with its middle repeated, and each step runs in a process of its own.
 Times are CPU time, start-up included. The larger log takes about 2 GB of temporary space.
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 import trt_async
 from trt_async.backends.sample import save_perceptron
-from trt_async.events import Allocated, Event, Inferred
+from trt_async.events import Allocated, Event, Inferred, Resumed
 from trt_async.events.writer import encode
 
 BARE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
@@ -53,6 +53,8 @@ async def record(folder: Path) -> list[Event]:
 def stretch(seed: list[Event], events: int, path: Path) -> None:
     ends = [n + 1 for n, event in enumerate(seed) if isinstance(event, Inferred)]
     start, end = ends[len(ends) * 2 // 3 - 1], ends[-1]
+    # The last callers of a round resume after its last execution.
+    start, end = (_past_resumptions(seed, place) for place in (start, end))
     assert not any(isinstance(event, Allocated) for event in seed[start:end]), "still warming up"
     period = seed[end - 1].timestamp - seed[start - 1].timestamp
     repeats = (events - len(seed)) // (end - start) + 2
@@ -68,6 +70,12 @@ def stretch(seed: list[Event], events: int, path: Path) -> None:
             file.write(encode(moved))
 
 
+def _past_resumptions(seed: list[Event], place: int) -> int:
+    while isinstance(seed[place], Resumed):
+        place += 1
+    return place
+
+
 def measure(*arguments: object) -> tuple[float, float]:
     """CPU seconds and peak megabytes of a Python command, which must exit 0."""
     output = subprocess.check_output([sys.executable, "-c", MEASURE, *map(str, arguments)])
@@ -79,8 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=10_000_000, help="in the larger log")
     most = parser.parse_args().events
-    print("| Events | Log | `json.loads` | `check` | Ratio | Memory | `report` | Memory | Page |")
-    print("|---|---|---|---|---|---|---|---|---|")
+    print(
+        "| Events | Log | `json.loads` | `check` | Ratio | Memory "
+        "| `explain` | Ratio to `check` | Memory | `report` | Memory | Page |"
+    )
+    print("|---" * 12 + "|")
     with tempfile.TemporaryDirectory() as name:
         log, page = Path(name, "big.jsonl"), Path(name, "report.html")
         seed = anyio.run(record, Path(name))
@@ -88,10 +99,12 @@ def main() -> None:
             stretch(seed, events, log)
             bare, _ = measure("-c", BARE, log)
             check, check_peak = measure("-m", "trt_async", "check", log)
+            explain, explain_peak = measure("-m", "trt_async", "explain", log)
             report, report_peak = measure("-m", "trt_async", "report", log, "-o", page)
             print(
                 f"| {events:,} | {log.stat().st_size / 1e6:,.0f} MB | {bare:.1f} s "
                 f"| {check:.1f} s | {check / bare:.2f} | {check_peak:.0f} MB "
+                f"| {explain:.1f} s | {explain / check:.2f} | {explain_peak:.0f} MB "
                 f"| {report:.1f} s | {report_peak:.0f} MB | {page.stat().st_size / 1e6:.1f} MB |",
                 flush=True,
             )

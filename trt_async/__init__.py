@@ -1,6 +1,7 @@
 """Await TensorRT from asyncio or trio, with its requests, memory and callbacks on record."""
 
 from trt_async.analysis.checking import check
+from trt_async.analysis.explaining import explain
 from trt_async.backends.signature import TensorSpec
 from trt_async.errors import (
     CallbackError,
@@ -60,6 +61,7 @@ __all__ = [
     "Unavailable",
     "Verdict",
     "check",
+    "explain",
     "open_blocking",
     "open_harness",
     "read",

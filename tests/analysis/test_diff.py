@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.logs.samples import allocated, inferred, made, released, save
+from tests.logs.samples import allocated, inferred, made, released, save, split
 from trt_async import events as ev
 
 
@@ -83,6 +83,14 @@ def test_a_limit_that_cannot_be_applied_is_not_kept(diff, a, b, option, words):
     result = diff(a, b, option, 5)
     assert result.code == 3
     assert words in result.words
+
+
+def test_a_late_caller_counts_only_if_both_logs_could_show_one(diff):
+    prompt, late = (made(*split(1, queued=10, gpu=90, late=us)) for us in (0, 100))
+    assert diff(prompt, late, "--max-latency", 99).code == 1
+    result = diff(made(inferred(90, 10), format=1), late, "--max-latency", 0)
+    assert (result.code, result.json["figures"][1]["b"]) == (0, 100)
+    assert "both latencies are only the time in the queue and on a lane" in result.words
 
 
 def test_lone_engines_are_paired_whatever_their_names(diff):

@@ -21,6 +21,7 @@ from trt_async.analysis.comparing import Limits, compare
 from trt_async.analysis.profiling import study
 from trt_async.analysis.tracing import Trace
 from trt_async.events import AnyEvent, Checkpoint
+from trt_async.events.latency import CAUSES
 from trt_async.events.writer import encode
 
 page = pytest.importorskip("trt_async.analysis.page")
@@ -45,7 +46,7 @@ def survives(log, cli, monkeypatch):
         try:
             report, profiles = study([log], also=trace.add)
         except InvalidLog:
-            assert cli("check", log).code == 2
+            assert cli("check", log).code == cli("explain", log).code == 2
             return
         finally:
             peak = tracemalloc.get_traced_memory()[1]
@@ -57,6 +58,12 @@ def survives(log, cli, monkeypatch):
         assert f"<title>trt-async report: {report.verdict}" in page.render(report, profiles)
         assert json.loads(compare(log, log, Limits(0, 0, 0, 0)).to_json())["regressions"] == []
         assert cli("report", log).code == 0
+        for options in ([], ["--request", 1]):
+            assert cli("explain", log, *options).code in (0, 2)
+            if explanation := cli("explain", log, *options, "--json").out:
+                causes = json.loads(explanation)["causes"]
+                assert set(causes) == set(CAUSES)
+                assert all(seconds is None or seconds >= 0 for seconds in causes.values())
 
     return read
 
@@ -102,7 +109,8 @@ def invent(kind, random):
         case inspect.UnionType():
             return invent(random.choice(kind.types), random)
         case inspect.VarTupleType():
-            return tuple(invent(kind.item_type, random) for _ in range(random.randrange(3)))
+            length = random.choice([0, 1, 1, 1, 2])  # Often equal, as an execution's should be.
+            return tuple(invent(kind.item_type, random) for _ in range(length))
         case inspect.IntType():
             return random.choice(
                 [0, 1, 1, 1, 1, 2, 2, 3, kind.le or 10**400, -1 if kind.ge is None else kind.ge]
@@ -118,7 +126,8 @@ def invent(kind, random):
         case inspect.BoolType():
             return random.random() < 0.5
         case inspect.DictType():
-            return {}
+            keys = random.sample(["x", "[/]<\x1b"], random.randrange(3))
+            return {key: invent(kind.value_type, random) for key in keys}
     return None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.logs.samples import allocated, inferred, made, released, save
+from tests.logs.samples import allocated, inferred, made, released, save, split
 from tests.support import python
 from trt_async import events as ev
 
@@ -32,7 +32,7 @@ def folder(log):
     ]
     second = [
         allocated(2, 500, origin="cache"),
-        inferred(900, 50, context=users[:1]),
+        *split(1, before=[ev.Parts(queue=20, memory=10)], gpu=900, late=20, context=users[:1]),
         ev.Refused(1, 9, 256, None, ev.Status.OUT_OF_MEMORY, "no room"),
     ]
     return save(log, made(*first), made(*second, run="b")).parent
@@ -56,7 +56,8 @@ def test_the_jq_queries(folder):
     )
     assert (trouble["event"], trouble["diagnostic"]) == ("trt.memory.refused", "no room")
     assert (counts["trt.memory.allocated"], counts["trt.memory.released"]) == (4, 3)
-    assert slowest == {"run": "b", "seq": 7, "run_us": 900, "context": [{"user": "ann"}]}
+    times = {"run_us": 900, "parts_us": {"gpu": 900}}
+    assert slowest == {"run": "b", "seq": 7, **times, "context": [{"user": "ann"}]}
 
 
 def test_the_example_finds_each_users_latency(folder):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
+from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from trt_async import events as ev
 from trt_async.analysis.profiling import study
 
@@ -12,7 +12,7 @@ page = pytest.importorskip("trt_async.analysis.page")
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="x">&lt;<b>%{y}'
 SECTIONS = [
     *("Findings", "Verdicts", "Requests", "Incidents", "Memory over time", "Leaks by origin"),
-    *("Latency", "Batch sizes", "Lanes", "Layer times"),
+    *("Slow requests", "Latency", "Batch sizes", "Lanes", "Layer times"),
 ]
 CUT_OFF = """[...document.querySelectorAll("section *")].filter(part => {
     if (part.closest("svg") && part.tagName != "text") return false;
@@ -65,7 +65,8 @@ def test_the_page_of_a_real_run_has_its_sections_in_order_and_fits(view, real, l
     tab = view(width)
     assert tab.inner_text("h1") == "Passed"
     assert "no runtime proof" in tab.inner_text("header")
-    assert tab.locator("h2").all_inner_texts() == SECTIONS
+    # Whether the loop stalled depends on how busy the machine was.
+    assert [h for h in tab.locator("h2").all_inner_texts() if h != "Event loop"] == SECTIONS
     assert "double.onnx · load" in tab.locator(".legend li").all_text_contents()
     counted = tab.locator("section:has(h2:text-is('Latency')) .chart").evaluate(
         "chart => chart.data.map(bars => [bars.name, bars.yaxis, bars.y.reduce((a, b) => a + b)])"
@@ -89,6 +90,27 @@ def test_markup_in_names_stays_text(view, log):
     assert f"{MARKUP} · load" in tab.locator(".legend li").all_text_contents()
     for section in tab.locator("section").all():
         assert MARKUP in section.text_content() or "Memory" in section.inner_text()
+
+
+@pytest.mark.parametrize("width", [1280, 320])
+def test_the_page_has_causes_priorities_stalls_and_host_memory(view, log, width):
+    slow = split(2, compile=900, gpu=100, shapes={MARKUP: (3,)}, context=({MARKUP: MARKUP},))
+    body = [ev.HostSampled(1 << 28), *split(1, gpu=50, priorities=(7,)), *slow]
+    save(log, made(*body, ev.LoopStalled(20_000)))
+    tab = view(width)
+    text = words_of(tab.locator("main"))
+    assert tab.locator("img, a").count() == 0
+    assert "on a lane" not in text
+    for words in [
+        "The main cause is compile",
+        "compile 90% gpu 10%",
+        f"compiling for {MARKUP} [3]",
+        f"2 {MARKUP}={MARKUP}",
+        "priority 7",
+        "The event loop stalled 1 time, for up to 20.00 ms",
+        "Host memory",
+    ]:
+        assert words in text
 
 
 def test_a_watched_run_that_was_killed_says_what_it_cannot_show(view, log):

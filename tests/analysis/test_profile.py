@@ -1,11 +1,12 @@
 import math
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
+from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from trt_async import events as ev
 from trt_async.analysis import profiling
 from trt_async.analysis.measures import OTHERS, Histogram, Point, Timeline, clip
@@ -25,6 +26,15 @@ def test_a_percentile_is_within_its_stated_error(values, percent):
         histogram.add(value)
     exact = sorted(values)[math.ceil(len(values) * percent / 100) - 1]
     assert histogram.percentile(percent) == pytest.approx(exact, rel=0.004)
+
+
+@given(st.lists(st.integers(0, 2**52)))
+def test_a_histogram_counts_many_values_at_once_as_it_does_one_by_one(values):
+    one_by_one, at_once = Histogram(), Histogram()
+    for value in values:
+        one_by_one.add(value)
+    at_once.extend(np.array(values, float))
+    assert vars(at_once) == vars(one_by_one)
 
 
 def test_a_timeline_stays_small_and_keeps_every_spike_and_the_end():
@@ -75,17 +85,33 @@ def test_latency_is_counted_for_each_request_that_succeeded(profile_of):
     profile = profile_of(inferred(100, 10, 20, 30), inferred(200, 5, lane=2), failed, dropped)
     engine = profile.engines["net"]
     assert engine.requests == Requests(answered=4, failed=1, cancelled=1)
-    assert engine.running.counts == {100: 3, 200: 1}
-    assert engine.total.counts == {110: 1, 120: 1, 130: 1, 205: 1}
+    assert engine.latencies.running.counts == {100: 3, 200: 1}
+    assert engine.latencies.total.counts == {110: 1, 120: 1, 130: 1, 205: 1}
     assert engine.batches.counts == {3: 1, 1: 1}
     assert engine.lanes == {"1": Lane(1, 1, 100), "2": Lane(1, 1, 200)}
     assert engine.busy(engine.lanes["2"]) == pytest.approx(200 / 1100, rel=0.01)
     assert profile.incidents == {"An inference failed: no": 1}
 
 
+def test_latency_has_the_time_before_an_execution_and_after_it_by_part_and_priority(profile_of):
+    before = [ev.Parts(queue=5, compile=40), ev.Parts()]
+    batch = split(1, 2, before=before, gpu=100, late=20, priorities=(10, -1))
+    lone = split(3, queued=7, gpu=50, priorities=(9,))
+    latencies = profile_of(*batch, *lone).engines["net"].latencies
+    assert {part: times.counts for part, times in latencies.parts().items()} == {
+        "queue": {5: 1, 0: 1, 7: 1},
+        "compile": {40: 1, 0: 2},
+        "gpu": {100: 2, 50: 1},
+        "loop": {20: 2, 0: 1},
+        "total": {165: 1, 120: 1, 57: 1},
+    }
+    by_priority = [(name, times.largest) for name, times in latencies.priorities().items()]
+    assert by_priority == [("-1", 120), ("9", 57), ("10", 165)]
+
+
 def test_requests_that_end_elsewhere_fill_a_batch_and_a_lane_but_are_not_timed(profile_of):
     engine = profile_of(inferred(100, 10, others=(7,)), inferred(5, others=(8,))).engines["net"]
-    assert (engine.requests, engine.total.counts) == (Requests(answered=1), {110: 1})
+    assert (engine.requests, engine.latencies.total.counts) == (Requests(answered=1), {110: 1})
     assert (engine.batches.counts, engine.lanes) == ({2: 1, 1: 1}, {"1": Lane(2, 2, 105)})
 
 
@@ -102,7 +128,7 @@ def test_a_watched_program_has_origins_and_counts_but_no_latency(profile_of):
     profile = profile_of(allocated(2, 64, "", 0, origin="app.py:12"), inferred(40), mode="watch")
     assert "app.py:12" in dict(profile.origins())
     assert profile.engines["net"].requests == Requests(answered=1)
-    assert profile.engines["net"].latencies() == {}
+    assert profile.engines["net"].latencies.parts() == {}
 
 
 def test_names_past_the_limits_are_counted_together(profile_of):

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.logs.samples import EPOCH, allocated, inferred, made, released, save
+from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from tests.support import python
 from trt_async import events as ev
 
@@ -21,13 +21,29 @@ def test_the_summary_has_leaks_latency_and_layers(cli, log):
         assert words in result.words
 
 
+def test_the_summary_has_causes_priorities_stalls_and_host_memory(cli, log):
+    body = [ev.HostSampled(1 << 20), *split(1, gpu=100, late=40_000, priorities=(3,))]
+    body += [ev.LoopStalled(39_000), ev.HostSampled(3 << 20)]
+    words = cli("report", save(log, made(*body))).words
+    assert "on a lane" not in words
+    for expected in [
+        "net gpu 100 µs 100 µs 100 µs loop 40.00 ms 40.00 ms 40.00 ms total 40.06 ms",
+        "net 3 1 40.06 ms",
+        "The main cause is loop",
+        "The event loop stalled 1 time, for up to 39.00 ms.",
+        "Host memory went from 1.0 MiB to 3.0 MiB",
+    ]:
+        assert expected in words
+
+
 BASE_INSTALL = """
 import sys
 sys.modules.update(dict.fromkeys(["plotly", "jinja2", "onnx", "onnxruntime", "cuda", "starlette"]))
 from trt_async.cli import main
 log = sys.argv[1]
 for sys.argv[1:] in (
-    ["check", log], ["diff", log, log], ["report", log, "--trace", "t"], ["report", log, "-o", "p"]
+    ["check", log], ["explain", log], ["diff", log, log],
+    ["report", log, "--trace", "t"], ["report", log, "-o", "p"],
 ):
     try:
         main()
@@ -40,7 +56,7 @@ def test_only_the_page_needs_more_than_the_base_install(real, log):
     log.write_bytes(real)
     result = python("-c", BASE_INSTALL, log, cwd=log.parent)
     needs = "error: the HTML page needs: pip install 'trt-async[report]'"
-    assert result.stderr.splitlines() == ["exit 0", "exit 0", "exit 0", needs, "exit 2"]
+    assert result.stderr.splitlines() == [*["exit 0"] * 4, needs, "exit 2"]
 
 
 def test_an_output_never_replaces_a_log(cli, real, log):
@@ -87,6 +103,15 @@ def test_a_trace_has_executions_waits_memory_and_incidents(trace_of):
     assert (began["ts"], ended["ts"], began["id2"]) == (end - 340, end - 300, ended["id2"])
     assert [e["args"]["bytes"] for e in trace["C"]] == [1024, 1100, 1024, 0]
     assert [e["args"]["what"] for e in trace["i"]] == ["Events were lost: why"]
+
+
+def test_a_trace_has_stalls_delays_host_memory_and_the_parts_of_an_execution(trace_of):
+    body = [ev.LoopStalled(900), ev.Delayed(1, "compile", 700), ev.HostSampled(5)]
+    trace = trace_of(made(*body, *split(1, gpu=30)))
+    spans = {b["name"]: e["ts"] - b["ts"] for b, e in zip(trace["b"], trace["e"], strict=True)}
+    assert spans == {"event loop stalled": 900, "net, delayed: compile": 700}
+    assert [e["args"]["bytes"] for e in trace["C"] if e["name"] == "host_resident"] == [5]
+    assert trace["X"][0]["args"]["parts_us"] == {"gpu": 30}
 
 
 def test_slices_on_a_lane_never_overlap_and_runs_never_share_a_lane(trace_of):

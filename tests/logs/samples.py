@@ -12,6 +12,7 @@ from tests import models
 from tests.support import settled
 from trt_async import events as ev
 from trt_async.cli import main
+from trt_async.events.latency import CAUSES
 from trt_async.events.writer import encode
 
 EPOCH = 1_700_000_000.0
@@ -66,6 +67,16 @@ def released(number):
 def inferred(run_us, *queued, lane=1, engine=1, **more):
     requests = tuple(range(1, len(queued) + 1))
     return ev.Inferred(engine, lane, "replay", requests, queued, run_us, **more)
+
+
+def split(*requests, late=None, before=(), engine=1, lane=1, queued=0, shapes=None, **more):
+    """The events of an execution whose time is split. Its parts are keywords, in microseconds."""
+    parts, size = {cause: more.pop(cause, 0) for cause in CAUSES}, len(requests)
+    more = {"rows": (1,) * size, "priorities": (0,) * size, "shapes": shapes or {}, **more}
+    more |= {"parts_us": ev.Parts(**parts), "before_us": tuple(before)}
+    run_us = sum(parts.values())
+    execution = ev.Inferred(engine, lane, "replay", requests, (queued,) * size, run_us, **more)
+    return [execution, *([] if late is None else [ev.Resumed(engine, requests, (late,) * size)])]
 
 
 def save(path, *runs):

@@ -9,8 +9,10 @@ import math
 from collections import Counter
 from typing import Any
 
+from trt_async.analysis.latencies import Latencies
 from trt_async.analysis.measures import OTHERS, Histogram, Point, format_us
-from trt_async.analysis.profiling import Activity, Profile
+from trt_async.analysis.profiling import Profile
+from trt_async.events.latency import CAUSES
 from trt_async.gates.results import format_bytes
 
 Figure = dict[str, Any]
@@ -22,6 +24,9 @@ _RULE, _SHADE, _CLEAR = (f"rgba(128,138,158,{opacity})" for opacity in (0.25, 0.
 _TAIL = 1.1  # The state at the end is drawn for a tenth longer, or it would have no width.
 _SAMPLED = ("reserved by the pool", "outside the pool")
 _BINS = 48
+
+CAUSE_COLOURS = dict(zip(CAUSES, (_COLOURS[n] for n in (1, 4, 3, 5, 0, 2)), strict=True))
+CAUSE_COLOURS["undivided"] = _GREY
 
 
 def memory(profile: Profile, leaked: int, certain: bool) -> Figure | None:
@@ -69,14 +74,37 @@ def driver(profile: Profile) -> Figure | None:
     return _over_time(profile, data, unit, legend) if data else None
 
 
-def latency(engine: Activity) -> Figure:
-    """Each part has a panel of its own. They share bins, which are even on a logarithmic axis."""
-    values = [_log(value) for value in [*engine.queued.counts, *engine.running.counts]]
+def host(profile: Profile) -> Figure | None:
+    """A sample is logged only when the figure changes, so the last one holds to the end."""
+    points = profile.host.points()
+    if not points:
+        return None
+    points.append(points[-1]._replace(time=_end(profile) * _TAIL))
+    sizes = [point.total for point in points]
+    unit, scale = _unit(max(sizes))
+    line = _line("resident", points, sizes, unit, scale, color=_COLOURS[4], width=2, shape="hv")
+    return _over_time(profile, [line], unit, {})
+
+
+def stalls(profile: Profile) -> Figure:
+    """Each stall is a bar at the time that it ended."""
+    points = profile.stalls.points()
+    times, lags = [round(p.time, 5) for p in points], [p.total / 1000 for p in points]
+    bars = _bars(times, lags, CAUSE_COLOURS["loop"], "stalled for %{y:,.0f} ms")
+    return _over_time(profile, [bars | {"width": _end(profile) / 150}], "ms", {})
+
+
+def latency(engine: Latencies) -> Figure:
+    """The total or, if the log does not split time on a lane, a panel for that and one for the
+    queue. Panels share their bins, which are even on a logarithmic axis."""
+    parts = {"queued": (engine.queued, "y2"), "on a lane": (engine.running, "y")}
+    if engine.split:
+        parts = {"total": (engine.total, "y")}
+    values = [_log(value) for times, _ in parts.values() for value in times.counts]
     low, high = min(values), max(values)
     step = max(high - low, 1) / _BINS
     data = []
-    parts = {"queued": (engine.queued, "y2"), "on a lane": (engine.running, "y")}
-    legend = dict(zip(parts, _COLOURS[1::-1], strict=True))
+    legend = dict(zip(parts, _COLOURS[len(parts) - 1 :: -1], strict=True))
     for name, (times, panel) in parts.items():
         bins: Counter[int] = Counter()
         for value, count in times.counts.items():
@@ -91,8 +119,10 @@ def latency(engine: Activity) -> Figure:
     ticks = [m * 10**power for power in range(int(low), int(high) + 2) for m in multiples]
     labels = [format_us(tick).replace(".00", "") for tick in ticks]
     axis = {"tickvals": [_log(tick) for tick in ticks], "ticktext": labels}
-    requests = {"title": {"text": "requests", "standoff": 8}, "domain": [0, 0.45], "nticks": 3}
-    figure = _figure(data, axis, requests, legend)
+    requests = {"title": {"text": "requests", "standoff": 8}}
+    if engine.split:
+        return _figure(data, axis, requests, {})
+    figure = _figure(data, axis, requests | {"domain": [0, 0.45], "nticks": 3}, legend)
     figure["layout"]["yaxis2"] = figure["layout"]["yaxis"] | {"domain": [0.55, 1]}
     return figure
 
@@ -130,7 +160,7 @@ def _line(
     }
 
 
-def _bars(x: list[Any], y: list[int], colour: str, hover: str) -> Figure:
+def _bars(x: list[Any], y: list[Any], colour: str, hover: str) -> Figure:
     look = {"marker": {"color": colour}, "hovertemplate": f"{hover}<extra></extra>"}
     return {"type": "bar", "x": x, "y": y, **look}
 

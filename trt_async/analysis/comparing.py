@@ -14,6 +14,7 @@ from trt_async.gates.results import Record
 Measure = Literal["peak_bytes", "median_us", "p99_us"]
 
 _PERCENTILES: dict[Measure, int] = {"median_us": 50, "p99_us": 99}
+_LIKE_WITH_LIKE = "both latencies are only the time in the queue and on a lane"
 _FEW_CANCELLED = 1  # In percentage points. Fewer could not hide the 99th percentile.
 
 
@@ -62,6 +63,7 @@ class Comparison(Record, frozen=True):
     verdict: Verdict
     regressions: list[str]
     doubts: list[str]
+    notes: list[str]
     runs: tuple[str, str]
     verdicts: dict[str, tuple[Verdict, Verdict]]
     requests: tuple[Requests, Requests]
@@ -78,10 +80,16 @@ def compare(first: LogPath, second: LogPath, limits: Limits) -> Comparison:
     verdicts |= {gate: (a.gates[gate].verdict, b.gates[gate].verdict) for gate in a.gates}
     figures = [_figure("peak_bytes", None, a.peak_bytes, b.peak_bytes, limits)]
     tactics: list[Tactic] = []
+    notes: list[str] = []
     layers = 0
     for name, old, new in _pairs(engines_a, engines_b):
-        for measure, percent in _PERCENTILES.items() if old.total or new.total else ():
-            before, after = (x.total.percentile(percent) if x.total else None for x in (old, new))
+        sides = old.latencies, new.latencies
+        alike = old.latencies.split == new.latencies.split or not all(sides)
+        times = [side.total if alike else side.queued_and_running for side in sides]
+        if not alike:
+            notes.append(f"one log does not split the time of {name}, so {_LIKE_WITH_LIKE}")
+        for measure, percent in _PERCENTILES.items() if any(times) else ():
+            before, after = (side.percentile(percent) if side else None for side in times)
             figures.append(_figure(measure, name, before, after, limits))
         for layer in old.tactics | new.tactics if old.tactics and new.tactics else ():
             layers += 1
@@ -103,6 +111,7 @@ def compare(first: LogPath, second: LogPath, limits: Limits) -> Comparison:
         verdict,
         regressions,
         doubts,
+        notes,
         (a.run, b.run),
         verdicts,
         (a.requests, b.requests),

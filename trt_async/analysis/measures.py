@@ -2,10 +2,16 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 T = TypeVar("T")
+
+#: Whole numbers, as floats so that no sum of a damaged log's figures can overflow.
+Numbers = NDArray[np.float64]
 
 OTHERS = "(others)"
 LONGEST_NAME = 200
@@ -39,6 +45,21 @@ def format_us(us: float) -> str:
     return f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:,.2f} s"
 
 
+def format_context(context: Mapping[str, object]) -> str:
+    return clip(" ".join(f"{key}={value}" for key, value in context.items()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def bucketed(values: Numbers) -> Numbers:
+    """The middle of the bucket in which a ``Histogram`` counts each value."""
+    width = 2.0 ** np.maximum(np.frexp(values)[1] - _BITS, 0)
+    middles: Numbers = np.floor(values / width) * width + np.floor(width / 2)
+    return middles
+
+
 class Histogram:
     """Whole numbers, exact below 256 and within 0.4% above."""
 
@@ -55,6 +76,11 @@ class Histogram:
         if (spare := value.bit_length() - _BITS) > 0:
             value = (value >> spare << spare) + (1 << spare - 1)
         self.counts[value] += 1
+
+    def extend(self, values: Numbers) -> None:
+        self.largest = max(self.largest, int(values.max(initial=0)))
+        middles, counts = np.unique(bucketed(values), return_counts=True)
+        self.counts.update(dict(zip(map(int, middles.tolist()), counts.tolist(), strict=True)))
 
     def percentile(self, percent: float) -> int:
         """By nearest rank."""

@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trt_async.analysis import charts
 from trt_async.analysis.checking import setting, standing
-from trt_async.analysis.measures import clip, format_us
+from trt_async.analysis.measures import clip, counted, format_context, format_us
 from trt_async.analysis.profiling import Profile
 from trt_async.gates import Report, Verdict
 from trt_async.gates.requests import format_counts
@@ -32,6 +32,9 @@ _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _templates.filters |= {
     "bytes": format_bytes,
     "us": format_us,
+    "seconds": lambda seconds: format_us(round(seconds * 1e6)),
+    "counted": counted,
+    "context": format_context,
     "number": "{:,}".format,
     "percent": "{:.0%}".format,
     "setting": setting,

@@ -6,14 +6,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trt_async.analysis.checking import hear, standing
+from trt_async.analysis.explanation import SlowGroup
 from trt_async.analysis.labelling import Block, allocation_in, label
+from trt_async.analysis.latencies import Latencies
 from trt_async.analysis.measures import Histogram, Point, Timeline, clip, entry, fit
+from trt_async.analysis.naming import MAX_ENGINES
+from trt_async.analysis.times import Table
+from trt_async.analysis.timing import Timing
 from trt_async.events import (
     AlgorithmSeen,
     Allocated,
     CallbackFailed,
     Checkpoint,
     Declined,
+    Delayed,
     DeviceFailed,
     Dropped,
     EngineClosed,
@@ -23,12 +29,15 @@ from trt_async.events import (
     Event,
     Gap,
     GraphCaptured,
+    HostSampled,
     Inferred,
     LayerTimed,
     LoadFailed,
+    LoopStalled,
     MemorySampled,
     Refused,
     Released,
+    Resumed,
     Rotated,
     RunEnded,
     RunStarted,
@@ -44,7 +53,6 @@ from trt_async.gates.results import Finding
 # Past these, older runs keep only their verdicts, and further names are counted together.
 MAX_RUNS = 12
 MAX_TROUBLED_RUNS = 12  # This many older runs keep their profiles too, because they did not pass.
-MAX_ENGINES = 32
 MAX_SERIES = 48
 MAX_LANES = 32
 MAX_ORIGINS = 1000
@@ -79,12 +87,10 @@ class Origin:
 
 @dataclass
 class Activity:
-    """What the engines of one name did. Times are microseconds, of answered requests only."""
+    """What the engines of one name did."""
 
     tally: Tally = field(default_factory=Tally)
-    queued: Histogram = field(default_factory=Histogram)
-    running: Histogram = field(default_factory=Histogram)
-    total: Histogram = field(default_factory=Histogram)
+    latencies: Latencies = field(default_factory=Latencies)
     batches: Histogram = field(default_factory=Histogram)
     lanes: dict[str, Lane] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
@@ -95,11 +101,6 @@ class Activity:
     @property
     def requests(self) -> Requests:
         return self.tally.counts()
-
-    def latencies(self) -> dict[str, Histogram]:
-        """Time on a lane is staging, copies and the GPU's work, until the host saw the end."""
-        parts = {"queued": self.queued, "on a lane": self.running, "total": self.total}
-        return parts if self.total else {}
 
     def slowest_layers(self) -> list[tuple[str, Layer]]:
         return sorted(self.layers.items(), key=lambda it: -it[1].ms)
@@ -137,6 +138,9 @@ class Profile:
         self.peak_outside: int | None = None  # The most that was sampled outside the pool.
         self.memory = Timeline()  # Live bytes, by engine and phase.
         self.samples = Timeline()  # What the driver says.
+        self.host = Timeline()  # The process's resident bytes.
+        self.stalls = Timeline()  # Of the event loop, in microseconds.
+        self.stalled = Histogram()
         self.engines: dict[str, Activity] = {}
         self.incidents: Counter[str] = Counter()
         self._ledger = judge.ledger
@@ -147,9 +151,9 @@ class Profile:
         self._first: Event | None = None
         self._start = 0.0
         self._relists = False
-        self._names: dict[int, str] = {}
-        self._closed_names: dict[int, str] = {}  # The latest few, which may still refuse requests.
-        self._taken: set[str] = set()  # An engine that is reloaded gets its name back.
+        self._timing = Timing(also=self._settled)
+        self._timed_by = self._timing.handlers()
+        self._names = self._timing.names
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
         self._blocks: dict[int, Block] = {}
@@ -161,8 +165,13 @@ class Profile:
         if fold := FOLDS[type(event)]:
             fold(self, event)
 
-    def name(self, engine: int) -> str:
-        return self._names.get(engine) or (f"engine {engine}" if engine else "no engine")
+    def finish(self) -> None:
+        """Latencies are whole only after this, since a request's time may end in a later event."""
+        self._timing.finish()
+
+    def slow(self) -> dict[str, SlowGroup]:
+        """The slowest 1% of each engine's answered requests."""
+        return {name: SlowGroup.of(tail) for name, tail in self._timing.tails.items()}
 
     def origins(self) -> list[tuple[str, Origin]]:
         """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
@@ -185,8 +194,7 @@ class Profile:
             self._cited |= {allocation: self._blocks[allocation] for allocation in named}
 
     def _activity(self, engine: int) -> Activity:
-        name = self._closed_names.get(engine) or self.name(engine)
-        return entry(self.engines, name, self._new_activity, MAX_ENGINES)
+        return entry(self.engines, self._names[engine], self._new_activity, MAX_ENGINES)
 
     def _new_activity(self) -> Activity:
         return Activity(Tally(self._relists))
@@ -200,21 +208,8 @@ class Profile:
             self._start, self.seconds, self.memory = event.timestamp, 0, Timeline()
             self._change("", 0)
 
-    def _opened(self, event: EngineOpened) -> None:
-        name = clip(event.name)
-        if name in self._taken:
-            name = f"{name}#{event.engine}"
-        self._names[event.engine] = name
-        self._taken.add(name)
-
-    def _closed(self, event: EngineClosed) -> None:
-        name = self._closed_names[event.engine] = self._names.pop(event.engine, "")
-        self._taken.discard(name)
-        if len(self._closed_names) > MAX_ENGINES:
-            del self._closed_names[next(iter(self._closed_names))]
-
     def _allocated(self, event: Allocated) -> None:
-        engine = self.name(event.engine)
+        engine = self._names[event.engine]
         series = fit(" · ".join(filter(None, [engine, event.phase])), self._series, MAX_SERIES)
         name = fit(origin_of(event, engine), self._origins, MAX_ORIGINS)
         origin = entry(self._origins, name, Origin, MAX_ORIGINS)
@@ -251,13 +246,11 @@ class Profile:
         activity, run_us = self._activity(event.engine), event.run_us
         activity.tally.inferred(event)
         batch = len(event.requests) + len(event.others)
+        if batch:  # A watched program's inferences are counted, and not timed.
+            self._timing.inferred(event)
         if event.status is not Status.OK:
             self._incident(event)
-        elif batch:  # A watched program's inferences are counted, and not timed.
-            for queued in event.queued_us:
-                activity.queued.add(queued)
-                activity.running.add(run_us)
-                activity.total.add(queued + run_us)
+        elif batch:
             activity.batches.add(batch)
             activity.first = min(activity.first, event.timestamp - run_us / 1e6)
             activity.last = max(activity.last, event.timestamp)
@@ -265,6 +258,24 @@ class Profile:
             lane.executions += 1
             lane.replays += event.path == "replay"
             lane.busy_us += run_us
+
+    def _time(self, event: Event) -> None:
+        self._timed_by[type(event)](event)
+
+    def _settled(self, table: Table) -> None:
+        entry(self.engines, table.engine, self._new_activity, MAX_ENGINES).latencies.add(table)
+
+    def _host_sampled(self, event: HostSampled) -> None:
+        self.host.add(Point(self.seconds, event.resident, {}))
+
+    def _stalled(self, event: LoopStalled) -> None:
+        self._time(event)
+        self.stalls.add(Point(self.seconds, event.lag_us, {}))
+        self.stalled.add(event.lag_us)
+
+    def _refused(self, event: Refused) -> None:
+        self._time(event)
+        self._incident(event)
 
     def _dropped(self, event: Dropped) -> None:
         self._activity(event.engine).tally.dropped(event)
@@ -286,15 +297,18 @@ class Profile:
 
 #: The events that a profile or a trace takes. Those with no fold only move the clock.
 FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
-    **dict.fromkeys([RunEnded, Rotated, EngineLoaded, GraphCaptured]),
+    **dict.fromkeys([Rotated, EngineLoaded, GraphCaptured]),
     **dict.fromkeys(
-        [Gap, Declined, Refused, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
+        [Gap, Declined, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
         Profile._incident,
     ),
+    **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
     RunStarted: Profile._started,
+    RunEnded: lambda profile, event: profile.finish(),
     Checkpoint: Profile._checkpoint,
-    EngineOpened: Profile._opened,
-    EngineClosed: Profile._closed,
+    Refused: Profile._refused,
+    HostSampled: Profile._host_sampled,
+    LoopStalled: Profile._stalled,
     Allocated: Profile._allocated,
     Released: Profile._released,
     MemorySampled: Profile._sampled,
@@ -341,4 +355,6 @@ def study(
         return judge
 
     report = hear(Judge(new_judge), paths, last=last)
+    for profile in profiles.values():
+        profile.finish()
     return report, {run.run: profiles[run.run] for run in report.runs if run.run in profiles}

@@ -1,7 +1,7 @@
 """A trace for Perfetto, in Chrome's JSON trace format, written as the events arrive.
 
 Each run is a process and each lane a thread. Slices on one thread must nest, so waits in the
-queue and loads, which overlap freely, are asynchronous slices.
+queue, loads, delays and stalls, which overlap freely, are asynchronous slices.
 """
 
 from dataclasses import dataclass, field
@@ -12,13 +12,16 @@ import msgspec
 from trt_async.analysis.profiling import incident
 from trt_async.events import (
     Allocated,
+    Delayed,
     Dropped,
     EngineClosed,
     EngineLoaded,
     EngineOpened,
     Event,
     GraphCaptured,
+    HostSampled,
     Inferred,
+    LoopStalled,
     MemorySampled,
     Released,
     RunStarted,
@@ -73,6 +76,14 @@ class Trace:
                 for name in ("pool_reserved", "unattributed"):
                     if (size := getattr(event, name)) is not None:
                         self._write(run, "C", name, now, args={"bytes": size})
+            case HostSampled():
+                self._write(run, "C", "host_resident", now, args={"bytes": event.resident})
+            case LoopStalled():
+                start = now - event.lag_us
+                self._span(run, "event loop stalled", start, now, every_thread=event.every_thread)
+            case Delayed():
+                name = f"{run.names.get(event.engine, '')}, delayed: {event.cause}"
+                self._span(run, name, now - event.delay_us, now, shapes=event.shapes)
             case RunStarted():
                 name = f"run {event.run} ({event.gpu or event.backend})"
                 self._write(run, "M", "process_name", 0, args={"name": name})
@@ -104,6 +115,8 @@ class Trace:
             "others": event.others,
             "status": event.status,
             "seq": event.seq,
+            "shapes": event.shapes,
+            "parts_us": event.parts_us,
         }
         self._write(run, "X", event.path, start, tid=lane.id, dur=lane.free_at - start, args=facts)
         for request, queued in zip(event.requests, event.queued_us, strict=False):

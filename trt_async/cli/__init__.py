@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from trt_async.cli import build, cache, check, demo, diff, doctor, report, run, serve, watch
+from trt_async.cli import (
+    build,
+    cache,
+    check,
+    demo,
+    diff,
+    doctor,
+    explain,
+    report,
+    run,
+    serve,
+    watch,
+)
 from trt_async.cli.terminal import UNUSABLE, errors, plain
 from trt_async.errors import Error
 
@@ -21,6 +33,7 @@ app.command()(run.run)
 app.command()(build.build)
 app.command()(cache.cache)
 app.command()(check.check)
+app.command()(explain.explain)
 app.command()(report.report)
 app.command()(diff.diff)
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(

@@ -77,7 +77,8 @@ def _print(comparison: Comparison) -> None:
     if layers := comparison.layers_compared:
         console.print(f"Tactics differ in {len(comparison.tactics):,} of {layers:,} layers.")
 
-    for style, lines in (("bold red", comparison.regressions), ("yellow", comparison.doubts)):
+    remarks = {"bold red": comparison.regressions, "yellow": comparison.doubts}
+    for style, lines in {"dim": comparison.notes, **remarks}.items():
         for line in lines:
             console.print(plain(line, style), soft_wrap=True)
     console.print(Text.assemble("Comparison: ", badge(comparison.verdict)))

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 from msgspec.structs import astuple
 
-from trt_async.analysis.measures import format_us
+from trt_async.analysis.measures import Histogram, counted, format_us
 from trt_async.analysis.profiling import Profile, study
 from trt_async.analysis.tracing import Trace
+from trt_async.cli.explain import print_group
 from trt_async.cli.files import PAGE, TRACE, replacing
 from trt_async.cli.terminal import console, plain
 from trt_async.cli.verdicts import print_report, print_table, table
@@ -72,20 +73,36 @@ def _print_profile(profile: Profile) -> None:
             f"Peak memory leaves out what is outside the pool, which reached {outside}.\n"
         )
 
+    if host := [point.total for point in profile.host.points()]:
+        ends = map(format_bytes, (host[0], host[-1], max(host)))
+        console.print("Host memory went from {} to {}, and peaked at {}.\n".format(*ends))
+
     requests = table("Engine", numbers=["Answered", "Failed", "Cancelled", "Expired", "Refused"])
     batches = table("Engine", numbers=["Median batch", "Lanes"])
     latency = table("Engine", "Latency", numbers=["Median", "p99", "Longest"])
+    priorities = table("Engine", "Priority", numbers=["Answered", "Median", "p99", "Longest"])
     layers = table("Engine", "Slowest layers", numbers=["Mean"])
     for name, engine in profile.engines.items():
         requests.add_row(plain(name), *(f"{count:,}" for count in astuple(engine.requests)))
         if engine.batches:
             batches.add_row(plain(name), str(engine.batches.percentile(50)), str(len(engine.lanes)))
-        for row, (part, times) in enumerate(engine.latencies().items()):
-            figures = (times.percentile(50), times.percentile(99), times.largest)
-            latency.add_row(plain("" if row else name), part, *map(format_us, figures))
+        for row, (part, times) in enumerate(engine.latencies.parts().items()):
+            latency.add_row(plain("" if row else name), part, *_spread(times))
+        for row, (priority, times) in enumerate(engine.latencies.priorities().items()):
+            answered = f"{times.counts.total():,}"
+            priorities.add_row(plain("" if row else name), priority, answered, *_spread(times))
         for row, (layer, spent) in enumerate(engine.slowest_layers()[:_ROWS]):
             layers.add_row(plain("" if row else name), plain(layer), format_us(spent.mean_us))
-    for each in (requests, batches, latency, layers):
+    for each in (requests, batches, latency, priorities, layers):
         print_table(each)
+    for name, group in profile.slow().items():
+        print_group(group, name)
+    if stalled := profile.stalled:
+        stalls, longest = counted(stalled.counts.total(), "time"), format_us(stalled.largest)
+        console.print(f"The event loop stalled {stalls}, for up to {longest}.")
     for words, count in profile.incidents.items():
         console.print(plain(f"{words} ({count:,} in all)", "yellow"), soft_wrap=True)
+
+
+def _spread(times: Histogram) -> list[str]:
+    return [format_us(us) for us in (times.percentile(50), times.percentile(99), times.largest)]

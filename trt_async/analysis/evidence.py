@@ -1,0 +1,189 @@
+"""Finds what the log shows about each cause of one request's time, and puts it into sentences."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+
+from trt_async.analysis.history import History, length_us
+from trt_async.analysis.measures import clip, counted, format_us
+from trt_async.analysis.times import UNDIVIDED, Request
+from trt_async.events import Delayed, Inferred, LoopStalled, Refused, Status
+from trt_async.events.latency import CAUSES
+from trt_async.gates.results import format_bytes
+
+_NOTABLE = 0.2  # A cause with a smaller share than this gets no evidence, unless it is the largest.
+_LISTED = 3
+
+
+def evidence_for(request: Request, history: History) -> list[str]:
+    """The largest cause comes first."""
+    case = _Case(request, history)
+    times = dict(zip(CAUSES, request.times[:UNDIVIDED], strict=True))
+    least = max(min(max(request.times), _NOTABLE * request.us), 1)
+    causes = sorted((cause for cause in CAUSES if times[cause] >= least), key=lambda c: -times[c])
+    found = [sentence for cause in causes for sentence in _FINDERS[cause](case)]
+    if causes and history.forgot(case.arrived):
+        found.append("It took so long that the earliest executions are left out of these counts.")
+    return found
+
+
+class _Case:
+    """One request's place in time. It ``started`` its last execution, or left the queue."""
+
+    def __init__(self, request: Request, history: History) -> None:
+        self.request, self.history = request, history
+        event = request.event
+        self.execution = event if isinstance(event, Inferred) else None
+        self.ended = event.timestamp
+        self.started = self.ended - (self.execution.run_us / 1e6 if self.execution else 0)
+        self.resumed = self.ended + request.late_us / 1e6
+        self.arrived = self.resumed - request.us / 1e6
+
+    def queue(self) -> Iterator[str]:
+        request = self.request
+        ahead = [
+            other
+            for other in self.history.executions(self.arrived, self.started)
+            if other.engine == request.engine
+            and other.seq != request.event.seq
+            and (other.requests or other.others != (request.id,))
+        ]
+        if not ahead:
+            yield "The log shows no other execution of its engine while it waited."
+            return
+        work = counted(len(ahead), "execution")
+        if requests := sum(other.requests for other in ahead):
+            rows = sum(other.rows for other in ahead)
+            size = f" ({counted(rows, 'row')})" if rows else ""
+            work = f"{counted(requests, 'request')}{size} in {work}"
+        yield f"It waited behind {work}."
+        priorities = Counter(priority for other in ahead for priority in other.priorities)
+        if priorities and request.priority is not None:
+            theirs = _listed(f"{n:,} had priority {p}" for p, n in priorities.most_common())
+            yield f"Its priority was {request.priority}. Of those ahead of it, {theirs}."
+        shared = Counter(n for other in ahead for n in other.others if n != request.id)
+        for number, executions in shared.most_common(1):
+            yield (
+                f"Request {number}, which was split, retried or cancelled, took part in "
+                f"{executions:,} of those executions."
+            )
+
+    def compile(self) -> Iterator[str]:
+        found: list[tuple[int, str]] = []
+        for engine, event in self.history.events(self.arrived, self.ended):
+            if engine != self.request.engine:
+                continue
+            if isinstance(event, Inferred) and event.parts_us and event.parts_us.compile:
+                who = "Its own execution" if event is self.execution else "Another execution"
+                us = event.parts_us.compile
+            elif isinstance(event, Delayed) and event.cause == "compile":
+                who, us = "A lane of its engine", event.delay_us
+            else:
+                continue
+            shapes = f" for {_shapes(event.shapes)}" if event.shapes else ""
+            found.append((us, f"{who} spent {format_us(us)} compiling{shapes} {_cite(event)}."))
+        yield from _longest(found, "compilation") or ["The log does not say which shapes compiled."]
+
+    def memory(self) -> Iterator[str]:
+        events = list(self.history.events(self.arrived, self.ended))
+        own = [event for engine, event in events if engine == self.request.engine]
+        found = _longest(
+            [
+                (e.delay_us, f"Its engine waited {format_us(e.delay_us)} for memory {_cite(e)}.")
+                for e in own
+                if isinstance(e, Delayed) and e.cause == "memory"
+            ],
+            "wait",
+        )
+        if refusals := [(engine, e) for engine, e in events if isinstance(e, Refused)]:
+            engine, first = refusals[0]
+            purpose = ", ".join(filter(None, [clip(first.origin), engine if first.engine else ""]))
+            size = format_bytes(min(max(first.size, 0), 2**63))
+            found.append(
+                f"The log has {counted(len(refusals), 'refused allocation')} in that time. The "
+                f"first was of {size}{f' for {purpose}' if purpose else ''} {_cite(first)}: "
+                f"{clip(first.diagnostic).rstrip('.')}."
+            )
+        if failed := sum(isinstance(e, Inferred) and e.status is Status.OUT_OF_MEMORY for e in own):
+            found.append(f"{counted(failed, 'execution')} of its engine ran out of memory.")
+        yield from found or [
+            "No allocation was refused, so the time went on allocating or pinning memory, or in "
+            "an on_allocate handler."
+        ]
+
+    def copy(self) -> Iterator[str]:
+        yield from self._against_the_usual("copy", "copying")
+
+    def gpu(self) -> Iterator[str]:
+        yield from self._against_the_usual("gpu", "on the GPU")
+        beside = Counter(
+            other.engine
+            for other in self.history.executions(self.started, self.ended)
+            if self.execution and other.seq != self.execution.seq
+        )
+        if beside:
+            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in beside.most_common())
+            yield f"It ran at the same time as {work}."
+
+    def loop(self) -> Iterator[str]:
+        events = self.history.events(self.arrived, self.resumed)
+        stalls = [(e.lag_us, _stall(e)) for _, e in events if isinstance(e, LoopStalled)]
+        yield from _longest(stalls, "stall") or [
+            "No stall of the event loop was logged then, so it waited behind other tasks, or for "
+            "the GIL."
+        ]
+        if late := self.request.late_us:
+            yield f"Its caller resumed {format_us(late)} after the execution had ended."
+
+    def _against_the_usual(self, cause: str, doing: str) -> Iterator[str]:
+        request, event = self.request, self.execution
+        during = self.history.executions(self.arrived, self.ended)
+        earlier = sum(request.id in other.others for other in during)
+        if earlier:
+            size = f" of its {counted(request.rows, 'row')}" if request.rows else ""
+            yield f"The work{size} took {counted(earlier + bool(event), 'execution')}."
+        if event and event.parts_us:
+            inputs = f", of {_shapes(event.shapes)}," if event.shapes else ""
+            spent = format_us(getattr(event.parts_us, cause))
+            yield f"Its {'last ' * bool(earlier)}execution{inputs} spent {spent} {doing}."
+            others, usual = self.history.usual(request, event, cause)
+            if others:
+                sample = f"the median of {counted(others, 'other execution')}"
+                yield f"The usual for those shapes is {format_us(usual)}, which is {sample}."
+
+
+_FINDERS: dict[str, Callable[[_Case], Iterator[str]]] = {c: getattr(_Case, c) for c in CAUSES}
+
+
+def _stall(event: LoopStalled) -> str:
+    until = f"{datetime.fromtimestamp(event.timestamp, UTC):%H:%M:%S.%f}"[:-3]
+    stall = f"The event loop stalled for {format_us(length_us(event))}, until {until} UTC"
+    if not event.every_thread:
+        return f"{stall} {_cite(event)}."
+    why = "No other thread ran either, so one call or a garbage collection held the GIL."
+    return f"{stall} {_cite(event)}. {why}"
+
+
+def _cite(event: Delayed | Inferred | LoopStalled | Refused) -> str:
+    return f"(event {event.seq})"
+
+
+def _shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return _listed(clip(f"{name} {list(shape)}") for name, shape in shapes.items())
+
+
+def _listed(items: Iterable[str]) -> str:
+    *first, last = items
+    if len(first) > _LISTED:
+        first, last = first[:_LISTED], f"{len(first) + 1 - _LISTED:,} more"
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _longest(found: list[tuple[int, str]], noun: str) -> list[str]:
+    """The sentences about the longest few, and one more for all the rest."""
+    found = sorted(found, key=lambda it: -it[0])
+    sentences = [sentence for _, sentence in found[:_LISTED]]
+    if rest := found[_LISTED:]:
+        total = format_us(sum(us for us, _ in rest))
+        sentences.append(f"{counted(len(rest), f'shorter {noun}')} took {total} more.")
+    return sentences

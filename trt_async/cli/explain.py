@@ -1,0 +1,113 @@
+from typing import Annotated
+
+import typer
+
+from trt_async.analysis import explaining
+from trt_async.analysis.explanation import Explanation, SlowGroup, SlowRequest
+from trt_async.analysis.measures import clip, format_context, format_us
+from trt_async.cli.terminal import console, plain
+from trt_async.cli.verdicts import print_table, table
+
+_MOST_SHOWN = 10
+
+
+def explain(
+    logs: Annotated[
+        list[str], typer.Argument(help="Logs, plain or gzipped; - for standard input.")
+    ],
+    request: Annotated[
+        int | None, typer.Option(metavar="ID", help="Explain this request, however it ended.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Keep to this run.")] = None,
+    last: Annotated[bool, typer.Option("--last", help="Keep to the latest run.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the explanation as JSON.")] = False,
+) -> None:
+    """Say why the slowest 1% of requests, or one request, took so long."""
+    explanation = explaining.explain(*logs, request=request, run=run, last=last)
+    if as_json:
+        typer.echo(explanation.to_json().encode())  # UTF-8, whatever the locale.
+        return
+    if request is None:
+        _print_slowest(explanation)
+    else:
+        _print_matches(explanation.slowest)
+    if explanation.unknown:
+        console.print("What cannot be told:", style="bold")
+        for doubt in explanation.unknown[:_MOST_SHOWN]:
+            _say(doubt, "yellow", indent=2)
+        if len(explanation.unknown) > _MOST_SHOWN:
+            _say(f"--json has all {len(explanation.unknown):,} of these.", indent=2)
+
+
+def print_group(group: SlowGroup, engine: str = "") -> None:
+    _say(f"{engine}: {group.summary}" if engine else group.summary, "bold")
+    _print_causes(group)
+    if group.example and group.evidence:
+        _say(f"The evidence is from {_title(group.example)}:")
+    _print_advice(group)
+
+
+def _print_slowest(explanation: Explanation) -> None:
+    """The summary comes before any text of the user's, so that the main cause is named first."""
+    print_group(explanation)
+    several = len(explanation.runs) > 1
+    slowest = table("Request", *["Run"] * several, "Engine", "Cause", "Context", numbers=["Time"])
+    for it in explanation.slowest:
+        cells = [it.id or "-", *[clip(it.run)] * several, it.engine, it.cause or "unknown"]
+        slowest.add_row(*map(plain, [*cells, format_context(it.context)]), _time(it.seconds))
+    print_table(slowest)
+    if len(explanation.engines) > 1:
+        for engine, group in explanation.engines.items():
+            if group.slowest == explanation.slowest and group.causes == explanation.causes:
+                _say(f"{engine}: {group.summary}", "bold")
+                console.print()
+            else:
+                print_group(group, engine)
+    _say(f"Requests: {explanation.requests}.")
+    if explanation.unanswered:
+        examples = ", ".join(f"{n} ({reason})" for reason, n in explanation.unanswered.items())
+        _say(f"Only answered requests are ranked. For others, try --request with {examples}.")
+
+
+def _print_matches(matches: list[SlowRequest]) -> None:
+    for match in matches[:_MOST_SHOWN]:
+        _say(match.summary, "bold")
+        facts = {"Engine": match.engine, "run": clip(match.run), "event": match.event}
+        facts |= {"rows": match.rows, "priority": match.priority}
+        known = [f"{name} {value}" for name, value in facts.items() if value is not None]
+        _say(", ".join(filter(None, [*known, format_context(match.context)])))
+        _print_causes(match)
+        _print_advice(match)
+
+
+def _print_causes(blamed: SlowGroup | SlowRequest) -> None:
+    console.print()
+    times = dict(blamed.causes)
+    if blamed.undivided:
+        times["on a lane, undivided"] = blamed.undivided
+    whole = sum(filter(None, times.values()))
+    causes = table("Cause", numbers=["Time", "Share"])
+    for cause, time in sorted(times.items(), key=lambda it: -(it[1] or 0)) if whole else ():
+        causes.add_row(cause, _time(time), "" if time is None else f"{time / whole:.0%}")
+    print_table(causes)
+
+
+def _print_advice(blamed: SlowGroup | SlowRequest) -> None:
+    for sentence in blamed.evidence:
+        _say(sentence, indent=2)
+    if blamed.remedy:
+        _say(f"Remedy: {blamed.remedy}")
+    if blamed.evidence or blamed.remedy:
+        console.print()
+
+
+def _say(text: str, style: str = "", indent: int = 0) -> None:
+    console.print(plain(" " * indent + text, style), soft_wrap=True)
+
+
+def _title(request: SlowRequest) -> str:
+    return f"request {request.id} to {request.engine}, which took {_time(request.seconds)}"
+
+
+def _time(seconds: float | None) -> str:
+    return "unknown" if seconds is None else format_us(round(seconds * 1e6))
