@@ -113,7 +113,7 @@ def test_a_planted_cause_is_named_first_with_its_evidence_and_remedy(explain, ca
         ([ev.LoopStalled(10_000, every_thread=True), *split(1, loop=11_000)], "held the GIL"),
         (
             [ev.Delayed(1, "compile", 5000, X), *split(1, before=[ev.Parts(compile=5000)])],
-            "A lane of its engine spent 5.00 ms compiling for x [8, 4]",
+            "Its engine spent 5.00 ms compiling for x [8, 4]",
         ),
         (
             [*split(others=(9,), gpu=900) * 3, *split(1, queued=4000)],
@@ -243,10 +243,11 @@ def test_time_that_was_not_split_is_given_to_no_cause(explain, run, queue, words
 
 def test_lists_of_unequal_length_are_left_out_and_named(explain):
     [execution] = split(2, 3, gpu=9000)
-    body = [*split(1, gpu=50), ev.Resumed(1, (1,), (7, 8)), replace(execution, queued_us=(1,))]
+    body = [*split(4, gpu=50), *split(1, gpu=90), ev.Resumed(1, (1,), (7, 8))]
+    body.append(replace(execution, queued_us=(1,)))
     result = explain(made(*body))
     assert result.json["threshold"] == 5e-5
-    assert "the times in 2 events are left out" in result.words
+    assert "the times in 2 executions are left out" in result.words
 
 
 def test_a_clock_that_steps_changes_no_figure(explain):

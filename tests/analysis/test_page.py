@@ -71,7 +71,7 @@ def test_the_page_of_a_real_run_has_its_sections_in_order_and_fits(view, real, l
     counted = tab.locator("section:has(h2:text-is('Latency')) .chart").evaluate(
         "chart => chart.data.map(bars => [bars.name, bars.yaxis, bars.y.reduce((a, b) => a + b)])"
     )
-    assert counted == [["queued", "y2", 30], ["on a lane", "y", 30]]
+    assert counted == [["total", "y", 30]]
 
 
 def test_markup_in_names_stays_text(view, log):
@@ -107,7 +107,7 @@ def test_the_page_has_causes_priorities_stalls_and_host_memory(view, log, width)
         f"compiling for {MARKUP} [3]",
         f"2 {MARKUP}={MARKUP}",
         "priority 7",
-        "The event loop stalled 1 time, for up to 20.00 ms",
+        "The event loop had 1 stall, and the longest lasted 20.00 ms",
         "Host memory",
     ]:
         assert words in text

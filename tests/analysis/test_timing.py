@@ -63,14 +63,13 @@ def test_the_evidence_of_a_deep_queue_outlasts_a_long_run(log, request_id):
 def test_latencies_that_keep_rising_are_not_each_searched_for_evidence(log, monkeypatch):
     searched = []
     monkeypatch.setattr(timing, "evidence_for", lambda it, history: searched.append(it.id) or [])
-    body = [e for n in range(1, 5000) for e in split(n, queued=1000 * n, late=1)]
+    body = [e for n in range(1, 15_000) for e in split(n, queued=1000 * n, late=1)]
     trt_async.explain(save(log, made(*body)))
-    assert searched == [4999, 4998, 4997, 4996, 4995]
+    assert searched == [14_999, 14_998, 14_997, 14_996, 14_995]
 
 
 def test_memory_does_not_grow_with_the_log(log, monkeypatch):
-    for name in ("TABLE", "_PATIENCE", "_QUEUE_DEPTH"):
-        monkeypatch.setattr(timing, name, 128)
+    monkeypatch.setattr(timing, "_PAGE", 500)
     peaks = []
     for count in (2000, 10_000):
         save(log, made(*(e for n in range(1, count) for e in split(n, gpu=n % 200))))

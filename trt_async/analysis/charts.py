@@ -82,7 +82,7 @@ def host(profile: Profile) -> Figure | None:
     points.append(points[-1]._replace(time=_end(profile) * _TAIL))
     sizes = [point.total for point in points]
     unit, scale = _unit(max(sizes))
-    line = _line("resident", points, sizes, unit, scale, color=_COLOURS[4], width=2, shape="hv")
+    line = _line("resident", points, sizes, unit, scale, color=_COLOURS[1], width=2, shape="hv")
     return _over_time(profile, [line], unit, {})
 
 

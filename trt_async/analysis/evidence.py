@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from functools import cached_property
+from statistics import median_low
 
-from trt_async.analysis.history import History, length_us
+from trt_async.analysis.history import History
 from trt_async.analysis.measures import clip, counted, format_us
-from trt_async.analysis.times import UNDIVIDED, Request
+from trt_async.analysis.times import LOOP, UNDIVIDED, Request
 from trt_async.events import Delayed, Inferred, LoopStalled, Refused, Status
 from trt_async.events.latency import CAUSES
 from trt_async.gates.results import format_bytes
@@ -39,21 +41,45 @@ class _Case:
         self.resumed = self.ended + request.late_us / 1e6
         self.arrived = self.resumed - request.us / 1e6
 
+    @cached_property
+    def executions(self) -> list[tuple[str, Inferred]]:
+        """Every engine's other executions, from its arrival to its end."""
+        start, end, own = self.arrived, self.ended, self.request.event.seq
+        return [
+            (engine, other)
+            for page in self.history.around(start, end)
+            for engine, events in page.items()
+            for other in events
+            if start < other.timestamp < end + other.run_us / 1e6 and other.seq != own
+        ]
+
+    @cached_property
+    def siblings(self) -> list[Inferred]:
+        """Those of them that were its own engine's."""
+        return [other for engine, other in self.executions if engine == self.request.engine]
+
+    def delays(self, cause: str) -> list[Delayed]:
+        return [
+            event
+            for engine, event in self.history.hindrances(self.arrived, self.ended)
+            if engine == self.request.engine and isinstance(event, Delayed) and event.cause == cause
+        ]
+
     def queue(self) -> Iterator[str]:
         request = self.request
+        own = (request.id,)
         ahead = [
             other
-            for other in self.history.executions(self.arrived, self.started)
-            if other.engine == request.engine
-            and other.seq != request.event.seq
-            and (other.requests or other.others != (request.id,))
+            for other in self.siblings
+            if other.timestamp - other.run_us / 1e6 < self.started
+            and (other.requests or other.others != own)
         ]
         if not ahead:
             yield "The log shows no other execution of its engine while it waited."
             return
         work = counted(len(ahead), "execution")
-        if requests := sum(other.requests for other in ahead):
-            rows = sum(other.rows for other in ahead)
+        if requests := sum(len(other.requests) for other in ahead):
+            rows = sum(sum(other.rows) for other in ahead)
             size = f" ({counted(rows, 'row')})" if rows else ""
             work = f"{counted(requests, 'request')}{size} in {work}"
         yield f"It waited behind {work}."
@@ -69,32 +95,22 @@ class _Case:
             )
 
     def compile(self) -> Iterator[str]:
-        found: list[tuple[int, str]] = []
-        for engine, event in self.history.events(self.arrived, self.ended):
-            if engine != self.request.engine:
-                continue
-            if isinstance(event, Inferred) and event.parts_us and event.parts_us.compile:
-                who = "Its own execution" if event is self.execution else "Another execution"
-                us = event.parts_us.compile
-            elif isinstance(event, Delayed) and event.cause == "compile":
-                who, us = "A lane of its engine", event.delay_us
-            else:
-                continue
-            shapes = f" for {_shapes(event.shapes)}" if event.shapes else ""
-            found.append((us, f"{who} spent {format_us(us)} compiling{shapes} {_cite(event)}."))
+        runs = [("Its own execution", self.execution)] if self.execution else []
+        runs += [("Another execution", other) for other in self.siblings]
+        found = [
+            _compilation(who, event.parts_us.compile, event)
+            for who, event in runs
+            if event.parts_us and event.parts_us.compile
+        ]
+        found += [_compilation("Its engine", e.delay_us, e) for e in self.delays("compile")]
         yield from _longest(found, "compilation") or ["The log does not say which shapes compiled."]
 
     def memory(self) -> Iterator[str]:
-        events = list(self.history.events(self.arrived, self.ended))
-        own = [event for engine, event in events if engine == self.request.engine]
-        found = _longest(
-            [
-                (e.delay_us, f"Its engine waited {format_us(e.delay_us)} for memory {_cite(e)}.")
-                for e in own
-                if isinstance(e, Delayed) and e.cause == "memory"
-            ],
-            "wait",
-        )
+        waits = [
+            (e.delay_us, f"Its engine waited {format_us(e.delay_us)} for memory {_cite(e)}.")
+            for e in self.delays("memory")
+        ]
+        found, events = _longest(waits, "wait"), self.history.hindrances(self.arrived, self.ended)
         if refusals := [(engine, e) for engine, e in events if isinstance(e, Refused)]:
             engine, first = refusals[0]
             purpose = ", ".join(filter(None, [clip(first.origin), engine if first.engine else ""]))
@@ -104,7 +120,7 @@ class _Case:
                 f"first was of {size}{f' for {purpose}' if purpose else ''} {_cite(first)}: "
                 f"{clip(first.diagnostic).rstrip('.')}."
             )
-        if failed := sum(isinstance(e, Inferred) and e.status is Status.OUT_OF_MEMORY for e in own):
+        if failed := sum(other.status is Status.OUT_OF_MEMORY for other in self.siblings):
             found.append(f"{counted(failed, 'execution')} of its engine ran out of memory.")
         yield from found or [
             "No allocation was refused, so the time went on allocating or pinning memory, or in "
@@ -116,29 +132,24 @@ class _Case:
 
     def gpu(self) -> Iterator[str]:
         yield from self._against_the_usual("gpu", "on the GPU")
-        beside = Counter(
-            other.engine
-            for other in self.history.executions(self.started, self.ended)
-            if self.execution and other.seq != self.execution.seq
-        )
-        if beside:
+        beside = Counter(name for name, other in self.executions if other.timestamp > self.started)
+        if beside and self.execution:
             work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in beside.most_common())
             yield f"It ran at the same time as {work}."
 
     def loop(self) -> Iterator[str]:
-        events = self.history.events(self.arrived, self.resumed)
+        events = self.history.hindrances(self.arrived, self.resumed)
         stalls = [(e.lag_us, _stall(e)) for _, e in events if isinstance(e, LoopStalled)]
         yield from _longest(stalls, "stall") or [
             "No stall of the event loop was logged then, so it waited behind other tasks, or for "
             "the GIL."
         ]
-        if late := self.request.late_us:
+        if (late := self.request.late_us) >= _NOTABLE * self.request.times[LOOP]:
             yield f"Its caller resumed {format_us(late)} after the execution had ended."
 
     def _against_the_usual(self, cause: str, doing: str) -> Iterator[str]:
         request, event = self.request, self.execution
-        during = self.history.executions(self.arrived, self.ended)
-        earlier = sum(request.id in other.others for other in during)
+        earlier = sum(request.id in other.others for other in self.siblings)
         if earlier:
             size = f" of its {counted(request.rows, 'row')}" if request.rows else ""
             yield f"The work{size} took {counted(earlier + bool(event), 'execution')}."
@@ -146,18 +157,28 @@ class _Case:
             inputs = f", of {_shapes(event.shapes)}," if event.shapes else ""
             spent = format_us(getattr(event.parts_us, cause))
             yield f"Its {'last ' * bool(earlier)}execution{inputs} spent {spent} {doing}."
-            others, usual = self.history.usual(request, event, cause)
-            if others:
-                sample = f"the median of {counted(others, 'other execution')}"
-                yield f"The usual for those shapes is {format_us(usual)}, which is {sample}."
+            alike = [
+                getattr(other.parts_us, cause)
+                for page in self.history.around(self.ended, self.ended)
+                for other in page.get(request.engine, ())
+                if other.shapes == event.shapes and other.parts_us and other.seq != event.seq
+            ]
+            if alike:
+                usual, sample = format_us(median_low(alike)), counted(len(alike), "other execution")
+                yield f"The usual for those shapes is {usual}, which is the median of {sample}."
 
 
 _FINDERS: dict[str, Callable[[_Case], Iterator[str]]] = {c: getattr(_Case, c) for c in CAUSES}
 
 
+def _compilation(who: str, us: int, event: Delayed | Inferred) -> tuple[int, str]:
+    shapes = f" for {_shapes(event.shapes)}" if event.shapes else ""
+    return us, f"{who} spent {format_us(us)} compiling{shapes} {_cite(event)}."
+
+
 def _stall(event: LoopStalled) -> str:
     until = f"{datetime.fromtimestamp(event.timestamp, UTC):%H:%M:%S.%f}"[:-3]
-    stall = f"The event loop stalled for {format_us(length_us(event))}, until {until} UTC"
+    stall = f"The event loop stalled for {format_us(event.lag_us)}, until {until} UTC"
     if not event.every_thread:
         return f"{stall} {_cite(event)}."
     why = "No other thread ran either, so one call or a garbage collection held the GIL."

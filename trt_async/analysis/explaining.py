@@ -1,4 +1,4 @@
-"""Why the slowest requests in a log were slow, in the same one pass that the gates make."""
+"""Why the slowest requests in a log were slow, in one pass over it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -37,15 +37,16 @@ def explain(
 
     def new_judge(name: str) -> RunJudge:
         if run not in (None, name):
-            return RunJudge()
+            return RunJudge(gates=False)
         timing = timings[name]
-        return RunJudge(also={**timing.handlers(), RunEnded: lambda event: timing.finish()})
+        return RunJudge({**timing.handlers(), RunEnded: lambda _: timing.finish()}, gates=False)
 
     if run is not None and last:
         raise InvalidInput("choose either a run by its id or the last run, not both")
-    report = hear(Judge(new_judge), [path, *more], last=last)
-    runs = [each for each in report.runs if run in (None, each.run)]
-    if not runs:
+    judge = Judge(new_judge)
+    report = hear(judge, [path, *more], last=last)
+    runs = [each for each in report.runs if each.run in timings]
+    if run is not None and not runs:
         raise InvalidInput(f"the log has no run {run}")
     counts = Report.of(runs).requests
     if not counts.total:
@@ -63,7 +64,11 @@ def explain(
     else:
         group = _matches(request, chosen, runs)
         runs = [each for each in runs if timings[each.run].found]
-    doubts = [doubt for each in runs for doubt in _doubts(each, timings[each.run])]
+    doubts = [
+        doubt
+        for each in runs
+        for doubt in _doubts(each, timings[each.run], judge.runs[each.run].run.doubts)
+    ]
     if request is not None and len(runs) > 1:
         doubts.insert(0, f"{len(runs):,} runs have a request {request}. Choose one with --run.")
     return Explanation(
@@ -88,7 +93,7 @@ def _matches(request: int, timings: Sequence[Timing], runs: Sequence[RunReport])
     return SlowGroup(*blamed, 1, 1, it.seconds, it, found)
 
 
-def _doubts(run: RunReport, timing: Timing) -> Iterator[str]:
+def _doubts(run: RunReport, timing: Timing, losses: Sequence[str]) -> Iterator[str]:
     """What cannot be told about a run. Runs with the same limits give the same sentences."""
     header, name = run.header, clip(run.run) or "?"
     if header and header.mode == "watch":
@@ -105,7 +110,7 @@ def _doubts(run: RunReport, timing: Timing) -> Iterator[str]:
     elif timing.unsplit:
         yield f"The log does not give the parts of every execution, {_UNSPLIT}"
     if timing.malformed:
-        events = counted(timing.malformed, "event")
+        events = counted(timing.malformed, "execution")
         yield f"Run {name}: the times in {events} are left out, because lists differ in length."
-    for limit in (*run.blockers, *run.notes):
+    for limit in (*losses, *run.notes):
         yield f"Run {name}: {clip(limit)}."

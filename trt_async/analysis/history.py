@@ -1,101 +1,79 @@
-"""A run's recent past, which says what else was going on while a request was slow."""
+"""A run's recent past, which says what else was going on while a request was slow.
+
+Times here are seconds on the wall clock. If that steps, it can mislead the evidence, but no
+duration is ever worked out from it.
+"""
 
 from collections import deque
-from collections.abc import Iterator
-from statistics import median_low
+from typing import NamedTuple
 
-from msgspec import Struct
+import msgspec
 
-from trt_async.analysis.times import Request
-from trt_async.events import Delayed, Inferred, LoopStalled, Parts, Refused, Status
+from trt_async.events import Delayed, Inferred, LoopStalled, Refused
 
-Interval = Delayed | LoopStalled | Refused
+Hindrance = Delayed | LoopStalled | Refused
+
+#: Some consecutive executions, by the name of their engine.
+Page = dict[str, list[Inferred]]
+
+_MAX_HINDRANCES = 10_000
+_decoder = msgspec.json.Decoder(Page)
 
 
-class Execution(Struct, gc=False):
-    """What is worth remembering of an ``Inferred``, whose contexts and shapes can be large."""
+class _Packed(NamedTuple):
+    """A page as bytes. As many small objects it would push the reader out of the CPU's caches."""
 
-    seq: int
     start: float
     end: float
-    engine: str
-    requests: int
-    others: tuple[int, ...]
-    rows: int
-    priorities: tuple[int, ...]
-    layout: int  # Executions of equal shapes have the same.
-    parts: Parts | None
+    data: bytes
 
 
 class History:
-    """Times here are seconds on the wall clock. If that steps, they can mislead the evidence, but
-    no duration is ever worked out from them."""
+    def __init__(self, pages: int) -> None:
+        self._pages: deque[_Packed] = deque(maxlen=pages)
+        self._unpacked: dict[_Packed, Page] = {}  # Slow requests tend to come together.
+        self._hindrances: deque[tuple[str, Hindrance]] = deque(maxlen=_MAX_HINDRANCES)
 
-    def __init__(self, length: int) -> None:
-        self._executions: deque[Execution] = deque(maxlen=length)
-        self._events: deque[tuple[str, Interval | Inferred]] = deque(maxlen=length)
+    def add(self, page: Page) -> None:
+        self._unpacked.clear()
+        if ends := [events[n].timestamp for events in page.values() for n in (0, -1)]:
+            self._pages.append(_Packed(min(ends), max(ends), msgspec.json.encode(page)))
 
-    def executed(self, engine: str, event: Inferred) -> None:
-        parts, end = event.parts_us, event.timestamp
-        self._executions.append(
-            Execution(
-                event.seq,
-                end - event.run_us / 1e6,
-                end,
-                engine,
-                len(event.requests),
-                event.others,
-                sum(event.rows),
-                event.priorities,
-                _layout(event),
-                parts,
-            )
-        )
-        if (parts and parts.compile) or event.status is Status.OUT_OF_MEMORY:
-            self._events.append((engine, event))
+    def note(self, engine: str, event: Hindrance) -> None:
+        self._hindrances.append((engine, event))
 
-    def happened(self, engine: str, event: Interval) -> None:
-        self._events.append((engine, event))
+    def clear(self) -> None:
+        for kept in (self._pages, self._unpacked, self._hindrances):
+            kept.clear()
 
     def forgot(self, time: float) -> bool:
         """Whether an execution that ended after this time may have been forgotten."""
-        executions = self._executions
-        return len(executions) == executions.maxlen and executions[0].end > time
+        return len(self._pages) == self._pages.maxlen and self._pages[0].start > time
 
-    def executions(self, start: float, end: float) -> list[Execution]:
-        return [other for other in self._executions if other.end > start and other.start < end]
+    def around(self, start: float, end: float) -> list[Page]:
+        """The pages that cover this time, and the one before them."""
+        earlier = [page for page in self._pages if page.end < start]
+        during = [page for page in self._pages if page.end >= start and page.start <= end]
+        return [self._unpack(page) for page in (*earlier[-1:], *during)]
 
-    def events(self, start: float, end: float) -> Iterator[tuple[str, Interval | Inferred]]:
-        """Stalls, delays, refusals, and executions that compiled or lacked memory, by engine."""
-        for engine, event in self._events:
-            if event.timestamp >= start and event.timestamp - length_us(event) / 1e6 <= end:
-                yield engine, event
-
-    def usual(self, request: Request, event: Inferred, cause: str) -> tuple[int, int]:
-        """How many other executions had these shapes, and their median time for this cause."""
-        layout = _layout(event)
-        times = [
-            getattr(other.parts, cause)
-            for other in self._executions
-            if other.layout == layout
-            and other.engine == request.engine
-            and other.parts
-            and other.seq != event.seq
+    def hindrances(self, start: float, end: float) -> list[tuple[str, Hindrance]]:
+        return [
+            (engine, event)
+            for engine, event in self._hindrances
+            if event.timestamp >= start and event.timestamp - _length_us(event) / 1e6 <= end
         ]
-        return len(times), median_low(times or [0])
+
+    def _unpack(self, page: _Packed) -> Page:
+        if page not in self._unpacked:
+            self._unpacked[page] = _decoder.decode(page.data)
+        return self._unpacked[page]
 
 
-def length_us(event: Interval | Inferred) -> int:
+def _length_us(event: Hindrance) -> int:
     """Each of these events ends at its timestamp."""
     match event:
         case LoopStalled():
             return event.lag_us
         case Delayed():
             return event.delay_us
-        case Inferred():
-            return event.run_us
     return 0
-
-
-def _layout(event: Inferred) -> int:
-    return hash(tuple(event.shapes.values()))

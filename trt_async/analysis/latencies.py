@@ -28,21 +28,21 @@ class Latencies:
         return bool(self.total)
 
     def add(self, table: Table) -> None:
-        self.split &= bool(table.split.all())
+        self.split &= table.split
         self.total.extend(table.totals)
-        for times, column in zip(self.causes.values(), table.times.T, strict=False):
-            times.extend(column)
+        for times, row in zip(self.causes.values(), table.times, strict=False):
+            times.extend(row)
         self.queued.extend(table.queued)
         self.running.extend(table.running)
         self.queued_and_running.extend(table.queued + table.running)
 
-        rows: defaultdict[int, list[int]] = defaultdict(list)
+        columns: defaultdict[int, list[int]] = defaultdict(list)
         first = 0
         for event in table.events:
-            for row, priority in enumerate(event.priorities[: len(event.requests)], first):
-                rows[priority].append(row)
+            for column, priority in enumerate(event.priorities[: len(event.requests)], first):
+                columns[priority].append(column)
             first += len(event.requests)
-        for priority, chosen in rows.items():
+        for priority, chosen in columns.items():
             times = entry(self._priorities, str(priority)[:20], Histogram, MAX_PRIORITIES)
             times.extend(table.totals[np.array(chosen)])
 

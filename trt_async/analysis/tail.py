@@ -1,7 +1,8 @@
 """The slowest 1% of any number of requests, found in one pass and in bounded memory.
 
 Which requests those are is known only at the end. So each bucket of a latency histogram holds the
-sums of its requests' times, and only the few slowest requests of each main cause are kept whole.
+sums of its requests' times, and only a few requests are kept whole: the slowest of all, and the
+slowest with each main cause.
 """
 
 import math
@@ -28,35 +29,37 @@ class Tail:
         self.requests = 0
         self._buckets: Numbers = np.zeros(0)  # In rising order.
         self._sums: Numbers = np.zeros((0, WIDTH + 1))  # For each bucket, times and then a count.
-        self._leaders: list[list[Request]] = [[] for _ in range(WIDTH)]  # By their largest part.
+        self._slowest: list[Request] = []
+        self._leaders: dict[int, Request] = {}  # By their largest part.
 
     @classmethod
     def of(cls, tails: Iterable["Tail"]) -> Self:
         whole = cls()
         for tail in tails:
-            whole._count(tail._buckets, tail._sums)
-            for part, leaders in enumerate(tail._leaders):
-                whole._rank(part, leaders)
+            whole._count(tail._buckets, list(tail._sums.T))
+            whole._rank(tail.kept())
         return whole
 
     def add(self, table: Table) -> None:
-        totals, largest = table.totals, table.times.argmax(axis=1)
-        self._count(bucketed(totals), np.column_stack([table.times, np.ones_like(totals)]))
-        for part, leaders in enumerate(self._leaders):
-            bar = leaders[-1].us if len(leaders) == FEW else -1
-            rows = np.flatnonzero((largest == part) & (totals > bar))
-            rows = rows[np.argsort(-totals[rows], kind="stable")[:FEW]]
-            self._rank(part, map(table.request, rows.tolist()))
+        totals, largest = table.totals, table.times.argmax(axis=0)
+        self._count(bucketed(totals), [*table.times, np.ones_like(totals)])
+        bars = np.array([self._leaders[n].us if n in self._leaders else -1 for n in range(WIDTH)])
+        leading = totals > bars[largest]
+        parts = np.unique(largest[leading])
+        columns = {int(np.where(largest == part, totals, -1).argmax()) for part in parts}
+        slow = np.flatnonzero(totals > (self._slowest[-1].us if len(self._slowest) == FEW else -1))
+        columns.update(slow[np.argsort(-totals[slow], kind="stable")[:FEW]].tolist())
+        self._rank([table.request(column) for column in sorted(columns)])
 
     def kept(self) -> list[Request]:
         """The requests that are kept whole, slowest first."""
-        return _slowest_first(request for leaders in self._leaders for request in leaders)
+        return _slowest_first(dict.fromkeys([*self._slowest, *self._leaders.values()]))
 
     def slowest(self) -> Slowest:
         """The bucket in which the 1% ends gives its average for each request that it adds."""
         count = math.ceil(self.requests / 100)
         if count <= FEW:
-            requests = self.kept()[:count]
+            requests = self._slowest[:count]
             times = [sum(request.times[part] for request in requests) for part in range(WIDTH)]
             return Slowest(count, requests[-1].us if requests else 0, times)
         sums = self._sums[::-1]
@@ -65,14 +68,21 @@ class Tail:
         total = above + average * (count - above[WIDTH])
         return Slowest(count, float(average[:WIDTH].sum()), total[:WIDTH].tolist())
 
-    def _count(self, buckets: Numbers, sums: Numbers) -> None:
-        self.requests += int(sums[:, WIDTH].sum())
-        self._buckets, places = np.unique(np.append(self._buckets, buckets), return_inverse=True)
-        columns = np.concatenate([self._sums, sums]).T
-        self._sums = np.stack([np.bincount(places, column) for column in columns], 1, dtype=float)
+    def _count(self, buckets: Numbers, rows: Sequence[Numbers]) -> None:
+        """``rows`` has the times and then the counts, with a column for each of ``buckets``."""
+        self.requests += int(rows[WIDTH].sum())
+        known, self._buckets = self._buckets, np.union1d(self._buckets, buckets)
+        places, size = np.searchsorted(self._buckets, buckets), len(self._buckets)
+        sums = np.stack([np.bincount(places, row, size) for row in rows], axis=1, dtype=float)
+        sums[np.searchsorted(self._buckets, known)] += self._sums
+        self._sums = sums
 
-    def _rank(self, part: int, requests: Iterable[Request]) -> None:
-        self._leaders[part] = _slowest_first([*self._leaders[part], *requests])[:FEW]
+    def _rank(self, requests: Sequence[Request]) -> None:
+        self._slowest = _slowest_first([*self._slowest, *requests])[:FEW]
+        for request in requests:
+            part = int(np.argmax(request.times))
+            if part not in self._leaders or request.us > self._leaders[part].us:
+                self._leaders[part] = request
 
 
 def _slowest_first(requests: Iterable[Request]) -> list[Request]:

@@ -4,12 +4,16 @@ A request's times are microseconds, one for each cause and then one more. That l
 it is time on a lane that the log does not split. Together they are the request's latency.
 """
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain
+from operator import attrgetter, iconcat
 
 import numpy as np
 from msgspec.structs import astuple
+from numpy.typing import NDArray
 
 from trt_async.analysis.measures import Numbers
 from trt_async.events import Dropped, Inferred, Parts
@@ -17,9 +21,6 @@ from trt_async.events.latency import CAUSES
 
 QUEUE, LOOP, UNDIVIDED = CAUSES.index("queue"), CAUSES.index("loop"), len(CAUSES)
 WIDTH = len(CAUSES) + 1
-
-#: An execution, and how late each of its callers resumed. Its lists are of equal length.
-Settled = tuple[Inferred, tuple[int, ...]]
 
 _NOTHING = Parts()
 
@@ -76,37 +77,53 @@ def dropped(engine: str, event: Dropped) -> Request:
 
 
 class Table:
-    """The requests of some of one engine's executions. ``times`` has a row for each request."""
+    """The requests of some of one engine's executions, and how late each caller resumed.
 
-    def __init__(self, engine: str, settled: Sequence[Settled]) -> None:
+    ``times`` has a row for each part of the time and a column for each request.
+    """
+
+    def __init__(self, engine: str, events: list[Inferred], lates: list[tuple[int, ...]]) -> None:
         self.engine = engine
-        self.events = events = [event for event, _ in settled]
-        sizes = np.array([len(late) for _, late in settled])
-        self._execution = np.repeat(np.arange(len(events)), sizes)  # For each row.
-        self._first_row = np.cumsum(sizes) - sizes  # For each execution.
-        self._late = _joined(late for _, late in settled)
-        self.queued = _joined(event.queued_us for event in events)
-        self.running = np.array([event.run_us for event in events], float)[self._execution]
-        self.split = np.array([event.parts_us is not None for event in events])[self._execution]
+        self.events = events
+        self._sizes = sizes = np.array(list(map(len, lates)))
+        self._ends = np.cumsum(sizes)
+        self._late = _joined(lates)
+        self.queued = _joined(map(attrgetter("queued_us"), events))
+        self.running = _joined([[event.run_us for event in events]]).repeat(sizes)
+        parts = [event.parts_us for event in events]
+        self.split = all(parts)
 
-        itemised = np.array([bool(event.before_us) for event in events])[self._execution]
-        times = self.times = np.zeros((len(self._late), WIDTH))
-        times[itemised, :UNDIVIDED] = _stacked(chain(*(event.before_us for event in events)))
-        times[~itemised, QUEUE] = self.queued[~itemised]
-        times[:, :UNDIVIDED] += _stacked(e.parts_us or _NOTHING for e in events)[self._execution]
-        times[~self.split, UNDIVIDED] = self.running[~self.split]
-        times[:, LOOP] += self._late
-        self.totals: Numbers = times.sum(axis=1)
+        times = self.times = np.zeros((WIDTH, len(self._late)))
+        times[:UNDIVIDED] = _stacked(each or _NOTHING for each in parts).repeat(sizes, axis=1)
+        if not self.split:
+            times[UNDIVIDED] = self.running * self._each([not each for each in parts])
+        queued, before = self.queued, [event.before_us for event in events]
+        if any(before):
+            itemised = self._each(list(map(bool, before)))
+            times[:UNDIVIDED, itemised] += _stacked(chain.from_iterable(before))
+            queued = queued * ~itemised
+        times[QUEUE] += queued
+        times[LOOP] += self._late
+        self.totals: Numbers = times.sum(axis=0)
 
-    def request(self, row: int) -> Request:
-        execution = self._execution[row]
-        index, late = int(row - self._first_row[execution]), int(self._late[row])
-        return Request(self.engine, self.events[execution], index, self.times[row].tolist(), late)
+    def request(self, column: int) -> Request:
+        execution = np.searchsorted(self._ends, column, side="right")
+        index = int(column - self._ends[execution] + self._sizes[execution])
+        times, late = self.times[:, column].tolist(), int(self._late[column])
+        return Request(self.engine, self.events[execution], index, times, late)
+
+    def latest(self, request: int) -> Request:
+        ids = [each for event in self.events for each in event.requests]
+        return self.request(max(column for column, each in enumerate(ids) if each == request))
+
+    def _each(self, by_execution: list[bool]) -> NDArray[np.bool_]:
+        return np.repeat(by_execution, self._sizes)
 
 
-def _joined(lists: Iterable[Iterable[int]]) -> Numbers:
-    return np.fromiter(chain.from_iterable(lists), np.float64)
+def _joined(lists: Iterable[Sequence[int]]) -> Numbers:
+    numbers: list[int] = reduce(iconcat, lists, [])
+    return np.frombuffer(array("q", numbers), np.int64).astype(np.float64)
 
 
 def _stacked(parts: Iterable[Parts]) -> Numbers:
-    return _joined(map(astuple, parts)).reshape(-1, len(CAUSES))
+    return _joined(map(astuple, parts)).reshape(-1, len(CAUSES)).T

@@ -1,24 +1,23 @@
 """Follows one run's requests until their callers resume, and keeps the slowest with their evidence.
 
-An execution is *settled* once its ``Resumed`` has come, or once so many others have followed it
-that none is expected. Settled executions are added up a table at a time. The search for evidence
-is the only step whose cost depends on the depth of the queue, so it is made only for a request that
-is still among the slowest one table later. By then the log also has the stall that delayed it.
+Executions are filed on a page as they are read, and added up all at once when it is full. One that
+has no ``Resumed`` yet may get it much later or never, so it waits for several more pages.
+
+The search for evidence is the only step whose cost depends on the depth of the queue. It is made
+only for a request that is still among the slowest a page later, so rising latencies cost nothing.
 """
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Callable
-from itertools import takewhile
 
 from msgspec.structs import replace
 
 from trt_async.analysis.evidence import evidence_for
-from trt_async.analysis.history import History
+from trt_async.analysis.history import History, Page
 from trt_async.analysis.measures import entry
 from trt_async.analysis.naming import MAX_ENGINES, Names
 from trt_async.analysis.tail import Tail
-from trt_async.analysis.times import Request, Settled, Table, dropped
+from trt_async.analysis.times import Request, Table, dropped
 from trt_async.events import (
     Delayed,
     Dropped,
@@ -32,10 +31,11 @@ from trt_async.events import (
 )
 from trt_async.gates.run import Handlers
 
-# All of these count executions.
-TABLE = 1024
-_PATIENCE = 8192  # Workers can empty a full queue before a stalled loop resumes any caller.
-_QUEUE_DEPTH = 8192
+# A page is measured in requests, so that large batches cannot make it large.
+_PAGE = 8192
+_EXECUTION = 4  # An execution takes about as much memory as this many of its requests.
+_PATIENCE = 5  # Pages. Workers can empty two full queues before a stalled loop resumes a caller.
+_REMEMBERED = 2 * (_PATIENCE + 1)  # Those requests may have waited behind as many again.
 
 
 class Timing:
@@ -47,17 +47,17 @@ class Timing:
         self.names = Names()
         self.tails: dict[str, Tail] = {}  # Of answered requests, by engine.
         self.found: Request | None = None
-        self.examples: dict[str, int] = {}  # The first request that got no answer, by the reason.
+        self.examples: dict[str, int] = {}  # A request that got no answer, for each reason.
         self.unsplit = False  # The log does not split some execution's time.
-        self.malformed = 0  # Events whose lists differ in length.
+        self.malformed = 0  # Executions whose lists differ in length.
         self._wanted = wanted
         self._also = also
-        self._history = History(_PATIENCE + 2 * TABLE + _QUEUE_DEPTH)
-        self._unsettled: dict[tuple[int, ...], tuple[str, Inferred]] = {}
-        self._settled: defaultdict[str, list[Settled]] = defaultdict(list)
-        self._due = TABLE
-        self._marks = deque([0], maxlen=_PATIENCE // TABLE + 1)  # The seq at each recent table.
-        self._seen: set[Request] = set()  # Those that were kept as of the last table.
+        self._history = History(_REMEMBERED)
+        self._page: Page = defaultdict(list)
+        self._waiting: deque[Page] = deque()
+        self._room = _PAGE
+        self._late: dict[tuple[int, ...], tuple[int, ...]] = {}  # By an execution's requests.
+        self._seen: set[Request] = set()  # Those that were among the slowest a page ago.
 
     def handlers(self) -> Handlers:
         return {
@@ -66,86 +66,103 @@ class Timing:
             Inferred: self.inferred,
             Resumed: self._resumed,
             Dropped: self._dropped,
-            LoopStalled: lambda event: self._history.happened("", event),
+            LoopStalled: lambda event: self._history.note("", event),
             Delayed: self._hindered,
             Refused: self._hindered,
         }
 
     def inferred(self, event: Inferred) -> None:
-        engine, requests = self.names[event.engine], event.requests
-        self._history.executed(engine, event)
-        self._due -= 1
-        if not self._due:
-            self._marks.append(event.seq)
-            self._add_up(self._marks[0])
-        if event.parts_us is None:
-            self.unsplit = True
-        if self._wanted is not None:
-            if self._wanted in requests:
-                self._await_callers(engine, event)
-        elif event.status is not Status.OK:
-            if requests and event.parts_us:  # In format 1 they may yet be answered.
-                self.examples.setdefault("failed", requests[0])
-        elif requests:
-            self._await_callers(engine, event)
-        elif not event.others:  # A watched call counts as one request that has no id.
-            self._settle(engine, replace(event, requests=(0,), queued_us=(0,), before_us=()))
+        self._page[self.names[event.engine]].append(event)
+        self._room -= _EXECUTION + len(event.requests)
+        if self._room <= 0:
+            self._turn_page()
+            self._investigate()
 
     def finish(self) -> None:
-        """Settle what is left, and let go of the history."""
-        self._add_up(math.inf)
+        """Add up what is left, and let go of the history."""
+        self._turn_page()
+        while self._waiting:
+            self._add_up(self._waiting.popleft())
+        self._seen = set(self._kept())
         self._investigate()
-        self._history = History(TABLE)
-
-    def _await_callers(self, engine: str, event: Inferred) -> None:
-        size = len(event.requests)
-        if len(event.queued_us) != size or len(event.before_us) not in (0, size):
-            self.malformed += 1
-            return
-        if earlier := self._unsettled.pop(event.requests, None):  # Format 1 lists a request again.
-            self._settle(*earlier)
-        self._unsettled[event.requests] = engine, event
+        self._history.clear()
+        self._late.clear()
 
     def _resumed(self, event: Resumed) -> None:
-        if execution := self._unsettled.pop(event.requests, None):
-            sound = len(event.late_us) == len(event.requests)
-            self.malformed += not sound
-            self._settle(*execution, event.late_us if sound else ())
+        if len(self._late) > _PAGE * _PATIENCE:  # Only a log that lacks their executions gets here.
+            self._late.clear()
+        self._late[event.requests] = event.late_us
 
     def _dropped(self, event: Dropped) -> None:
         self.examples.setdefault(event.reason, event.request)
         if event.request == self._wanted:
-            self._unsettled.clear()
-            self.found = dropped(self.names[event.engine], event)
+            self._find(dropped(self.names[event.engine], event))
 
     def _hindered(self, event: Delayed | Refused) -> None:
-        self._history.happened(self.names[event.engine], event)
+        self._history.note(self.names[event.engine], event)
 
-    def _settle(self, engine: str, event: Inferred, late_us: tuple[int, ...] = ()) -> None:
-        settled = event, late_us or (0,) * len(event.requests)
-        if self._wanted is None:
-            self._settled[engine].append(settled)
-        else:
-            self.found = Table(engine, [settled]).request(event.requests.index(self._wanted))
+    def _turn_page(self) -> None:
+        self._history.add(self._page)
+        ready = self._waiting.popleft() if len(self._waiting) >= _PATIENCE else defaultdict(list)
+        waiting: Page = defaultdict(list)
+        for engine, executions in self._page.items():
+            resumed, not_yet = ready[engine], waiting[engine]
+            for event in executions:
+                (resumed if event.requests in self._late else not_yet).append(event)
+        self._page, self._room = defaultdict(list), _PAGE
+        self._waiting.append(waiting)
+        self._add_up(ready)
 
-    def _add_up(self, seq: float) -> None:
-        """No ``Resumed`` is expected any more for an execution from before this event."""
-        for engine, event in [*takewhile(lambda it: it[1].seq < seq, self._unsettled.values())]:
-            del self._unsettled[event.requests]
-            self._settle(engine, event)
-        for engine, settled in self._settled.items():
-            table = Table(engine, settled)
+    def _add_up(self, page: Page) -> None:
+        for engine, executions in page.items():
+            self.unsplit = self.unsplit or not all(event.parts_us for event in executions)
+            if not (table := self._tabulate(engine, executions)):
+                continue
+            if self._wanted is not None:
+                self._find(table.latest(self._wanted))
+                continue
             entry(self.tails, engine, Tail, MAX_ENGINES).add(table)
             if self._also:
                 self._also(table)
-        self._settled.clear()
-        self._due = TABLE
-        self._investigate()
+
+    def _tabulate(self, engine: str, executions: list[Inferred]) -> Table | None:
+        """The answered requests of these executions, or those that ended with the wanted one."""
+        events, lates, ok = [], [], Status.OK
+        for event in executions:
+            requests = event.requests
+            late = self._late.pop(requests, None)
+            if self._wanted is not None:
+                if not requests or self._wanted not in requests:
+                    continue
+            elif event.status is not ok:
+                if requests and event.parts_us:  # In format 1 they may yet be answered.
+                    self.examples.setdefault("failed", requests[0])
+                continue
+            elif not requests:
+                if event.others:
+                    continue
+                # A watched call counts as one request that has no id.
+                event = replace(event, requests=(0,), queued_us=(0,))
+            size = len(event.requests)
+            late = late or (0,) * size
+            if size == len(event.queued_us) == len(late) == (len(event.before_us) or size):
+                events.append(event)
+                lates.append(late)
+            else:
+                self.malformed += 1
+        return Table(engine, events, lates) if events else None
+
+    def _find(self, request: Request) -> None:
+        """Format 1 lists a request in each of its executions, and the last listing is its end."""
+        if not self.found or request.event.seq >= self.found.event.seq:
+            self.found = request
+
+    def _kept(self) -> list[Request]:
+        slowest = [request for tail in self.tails.values() for request in tail.kept()]
+        return [self.found] if self.found else slowest
 
     def _investigate(self) -> None:
-        kept = [request for tail in self.tails.values() for request in tail.kept()]
-        if self.found:
-            kept.append(self.found)
+        kept = self._kept()
         for request in kept:
             if request.evidence is None and request in self._seen:
                 request.evidence = evidence_for(request, self._history)

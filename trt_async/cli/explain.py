@@ -1,3 +1,4 @@
+import gc
 from typing import Annotated
 
 import typer
@@ -23,7 +24,11 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the explanation as JSON.")] = False,
 ) -> None:
     """Say why the slowest 1% of requests, or one request, took so long."""
-    explanation = explaining.explain(*logs, request=request, run=run, last=last)
+    gc.disable()  # Events form no cycles, and looking for them would take a fifth of the time.
+    try:
+        explanation = explaining.explain(*logs, request=request, run=run, last=last)
+    finally:
+        gc.enable()
     if as_json:
         typer.echo(explanation.to_json().encode())  # UTF-8, whatever the locale.
         return

@@ -98,8 +98,8 @@ def _print_profile(profile: Profile) -> None:
     for name, group in profile.slow().items():
         print_group(group, name)
     if stalled := profile.stalled:
-        stalls, longest = counted(stalled.counts.total(), "time"), format_us(stalled.largest)
-        console.print(f"The event loop stalled {stalls}, for up to {longest}.")
+        stalls, longest = counted(stalled.counts.total(), "stall"), format_us(stalled.largest)
+        console.print(f"The event loop had {stalls}, and the longest lasted {longest}.")
     for words, count in profile.incidents.items():
         console.print(plain(f"{words} ({count:,} in all)", "yellow"), soft_wrap=True)
 

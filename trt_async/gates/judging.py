@@ -32,9 +32,12 @@ from trt_async.gates.run import Handlers, Run
 
 
 class RunJudge:
-    """Every gate, over one run. ``also`` adds a fold of the caller's own."""
+    """Every gate, over one run. ``also`` adds a fold of the caller's own.
 
-    def __init__(self, also: Handlers | None = None) -> None:
+    Without ``gates``, it only feeds that fold and counts requests, and its verdict means nothing.
+    """
+
+    def __init__(self, also: Handlers | None = None, *, gates: bool = True) -> None:
         self.run = run = Run()
         self.seq = 0
         self._start = 1
@@ -50,7 +53,7 @@ class RunJudge:
             lifecycle,
             GrowthGate(run, self.ledger),
         )
-        folds = [gate.handlers() for gate in self._gates]
+        folds = [gate.handlers() for gate in self._gates] if gates else []
         folds += [self._outcomes.handlers(), also or {}, self._handlers()]
         self._dispatch: dict[type[Event], list[Callable[[Any], None]]] = {
             kind: [fold[kind] for fold in folds if kind in fold] for kind in get_args(AnyEvent)
