@@ -55,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 def bucketed(values: Numbers) -> Numbers:
     """The middle of the bucket in which a ``Histogram`` counts each value."""
-    width = 2.0 ** np.maximum(np.frexp(values)[1] - _BITS, 0)
+    width = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - _BITS, 0))
     middles: Numbers = np.floor(values / width) * width + np.floor(width / 2)
     return middles
 

@@ -41,14 +41,15 @@ class Tail:
         return whole
 
     def add(self, table: Table) -> None:
-        totals, largest = table.totals, table.times.argmax(axis=0)
+        totals, largest = table.totals, table.times.max(axis=0)
         self._count(bucketed(totals), [*table.times, np.ones_like(totals)])
-        bars = np.array([self._leaders[n].us if n in self._leaders else -1 for n in range(WIDTH)])
-        leading = totals > bars[largest]
-        parts = np.unique(largest[leading])
-        columns = {int(np.where(largest == part, totals, -1).argmax()) for part in parts}
-        slow = np.flatnonzero(totals > (self._slowest[-1].us if len(self._slowest) == FEW else -1))
-        columns.update(slow[np.argsort(-totals[slow], kind="stable")[:FEW]].tolist())
+        slow = np.flatnonzero(totals >= np.sort(totals)[-FEW:][0])
+        columns = set(slow[np.argsort(-totals[slow], kind="stable")[:FEW]].tolist())
+        for part, times in enumerate(table.times):
+            candidates = totals * (times == largest)
+            column = int(candidates.argmax())
+            if candidates[column] > (self._leaders[part].us if part in self._leaders else 0):
+                columns.add(column)
         self._rank([table.request(column) for column in sorted(columns)])
 
     def kept(self) -> list[Request]:

@@ -9,6 +9,7 @@ only for a request that is still among the slowest a page later, so rising laten
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -115,7 +116,7 @@ class Timing:
 
     def _add_up(self, page: Page) -> None:
         for engine, executions in page.items():
-            self.unsplit = self.unsplit or not all(event.parts_us for event in executions)
+            self.unsplit = self.unsplit or not all(map(attrgetter("parts_us"), executions))
             if not (table := self._tabulate(engine, executions)):
                 continue
             if self._wanted is not None:
