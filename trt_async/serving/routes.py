@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from time import perf_counter
 
-import anyio
 from starlette.exceptions import HTTPException
 from starlette.routing import Router, compile_path
 from starlette.types import Receive, Scope, Send
 
 from trt_async._arguments import check_count
+from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.serving import bodies, inference
 from trt_async.serving.budget import Budget
@@ -58,10 +58,11 @@ def check_limits(max_body: int | None, read_timeout: float, write_timeout: float
 
 
 class ProtocolApp:
-    """Its requests and answers stay within ``budget``, and a body within its model's limit.
+    """The ASGI app. It holds at most ``budget`` bytes of requests and answers.
 
-    ``max_body`` lowers that limit. A body has ``read_timeout`` seconds to arrive and an answer has
-    ``write_timeout`` to leave, or less while others need the room.
+    A body must be within its model's limit, which ``max_body`` can lower. A body has
+    ``read_timeout`` seconds to arrive and an answer has ``write_timeout`` to leave, or less while
+    other requests need the memory.
     """
 
     def __init__(
@@ -91,19 +92,14 @@ class ProtocolApp:
         """Requests are served inside this. A server that speaks ASGI's lifespan enters it."""
         if self._running:
             raise InvalidInput("the app has been started already")
-        failure = None
-        async with anyio.create_task_group() as tasks:
+        async with unwrapping_task_group() as tasks:
             tasks.start_soon(self._patrol.run)
             self._running = True
             try:
                 yield
-            except Exception as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
             finally:
                 self._running = False
                 tasks.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -12,7 +12,7 @@ from trt_async.backends.base import Precision
 from trt_async.errors import InferenceError, InvalidInput, InvalidModel, OutOfMemory
 from trt_async.events import Converted
 from trt_async.execution.checks.probing import Probe, wide
-from trt_async.execution.checks.samples import Arrays
+from trt_async.execution.checks.samples import Arrays, split_extents
 from trt_async.owners import Trace
 
 #: The relative error past which the event is a warning. Sound models stay well below it.
@@ -21,7 +21,7 @@ _REMEDIES = {
     "fp16": "Try precision='bf16', which has the range of fp32, or load without precision.",
     "bf16": "Load without precision.",
 }
-_ROWS = 4  # Of made-up inputs for a batching engine, whose best batch may be very large.
+_ROWS = 4  # The most rows in made-up inputs for a batching engine, whose opt batch may be huge.
 
 
 class OutputError(Struct, frozen=True):
@@ -44,7 +44,7 @@ class OtherBuilds(Protocol):
     def original(self) -> AbstractContextManager[Probe]: ...
 
     def trace(self, inputs: Arrays) -> Trace:
-        """Run a twin of the converted model that is built for debugging."""
+        """Run a debug build of the converted model."""
 
 
 def check_precision(
@@ -99,20 +99,17 @@ def _candidates(probe: Probe, batched: bool) -> Iterator[Arrays]:
     if probe.example is not None:
         yield probe.example
         return
-    shapes, values = {}, {}
-    for name, (low, best, _) in probe.signature.profiles[0].items():
-        spec = probe.signature.inputs[name]
-        if spec.is_shape_tensor:
-            values[name] = np.array(best, spec.dtype).reshape(spec.shape)
-        else:
-            rows = [max(low[0], min(best[0], _ROWS))] if batched and best else best[:1]
-            shapes[name] = (*rows, *best[1:])
+    ranges = probe.signature.profiles[0]
+    shapes, values = split_extents(probe.signature.inputs, {n: r[1] for n, r in ranges.items()})
+    for name, (low, best, _) in ranges.items():
+        if batched and shapes.get(name):
+            shapes[name] = (max(low[0], min(best[0], _ROWS)), *best[1:])
     for inputs in probe.samples.typical(shapes):
         yield inputs | values
 
 
 def _aligned(ours: NDArray[Any], theirs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Both at one shape. Where that depends on the data, what one of them lacks counts as zero."""
+    """Bring two outputs to one shape. If their shapes differ, missing elements count as zeros."""
     a, b = wide(ours), wide(theirs)
     if a.shape == b.shape:
         return a, b

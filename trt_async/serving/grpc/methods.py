@@ -69,7 +69,7 @@ async def _unload(models: Models, request: Any) -> Fields:
 
 
 async def _no_regions(models: Models, request: Any) -> Fields:
-    """None can be registered, so there are none to list or to remove. Clients do both unasked."""
+    """No shared memory can be registered, but clients routinely list and unregister it."""
     return {}
 
 
@@ -110,6 +110,6 @@ METHODS: dict[str, Method] = {
     "CudaSharedMemoryStatus": _no_regions,
     "CudaSharedMemoryRegister": _no_shared_memory,
     "CudaSharedMemoryUnregister": _no_regions,
-    "TraceSetting": _lacking("tracing is not supported: --log records every request"),
+    "TraceSetting": _lacking("Triton's tracing is not supported: use OpenTelemetry, or --log"),
     "LogSettings": _lacking("log settings are not supported: the log is set when serving starts"),
 }

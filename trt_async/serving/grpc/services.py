@@ -22,6 +22,7 @@ from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.grpc.streams import Stream
 from trt_async.serving.interface import Models, TooLarge
 from trt_async.serving.protocol import MAX_ENVELOPE
+from trt_async.serving.trace_context import trace_headers
 
 _INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
@@ -58,7 +59,8 @@ class Services:
                 call.enter("writing")
                 return response
             if not context.done():  # Else it was interrupted.
-                await context.abort(*status)  # Here, as the error's traceback holds the request.
+                # This is outside the except clause, whose traceback would keep the request alive.
+                await context.abort(*status)
             return None
 
         return grpc.stream_unary_rpc_method_handler(handle)
@@ -79,6 +81,7 @@ class Services:
         request = messages.decode(
             *messages.open_envelope(await call.read_request(), models), models
         )
+        request.inference.trace = trace_headers(call.context.invocation_metadata())
         call.reserve(messages.room_for_answer(request), call.held)
         return messages.encode(request, await models.infer(request.inference), models)
 

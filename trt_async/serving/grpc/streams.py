@@ -11,9 +11,10 @@ from trt_async.serving.grpc import messages
 from trt_async.serving.grpc.calls import ROUND, SLOW, Call, Calls
 from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.interface import Models
+from trt_async.serving.trace_context import trace_headers
 
 MAX_PENDING = 256  # Requests that have been read and not answered. Flow control holds the rest.
-_SHARE = 1 / 16  # Of the budget. A stream that holds more is not read until it holds less.
+_SHARE = 1 / 16  # A stream that holds more than this share of the budget is not read meanwhile.
 
 
 class _Reply(NamedTuple):
@@ -29,8 +30,10 @@ class Stream:
         self._replies: asyncio.Queue[asyncio.Task[_Reply] | None] = asyncio.Queue()
         self._pending = 0
         self._answered = asyncio.Event()
+        metadata = call.context.invocation_metadata()
+        self._trace = trace_headers(metadata)
         # Triton's header, by which a client asks that the first error end the stream.
-        self._strict = ("triton_grpc_error", "true") in call.context.invocation_metadata()
+        self._strict = ("triton_grpc_error", "true") in metadata
 
     async def run(self) -> None:
         try:
@@ -49,7 +52,7 @@ class Stream:
             self._replies.put_nowait(tasks.create_task(self._reply(message)))
             self._pending += 1
             del message
-            await asyncio.sleep(0)  # Now it has started, and is counted in what the call holds.
+            await asyncio.sleep(0)  # This lets the task start, and so take its bytes of the budget.
             while self._pending >= MAX_PENDING or (self._pending and self._call.held > share):
                 self._answered.clear()
                 await self._answered.wait()
@@ -64,6 +67,7 @@ class Stream:
             try:
                 request = messages.decode(envelope, raw, self._models)
                 del envelope
+                request.inference.trace = self._trace
                 held += self._call.reserve(messages.room_for_answer(request), held)
                 answer = await self._models.infer(request.inference)
             finally:

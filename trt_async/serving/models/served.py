@@ -1,4 +1,4 @@
-"""The real ``Models``."""
+"""The implementation of ``Models`` in the process that has the GPU."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error
 from trt_async.gates import Report
 from trt_async.runtime.engine import Engine
@@ -16,6 +17,7 @@ from trt_async.serving.models.control import Control, Mode
 from trt_async.serving.models.loading import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.trace_context import continuing_trace, uses_opentelemetry
 
 _TIDY_INTERVAL = 0.25  # Seconds for which an idle sequence may keep its slot past its timeout.
 
@@ -28,8 +30,8 @@ class ServedModels:
     If any fails, that is raised. With ``"poll"``, the repository is read again every
     ``poll_seconds``, and ``on_error`` is told once of each failure.
 
-    ``load`` stands in for ``Harness.load``, as to show progress. ``warm(engine, spec)`` stands in
-    for ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
+    ``load`` replaces ``Harness.load``, for example to show progress. ``warm(engine, spec)``
+    replaces ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
 
     Each callback in ``on_change`` is called, with no arguments, whenever ``table()`` has changed.
     """
@@ -61,21 +63,16 @@ class ServedModels:
     async def running(self) -> AsyncIterator[None]:
         """Leaving it cancels any load. The harnesses drain and close the engines that are left."""
         await self._control.start(*self._at_start)
-        failure = None
-        async with anyio.create_task_group() as tasks:
+        async with unwrapping_task_group() as tasks:
             self._control.tasks = tasks
             tasks.start_soon(self._keep_tidy)
             if self._poll_seconds is not None:
                 tasks.start_soon(self._keep_polling, self._poll_seconds)
             try:
                 yield
-            except Exception as error:
-                failure = error  # Raised below, so that it is not wrapped in a group.
             finally:
                 self._control.tasks = None
                 tasks.cancel_scope.cancel()
-        if failure is not None:
-            raise failure
 
     async def _keep_tidy(self) -> None:
         while True:
@@ -107,8 +104,13 @@ class ServedModels:
 
     async def infer(self, request: Inference) -> Answer:
         if request.sequence_id:
-            return await self._catalog.find_for_step(request).infer(request)
-        return await self._catalog.find(request.model, request.version).infer(request)
+            version = self._catalog.find_for_step(request)
+        else:
+            version = self._catalog.find(request.model, request.version)
+        if request.trace and uses_opentelemetry():
+            with continuing_trace(request.trace):
+                return await version.infer(request)
+        return await version.infer(request)
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         self._metrics.observe(model, status, (seconds,))
