@@ -1,4 +1,4 @@
-"""Each cause of a slow request is planted in turn, and the log must give it the most time."""
+"""Each cause of a slow request is planted in turn, and ``explain`` must name it first."""
 
 import ctypes
 import time
@@ -47,10 +47,15 @@ def parts_by_request(harness, log):
     return found
 
 
-def slowest(harness, log):
-    """The main cause of the slowest request."""
-    parts = max(parts_by_request(harness, log).values(), key=lambda parts: sum(parts.values()))
-    return max(parts, key=parts.get)
+def slowest(harness, log, request=None):
+    """The cause that ``explain`` names first, with evidence and a remedy."""
+    parts_by_request(harness, log)  # It waits for the log, and checks that the parts add up.
+    explanation = trt_async.explain(log, request=request)
+    print(explanation.summary, *explanation.evidence, sep="\n")
+    assert explanation.evidence
+    assert explanation.remedy
+    assert next(iter(explanation.causes)) == explanation.cause
+    return explanation.cause
 
 
 def spin(seconds):
@@ -88,8 +93,7 @@ async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, s
     await until(stalls)
     assert stalls()[0].every_thread == (stall is hold_the_gil)
     if not missed:  # Trio may give the request two turns running, in which a tiny one is over.
-        parts = parts_by_request(harness, log)[2]
-        assert max(parts, key=parts.get) == "loop"
+        assert slowest(harness, log, 2) == "loop"
 
 
 async def test_a_caller_who_holds_up_the_rest_of_its_batch_is_the_loops_time(harness, log, double):
@@ -118,6 +122,7 @@ async def test_a_slow_model_is_the_gpus_time(harness, log, slow, graphs):
         await engine.infer(X)
     causes = [max(parts, key=parts.get) for parts in parts_by_request(harness, log).values()]
     assert causes.count("gpu") > 4
+    assert slowest(harness, log, causes.index("gpu") + 1) == "gpu"
 
 
 async def test_large_tensors_are_copying(harness, log, tmp_path):
@@ -160,6 +165,7 @@ async def test_a_new_shape_and_those_behind_it_are_compiling(harness, log, tmp_p
     assert [max(p, key=p.get) for p in parts_by_request(harness, log).values()][-3:] == [
         "compile"
     ] * 3
+    assert slowest(harness, log) == "compile"
     compiled = max(logged(harness, log, Inferred), key=lambda event: event.parts_us.compile)
     assert compiled.shapes == {"x": (1, 8, 33, 21)}
 
@@ -205,8 +211,7 @@ async def test_waiting_for_another_engine_to_give_up_memory_is_memory(backend, l
         await first.infer({"x": x})
         next(iter(first._served.lanes.values())).worker.submit(partial(time.sleep, 8 * STALL))
         await second.infer({"x": x})
-        parts = parts_by_request(harness, log)[3]
-        assert max(parts, key=parts.get) == "memory"
+        assert slowest(harness, log, 3) == "memory"
         assert {event.cause for event in logged(harness, log, Delayed)} == {"memory"}
 
 

@@ -404,7 +404,8 @@ class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
     queued_us: Count = 0  # From ``infer`` until it had a lane or, if it has none, until now.
     rows: Count = 0  # It is 0 for a request that never reached the queue.
     priority: int = 0
-    parts_us: Parts | None = None  # All of its time, if it reached the queue.
+    #: All of its time. None if it never reached the queue, or was in a batch that has not ended.
+    parts_us: Parts | None = None
 
 
 # Sequences. A slot is one allocation that holds all of one sequence's state.
