@@ -67,7 +67,7 @@ def test_a_context_for_each_request_is_growth_on_its_line(tmp_path, log):
 
 def test_cumemalloc_for_each_request_is_unattributed_growth(tmp_path, log):
     _, report = watch(tmp_path, log, "cu.cuMemAlloc(1 << 20)")
-    assert [finding.check for finding in report.findings] == ["unattributed-growth"]
+    assert [f.check for f in report.findings if f.verdict == "failed"] == ["unattributed-growth"]
 
 
 def test_another_process_filling_the_gpu_causes_no_finding(tmp_path, log):

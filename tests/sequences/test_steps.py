@@ -1,6 +1,7 @@
 """Sequences get the answers that each would get alone, however their steps are joined."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -190,6 +191,8 @@ def test_threads_take_steps_without_a_loop(backend, tmp_path, kind):
 
 
 async def test_a_steps_log_does_not_grow_with_the_number_of_state_tensors(dry, tmp_path, log):
+    by_chance = re.compile(rb"inference\.resumed|loop\.stalled|\.sampled")
+
     async def bytes_for_ten_steps(count):
         ins = ", ".join(f"float[n, 4] in_{i}" for i in range(count))
         outs = ", ".join(f"float[n, 4] out_{i}" for i in range(count))
@@ -202,7 +205,8 @@ async def test_a_steps_log_does_not_grow_with_the_number_of_state_tensors(dry, t
                 for _ in range(10):
                     await sequence.infer({"x": positions(1)})
                 logged(dry, log, Stepped)
-                sizes.append(log.stat().st_size)
+                lines = log.read_bytes().splitlines()
+                sizes.append(sum(len(line) for line in lines if not by_chance.search(line)))
         return sizes[1] - sizes[0]
 
     assert await bytes_for_ten_steps(24) < 1.1 * await bytes_for_ten_steps(1) < 12_000

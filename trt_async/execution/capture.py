@@ -12,7 +12,7 @@ from trt_async.execution.contexts import Loaded, Replay, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
 from trt_async.execution.streams import Allocations, RecordedStream
-from trt_async.execution.timing import WORTH_TIMING, GraphTimer
+from trt_async.execution.timing import WORTH_TIMING, WORTH_TRYING, GraphTimer
 from trt_async.execution.transfers import Transfers, copy_out
 from trt_async.owners.scope import Scope
 
@@ -71,12 +71,26 @@ def capture(
         stream.synchronize()
         writes += (device_in.id,)
 
+    def is_slow(timer: GraphTimer) -> bool:
+        """This also loads the timer's kernel, which cannot be done during a capture."""
+        if carrier and route:
+            carrier.begin_trial(stream, route)
+            route.gather(stream.submit("copy", route.allocations, route.allocations))
+        raw = stream.submit("enqueue", uses, writes)
+        timer.start(raw)
+        context.enqueue(raw)
+        timer.stop(raw)
+        stream.synchronize()
+        return timer.seconds >= WORTH_TIMING
+
     timer = None
     touched = size_in + outputs.size + loaded.model.scratch_size
-    if touched + device.allocator.bytes_in(loaded.weights) >= WORTH_TIMING:
+    if touched + device.allocator.bytes_in(loaded.weights) >= WORTH_TRYING:
         timer = GraphTimer(transfers.clock.reserve(GraphTimer.SIZE, bake=True))
-        timer.start(stream.raw)  # Its kernel cannot be loaded during a capture.
-        stream.synchronize()
+        # Other work can only make it look slower, so one quick run settles it.
+        slow = is_slow(timer) and is_slow(timer) and not 0 < layout.seconds < WORTH_TIMING
+        if not slow and layout.host_bytes + wanted.size <= CALLER_COPIES:
+            timer = None
 
     def submit(raw: Stream) -> None:
         if host_in is not None:

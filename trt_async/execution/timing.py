@@ -15,9 +15,10 @@ from trt_async.events import Parts
 from trt_async.execution.job import Job, Spent
 from trt_async.owners.allocator import Waiting
 
-#: A model with fewer bytes of weights, scratch memory and tensors is over in some tens of
-#: microseconds. Two more kernels would slow it by a tenth, so it is timed from the host.
-WORTH_TIMING = 4 << 20
+#: The two readings cost a replay about 15 microseconds, so a quicker model is timed from the host.
+WORTH_TIMING = 0.5e-3
+#: One with fewer bytes of weights, scratch memory and tensors is not even tried.
+WORTH_TRYING = 4 << 20
 
 
 class GraphTimer:
@@ -40,11 +41,16 @@ class GraphTimer:
     def stop(self, raw: Stream) -> None:
         raw.write_time(self._host, 8)
 
+    @property
+    def seconds(self) -> float:
+        """Between the latest two readings."""
+        start, end = self._readings
+        return max(end - start, 0) / 1e9
+
     def read(self, submitted: float, seen: float) -> tuple[float, float, float, float]:
         """Seconds for the model, for the copies, of waiting to start, and of going unnoticed."""
-        start, end = self._readings
-        model = min(max(end - start, 0) / 1e9, seen - submitted)
-        beside, lead = seen - submitted - model, seen - end / 1e9
+        model = min(self.seconds, seen - submitted)
+        beside, lead = seen - submitted - model, seen - self._readings[1] / 1e9
         self._copies = min(self._copies, beside)
         # The clocks drift apart, but the model cannot have started before it was submitted.
         self._lead = max(min(self._lead, lead), lead - beside)

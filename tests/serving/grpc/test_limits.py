@@ -52,7 +52,8 @@ async def test_room_for_a_large_answer_is_taken_before_a_small_request_runs():
         stream = server.stub.ModelStreamInfer(iter([request(id="held")] * 9))
         await until(lambda: server.models.requests)
         assert (await refusal(server.stub.ModelInfer(request())))[0] == "UNAVAILABLE"
-        assert (len(server.models.requests), server.budget.used) == (1, 2 * MIB)
+        assert len(server.models.requests) == 1
+        assert 2 * MIB <= server.budget.used < 2 * MIB + 1024  # The next may have been read.
         gate.set()
         assert [reply.error_message async for reply in stream] == [""] * 9
 
