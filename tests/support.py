@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 
 import anyio
 import pytest
@@ -29,6 +30,9 @@ async def gather(*coroutines):
 async def until(condition):
     with anyio.fail_after(60):
         while not condition():
+            # A loop that is never idle lets go of the GIL too briefly for a thread to take it. So
+            # enough tasks that only polled would starve the threads that they wait for.
+            time.sleep(1e-4)
             await anyio.sleep(0.001)
 
 
