@@ -15,6 +15,7 @@ from tests.support import gather, logged, until
 from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Delayed, Dropped, HostSampled, Inferred, LoopStalled, Resumed
 from trt_async.events.latency import parts_of
+from trt_async.tensors import staging
 
 STALL = 0.4
 X = {"x": np.ones((1, 1), "f")}
@@ -68,22 +69,24 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
+async def quiet(harness):
+    """Wait until the monitor has stopped watching, as it does when nothing happens."""
+    bridge = harness._recording._bridge
+    await until(lambda: bridge._listening and bridge._asleep and bridge._bell.empty())
+
+
 @pytest.mark.parametrize("stall", [time.sleep, spin, hold_the_gil])
 @pytest.mark.parametrize("size", ["tiny", "slow"])
 async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, slow, size, stall):
     engine = await harness.load(slow if size == "slow" else products(tmp_path, 8))
     await engine.infer(X)
-    # A stall is noticed only in a burst of events. So the next burst is made to begin with it.
-    bridge = harness._recording._bridge
-    await until(lambda: bridge._listening and bridge._asleep and bridge._bell.empty())
-    bridge._asleep, started = False, time.time()
+    await quiet(harness)
+    started = time.time()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(engine.infer, X)
         while not engine.statistics().running and engine.statistics().requests < 2:
             await anyio.lowlevel.checkpoint()
         missed = engine.statistics().requests == 2 and size == "tiny"
-        bridge._asleep = True
-        bridge.emit(HostSampled(0))
         stall(STALL)
 
     def stalls():
@@ -94,6 +97,49 @@ async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, s
     assert stalls()[0].every_thread == (stall is hold_the_gil)
     if not missed:  # Trio may give the request two turns running, in which a tiny one is over.
         assert slowest(harness, log, 2) == "loop"
+
+
+@pytest.mark.parametrize(("graphs", "earlier"), [(None, 2), (0, 2), (0, 1)])
+@pytest.mark.parametrize("wait", ["idle", "blocked"])
+async def test_a_freeze_that_begins_long_after_the_last_event_is_not_the_gpus(
+    dry, log, double, paused, graphs, earlier, wait
+):
+    """A shape's first run is not measured, so after only one it has no usual time."""
+    engine = await dry.load(double, ROWS, example={"x": rows(1)}, graphs=graphs)
+    for _ in range(earlier):
+        await engine.infer({"x": rows(3 - earlier)})
+    async with anyio.create_task_group() as tasks:
+        with paused():
+            tasks.start_soon(engine.infer, {"x": rows(3 - earlier)})
+            await until(lambda: engine.statistics().running)
+            await anyio.sleep(0.02)
+            if wait == "idle":
+                await anyio.sleep(0.15)
+            else:  # The courier has called on the loop, and is waiting for it.
+                time.sleep(0.12)
+            hold_the_gil(3 * STALL)
+    assert slowest(dry, log, earlier + 1) == "loop"
+    await quiet(dry)
+
+
+async def test_a_freeze_before_a_requests_first_event_is_not_copying(dry, log, double, monkeypatch):
+    """NumPy lets go of the GIL while it copies, so another thread can take it there."""
+    engine = await dry.load(double, ROWS, example={"x": rows(1)})
+    await quiet(dry)
+    join = staging.join
+    monkeypatch.setattr(staging, "join", lambda *arguments: (hold_the_gil(STALL), join(*arguments)))
+    await engine.infer({"x": rows(1)})
+    assert slowest(dry, log, 1) == "loop"
+
+
+async def test_a_long_execution_with_no_freeze_stays_the_gpus(dry, log, double, paused):
+    engine = await dry.load(double, ROWS, example={"x": rows(1)}, graphs=0)
+    async with anyio.create_task_group() as tasks:
+        with paused():
+            tasks.start_soon(engine.infer, {"x": rows(1)})
+            await anyio.sleep(STALL)
+            spin(STALL)  # This blocks the loop, but other threads still run.
+    assert slowest(dry, log, 1) == "gpu"
 
 
 async def test_a_caller_who_holds_up_the_rest_of_its_batch_is_the_loops_time(harness, log, double):

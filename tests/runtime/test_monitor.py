@@ -29,6 +29,9 @@ def test_a_freeze_is_noticed_although_the_courier_had_yet_to_hear_the_bell(clock
         def put(self, nothing):
             pass
 
+        def empty(self):
+            return True
+
         def get(self):
             listening.set()
             heard.wait()
@@ -50,7 +53,7 @@ def test_a_freeze_is_overdue_until_it_can_be_read(clock):
     """Others call ``check``, and so wait for its result, only while the courier is overdue."""
     seen = []
     watcher = Monitor(lambda event: seen.append(clock[0] > watcher.overdue), list)
-    watcher.courier_sleeps(0.05)
+    watcher.courier_due(0.05)
     watcher.check()
     clock[0] += 1
     watcher.check()

@@ -2,15 +2,16 @@
 
 from math import inf
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import astuple
 
 from trt_async.errors import OutOfMemory
-from trt_async.events import Parts
+from trt_async.events import Delayed, Parts
 from trt_async.execution.job import Job, Spent
 from trt_async.runtime.reporting import Reporter
-from trt_async.scheduling.actions import Resolve
+from trt_async.scheduling.actions import Resolve, Task, TaskKind
 from trt_async.tensors.call import Call
 
 
@@ -18,7 +19,7 @@ class Engine:
     """It has one lane, and its model usually takes a second."""
 
     def __init__(self):
-        self.events = []
+        self.events, self.running = [], []
         self.monitor = SimpleNamespace(overdue=inf, freezes=())
         lanes, queue = SimpleNamespace(open=[1]), SimpleNamespace(size=1)
         self.schedule = SimpleNamespace(id=1, paused=False, running={}, lanes=lanes, queue=queue)
@@ -31,7 +32,7 @@ class Engine:
         layout = SimpleNamespace(seconds=1, given_shapes={})
         job = Job(layout, [(call, 0, 1)], None, None, spent=spent)
         resolve = Resolve(SimpleNamespace(started=start), [call] * ends, error, end)
-        self.reporter.resolved(resolve, 1, job)
+        self.reporter.resolved(resolve, 1, job, self.running)
         before = self.events[-1].before_us
         return before and pytest.approx([us / 1e6 for us in astuple(before[0])], abs=1e-3)
 
@@ -65,6 +66,28 @@ def test_a_requests_own_compilation_is_not_also_blamed_for_its_wait():
     engine, call = Engine(), arriving(10)
     engine.run(call, 20, 25, Spent(compile=4, gpu=1), ends=False)
     assert seconds(queue=10, compile=4, gpu=1) == engine.run(call, 25, 26, Spent(gpu=1))
+
+
+def test_a_lane_that_is_still_compiling_has_its_share_of_a_wait_for_the_other():
+    engine = Engine()
+    engine.schedule.lanes.open.append(2)
+    engine.running.append(SimpleNamespace(compiling=True, batch=SimpleNamespace(started=12)))
+    assert seconds(queue=6, compile=4) == engine.run(arriving(10), 20, 21, Spent(gpu=1))
+
+
+@pytest.mark.parametrize("ends", ["before the request", "after the request"])
+def test_so_has_a_capture_that_outlasts_the_wait(monkeypatch, ends):
+    monkeypatch.setattr("trt_async.runtime.reporting.perf_counter", lambda: 12)
+    engine, layout = Engine(), Mock(given_shapes={"x": (3,)})
+    engine.schedule.lanes.open.append(2)
+    engine.reporter.task_began(capture := Task(1, TaskKind.CAPTURE, None, layout))
+    engine.schedule.queue.size, engine.schedule.running = 0, {1: "its batch"}
+    if ends == "before the request":
+        engine.reporter.task_ended(capture, 20.5)
+    assert seconds(queue=6, compile=4) == engine.run(arriving(10), 20, 21, Spent(gpu=1))
+    engine.schedule.running = {}
+    engine.reporter.task_ended(capture, 22)
+    assert [event.shapes for event in engine.events if isinstance(event, Delayed)] == [{"x": (3,)}]
 
 
 def test_no_wait_for_memory_begins_if_the_refused_request_was_cancelled():

@@ -27,7 +27,7 @@ REMEDIES = {
     "gpu": 'If that time is usual, load with precision="fp16" or a lower max_batch, and find slow '
     "layers with profile=True. If not, look for other work on the GPU, or an input's producer.",
     "loop": "Move blocking calls off the event loop, for example with anyio.to_thread.run_sync. "
-    "Work that holds the GIL needs another process.",
+    "Work that holds the GIL, or more work than one loop can do, needs another process.",
 }
 
 #: Each of these follows the name of a request.

@@ -344,7 +344,7 @@ class Parts(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 class Delayed(_Info, frozen=True, tag="trt.engine.delayed"):
-    """For this long, up to now, requests waited while the engine did something else.
+    """For this long, up to now, an engine that had requests was held up by something else.
 
     A lane made a graph or warmed up for these ``shapes``, or the engine waited for memory.
     """

@@ -49,6 +49,7 @@ class Job(Struct, eq=False, gc=False):
     pending: float = 0.0
     seen: float = 0.0
     spent: Spent | None = None  # For a job of which there is more to tell than those times.
+    unmeasured: bool = False  # When it began, its layout had no usual time.
     compiling: bool = False  # It is in a call that waits for kernels.
 
     # For a batch of steps.

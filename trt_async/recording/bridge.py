@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from queue import SimpleQueue
 from time import perf_counter
 
@@ -13,7 +14,7 @@ from trt_async.recording.monitor import Monitor
 
 CAPACITY = 1 << 17
 GATHER = 0.05  # Seconds for which a burst builds up, so that the loop is woken once for it.
-PATIENCE = 0.2  # Seconds after which a loop that has not come is taken to be blocked or gone.
+PATIENCE = 4  # Such intervals, after which a loop that has not come is taken to be blocked or gone.
 
 _SLICE = 512
 
@@ -38,6 +39,7 @@ class Bridge:
         self._overflowing = False
         self._asleep = True
         self._listening = False  # The courier waits for the bell, and for nothing else.
+        self._has_work: Callable[[], bool] = lambda: False
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._served = threading.Event()
         self._closed = threading.Event()
@@ -64,10 +66,22 @@ class Bridge:
         # The event is queued before this flag is read, and the courier sets the flag before it
         # looks at the queue. So either it sees the event, or it hears the bell.
         if self._asleep:
-            self._asleep = False
-            if self._listening:  # A freeze may begin before the courier gets the GIL.
-                self.monitor.courier_sleeps(GATHER)
-            self._bell.put(None)
+            self._ring()
+
+    def watch_while(self, has_work: Callable[[], bool]) -> None:
+        """Keep the courier, and so the monitor, going through work that makes no events.
+
+        As with an event, the work must exist before this is called. The courier calls ``has_work``.
+        """
+        self._has_work = has_work
+        if self._asleep:
+            self._ring()
+
+    def _ring(self) -> None:
+        self._asleep = False
+        if self._listening:  # A freeze may begin before the courier gets the GIL.
+            self.monitor.courier_due(GATHER)
+        self._bell.put(None)
 
     def _drain(self) -> None:
         """Deliver, on this thread, what has been emitted so far."""
@@ -85,19 +99,29 @@ class Bridge:
 
     def _run(self) -> None:
         while True:
+            self.monitor.courier_ran(inf if self._bell.empty() else GATHER)
             self._listening = True
             self._bell.get()
             self._listening = False
-            self.monitor.check()
-            self.monitor.courier_sleeps(GATHER)
-            if self._closed.wait(GATHER):
+            if self._wait(self._closed):
                 return
-            self.monitor.courier_woke()
+            self.monitor.sample_memory()
             self._asleep = True
+            if self._has_work():
+                self._ring()
             self._served.clear()
             self._loop.soon(partial(self._come, perf_counter()))
-            if not self._closed.is_set() and not self._served.wait(PATIENCE):
+            if self._closed.is_set():
+                return
+            if not any(self._wait(self._served) for _ in range(PATIENCE)):
                 self.drain()
+
+    def _wait(self, event: threading.Event) -> bool:
+        """Wait for one interval at most, so that the monitor knows when the courier is due."""
+        self.monitor.courier_ran(GATHER)
+        happened = event.wait(GATHER)
+        self.monitor.courier_ran(GATHER)
+        return happened
 
     def _come(self, asked: float) -> None:
         self.monitor.loop_came(asked)
@@ -112,6 +136,12 @@ class Bridge:
             self._served.set()
 
     def _deliver_slice(self, *, last: bool) -> None:
+        # The monitor tells a freeze by the events in the queue, so it looks before they go. And the
+        # courier cannot keep time while it runs the application's logger.
+        if threading.current_thread() is self._courier:
+            self.monitor.courier_ran(inf)
+        else:
+            self.monitor.check()
         with self.delivering:
             if self._busy:  # The application's logger asked for a report.
                 return

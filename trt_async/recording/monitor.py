@@ -1,7 +1,7 @@
 """Watches the process for what slows requests or ends a server: stalls, and host memory.
 
-It has no timer of its own. The bridge's courier wakes for each burst of events and then calls on
-the loop, so the lateness of the one and of the other can be had for nothing.
+It has no timer of its own. While there are events or requests, the bridge's courier wakes at
+intervals and calls on the loop, so the lateness of the one and of the other can be had for nothing.
 """
 
 import contextlib
@@ -38,12 +38,16 @@ class Monitor:
         with contextlib.suppress(OSError):  # Only Linux has it.
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
-    def courier_sleeps(self, seconds: float) -> None:
+    def courier_due(self, seconds: float) -> None:
+        """It will run within that time, unless it cannot get the GIL. This takes no lock."""
         self.overdue = perf_counter() + seconds + STALL
 
-    def courier_woke(self) -> None:
-        self.check()
-        self.overdue = inf
+    def courier_ran(self, next_due: float) -> None:
+        with self._lock:
+            self.check()
+            self.courier_due(next_due)
+
+    def sample_memory(self) -> None:
         if self._statm is None:
             return
         with contextlib.suppress(OSError, IndexError, ValueError):  # The courier must go on.

@@ -41,7 +41,7 @@ class Recording:
         self._announced: set[object] = set()
         self._reviewed = (time.monotonic(), 0)
         self._bridge = Bridge(loop, self._deliver, self._commit)
-        self.monitor = self._bridge.monitor
+        self.monitor, self.watch_while = self._bridge.monitor, self._bridge.watch_while
         self.journal = Journal(self._bridge.emit, header.line)
         self.journal.emit(header)
 

@@ -34,7 +34,7 @@ from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane
 from trt_async.execution.replica import Replica
 from trt_async.owners.journal import scrub
-from trt_async.recording.monitor import Monitor
+from trt_async.recording.recording import Recording
 from trt_async.runtime import reporting
 from trt_async.runtime.ranges import Ranges
 from trt_async.runtime.served import Served
@@ -60,14 +60,14 @@ Later = list[Callable[[], object]]
 
 class Dispatcher:
     def __init__(
-        self, device: Device, waiters: Waiters, monitor: Monitor, ranges: Ranges | None
+        self, device: Device, waiters: Waiters, recording: Recording, ranges: Ranges | None
     ) -> None:
         self.ranges = ranges
         self.scheduler = Scheduler()
         self.lock = threading.Lock()
         self._device = device
         self._waiters = waiters
-        self._monitor = monitor
+        self._monitor, self._watch_while = recording.monitor, recording.watch_while
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
         self._wakeups: list[Wakeup | Afterwards] = []  # What the actions in hand have called for.
@@ -129,11 +129,15 @@ class Dispatcher:
             call = job.parts[0][0]
             # In this order, since its caller reads both without the lock, and must see one.
             call.polls = (job, lane)
-            self._unreported = None
             served.calls.add(call)
+            self._unreported = None
             (job.batch,) = self.scheduler.submit(served.schedule, call, call.arrived)
             assert served.lanes[job.batch.lane] is lane
             served.jobs[job.batch] = job
+
+    def _has_work(self) -> bool:
+        """It takes no lock, so it reads in the order in which ``catch_up`` moves a call."""
+        return self._unreported is not None or any(s.calls for s in [*self._served.values()])
 
     # A call, on its caller's task or thread
 
@@ -141,6 +145,7 @@ class Dispatcher:
         """Return when the call has its outputs, or raise."""
         ahead = self._arrive(served, call)
         try:
+            self._watch_while(self._has_work)
             if ahead is not None:
                 _, job, lane = ahead
                 lane.launch(job)
@@ -247,6 +252,7 @@ class Dispatcher:
         replay = lane.replays.get(layout)
         stream = lane.urgent_stream if batch.express and replay else lane.stream
         job = served.jobs[batch] = Job(layout, parts, replay, stream, batch)
+        job.unmeasured = not layout.seconds
         if served.reporter.paused and not served.schedule.paused:
             served.reporter.unpaused(batch.started)
         if self.ranges:
@@ -297,7 +303,7 @@ class Dispatcher:
         batch, error = resolve.batch, resolve.error
         served = self._served[batch.engine]
         job = served.jobs.pop(batch)
-        served.reporter.resolved(resolve, served.lanes[batch.lane].id, job)
+        served.reporter.resolved(resolve, served.lanes[batch.lane].id, job, served.jobs.values())
         if job.poller is not None:
             job.poller.polls, job.poller = None, None
         if job.end_range:

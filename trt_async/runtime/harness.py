@@ -276,7 +276,7 @@ class Harness:
             journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
         )
         self._device = Device(backend, allocator, LoggerOwner(journal), cache)
-        self._dispatcher = Dispatcher(self._device, self._waiters, self._recording.monitor, ranges)
+        self._dispatcher = Dispatcher(self._device, self._waiters, self._recording, ranges)
 
     async def _close(self, *, drain: bool) -> None:
         if self._waiters.forked:  # A child has nothing of it to close.

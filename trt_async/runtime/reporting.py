@@ -79,7 +79,7 @@ class Reporter:
         )
         self._emit(event)
 
-    def resolved(self, resolve: Resolve, lane: int, job: Job) -> None:
+    def resolved(self, resolve: Resolve, lane: int, job: Job, running: Collection[Job]) -> None:
         batch, error, now = resolve.batch, resolve.error, resolve.now
         calls: list[Any] = resolve.requests
         run_us = int((now - batch.started) * 1e6)
@@ -110,7 +110,7 @@ class Reporter:
             tuple([call.priority and bounded(call.priority) for call in calls]),
             job.layout.given_shapes,
             parts,
-            self._before(calls, batch.started),
+            self._before(calls, batch.started, running),
         )
         self._emit(event)
         for call in others:
@@ -145,7 +145,9 @@ class Reporter:
             self._tasks[task] = perf_counter()
 
     def task_ended(self, task: Task, now: float) -> None:
-        if (since := self._tasks.pop(task, None)) and self._schedule.queue.size:
+        since, schedule = self._tasks.pop(task, None), self._schedule
+        # Those who waited for it may since have been given another lane.
+        if since and (schedule.queue.size or schedule.running or self._last_end > since):
             layout: Any = task.bucket
             self._delayed("compile", since, now, self._lane_share, layout.given_shapes)
 
@@ -188,26 +190,29 @@ class Reporter:
         if now - start < STALL and not parts.compile:
             return parts
         if frozen := sum([max(min(b, now) - max(a, start), 0) for a, b in self._monitor.freezes]):
-            parts = thawed(parts, int(frozen * 1e6), int(job.layout.seconds * 1e6))
+            usual = 0 if job.unmeasured else job.layout.seconds  # Its own time has the freeze.
+            parts = thawed(parts, int(frozen * 1e6), int(usual * 1e6))
         for cause in ("compile", "memory", "loop"):  # They held up its lane, too.
             if (us := getattr(parts, cause)) >= (STALL * 1e6 if cause == "loop" else 1000):
                 self._delays.add(Delay(cause, start, now, self._lane_share * us / run_us))
         return parts
 
-    def _before(self, calls: list[Call], start: float) -> tuple[Parts, ...]:
+    def _before(self, calls: list[Call], start: float, jobs: Collection[Job]) -> tuple[Parts, ...]:
         """Nothing, in the usual case that they only waited their turn."""
         arrived, freezes = start, self._monitor.freezes
+        going_on = [*self._going_on(jobs)] if jobs or self._tasks or self.paused else ()
         for call in calls:
             if call.started != start:  # It has been in an earlier execution.
                 break
             if call.arrived < arrived:
                 arrived = call.arrived
         else:
-            if arrived >= self._delays.latest and not (freezes and arrived < freezes[-1][1]):
+            frozen = freezes and arrived < freezes[-1][1]
+            if arrived == start or not (going_on or frozen or arrived < self._delays.latest):
                 return ()
-            if arrived == start or all(d.start >= start for d in self._delays_since(arrived)):
+            if all(delay.start >= start for delay in self._delays_since(arrived, going_on)):
                 return ()
-        delays = self._delays_since(min([call.arrived for call in calls]))
+        delays = self._delays_since(min([call.arrived for call in calls]), going_on)
         return tuple([self._waited(call, start, delays) for call in calls])
 
     def _delays_since(self, start: float, going_on: Iterable[Delay] = ()) -> list[Delay]:
