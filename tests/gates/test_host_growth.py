@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from tests.logs.samples import inferred, made
 from trt_async import events as ev
@@ -72,6 +73,30 @@ def test_a_build_beside_an_engine_that_serves_is_no_leak_but_what_follows_it_is(
     opened, loaded = ev.EngineOpened(2, "next"), ev.EngineLoaded(2, 60)
     assert warnings(opened, *serving(leak), loaded) == []
     assert warnings(opened, *serving(leak), loaded, *serving(leak)) == ["host-growth"]
+
+
+def test_compiling_a_graph_in_the_background_is_no_leak_but_what_follows_it_is():
+    sample = ev.Allocated(1, 90, 64, 256, None, callback=False, origin=ev.SAMPLE_ORIGIN)
+    assert "host-growth" not in warnings(sample, *serving(leak))
+    assert "host-growth" in warnings(
+        sample, *serving(leak), ev.Released(1, 90, None), *serving(leak)
+    )
+
+
+def enqueued(events, shapes):
+    for count, event in enumerate(events):
+        plain = {"path": "enqueue", "shapes": {"x": (count % shapes,)}}
+        yield replace(event, **plain) if isinstance(event, ev.Inferred) else event
+
+
+@pytest.mark.parametrize("requests", [300, 500, 1000, 1400, 3000, 20_000])
+def test_what_a_context_keeps_until_it_is_replaced_is_no_leak(requests):
+    assert warnings(*enqueued(serving(lambda n: leak(n % 512 * 2), requests), 249)) == []
+
+
+@pytest.mark.parametrize(("shapes", "requests"), [(1, 300), (249, 5000)])
+def test_a_leak_is_found_in_plain_enqueues_too(shapes, requests):
+    assert warnings(*enqueued(serving(leak, requests), shapes)) == ["host-growth"]
 
 
 def test_a_rotated_file_is_judged_although_its_checkpoint_has_an_idle_engine():

@@ -2,6 +2,7 @@
 
 from trt_async.events.records import (
     FORMAT,
+    SAMPLE_ORIGIN,
     SLOT_ORIGIN,
     AlgorithmSeen,
     AlgorithmsOffered,
@@ -72,6 +73,7 @@ __all__ = [
     "CAPABILITIES",
     "FORMAT",
     "LIFECYCLE",
+    "SAMPLE_ORIGIN",
     "SLOT_ORIGIN",
     "AlgorithmSeen",
     "AlgorithmsOffered",

@@ -19,6 +19,8 @@ FORMAT = 2
 
 #: The ``origin`` by which the gates tell a sequence's slot from an output that the caller holds.
 SLOT_ORIGIN = "sequence slot"
+#: The ``origin`` of the inputs from which a graph is made. They live for as long as that takes.
+SAMPLE_ORIGIN = "sample"
 
 Level = Literal["debug", "info", "warning", "error"]
 

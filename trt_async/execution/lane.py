@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from time import perf_counter
 
 from trt_async.errors import DeviceFault, InferenceError, OutOfMemory
-from trt_async.events import GraphCaptured, Shape
+from trt_async.events import SAMPLE_ORIGIN, GraphCaptured, Shape
 from trt_async.execution.capture import capture
 from trt_async.execution.carrier import Carrier
 from trt_async.execution.contexts import Loaded, PlainContext, Replay, new_context
@@ -237,7 +237,7 @@ class Lane:
                 source, replay = self._preload(layout, example), None
             # A graph keeps the buffer that it was made with, even once that has been outgrown.
             inputs = replay.device_in if replay else self.transfers.device_in.reserve(0)
-            sample = allocator.take(layout.inputs.size, stream.handle, "sample", ALIGNMENT)
+            sample = allocator.take(layout.inputs.size, stream.handle, SAMPLE_ORIGIN, ALIGNMENT)
             unless_kept.callback(allocator.give_back, sample, stream.handle)
             raw = stream.submit("copy", (inputs.id, sample.id), (sample.id,))
             for to, at in zip(layout.inputs.slots, source.inputs.slots, strict=True):

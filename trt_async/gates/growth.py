@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trt_async.events import (
+    SAMPLE_ORIGIN,
     SLOT_ORIGIN,
     Allocated,
     Checkpoint,
@@ -31,6 +32,7 @@ from trt_async.events import (
     Returned,
     RunEnded,
 )
+from trt_async.gates.host import HOST, Host
 from trt_async.gates.ledger import Ledger
 from trt_async.gates.results import Finding, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
@@ -38,8 +40,6 @@ from trt_async.gates.series import MIN_INFERENCES, WINDOWS, Series, steady_rate
 
 _CACHES = ("lane", "graph")  # The phases in which the harness fills its bounded caches.
 _UNATTRIBUTED = "device memory outside the allocator"
-_HOST = "the process's host memory"
-_HOST_DRIFT = 32 << 20  # Python and malloc can take this much more without any leak.
 
 
 class _Output(NamedTuple):
@@ -80,32 +80,6 @@ class Outputs:
             sizes = [[totals[bisect_left(since, at)] for at in window] for window in windows]
             if rate := steady_rate([window[0] for window in windows], sizes):
                 yield origin, rate, totals[-1]
-
-
-class Host:
-    """The process's resident memory. It is logged only when it changes, so the latest sample
-    stands for every inference until the next."""
-
-    def __init__(self) -> None:
-        self.resident: int | None = None
-        self.loading: set[int] = set()  # A build takes more and more while other engines serve.
-        self._series = Series()
-
-    def restart(self, inferences: int) -> None:
-        self._series = Series(inferences)
-
-    def sample(self, inferences: int, engine: int) -> None:
-        if self.loading:
-            self.loading.discard(engine)
-            self.restart(inferences)
-        elif inferences >= self._series.due and self.resident is not None:
-            self._series.add(inferences, {_HOST: self.resident})
-
-    def rising(self) -> Iterator[tuple[str, float, int]]:
-        for origin, rate, latest in self._series.rising():
-            _, earlier = self._series.windows()[0][0]
-            if latest - earlier[origin] >= _HOST_DRIFT:
-                yield origin, rate, latest
 
 
 class GrowthGate:
@@ -179,6 +153,8 @@ class GrowthGate:
         return replace(found, message=message, verdict=Verdict.PASSED)
 
     def _allocated(self, event: Allocated) -> None:
+        if event.origin == SAMPLE_ORIGIN:
+            self._host.compiling.add(event.allocation)
         # The harness's own memory is bounded by its lanes, until it hands some to the caller.
         if event.callback and event.phase not in _CACHES:
             origin = self._origin(event)
@@ -200,6 +176,7 @@ class GrowthGate:
     def _released(self, event: Released) -> None:
         self._uncount(event.allocation)
         self._outputs.discard(event.allocation)
+        self._host.compiling.discard(event.allocation)
 
     def _uncount(self, allocation: int) -> None:
         if counted := self._counted.pop(allocation, None):
@@ -214,7 +191,7 @@ class GrowthGate:
         if self._inferences >= self._by_origin.due:
             self._by_origin.add(self._inferences, self._sizes.copy())
             self._outputs.sample(self._inferences)
-        self._host.sample(self._inferences, event.engine)
+        self._host.inferred(self._inferences, event)
 
     def _sampled(self, event: MemorySampled) -> None:
         if event.unattributed is not None and self._inferences >= self._outside.due:
@@ -222,7 +199,7 @@ class GrowthGate:
             self._outside.add(self._inferences, {_UNATTRIBUTED: event.unattributed})
 
     def _host_sampled(self, event: HostSampled) -> None:
-        self._first.setdefault(_HOST, event.seq)
+        self._first.setdefault(HOST, event.seq)
         self._host.resident = event.resident
 
     def _ended(self, event: RunEnded) -> None:
