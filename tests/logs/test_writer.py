@@ -155,7 +155,7 @@ def test_four_processes_share_one_log(double, log):
 
 
 def test_the_stated_flush_interval_leaves_the_bridge_room():
-    assert 2 * (bridge.GATHER + bridge.PATIENCE) <= FLUSH_INTERVAL
+    assert 2 * bridge.GATHER * (1 + bridge.PATIENCE) <= FLUSH_INTERVAL
 
 
 @pytest.mark.parametrize(

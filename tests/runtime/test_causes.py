@@ -87,7 +87,7 @@ async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, s
         while not engine.statistics().running and engine.statistics().requests < 2:
             await anyio.lowlevel.checkpoint()
         missed = engine.statistics().requests == 2 and size == "tiny"
-        stall(STALL)
+        stall(3 * STALL)
 
     def stalls():
         events = logged(harness, log, LoopStalled)

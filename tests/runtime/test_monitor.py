@@ -49,6 +49,19 @@ def test_a_freeze_is_noticed_although_the_courier_had_yet_to_hear_the_bell(clock
         bridge.close()
 
 
+def test_a_loop_that_does_not_come_is_called_on_only_once(monkeypatch):
+    monkeypatch.setattr("trt_async.recording.bridge.GATHER", 0.001)
+    loop, calls, rounds = ThreadWaiters(), [], threading.Semaphore(0)
+    loop.soon = calls.append
+    bridge = Bridge(loop, lambda events: None, rounds.release)
+    try:
+        bridge.watch_while(lambda: True)
+        assert all(rounds.acquire(timeout=30) for _ in range(3))
+        assert len(calls) == 1
+    finally:
+        bridge.close()
+
+
 def test_a_freeze_is_overdue_until_it_can_be_read(clock):
     """Others call ``check``, and so wait for its result, only while the courier is overdue."""
     seen = []

@@ -55,6 +55,16 @@ def test_a_freeze_in_the_batch_ahead_counts_once(spent, cause):
     assert seconds(queue=11, **{cause: 4}) == engine.run(arriving(10), 25, 26, Spent(gpu=1))
 
 
+@pytest.mark.parametrize(("freeze", "lost"), [((20.05, 23), 2.95), ((21, 24), 0), ((22, 25), 3)])
+def test_a_freeze_costs_nothing_while_the_gpu_works_through_it(freeze, lost):
+    engine = Engine()
+    engine.monitor.freezes = (freeze,)
+    engine.run(arriving(1), 20, 25, Spent(gpu=5))
+    # The GPU may have done its usual second of work during the freeze.
+    assert engine.events[-1].parts_us.loop == pytest.approx(max(lost - 1, 0) * 1e6, abs=2)
+    assert seconds(queue=15 - lost, loop=lost) == engine.run(arriving(10), 25, 26, Spent(gpu=1))
+
+
 def test_a_freeze_before_the_next_batch_counts_once():
     engine = Engine()
     engine.monitor.freezes = ((21, 25),)

@@ -181,7 +181,7 @@ def _stall(event: LoopStalled) -> str:
     stall = f"The event loop stalled for {format_us(event.lag_us)}, until {until} UTC"
     if not event.every_thread:
         return f"{stall} {_cite(event)}."
-    why = "No other thread ran either, so one call or a garbage collection held the GIL."
+    why = "Threads waited too, so one call, a garbage collection or busy threads held the GIL."
     return f"{stall} {_cite(event)}. {why}"
 
 

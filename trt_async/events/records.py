@@ -92,7 +92,7 @@ class LoopStalled(_Info, frozen=True, tag="trt.loop.stalled"):
     """The event loop could run nothing for at least this long, up to now."""
 
     lag_us: Count
-    #: No other thread of Python ran either, as when one long call holds the GIL.
+    #: The lag is that of a thread which waited for the GIL, while no thread made an event.
     every_thread: bool = False
 
 

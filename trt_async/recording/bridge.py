@@ -39,7 +39,8 @@ class Bridge:
         self._overflowing = False
         self._asleep = True
         self._listening = False  # The courier waits for the bell, and for nothing else.
-        self._has_work: Callable[[], bool] = lambda: False
+        self._has_work: Callable[[], bool] = _no_work
+        self._asked = False  # The loop has been called on, and has not come.
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._served = threading.Event()
         self._closed = threading.Event()
@@ -78,10 +79,12 @@ class Bridge:
             self._ring()
 
     def _ring(self) -> None:
-        self._asleep = False
-        if self._listening:  # A freeze may begin before the courier gets the GIL.
-            self.monitor.courier_due(GATHER)
-        self._bell.put(None)
+        try:
+            self._asleep = False
+            if self._listening:  # A freeze may begin before the courier gets the GIL.
+                self.monitor.courier_due(GATHER)
+        finally:  # If a signal's handler raises here, nobody else would ever ring.
+            self._bell.put(None)
 
     def _drain(self) -> None:
         """Deliver, on this thread, what has been emitted so far."""
@@ -94,6 +97,7 @@ class Bridge:
         self._served.set()
         self._bell.put(None)
         self._courier.join()
+        self._has_work = _no_work
         self.monitor.close()
         self.drain()
 
@@ -110,7 +114,9 @@ class Bridge:
             if self._has_work():
                 self._ring()
             self._served.clear()
-            self._loop.soon(partial(self._come, perf_counter()))
+            if not self._asked:
+                self._asked = True
+                self._loop.soon(partial(self._come, perf_counter()))
             if self._closed.is_set():
                 return
             if not any(self._wait(self._served) for _ in range(PATIENCE)):
@@ -124,6 +130,7 @@ class Bridge:
         return happened
 
     def _come(self, asked: float) -> None:
+        self._asked = False
         self.monitor.loop_came(asked)
         self._serve(len(self._queue))
 
@@ -159,3 +166,7 @@ class Bridge:
     def _gap(self) -> Gap:
         lost, self._lost = self._lost, 0
         return Gap(max(lost, 1), "they came faster than they could be recorded")
+
+
+def _no_work() -> bool:
+    return False

@@ -27,12 +27,11 @@ class Monitor:
     ) -> None:
         #: If the courier has not woken by this time, anybody who notices should call ``check``.
         self.overdue = inf
-        #: The latest times in which no thread of Python ran, from start to end.
+        #: The latest times in which the courier could not get the GIL and no thread made an event.
         self.freezes: tuple[tuple[float, float], ...] = ()
         self._emit = emit
         self._undelivered = undelivered
         self._lock = threading.RLock()  # Nothing under it waits.
-        self._reported = 0.0  # The end of the last stall of the loop.
         self._resident = 0
         self._statm: int | None = None
         with contextlib.suppress(OSError):  # Only Linux has it.
@@ -69,10 +68,7 @@ class Monitor:
                 self.overdue = inf  # Until now, others who noticed had to wait for the result.
 
     def loop_came(self, asked: float) -> None:
-        """In one long stall it may have been asked many times."""
-        now = perf_counter()
-        if (lag := now - max(asked, self._reported)) >= STALL:
-            self._reported = now
+        if (lag := perf_counter() - asked) >= STALL:
             self._emit(LoopStalled(int(lag * 1e6)))
 
     def close(self) -> None:

@@ -12,7 +12,8 @@ from msgspec.structs import astuple
 
 from trt_async.events import Parts
 
-Cause = Literal["compile", "memory", "loop"]
+#: A delay whose cause is the queue only keeps a freeze from being blamed for the same time.
+Cause = Literal["compile", "memory", "loop", "queue"]
 
 _REMEMBERED = 32
 
@@ -38,7 +39,7 @@ class Delays:
 
 
 def freeze_beside(start: float, end: float, delays: Iterable[Delay], lane_share: float) -> Delay:
-    """A time in which no thread ran, less what the delays that it lengthened have counted."""
+    """A freeze, less what the delays that it overlaps have counted."""
     counted = 0.0
     for _, began, ended, share in delays:
         if (overlap := min(ended, end) - max(began, start)) > 0:
@@ -52,7 +53,7 @@ def split_wait(
     """``own`` is what the request's own executions took of this time."""
     blamed = {"compile": 0.0, "memory": 0.0, "loop": 0.0}
     for cause, began, ended, share in delays:
-        if ended > start and began < end:
+        if ended > start and began < end and cause != "queue":
             blamed[cause] += (min(ended, end) - max(began, start)) * share * 1e6
     if own is None:
         own = Parts()

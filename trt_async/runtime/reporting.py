@@ -15,6 +15,7 @@ from trt_async.execution.job import Job
 from trt_async.execution.timing import split_job
 from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
+from trt_async.recording.bridge import GATHER
 from trt_async.recording.monitor import STALL, Monitor
 from trt_async.runtime.delays import Delay, Delays, fitted, freeze_beside, split_wait, thawed
 from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
@@ -22,6 +23,7 @@ from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
 
 _STATUS = {OutOfMemory: Status.OUT_OF_MEMORY, InvalidInput: Status.INVALID_ARGUMENT}
+_UNNOTICED = GATHER + STALL  # A freeze can begin this long before the monitor thinks it did.
 _COMPILING = (TaskKind.SAMPLE, TaskKind.CAPTURE, TaskKind.WARM)  # Each keeps its lane from serving.
 
 
@@ -189,7 +191,14 @@ class Reporter:
             self._monitor.check()
         if now - start < STALL and not parts.compile:
             return parts
-        if frozen := sum([max(min(b, now) - max(a, start), 0) for a, b in self._monitor.freezes]):
+        # A freeze costs nothing if the GPU was working from before it until after it.
+        frozen, on_host = 0.0, (run_us - parts.gpu) / 1e6 + _UNNOTICED
+        for began, ended in self._monitor.freezes:
+            if start + on_host < began and ended < now - on_host:
+                self._delays.add(Delay("queue", began, ended, self._lane_share))
+            else:
+                frozen += max(min(ended, now) - max(began, start), 0)
+        if frozen:
             usual = 0 if job.unmeasured else job.layout.seconds  # Its own time has the freeze.
             parts = thawed(parts, int(frozen * 1e6), int(usual * 1e6))
         for cause in ("compile", "memory", "loop"):  # They held up its lane, too.
