@@ -17,6 +17,7 @@ __all__ = ["LogTarget", "LogWriter", "encode"]
 MAX_BACKLOG = 64 << 20  # Bytes waiting for the disk. Past this, lines are dropped.
 PATIENCE = 10.0  # Seconds that opening and closing wait for a disk that does not answer.
 
+_LARGEST_WRITE = 16  # Calls of ``add``, after which their lines go to the disk regardless.
 _encoder = msgspec.json.Encoder()
 
 
@@ -38,6 +39,7 @@ class LogWriter:
         self._opening = 0  # The size of this file's checkpoint.
         self._given = 0  # Only the caller adds to this,
         self._taken = 0  # and only the worker to this, so that their difference needs no lock.
+        self._added: list[bytes] = []
         self._answered = False  # The file's displacement has led to a rotation already.
         self._dropping = False
         self._failing = ""
@@ -82,6 +84,11 @@ class LogWriter:
             raise unwritable(self.path, failures[0].strerror) from failures[0]
 
     def write(self, events: Sequence[Event]) -> None:
+        self.add(events)
+        self.commit()
+
+    def add(self, events: Sequence[Event]) -> None:
+        """Encode them now, while they are in the CPU's cache. They are written by ``commit``."""
         dropping = self._given - self._taken > MAX_BACKLOG
         if dropping:
             if not self._dropping:
@@ -93,7 +100,15 @@ class LogWriter:
                 self._opening = len(data)
             self._given += len(data)
             self._size += len(data)
-            self._worker.submit(partial(self._write, data))
+            self._added.append(data)
+            if len(self._added) >= _LARGEST_WRITE:
+                self.commit()
+
+    def commit(self) -> None:
+        """Each write costs several hand-overs of the GIL, so call this once for a burst."""
+        if self._added:
+            pieces, self._added = self._added, []
+            self._worker.submit(partial(self._write, pieces))
 
     def rotate(self) -> None:
         self._size, self._answered = 0, True
@@ -133,7 +148,8 @@ class LogWriter:
 
     # The rest runs on the worker.
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, pieces: list[bytes]) -> None:
+        data = b"".join(pieces)
         try:
             self._file.append(data)
         except OSError as error:

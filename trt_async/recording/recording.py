@@ -19,7 +19,6 @@ from trt_async.recording.bridge import Bridge
 from trt_async.recording.loop import Loop
 from trt_async.recording.subscription import Subscription
 
-_LARGEST_WRITE = 4096  # Events. Encoding them holds the loop for about a millisecond.
 _REVIEW_INTERVAL = 1.0  # Seconds between looks for the findings that are derived, not stored.
 
 
@@ -37,7 +36,6 @@ class Recording:
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
         self._verbose = logger not in (None, False)
         self._subscriptions: list[Subscription] = []
-        self._unwritten: list[Event] = []
         self._announced: set[object] = set()
         self._reviewed = (time.monotonic(), 0)
         self._bridge = Bridge(loop, self._deliver, self._commit)
@@ -104,9 +102,9 @@ class Recording:
             self._carry.feed(events)
         if self._writer:
             # The header, which comes first, was written as the log opened.
-            self._unwritten += events[1:] if events[0].seq == 1 else events
-            if self._carry or len(self._unwritten) >= _LARGEST_WRITE:
-                self._commit()
+            self._writer.add(events[1:] if events[0].seq == 1 else events)
+            if self._carry:
+                self._writer.commit()
         for subscription in self._subscriptions:
             subscription._offer(events)
         for event in events:
@@ -114,10 +112,8 @@ class Recording:
                 self._tell(msgspec.to_builtins(event))
 
     def _commit(self) -> None:
-        """Each write costs several hand-overs of the GIL, so there is one for each burst."""
-        if self._writer and self._unwritten:
-            events, self._unwritten = self._unwritten, []
-            self._writer.write(events)
+        if self._writer:
+            self._writer.commit()
 
     def _announce_findings(self) -> None:
         self._reviewed = (time.monotonic(), len(self._judge.run.findings))

@@ -74,8 +74,8 @@ class Reporter:
             Status.OK,
             "",
             (),
-            (call.rows,),
-            (call.priority and bounded(call.priority),),
+            (1,) if call.rows == 1 else (call.rows,),
+            (bounded(call.priority),) if call.priority else (0,),
             job.layout.given_shapes,
             (self._spent if now - call.arrived >= STALL else split_job)(job, now, run_us),
         )
