@@ -1,5 +1,7 @@
 """The arithmetic that splits time, on made-up readings."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,8 +10,9 @@ from msgspec.structs import astuple
 
 from trt_async.backends.pages import HostPages
 from trt_async.events import Parts
+from trt_async.events.latency import fitted
 from trt_async.execution.timing import GraphTimer, split_run
-from trt_async.runtime.delays import Delay, fitted, split_wait, thawed
+from trt_async.runtime.delays import Cause, Delay, split_wait, split_waits, thawed
 
 seconds = st.floats(0, 10)
 any_parts = st.builds(Parts, *[st.integers(0, 10**7)] * 6)
@@ -66,6 +69,17 @@ def test_a_waits_parts_always_add_up(end, delays, own):
     total = int(end * 1e6)
     parts = astuple(split_wait(0, end, delays, fitted(own, total)))
     assert (sum(parts), min(parts) >= 0) == (total, True)
+
+
+@given(
+    st.lists(seconds, min_size=1),
+    st.lists(st.tuples(st.sampled_from(get_args(Cause)), seconds, seconds, st.floats(0, 1))),
+)
+def test_a_batchs_waits_are_split_as_each_would_be_alone(arrivals, drawn):
+    delays = [Delay(cause, start, start + length, share) for cause, start, length, share in drawn]
+    for arrived, parts in zip(arrivals, split_waits(arrivals, 12, delays), strict=True):
+        alone = astuple(split_wait(arrived, 12, delays, None))
+        assert (astuple(parts), sum(astuple(parts))) == (pytest.approx(alone, abs=3), sum(alone))
 
 
 def test_one_lane_of_four_takes_a_quarter_of_the_blame_for_the_overlap():

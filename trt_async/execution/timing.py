@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 
 from trt_async.backends.base import HostMemory, Stream
 from trt_async.events import Parts
+from trt_async.events.latency import fitted
 from trt_async.execution.job import Job, Spent
 from trt_async.owners.allocator import Waiting
 
@@ -110,7 +111,7 @@ def split_run(
     total: int, queue: float, compiling: float, memory: float, copy: float, gpu: float
 ) -> Parts:
     """An execution's microseconds, from the seconds that were measured. The rest is the loop's."""
-    parts = [int(max(seconds, 0) * 1e6) for seconds in (queue, compiling, memory, copy, gpu)]
-    if (measured := sum(parts)) > total:  # Memory for the outputs is taken while the GPU works.
-        parts = [part * total // measured for part in parts]
+    measured = [int(max(seconds, 0) * 1e6) for seconds in (queue, compiling, memory, copy, gpu)]
+    # Memory for the outputs is taken while the GPU works, so they can add up to more.
+    parts = astuple(fitted(Parts(*measured), total))[:-1]
     return Parts(*parts, total - sum(parts))  # type: ignore[call-arg]

@@ -11,9 +11,12 @@ from typing import Literal, NamedTuple
 from msgspec.structs import astuple
 
 from trt_async.events import Parts
+from trt_async.events.latency import added
 
 #: A delay whose cause is the queue only keeps a freeze from being blamed for the same time.
 Cause = Literal["compile", "memory", "loop", "queue"]
+
+_Blame = tuple[float, float, float]  # Microseconds of compiling, of memory and of the loop.
 
 _REMEMBERED = 32
 
@@ -51,32 +54,57 @@ def split_wait(
     start: float, end: float, delays: Iterable[Delay], own: Parts | None, lane_share: float = 1
 ) -> Parts:
     """``own`` is what the request's own executions took of this time."""
-    blamed = {"compile": 0.0, "memory": 0.0, "loop": 0.0}
-    for cause, began, ended, share in delays:
-        if ended > start and began < end and cause != "queue":
-            blamed[cause] += (min(ended, end) - max(began, start)) * share * 1e6
+    total, blamed = int((end - start) * 1e6), _blame(start, end, delays)
     if own is None:
-        own = Parts()
-    else:  # Its own executions are among the delays, too.
-        blamed = {c: max(us - getattr(own, c) * lane_share, 0) for c, us in blamed.items()}
-    left = int((end - start) * 1e6) - sum(astuple(own))
-    left -= (compiling := min(int(blamed["compile"]), left))
-    left -= (memory := min(int(blamed["memory"]), left))
-    left -= (loop := min(int(blamed["loop"]), left))
-    return Parts(
-        own.queue + left,
-        own.compile + compiling,
-        own.memory + memory,
-        own.copy,
-        own.gpu,
-        own.loop + loop,
+        return _shared_out(total, *blamed)
+    # Its own executions are among the delays, too.
+    others = [
+        max(us - own_us * lane_share, 0)
+        for us, own_us in zip(blamed, (own.compile, own.memory, own.loop), strict=True)
+    ]
+    return added([own, _shared_out(total - sum(astuple(own)), *others)])
+
+
+def split_waits(arrivals: list[float], end: float, delays: list[Delay]) -> tuple[Parts, ...]:
+    """``split_wait`` for each request of a batch, if none of them has run before.
+
+    A busy loop makes delays, so this must not add much to its work. The requests differ only in
+    the short time in which they arrived, and the rest is worked out once for all of them.
+    """
+    last = max(arrivals)
+    shared, early = _blame(last, end, delays), [delay for delay in delays if delay.start < last]
+    compiling, memory, loop = map(int, shared)
+    if not early and (blamed := compiling + memory + loop) <= (end - last) * 1e6:
+        queued = [int((end - arrived) * 1e6) - blamed for arrived in arrivals]
+        return tuple([Parts(us, compiling, memory, 0, 0, loop) for us in queued])
+    return tuple(
+        [_shared_out(int((end - a) * 1e6), *_blame(a, last, early, shared)) for a in arrivals]
     )
 
 
-def fitted(parts: Parts, most: int) -> Parts:
-    """Executions that ran side by side can add up to more than the time that passed."""
-    total = sum(astuple(parts))
-    return parts if total <= most else Parts(*(part * most // total for part in astuple(parts)))
+def _blame(
+    start: float, end: float, delays: Iterable[Delay], already: _Blame = (0, 0, 0)
+) -> _Blame:
+    compiling, memory, loop = already
+    for cause, began, ended, share in delays:
+        overlap = (ended if ended < end else end) - (began if began > start else start)
+        if overlap <= 0:
+            continue
+        if cause == "loop":
+            loop += overlap * share * 1e6
+        elif cause == "compile":
+            compiling += overlap * share * 1e6
+        elif cause == "memory":
+            memory += overlap * share * 1e6
+    return compiling, memory, loop
+
+
+def _shared_out(total: int, compiling: float, memory: float, loop: float) -> Parts:
+    """Delays can overlap, so each cause gets at most what those before it have left."""
+    total -= (compiling := int(compiling) if compiling < total else total)
+    total -= (memory := int(memory) if memory < total else total)
+    total -= (loop := int(loop) if loop < total else total)
+    return Parts(total, compiling, memory, 0, 0, loop)
 
 
 def thawed(parts: Parts, frozen: int, usual: int) -> Parts:

@@ -10,14 +10,14 @@ from typing import Any, Literal
 
 from trt_async.errors import InvalidInput, OutOfMemory
 from trt_async.events import Delayed, Dropped, Inferred, Parts, Resumed, Shape, Status
-from trt_async.events.latency import added
+from trt_async.events.latency import added, fitted
 from trt_async.execution.job import Job
 from trt_async.execution.timing import split_job
 from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
 from trt_async.recording.bridge import GATHER
 from trt_async.recording.monitor import STALL, Monitor
-from trt_async.runtime.delays import Delay, Delays, fitted, freeze_beside, split_wait, thawed
+from trt_async.runtime.delays import Delay, Delays, freeze_beside, split_wait, split_waits, thawed
 from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
@@ -212,17 +212,15 @@ class Reporter:
         going_on = [*self._going_on(jobs)] if jobs or self._tasks or self.paused else ()
         for call in calls:
             if call.started != start:  # It has been in an earlier execution.
-                break
+                delays = self._delays_since(min([each.arrived for each in calls]), going_on)
+                return tuple([self._waited(each, start, delays) for each in calls])
             if call.arrived < arrived:
                 arrived = call.arrived
-        else:
-            frozen = freezes and arrived < freezes[-1][1]
-            if arrived == start or not (going_on or frozen or arrived < self._delays.latest):
-                return ()
-            if all(delay.start >= start for delay in self._delays_since(arrived, going_on)):
-                return ()
-        delays = self._delays_since(min([call.arrived for call in calls]), going_on)
-        return tuple([self._waited(call, start, delays) for call in calls])
+        frozen = freezes and arrived < freezes[-1][1]
+        if arrived == start or not (going_on or frozen or arrived < self._delays.latest):
+            return ()
+        delays = [delay for delay in self._delays_since(arrived, going_on) if delay.start < start]
+        return split_waits([call.arrived for call in calls], start, delays) if delays else ()
 
     def _delays_since(self, start: float, going_on: Iterable[Delay] = ()) -> list[Delay]:
         delays, share = [*self._delays.since(start), *going_on], self._lane_share
