@@ -85,11 +85,13 @@ def capture(
 
     timer = None
     touched = size_in + outputs.size + loaded.model.scratch_size
-    if touched + device.allocator.bytes_in(loaded.weights) >= WORTH_TRYING:
+    copies_little = layout.host_bytes + wanted.size <= CALLER_COPIES
+    known_quick = copies_little and 0 < layout.seconds < WORTH_TIMING
+    if not known_quick and touched + device.allocator.bytes_in(loaded.weights) >= WORTH_TRYING:
         timer = GraphTimer(transfers.clock.reserve(GraphTimer.SIZE, bake=True))
+        slow = is_slow(timer)
         # Other work can only make it look slower, so one quick run settles it.
-        slow = is_slow(timer) and is_slow(timer) and not 0 < layout.seconds < WORTH_TIMING
-        if not slow and layout.host_bytes + wanted.size <= CALLER_COPIES:
+        if copies_little and not (slow and is_slow(timer)):
             timer = None
 
     def submit(raw: Stream) -> None:

@@ -10,7 +10,7 @@ from trt_async.backends.base import LoadOptions, Precision
 from trt_async.backends.signature import Axes, Shapes
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.owners.algorithms import AlgorithmHandler
-from trt_async.scheduling.engine import Limits
+from trt_async.scheduling.work import Limits
 from trt_async.tensors.padding import LengthBuckets, row_buckets
 from trt_async.tensors.slots import SlotLayout
 from trt_async.tensors.steps import length_buckets
