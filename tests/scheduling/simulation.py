@@ -11,9 +11,8 @@ from tests.scheduling.audit import Audit
 from trt_async.errors import Closed, DeviceFault, OutOfMemory
 from trt_async.scheduling import actions
 from trt_async.scheduling.actions import TaskKind
-from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
-from trt_async.scheduling.work import Bucket, Group, Request
+from trt_async.scheduling.work import Bucket, Group, Limits, Request
 
 
 def make_group(*sizes, large=False, seconds=None, capacity=None):

@@ -7,9 +7,8 @@ import pytest
 
 from tests.scheduling.simulation import make_group
 from trt_async.scheduling.actions import Drop, Run
-from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
-from trt_async.scheduling.work import Request
+from trt_async.scheduling.work import Limits, Request
 
 
 def test_the_more_urgent_go_first_and_equals_in_order_of_arrival(sim):

@@ -6,10 +6,9 @@ import pytest
 
 from trt_async.errors import InferenceError
 from trt_async.scheduling.actions import Revisit, Run, Stage
-from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import RequestState
-from trt_async.scheduling.work import Bucket, Request, StepGroup
+from trt_async.scheduling.work import Bucket, Limits, Request, StepGroup
 
 
 class Steps:

@@ -42,9 +42,9 @@ from trt_async.runtime.waiters import Afterwards, Waiters, Wakeup
 from trt_async.runtime.working import BESIDE_LANES, Work
 from trt_async.scheduling import actions
 from trt_async.scheduling.actions import Action
-from trt_async.scheduling.engine import Limits
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import SERVING, STARTED
+from trt_async.scheduling.work import Limits
 from trt_async.tensors.call import Call
 
 POLL = 1.5e-3  # A job that is expected to end within this is polled: waking a thread costs 0.1 ms.

@@ -216,22 +216,22 @@ class Engine:
 
     def statistics(self) -> EngineStatistics:
         self._waiters.check_process()
-        schedule = self._schedule
+        schedule, counts = self._schedule, self._schedule.counts
         with self._dispatcher.lock:
             self._dispatcher.catch_up()
             lanes = [] if schedule.state is EngineState.CLOSED else schedule.lanes.open
             batches = [*schedule.running.values(), *schedule.staged.values()]
             return EngineStatistics(
-                schedule.answered + schedule.ended["failed"],
-                schedule.executions,
-                schedule.executions - schedule.enqueues,
-                schedule.ended["failed"],
-                schedule.ended["cancelled"],
-                schedule.ended["expired"],
-                schedule.ended["overloaded"],
-                schedule.queue_seconds,
-                schedule.run_seconds,
-                {rows: (each.count, each.seconds) for rows, each in schedule.batches.items()},
+                counts.answered + counts.ended["failed"],
+                counts.executions,
+                counts.executions - counts.enqueues,
+                counts.ended["failed"],
+                counts.ended["cancelled"],
+                counts.ended["expired"],
+                counts.ended["overloaded"],
+                counts.queue_seconds,
+                counts.run_seconds,
+                {rows: (each.count, each.seconds) for rows, each in counts.batches.items()},
                 queued=schedule.queue.size,
                 running=len({request for batch in batches for request, _, _ in batch.parts}),
                 lanes=len(lanes),

@@ -18,6 +18,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from trt_async.errors import Error
+from trt_async.scheduling.counts import Reason
 from trt_async.scheduling.states import LaneState
 from trt_async.scheduling.work import Bucket, Part, Request
 
@@ -116,7 +117,7 @@ class Drop:
 
     engine: int
     request: Request
-    reason: Literal["cancelled", "expired", "failed", "overloaded", "closed"]
+    reason: Reason
     error: Error | None
     now: float
 

@@ -12,10 +12,6 @@ These hold between any two calls:
   only on that lane, because its inputs are in the lane's memory.
 """
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Literal
-
 from trt_async.errors import CallbackError, Error, Expired, OutOfMemory, Overloaded, copy_of
 from trt_async.scheduling import batching
 from trt_async.scheduling.actions import (
@@ -28,6 +24,7 @@ from trt_async.scheduling.actions import (
     Stage,
     TearDown,
 )
+from trt_async.scheduling.counts import Counts, Reason, Traffic
 from trt_async.scheduling.lanes import LanePool
 from trt_async.scheduling.memory import MemoryPolicy
 from trt_async.scheduling.pacing import Pacing
@@ -48,9 +45,7 @@ from trt_async.scheduling.states import (
     Move,
     RequestState,
 )
-from trt_async.scheduling.work import Bucket, Part, Request
-
-Reason = Literal["cancelled", "expired", "failed", "overloaded", "closed"]
+from trt_async.scheduling.work import Bucket, Limits, Part, Request
 
 _MOVES: dict[Reason, Move] = {
     "cancelled": Move.CANCEL,
@@ -61,31 +56,6 @@ _MOVES: dict[Reason, Move] = {
 }
 
 _ANSWERED = REQUEST[STARTED, ANSWER]
-
-
-@dataclass(frozen=True)
-class Limits:
-    lanes: int
-    graphs: int
-    max_batch: int
-    max_queue: int
-    max_queue_bytes: int
-
-
-@dataclass(slots=True)
-class Traffic:
-    """The batches of all the engines on one GPU."""
-
-    begun: int = 0
-    running: int = 0
-
-
-@dataclass(slots=True)
-class Tally:
-    """The number and the total duration of the successful batches of one size."""
-
-    count: int = 0
-    seconds: float = 0.0
 
 
 class EngineScheduler:
@@ -105,10 +75,7 @@ class EngineScheduler:
         self.running: dict[Lane, Run] = {}
         self.staged: dict[Lane, Run] = {}
         self.paused = False  # It waits for memory to be freed.
-        self.answered = self.executions = self.enqueues = 0
-        self.queue_seconds = self.run_seconds = 0.0  # These count only answered requests.
-        self.batches: defaultdict[int, Tally] = defaultdict(Tally)  # By their rows.
-        self.ended: Counter[Reason] = Counter()  # The requests that were not answered.
+        self.counts = Counts()
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self._max_batch = limits.max_batch
         self._memory = memory
@@ -161,10 +128,11 @@ class EngineScheduler:
         return lanes.idle[-1] if bucket in lanes.idle[-1].graphs else None
 
     def ran_alone(self, request: Request, bucket: Bucket, seconds: float, now: float) -> None:
-        self.answered += 1
-        self.executions += 1
-        self.run_seconds += (elapsed := now - request.arrived)
-        tally = self.batches[request.rows]
+        counts = self.counts
+        counts.answered += 1
+        counts.executions += 1
+        counts.run_seconds += (elapsed := now - request.arrived)
+        tally = counts.batches[request.rows]
         tally.count += 1
         tally.seconds += elapsed
         bucket.uses += 1
@@ -362,10 +330,10 @@ class EngineScheduler:
     # Ending
 
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> None:
-        lane, bucket, traffic = batch.lane, batch.bucket, self._traffic
+        lane, bucket, traffic, counts = batch.lane, batch.bucket, self._traffic, self.counts
         del self.running[lane]
         traffic.running -= 1
-        self.executions += 1
+        counts.executions += 1
         if self._may_stage and lane in self._may_stage:
             self._may_stage.remove(lane)
         if error is None:
@@ -379,10 +347,10 @@ class EngineScheduler:
                     waited += request.started - request.arrived
                     ran += now - request.started
             self._actions.append(Resolve(batch, answered, None, now))
-            self.answered += (count := len(answered))
-            self.queue_seconds += waited
-            self.run_seconds += ran
-            tally = self.batches[size]
+            counts.answered += (count := len(answered))
+            counts.queue_seconds += waited
+            counts.run_seconds += ran
+            tally = counts.batches[size]
             tally.count += 1
             tally.seconds += now - batch.started
             if request.group.has_state and (count > 1 or self.running or self.queue.size):
@@ -398,7 +366,7 @@ class EngineScheduler:
         fitting = batch.fitting or bucket
         fitting.uses += 1
         if fitting not in lane.graphs:
-            self.enqueues += bucket not in lane.graphs
+            counts.enqueues += bucket not in lane.graphs
             if error is None and not self.lanes.stopped:
                 self.lanes.ran_without_graph(lane, fitting, bucket, now)
         if self.staged and lane in self.staged:
@@ -480,7 +448,7 @@ class EngineScheduler:
         if request.queued:
             self.queue.remove(request)
         request.state = REQUEST[request.state, _MOVES[reason]]
-        self.ended[reason] += 1
+        self.counts.ended[reason] += 1
 
     # Closing
 

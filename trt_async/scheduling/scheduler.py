@@ -9,10 +9,11 @@ from typing import Any
 
 from trt_async.errors import DeviceFault, Error, OutOfMemory, copy_of
 from trt_async.scheduling.actions import Action, Fault, Lane, Notify, Run, Task, TaskKind
-from trt_async.scheduling.engine import EngineScheduler, Limits, Traffic
+from trt_async.scheduling.counts import Traffic
+from trt_async.scheduling.engine import EngineScheduler
 from trt_async.scheduling.memory import MemoryPolicy
 from trt_async.scheduling.states import ENGINE, Move
-from trt_async.scheduling.work import Bucket, Request
+from trt_async.scheduling.work import Bucket, Limits, Request
 
 
 class Scheduler:

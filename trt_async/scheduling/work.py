@@ -8,6 +8,16 @@ from msgspec import Struct
 from trt_async.scheduling.states import NEW, QUEUED, STAGED, RequestState
 
 
+class Limits(Struct, frozen=True):
+    """The most that one engine may have of each."""
+
+    lanes: int
+    graphs: int
+    max_batch: int
+    max_queue: int
+    max_queue_bytes: int
+
+
 class Bucket:
     """One size in which a group's batches run. A lane may have a CUDA graph for it."""
 
