@@ -96,6 +96,13 @@ async def test_a_wrong_route_or_method_gets_the_protocols_error(app, models, pat
     assert ("allow" in answer.headers) == (status == 405)
 
 
+@pytest.mark.parametrize(("text", "reason"), [("0", "no version 0"), ("new", "must be a number")])
+async def test_a_wrong_version_gets_404_with_the_same_reason_as_over_grpc(app, text, reason):
+    answer = await call(app, f"/v2/models/m/versions/{text}")
+    assert answer.status == 404
+    assert reason in answer.json["error"]
+
+
 async def test_a_model_is_described(app, models):
     assert (await call(app, "/v2/models/m/versions/3/config")).json == models.info.config
     about = (await call(app, "/v2/models/m")).json

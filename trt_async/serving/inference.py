@@ -1,15 +1,13 @@
 """The inference endpoint. This is the hot path."""
 
-import math
-
 from trt_async.serving import bodies, compression, protocol
 from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.exchanges import BUSY, INFERRING, SMALL, Exchange
 from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
+from trt_async.serving.protocol import TEXT_OUT, room_for_answer
 from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
-_TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
 
 
 async def infer(
@@ -28,7 +26,7 @@ async def infer(
         # JSON text is larger than its tensors, and need not wait in the queue.
         needed = exchange.held - (len(body) if json_size is None else 0)
         # The answer replaces the inputs in the budget.
-        if (size := _room_for_answer(info, call)) > SMALL:
+        if (size := room_for_answer(info, call.inputs, call.outputs)) > SMALL:
             needed = max(needed, min(size, exchange.budget.limit))
             if needed > exchange.held:
                 await exchange.take(needed - exchange.held)
@@ -87,22 +85,9 @@ def _trace_of(exchange: Exchange) -> TraceHeaders | None:
     )
 
 
-def _room_for_answer(info: ModelInfo, call: protocol.Call) -> int:
-    """The bytes that the answer is sure to need, to reserve while the request can be refused."""
-    size = 0
-    for name, form in call.outputs.items():
-        spec = info.outputs[name]
-        values = abs(math.prod(spec.shape))  # A dynamic axis counts as 1.
-        size += values * (spec.dtype.itemsize + (0 if form.binary or form.classes else _TEXT_OUT))
-    if info.max_batch_size:
-        for tensor in call.inputs.values():
-            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
-    return size
-
-
 def _size_of(answer: Answer, call: protocol.Call) -> int:
     size = 0
     for name, tensor in answer.outputs.items():
         form = call.outputs.get(name, call.usual)
-        size += tensor.nbytes + (0 if form.binary or form.classes else tensor.size * _TEXT_OUT)
+        size += tensor.nbytes + (0 if form.binary or form.classes else tensor.size * TEXT_OUT)
     return size

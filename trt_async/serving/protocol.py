@@ -5,7 +5,7 @@ As in Triton, a field that is not known is ignored.
 
 import math
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from functools import cache
 from importlib import metadata
 from typing import Annotated, Any
@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from trt_async.backends.signature import DTYPES, TensorSpec
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.serving import classification, json_data, parameters
-from trt_async.serving.interface import Answer, ModelInfo, Models
+from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 MAX_RANK = 8  # As in TensorRT.
+TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
 
 DATATYPES = {
     dtype: {"HALF": "FP16", "FLOAT": "FP32"}.get(name, name) for name, dtype in DTYPES.items()
@@ -108,7 +109,7 @@ async def decode(
 
     tensors: dict[str, NDArray[Any]] = {}
     for given in envelope.inputs:
-        spec, shape = _spec(given, info.inputs, tensors), given.shape
+        spec, shape = input_spec(info, given.name, given.datatype, tensors), given.shape
         try:
             parameters.check_tensor(given.parameters)
             size = parameters.get(given.parameters, "binary_data_size", int)
@@ -164,6 +165,50 @@ async def encode(
             text += (b',"data":[', *await json_data.write(tensor), b"]}")
     text.append(b"]}")
     return [*text, *blobs], sum(map(len, text)) if blobs else None
+
+
+def version_of(model: str, text: str) -> int:
+    """The number of the version that a request names, or 0 if it names none."""
+    if not text:
+        return 0
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidInput(f"the version of model {model!r} must be a number, got {text!r}")
+    if not (number := int(text)):
+        raise NotFound(f"model {model!r} has no version 0: versions count from 1")
+    return number
+
+
+def input_spec(info: ModelInfo, name: str, datatype: str, seen: Container[str]) -> TensorSpec:
+    """Check an input's name and datatype. ``seen`` has the names of the inputs before it."""
+    if (spec := info.inputs.get(name)) is None:
+        raise InvalidInput(f"unknown input {name!r}, expected {list(info.inputs)}")
+    if name in seen:
+        raise InvalidInput(f"input {name!r} is given twice")
+    if datatype != DATATYPES[spec.dtype]:
+        raise InvalidType(
+            f"input {name!r} has the datatype {datatype!r}, expected {DATATYPES[spec.dtype]!r}"
+        )
+    return spec
+
+
+def room_for_answer(
+    info: ModelInfo, inputs: Mapping[str, NDArray[Any]], outputs: Mapping[str, object]
+) -> int:
+    """The bytes that the answer is sure to need, to reserve while the request can be refused.
+
+    The keys of ``outputs`` are the wanted outputs. Each is binary, unless its value is a ``Form``
+    that asks for JSON.
+    """
+    size = 0
+    for name, form in outputs.items():
+        spec = info.outputs[name]
+        as_text = type(form) is Form and not (form.binary or form.classes)
+        values = abs(math.prod(spec.shape))  # A dynamic axis counts as 1.
+        size += values * (spec.dtype.itemsize + (TEXT_OUT if as_text else 0))
+    if info.max_batch_size:
+        for tensor in inputs.values():
+            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
+    return size
 
 
 @cache
@@ -246,20 +291,6 @@ def _span(data: list[Any], spans: dict[int, range]) -> range:
     if len(data) != 1 or type(data[0]) is not int or data[0] not in spans:
         raise InvalidInput('"data" must be a whole array, of numbers or booleans')
     return spans.pop(data[0])
-
-
-def _spec(given: _Input, specs: Mapping[str, TensorSpec], seen: Mapping[str, object]) -> TensorSpec:
-    if given.name not in specs:
-        raise InvalidInput(f"unknown input {given.name!r}, expected {list(specs)}")
-    if given.name in seen:
-        raise InvalidInput(f"input {given.name!r} is given twice")
-    spec = specs[given.name]
-    if given.datatype != DATATYPES[spec.dtype]:
-        raise InvalidType(
-            f"input {given.name!r} has the datatype {given.datatype!r}, "
-            f"expected {DATATYPES[spec.dtype]!r}"
-        )
-    return spec
 
 
 def _view(body: bytes, offset: int, size: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:

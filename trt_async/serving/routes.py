@@ -19,6 +19,7 @@ from trt_async.serving.endpoints import Endpoints
 from trt_async.serving.exchanges import BUSY, WRITING, Exchange
 from trt_async.serving.interface import Models, NotFound
 from trt_async.serving.patrol import Patrol
+from trt_async.serving.protocol import version_of
 from trt_async.serving.refusals import refusal
 
 READ_TIMEOUT = 60.0
@@ -144,9 +145,10 @@ class ProtocolApp:
 
 
 def _version(model: str, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
-        raise NotFound(f"model {model!r} has no version {text!r}: versions count from 1")
-    return int(text)
+    try:
+        return version_of(model, text)
+    except InvalidInput as error:  # Triton gives 404 for this, but INVALID_ARGUMENT over gRPC.
+        raise NotFound(str(error)) from None
 
 
 async def _refuse(exchange: Exchange, reply: bodies.Reply) -> None:

@@ -12,8 +12,15 @@ from tritonclient.grpc import service_pb2
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.serving import classification, parameters
 from trt_async.serving.grpc import wire
-from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, NotFound, TooLarge
-from trt_async.serving.protocol import DATATYPES, MAX_ENVELOPE, MAX_RANK
+from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, TooLarge
+from trt_async.serving.protocol import (
+    DATATYPES,
+    MAX_ENVELOPE,
+    MAX_RANK,
+    input_spec,
+    room_for_answer,
+    version_of,
+)
 
 _INPUTS = service_pb2.ModelInferRequest.INPUTS_FIELD_NUMBER
 _RAW_INPUTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
@@ -41,6 +48,7 @@ class Request(NamedTuple):
     info: ModelInfo
     inference: Inference  # A raw input is a view of the message.
     classes: dict[str, int]  # The number of classes for each wanted output, or 0 for the tensor.
+    room: int  # The bytes that the answer is sure to need.
 
 
 def size_limit(info: ModelInfo) -> int:
@@ -55,16 +63,6 @@ def parse(kind: Any, message: bytes | memoryview) -> Any:
         return kind.FromString(message)
     except (DecodeError, UnicodeDecodeError):
         raise InvalidInput(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
-
-
-def version_of(model: str, text: str) -> int:
-    if not text:
-        return 0
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise InvalidInput(f"the version of model {model!r} must be a number, got {text!r}")
-    if not int(text):
-        raise NotFound(f"model {model!r} has no version 0")
-    return int(text)
 
 
 def plain(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,21 +100,8 @@ def decode(envelope: Any, raw: list[memoryview], models: Models) -> Request:
     except (InvalidInput, InvalidType) as error:
         raise type(error)(f"model {name!r}: {error}") from None
     wanted = tuple(classes) or None
-    return Request(
-        info, Inference(name, version, inputs, wanted, envelope.id, **scheduling), classes
-    )
-
-
-def room_for_answer(request: Request) -> int:
-    """The bytes that its outputs are sure to need. A dynamic axis counts as 1."""
-    info, size = request.info, 0
-    for name in request.classes or info.outputs:
-        spec = info.outputs[name]
-        size += abs(math.prod(spec.shape)) * spec.dtype.itemsize
-    if info.max_batch_size:
-        for tensor in request.inference.inputs.values():
-            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
-    return size
+    inference = Inference(name, version, inputs, wanted, envelope.id, **scheduling)
+    return Request(info, inference, classes, room_for_answer(info, inputs, classes or info.outputs))
 
 
 def encode(request: Request, answer: Answer, models: Models, *, streamed: bool = False) -> bytes:
@@ -148,16 +133,7 @@ def _inputs(info: ModelInfo, given: Any, raw: list[memoryview]) -> dict[str, NDA
     tensors: dict[str, NDArray[Any]] = {}
     for index, tensor in enumerate(given):
         name = tensor.name
-        if name not in info.inputs:
-            raise InvalidInput(f"unknown input {name!r}, expected {list(info.inputs)}")
-        if name in tensors:
-            raise InvalidInput(f"input {name!r} is given twice")
-        dtype = info.inputs[name].dtype
-        if tensor.datatype != DATATYPES[dtype]:
-            raise InvalidType(
-                f"input {name!r} has the datatype {tensor.datatype!r}, "
-                f"expected {DATATYPES[dtype]!r}"
-            )
+        dtype = input_spec(info, name, tensor.datatype, tensors).dtype
         try:
             parameters.check_tensor(tensor.parameters)
             shape = _shape(tensor.shape)
@@ -177,8 +153,9 @@ def _shape(axes: Any) -> list[int]:
     if len(axes) > MAX_RANK:
         raise InvalidInput(f"it has {len(axes)} axes, and the limit is {MAX_RANK}")
     shape = list(axes)
-    if not all(0 <= axis < 2**31 for axis in shape):
-        raise InvalidInput(f"its shape {shape} has an axis that is negative or too long")
+    for axis in shape:
+        if not 0 <= axis < 2**31:
+            raise InvalidInput(f"its shape {shape} has an axis that is negative or too long")
     return shape
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from trt_async.errors import InvalidInput
 from trt_async.serving import parameters
-from trt_async.serving.grpc.messages import plain, version_of
+from trt_async.serving.grpc.messages import plain
 from trt_async.serving.grpc.statuses import Unsupported
 from trt_async.serving.interface import Models, NotFound
-from trt_async.serving.protocol import model_metadata, server_metadata
+from trt_async.serving.protocol import model_metadata, server_metadata, version_of
 
 Fields = dict[str, Any]
 Method = Callable[[Models, Any], Awaitable[Fields]]

@@ -82,7 +82,7 @@ class Services:
             *messages.open_envelope(await call.read_request(), models), models
         )
         request.inference.trace = trace_headers(call.context.invocation_metadata())
-        call.reserve(messages.room_for_answer(request), call.held)
+        call.reserve(request.room, call.held)
         return messages.encode(request, await models.infer(request.inference), models)
 
     async def _infer_stream(self, call: Call) -> None:

@@ -68,7 +68,7 @@ class Stream:
                 request = messages.decode(envelope, raw, self._models)
                 del envelope
                 request.inference.trace = self._trace
-                held += self._call.reserve(messages.room_for_answer(request), held)
+                held += self._call.reserve(request.room, held)
                 answer = await self._models.infer(request.inference)
             finally:
                 self._call.give_back(held)
