@@ -5,6 +5,7 @@ the real thing, in the process that has the GPU, or a front end's proxy for it. 
 can be sent between processes, and a transport cannot tell which of the two it has.
 """
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -21,6 +22,14 @@ class NotFound(Error):
 
 class TooLarge(Error):
     """A request is over its model's limit, or could never fit in the server's budget."""
+
+
+def unknown_model(name: str, served: Iterable[str]) -> NotFound:
+    return NotFound(f"unknown model {name!r}, expected one of {list(served)}")
+
+
+def unknown_version(name: str, served: Iterable[int]) -> NotFound:
+    return NotFound(f"model {name!r} has version {', '.join(map(str, served))} and no other")
 
 
 class ModelInfo(Struct, frozen=True):

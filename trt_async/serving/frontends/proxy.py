@@ -14,7 +14,7 @@ from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.arena import SMALLEST, Arena, Block
 from trt_async.serving.frontends.channel import Channel, encoded
 from trt_async.serving.frontends.messages import CODES, TYPES, FromEngine, Tensor, inline
-from trt_async.serving.interface import Answer, Inference, ModelInfo, NotFound
+from trt_async.serving.interface import Answer, Inference, ModelInfo, unknown_model, unknown_version
 
 _MOST_OBSERVED = 256  # More would hold up the engine's loop when they arrive.
 
@@ -36,10 +36,9 @@ class Proxy(Channel[FromEngine]):
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
         if (versions := self._table.get(name)) is None:
-            raise NotFound(f"unknown model {name!r}, expected one of {[*self._table]}")
+            raise unknown_model(name, self._table)
         if (info := versions.get(version or max(versions))) is None:
-            served = ", ".join(map(str, versions))
-            raise NotFound(f"model {name!r} has version {served} and no other")
+            raise unknown_version(name, versions)
         return info
 
     def versions(self, name: str) -> list[int]:

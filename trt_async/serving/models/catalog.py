@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from trt_async.runtime.engine import Engine
-from trt_async.serving.interface import Inference, NotFound
+from trt_async.serving.interface import Inference, unknown_model, unknown_version
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.version import Version
 
@@ -26,14 +26,13 @@ class Catalog:
 
     def find(self, name: str, number: int) -> Version:
         if not (versions := self.versions(name)):
-            raise NotFound(f"unknown model {name!r}, expected one of {self.names()}")
+            raise unknown_model(name, self.names())
         if not number:
             return versions[-1]
         for version in versions:
             if version.spec.version == number:
                 return version
-        served = ", ".join(str(version.spec.version) for version in versions)
-        raise NotFound(f"model {name!r} has version {served} and no other")
+        raise unknown_version(name, [version.spec.version for version in versions])
 
     def find_for_step(self, request: Inference) -> Version:
         """A sequence stays with the version that it started on, even once another is the latest."""
