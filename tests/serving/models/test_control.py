@@ -129,6 +129,25 @@ async def test_a_load_sees_a_new_file_with_the_old_ones_size_and_date(dry, tmp_p
         np.testing.assert_array_equal(await ask(served), X * X)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="It makes symbolic links.")
+@pytest.mark.parametrize("name", ["linked/weights", ".weights", "a/b/c/d/weights"])
+async def test_a_load_sees_a_change_to_any_file_beside_the_model(dry, tmp_path, name):
+    shelf = Shelf(m=[spec := spec_of(tmp_path)])
+    folder = spec.file.parent
+    (tmp_path / "elsewhere").mkdir()
+    (folder / "linked").symlink_to(tmp_path / "elsewhere")
+    (folder / "circle").symlink_to(".")
+    (weights := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    weights.write_bytes(b"old")
+    async with explicit(dry, shelf) as served:
+        first = served.find("m")
+        await served.load("m")
+        assert served.find("m") is first
+        weights.write_bytes(b"newer")
+        await served.load("m")
+        assert served.find("m") is not first
+
+
 async def test_the_server_can_stop_while_a_load_reads_the_repository(dry, tmp_path):
     shelf = Shelf(m=[kept := spec_of(tmp_path), spec_of(tmp_path, SQUARE, 2)])
     reading, stopping = threading.Event(), threading.Event()

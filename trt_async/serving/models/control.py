@@ -12,14 +12,17 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, OutOfMemory, Unavailable
+from trt_async.errors import Closed, Error, InvalidInput, OutOfMemory, Unavailable
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.catalog import Catalog
+from trt_async.serving.models.fingerprints import fingerprint
 from trt_async.serving.models.loading import Loader
 from trt_async.serving.models.spec import ModelSpec, Source
 from trt_async.serving.models.version import Version
 
 Mode = Literal["none", "explicit", "poll"]
+
+_DEEPEST = 8  # The levels of folders in which a model's external weights are watched.
 
 
 class Control:
@@ -77,10 +80,10 @@ class Control:
         assert self._source is not None
         for name in names:
             try:
-                fingerprint = await anyio.to_thread.run_sync(self._source.fingerprint, name)
-                if polled.get(name) != fingerprint:
+                current = await anyio.to_thread.run_sync(self._source.fingerprint, name)
+                if polled.get(name) != current:
                     await self._in_turn(name, partial(self._load, retry=False))
-                self._polled[name] = fingerprint
+                self._polled[name] = current
             except Closed:
                 raise
             except Error as error:
@@ -201,16 +204,9 @@ def _stopped(name: str) -> Closed:
 
 def _stamp(spec: ModelSpec) -> object:
     """A value that stays equal for as long as the version's files and configuration do."""
-    try:
-        files = []
-        for path in sorted({spec.file, *spec.file.parent.rglob("*")}):
-            if path.is_file():
-                status = path.stat()
-                times = (status.st_mtime_ns, status.st_ctime_ns)  # A copy can keep the first.
-                files.append((path, status.st_ino, status.st_size, times))
-    except OSError as error:
-        raise InvalidModel(f"model {spec.name!r} cannot be read: {error}") from error
+    # A model may keep its weights under any name, so hidden files count too.
+    files = fingerprint(spec.file.parent, _DEEPEST, hidden=True)
     states = spec.sequence_batching.states if spec.sequence_batching else ()
     initial = [state.initial.tobytes() for state in states if state.initial is not None]
     config = {key: value for key, value in spec.config.items() if key != "version_policy"}
-    return files, config, spec.labels, initial
+    return spec.file, files, config, spec.labels, initial

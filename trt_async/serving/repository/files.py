@@ -4,17 +4,12 @@ A name in a configuration cannot lead out of its folder. A symbolic link can, si
 repository's owner can make one, and Kubernetes mounts every file of a ConfigMap as a link.
 """
 
-import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from trt_async.errors import InvalidModel
-
-_DEEPEST = 4  # Enough for 1/model.onnx/weights/file. It also ends a circle of links.
 
 
 def folders_in(folder: Path) -> list[str]:
@@ -57,25 +52,3 @@ def read_text(path: Path, limit: int) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidModel(f"line {line} of {path.name} is not UTF-8. Save it as UTF-8.") from None
-
-
-def fingerprint(folder: Path) -> str:
-    return hashlib.sha256(ascii(list(_stamps(folder, _DEEPEST))).encode()).hexdigest()
-
-
-def _stamps(folder: Path, depth: int) -> Iterator[tuple[object, ...]]:
-    """A file may go while this looks. The next fingerprint then differs, which is all it takes.
-
-    The inode and the time of its change tell of a file that was replaced by one of the same size
-    and date, as happens in images whose dates are all zero.
-    """
-    with suppress(OSError):
-        for name in sorted(n for n in os.listdir(folder) if not n.startswith(".")):
-            with suppress(OSError):
-                found = (folder / name).stat()
-                if not stat.S_ISDIR(found.st_mode):
-                    times = (found.st_mtime_ns, found.st_ctime_ns)
-                    yield depth, name, found.st_size, found.st_ino, times
-                elif depth > 1:
-                    yield depth, name
-                    yield from _stamps(folder / name, depth - 1)

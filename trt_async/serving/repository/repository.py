@@ -5,11 +5,13 @@ from pathlib import Path
 
 from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.serving.interface import NotFound
+from trt_async.serving.models.fingerprints import fingerprint
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import CONFIG_FILE, read_config
 from trt_async.serving.repository.specs import specs_of
 
+_DEEPEST = 4  # Enough for 1/model.onnx/weights/file.
 _NOT_MODELS = {"lost+found", "__MACOSX"}  # A fresh volume has one, and a zip from a Mac the other.
 
 
@@ -41,7 +43,7 @@ class Repository:
 
     def fingerprint(self, name: str) -> str:
         """A value that changes when any of the model's files does. The files are not read."""
-        return files.fingerprint(self._folder(name))
+        return fingerprint(self._folder(name), _DEEPEST, hidden=False)
 
     def _folder(self, name: str) -> Path:
         """A client chooses the name, so it is found in the listing, and not taken as a path."""
