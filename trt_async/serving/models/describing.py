@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from trt_async.backends.signature import DTYPES, Signature, TensorSpec
+from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.runtime.engine import Engine
 from trt_async.serving.interface import ModelInfo
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
+from trt_async.serving.protocol import DATATYPES
 
 #: The limit on a request's bytes, for an engine that splits any number of rows into batches.
 _ANY_ROWS = 64 << 20
 #: For an engine with state whose idle timeout nobody has set.
 _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
-
-_RENAMED = {"HALF": "FP16", "FLOAT": "FP32"}
-_TYPE_NAMES = {dtype: f"TYPE_{_RENAMED.get(name, name)}" for name, dtype in DTYPES.items()}
 
 
 def signature_of(engine: Engine) -> Signature:
@@ -199,7 +197,7 @@ def _entry(key: str, tensor: TensorSpec, batched: bool, given: dict[str, Any]) -
         "name": tensor.name,
         **defaults,
         **given,
-        "data_type": _TYPE_NAMES[tensor.dtype],
+        "data_type": f"TYPE_{DATATYPES[tensor.dtype]}",
         "dims": list(tensor.shape[batched:]),
         "is_shape_tensor": tensor.is_shape_tensor,
         "is_non_linear_format_io": False,

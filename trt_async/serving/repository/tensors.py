@@ -10,18 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.grpc import model_config_pb2
 
-from trt_async.backends.signature import DTYPES
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.serving.models.spec import DeclaredTensor
+from trt_async.serving.protocol import DATATYPES, MAX_RANK
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 
-MAX_AXES = 8  # As in TensorRT.
 MAX_LABELS = 64 << 20
 
-_RENAMED = {"HALF": "FP16", "FLOAT": "FP32"}
-_DTYPES = {f"TYPE_{_RENAMED.get(name, name)}": dtype for name, dtype in DTYPES.items()}
+_DTYPES = {f"TYPE_{name}": dtype for dtype, name in DATATYPES.items()}
 
 
 def dtype_of(message: Message, about: str) -> np.dtype[Any]:
@@ -37,8 +35,8 @@ def dtype_of(message: Message, about: str) -> np.dtype[Any]:
 
 def shape_of(dims: Iterable[int], about: str, *, fixed: bool = False) -> Shape:
     shape = tuple(dims)
-    if len(shape) > MAX_AXES:
-        raise InvalidModel(f"{about} has {len(shape)} axes, and the most is {MAX_AXES}")
+    if len(shape) > MAX_RANK:
+        raise InvalidModel(f"{about} has {len(shape)} axes, and the most is {MAX_RANK}")
     if not all(0 <= size < 2**31 or (size == -1 and not fixed) for size in shape):
         sizes = "fixed sizes" if fixed else "sizes, or -1 for any size"
         raise InvalidModel(f"the dims of {about} must be {sizes}, got {list(shape)}")
