@@ -6,6 +6,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from trt_async.serving.exchanges import ABORT
+
 _LONGEST_HEAD = 64 << 10
 _LONGEST_PIPELINE = 1024
 _FIRST_BYTE = 1.0  # In a drain, a new connection has this many seconds to begin its request.
@@ -46,7 +48,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._extensions: Any = {"trt_async.abort": transport.abort}
+        self._extensions: Any = {ABORT: transport.abort}
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
