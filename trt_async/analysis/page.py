@@ -53,8 +53,7 @@ def _headline(report: Report) -> tuple[str, Verdict]:
         if count := sum(
             1 for run in report.runs if run.requests.total and not run.requests.answered
         ):
-            runs = "1 run" if count == 1 else f"{count:,} runs"
-            return f"Passed, but {runs} answered nothing", Verdict.INCONCLUSIVE
+            return f"Passed, but {counted(count, 'run')} answered nothing", Verdict.INCONCLUSIVE
     return report.verdict.capitalize(), report.verdict
 
 
