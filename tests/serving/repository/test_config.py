@@ -150,6 +150,12 @@ def test_warm_up_samples_are_requests_of_whole_batches(tmp_path):
     assert sample.inputs["x"].tolist() == [0, 0, 0, 0]
 
 
+def test_a_warm_up_samples_count_is_only_reported(tmp_path):
+    text = warmup("zero_data: true").replace("batch_size", "count: 3 batch_size")
+    spec = read(tmp_path, PLAIN + text)
+    assert (len(spec.warmup), spec.config["model_warmup"][0]["count"]) == (1, 3)
+
+
 def test_our_parameters_become_options_of_the_load(tmp_path):
     np.savez(file := io.BytesIO(), x=np.ones((1, 4), FLOAT))
     texts = {

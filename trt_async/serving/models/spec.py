@@ -63,7 +63,6 @@ class WarmupSample:
 
     name: str
     inputs: Mapping[str, NDArray[Any]]
-    count: int = 1
 
 
 @dataclass(frozen=True)

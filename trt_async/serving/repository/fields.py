@@ -36,7 +36,7 @@ IMPLEMENTED = {
     "ModelSequenceBatching.State": "input_name output_name data_type dims initial_state",
     "ModelSequenceBatching.InitialState": "data_type dims zero_data data_file",
     "ModelParameter": "string_value",
-    "ModelWarmup": "name batch_size inputs count",
+    "ModelWarmup": "name batch_size inputs",
     "ModelWarmup.Input": "data_type dims zero_data random_data input_data_file",
 }
 
@@ -54,6 +54,7 @@ HINTS = {
     "ModelSequenceBatching.State": "use_same_buffer_for_input_output use_growable_memory",
     "ModelSequenceBatching.InitialState": "name",
     "ModelInstanceGroup": "name kind count rate_limiter gpus profile passive host_policy",
+    "ModelWarmup": "count",
 }
 
 _RAGGED = "ragged batches are not supported. Pad the inputs, or set the parameter 'lengths'"

@@ -31,7 +31,7 @@ def warmup_samples(folder: Path, config: Message, allowance: Allowance) -> tuple
                 for name, given in sorted(sample.inputs.items())
                 if name not in supplied
             }
-            samples.append(WarmupSample(sample.name, inputs, max(sample.count, 1)))
+            samples.append(WarmupSample(sample.name, inputs))
     return tuple(samples)
 
 
