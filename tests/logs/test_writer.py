@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from tests.logs.samples import made, record
 from tests.support import python
 from trt_async import events as ev
 from trt_async.events import writer
+from trt_async.events.rotation import Rotating
 from trt_async.events.writer import LogWriter, encode
 from trt_async.recording import bridge
 
@@ -70,6 +72,20 @@ def test_an_event_that_could_not_be_read_back_costs_only_itself(log, text):
     out.close()
     assert list(trt_async.read(log)) == run[:5] + run[6:]
     assert [gap.lost for gap in emitted] == [1]
+
+
+def test_a_writer_that_has_fallen_behind_catches_up_in_one_write_for_each_file(log, monkeypatch):
+    out, run, behind = LogWriter(Rotating(log, 1 << 20), pytest.fail), made(), threading.Event()
+    monkeypatch.setattr(out._file, "append", (done := []).append)
+    monkeypatch.setattr(out._file, "rotate", lambda: done.append("rotated"))
+    out._worker.submit(behind.wait)
+    for event in run:
+        out.write([event])
+        if event is run[2]:
+            out.rotate()
+    behind.set()
+    out.close()
+    assert done == [encode(run[:3]), "rotated", encode(run[3:])]
 
 
 def test_inference_goes_on_when_the_disk_is_full(double, log):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,7 +18,7 @@ __all__ = ["LogTarget", "LogWriter", "encode"]
 MAX_BACKLOG = 64 << 20  # Bytes waiting for the disk. Past this, lines are dropped.
 PATIENCE = 10.0  # Seconds that opening and closing wait for a disk that does not answer.
 
-_LARGEST_WRITE = 16  # Calls of ``add``, after which their lines go to the disk regardless.
+_WORTH_WRITING = 1 << 20  # Bytes, after which what was added goes to the disk regardless.
 _encoder = msgspec.json.Encoder()
 
 
@@ -39,7 +40,8 @@ class LogWriter:
         self._opening = 0  # The size of this file's checkpoint.
         self._given = 0  # Only the caller adds to this,
         self._taken = 0  # and only the worker to this, so that their difference needs no lock.
-        self._added: list[bytes] = []
+        self._committed = 0  # What had been given at the last commit.
+        self._waiting: deque[bytes] = deque()  # The lines for the present file.
         self._answered = False  # The file's displacement has led to a rotation already.
         self._dropping = False
         self._failing = ""
@@ -88,7 +90,7 @@ class LogWriter:
         self.commit()
 
     def add(self, events: Sequence[Event]) -> None:
-        """Encode them now, while they are in the CPU's cache. They are written by ``commit``."""
+        """Encode them now, while they are in the CPU's cache. ``commit`` has them written."""
         dropping = self._given - self._taken > MAX_BACKLOG
         if dropping:
             if not self._dropping:
@@ -100,18 +102,19 @@ class LogWriter:
                 self._opening = len(data)
             self._given += len(data)
             self._size += len(data)
-            self._added.append(data)
-            if len(self._added) >= _LARGEST_WRITE:
+            self._waiting.append(data)
+            if self._given - self._committed >= _WORTH_WRITING:
                 self.commit()
 
     def commit(self) -> None:
         """Each write costs several hand-overs of the GIL, so call this once for a burst."""
-        if self._added:
-            pieces, self._added = self._added, []
-            self._worker.submit(partial(self._write, pieces))
+        if self._given > self._committed:
+            self._committed = self._given
+            self._worker.submit(partial(self._write, self._waiting))
 
     def rotate(self) -> None:
-        self._size, self._answered = 0, True
+        self.commit()
+        self._size, self._answered, self._waiting = 0, True, deque()
         self._worker.submit(self._rotate)
 
     def flush(self) -> bool:
@@ -148,8 +151,10 @@ class LogWriter:
 
     # The rest runs on the worker.
 
-    def _write(self, pieces: list[bytes]) -> None:
-        data = b"".join(pieces)
+    def _write(self, waiting: deque[bytes]) -> None:
+        """It takes later lines too, so the further it falls behind, the fewer writes it needs."""
+        if not (data := b"".join([waiting.popleft() for _ in range(len(waiting))])):
+            return
         try:
             self._file.append(data)
         except OSError as error:
