@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+MAX_RANK = 8  # The most axes that a tensor of TensorRT can have.
+
 
 class Line(StrEnum):
     """A family of TensorRT releases that share an API."""

@@ -9,10 +9,9 @@ from msgspec.structs import force_setattr
 
 from trt_async.errors import InferenceError, InvalidInput, OutOfMemory
 from trt_async.events import Collected, Expecting, Interface, OutputRequested, Shape, State, Status
+from trt_async.events.vocabulary import MAX_RANK
 from trt_async.owners.allocator import AllocatorOwner, Block, is_alignment
 from trt_async.owners.base import Owner, callback
-
-MAX_RANK = 8
 
 
 class OutputRequest(Struct, frozen=True):

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from trt_async.backends.signature import DTYPES, TensorSpec
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events.vocabulary import MAX_RANK
 from trt_async.serving import classification, json_data, parameters
 from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
-MAX_RANK = 8  # As in TensorRT.
 TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
 
 DATATYPES = {

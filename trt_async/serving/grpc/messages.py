@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events.vocabulary import MAX_RANK
 from trt_async.serving import classification, parameters
 from trt_async.serving.grpc import wire
 from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, TooLarge
 from trt_async.serving.protocol import (
     DATATYPES,
     MAX_ENVELOPE,
-    MAX_RANK,
     input_spec,
     room_for_answer,
     version_of,

@@ -12,8 +12,9 @@ from tritonclient.grpc import model_config_pb2
 
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
+from trt_async.events.vocabulary import MAX_RANK
 from trt_async.serving.models.spec import DeclaredTensor
-from trt_async.serving.protocol import DATATYPES, MAX_RANK
+from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 
