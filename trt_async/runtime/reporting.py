@@ -74,6 +74,7 @@ class Reporter:
             Status.OK,
             "",
             (),
+            # These constants save two tuples, and with them most of the garbage collections.
             (1,) if call.rows == 1 else (call.rows,),
             (bounded(call.priority),) if call.priority else (0,),
             job.layout.given_shapes,
