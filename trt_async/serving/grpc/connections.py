@@ -1,34 +1,73 @@
-"""Closes the connections of clients that will not read their answers.
+"""Reaches the sockets of gRPC's connections, for what ``grpc.aio`` does not offer.
 
-``grpc.aio`` has no way to cancel a call from the server's side, and a status would wait its turn
-behind the answer. Keepalive is no help either, since such a client still answers pings.
+It has no way to cancel a call from the server's side, and a status would wait its turn behind an
+unread answer. Keepalive is no help either, since such a client still answers pings. Nor does it
+tell how much of a message has arrived.
 """
 
 import os
 import socket
 import stat
+import struct
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import unquote
 
 _DESCRIPTORS = "/dev/fd"  # This lists our descriptors. Windows lacks it, and relies on keepalive.
+_BYTES_RECEIVED = struct.Struct("128xQ")  # The field tcpi_bytes_received of Linux's tcp_info.
+
+
+def descriptors_of(port: int, peers: Collection[str]) -> dict[str, int]:
+    """The descriptor of each of ``peers`` that is still connected. They are in gRPC's spelling."""
+    wanted = {_address(peer): peer for peer in peers}
+    found = {}
+    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
+        with suppress(OSError), _duplicate(descriptor) as connection:
+            if (address := _far_end(connection, port)) in wanted:
+                found[wanted[address]] = descriptor
+    return found
 
 
 def hang_up(port: int, peers: Collection[str]) -> None:
-    """Shut down the connections of ``peers``, as gRPC spells them. gRPC then closes the sockets."""
-    wanted = {unquote(peer).partition(":")[2].replace("[", "").replace("]", "") for peer in peers}
-    for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
-        with suppress(OSError):  # It has been closed since, or is not connected.
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                with socket.socket(fileno=os.dup(descriptor)) as connection:
-                    if _peer(connection, port) in wanted:
-                        connection.shutdown(socket.SHUT_RDWR)
+    """Shut down the connections of ``peers``. gRPC then closes the sockets."""
+    for peer, descriptor in descriptors_of(port, peers).items():
+        with suppress(OSError), _duplicate(descriptor) as connection:
+            if _far_end(connection, port) == _address(peer):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
-def _peer(connection: socket.socket, port: int) -> str | None:
-    """Who is at the other end, if this is a connection to that port of ours."""
+def bytes_received(port: int, peer: str, descriptor: int) -> int:
+    """The connection's total, or 0 if the kernel does not tell. It raises once that has closed."""
+    with _duplicate(descriptor) as connection:
+        if _far_end(connection, port) != _address(peer):
+            raise ConnectionError("the connection has closed")
+        info, size = b"", _BYTES_RECEIVED.size
+        if sys.platform == "linux":
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
+    return int(_BYTES_RECEIVED.unpack(info.ljust(size, b"\0"))[0])
+
+
+def _duplicate(descriptor: int) -> socket.socket:
+    """gRPC's threads may close a descriptor at any time, and its number may then be used again."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        raise OSError("it is not a socket")
+    duplicate = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=duplicate)
+    except OSError:
+        os.close(duplicate)
+        raise
+
+
+def _address(peer: str) -> str:
+    return unquote(peer).partition(":")[2].replace("[", "").replace("]", "")
+
+
+def _far_end(connection: socket.socket, port: int) -> str:
+    """The client's address, or an empty string if this is no connection to that port of ours."""
     if connection.family in (socket.AF_INET, socket.AF_INET6):
         host, peer_port = connection.getpeername()[:2]
         if connection.getsockname()[1] == port:
             return f"{host.removeprefix('::ffff:')}:{peer_port}"
-    return None
+    return ""

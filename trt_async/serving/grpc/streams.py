@@ -3,7 +3,6 @@
 import asyncio
 from typing import NamedTuple
 
-import grpc
 from tritonclient.grpc import service_pb2
 
 from trt_async.errors import Closed, Error, copy_of
@@ -47,7 +46,7 @@ class Stream:
 
     async def _read(self, tasks: asyncio.TaskGroup) -> None:
         share = _SHARE * self._calls.budget.limit
-        while (message := await self._call.context.read()) is not grpc.aio.EOF:
+        while (message := await self._call.read_next()) is not None:
             # Tasks start in the order of their creation, and this one submits before it waits.
             self._replies.put_nowait(tasks.create_task(self._reply(message)))
             self._pending += 1

@@ -1,0 +1,130 @@
+"""A message that stalls on a stream is counted and timed, and an idle stream is left alone."""
+
+import asyncio
+import math
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from tests.serving.grpc.support import MIB, channel_to, of_size, refusal, request, serving, until
+from trt_async.serving.grpc import calls, streams
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's TCP_INFO")
+
+
+@pytest.fixture(autouse=True)
+def quick_rounds(monkeypatch):
+    monkeypatch.setattr(calls, "ROUND", 0.05)
+
+
+@asynccontextmanager
+async def throttled(port, allowed):
+    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set."""
+    resume, pumps = asyncio.Event(), []
+
+    async def pump(reader, writer, left):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await writer.drain()
+                if (left := left - len(data)) <= 0:
+                    await resume.wait()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        for ends in (reader, far_writer, allowed), (far_reader, writer, math.inf):
+            pumps.append(asyncio.create_task(pump(*ends)))
+            pumps[-1].add_done_callback(lambda _, sink=ends[1]: sink.close())
+
+    async with (
+        await asyncio.start_server(relay, "127.0.0.1", 0) as listener,
+        channel_to(listener.sockets[0].getsockname()[1]) as channel,
+    ):
+        try:
+            yield SimpleNamespace(stub=GRPCInferenceServiceStub(channel), resume=resume)
+        finally:
+            for each in pumps:
+                each.cancel()
+            await asyncio.gather(*pumps, return_exceptions=True)
+
+
+async def outlast_the_deadline(server):
+    """Wait until a stalled upload that begins now has been refused."""
+    async with throttled(server.port, MIB) as client:
+        stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
+        assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
+
+
+async def still_works(stream):
+    await stream.write(request(id="again"))
+    return (await stream.read()).infer_response.id == "again"
+
+
+@pytest.mark.parametrize("whole", [0, 3])
+async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(whole):
+    async with serving() as server, throttled(server.port, (2 * whole + 1) * MIB) as client:
+        stream = client.stub.ModelStreamInfer()
+        for _ in range(whole):
+            await stream.write(of_size(2 * MIB))
+            await stream.read()
+        writing = asyncio.create_task(stream.write(of_size(2 * MIB)))
+        await until(lambda: 0.8 * MIB < server.budget.used < 1.1 * MIB)
+        assert len(server.models.requests) == whole
+        client.resume.set()
+        await writing
+        assert (await stream.read()).error_message == ""
+        await until(lambda: server.budget.used == 0)
+
+
+async def test_stalled_streams_get_half_the_budget_until_their_deadline(caplog):
+    async with serving(9 * MIB, read_timeout=2) as server, AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(throttled(server.port, MIB)) for _ in range(24)]
+        stalled = [each.stub.ModelStreamInfer(iter([of_size(2 * MIB)])) for each in clients]
+        while not all(stream.done() for stream in stalled):
+            assert server.budget.used <= 4.6 * MIB
+            await server.stub.ModelInfer(request(), timeout=20)
+        codes = [(await refusal(stream))[0] for stream in stalled]
+        assert set(codes) == {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
+        await until(lambda: server.budget.used == 0)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
+async def test_an_idle_stream_is_not_blamed_for_other_traffic_on_its_connection(compression):
+    async def other_traffic():
+        for size in [2 * MIB] * 4 + [4] * 100:
+            await server.stub.ModelInfer(of_size(size), compression=compression)
+
+    async with serving(read_timeout=1) as server:
+        await other_traffic()
+        idle = server.stub.ModelStreamInfer()
+        assert await still_works(idle)
+        await other_traffic()
+        await outlast_the_deadline(server)
+        assert await still_works(idle)
+
+
+async def test_an_idle_stream_is_not_blamed_for_a_call_that_was_refused_unread():
+    async with serving(read_timeout=1, max_body=2 * MIB + 1024) as server:
+        idle = server.stub.ModelStreamInfer()
+        assert await still_works(idle)
+        assert (await refusal(server.stub.ModelInfer(of_size(3 * MIB))))[0] == "RESOURCE_EXHAUSTED"
+        await outlast_the_deadline(server)
+        assert await still_works(idle)
+
+
+async def test_a_stream_that_we_are_not_reading_has_no_deadline(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_PENDING", 1)
+    async with serving(read_timeout=1) as server:
+        gate = server.models.gates["held"] = asyncio.Event()
+        idle = server.stub.ModelStreamInfer()
+        stream = server.stub.ModelStreamInfer(iter([of_size(MIB, id="held")] * 3))
+        await until(lambda: server.models.requests)
+        await outlast_the_deadline(server)
+        gate.set()
+        assert [reply.error_message async for reply in stream] == [""] * 3
+        assert await still_works(idle)
