@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import os
+import socket
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from types import SimpleNamespace
@@ -10,8 +12,17 @@ import grpc
 import pytest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from tests.serving.grpc.support import MIB, channel_to, of_size, refusal, request, serving, until
-from trt_async.serving.grpc import calls, streams
+from tests.serving.grpc.support import (
+    INFER,
+    MIB,
+    channel_to,
+    of_size,
+    refusal,
+    request,
+    serving,
+    until,
+)
+from trt_async.serving.grpc import calls, connections, streams
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's TCP_INFO")
 
@@ -52,6 +63,15 @@ async def throttled(port, allowed):
             await asyncio.gather(*pumps, return_exceptions=True)
 
 
+@asynccontextmanager
+async def busy(**options):
+    """A server with enough of its budget in use for a stream's deadline to hold."""
+    async with serving(read_timeout=1, **options) as server:
+        server.budget.charge(load := server.budget.limit // 3)
+        yield server
+        server.budget.give_back(load)
+
+
 async def outlast_the_deadline(server):
     """Wait until a stalled upload that begins now has been refused."""
     async with throttled(server.port, MIB) as client:
@@ -80,16 +100,15 @@ async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(w
         await until(lambda: server.budget.used == 0)
 
 
-async def test_stalled_streams_get_half_the_budget_until_their_deadline(caplog):
+async def test_stalled_streams_get_half_the_budget_and_after_their_deadline_a_quarter(caplog):
     async with serving(9 * MIB, read_timeout=2) as server, AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(throttled(server.port, MIB)) for _ in range(24)]
         stalled = [each.stub.ModelStreamInfer(iter([of_size(2 * MIB)])) for each in clients]
-        while not all(stream.done() for stream in stalled):
+        while sum(not stream.done() for stream in stalled) > 2:
             assert server.budget.used <= 4.6 * MIB
             await server.stub.ModelInfer(request(), timeout=20)
-        codes = [(await refusal(stream))[0] for stream in stalled]
+        codes = [(await refusal(stream))[0] for stream in stalled if stream.done()]
         assert set(codes) == {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
-        await until(lambda: server.budget.used == 0)
     assert not caplog.records
 
 
@@ -99,7 +118,7 @@ async def test_an_idle_stream_is_not_blamed_for_other_traffic_on_its_connection(
         for size in [2 * MIB] * 4 + [4] * 100:
             await server.stub.ModelInfer(of_size(size), compression=compression)
 
-    async with serving(read_timeout=1) as server:
+    async with busy() as server:
         await other_traffic()
         idle = server.stub.ModelStreamInfer()
         assert await still_works(idle)
@@ -108,18 +127,76 @@ async def test_an_idle_stream_is_not_blamed_for_other_traffic_on_its_connection(
         assert await still_works(idle)
 
 
-async def test_an_idle_stream_is_not_blamed_for_a_call_that_was_refused_unread():
-    async with serving(read_timeout=1, max_body=2 * MIB + 1024) as server:
-        idle = server.stub.ModelStreamInfer()
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_an_idle_stream_is_not_blamed_for_a_message_that_was_discarded(streamed):
+    async with busy(max_body=2 * MIB + 1024) as server:
+        idle, stub, large = server.stub.ModelStreamInfer(), server.stub, of_size(3 * MIB)
         assert await still_works(idle)
-        assert (await refusal(server.stub.ModelInfer(of_size(3 * MIB))))[0] == "RESOURCE_EXHAUSTED"
+        call = stub.ModelStreamInfer(iter([large])) if streamed else stub.ModelInfer(large)
+        assert (await refusal(call))[0] == "RESOURCE_EXHAUSTED"
         await outlast_the_deadline(server)
         assert await still_works(idle)
+
+
+async def test_an_idle_stream_is_not_blamed_for_a_call_to_an_unknown_method():
+    async with busy() as server:
+        idle = server.stub.ModelStreamInfer()
+        assert await still_works(idle)
+        call = server.channel.unary_unary("/unknown.Service/Method")(bytes(MIB))
+        assert await refusal(call) == ("UNIMPLEMENTED", "the server has no such method")
+        await outlast_the_deadline(server)
+        assert await still_works(idle)
+
+
+async def test_a_stalled_stream_outlives_its_deadline_while_there_is_room():
+    async with serving(read_timeout=0.1) as server, throttled(server.port, MIB) as client:
+        stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
+        await until(lambda: server.budget.used > MIB // 2)
+        assert (await refusal(server.channel.stream_unary(INFER)()))[0] == "DEADLINE_EXCEEDED"
+        client.resume.set()
+        assert (await stream.read()).error_message == ""
+
+
+@pytest.mark.parametrize("answered", [False, True])
+async def test_a_stall_behind_a_running_request_is_found(answered, caplog):
+    async with busy() as server, throttled(server.port, MIB) as client:
+        gate, load = server.models.gates.setdefault("held", asyncio.Event()), server.budget.used
+        stream = client.stub.ModelStreamInfer(iter([request(id="held"), of_size(2 * MIB)]))
+        await until(lambda: server.budget.used > load + MIB // 2 or stream.done())
+        if answered:
+            gate.set()
+            assert (await stream.read()).infer_response.id == "held"
+        assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
+        assert server.models.cancelled == ([] if answered else ["held"])
+    assert not caplog.records
+
+
+async def test_deadlines_hold_after_the_process_has_run_out_of_descriptors(monkeypatch):
+    def listdir(path):
+        monkeypatch.setattr(os, "listdir", real)
+        raise OSError("Too many open files")
+
+    async with busy() as server:
+        real = os.listdir
+        monkeypatch.setattr(os, "listdir", listdir)
+        await outlast_the_deadline(server)
+        assert os.listdir is real
+
+
+def test_the_search_for_a_connection_leaves_other_sockets_as_they_are():
+    one, other = socket.socketpair()
+    socket.setdefaulttimeout(60)
+    try:
+        assert connections.descriptors_of(0, []) == {}
+    finally:
+        socket.setdefaulttimeout(None)
+    with one, other:
+        assert os.get_blocking(one.fileno())
 
 
 async def test_a_stream_that_we_are_not_reading_has_no_deadline(monkeypatch):
     monkeypatch.setattr(streams, "MAX_PENDING", 1)
-    async with serving(read_timeout=1) as server:
+    async with busy() as server:
         gate = server.models.gates["held"] = asyncio.Event()
         idle = server.stub.ModelStreamInfer()
         stream = server.stub.ModelStreamInfer(iter([of_size(MIB, id="held")] * 3))

@@ -6,17 +6,17 @@ stream may be idle by right, so there only the bytes that its connection has rec
 """
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
+import anyio
 import grpc
 
-from trt_async.errors import InvalidInput, Overloaded
+from trt_async.errors import Error, InvalidInput, Overloaded, copy_of
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.connections import hang_up
-from trt_async.serving.grpc.inflow import EVERYTHING, HEADERS
 from trt_async.serving.grpc.peers import Peer, Peers
+from trt_async.serving.grpc.statuses import TooSlow, status_of
 
 # Seconds between checks of the open calls. Counting these rounds saves a timer for each.
 ROUND = 0.25
@@ -24,8 +24,8 @@ SLOW = 4  # Rounds, after which a transfer may have to make way for others.
 
 # The shares of the budget past which there is no room for slow transfers.
 _ROOM_TO_READ, _ROOM_TO_WRITE = 0.5, 0.75
-
-_Status = tuple[grpc.StatusCode, str]
+# What a stream has sent is only an estimate, so its deadline holds only past this share.
+_ROOM_TO_STALL = 0.25
 
 
 class Call:
@@ -37,8 +37,10 @@ class Call:
         self.held = 0
         self.state: Literal["reading", "working", "writing"] = "working"
         self.rounds = 0  # Since the state changed.
-        self.listening = False  # A stream waits for its next message, whatever else it is doing.
+        #: It is set while a stream waits for its next message, whatever else that is doing.
+        self.listening: anyio.CancelScope | None = None
         self.read_all = False
+        self._refusal: Error | None = None
         self._budget = budget
 
     def take(self, size: int) -> None:
@@ -75,29 +77,40 @@ class Call:
         if message is grpc.aio.EOF:
             raise InvalidInput("the call ended without a request")
         self.read_all = True
-        self.peer.explain(len(message))
+        self.peer.on_message(len(message))
         self.take(len(message))
         return message
 
     async def read_next(self) -> bytes | None:
-        """Read a stream's next message, or None at its end."""
-        self.listening = True
-        message: bytes = await self.context.read()
-        self.listening, self.read_all = False, message is grpc.aio.EOF
-        self.peer.explain(0 if self.read_all else len(message))
-        return None if self.read_all else message
+        """Read a stream's next message, or None at its end. It raises if that is refused."""
+        with anyio.CancelScope() as self.listening:
+            message: bytes = await self.context.read()
+        self.listening = None
+        if self._refusal:
+            raise self._refusal
+        self.read_all = message is grpc.aio.EOF
+        if self.read_all:  # This is also what a cancelled or oversized message gives.
+            self.peer.on_discard()
+            return None
+        self.peer.on_message(len(message))
+        return message
 
     async def write(self, message: bytes) -> None:
         self.enter("writing")
         await self.context.write(message)
-        self.peer.explain(0)  # The client has sent window updates for it.
         self.enter("working")
 
-    async def interrupt(self, code: grpc.StatusCode, reason: str) -> None:
+    def refuse(self, error: Error) -> None:
+        """Have ``read_next`` raise. To abort a stream instead would race with its writes."""
+        assert self.listening is not None
+        self._refusal = error
+        self.listening.cancel()
+
+    async def interrupt(self, error: Error) -> None:
         """End the call from another task. The read that it waits in then raises."""
         # ``abort`` always raises, and the call may also have just ended.
         with suppress(grpc.aio.BaseError):
-            await self.context.abort(code, reason)
+            await self.context.abort(*status_of(error))
 
 
 class Calls:
@@ -122,16 +135,17 @@ class Calls:
 
     def admit(self, context: Any, kind: Literal["calls", "streams"]) -> Call:
         calls, peer = self._open[kind], self._peers.at(context.peer())
-        peer.explain(HEADERS)
+        peer.inflow.on_call()
         if len(calls) >= self._limits[kind]:
-            peer.explain(EVERYTHING)
+            peer.on_discard()
             raise Overloaded(f"the server has {len(calls)} {kind} open. Try again later.")
         call = Call(context, peer, self.budget)
 
         def end(_: object) -> None:
             calls.remove(call)
             call.give_back(call.held)
-            peer.explain(0 if call.read_all else EVERYTHING)
+            if not call.read_all:
+                peer.on_discard()
 
         context.add_done_callback(end)
         calls.add(call)
@@ -144,51 +158,54 @@ class Calls:
                 stalled = set()
                 for call in (*self._open["calls"], *self._open["streams"]):
                     call.rounds += 1
-                    if call.state == "reading" and (status := self._refuse_to_read(call)):
+                    if call.state == "reading" and (error := self._refuse_to_read(call)):
                         call.enter("writing")
-                        interruptions.create_task(call.interrupt(*status))
+                        interruptions.create_task(call.interrupt(error))
                     elif call.state == "writing" and self._refuse_to_write(call):
-                        call.enter("working")
+                        call.enter("writing")  # If it cannot be reached now, it is tried again.
                         stalled.add(call.peer.address)
-                for call, status in self._stalled_streams(port):
-                    call.listening = False
-                    call.enter("writing")
-                    interruptions.create_task(call.interrupt(*status))
+                self._check_streams(port)
                 if stalled:
-                    hang_up(port, stalled)
+                    with suppress(OSError):  # The process has no descriptor to spare.
+                        hang_up(port, stalled)
 
-    def _refuse_to_read(self, call: Call) -> _Status | None:
+    def _refuse_to_read(self, call: Call) -> Error | None:
         size = self._max_message if call.rounds == SLOW else 0
-        if not (status := self._refuse_upload(call.rounds, size)):
+        if not (error := self._overdue(call.rounds) or self._no_room_for(size)):
             call.charge(size)
-        return status
+        return error
 
-    def _stalled_streams(self, port: int) -> Iterator[tuple[Call, _Status]]:
+    def _check_streams(self, port: int) -> None:
         """Which of a connection's streams has stalled cannot be told, so they fare alike."""
         listening: dict[Peer, list[Call]] = {}
-        unread = set()  # These connections have another reason for bytes that we have not read.
+        excused = set()  # These connections have another reason for bytes that we have not read.
         for call in (*self._open["calls"], *self._open["streams"]):
             if call.listening:
                 listening.setdefault(call.peer, []).append(call)
             if call.state == "writing" or not (call.listening or call.read_all):
-                unread.add(call.peer)
+                excused.add(call.peer)
         self._peers.sample(port, listening)
+        short = self.budget.used > _ROOM_TO_STALL * self.budget.limit
         for peer, streams in listening.items():
+            if peer.inflow.stalled < SLOW or peer in excused:
+                continue
             size = min(peer.inflow.unfinished, len(streams) * self._max_message)
-            if size and peer.inflow.quiet >= SLOW and peer not in unread:
-                if status := self._refuse_upload(peer.inflow.quiet, size - peer.held):
-                    yield from ((call, status) for call in streams)
-                else:
-                    peer.hold(size)
+            overdue = self._overdue(peer.inflow.stalled) if short else None
+            if error := overdue or self._no_room_for(size - peer.held):
+                for stream in streams:
+                    stream.refuse(copy_of(error))
+            else:
+                peer.hold(size)
 
-    def _refuse_upload(self, rounds: int, more: int) -> _Status | None:
-        if (rounds - 1) * ROUND >= self._read_timeout:
-            reason = f"the request did not arrive within {self._read_timeout:g} s"
-            return grpc.StatusCode.DEADLINE_EXCEEDED, reason
-        if more and self.budget.used + more > _ROOM_TO_READ * self.budget.limit:
-            reason = "the server has no room for one more slow upload. Try again later."
-            return grpc.StatusCode.UNAVAILABLE, reason
-        return None
+    def _overdue(self, rounds: int) -> Error | None:
+        if (rounds - 1) * ROUND < self._read_timeout:
+            return None
+        return TooSlow(f"the request did not arrive within {self._read_timeout:g} s")
+
+    def _no_room_for(self, size: int) -> Error | None:
+        if size <= 0 or self.budget.used + size <= _ROOM_TO_READ * self.budget.limit:
+            return None
+        return Overloaded("the server has no room for one more slow upload. Try again later.")
 
     def _refuse_to_write(self, call: Call) -> bool:
         crowded = self.budget.used > _ROOM_TO_WRITE * self.budget.limit

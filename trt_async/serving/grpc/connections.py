@@ -7,11 +7,10 @@ tell how much of a message has arrived.
 
 import os
 import socket
-import stat
 import struct
 import sys
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 _DESCRIPTORS = "/dev/fd"  # This lists our descriptors. Windows lacks it, and relies on keepalive.
@@ -23,7 +22,7 @@ def descriptors_of(port: int, peers: Collection[str]) -> dict[str, int]:
     wanted = {_address(peer): peer for peer in peers}
     found = {}
     for descriptor in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
-        with suppress(OSError), _duplicate(descriptor) as connection:
+        with suppress(OSError), _borrowed(descriptor) as connection:
             if (address := _far_end(connection, port)) in wanted:
                 found[wanted[address]] = descriptor
     return found
@@ -32,14 +31,15 @@ def descriptors_of(port: int, peers: Collection[str]) -> dict[str, int]:
 def hang_up(port: int, peers: Collection[str]) -> None:
     """Shut down the connections of ``peers``. gRPC then closes the sockets."""
     for peer, descriptor in descriptors_of(port, peers).items():
-        with suppress(OSError), _duplicate(descriptor) as connection:
+        # gRPC's threads may close its descriptor at any time, and the number may be used again.
+        with suppress(OSError), _duplicate(descriptor) as own, _borrowed(own) as connection:
             if _far_end(connection, port) == _address(peer):
                 connection.shutdown(socket.SHUT_RDWR)
 
 
 def bytes_received(port: int, peer: str, descriptor: int) -> int:
     """The connection's total, or 0 if the kernel does not tell. It raises once that has closed."""
-    with _duplicate(descriptor) as connection:
+    with _borrowed(descriptor) as connection:
         if _far_end(connection, port) != _address(peer):
             raise ConnectionError("the connection has closed")
         info, size = b"", _BYTES_RECEIVED.size
@@ -48,16 +48,24 @@ def bytes_received(port: int, peer: str, descriptor: int) -> int:
     return int(_BYTES_RECEIVED.unpack(info.ljust(size, b"\0"))[0])
 
 
-def _duplicate(descriptor: int) -> socket.socket:
-    """gRPC's threads may close a descriptor at any time, and its number may then be used again."""
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        raise OSError("it is not a socket")
-    duplicate = os.dup(descriptor)
+@contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    # Without this flag, Python would apply any default timeout, and so change the owner's socket.
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    connection = socket.socket(type=kind, fileno=descriptor)
     try:
-        return socket.socket(fileno=duplicate)
-    except OSError:
-        os.close(duplicate)
-        raise
+        yield connection
+    finally:
+        connection.detach()
+
+
+@contextmanager
+def _duplicate(descriptor: int) -> Iterator[int]:
+    own = os.dup(descriptor)
+    try:
+        yield own
+    finally:
+        os.close(own)
 
 
 def _address(peer: str) -> str:

@@ -1,6 +1,9 @@
 """The clients' connections, and what their unfinished messages hold of the budget."""
 
+import sys
+import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.connections import bytes_received, descriptors_of
@@ -13,18 +16,34 @@ class Peer:
     def __init__(self, address: str, budget: Budget) -> None:
         self.address = address
         self.descriptor: int | None = None
+        self.closed = False
         self.inflow = Inflow()
         self.held = 0
+        self._sampled_at = time.monotonic()
         self._budget = budget
 
     def hold(self, size: int) -> None:
         self._budget.charge(size - self.held)
         self.held = size
 
-    def explain(self, size: int) -> None:
-        self.inflow.explain(size)
-        if self.held:
-            self.hold(0)
+    def on_message(self, size: int) -> None:
+        self.inflow.on_message(size)
+        self.hold(0)
+
+    def on_discard(self) -> None:
+        self.inflow.on_discard()
+        self.hold(0)
+
+    def sample(self, port: int) -> None:
+        if self.descriptor is None:
+            return
+        try:
+            received = bytes_received(port, self.address, self.descriptor)
+        except OSError:  # It has closed, but a new connection may have its address.
+            self.descriptor = None
+        else:
+            last, self._sampled_at = self._sampled_at, time.monotonic()
+            self.inflow.sample(received, self._sampled_at - last)
 
 
 class Peers:
@@ -41,19 +60,17 @@ class Peers:
         return peer
 
     def sample(self, port: int, peers: Collection[Peer]) -> None:
-        """Ask the kernel how much each of ``peers`` has sent."""
-        if len(self._known) > self._most or any(peer.descriptor is None for peer in peers):
-            self._locate(port)
-        for peer in peers:
-            if peer.descriptor is not None:
-                try:
-                    peer.inflow.sample(bytes_received(port, peer.address, peer.descriptor))
-                except OSError:  # It has closed, and a new connection may have its address.
-                    peer.descriptor = None
+        """Ask the kernel how much each of ``peers`` has sent. Only Linux tells."""
+        wanted = [peer for peer in peers if sys.platform == "linux" and not peer.closed]
+        if len(self._known) > self._most or any(peer.descriptor is None for peer in wanted):
+            with suppress(OSError):  # With no descriptor to spare, the next round tries again.
+                self._locate(port)
+        for peer in wanted:
+            peer.sample(port)
 
     def _locate(self, port: int) -> None:
         found = descriptors_of(port, self._known)
+        for address, peer in self._known.items():
+            peer.descriptor, peer.closed = found.get(address), address not in found
         self._known = {address: self._known[address] for address in found}
         self._most = 2 * len(found) + _FEW
-        for address, descriptor in found.items():
-            self._known[address].descriptor = descriptor

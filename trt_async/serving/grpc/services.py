@@ -18,7 +18,7 @@ from trt_async.errors import Error
 from trt_async.serving.grpc import messages
 from trt_async.serving.grpc.calls import ROUND, Call, Calls
 from trt_async.serving.grpc.methods import METHODS, Method
-from trt_async.serving.grpc.statuses import status_of
+from trt_async.serving.grpc.statuses import Unsupported, status_of
 from trt_async.serving.grpc.streams import Stream
 from trt_async.serving.interface import Models, TooLarge
 from trt_async.serving.protocol import MAX_ENVELOPE
@@ -26,6 +26,16 @@ from trt_async.serving.trace_context import trace_headers
 
 _INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+
+
+class _Otherwise(grpc.GenericRpcHandler):  # type: ignore[misc]
+    """Handles any method. gRPC would refuse an unknown one unseen, and its bytes with it."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+
+    def service(self, details: object) -> Any:
+        return self._handler
 
 
 class Services:
@@ -44,6 +54,7 @@ class Services:
         return [
             grpc.method_handlers_generic_handler(_INFERENCE.full_name, inference),
             grpc.method_handlers_generic_handler(_HEALTH.full_name, health),
+            _Otherwise(self._unary(self._unknown)),
         ]
 
     def _unary(self, respond: Callable[[Call], Awaitable[bytes]]) -> Any:
@@ -97,6 +108,9 @@ class Services:
         response = getattr(service_pb2, about.output_type.name)()
         ParseDict(await method(self._models, request), response, ignore_unknown_fields=True)
         return bytes(response.SerializeToString())
+
+    async def _unknown(self, call: Call) -> bytes:
+        raise Unsupported("the server has no such method")
 
     async def _check(self, call: Call) -> bytes:
         await call.read_request()  # As in Triton, the answer is the same for any service's name.

@@ -10,12 +10,17 @@ class Unsupported(errors.Error):
     """Triton has this method, and we do not."""
 
 
+class TooSlow(errors.Error):
+    """The client took too long to send a message."""
+
+
 _CODES = {
     errors.InvalidInput: StatusCode.INVALID_ARGUMENT,
     errors.InvalidType: StatusCode.INVALID_ARGUMENT,
     errors.InvalidModel: StatusCode.INVALID_ARGUMENT,
     NotFound: StatusCode.NOT_FOUND,
     TooLarge: StatusCode.RESOURCE_EXHAUSTED,
+    TooSlow: StatusCode.DEADLINE_EXCEEDED,
     Unsupported: StatusCode.UNIMPLEMENTED,
     errors.Closed: StatusCode.UNAVAILABLE,
     errors.DeviceFault: StatusCode.UNAVAILABLE,
