@@ -5,6 +5,12 @@ import pytest
 collect_ignore_glob = [] if find_spec("grpc_health") and find_spec("tritonclient") else ["*"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="package")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="package", autouse=True)
+async def one_loop(anyio_backend):
+    """gRPC may finish a closed channel's calls late, and raises if their loop has closed."""
+    yield  # noqa: PT022 (anyio keeps the loop for as long as the fixture is suspended.)

@@ -120,3 +120,8 @@ async def refusal(call):
     """The name of the call's status, and its details."""
     with anyio.fail_after(20):
         return (await call.code()).name, await call.details()
+
+
+def complaints(caplog):
+    """What was logged, apart from the calls of an earlier test's server, which may end late."""
+    return [message for message in caplog.messages if "due to server stop" not in message]

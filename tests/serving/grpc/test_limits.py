@@ -14,6 +14,7 @@ from tests.serving.grpc.support import (
     MIB,
     Echoes,
     channel_to,
+    complaints,
     of_size,
     refusal,
     request,
@@ -82,7 +83,7 @@ async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(
         assert (await refusal(deaf))[0] == "UNAVAILABLE"
         await other.write(request(id="other"))
         assert (await other.read()).infer_response.id == "other"
-    assert not caplog.records
+    assert not complaints(caplog)
 
 
 async def test_calls_and_streams_are_limited_in_number():

@@ -16,6 +16,7 @@ from tests.serving.grpc.support import (
     INFER,
     MIB,
     channel_to,
+    complaints,
     of_size,
     refusal,
     request,
@@ -109,7 +110,7 @@ async def test_stalled_streams_get_half_the_budget_and_after_their_deadline_a_qu
             await server.stub.ModelInfer(request(), timeout=20)
         codes = [(await refusal(stream))[0] for stream in stalled if stream.done()]
         assert set(codes) == {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
-    assert not caplog.records
+        assert not complaints(caplog)
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
@@ -168,7 +169,7 @@ async def test_a_stall_behind_a_running_request_is_found(answered, caplog):
             assert (await stream.read()).infer_response.id == "held"
         assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
         assert server.models.cancelled == ([] if answered else ["held"])
-    assert not caplog.records
+    assert not complaints(caplog)
 
 
 async def test_deadlines_hold_after_the_process_has_run_out_of_descriptors(monkeypatch):
