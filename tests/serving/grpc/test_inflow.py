@@ -55,6 +55,15 @@ def test_a_discarded_message_is_forgiven_until_something_newer_arrives():
     assert inflow.unfinished == 2 * MIB
 
 
+def test_a_stall_ends_with_the_call_that_stalled():
+    inflow = Inflow()
+    for _ in range(1000):
+        inflow.sample(MIB, 0.25)
+    inflow.on_discard()
+    inflow.sample(MIB, 0.25)
+    assert (inflow.unfinished, inflow.stalled) == (0, 0)
+
+
 def test_a_trickle_adds_up_and_is_never_taken_for_progress():
     inflow = Inflow()
     for sample in range(1, 101):

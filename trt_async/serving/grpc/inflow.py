@@ -42,7 +42,7 @@ class Inflow:
         new, self._received = max(received - self._received, 0), received
         self.stalled = self.stalled + 1 if self.unfinished and not self._explained else 0
         if self._discarded:
-            self._unexplained = 0
+            self._unexplained = self.stalled = 0
         elif self._explained:
             # Older bytes are forgiven, or errors would add up on a connection that lives long.
             left = self._unexplained + new - self._explained - int(seconds * _KEEPALIVE)
