@@ -8,7 +8,6 @@ tell how much of a message has arrived.
 import os
 import socket
 import struct
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import unquote
@@ -32,20 +31,28 @@ def hang_up(port: int, peers: Collection[str]) -> None:
     """Shut down the connections of ``peers``. gRPC then closes the sockets."""
     for peer, descriptor in descriptors_of(port, peers).items():
         # gRPC's threads may close its descriptor at any time, and the number may be used again.
-        with suppress(OSError), _duplicate(descriptor) as own, _borrowed(own) as connection:
-            if _far_end(connection, port) == _address(peer):
-                connection.shutdown(socket.SHUT_RDWR)
+        with (
+            suppress(OSError),
+            _duplicate(descriptor) as own,
+            _connection_to(port, peer, own) as stalled,
+        ):
+            stalled.shutdown(socket.SHUT_RDWR)
 
 
 def bytes_received(port: int, peer: str, descriptor: int) -> int:
     """The connection's total, or 0 if the kernel does not tell. It raises once that has closed."""
+    size = _BYTES_RECEIVED.size
+    with _connection_to(port, peer, descriptor) as connection:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
+    return int(_BYTES_RECEIVED.unpack(info.ljust(size, b"\0"))[0])
+
+
+@contextmanager
+def _connection_to(port: int, peer: str, descriptor: int) -> Iterator[socket.socket]:
     with _borrowed(descriptor) as connection:
         if _far_end(connection, port) != _address(peer):
             raise ConnectionError("the connection has closed")
-        info, size = b"", _BYTES_RECEIVED.size
-        if sys.platform == "linux":
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
-    return int(_BYTES_RECEIVED.unpack(info.ljust(size, b"\0"))[0])
+        yield connection
 
 
 @contextmanager
