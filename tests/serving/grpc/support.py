@@ -1,7 +1,8 @@
 """Models that echo, and a server with its clients."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import math
+from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
 import anyio
@@ -84,6 +85,39 @@ def channel_to(port):
 
 
 @asynccontextmanager
+async def relayed(port, allowed=math.inf):
+    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set."""
+    resume, pumps, sizes = asyncio.Event(), [], {"up": 0, "down": 0}
+
+    async def pump(way, reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                sizes[way] += len(data)
+                writer.write(data)
+                await writer.drain()
+                if way == "up" and sizes[way] >= allowed:
+                    await resume.wait()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        for way, source, sink in ("up", reader, far_writer), ("down", far_reader, writer):
+            pumps.append(asyncio.create_task(pump(way, source, sink)))
+            pumps[-1].add_done_callback(lambda _, sink=sink: sink.close())
+
+    async with (
+        await asyncio.start_server(relay, "127.0.0.1", 0) as listener,
+        channel_to(listener.sockets[0].getsockname()[1]) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        try:
+            yield SimpleNamespace(stub=stub, resume=resume, sizes=sizes)
+        finally:
+            for each in pumps:
+                each.cancel()
+            await asyncio.gather(*pumps, return_exceptions=True)
+
+
+@asynccontextmanager
 async def serving(limit=1 << 30, **options):
     models, budget = Echoes(), Budget(limit)
     async with (
@@ -120,8 +154,3 @@ async def refusal(call):
     """The name of the call's status, and its details."""
     with anyio.fail_after(20):
         return (await call.code()).name, await call.details()
-
-
-def complaints(caplog):
-    """What was logged, apart from the calls of an earlier test's server, which may end late."""
-    return [message for message in caplog.messages if "due to server stop" not in message]

@@ -14,7 +14,6 @@ from tests.serving.grpc.support import (
     MIB,
     Echoes,
     channel_to,
-    complaints,
     of_size,
     refusal,
     request,
@@ -83,7 +82,9 @@ async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(
         assert (await refusal(deaf))[0] == "UNAVAILABLE"
         await other.write(request(id="other"))
         assert (await other.read()).infer_response.id == "other"
-    assert not complaints(caplog)
+        await other.done_writing()  # Left open, it could end late, and be logged in the next test.
+        assert await other.read() is grpc.aio.EOF
+    assert not caplog.records
 
 
 async def test_calls_and_streams_are_limited_in_number():

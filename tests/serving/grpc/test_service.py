@@ -6,10 +6,10 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2, service_pb2_grpc
+from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.grpc.support import channel_to, refusal, request, serving, until
+from tests.serving.grpc.support import refusal, relayed, request, serving, until
 from tests.serving.support import TYPES
 from trt_async import errors
 
@@ -160,26 +160,10 @@ async def test_the_health_service_follows_readiness(server):
 
 @pytest.mark.parametrize(("level", "compressed"), [("none", False), ("high", True)])
 async def test_messages_are_compressed_both_ways(level, compressed):
-    sizes = {"up": 0, "down": 0}
-
-    async def pump(way, reader, writer):
-        while data := await reader.read(1 << 16):
-            sizes[way] += len(data)
-            writer.write(data)
-        writer.close()
-
-    async def relay(client_reader, client_writer):
-        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-        await asyncio.gather(pump("up", client_reader, writer), pump("down", reader, client_writer))
-
     sent = request(np.ones((1, 50_000), np.float32))
-    async with (
-        serving(compression=level) as server,
-        await asyncio.start_server(relay, "127.0.0.1") as between,
-        channel_to(between.sockets[0].getsockname()[1]) as channel,
-    ):
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        response = await stub.ModelInfer(sent, compression=grpc.Compression.Gzip)
+    async with serving(compression=level) as server, relayed(server.port) as client:
+        response = await client.stub.ModelInfer(sent, compression=grpc.Compression.Gzip)
+    sizes = client.sizes
     assert response.raw_output_contents == sent.raw_input_contents
     assert (sizes["up"] < 10_000, sizes["down"] < 10_000) == (True, compressed)
 

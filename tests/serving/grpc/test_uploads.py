@@ -1,24 +1,20 @@
 """A message that stalls on a stream is counted and timed, and an idle stream is left alone."""
 
 import asyncio
-import math
 import os
 import socket
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from types import SimpleNamespace
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import grpc
 import pytest
-from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests.serving.grpc.support import (
     INFER,
     MIB,
-    channel_to,
-    complaints,
     of_size,
     refusal,
+    relayed,
     request,
     serving,
     until,
@@ -34,37 +30,6 @@ def quick_rounds(monkeypatch):
 
 
 @asynccontextmanager
-async def throttled(port, allowed):
-    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set."""
-    resume, pumps = asyncio.Event(), []
-
-    async def pump(reader, writer, left):
-        with suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-                await writer.drain()
-                if (left := left - len(data)) <= 0:
-                    await resume.wait()
-
-    async def relay(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        for ends in (reader, far_writer, allowed), (far_reader, writer, math.inf):
-            pumps.append(asyncio.create_task(pump(*ends)))
-            pumps[-1].add_done_callback(lambda _, sink=ends[1]: sink.close())
-
-    async with (
-        await asyncio.start_server(relay, "127.0.0.1", 0) as listener,
-        channel_to(listener.sockets[0].getsockname()[1]) as channel,
-    ):
-        try:
-            yield SimpleNamespace(stub=GRPCInferenceServiceStub(channel), resume=resume)
-        finally:
-            for each in pumps:
-                each.cancel()
-            await asyncio.gather(*pumps, return_exceptions=True)
-
-
-@asynccontextmanager
 async def busy(**options):
     """A server with enough of its budget in use for a stream's deadline to hold."""
     async with serving(read_timeout=1, **options) as server:
@@ -75,9 +40,14 @@ async def busy(**options):
 
 async def outlast_the_deadline(server):
     """Wait until a stalled upload that begins now has been refused."""
-    async with throttled(server.port, MIB) as client:
+    async with relayed(server.port, MIB) as client:
         stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
         assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
+
+
+def complaints(caplog):
+    """What was logged, apart from the calls of an earlier test's server, which may end late."""
+    return [message for message in caplog.messages if "due to server stop" not in message]
 
 
 async def still_works(stream):
@@ -87,7 +57,7 @@ async def still_works(stream):
 
 @pytest.mark.parametrize("whole", [0, 3])
 async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(whole):
-    async with serving() as server, throttled(server.port, (2 * whole + 1) * MIB) as client:
+    async with serving() as server, relayed(server.port, (2 * whole + 1) * MIB) as client:
         stream = client.stub.ModelStreamInfer()
         for _ in range(whole):
             await stream.write(of_size(2 * MIB))
@@ -103,7 +73,7 @@ async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(w
 
 async def test_stalled_streams_get_half_the_budget_and_after_their_deadline_a_quarter(caplog):
     async with serving(9 * MIB, read_timeout=2) as server, AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(throttled(server.port, MIB)) for _ in range(24)]
+        clients = [await stack.enter_async_context(relayed(server.port, MIB)) for _ in range(24)]
         stalled = [each.stub.ModelStreamInfer(iter([of_size(2 * MIB)])) for each in clients]
         while sum(not stream.done() for stream in stalled) > 2:
             assert server.budget.used <= 4.6 * MIB
@@ -150,7 +120,7 @@ async def test_an_idle_stream_is_not_blamed_for_a_call_to_an_unknown_method():
 
 
 async def test_a_stalled_stream_outlives_its_deadline_while_there_is_room():
-    async with serving(read_timeout=0.1) as server, throttled(server.port, MIB) as client:
+    async with serving(read_timeout=0.1) as server, relayed(server.port, MIB) as client:
         stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
         await until(lambda: server.budget.used > MIB // 2)
         assert (await refusal(server.channel.stream_unary(INFER)()))[0] == "DEADLINE_EXCEEDED"
@@ -160,7 +130,7 @@ async def test_a_stalled_stream_outlives_its_deadline_while_there_is_room():
 
 @pytest.mark.parametrize("answered", [False, True])
 async def test_a_stall_behind_a_running_request_is_found(answered, caplog):
-    async with busy() as server, throttled(server.port, MIB) as client:
+    async with busy() as server, relayed(server.port, MIB) as client:
         gate, load = server.models.gates.setdefault("held", asyncio.Event()), server.budget.used
         stream = client.stub.ModelStreamInfer(iter([request(id="held"), of_size(2 * MIB)]))
         await until(lambda: server.budget.used > load + MIB // 2 or stream.done())
