@@ -85,8 +85,11 @@ def channel_to(port):
 
 
 @asynccontextmanager
-async def relayed(port, allowed=math.inf):
-    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set."""
+async def relayed(port, allowed=math.inf, pause=0):
+    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set.
+
+    It waits ``pause`` seconds after each piece.
+    """
     resume, pumps, sizes = asyncio.Event(), [], {"up": 0, "down": 0}
 
     async def pump(way, reader, writer):
@@ -95,6 +98,7 @@ async def relayed(port, allowed=math.inf):
                 sizes[way] += len(data)
                 writer.write(data)
                 await writer.drain()
+                await asyncio.sleep(pause)
                 if way == "up" and sizes[way] >= allowed:
                     await resume.wait()
 

@@ -1,4 +1,4 @@
-"""A message that stalls on a stream is counted and timed, and an idle stream is left alone."""
+"""A message that stalls is counted and timed, and an idle stream is left alone."""
 
 import asyncio
 import os
@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import anyio
 import grpc
 import pytest
 
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux'
 
 @pytest.fixture(autouse=True)
 def quick_rounds(monkeypatch):
-    monkeypatch.setattr(calls, "ROUND", 0.05)
+    monkeypatch.setattr(calls, "ROUND", 0.03)
 
 
 @asynccontextmanager
@@ -71,16 +72,73 @@ async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(w
         await until(lambda: server.budget.used == 0)
 
 
-async def test_stalled_streams_get_half_the_budget_and_after_their_deadline_a_quarter(caplog):
+async def test_stalled_streams_leave_room_and_after_their_deadline_keep_a_quarter(caplog):
     async with serving(9 * MIB, read_timeout=2) as server, AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(relayed(server.port, MIB)) for _ in range(24)]
         stalled = [each.stub.ModelStreamInfer(iter([of_size(2 * MIB)])) for each in clients]
         while sum(not stream.done() for stream in stalled) > 2:
-            assert server.budget.used <= 4.6 * MIB
+            assert server.budget.used <= 6.8 * MIB
             await server.stub.ModelInfer(request(), timeout=20)
         codes = [(await refusal(stream))[0] for stream in stalled if stream.done()]
         assert set(codes) == {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
         assert not complaints(caplog)
+
+
+def upload(client, streamed, size=2 * MIB):
+    stub, message = client.stub, of_size(size)
+    return stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
+
+
+@pytest.fixture
+def never_slow(monkeypatch):
+    """Every upload stays in its first second."""
+    monkeypatch.setattr(calls, "SLOW", 1 << 30)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_burst_of_uploads_gets_three_quarters_of_the_budget(streamed, never_slow):
+    async with serving(9 * MIB) as server, AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(relayed(server.port, MIB)) for _ in range(24)]
+        stalled = [upload(each, streamed) for each in clients]
+        with anyio.fail_after(20):
+            while sum(not call.done() for call in stalled) > 6:
+                assert server.budget.used <= 6.8 * MIB
+                await server.stub.ModelInfer(request())
+        assert {(await refusal(call))[0] for call in stalled if call.done()} == {"UNAVAILABLE"}
+        await until(lambda: server.budget.used > 5.5 * MIB)
+
+
+async def test_slow_streams_get_half_of_the_budget():
+    async with serving(9 * MIB) as server, AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(relayed(server.port, MIB)) for _ in range(6)]
+        stalled = [upload(each, streamed=True) for each in clients]
+        await until(lambda: sum(not stream.done() for stream in stalled) == 4)
+        await until(lambda: 3.5 * MIB < server.budget.used <= 4.5 * MIB)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_an_upload_that_makes_progress_takes_the_room_of_a_stalled_one(streamed, never_slow):
+    async with (
+        serving(8 * MIB) as server,
+        relayed(server.port, 5 * MIB) as stalling,
+        relayed(server.port, pause=0.005) as steady,
+    ):
+        stalled = upload(stalling, streamed, 6 * MIB)
+        await until(lambda: server.budget.used > 4.8 * MIB)
+        await steady.stub.ModelInfer(of_size(4 * MIB), timeout=20)
+        assert (await refusal(stalled))[0] == "UNAVAILABLE"
+
+
+async def test_the_earlier_calls_of_a_connection_do_not_hide_a_stall():
+    async with serving() as server, relayed(server.port, 8 * MIB) as client:
+        for _ in range(600):
+            await client.stub.ModelInfer(request())
+        stream = client.stub.ModelStreamInfer()
+        assert await still_works(stream)
+        writing = asyncio.create_task(stream.write(of_size(12 * MIB)))
+        await until(lambda: server.budget.used > 7 * MIB)
+        client.resume.set()
+        await writing
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])

@@ -11,11 +11,16 @@ _FRAMING_SHARE = 1 / 512  # A frame's header takes 9 bytes in 16 KiB.
 _NOISE = 256  # Bytes that an idle client may send between two samples.
 _KEEPALIVE = 17  # Bytes a second, for a client that pings so often.
 _LEAST = 64 << 10  # HTTP/2's first window. Less than this is not worth counting.
+_MOST_HIDDEN = 256 << 10
 
 
 class Inflow:
     def __init__(self) -> None:
         self.stalled = 0  # Samples for which something was unfinished, and nothing was finished.
+        self.moving = (
+            False  # Whether more arrived before the last sample than an idle client sends.
+        )
+        self._calls = 0  # Since the last sample.
         self._received = 0  # The kernel's count at the last sample.
         self._explained = 0  # Since the last sample.
         self._unexplained = 0
@@ -26,7 +31,13 @@ class Inflow:
     def unfinished(self) -> int:
         return self._unexplained if self._unexplained >= _LEAST else 0
 
+    @property
+    def outdated(self) -> bool:
+        """Whether the allowance for past calls' headers has grown enough to hide a message."""
+        return self._calls * _HEADERS > _MOST_HIDDEN
+
     def on_call(self) -> None:
+        self._calls += 1
         self.on_message(_HEADERS)
 
     def on_message(self, size: int) -> None:
@@ -40,6 +51,7 @@ class Inflow:
     def sample(self, received: int, seconds: float) -> None:
         """Take the kernel's count, ``seconds`` after the last one."""
         new, self._received = max(received - self._received, 0), received
+        self.moving = new > _NOISE
         self.stalled = self.stalled + 1 if self.unfinished and not self._explained else 0
         if self._discarded:
             self._unexplained = self.stalled = 0
@@ -47,6 +59,6 @@ class Inflow:
             # Older bytes are forgiven, or errors would add up on a connection that lives long.
             left = self._unexplained + new - self._explained - int(seconds * _KEEPALIVE)
             self._unexplained = min(max(left, 0), new)
-        elif new > _NOISE or self.unfinished:
+        elif self.moving or self.unfinished:
             self._unexplained += new
-        self._explained, self._discarded = 0, self._discarding
+        self._calls, self._explained, self._discarded = 0, 0, self._discarding

@@ -76,7 +76,8 @@ async def serving_grpc(
     except RuntimeError as error:
         raise Unavailable(f"cannot listen for gRPC on {host} port {port}") from error
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
-    patrol = asyncio.create_task(calls.patrol(port))
+    calls.port = port
+    patrol = asyncio.create_task(calls.patrol())
     try:
         await server.start()
         yield port

@@ -16,7 +16,8 @@ from tritonclient.grpc import service_pb2
 
 from trt_async.errors import Error
 from trt_async.serving.grpc import messages
-from trt_async.serving.grpc.calls import ROUND, Call, Calls
+from trt_async.serving.grpc.call import Call
+from trt_async.serving.grpc.calls import ROUND, Calls
 from trt_async.serving.grpc.methods import METHODS, Method
 from trt_async.serving.grpc.statuses import Unsupported, status_of
 from trt_async.serving.grpc.streams import Stream

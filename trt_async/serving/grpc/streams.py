@@ -7,7 +7,8 @@ from tritonclient.grpc import service_pb2
 
 from trt_async.errors import Closed, Error, copy_of
 from trt_async.serving.grpc import messages
-from trt_async.serving.grpc.calls import ROUND, SLOW, Call, Calls
+from trt_async.serving.grpc.call import Call
+from trt_async.serving.grpc.calls import ROUND, SLOW, Calls
 from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.interface import Models
 from trt_async.serving.trace_context import trace_headers
