@@ -60,6 +60,8 @@ async def serving_grpc(
         "grpc.so_reuseport": 1,
         "grpc.max_receive_message_length": limit,  # It holds after decompression too.
         "grpc.max_concurrent_streams": max_calls,
+        # Otherwise each connection that once sent a large message keeps a buffer of megabytes.
+        "grpc.experimental.tcp_max_read_buffer_size": 256 << 10,
         "grpc.default_compression_level": COMPRESSION_LEVELS.index(compression),
         "grpc.server_handshake_timeout_ms": round(read_timeout * 1000),
         # These find a client that has vanished, or that has stopped reading its socket.
