@@ -32,9 +32,9 @@ def children(spans, parent):
 
 
 async def test_each_request_is_under_its_own_caller_with_the_logs_parts(
-    dry, log, double, telemetry
+    harness, log, double, telemetry
 ):
-    engine = await dry.load(double, ROWS, max_batch=4, name="twice")
+    engine = await harness.load(double, ROWS, max_batch=4, name="twice")
 
     async def ask(count):
         with telemetry.get_tracer("app").start_as_current_span("caller") as caller:
@@ -42,13 +42,13 @@ async def test_each_request_is_under_its_own_caller_with_the_logs_parts(
         return caller
 
     callers = await gather(*map(ask, range(1, 10)))
-    spans, logged_parts = telemetry.finished(), parts_by_request(dry, log)
+    spans, logged_parts = telemetry.finished(), parts_by_request(harness, log)
     for count, caller in enumerate(callers, 1):
         (span,) = children(spans, caller)
         about = span.attributes
         assert (span.name, about["trt_async.outcome"]) == ("infer twice", "answered")
         assert (about["trt_async.rows"], about["trt_async.priority"]) == (count, count)
-        assert about["trt_async.run"] == dry.report().runs[0].run
+        assert about["trt_async.run"] == harness.report().runs[0].run
         parts = {p.name: (p.end_time - p.start_time) // 1000 for p in children(spans, span)}
         assert parts == {k: us for k, us in logged_parts[about["trt_async.request"]].items() if us}
         assert all(about[f"trt_async.{name}_us"] == us for name, us in parts.items())
