@@ -22,7 +22,7 @@ from tests.serving.grpc.support import (
 )
 from trt_async import Unavailable
 from trt_async.serving.budget import Budget
-from trt_async.serving.grpc import serving_grpc, streams
+from trt_async.serving.grpc import peers, serving_grpc, streams
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
@@ -58,7 +58,8 @@ async def test_room_for_a_large_answer_is_taken_before_a_small_request_runs():
         assert [reply.error_message async for reply in stream] == [""] * 9
 
 
-async def test_stalled_senders_get_half_the_budget_until_their_deadline():
+async def test_senders_of_unknown_size_get_half_the_budget_until_their_deadline(monkeypatch):
+    monkeypatch.setattr(peers, "descriptors_of", lambda port, addresses: {})  # As on Windows.
     async with serving(9 * MIB, max_body=MIB, read_timeout=2) as server:
         stalled = [server.channel.stream_unary(INFER)() for _ in range(200)]
         await until(lambda: server.budget.used == 4 * MIB)

@@ -13,6 +13,7 @@ import pytest
 from tests.serving.grpc.support import (
     INFER,
     MIB,
+    Echoes,
     of_size,
     refusal,
     relayed,
@@ -20,7 +21,10 @@ from tests.serving.grpc.support import (
     serving,
     until,
 )
-from trt_async.serving.grpc import calls, connections, streams
+from trt_async import InvalidInput
+from trt_async.serving.budget import Budget
+from trt_async.serving.grpc import calls, connections, serving_grpc, streams
+from trt_async.serving.grpc.call import Call
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's TCP_INFO")
 
@@ -129,10 +133,34 @@ async def test_an_upload_that_makes_progress_takes_the_room_of_a_stalled_one(str
         assert (await refusal(stalled))[0] == "UNAVAILABLE"
 
 
-async def test_the_earlier_calls_of_a_connection_do_not_hide_a_stall():
+async def test_slow_requests_count_for_no_more_than_their_connection_has_sent():
+    async with serving(64 * MIB) as server, relayed(server.port, 4 * MIB) as client:
+        waiting = [client.stub.ModelInfer(of_size(MIB // 2)) for _ in range(32)]
+        await until(lambda: server.budget.used > 0)
+        await anyio.sleep(3 * calls.SLOW * calls.ROUND)
+        assert server.budget.used < 8.2 * MIB  # The answers to any that were whole count too.
+        client.resume.set()
+        assert len(await asyncio.gather(*waiting)) == 32
+
+
+async def test_other_calls_on_its_connection_do_not_hide_a_slow_request():
+    async with serving() as server, relayed(server.port, 3 * MIB) as client:
+        await client.stub.ModelInfer(of_size(32 * MIB), compression=grpc.Compression.Gzip)
+        stalled = upload(client, streamed=False, size=4 * MIB)
+        await until(lambda: 2.9 * MIB < server.budget.used < 3.2 * MIB)
+        client.resume.set()
+        await stalled
+
+
+@pytest.mark.parametrize("earlier", ["small", "compressed", "stream"])
+async def test_the_earlier_calls_of_a_connection_do_not_hide_a_stall(earlier):
     async with serving() as server, relayed(server.port, 8 * MIB) as client:
-        for _ in range(600):
+        for _ in range(600 if earlier == "small" else 0):
             await client.stub.ModelInfer(request())
+        if earlier == "compressed":
+            await client.stub.ModelInfer(of_size(9 * MIB), compression=grpc.Compression.Gzip)
+        if earlier == "stream":
+            assert len([each async for each in upload(client, streamed=True, size=4)]) == 1
         stream = client.stub.ModelStreamInfer()
         assert await still_works(stream)
         writing = asyncio.create_task(stream.write(of_size(12 * MIB)))
@@ -234,3 +262,39 @@ async def test_a_stream_that_we_are_not_reading_has_no_deadline(monkeypatch):
         gate.set()
         assert [reply.error_message async for reply in stream] == [""] * 3
         assert await still_works(idle)
+
+
+async def test_the_time_for_which_we_did_not_read_is_not_held_against_a_stream(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_PENDING", 1)
+    async with busy() as server, relayed(server.port, pause=0.002) as client:
+        gate = server.models.gates["held"] = asyncio.Event()
+        server.models.errors["large"] = InvalidInput("so that its answer is small")
+        idle = client.stub.ModelStreamInfer()
+        # The first widens the connection's window, and the last does not fit in it.
+        messages = [of_size(2 * MIB, id="large"), request(id="held"), of_size(32 * MIB, id="large")]
+        stream = client.stub.ModelStreamInfer(iter(messages))
+        await until(lambda: len(server.models.requests) == 2)
+        await outlast_the_deadline(server)
+        gate.set()
+        assert [reply.infer_response.id async for reply in stream] == ["large", "held", "large"]
+        assert await still_works(idle)
+
+
+async def test_a_refusal_that_meets_a_streams_first_answer_is_still_told(monkeypatch):
+    async with busy() as server, relayed(server.port, MIB) as client:
+        gate, refuse = server.models.gates.setdefault("held", asyncio.Event()), Call.refuse
+        monkeypatch.setattr(Call, "refuse", lambda *both: (gate.set(), refuse(*both)))
+        stream = client.stub.ModelStreamInfer(iter([request(id="held"), of_size(2 * MIB)]))
+        assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
+
+
+async def test_a_drain_waits_for_a_stream_in_mid_upload(monkeypatch):
+    monkeypatch.setattr(calls, "ROUND", 0.25)  # Long enough for something to arrive in each.
+    monkeypatch.setattr(streams, "SLOW", 1)
+    async with AsyncExitStack() as stack:
+        async with serving_grpc(Echoes(), Budget(), "127.0.0.1", 0) as port:
+            client = await stack.enter_async_context(relayed(port, pause=0.02))
+            stream = upload(client, streamed=True, size=4 * MIB)
+            answer = asyncio.create_task(stream.read())
+            await until(lambda: client.sizes["up"] > MIB)
+        assert (await answer).error_message == ""

@@ -24,6 +24,7 @@ class Call:
         #: It is set while a stream waits for its next message, whatever else that is doing.
         self.listening: anyio.CancelScope | None = None
         self.read_all = False
+        self.received_before = peer.inflow.received  # By its connection, at the last sample.
         self._refusal: Error | None = None
         self._budget = budget
 
@@ -80,6 +81,8 @@ class Call:
         return message
 
     async def write(self, message: bytes) -> None:
+        if self._refusal:  # It is about to cancel us, and a cancelled write can lose the status.
+            raise self._refusal
         self.enter("writing")
         await self.context.write(message)
         self.enter("working")

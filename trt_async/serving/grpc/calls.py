@@ -2,8 +2,8 @@
 
 gRPC gathers a message out of our sight, and tells neither its size nor its progress until it is
 whole. So an unfinished message counts for the bytes that its connection has received. That
-estimate can miss some, so a request that stays slow is counted at the largest size that it could
-have. A stream may be idle by right, so it has only the estimate.
+estimate can miss some, so a request that stays slow is counted at the most that can have
+arrived. A stream may be idle by right, so it has only the estimate.
 """
 
 import asyncio
@@ -77,7 +77,7 @@ class Calls:
                 for call in calls:
                     call.rounds += 1
                 self._check_answers(calls)
-                for call, error in (self._check_requests(calls) | self._check_peers(calls)).items():
+                for call, error in self._check_uploads(calls).items():
                     if call.listening:
                         call.refuse(error)
                     else:
@@ -95,25 +95,36 @@ class Calls:
             with suppress(OSError):  # The process has no descriptor to spare.
                 hang_up(self.port, stalled)
 
-    def _check_requests(self, calls: list[Call]) -> dict[Call, Error]:
-        """Return the calls whose only message is overdue, or is slow and finds no room."""
+    def _check_uploads(self, calls: list[Call]) -> dict[Call, Error]:
+        """Count the unfinished messages, and return the calls that are overdue or find no room."""
+        reading = [call for call in calls if call.state == "reading"]
+        slow = [call for call in reading if call.rounds >= SLOW]
+        suspects = _suspects(calls)
+        sampled = {call.peer for call in calls if call.listening}.union(
+            suspects, (call.peer for call in slow)
+        )
+        self._peers.sample(self.port, sampled)
+        for peer in sampled.difference(suspects):
+            peer.inflow.stalled = 0  # A wait that has another reason is not held against it.
+        refused = self._count_at_most(slow) | self._count_estimates(suspects)
+        return refused | {call: error for call in reading if (error := self._overdue(call.rounds))}
+
+    def _count_at_most(self, slow: list[Call]) -> dict[Call, Error]:
+        """A connection's slow requests hold no more than it has received since the first began."""
         refused = {}
-        for call in calls:
-            if call.state != "reading":
-                continue
-            error = self._overdue(call.rounds)
-            if not error and call.rounds == SLOW:
-                call.peer.hold(0)
-                if not (error := self._no_room_for(self._max_message, _ROOM_TO_READ_SLOWLY)):
-                    call.charge(self._max_message)
-            if error:
+        left: dict[Peer, float] = {}
+        for call in sorted(slow, key=lambda call: call.rounds, reverse=True):
+            call.peer.hold(0)
+            most = left.setdefault(call.peer, call.peer.received_since(call.received_before))
+            size = int(min(most, self._max_message))
+            if error := self._no_room_for(max(size - call.held, 0), _ROOM_TO_READ_SLOWLY):
                 refused[call] = error
+            else:
+                call.charge(size - call.held)
+                left[call.peer] -= size
         return refused
 
-    def _check_peers(self, calls: list[Call]) -> dict[Call, Error]:
-        """Count each connection's unfinished messages, and return the calls that must make way."""
-        suspects = _suspects(calls)
-        self._peers.sample(self.port, {*suspects, *(c.peer for c in calls if c.listening)})
+    def _count_estimates(self, suspects: dict[Peer, list[Call]]) -> dict[Call, Error]:
         short = self.budget.used > _ROOM_TO_STALL * self.budget.limit
         for peer in suspects:
             peer.hold(0)

@@ -20,8 +20,7 @@ class Inflow:
         self.moving = (
             False  # Whether more arrived before the last sample than an idle client sends.
         )
-        self._calls = 0  # Since the last sample.
-        self._received = 0  # The kernel's count at the last sample.
+        self.received = 0  # The kernel's count at the last sample.
         self._explained = 0  # Since the last sample.
         self._unexplained = 0
         self._discarding = False
@@ -33,11 +32,10 @@ class Inflow:
 
     @property
     def outdated(self) -> bool:
-        """Whether the allowance for past calls' headers has grown enough to hide a message."""
-        return self._calls * _HEADERS > _MOST_HIDDEN
+        """Whether the allowances for earlier calls could hide a message that begins now."""
+        return self._discarded or self._explained > _MOST_HIDDEN
 
     def on_call(self) -> None:
-        self._calls += 1
         self.on_message(_HEADERS)
 
     def on_message(self, size: int) -> None:
@@ -50,7 +48,7 @@ class Inflow:
 
     def sample(self, received: int, seconds: float) -> None:
         """Take the kernel's count, ``seconds`` after the last one."""
-        new, self._received = max(received - self._received, 0), received
+        new, self.received = max(received - self.received, 0), received
         self.moving = new > _NOISE
         self.stalled = self.stalled + 1 if self.unfinished and not self._explained else 0
         if self._discarded:
@@ -61,4 +59,4 @@ class Inflow:
             self._unexplained = min(max(left, 0), new)
         elif self.moving or self.unfinished:
             self._unexplained += new
-        self._calls, self._explained, self._discarded = 0, 0, self._discarding
+        self._explained, self._discarded = 0, self._discarding

@@ -1,5 +1,6 @@
 """The clients' connections, and what their unfinished messages hold of the budget."""
 
+import math
 import sys
 import time
 from collections.abc import Collection
@@ -25,6 +26,12 @@ class Peer:
     def hold(self, size: int) -> None:
         self._budget.charge(size - self.held)
         self.held = size
+
+    def received_since(self, count: int) -> float:
+        """The bytes from an earlier sample to the last, or infinity if the kernel does not tell."""
+        if self.descriptor is None or self.inflow.received < max(count, 1):
+            return math.inf
+        return self.inflow.received - count
 
     def on_message(self, size: int) -> None:
         self.inflow.on_message(size)

@@ -96,6 +96,6 @@ class Stream:
         """A client may keep its stream open for good, which must not hold up a shutdown."""
         await self._calls.draining.wait()
         while True:
-            if not self._pending and self._call.rounds >= SLOW:
+            if not (self._pending or self._call.peer.inflow.moving) and self._call.rounds >= SLOW:
                 raise Closed("the server is shutting down")
             await asyncio.sleep(ROUND)
