@@ -39,9 +39,10 @@ async def test_a_slow_producer_is_waited_for_and_its_tensor_held(harness, double
             y = (await engine.infer({"x": x}))["y"]
         np.testing.assert_array_equal(y, 2 * rows(3, seed))
 
-    for seed in range(6):
-        await ask(seed)
-    assert all(unfinished[1:])  # The first time, PyTorch waits as it loads its kernels.
+    # The producer may finish first, while PyTorch loads its kernels or the machine is busy.
+    while sum(unfinished) < 5:
+        assert len(unfinished) < 50, "the producer was hardly ever slower than its caller"
+        await ask(len(unfinished))
     assert engine.statistics().replays
 
 

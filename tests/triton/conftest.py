@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_NEEDED = ("grpc", "grpc_health", "starlette", "tritonclient")
+_NEEDED = ("geventhttpclient", "grpc", "grpc_health", "starlette", "tritonclient")
 collect_ignore_glob = [] if all(map(find_spec, _NEEDED)) else ["*"]
 
 
