@@ -148,6 +148,11 @@ def of_size(size, **fields):
     return request(np.zeros((1, size // 4), np.float32), **fields)
 
 
+def upload(client, streamed, size=2 * MIB):
+    stub, message = client.stub, of_size(size)
+    return stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
+
+
 async def until(condition):
     with anyio.fail_after(20):
         while not condition():

@@ -1,16 +1,14 @@
 """The estimate of a connection's unfinished messages, and the table of connections."""
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.serving.grpc.support import MIB
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.inflow import Inflow
 from trt_async.serving.grpc.peers import Peers
 
-MIB = 1 << 20
 
-
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 64 * MIB), max_size=20), max_size=20))
 def test_whole_messages_and_pings_leave_nothing_unfinished(samples):
     inflow, received = Inflow(), 0

@@ -9,7 +9,7 @@ import pytest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests import models
-from tests.serving.grpc.support import MIB, channel_to, of_size, relayed, request
+from tests.serving.grpc.support import MIB, channel_to, relayed, request, upload
 from tests.serving.processes import started
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's TCP_INFO")
@@ -23,7 +23,7 @@ async def test_200_stalled_clients_harm_nobody_and_leave_no_buffers(
     streamed, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or what it keeps would depend on the cores.
-    path, message = models.save(tmp_path, LARGEST), of_size(8 * MIB)
+    path = models.save(tmp_path, LARGEST)
     flags = ["--grpc-port=0", "--workers=1", f"--budget={BUDGET}", f"--axes=n:1,4,{2 * MIB}"]
     with started(f"FP32={path}", *flags) as server, anyio.fail_after(200):
         async with channel_to(server.grpc_port) as channel, AsyncExitStack() as stack:
@@ -32,11 +32,7 @@ async def test_200_stalled_clients_harm_nobody_and_leave_no_buffers(
             resident = server.resident_bytes()
             for number in range(200):
                 client = await stack.enter_async_context(relayed(server.grpc_port, 6 * MIB))
-                stub = client.stub
-                call = (
-                    stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
-                )
-                stalled.append(call)
+                stalled.append(call := upload(client, streamed, 8 * MIB))
                 while True:
                     answer = await healthy.ModelInfer(request(np.full((1, 4), number, np.float32)))
                     assert np.frombuffer(answer.raw_output_contents[0], np.float32) == number

@@ -20,6 +20,7 @@ from tests.serving.grpc.support import (
     request,
     serving,
     until,
+    upload,
 )
 from trt_async import InvalidInput
 from trt_async.serving.budget import Budget
@@ -46,7 +47,7 @@ async def busy(**options):
 async def outlast_the_deadline(server):
     """Wait until a stalled upload that begins now has been refused."""
     async with relayed(server.port, MIB) as client:
-        stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
+        stream = upload(client, streamed=True)
         assert (await refusal(stream))[0] == "DEADLINE_EXCEEDED"
 
 
@@ -79,18 +80,13 @@ async def test_a_stalled_message_counts_for_what_has_arrived_until_it_is_whole(w
 async def test_stalled_streams_leave_room_and_after_their_deadline_keep_a_quarter(caplog):
     async with serving(9 * MIB, read_timeout=2) as server, AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(relayed(server.port, MIB)) for _ in range(24)]
-        stalled = [each.stub.ModelStreamInfer(iter([of_size(2 * MIB)])) for each in clients]
+        stalled = [upload(each, streamed=True) for each in clients]
         while sum(not stream.done() for stream in stalled) > 2:
             assert server.budget.used <= 6.8 * MIB
             await server.stub.ModelInfer(request(), timeout=20)
         codes = [(await refusal(stream))[0] for stream in stalled if stream.done()]
         assert set(codes) == {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
         assert not complaints(caplog)
-
-
-def upload(client, streamed, size=2 * MIB):
-    stub, message = client.stub, of_size(size)
-    return stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
 
 
 @pytest.fixture
@@ -187,9 +183,9 @@ async def test_an_idle_stream_is_not_blamed_for_other_traffic_on_its_connection(
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_an_idle_stream_is_not_blamed_for_a_message_that_was_discarded(streamed):
     async with busy(max_body=2 * MIB + 1024) as server:
-        idle, stub, large = server.stub.ModelStreamInfer(), server.stub, of_size(3 * MIB)
+        idle = server.stub.ModelStreamInfer()
         assert await still_works(idle)
-        call = stub.ModelStreamInfer(iter([large])) if streamed else stub.ModelInfer(large)
+        call = upload(server, streamed, 3 * MIB)
         assert (await refusal(call))[0] == "RESOURCE_EXHAUSTED"
         await outlast_the_deadline(server)
         assert await still_works(idle)
@@ -207,7 +203,7 @@ async def test_an_idle_stream_is_not_blamed_for_a_call_to_an_unknown_method():
 
 async def test_a_stalled_stream_outlives_its_deadline_while_there_is_room():
     async with serving(read_timeout=0.1) as server, relayed(server.port, MIB) as client:
-        stream = client.stub.ModelStreamInfer(iter([of_size(2 * MIB)]))
+        stream = upload(client, streamed=True)
         await until(lambda: server.budget.used > MIB // 2)
         assert (await refusal(server.channel.stream_unary(INFER)()))[0] == "DEADLINE_EXCEEDED"
         client.resume.set()

@@ -11,15 +11,13 @@ _FRAMING_SHARE = 1 / 512  # A frame's header takes 9 bytes in 16 KiB.
 _NOISE = 256  # Bytes that an idle client may send between two samples.
 _KEEPALIVE = 17  # Bytes a second, for a client that pings so often.
 _LEAST = 64 << 10  # HTTP/2's first window. Less than this is not worth counting.
-_MOST_HIDDEN = 256 << 10
+_MOST_HIDDEN = 256 << 10  # What the allowances for earlier calls may hide of a new stream.
 
 
 class Inflow:
     def __init__(self) -> None:
         self.stalled = 0  # Samples for which something was unfinished, and nothing was finished.
-        self.moving = (
-            False  # Whether more arrived before the last sample than an idle client sends.
-        )
+        self.moving = False  # Whether the last sample found more than an idle client sends.
         self.received = 0  # The kernel's count at the last sample.
         self._explained = 0  # Since the last sample.
         self._unexplained = 0
