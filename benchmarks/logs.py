@@ -16,9 +16,9 @@ import numpy as np
 from msgspec.structs import replace
 
 import trt_async
-from trt_async.backends.sample import save_perceptron
 from trt_async.events import Allocated, Event, Inferred, Resumed
 from trt_async.events.writer import encode
+from trt_async.models.sample import save_perceptron
 
 BARE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 

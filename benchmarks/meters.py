@@ -1,4 +1,7 @@
-"""Ways to time a function that answers requests."""
+"""Ways to time a function that answers requests.
+
+Those that take a ``Work`` keep a sample of the answers, and check it once the clock has stopped.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +9,9 @@ import ctypes
 import itertools
 import resource
 import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import anyio
@@ -43,15 +48,17 @@ def mean_us(times):
     return statistics.fmean(times) * 1e6
 
 
-async def throughput(infer, requests, callers, seconds=1.0, ramp=0.1):
+async def throughput(infer, work, callers, seconds=1.0, ramp=0.1):
     """Requests per second from callers that each ask again at once, past the first ramp."""
-    supply, answered, running = itertools.cycle(requests), 0, True
+    supply, answered, running, last = itertools.cycle(work.requests), 0, True, []
 
     async def caller():
         nonlocal answered
-        while running:
-            await infer(next(supply))
+        while True:
+            outputs = await infer(inputs := next(supply))
             answered += 1
+            if not running:
+                return last.append((inputs, outputs))
 
     async with anyio.create_task_group() as tasks:
         for _ in range(callers):
@@ -61,21 +68,111 @@ async def throughput(infer, requests, callers, seconds=1.0, ramp=0.1):
         await anyio.sleep(seconds)
         rate = (answered - before) / (perf_counter() - started)
         running = False
+    _check(work, last)
     return rate
 
 
-async def open_loop(infer, requests, rate, seconds=1.5, ramp=0.1):
+def threaded_throughput(infer, work, callers, seconds=1.0, ramp=0.1):
+    """The same, with a thread for each caller."""
+    began = []
+    all_started = threading.Barrier(callers, lambda: began.append(perf_counter()))
+
+    def caller(first):
+        first %= len(work.requests)
+        supply = itertools.cycle(work.requests[first:] + work.requests[:first])
+        all_started.wait()
+        start, end, answered = began[0] + ramp, began[0] + ramp + seconds, 0
+        while True:
+            outputs = infer(inputs := next(supply))
+            if (now := perf_counter()) > end:
+                return answered, (inputs, outputs)
+            answered += now > start
+
+    with ThreadPoolExecutor(callers) as threads:
+        counts, last = zip(*threads.map(caller, range(callers)), strict=True)
+    _check(work, last)
+    return sum(counts) / seconds
+
+
+async def mapped_throughput(engine, work, count):
+    """Requests per second through ``map``, from the call until the last answer."""
+    requests = list(itertools.islice(itertools.cycle(work.requests), count))
+    every, sample, index = count // 500 | 1, [], 0
+    started = perf_counter()
+    async with engine.map(requests) as results:
+        async for outputs in results:
+            if not index % every:
+                sample.append((requests[index], outputs))
+            index += 1
+    rate = count / (perf_counter() - started)
+    assert index == count, f"{count} requests got {index} answers"
+    _check(work, sample)
+    return rate
+
+
+async def throughput_beside(neighbour, infer, work, callers, seconds=1.0, ramp=0.1, patience=3):
+    """Requests per second, and the longest in milliseconds, beside a busy task or thread.
+
+    The neighbour stops by the clock, so this ends even if it lets nothing be answered. The timers
+    of the loop may be late beside it, so each answer is counted by its own time.
+    """
+    supply, answered, longest, last = itertools.cycle(work.requests), 0, 0.0, []
+    start = perf_counter() + ramp
+    end = start + seconds
+
+    async def caller():
+        nonlocal answered, longest
+        asked = perf_counter()
+        while True:
+            outputs = await infer(inputs := next(supply))
+            now = perf_counter()
+            longest, asked = max(longest, now - asked), now
+            if now > end:
+                return last.append((inputs, outputs))
+            answered += now > start
+
+    with anyio.move_on_after(ramp + seconds + patience) as limit:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(neighbour, end)
+            for _ in range(callers):
+                tasks.start_soon(caller)
+    _check(work, last)
+    return answered / seconds, REFUSED if limit.cancelled_caught else longest * 1000
+
+
+async def busy_task(end):
+    """Computes for 0.2 ms between yields."""
+    async with _native_tasks() as (_, sleep):
+        while (now := perf_counter()) < end:
+            while perf_counter() < now + 0.0002:
+                pass
+            await sleep(0)
+
+
+async def busy_thread(end):
+    """Runs Python, and never gives up the GIL of its own accord."""
+
+    def spin():
+        while perf_counter() < end:
+            pass
+
+    await anyio.to_thread.run_sync(spin)
+
+
+async def open_loop(infer, work, rate, seconds=1.5, ramp=0.1):
     """Milliseconds from when each request was due until its answer, past the first ramp.
 
     Arrivals are Poisson. The generator sleeps, and starts a task of the loop's own for each.
     """
     gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * (seconds + ramp)))
-    latencies = []
+    latencies, sample = [], []
 
     async def ask(due, inputs):
         try:
-            await infer(inputs)
+            outputs = await infer(inputs)
             latency = (perf_counter() - due) * 1000
+            if len(latencies) % 61 == 1:
+                sample.append((inputs, outputs))
         except Overloaded:
             latency = REFUSED
         if due > started + ramp:
@@ -83,11 +180,17 @@ async def open_loop(infer, requests, rate, seconds=1.5, ramp=0.1):
 
     async with _native_tasks() as (spawn, sleep):
         started = perf_counter()
-        for due, inputs in zip((started + gaps.cumsum()).tolist(), itertools.cycle(requests)):
+        for due, inputs in zip((started + gaps.cumsum()).tolist(), itertools.cycle(work.requests)):
             if (early := due - perf_counter()) > 0:
                 await sleep(early)
             spawn(ask, due, inputs)
+    _check(work, sample)
     return latencies
+
+
+def _check(work, sample):
+    for inputs, outputs in sample:
+        work.check(inputs, outputs)
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """The models that the benchmarks and the GPU tests run, with seeded weights.
 
-``python -m benchmarks.models`` makes them all. They are kept in ``TRT_ASYNC_MODELS``.
+``python -m benchmarks.models [NAME ...]`` makes them side by side, or else each is made when it is
+first needed. They are kept in ``TRT_ASYNC_MODELS``.
 """
 
 import os
@@ -12,18 +13,41 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import encoder, networks
+from benchmarks.encoder import VOCABULARY
+
 FOLDER = Path(os.environ.get("TRT_ASYNC_MODELS", Path(tempfile.gettempdir(), "trt-async-models")))
 
 IMAGE = (3, 224, 224)
-VOCABULARY = 30522
+TEXTS = {
+    "small-tail": networks.tail,
+    "slow": networks.slow,
+    "detector": networks.detector,
+    "upscaler": networks.upscaler,
+    "recommender": networks.recommender,
+    "speech": networks.speech,
+    "encoder": encoder.network,
+}
+
+
+def _rows(most, *shape):
+    return (1, *shape), (most, *shape), (most, *shape)
+
+
 SHAPES = {
-    "resnet50": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
-    "resnet50-fp32": {"x": ((1, *IMAGE), (32, *IMAGE), (32, *IMAGE))},
+    "resnet50": {"x": _rows(32, *IMAGE)},
+    "resnet50-fp32": {"x": _rows(32, *IMAGE)},
     "bert": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (16, 128), (32, 256))),
     "small": None,
-    "small-batched": {"x": ((1, 256), (32, 256), (32, 256))},
+    "small-batched": {"x": _rows(32, 256)},
+    "small-bulk": {"x": _rows(2048, 256)},
     "small-tail": None,
     "slow": None,
+    "detector": {"x": _rows(8, 640, 640, 3)},
+    "upscaler": None,
+    "recommender": {name: _rows(256, width) for name, (_, width) in networks.FEATURES.items()},
+    "speech": {"x": ((1, 4000), (16, 32000), (16, 64000))},
+    "encoder": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (128, 128), (128, 256))),
 }
 
 
@@ -83,14 +107,12 @@ def sentence(length, random, rows=1):
 
 
 def _export(name, path):
-    if name in ("small", "small-batched"):
-        from trt_async.backends.sample import save_perceptron
+    if name in ("small", "small-batched", "small-bulk"):
+        from trt_async.models.sample import save_perceptron
 
         save_perceptron(path, rows=8 if name == "small" else "rows")
-    elif name == "small-tail":
-        _export_tail(path)
-    elif name == "slow":
-        _export_slow(path)
+    elif name in TEXTS:
+        networks.save(*TEXTS[name](), path)
     else:
         import torch
 
@@ -107,32 +129,6 @@ def _export(name, path):
             options = {"dynamic_shapes": (axes, axes), "external_data": False, "verbose": False}
             tensors = tuple(map(torch.from_numpy, example.values()))
             torch.onnx.export(bert(), tensors, path, output_names=["y"], dynamo=True, **options)
-
-
-def _export_tail(path):
-    """A second small perceptron, 16→256→16, which takes the first one's output."""
-    import onnx
-
-    graph = onnx.parser.parse_graph("""tail (float[8, 16] x) => (float[8, 16] y) {
-        hidden = MatMul(x, w1)  active = Relu(hidden)  y = MatMul(active, w2) }""")
-    for name, shape in {"w1": (16, 256), "w2": (256, 16)}.items():
-        weights = np.random.default_rng(0).standard_normal(shape, np.float32) / 16
-        graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
-    opset = onnx.helper.make_opsetid("", 21)
-    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[opset]), path)
-
-
-def _export_slow(path):
-    """Several milliseconds of matrix products, with next to nothing to copy."""
-    import onnx
-
-    steps = " ".join(f"p{i} = MatMul(h{i}, w) h{i + 1} = Tanh(p{i})" for i in range(7))
-    graph = onnx.parser.parse_graph(f"""slow (float[4096, 1] x) => (float[1, 1] y) {{
-        h0 = Mul(x, w) {steps} y = ReduceMean(h7) }}""")
-    weights = np.random.default_rng(0).standard_normal((4096, 4096), np.float32) / 64
-    graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    opset = onnx.helper.make_opsetid("", 21)
-    onnx.save(onnx.helper.make_model(graph, ir_version=10, opset_imports=[opset]), path)
 
 
 def onnx_file(name):
@@ -154,9 +150,9 @@ def _made(name, path):
 def _make(name):
     import fcntl
 
-    from trt_async.backends.base import LoadOptions
     from trt_async.backends.nvidia.building import build_file
     from trt_async.backends.nvidia.library import find_library
+    from trt_async.models.options import LoadOptions
 
     FOLDER.mkdir(exist_ok=True)
     source, target = FOLDER / f"{name}.onnx", FOLDER / f"{name}-{find_library().version}.plan"
@@ -172,8 +168,9 @@ def _make(name):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        _make(sys.argv[1])
+    names = sys.argv[1:] or list(SHAPES)
+    if len(names) == 1:
+        _make(*names)
     else:
-        makers = [subprocess.Popen([sys.executable, "-m", __spec__.name, name]) for name in SHAPES]
+        makers = [subprocess.Popen([sys.executable, "-m", __spec__.name, name]) for name in names]
         sys.exit(max([maker.wait() for maker in makers]))

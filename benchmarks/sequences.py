@@ -15,9 +15,10 @@ from time import perf_counter
 import anyio
 import numpy as np
 
-from benchmarks import decoder, inference, models, peers
-from trt_async.backends.base import LoadOptions
+from benchmarks import decoder, models, peers, runner, targets
+from benchmarks.targets import Row
 from trt_async.backends.nvidia.building import build_file
+from trt_async.models.options import LoadOptions
 
 FILES = {False: models.FOLDER / "gpt2-growing.onnx", True: models.FOLDER / "gpt2-in-place.onnx"}
 BATCHES = (1, 2, 4, 8, 16, 32)
@@ -27,12 +28,11 @@ WANTED = ["next_token"]
 #: How far a token's logit may be below the best, by rounding. A random token's is about 4 below.
 TOLERANCE = 0.25
 
-#: What is shown, how it follows from the figures, and its target.
 ROWS = [
-    ("In place, 1 sequence / limit", lambda f: f["in place 1"] / f["limit 1"], ">=", 0.8),
-    ("In place, 32 sequences / limit", lambda f: f["in place 32"] / f["limit 32"], ">=", 0.6),
-    ("Growing, 1 sequence / PyTorch", lambda f: f["growing 1"] / f["pytorch 1"], ">=", 4),
-    ("Growing, 32 sequences / PyTorch", lambda f: f["growing 32"] / f["pytorch 32"], ">=", 3),
+    Row("In place, 1 sequence / limit", lambda f: f["in place 1"] / f["limit 1"], ">=", 0.8),
+    Row("In place, 32 sequences / limit", lambda f: f["in place 32"] / f["limit 32"], ">=", 0.6),
+    Row("Growing, 1 sequence / PyTorch", lambda f: f["growing 1"] / f["pytorch 1"], ">=", 4),
+    Row("Growing, 32 sequences / PyTorch", lambda f: f["growing 32"] / f["pytorch 32"], ">=", 3),
 ]
 
 
@@ -139,21 +139,20 @@ def main(names, loop, rounds):
     _save_models(weights)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as thread:
         twin = thread.submit(models.gpt2, weights)  # It is ready long before the cases are.
-        seen = inference.measure({name: CASES[name] for name in names}, rounds, folder, [loop])
-    texts = [text for each in seen[loop].pop("texts", []) for text in each]
-    inference.show(seen, ROWS)
+        results = runner.measure([(CASES[name], loop) for name in names], rounds, folder)
+    texts = [text for each in results.figures[loop].pop("texts", []) for text in each]
+    targets.show(results.figures, ROWS)
     model = twin.result().cuda()
     worst = np.max([_shortfall(model, text) for text in texts], initial=0)
     print(f"\nIn {len(texts)} texts, no token's logit is more than {worst:.3f} below the best.")
     assert worst < TOLERANCE, "the tokens are not PyTorch's"
-    finished = [len(seen[loop][f"{name.replace('_', ' ')} 32"]) == rounds for name in names]
-    assert all(finished), "a case died"
+    assert not results.problems, results.problems
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--loop", choices=inference.LOOPS, default="asyncio")
+    parser.add_argument("--loop", choices=runner.LOOPS, default="asyncio")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     main(arguments.cases, arguments.loop, arguments.rounds)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import models
-from trt_async.backends import sample
+from trt_async.models import sample
 
 MAX_BATCH = 32
 SAMPLES = 8

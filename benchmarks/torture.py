@@ -1,4 +1,4 @@
-"""Abuses one harness, checks every answer, and fails if anything grows or a gate does not pass.
+"""Abuses seven engines on one harness. Fails on a wrong answer, on growth, or on a failed gate.
 
 python -m benchmarks.torture --requests 1000000 [--backend dry-run] [--loop asyncio|trio|threads]
 """
@@ -16,15 +16,19 @@ from pathlib import Path
 import numpy as np
 
 import trt_async
+from benchmarks import torture_frames
 from benchmarks.meters import heap_mib, resident_mib
 from benchmarks.torture_callers import ROWS, Callers, save_negate
+from benchmarks.torture_frames import PINNED_LIMIT, FrameCallers
 from benchmarks.torture_loops import LOOPS
+from benchmarks.torture_maps import MapCallers
 from benchmarks.torture_sequences import SequenceCallers, saved_models
-from trt_async.backends.sample import save_perceptron
+from trt_async.models.sample import save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
 STRETCHES = 7  # Of a tenth of the requests each. The rest go to the reloads.
-REQUESTS_PER_STEP = 3  # The steps of sequences come on top of the requests.
+# The steps of sequences, the frames and the maps come on top of the requests.
+REQUESTS_PER_STEP, REQUESTS_PER_FRAME, REQUESTS_PER_MAP = 3, 8, 40
 
 # The queues are short enough for the callers to fill them now and then.
 BATCHED = {"shapes": SHAPES, "max_batch": 32, "lanes": 3, "graphs": 12, "max_queue": 58}
@@ -33,6 +37,8 @@ CHAINED = {"shapes": {"y": ((1, 16), (8, 16), (8, 16))}, "max_batch": 8, "lanes"
 
 #: The heap swings by 2 MiB for each of six perceptron lanes, as contexts wear and are replaced.
 NOISE = {"device MiB": 2, "heap MiB": 12, "host MiB": 16, "threads": 0, "descriptors": 0}
+NOISE["pinned MiB in use"] = 1
+M_MMAP_THRESHOLD = -3
 
 
 async def load(loop, harness, model, options):
@@ -42,14 +48,18 @@ async def load(loop, harness, model, options):
 
 
 async def warm(loop, callers):
-    """Open every lane and make every graph. Each placement of the tensors has its own graphs."""
+    """Open every lane and make every graph."""
     batched, unbatched = callers.engines
     few = {"x": np.zeros((1, 256), "f")}
     sizes = [{"x": (rows, 256)} for rows in sorted(set(ROWS))]
     middle = await callers.infer(batched, few, device_outputs=True)
     for engine, examples in ((batched, [few]), (unbatched, sizes), (callers.negate, [middle])):
-        for on_device in (False, True):
-            await loop.call(engine.warmup, *examples, device_outputs=on_device)
+        await loop.call(engine.warmup, *examples)
+
+
+async def until_idle(loop, harness):
+    while any(each.queued or each.running for each in harness.statistics().engines.values()):
+        await loop.sleep(0.01)
 
 
 async def footprint(loop, harness):
@@ -61,6 +71,7 @@ async def footprint(loop, harness):
     return {
         "live bytes": memory.live_bytes,
         "device MiB": (memory.pool_reserved_bytes + (memory.unattributed_bytes or 0)) >> 20,
+        "pinned MiB in use": memory.pinned_used_bytes >> 20,
         "heap MiB": round(heap_mib(), 1),
         "host MiB": round(resident_mib()),
         "threads": threading.active_count(),
@@ -79,44 +90,61 @@ async def main(loop, arguments, folder):
     save_perceptron(model)
     save_negate(negate)
     callers, started = Callers(loop), time.monotonic()
-    engines, sequences = callers.engines, SequenceCallers(callers)
+    engines, sequences, maps = callers.engines, SequenceCallers(callers), MapCallers(callers)
     share = arguments.requests // 10
     rest = (arguments.requests - STRETCHES * share) // arguments.reloads
     options = {"backend": arguments.backend, "cache": arguments.cache and folder / "cache"}
-    async with loop.open(log, on_allocate=callers.allow, **options) as harness:
+    async with loop.open(
+        log, on_allocate=callers.allow, pinned_limit=PINNED_LIMIT, **options
+    ) as harness:
         engines += [await load(loop, harness, model, options) for options in (BATCHED, UNBATCHED)]
         callers.negate = await load(loop, harness, negate, CHAINED)
         sequences.engines = [await load(loop, harness, *each) for each in saved_models(folder)]
+        frames = FrameCallers(callers, harness)
+        for each in torture_frames.saved_models(folder):
+            frames.engines.append(await load(loop, harness, *each))
         await warm(loop, callers)
+        await frames.warm()
         await sequences.warm()
         full = await footprint(loop, harness)
 
-        async def stretch(turns, meanwhile=None):
-            await callers.stretch(turns, sequences.callers(turns // REQUESTS_PER_STEP), meanwhile)
+        async def stretch(number, turns, meanwhile=None):
+            """Maps are left early in every other one, so the rest can be counted exactly."""
+            others = sequences.callers(turns // REQUESTS_PER_STEP)
+            others += frames.callers(turns // REQUESTS_PER_FRAME)
+            others += maps.callers(turns // REQUESTS_PER_MAP, leaving=number % 2 == 0)
+            await callers.stretch(turns, others, meanwhile)
+            await until_idle(loop, harness)
+            frames.check_hoard()
 
         steady = []
-        for _ in range(STRETCHES):
-            await stretch(share)
+        for number in range(STRETCHES):
+            await stretch(number, share)
             steady.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", steady[-1])
             sequences.check_all_ended(harness)
+            callers.compare_with(harness.report().requests)
 
         async def reload():
             old, engines[1] = engines[1], await load(loop, harness, model, UNBATCHED)
             await loop.close(old)
 
         closed = []
-        for _ in range(arguments.reloads):
-            await stretch(rest, reload)
+        for number in range(arguments.reloads):
+            await stretch(number, rest, reload)
             await loop.close(engines[1])
             closed.append(await footprint(loop, harness))
             print(f"{time.monotonic() - started:4.0f} s", closed[-1])
             sequences.check_all_ended(harness)
+            callers.compare_with(harness.report().requests)
             engines[1] = await load(loop, harness, model, UNBATCHED)
 
+    frames.check_hoard()  # The oldest outputs have now outlived their harness.
     report = trt_async.check(log)
     print(dict(callers.outcomes))
     print(f"Sequences: {dict(sequences.outcomes)}")
+    print(f"Maps: {dict(maps.outcomes)}")
+    print(f"Frames: {dict(frames.outcomes)}")
     if not loop.concurrent:
         print(f"{callers.displaced:,} were displaced from a queue by more urgent requests")
     print(f"The callers saw {dict(callers.ends)}")
@@ -143,6 +171,9 @@ if __name__ == "__main__":
     parser.add_argument("--cache", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--loop", choices=LOOPS, default="asyncio")
     arguments = parser.parse_args()
+    # Once it has seen a frame freed, glibc would keep free memory of that size in every thread's
+    # arena, where it looks like growth. Setting its threshold, here to the default, prevents that.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     loop = LOOPS[arguments.loop]()
     with tempfile.TemporaryDirectory() as folder:
         loop.run(main, loop, arguments, Path(folder))

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 import trt_async
-from trt_async.backends.sample import perceptron
 from trt_async.events import SLOT_ORIGIN
+from trt_async.models.sample import perceptron
 
 ROWS = (1, 1, 1, 2, 3, 5, 8) * 9 + (33, 40)  # The last two are split, or else get no graph.
 SPLIT_ROWS = (49, 64, 100, 257)  # These are more than the model itself can take.
@@ -55,6 +55,7 @@ class Callers:
         self.outcomes = Counter()  # A turn has one outcome, though a chain makes two requests.
         self.ends = Counter()  # These count requests, by the log's names.
         self.sent = self.displaced = 0
+        self._unseen = 0  # Requests that a map had read when it was left. It may have sent them.
         self._lock = threading.Lock()
         numbers = np.random.default_rng(0)
 
@@ -70,7 +71,7 @@ class Callers:
         return not self.refusing or self.chance.random() > share
 
     async def infer(self, engine, inputs, **options):
-        """Make one request or step, and count how it ends. Every one must go through here."""
+        """Make one request or step, and count how it ends. Only ``map`` goes round this."""
         with self._lock:
             self.sent = number = self.sent + 1
         end = "cancelled"
@@ -93,6 +94,16 @@ class Callers:
             with self._lock:
                 self.ends[end] += 1
 
+    def count(self, end):
+        """For a request that was sent by ``map``."""
+        with self._lock:
+            self.sent += 1
+            self.ends[end] += 1
+
+    def count_unseen(self, requests):
+        with self._lock:
+            self._unseen += requests
+
     async def stretch(self, turns, others, meanwhile=None):
         """Most turns go to the first engine, which batches. The other callers run alongside."""
 
@@ -109,8 +120,15 @@ class Callers:
         self.refusing = False
 
     def compare_with(self, logged):
-        """A request that was cancelled just as it ended in another way may be logged as that."""
+        """A request that was cancelled just as it ended in another way may be logged as that.
+
+        Call this when nothing is queued or running. The totals are exact unless a map has been left
+        since the last call.
+        """
         seen = self.ends
+        abandoned = min(max(logged.total - self.sent, 0), self._unseen)
+        seen["cancelled"] += abandoned
+        self.sent, self._unseen = self.sent + abandoned, 0
         problem = f"the callers saw {dict(seen)}, but the log has {logged}"
         assert logged.total == seen.total() == self.sent, problem
         # With equal totals, any excess here is made up of requests that the callers cancelled.
@@ -118,11 +136,15 @@ class Callers:
             assert getattr(logged, end) >= seen[end], problem
 
     async def _turn(self, engine):
+        if self.chance.random() < 0.02:
+            return await self.attempt(self._invalid, engine)
+        return await self.attempt(
+            self._chain if self.chance.random() < 0.05 else self._single, engine
+        )
+
+    async def attempt(self, ask, engine):
+        """Perhaps cancel ``ask(engine)``, and return its outcome or the reason that it has none."""
         chance, cancellers = self.chance, self.loop.cancellers
-        if chance.random() < 0.02:
-            ask = self._invalid
-        else:
-            ask = self._chain if chance.random() < 0.05 else self._single
         try:
             if cancellers and chance.random() < (0.3 if ask == self._chain else 0.08):
                 # The longer waits let a split request or a chain get part of the way.
@@ -140,7 +162,7 @@ class Callers:
             assert engine not in self.engines
             return "closed"
 
-    def _case(self, engine):
+    def case(self, engine):
         split = engine is self.engines[0] and self.chance.random() < 0.03
         return self.chance.choice(self._split_cases if split else self._cases)
 
@@ -149,7 +171,7 @@ class Callers:
         return {"priority": self.chance.choice(PRIORITIES), "timeout": timeout}
 
     async def _invalid(self, engine):
-        x, _ = self._case(engine)
+        x, _ = self.case(engine)
         inputs = self.chance.choice([{"x": x[:, :9]}, {"x": x > 0}, {"z": x}])
         with contextlib.suppress(trt_async.InvalidInput, trt_async.InvalidType):
             await self.infer(engine, inputs)
@@ -157,7 +179,7 @@ class Callers:
         return "invalid"
 
     async def _single(self, engine):
-        x, expected = self._case(engine)
+        x, expected = self.case(engine)
         split = len(x) in SPLIT_ROWS
         on_device = self.chance.random() < (0.5 if split else 0.02)
         outputs = await self.infer(engine, {"x": x}, device_outputs=on_device, **self.urgency())
@@ -165,7 +187,7 @@ class Callers:
         return ("split on the device" if on_device else "split") if split else "right"
 
     async def _chain(self, engine):
-        x, expected = self._case(engine)
+        x, expected = self.case(engine)
         middle = await self.infer(engine, {"x": x}, device_outputs=True, **self.urgency())
         dice = self.chance.random()
         if dice < 0.1:

@@ -4,10 +4,27 @@ import asyncio
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anyio
 
 import trt_async
+
+
+class _Awaited:
+    """An async iterable, which lets other tasks run before each item."""
+
+    def __init__(self, items):
+        self._items = items
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        await anyio.sleep(0)
+        if (item := next(self._items, None)) is None:
+            raise StopAsyncIteration
+        return item
 
 
 class Trio:
@@ -27,6 +44,13 @@ class Trio:
 
     async def call(self, method, *arguments, **options):
         return await method(*arguments, **options)
+
+    @contextlib.asynccontextmanager
+    async def map(self, engine, requests, chance, **options):
+        """Gives a function that returns the next result, or None at the end."""
+        source = _Awaited(requests) if chance.random() < 0.5 else requests
+        async with engine.map(source, **options) as results:
+            yield partial(anext, aiter(results), None)
 
     async def close(self, engine):
         await engine.aclose()
@@ -77,6 +101,11 @@ class Threads:
 
     async def call(self, method, *arguments, **options):
         return method(*arguments, **options)
+
+    @contextlib.asynccontextmanager
+    async def map(self, engine, requests, chance, **options):
+        with engine.map(requests, **options) as results:
+            yield partial(self.call, next, iter(results), None)
 
     async def close(self, engine):
         engine.close()

@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 
 import trt_async
-from trt_async.backends.sample import perceptron, save_perceptron
+from trt_async.models.sample import perceptron, save_perceptron
 
 
 async def main(folder: Path) -> None:

@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 no_gpu = functools.cache(why_no_gpu)
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection would visit every test and library, and stall every thread."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker("both_loops")
+    if marked and "anyio_backend" in metafunc.fixturenames:
+        metafunc.parametrize("anyio_backend", ["asyncio", "trio"])
 
 
 def pytest_runtest_setup(item):
@@ -37,9 +50,10 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+@pytest.fixture
+def anyio_backend():
+    """A test runs on asyncio alone, unless it is marked ``both_loops``."""
+    return "asyncio"
 
 
 @pytest.fixture(params=["dry-run", pytest.param("tensorrt", marks=pytest.mark.gpu)])

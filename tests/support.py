@@ -38,7 +38,25 @@ async def until(condition):
 
 async def settled(engine):
     """Wait until the engine is making no graph."""
-    await until(lambda: engine._schedule.lanes._drafting is None)
+    await until(lambda: engine._schedule.instances._drafting is None)
+
+
+def during_captures(monkeypatch, harness, action):
+    """Call ``action`` in each capture, once its work has been recorded and before it ends."""
+    backend = harness._device.backend
+    capture = backend.capture
+    monkeypatch.setattr(
+        backend, "capture", lambda submit: capture(lambda raw: (submit(raw), action()))
+    )
+
+
+def reference_session(model):
+    """ONNX Runtime on its own. Its idle threads would otherwise spin, and slow the other tests."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model, options)
 
 
 def python(*arguments, **options):

@@ -21,7 +21,7 @@ import pytest
 import trt_async
 from tests.support import python
 from trt_async.backends import open_backend
-from trt_async.backends.sample import save_perceptron
+from trt_async.models.sample import save_perceptron
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -106,6 +106,12 @@ def test_the_commands_run(page, folder):
 def test_every_link_to_a_file_leads_to_one(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert names
+    assert [name for name in names if not any((ROOT / "trt_async").rglob(name))] == []
 
 
 def test_ci_runs_the_readmes_test_command():

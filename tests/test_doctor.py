@@ -9,11 +9,11 @@ import pytest
 
 import trt_async
 from tests.support import command, python
-from trt_async.backends import sample
 from trt_async.backends.nvidia.library import find_library
-from trt_async.diagnosis.examining import judge
+from trt_async.diagnosis.examiner import judge
 from trt_async.diagnosis.probes import PROBES
 from trt_async.events import Interface
+from trt_async.models import sample
 
 RECORDED = Path(__file__).with_name("data") / "resnet50-h100.jsonl"
 
@@ -61,7 +61,7 @@ import os, signal, sys
 if "profiler" in sys.orig_argv[4:5]:
     os.kill(os.getpid(), signal.SIGSEGV)
 if "progress-monitor" in sys.orig_argv[4:5]:
-    from trt_async.backends import sample
+    from trt_async.models import sample
     sample.perceptron = lambda x: 1000
 if "output-allocator" in sys.orig_argv[4:5]:
     from trt_async.backends.dry_run.model import DryRunModel

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 import trt_async
 from tests.models import rows, save
 from tests.support import command
-from trt_async import InvalidInput
-from trt_async.backends.shape_flags import ShapeFlags
-from trt_async.cli import app, build, driving
+from trt_async import InvalidInput, InvalidModel
+from trt_async.cli import app, build, workload
 from trt_async.cli.arrays import read_arrays
+from trt_async.models.shape_flags import ShapeFlags
 from trt_async.serving import server
 
 CACHES = """caches (float[n, t] "past.0", float[n, t] "past.1", float[1] gain, float shift)
@@ -107,7 +107,7 @@ def invoke(*arguments):
 @pytest.fixture
 def engines(monkeypatch):
     """Each engine that a command loads. A server gets as far as loading and warming."""
-    loaded, load = [], driving.load
+    loaded, load = [], workload.load
 
     async def record(harness, model, **options):
         loaded.append((await load(harness, model, **options), options))
@@ -120,7 +120,7 @@ def engines(monkeypatch):
 
         anyio.run(main)
 
-    monkeypatch.setattr(driving, "load", record)
+    monkeypatch.setattr(workload, "load", record)
     monkeypatch.setattr(server, "run", only_load)
     return loaded
 
@@ -163,6 +163,40 @@ def test_every_command_passes_the_precision_on(double, engines, monkeypatch, fla
     invoke("serve", f"m={double}", "--backend=dry-run", *flags)
     passed = [built[0].precision, *(options["precision"] for _, options in engines)]
     assert passed == [precision] * 3
+
+
+@pytest.mark.parametrize("name", ["build", "run", "serve"])
+def test_every_command_limits_the_error_of_a_conversion(double, engines, monkeypatch, name):
+    monkeypatch.setattr(build, "build_file", lambda *arguments: b"")
+    line = {
+        "build": ["build", double, "-o", double.with_suffix(".plan"), "--max-batch=2"],
+        "run": ["run", double, "--backend=dry-run", "--requests=1", "--max-batch=2"],
+        "serve": ["serve", f"m={double}", "--backend=dry-run", "--max-batch=2"],
+    }[name]
+    assert not invoke(*line, "--fp16", "--max-error=0.001").exit_code
+    with pytest.raises(InvalidModel, match="max_error is 1e-06"):
+        invoke(*line, "--fp16", "--max-error=1e-6")
+    with pytest.raises(InvalidInput, match="must be above 0"):
+        invoke(*line, "--fp16", "--max-error=0")
+    with pytest.raises(InvalidInput, match=r"max.error.*(precision|--fp16)"):
+        invoke(*line, "--max-error=0.1")
+
+
+def test_every_command_takes_fp16_for_a_file_that_has_it(tmp_path, engines):
+    pytest.importorskip("tensorrt_rtx")
+    half = save(tmp_path, "half (float16[1, 2] x) => (float16[1, 2] y) { y = Add(x, x) }")
+    built = invoke("build", half, "-o", plan := tmp_path / "half.plan", "--fp16")
+    ran = invoke("run", half, "--backend=dry-run", "--requests=1", "--fp16")
+    served = invoke("serve", f"m={half}", "--backend=dry-run", "--fp16")
+    assert [each.exit_code for each in (built, ran, served)] == [0, 0, 0]
+    assert (plan.read_bytes()[1:4], len(engines)) == (b"trt", 2)
+
+
+def test_a_build_is_given_its_workspace(double, monkeypatch):
+    built = []
+    monkeypatch.setattr(build, "build_file", lambda _, options, emit: built.append(options) or b"")
+    invoke("build", double, "-o", double.with_suffix(".plan"), "--max-workspace=4096")
+    assert built[0].max_workspace == 4096
 
 
 @pytest.mark.parametrize("flags", ["--fp16 --bf16", "--precision=bf16 --fp16", "--precision=int8"])

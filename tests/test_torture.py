@@ -15,6 +15,13 @@ CANCELLATIONS = {
 SEQUENCES = {"right", "expired", "overloaded", "too long", "right after refused memory"}
 SEQUENCES |= {"too many sequences", "closed", "dropped", "left in a cycle"}
 CANCELLED_STEPS = {"right after a cancellation", "ended by a cancellation"}
+MAPS = {"right", "failed in its place", "read to the end", "left early"}
+FRAMES = {"pageable", "from empty", "from part of empty", "from an output"}
+FRAMES |= {"checked in a full hoard"}
+
+
+def outcomes_of(title, output):
+    return set(ast.literal_eval(re.search(rf"^{title}: (.*)$", output, re.MULTILINE)[1]))
 
 
 @pytest.mark.parametrize("loop", CANCELLATIONS)
@@ -24,7 +31,9 @@ def test_a_short_torture_tries_everything_and_leaves_nothing_behind(loop):
     assert result.returncode == 0, result.stdout + result.stderr
     outcomes = ast.literal_eval(re.search(r"^{.*'right'.*}$", result.stdout, re.MULTILINE)[0])
     assert set(outcomes) >= EVERYWHERE | CANCELLATIONS[loop]
-    steps = ast.literal_eval(re.search(r"^Sequences: (.*)$", result.stdout, re.MULTILINE)[1])
-    assert set(steps) >= SEQUENCES | (CANCELLED_STEPS if CANCELLATIONS[loop] else set())
+    steps = outcomes_of("Sequences", result.stdout)
+    assert steps >= SEQUENCES | (CANCELLED_STEPS if CANCELLATIONS[loop] else set())
+    assert outcomes_of("Maps", result.stdout) >= MAPS | CANCELLATIONS[loop]
+    assert outcomes_of("Frames", result.stdout) >= FRAMES | CANCELLATIONS[loop]
     if loop != "threads":  # A thread cannot tell whether it had a place in the queue.
         assert re.search(r"^[1-9][\d,]* were displaced", result.stdout, re.MULTILINE)

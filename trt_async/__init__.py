@@ -1,8 +1,7 @@
 """Await TensorRT from asyncio or trio, with its requests, memory and callbacks on record."""
 
-from trt_async.analysis.checking import check
-from trt_async.analysis.explaining import explain
-from trt_async.backends.signature import TensorSpec
+from trt_async.analysis.explainer import explain
+from trt_async.analysis.verdicts import check
 from trt_async.errors import (
     CallbackError,
     Closed,
@@ -21,6 +20,7 @@ from trt_async.errors import (
 from trt_async.events.reader import read
 from trt_async.events.rotation import Rotating
 from trt_async.gates import Report, Verdict
+from trt_async.models.signature import TensorSpec
 from trt_async.runtime.blocking import (
     BlockingEngine,
     BlockingHarness,

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+#: An item for each job that some worker has been given and has not finished.
+unfinished: list[None] = []
+
 
 class Worker:
     """One daemon thread and its queue. Jobs must not raise.
@@ -16,6 +19,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._stopped = False
         self._thread = threading.Thread(target=self._run, name=f"trt-async {name}", daemon=True)
         self._thread.start()
 
@@ -23,9 +27,12 @@ class Worker:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # An idle worker must not keep its last job's tensors alive.
+            unfinished.pop()
 
     def submit(self, job: Callable[[], object]) -> None:
-        self._jobs.put(job)
+        if not self._stopped:  # Otherwise it would never run, and be counted for ever.
+            unfinished.append(None)
+            self._jobs.put(job)
 
     def is_current(self) -> bool:
         return threading.get_ident() == self._thread.ident
@@ -39,6 +46,7 @@ class Worker:
     def stop(self) -> None:
         """Let the thread end after the jobs given so far."""
         self._jobs.put(None)
+        self._stopped = True  # Only now, so that no job is dropped which would have run.
 
     def join(self) -> None:
         """Stop, and block until the thread has ended."""

@@ -151,3 +151,9 @@ def test_cancelled_requests_put_only_a_latency_limit_in_doubt(diff):
     a, b = served(4), served(3, "cancelled")
     assert (diff(a, b).code, diff(a, b, "--max-p99", 5).code) == (0, 3)
     assert diff(a, served(99, "cancelled"), "--max-p99", 5).code == 0
+
+
+def test_what_the_server_refused_is_a_regression(diff):
+    result = diff(made(inferred(90, 10)), made(inferred(90, 10), ev.ServerRefused({"invalid": 3})))
+    assert (result.code, result.json["refusals"]) == (1, [{}, {"invalid": 3}])
+    assert "refused requests 0 3 invalid 0 3" in result.words

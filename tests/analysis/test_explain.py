@@ -13,6 +13,7 @@ from msgspec.structs import replace
 import trt_async
 from tests.logs.samples import EPOCH, inferred, made, save, split
 from trt_async import events as ev
+from trt_async.analysis.profile import profile_logs
 from trt_async.events.latency import CAUSES
 from trt_async.events.writer import encode
 
@@ -101,6 +102,20 @@ def test_a_planted_cause_is_named_first_with_its_evidence_and_remedy(explain, ca
     assert (said["evidence"], said["unknown"]) == (evidence, [])
     for sentence in [*evidence, said["remedy"]]:
         assert sentence in result.words
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_wait_behind_another_engine_is_told_where_engines_share_lanes(explain, log, version):
+    bulk = [ev.EngineOpened(2, "bulk"), *usual(range(2, 5), engine=2)]
+    run = made(*bulk, *split(1, queued=5000, gpu=200, priorities=(5,)), format=version)
+    shared = [
+        "Engines share their lanes, which ran 3 executions of bulk while it waited.",
+        "Its priority was 5. Of those ahead of it, 3 had priority 0.",
+    ]
+    evidence = ["The log shows no other execution of its engine while it waited."]
+    evidence += shared * (version == 3)
+    assert explain(run).json["evidence"] == evidence
+    assert profile_logs([log])[1]["a"].slow()["net"].evidence == evidence
 
 
 @pytest.mark.parametrize(

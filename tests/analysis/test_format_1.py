@@ -41,7 +41,7 @@ def test_it_is_no_worse_than_itself(cli):
     assert (result.code, json.loads(result.out)["requests"]) == (0, [COUNTS, COUNTS])
 
 
-def test_each_of_its_files_is_judged_alone(log):
+def test_each_of_its_files_opens_alone_but_only_the_first_can_pass(log):
     runs = []
     for piece in re.split(rb'(?m)^(?=\{"event":"trt.log.checkpoint")', LOG.read_bytes()):
         log.write_bytes(piece)
@@ -52,4 +52,4 @@ def test_each_of_its_files_is_judged_alone(log):
         (Requests(answered=3), 0),
         (Requests(), 0),
     ]
-    assert [run.verdict for run in runs] == ["passed"] * 4
+    assert [run.verdict for run in runs] == ["passed", *["inconclusive"] * 3]

@@ -17,9 +17,9 @@ from msgspec import inspect
 from tests.gates.stories import healthy_sequences, play
 from tests.logs.samples import made
 from trt_async import InvalidLog
-from trt_async.analysis.comparing import Limits, compare
-from trt_async.analysis.profiling import study
-from trt_async.analysis.tracing import Trace
+from trt_async.analysis.comparison import Limits, compare
+from trt_async.analysis.profile import profile_logs
+from trt_async.analysis.trace import Trace
 from trt_async.events import AnyEvent, Checkpoint
 from trt_async.events.latency import CAUSES
 from trt_async.events.writer import encode
@@ -44,7 +44,7 @@ def survives(log, cli, monkeypatch):
         trace = Trace(traced := io.BytesIO())
         tracemalloc.start()
         try:
-            report, profiles = study([log], also=trace.add)
+            report, profiles = profile_logs([log], also=trace.add)
         except InvalidLog:
             assert cli("check", log).code == cli("explain", log).code == 2
             return

@@ -5,7 +5,7 @@ import pytest
 
 from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from trt_async import events as ev
-from trt_async.analysis.profiling import study
+from trt_async.analysis.profile import profile_logs
 
 page = pytest.importorskip("trt_async.analysis.page")
 
@@ -166,7 +166,7 @@ def test_links_lead_from_a_finding_to_its_run_and_on_to_the_others(view, log):
 @pytest.fixture
 def source(log, monkeypatch):
     monkeypatch.setattr(page, "get_plotlyjs", str)
-    return lambda *runs: page.render(*study([save(log, *runs)]))
+    return lambda *runs: page.render(*profile_logs([save(log, *runs)]))
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,14 @@ from hypothesis import strategies as st
 
 from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from trt_async import events as ev
-from trt_async.analysis import profiling
 from trt_async.analysis.measures import OTHERS, Histogram, Point, Timeline, clip
-from trt_async.analysis.profiling import Lane, Origin, study
+from trt_async.analysis.profile import MAX_ORIGINS, MAX_SERIES, Lane, Origin, profile_logs
 from trt_async.gates import Requests
 
 
 @pytest.fixture
 def profile_of(log):
-    return lambda *body, **how: study([save(log, made(*body, **how))])[1]["a"]
+    return lambda *body, **how: profile_logs([save(log, made(*body, **how))])[1]["a"]
 
 
 @given(st.lists(st.integers(0, 10**12), min_size=1), st.sampled_from([50, 90, 99, 100]))
@@ -132,16 +131,16 @@ def test_a_watched_program_has_origins_and_counts_but_no_latency(profile_of):
 
 
 def test_names_past_the_limits_are_counted_together(profile_of):
-    count = profiling.MAX_ORIGINS + 50
+    count = MAX_ORIGINS + 50
     profile = profile_of(*(allocated(n + 2, 1, phase=f"p{n}") for n in range(count)))
     origins, last = dict(profile.origins()), profile.memory.points()[-1]
-    assert (len(origins), origins[OTHERS].leaked) == (profiling.MAX_ORIGINS + 1, 51)
-    assert (len(last.parts), sum(last.parts.values())) == (profiling.MAX_SERIES + 1, count)
+    assert (len(origins), origins[OTHERS].leaked) == (MAX_ORIGINS + 1, 51)
+    assert (len(last.parts), sum(last.parts.values())) == (MAX_SERIES + 1, count)
 
 
 def test_every_run_is_judged_and_the_latest_are_profiled(log):
     runs = [made(inferred(9, 1), run=str(n), start=EPOCH + n) for n in range(20)]
-    report, profiles = study([save(log, *runs)])
+    report, profiles = profile_logs([save(log, *runs)])
     assert len(report.runs) == 20
     assert list(profiles) == [str(n) for n in range(8, 20)]
 
@@ -150,14 +149,14 @@ def test_earlier_runs_that_did_not_pass_keep_their_profiles_and_the_failed_come_
     failed = made(allocated(2, 9), run="failed")
     killed = [made(run=str(n), ended=False) for n in range(20)]
     passed = [made(inferred(9, 1), run=str(n)) for n in range(20, 40)]
-    profiles = study([save(log, failed, *killed, *passed)])[1]
+    profiles = profile_logs([save(log, failed, *killed, *passed)])[1]
     assert list(profiles) == ["failed", *map(str, [*range(9, 20), *range(28, 40)])]
 
 
 def test_a_finding_is_labelled_even_if_its_memory_was_released_later(log):
     late = allocated(2, 2048, origin="a, b (c)", engine=2)
     run = made(ev.EngineOpened(2, "x), y"), late, ev.EngineClosed(2), released(2))
-    report, profiles = study([save(log, run)])
+    report, profiles = profile_logs([save(log, run)])
     assert profiles["a"].label(report.findings[0]) == (
         "allocation 2 was live when its engine closed",
         {"Size": "2.0 KiB", "Engine": "x), y", "Phase": "infer", "Origin": "a, b (c)"},
@@ -167,8 +166,15 @@ def test_a_finding_is_labelled_even_if_its_memory_was_released_later(log):
 def test_growth_is_labelled_with_its_origin(log):
     steps = [(allocated(n + 2, 1024, origin="app.py:7"), inferred(9)) for n in range(60)]
     run = made(*(event for step in steps for event in step), ended=False)
-    report, profiles = study([save(log, run)])
+    report, profiles = profile_logs([save(log, run)])
     assert profiles["a"].label(report.findings[0]) == (
         "memory grows by 1.0 KiB for each inference, and has reached 60.0 KiB",
         {"Engine": "net", "Phase": "infer", "Origin": "app.py:7"},
     )
+
+
+def test_shared_memory_is_not_charged_to_the_engine_that_first_needed_it(profile_of):
+    lane = allocated(2, 500, "lane", engine=2, origin="scratch", shared=True)
+    profile = profile_of(ev.EngineOpened(2, "gone"), lane, ev.EngineClosed(2), ended=False)
+    assert profile.memory.points()[-1].parts == {"net · load": 1024, "shared lanes · lane": 500}
+    assert dict(profile.origins())["scratch, shared lanes, phase lane"] == Origin(1, 500, 500, 0)

@@ -121,6 +121,14 @@ def test_slices_on_a_lane_never_overlap_and_runs_never_share_a_lane(trace_of):
     assert len({e["pid"] for e in slices}) == len({e["tid"] for e in slices}) == 2
 
 
+def test_engines_that_share_a_lane_are_traced_under_their_own_names(trace_of):
+    body = [ev.EngineOpened(2, "other"), inferred(10, 0, engine=2), inferred(20, 0)]
+    trace = trace_of(made(*body, ev.EngineClosed(2), inferred(30, 0)))
+    threads = {e["tid"]: e["args"]["name"] for e in trace["M"]}
+    slices = [(threads[e["tid"]], e["dur"]) for e in trace["X"]]
+    assert slices == [("other, lane 1", 10), ("net, lane 1", 20), ("net, lane 1", 30)]
+
+
 def test_an_execution_that_ends_no_request_is_traced_on_its_lane(cli, log, tmp_path):
     save(log, made(inferred(100, others=(1,)), ev.Dropped(1, 1, "cancelled", queued_us=7)))
     assert cli("report", log, "--trace", tmp_path / "trace.json").code == 0

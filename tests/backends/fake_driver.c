@@ -1,5 +1,6 @@
 /* A libcuda with one GPU that has no memory pools, and streams that run when they are told to.
-   FAKE_CUDA is its version, as 12040, and FAKE_CUDA_INIT is what cuInit answers. */
+   FAKE_CUDA is its version, as 12040, and FAKE_CUDA_INIT is what cuInit answers.
+   FAKE_CUDA_INTEGRATED makes the GPU share the host's memory. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -26,6 +27,40 @@ int cuMemGetInfo(size_t *left, size_t *total) { *left = *total = 1ul << 30; retu
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 75 ? 9 : 0; /* The compute capability is 9.0. */
+    if (attribute == 18) *value = setting("FAKE_CUDA_INTEGRATED");
+    return 0;
+}
+
+int cuStreamCreateWithPriority(long *stream, unsigned flags, int priority) {
+    static atomic_long last = 1000;
+    *stream = ++last;
+    return 0;
+}
+
+int cuMemcpyHtoDAsync(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
+int cuMemcpyDtoHAsync(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
+
+int cuMemHostGetDevicePointer(void **address, void *host, int flags) { *address = host; return 0; }
+int cuPointerGetAttribute(void *value, int attribute, void *address) { return 1; }
+
+/* The argument of the only kernel, as in moves.py and ptx.py. Only whole, dense rows are moved. */
+struct move {
+    long inward, outer, inner, positions, width, address, row_stride, strides[3];
+    long address_column, length_column, shift_column, offset, length, shift, fill;
+};
+struct moves { char **table; long *start, *end; struct move each[]; };
+
+int cuLaunchKernel(void *kernel, unsigned rows, unsigned count, unsigned across, unsigned x,
+                   unsigned y, unsigned z, unsigned shared, void *stream, struct moves **moves) {
+    for (struct move *move = (*moves)->each; count--; move++) {
+        if (move->length_column || move->shift_column) return 801;
+        if (move->width != move->row_stride) return 801;
+        for (unsigned row = 0; move->width && row < rows; row++) {
+            char *near = (char *)move->address + row * move->width;
+            char *far = (*moves)->table[(move->address_column - 1) * rows + row];
+            if (far) memcpy(move->inward ? near : far, move->inward ? far : near, move->width);
+        }
+    }
     return 0;
 }
 

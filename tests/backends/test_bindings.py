@@ -13,12 +13,12 @@ import trt_async
 from benchmarks.meters import heap_mib
 from tests.models import ROWS, save
 from tests.support import python
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia import destruction
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
 from trt_async.backends.nvidia.plans import describe, remedy_for
 from trt_async.events import BuildProgressed
+from trt_async.models.options import LoadOptions
 
 BINDINGS = os.environ.get("TRT_ASYNC_TEST_BINDINGS")
 

@@ -18,11 +18,12 @@ from onnx import TensorProto, numpy_helper
 import trt_async
 from tests.models import ROWS, save
 from tests.support import python
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.conversion import converted, converter_version
-from trt_async.backends.converter.rewriting import convert
-from trt_async.backends.files import identify
 from trt_async.backends.nvidia.building import build_file
+from trt_async.models.conversion import converted, converter_version
+from trt_async.models.converter.graphs import element_types, nodes
+from trt_async.models.converter.rewriter import convert
+from trt_async.models.files import identify
+from trt_async.models.options import LoadOptions
 
 LOWEST = np.finfo(np.float32).min
 FP16 = LoadOptions(precision="fp16")
@@ -52,6 +53,14 @@ def error(ours, theirs):
 
 def weight_types(path):
     return {tensor.data_type for tensor in onnx.load(path).graph.initializer}
+
+
+def in_16_bits(path, target):
+    """The operators that compute in this type."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    kind = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}[target]
+    narrow = {name for name, found in element_types(graph).items() if found == kind}
+    return [n.op_type for n in nodes(graph) if n.op_type != "Cast" and narrow & {*n.output}]
 
 
 PRODUCT = "product (float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }"
@@ -181,6 +190,74 @@ MODELS = {
         {"w": W, "frequencies": normal(1, 64)},
         [{"x": X, "position": np.array([[4097], [70001]])}],
     ),
+    "pixels": (
+        """net (uint8[2, 64] x) => (float[2, 64] y, float[2, 64] z) {
+            f = Cast <to = 1> (x)
+            unit = Div(f, most)
+            shifted = Sub(unit, mean)
+            y = Sigmoid(shifted)
+            wide = Cast <to = 6> (x)
+            centred = Sub(wide, middle)
+            g = Cast <to = 1> (centred)
+            z = Div(g, most)
+        }""",
+        {"most": np.array(255, "f"), "mean": normal(64), "middle": np.array(128, np.int32)},
+        [{"x": np.arange(128, 256, dtype=np.uint8).reshape(2, 64)}],
+    ),
+    "ids and weights that are stored narrow": (
+        """net (int64[2] ids) => (float[2, 64] y, float[2, 64] z) {
+            whole = DequantizeLinear(table, scale)
+            embedded = Gather(whole, ids)
+            y = MatMul(embedded, w)
+            weights = Cast <to = 1> (halves)
+            rows = Gather(weights, ids)
+            z = MatMul(rows, weights)
+        }""",
+        {
+            "table": (W * 100).astype("b"),
+            "scale": np.array(0.013, "f"),
+            "w": W,
+            "halves": W.astype("e"),
+        },
+        [{"ids": np.array([3, 60])}],
+    ),
+    "quantised": (
+        """net (float[2, 64] x) => (float[2, 64] y) {
+            xq = QuantizeLinear(x, scale, zero)
+            xd = DequantizeLinear(xq, scale, zero)
+            wd = DequantizeLinear(w, scale, zero)
+            turned = Transpose(wd)
+            product = MatMul(xd, turned)
+            positive = Relu(product)
+            pq = QuantizeLinear(positive, scale, zero)
+            pd = DequantizeLinear(pq, scale, zero)
+            gate = Sigmoid(pd)
+            gated = Mul(pd, gate)
+            mixed = MatMul(gated, wd)
+            y = Mul(mixed, gain)
+        }""",
+        {
+            "w": (W * 64).astype("b"),
+            "scale": np.array(1 / 64, "f"),
+            "zero": np.array(0, "b"),
+            "gain": normal(64),
+        },
+        [{"x": X}],
+    ),
+    "positions from a narrow mask": (
+        """net (float[2, 64] x, uint8[2, 64] mask) => (float[2, 64] y) <int64 axis = {1}> {
+            h = MatMul(x, w)
+            ones = Cast <to = 1> (mask)
+            place = CumSum(ones, axis)
+            step = Cast <to = 1> (stride)
+            rate = Mul(step, frequency)
+            angle = Mul(place, rate)
+            wave = Sin(angle)
+            y = Mul(h, wave)
+        }""",
+        {"w": W, "stride": np.array(101, np.uint8), "frequency": np.array(1.1, "f")},
+        [{"x": X, "mask": np.ones((2, 64), np.uint8)}],
+    ),
     "an input that is an output": (
         "net (float[2, 64] x) => (float[2, 64] x, float[2, 64] y) { y = MatMul(x, w) }",
         {"w": W},
@@ -209,8 +286,26 @@ def test_tensorrt_builds_a_converted_model(tmp_path, name, target):
     pytest.importorskip("tensorrt_rtx")
     text, weights, _ = MODELS[name]
     copy = rewritten(save(tmp_path, text, **weights), target)
-    assert {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}[target] in weight_types(copy)
+    assert in_16_bits(copy, target)
     assert bytes(build_file(copy, LoadOptions(), lambda event: None))[1:4] == b"trt"
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("quantised", ["Sigmoid", "Mul", "MatMul", "Mul"]),
+        ("pixels", ["Div", "Sub", "Sigmoid", "Div"]),
+        ("ids and weights that are stored narrow", ["MatMul", "Gather", "MatMul"]),
+        ("positions", ["MatMul", "Mul"]),
+        ("positions from a narrow mask", ["MatMul", "Mul"]),
+    ],
+)
+@EACH_PRECISION
+def test_data_of_any_origin_is_converted_but_not_counts_or_quantised_layers(
+    tmp_path, name, operators, target
+):
+    text, weights, _ = MODELS[name]
+    assert in_16_bits(rewritten(save(tmp_path, text, **weights), target), target) == operators
 
 
 def test_bf16_weights_are_rounded_straight_from_fp32(tmp_path):
@@ -314,7 +409,9 @@ def test_weights_of_over_2_gib_are_converted_in_little_memory(tmp_path):
         "-c",
         f"""if True:
         import resource
-        from trt_async.backends import base, conversion, files
+        from trt_async.backends import base
+        from trt_async.models import files
+        from trt_async.models import conversion
         options = base.LoadOptions(precision="fp16")
         with conversion.converted(files.identify({str(path)!r}), options) as copy:
             with copy.weights[0].open("rb") as file:
@@ -348,16 +445,40 @@ def test_missing_truncated_and_stray_weights_are_named(external, scratch):
 
 
 @pytest.mark.parametrize(
-    ("text", "match"),
+    ("text", "target", "match"),
     [
-        ("n (float16[4] x) => (float16[4] y) { y = Add(x, x) }", "computes nothing in fp32"),
-        ("n (float[4] x) => (float16[4] y) { y = Cast <to = 10> (x) }", "nothing in fp32"),
-        ("n (float[4] x) => (float[4] y) { y = Max(x, x) }", "has to stay in fp32"),
+        ("n (float16[4] x) => (float16[4] y) { y = Add(x, x) }", "bf16", "nothing in fp32"),
+        ("n (int32[4] x) => (int32[4] y) { y = Add(x, x) }", "fp16", "nothing in fp32"),
+        ("n (float[4] x) => (float[4] y) { y = Max(x, x) }", "fp16", "has to stay in fp32"),
     ],
 )
-def test_a_file_with_nothing_to_convert_is_refused(tmp_path, text, match):
+def test_a_file_with_nothing_to_convert_is_refused(tmp_path, text, target, match):
     with pytest.raises(trt_async.InvalidModel, match=match):
-        rewritten(save(tmp_path, text), "fp16")
+        rewritten(save(tmp_path, text), target)
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        ("n (float16[4] x) => (float16[4] y) { y = Add(x, x) }", "fp16"),
+        ("n (bfloat16[4] x) => (bfloat16[4] y) { y = Add(x, x) }", "bf16"),
+        (
+            "n (float[4] x) => (float[4] y) "
+            "{ h = Cast <to = 10> (x)  g = Add(h, h)  y = Cast <to = 1> (g) }",
+            "fp16",
+        ),
+        (
+            "n (float16[4] x) => (float16[4] y) "
+            "{ wide = Cast <to = 1> (x)  s = Softmax(wide)  y = Cast <to = 10> (s) }",
+            "fp16",
+        ),
+    ],
+    ids=["fp16", "bf16", "with fp32 inputs and outputs", "with a layer that was cast up"],
+)
+def test_a_file_that_is_in_the_precision_already_is_used_as_it_is(tmp_path, scratch, text, target):
+    with converted(file := identify(save(tmp_path, text)), LoadOptions(precision=target)) as same:
+        assert same is file
+    assert os.listdir(scratch) == []
 
 
 def test_a_plan_and_a_damaged_file_are_refused_and_no_precision_changes_nothing(tmp_path, double):
@@ -394,7 +515,7 @@ def test_a_missing_package_names_the_extra(tmp_path, double, monkeypatch):
 def test_the_converters_version_is_found_without_importing_it():
     result = python(
         "-c",
-        "import sys; from trt_async.backends.conversion import converter_version; "
+        "import sys; from trt_async.models.conversion import converter_version; "
         "print(converter_version(), {'onnx', 'onnxruntime'} & set(sys.modules))",
     )
     assert importlib.metadata.version("onnxruntime") in result.stdout
@@ -430,7 +551,9 @@ def test_cancelling_kills_the_converter_and_leaves_nothing(stuck, scratch):
 def test_the_converter_clears_up_after_a_parent_that_is_killed(stuck, scratch):
     code = f"""if True:
         from pathlib import Path
-        from trt_async.backends import base, conversion, files
+        from trt_async.backends import base
+        from trt_async.models import files
+        from trt_async.models import conversion
         options = base.LoadOptions(precision="fp16")
         with conversion.converted(files.ModelFile(Path({str(stuck.path)!r}), True), options):
             pass

@@ -1,11 +1,10 @@
 """distilgpt2 with its published weights, against ONNX Runtime with no cache and no batching."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from benchmarks import decoder
-from tests.support import gather
+from tests.support import gather, reference_session
 
 PROMPTS = [
     "Hello",
@@ -28,7 +27,7 @@ def distilgpt2(tmp_path_factory):
     tokenizer = tokenizers.Tokenizer.from_file(vocabulary).compile()
     path = tmp_path_factory.mktemp("distilgpt2") / "growing.onnx"
     decoder.save_decoder(decoder.published_weights(), path)
-    session = onnxruntime.InferenceSession(path)
+    session = reference_session(path)
     caches = [each.name for each in session.get_inputs() if each.name.startswith("past")]
     empty = dict.fromkeys(caches, np.zeros((1, 12, 0, 64), np.float32))
     texts = [list(tokenizer.encode(prompt).ids) for prompt in PROMPTS]
@@ -40,7 +39,6 @@ def distilgpt2(tmp_path_factory):
     path.unlink()  # It is large, and pytest keeps the folders of several runs.
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_concurrent_prompts_of_different_lengths_get_onnx_runtimes_tokens(dry, distilgpt2):
     path, expected = distilgpt2
     engine = await dry.load(path, max_batch=4, lanes=1, **decoder.load_options(positions=64))

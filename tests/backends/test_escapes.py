@@ -20,6 +20,7 @@ def failed(log):
     return {f"{f.gate}/{f.check}" for f in trt_async.check(log).findings if f.verdict == "failed"}
 
 
+@pytest.mark.both_loops
 async def test_an_exception_from_notify_shape_fails_the_request_and_the_gate(
     backend, double, log, monkeypatch
 ):

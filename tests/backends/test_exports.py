@@ -10,10 +10,8 @@ import pytest
 from tests.models import rows, save
 from tests.support import gather
 from trt_async import InvalidInput, InvalidModel, InvalidType
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
-
-once = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+from trt_async.models.options import LoadOptions
 
 # One weight is large, one decides a shape, and one is an attribute. Each reaches ONNX Runtime by
 # another way.
@@ -49,7 +47,6 @@ async def check_wide(engine):
     np.testing.assert_array_equal(outputs["y"].ravel(), WEIGHTS["w"].sum(axis=0) + 1)
 
 
-@once
 async def test_a_model_loads_from_a_hubs_cache(harness, tmp_path):
     await check_wide(await harness.load(linked(tmp_path, os.symlink, os.symlink), ONE_ROW))
 
@@ -81,7 +78,6 @@ def transposing(folder, placeholder):
 OBLONG = {"x": ((1, 1), (3, 5), (8, 8))}
 
 
-@once
 async def test_axes_that_share_a_placeholder_need_not_be_equal(harness, tmp_path):
     engine = await harness.load(transposing(tmp_path, "?"), OBLONG)
     for x in (rows(2), rows(7)):
@@ -107,7 +103,6 @@ async def test_axes_that_share_a_real_name_must_be_equal(dry, tmp_path):
         build(path, OBLONG)
 
 
-@once
 async def test_stale_output_shapes_and_float64_are_taken_as_tensorrt_takes_them(harness, tmp_path):
     text = """stale (double[n, 4] x) => (double[1, 4] y, float[1, 2, 2] z) {
         y = Add(x, half)  narrow = Cast <to = 1> (y)  z = Reshape(narrow, shape) }"""

@@ -1,9 +1,8 @@
 import numpy as np
-import onnxruntime
 import pytest
 
 import trt_async
-from tests.support import gather
+from tests.support import gather, reference_session
 
 SENTENCES = ["The cat sat.", "A much longer sentence, which says rather more than that.", "Hi"] * 4
 
@@ -26,7 +25,7 @@ def minilm():
         }
         for tokens in (tokenizer.encode(text, padding=None) for text in SENTENCES)
     ]
-    session = onnxruntime.InferenceSession(model)
+    session = reference_session(model)
     return model, requests, [session.run(None, inputs)[0] for inputs in requests]
 
 
@@ -47,7 +46,6 @@ async def test_minilm_matches_onnx_runtime(dry, minilm, batched):
     assert engine.statistics().replays
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_minilm_with_dynamic_quantisation_cannot_be_batched(dry, minilm):
     import huggingface_hub
 
@@ -58,7 +56,6 @@ async def test_minilm_with_dynamic_quantisation_cannot_be_batched(dry, minilm):
             await dry.load(model, shapes, max_batch=8, example=example)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_minilm_cannot_be_padded_with_a_mask_of_ones(dry, minilm):
     model, requests, _ = minilm
     shapes = dict.fromkeys(requests[0], ((1, 1), (4, 16), (8, 64)))

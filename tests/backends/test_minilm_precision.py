@@ -1,15 +1,14 @@
 """A real encoder in 16 bits, on real sentences with padding."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
-from tests.support import logged
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.conversion import converted
-from trt_async.backends.files import identify
+from tests.support import logged, reference_session
 from trt_async.backends.nvidia.building import build_file
 from trt_async.events import Converted
+from trt_async.models.conversion import converted
+from trt_async.models.files import identify
+from trt_async.models.options import LoadOptions
 
 SENTENCES = [
     "The cat sat.",
@@ -45,7 +44,7 @@ async def test_minilm_keeps_a_cosine_of_0_999(dry, log, minilm, precision):
     engine = await dry.load(model, SHAPES, precision=precision, example=inputs)
     real = inputs["attention_mask"] == 1
     ours = (await engine.infer(inputs))["last_hidden_state"][real]
-    theirs = onnxruntime.InferenceSession(model).run(None, inputs)[0][real]
+    theirs = reference_session(model).run(None, inputs)[0][real]
     cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
     (event,) = logged(dry, log, Converted)
     print(cosines.min(), event)

@@ -68,3 +68,25 @@ assert blocks.value == 0
 def test_plain_allocations(on_fake_driver, case):
     result = python("-c", PRELUDE + CASES[case], env=on_fake_driver())
     assert (result.returncode, result.stderr) == (0, "")
+
+
+AVAILABLE = """
+import pathlib, sys
+from trt_async.backends.nvidia import driver
+driver.MEMINFO = pathlib.Path(sys.argv[1])
+print(memory.available())
+"""
+MEMINFO = "MemTotal:  8388608 kB\nMemFree:  1048576 kB\nMemAvailable:  6291456 kB\n"
+
+
+@pytest.mark.parametrize(
+    ("integrated", "meminfo", "gib"), [("1", MEMINFO, 6), ("0", MEMINFO, 1), ("1", None, 1)]
+)
+def test_the_page_cache_is_available_to_an_integrated_gpu(
+    on_fake_driver, tmp_path, integrated, meminfo, gib
+):
+    if meminfo:
+        (tmp_path / "meminfo").write_text(meminfo)
+    environment = on_fake_driver(FAKE_CUDA_INTEGRATED=integrated)
+    result = python("-c", PRELUDE + AVAILABLE, tmp_path / "meminfo", env=environment)
+    assert (result.stdout, result.stderr) == (f"{gib << 30}\n", "")

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.models import DOUBLE, ROWS, save
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia import destruction
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
 from trt_async.backends.nvidia.plans import has_branches
+from trt_async.models.options import LoadOptions
 
 pytest.importorskip("tensorrt_rtx")
 

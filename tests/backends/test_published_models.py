@@ -4,13 +4,12 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 
-from tests.support import gather
+from tests.support import gather, reference_session
 from trt_async import InvalidModel
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
+from trt_async.models.options import LoadOptions
 
 PACKAGES = ["rapidocr-onnxruntime==1.4.4", "silero-vad==6.3"]
 
@@ -65,7 +64,7 @@ def request(shapes, seed):
 async def test_the_dry_run_matches_onnx_runtime(dry, files, name):
     options, shapes = MODELS[name]
     engine = await dry.load(files[name], lanes=2, **options)
-    session = onnxruntime.InferenceSession(files[name])
+    session = reference_session(files[name])
     requests = [request(shapes, seed) for seed in range(6)]
     for inputs, outputs in zip(requests, await gather(*map(engine.infer, requests)), strict=True):
         for spec, answer in zip(session.get_outputs(), session.run(None, inputs), strict=True):
@@ -80,7 +79,7 @@ async def test_a_state_whose_batch_axis_is_second_is_not_taken_for_a_setting(dry
 
 async def test_the_silero_file_that_branches_on_the_sample_rate_batches_its_steps(dry, files):
     path, shapes = files["silero_vad.onnx"], {"input": ((1, 576), (1, 576), (4, 576))}
-    example, session = request(SPEECH, 0), onnxruntime.InferenceSession(path)
+    example, session = request(SPEECH, 0), reference_session(path)
     del example["state"]
     engine = await dry.load(path, shapes, 4, state={"state": "stateN"}, example=example)
 

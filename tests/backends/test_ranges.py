@@ -5,11 +5,11 @@ import pytest
 
 from tests.models import save
 from trt_async import InvalidInput
-from trt_async.backends import ranges
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.dry_run import model as dry_run
-from trt_async.backends.files import identify
 from trt_async.backends.nvidia import building
+from trt_async.models import ranges
+from trt_async.models.files import identify
+from trt_async.models.options import LoadOptions
 
 DECODER = """decoder (float[batch, length] x, float[batch, past, 2] "past.0.key",
     float[batch, past, 2] "past.1.key", float[batch, past, 2] "past.1.value", float t)

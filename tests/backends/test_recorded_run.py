@@ -9,7 +9,7 @@ import numpy as np
 
 import trt_async
 from trt_async import events
-from trt_async.backends.sample import save_perceptron
+from trt_async.models.sample import save_perceptron
 
 RECORDED = Path(__file__).parents[1] / "data" / "resnet50-h100.jsonl"
 
@@ -34,7 +34,7 @@ def test_without_any_one_line_it_does_not_pass(tmp_path):
 
 
 def skeleton(log):
-    """The calls that touch memory and streams, with no sizes or times."""
+    """The calls that touch device memory and streams, with no sizes or times."""
     fields = {
         events.Allocated: ("allocation", "stream", "alignment", "callback", "phase", "origin"),
         events.Released: ("allocation",),
@@ -42,11 +42,16 @@ def skeleton(log):
         events.Synchronized: ("stream",),
         events.OutputRequested: ("kind", "tensor", "has_memory", "has_stream"),
     }
-    streams = {0: 0}
+    streams, allocations = {0: 0}, {}
+    pinned = {b for e in trt_async.read(log) if type(e) is events.Pinned for b in e.blocks}
 
     def value(event, name):
-        """Streams are numbered by their first use."""
+        """Streams and allocations are numbered by their first use. Pinned blocks are left out."""
         found = getattr(event, name)
+        if name == "allocation":
+            return allocations.setdefault(found, len(allocations))
+        if name == "uses":
+            return [allocations[each] for each in found if each not in pinned]
         return streams.setdefault(found, len(streams)) if name == "stream" else found
 
     return [

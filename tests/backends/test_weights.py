@@ -14,8 +14,8 @@ from tests.models import save
 from tests.runtime.test_loading import LFS
 from tests.support import python
 from trt_async import InvalidModel
-from trt_async.backends.files import identify
-from trt_async.backends.outline import declared_inputs
+from trt_async.models.files import identify
+from trt_async.models.outline import declared_inputs
 
 
 def external(location, **entries):

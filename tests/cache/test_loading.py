@@ -14,8 +14,8 @@ import trt_async
 from tests.models import DOUBLE, ROWS, rows, save
 from tests.support import logged, until
 from trt_async.cache.store import Store
+from trt_async.checks import trials
 from trt_async.events import BuildProgressed, CacheUsed, Converted
-from trt_async.execution.checks import trials
 
 SCALE = "scale (float[n, 4] x) => (float[n, 4] y) { y = MatMul(x, w) }"
 
@@ -41,7 +41,6 @@ def change_one_byte(path):
     assert (path.stat().st_size, path.stat().st_mtime_ns) == (before.st_size, before.st_mtime_ns)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_one_changed_byte_of_the_external_weights_misses(harness, external, log, backend):
     async def first_output():
         async with await harness.load(external, max_batch=2) as engine:
@@ -70,7 +69,6 @@ async def test_a_copy_under_another_name_hits_and_skips_the_checks(
     assert outcomes(dry, log) == ["miss", "hit"]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_every_option_that_could_change_the_result_is_in_the_key(dry, double, log):
     variants = [
         {},
@@ -112,7 +110,6 @@ async def test_nothing_is_kept_of_a_file_that_changed_during_its_load(
     assert Store(cache).entries() == []
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_damaged_entries_are_made_again(harness, double, log, cache):
     for turn in range(3):
         async with await harness.load(double, max_batch=2) as engine:
@@ -141,6 +138,7 @@ def test_the_default_is_the_users_folder_and_false_is_none(double, tmp_path, mon
         trt_async.open_blocking(backend="dry-run", cache=None)
 
 
+@pytest.mark.both_loops
 async def test_a_load_that_waits_for_another_to_build_can_be_cancelled(
     dry, double, log, monkeypatch
 ):
@@ -159,7 +157,7 @@ async def test_a_load_that_waits_for_another_to_build_can_be_cancelled(
 
 TOGETHER = """
 import sys, time, numpy as np, trt_async
-from trt_async.execution.checks import trials
+from trt_async.checks import trials
 check = trials._check
 trials._check = lambda *given: (time.sleep(0.5), check(*given))[1]  # So that the others arrive.
 model, backend, log = sys.argv[1:]

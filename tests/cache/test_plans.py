@@ -7,13 +7,14 @@ import pytest
 
 from tests.cache.test_loading import change_one_byte, external  # noqa: F401
 from trt_async import InvalidModel
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.files import identify
+from trt_async.backends.nvidia import building
 from trt_async.backends.nvidia.caching import with_plan
 from trt_async.backends.nvidia.library import find_library
 from trt_async.cache.entries import StoredEntries
 from trt_async.cache.store import Store
 from trt_async.events import BuildProgressed, Line
+from trt_async.models.files import identify
+from trt_async.models.options import LoadOptions
 from trt_async.owners import Journal
 from trt_async.owners.scope import Scope
 
@@ -67,6 +68,7 @@ def test_lines_10_and_11_carry_their_timings_from_one_build_to_the_next(obtain, 
             return begun_with[-1] + b"+"
 
     monkeypatch.setattr(library, "line", Line("10"))
+    monkeypatch.setattr(building, "_workspace", lambda asked: 1 << 30)  # There may be no GPU.
     config = library.trt.IBuilderConfig
     monkeypatch.setattr(config, "create_timing_cache", lambda *given: Timings(*given))
     monkeypatch.setattr(config, "set_timing_cache", lambda *given: begun_with[-1] != b"++")

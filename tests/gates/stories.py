@@ -5,11 +5,16 @@ import numpy as np
 from trt_async.events import (
     SLOT_ORIGIN,
     AlgorithmSeen,
+    Converted,
     HostSampled,
+    Leased,
+    LeaseEnded,
+    Pinned,
     SlotCleared,
     Stepped,
     Submitted,
     TensorLayout,
+    Unpinned,
 )
 from trt_async.owners import (
     AllocatorOwner,
@@ -90,6 +95,36 @@ def healthy_sequences(s):
         s.free(a)
 
 
+def pin(s, count=1, size=4096):
+    blocks = tuple(s.journal.new_id("allocation") for _ in range(count))
+    s.emit(Pinned(blocks, size))
+    return blocks
+
+
+def work(s, *blocks, writes=(), on="lane"):
+    """A graph that reads and writes blocks of the pool."""
+    stream = s.streams.setdefault(on, len(s.streams))
+    s.emit(Submitted(stream, "replay", tuple({*blocks, *writes}), tuple(writes)))
+
+
+def healthy_pool(s):
+    """Two batches reuse their blocks, a slab is trimmed, and an array outlives the pool."""
+    table, inputs, output, array = blocks = pin(s, 4)
+    s.emit(Leased(table, "lane"))
+    s.emit(Leased(array, "array"))
+    for lane in ("one", "two"):
+        s.emit(Leased(inputs, "inputs"))
+        s.emit(Leased(output, "output"))
+        work(s, table, inputs, array, writes=[output], on=lane)
+        s.emit(Unpinned(pin(s, 2)))
+        s.sync(lane)
+        s.emit(LeaseEnded(inputs))
+        s.emit(LeaseEnded(output))
+    s.emit(LeaseEnded(table))
+    s.emit(Unpinned(blocks))
+    s.emit(LeaseEnded(array))
+
+
 def healthy(s):
     logger, errors = s.attach(LoggerOwner(s.journal)), s.attach(ErrorOwner(s.journal))
     progress, profiler = s.attach(ProgressOwner(s.journal)), s.attach(ProfilerOwner(s.journal))
@@ -119,6 +154,7 @@ def healthy(s):
         outputs.close()
         s.free(weights, on="unload")
         s.free(scratch, on="default")
+    healthy_pool(s)
     s.allocator.close()
     s.free(kept)
 
@@ -204,6 +240,27 @@ def slot_reused_without_clearing(s):
         recycle(s, slot)
         step(s, (2, slot, 1))
         s.free(slot)
+
+
+@breaks("ledger/lease")
+def stale_entry_in_a_table(s):
+    [block] = pin(s)
+    s.emit(Leased(block, "inputs"))
+    s.emit(LeaseEnded(block))
+    work(s, block)
+    s.sync("lane")
+    s.emit(Unpinned((block,)))
+
+
+@breaks("ledger/lease-order")
+def block_reused_while_the_gpu_reads_it(s):
+    [block] = pin(s)
+    s.emit(Leased(block, "inputs"))
+    work(s, block)
+    s.emit(LeaseEnded(block))
+    s.emit(Leased(block, "array"))
+    s.sync("lane")
+    s.emit(Unpinned((block,)))
 
 
 @breaks("ledger/use-order")
@@ -384,6 +441,11 @@ def hoarding(s):
             hoard.append(s.allocate(1024, origin="app.py:7"))
     for block in hoard:
         s.free(block)
+
+
+@breaks("precision/conversion")
+def rough_conversion(s):
+    s.emit(Converted(1, "fp16", "y", 1.0, 0.04, level="warning"))
 
 
 @breaks("growth/host-growth")

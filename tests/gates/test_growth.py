@@ -10,7 +10,7 @@ import trt_async
 from tests import models
 from tests.gates.stories import hoarding, play
 from trt_async.events import GraphCaptured
-from trt_async.gates.judging import RunJudge
+from trt_async.gates.judges import RunJudge
 from trt_async.gates.series import Series
 from trt_async.owners.scope import Scope
 from trt_async.testing import Scenario

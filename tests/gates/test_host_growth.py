@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.logs.samples import inferred, made
 from trt_async import events as ev
 from trt_async.gates import judge
-from trt_async.gates.judging import RunJudge
+from trt_async.gates.judges import RunJudge
 
 MIB = 1 << 20
 
@@ -112,3 +112,13 @@ def test_a_live_warning_always_cites_the_same_event_so_that_it_is_announced_once
         cited += [finding.events for finding in live.report(live=True).findings]
     assert len(cited) > 100
     assert len(set(cited)) == 1
+
+
+def test_engines_that_take_turns_on_a_lane_have_not_changed_their_shapes():
+    def in_turn(engines):
+        for count in range(300):
+            shapes = {"x": (count % 2 + 1,)}
+            execution = inferred(100, 1, engine=count % engines + 1, shapes=shapes)
+            yield from (replace(execution, path="enqueue"), ev.HostSampled(leak(count)))
+
+    assert (warnings(*in_turn(2)), warnings(*in_turn(1))) == (["host-growth"], [])

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule
 
-from tests.gates.cutting import cuts
+from tests.gates.cuts import cuts
 from trt_async.gates import allocator_state, judge
 from trt_async.gates.run import MAX_FINDINGS
 from trt_async.testing import Scenario
@@ -117,7 +117,7 @@ class LedgerMachine(RuleBasedStateMachine):
         findings = self.s.end().findings
         self.the_state_and_the_findings_agree()
         for at, _, following in cuts(self.s.events):
-            expected = [(f.check, f.events[-1] + 2) for f in findings if f.events[-1] > at]
+            expected = [(f.check, f.events[-1] + 2 * (f.events[-1] > at)) for f in findings]
             found = [(f.check, f.events[-1]) for f in judge(following).findings]
             assert [f for f in found if f[0] != "leak"] == [f for f in expected if f[0] != "leak"]
             assert sum(check == "leak" for check, _ in found) == self.faults["leak"]

@@ -6,7 +6,7 @@ import pytest
 
 import trt_async
 from tests import models
-from tests.gates.cutting import cuts
+from tests.gates.cuts import cuts
 from tests.logs.samples import allocated, made
 from trt_async import events as ev
 from trt_async.gates import Requests, judge
@@ -39,7 +39,8 @@ def test_each_request_is_counted_once_by_the_event_that_ends_it():
     assert (run.requests, run.inferences, run.failed_loads) == (Requests(3, 2, 2, 1, 3), 5, 1)
     assert str(run) == (
         "passed (no runtime proof)\n"
-        "  requests: 3 answered, 2 failed, 2 cancelled, 1 expired, 3 refused; 1 load failed"
+        "  requests: 3 answered, 2 failed, 2 cancelled, 1 expired, 3 refused; 1 load failed\n"
+        "  refused: 1 overloaded, 1 invalid, 1 closed"
     )
 
 
@@ -60,18 +61,48 @@ def test_failures_with_no_answer_are_inconclusive(body, mode, words):
     assert judged(*body, ran(9), mode=mode).verdict == "passed"
 
 
-def test_requests_that_were_only_given_up_or_refused_are_no_failure():
-    assert judged(ev.Dropped(1, 1, "cancelled"), ev.Dropped(1, 2, "invalid")).verdict == "passed"
+def test_requests_that_were_only_given_up_are_no_failure():
+    assert judged(ev.Dropped(1, 1, "cancelled")).verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ([ev.Dropped(1, 1, "invalid")], "1 request was refused"),
+        ([ev.ServerRefused({"not-found": 2, "too-large": 1})], "3 requests were refused"),
+        (
+            [failed(1), ev.ServerRefused({"invalid": 2})],
+            "1 inference failed, 2 requests were refused",
+        ),
+    ],
+)
+def test_refusals_with_no_answer_are_inconclusive(body, words):
+    run = judged(*body)
+    assert run.verdict == "inconclusive"
+    assert run.blockers == (f"{words}, and no inference was answered",)
+    assert judged(*body, ran(9)).verdict == "passed"
+
+
+def test_the_refusals_of_engines_and_of_the_server_add_up_by_reason():
+    body = [ev.Dropped(1, 1, "invalid"), ev.ServerRefused({"invalid": 4, "not-found": 2})]
+    report = judge(made(*body) + made(ev.ServerRefused({"not-found": 1}), run="b"))
+    assert (report.requests, report.refusals) == (
+        Requests(refused=8),
+        {"invalid": 5, "not-found": 3},
+    )
 
 
 def test_a_fault_beats_having_no_answer():
     assert judged(failed(1), allocated(2, 8)).verdict == "failed"
 
 
-def test_a_rotated_file_is_judged_by_its_own_requests():
-    _, first, second = list(cuts(made(ran(1), failed(2))))[5]
-    verdicts = [judge(events).verdict for events in (first, second, first + second)]
-    assert verdicts == ["passed", "inconclusive", "passed"]
+def test_a_rotated_file_has_the_counts_of_the_whole_run_wherever_the_cut():
+    drops = [ev.Dropped(1, n, why) for n, why in enumerate(["cancelled", "expired", "closed"], 3)]
+    events = made(ran(1), failed(2), NO_FILE, *drops, ev.ServerRefused({"too-large": 7}))
+    for at, first, second in cuts(events):
+        for report in (judge(second), judge(first + second)):
+            assert (report.requests, report.failed_loads) == (Requests(1, 1, 1, 1, 8), 1), at
+            assert report.refusals == {"closed": 1, "too-large": 7}, at
 
 
 def test_a_report_adds_up_its_runs():

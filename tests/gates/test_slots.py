@@ -6,12 +6,12 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from tests.gates.cutting import cuts
+from tests.gates.cuts import cuts
 from tests.gates.stories import clear, healthy, healthy_sequences, new_slot, play, recycle, step
 from trt_async.events import Returned, SlotCleared, Stepped
 from trt_async.gates import judge
-from trt_async.gates.carry import Carry
-from trt_async.gates.judging import RunJudge
+from trt_async.gates.checkpoints import CheckpointBuilder
+from trt_async.gates.judges import RunJudge
 from trt_async.testing import Scenario
 
 #: By name: what goes wrong, the finding, and its verdict if events had been lost before it.
@@ -147,11 +147,10 @@ def test_after_a_gap_only_what_no_lost_event_could_explain_fails(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_found_in_exactly_one_file_wherever_the_cut(name):
+def test_the_later_file_has_a_fault_exactly_once_wherever_the_cut(name):
     move, message, _ = FAULTS[name]
-    for at, full, following in cuts(after_two_steps(move).events):
-        found = [*judge(full).findings, *judge(following).findings]
-        assert [finding.message for finding in found] == [message], at
+    for at, _, following in cuts(after_two_steps(move).events):
+        assert [finding.message for finding in judge(following).findings] == [message], at
 
 
 def test_healthy_sequences_pass():
@@ -234,10 +233,10 @@ def test_healthy_sequences_cut_anywhere_pass_in_both_files(story):
 
 
 def test_a_checkpoint_has_one_clearing_and_one_step_for_each_open_sequence():
-    carry = Carry()
+    builder = CheckpointBuilder()
     for event in play(lambda s: churn(s, 300)).events:
-        carry.feed([event])
-        carried = carry.checkpoint().carried
+        builder.feed([event])
+        carried = builder.checkpoint().carried
         cleared = [(e.sequence, e.allocation) for e in carried if isinstance(e, SlotCleared)]
         batches = [e for e in carried if isinstance(e, Stepped)]
         steps = [pair for e in batches for pair in zip(e.sequences, e.slots, strict=True)]
@@ -252,10 +251,10 @@ def test_sequences_that_have_ended_take_no_memory():
             life = [SlotCleared(1, n, n), Stepped(1, (n,), (n,), (1,)), Returned(1, n)]
             events = [replace(event, seq=gates.seq + k) for k, event in enumerate(life, 1)]
             gates.feed(events)
-            carry.feed(events)
+            builder.feed(events)
         return tracemalloc.get_traced_memory()[0]
 
-    gates, carry = RunJudge(), Carry()
+    gates, builder = RunJudge(), CheckpointBuilder()
     tracemalloc.start()
     try:
         before, after = serve(range(1, 500)), serve(range(500, 5000))

@@ -45,7 +45,7 @@ def test_an_illegal_address_fails_every_waiter_with_the_first_cause(log, double,
 
 SANITIZED = """
 import sys, anyio, numpy as np, trt_async
-from trt_async.backends.sample import perceptron, save_perceptron
+from trt_async.models.sample import perceptron, save_perceptron
 from tests.support import gather
 
 async def main(model):

@@ -8,8 +8,7 @@ import pytest
 
 import trt_async
 from tests.models import ROWS, rows, save
-from tests.support import gather, python
-from trt_async.execution import capture
+from tests.support import during_captures, gather, python
 
 pytestmark = [
     pytest.mark.usefixtures("patient"),
@@ -44,6 +43,16 @@ async def test_a_slow_producer_is_waited_for_and_its_tensor_held(harness, double
         assert len(unfinished) < 50, "the producer was hardly ever slower than its caller"
         await ask(len(unfinished))
     assert engine.statistics().replays
+
+
+async def test_managed_memory_goes_in(harness, double):
+    cupy = pytest.importorskip("cupy")
+    engine = await harness.load(double, ROWS)
+    x = rows(4)
+    given = cupy.ndarray(x.shape, x.dtype, cupy.cuda.malloc_managed(x.nbytes))
+    given.set(x)
+    for _ in range(8):  # With a plain enqueue, and perhaps with a graph.
+        np.testing.assert_array_equal((await engine.infer({"x": given}))["y"], x + x)
 
 
 async def test_tensors_go_in_and_come_out_without_the_host(harness, double, torch):
@@ -111,15 +120,13 @@ async def test_an_output_that_pytorch_is_changing_is_waited_for(harness, double,
 async def test_pytorch_can_wait_for_the_whole_device_during_a_capture(
     harness, double, torch, monkeypatch
 ):
-    outcomes, copy_out = [], capture.copy_out
-
-    def wait_on_another_thread(*arguments):  # It is called in the middle of each capture.
+    def wait_on_another_thread():
         with ThreadPoolExecutor(1) as pool:
             outcomes.append(pool.submit(torch.cuda.synchronize).exception())
-        copy_out(*arguments)
 
+    outcomes = []
     torch.cuda.synchronize()
-    monkeypatch.setattr(capture, "copy_out", wait_on_another_thread)
+    during_captures(monkeypatch, harness, wait_on_another_thread)
     engine = await harness.load(double, ROWS, lanes=2)
     await engine.warmup({"x": (2, 4)})
     np.testing.assert_array_equal((await engine.infer({"x": rows(2)}))["y"], 2 * rows(2))

@@ -6,7 +6,7 @@ import pytest
 import trt_async
 from tests.support import gather
 from trt_async.backends import open_backend
-from trt_async.backends.sample import perceptron, save_perceptron
+from trt_async.models.sample import perceptron, save_perceptron
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,7 @@ def test_a_block_is_not_used_again_while_its_stream_may_still_write_to_it():
         memory.free(second, stream.handle)
         memory._reaper.flush()  # So that nothing below has to ask the driver for memory.
         stream.fill(first, b"\0", 4096)
-        stream.synchronize()
+        stream.wait()
         flag = check(cu.cuMemHostGetDevicePointer(gate.address, 0))
         check(cu.cuStreamWaitValue32(stream.handle, flag, 1, 0))
         try:

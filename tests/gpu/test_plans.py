@@ -5,9 +5,9 @@ import pytest
 
 import trt_async
 from tests.models import ROWS, rows
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
+from trt_async.models.options import LoadOptions
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,6 @@ def _from_the_future(plan):
     ],
     ids=["half", "stub", "version"],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_plan_that_cannot_load_gets_its_remedy(tmp_path, plan, spoil, remedy):
     path = tmp_path / "bad.plan"
     path.write_bytes(spoil(plan))

@@ -9,8 +9,8 @@ import trt_async
 from benchmarks import models
 from benchmarks.meters import heap_mib
 from tests.support import gather, settled
-from trt_async.backends.sample import save_perceptron
 from trt_async.events import Declined, MemorySampled
+from trt_async.models.sample import save_perceptron
 from trt_async.testing import fault_sweep
 
 pytestmark = pytest.mark.gpu
@@ -76,7 +76,6 @@ async def test_bert_matches_pytorch_under_64_callers(log):
     assert_proven(log)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_ever_changing_shapes_do_not_fill_host_memory(log, tmp_path):
     """Left alone, a context of TensorRT-RTX would keep 23 MiB for these."""
     save_perceptron(path := tmp_path / "model.onnx")
@@ -105,7 +104,6 @@ async def test_padded_and_batched_sentences_match_pytorch(log):
     assert_proven(log)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced(patient):
     plan, (x,) = models.plan("resnet50"), models.images(1)
 
@@ -120,7 +118,6 @@ async def test_the_fault_sweep_over_resnet50_leaves_every_ledger_balanced(patien
     assert (phases[:4], set(phases[4:])) == (["load", "lane", "infer", "infer"], {"graph"})
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_engines_that_warm_together_disturb_neither_each_other_nor_pytorch(log):
     """Unlike the small models, ResNet-50 has TensorRT fork into streams of its own."""
     import torch

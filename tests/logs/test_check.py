@@ -11,7 +11,7 @@ import trt_async
 from tests.logs.samples import EPOCH, allocated, inferred, made, save
 from tests.support import command
 from trt_async import events as ev
-from trt_async.analysis.checking import check_as_it_grows
+from trt_async.analysis.verdicts import check_as_it_grows
 from trt_async.events.writer import encode
 
 RUNS = {

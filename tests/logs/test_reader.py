@@ -144,9 +144,9 @@ def test_a_gzip_file_that_is_cut_short_never_passes(log):
         (b"\n".join(STRANGERS), "is not a trt_async log"),
         (bytes(range(256)), "is not a trt_async log"),
         (encode(made()).decode().encode("utf-16"), "UTF-8"),
-        (encode(made(format=3)), "line 1 is in log format 3.*Upgrade"),
+        (encode(made(format=4)), "line 1 is in log format 4.*Upgrade"),
         (b'{"event":"trt.run.started","format":7,"seq":1}\n', "log format 7"),
-        (encode([events.Checkpoint((), format=3, seq=9)]), "log format 3"),
+        (encode([events.Checkpoint((), format=4, seq=9)]), "log format 4"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

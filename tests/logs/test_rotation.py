@@ -10,8 +10,8 @@ from tests import models
 from tests.logs.samples import allocated, made, record, save
 from trt_async import Rotating
 from trt_async import events as ev
-from trt_async.analysis.checking import check_as_it_grows
-from trt_async.analysis.profiling import study
+from trt_async.analysis.profile import profile_logs
+from trt_async.analysis.verdicts import check_as_it_grows
 from trt_async.events import writer
 from trt_async.events.reader import rotated
 from trt_async.events.writer import LogWriter
@@ -36,7 +36,8 @@ def test_each_file_can_be_judged_alone(rotation):
     reports = [trt_async.check(path) for path in paths]
     assert {report.verdict for report in reports[:-1]} == {"passed"}
     assert not reports[-1].findings  # It may have nothing to judge but the end of the run.
-    assert sum(report.runs[0].inferences for report in reports) == 200
+    counts = [report.runs[0].inferences for report in reports]
+    assert (counts == sorted(counts), counts[0] < counts[5], counts[-1]) == (True, True, 200)
     assert all(isinstance(next(trt_async.read(path)), ev.Checkpoint) for path in paths[1:])
     first, second = reports[1].runs[0].notes
     assert "from the checkpoint" in first
@@ -58,13 +59,13 @@ def test_files_joined_in_the_wrong_order_never_pass(rotation, log):
 
 def test_a_missing_file_is_a_gap(rotation):
     paths, _ = rotation
-    assert trt_async.check(*paths[:3], *paths[4:]).verdict == "inconclusive"
+    assert trt_async.check(*paths[:3], *paths[4:-1]).verdict == "inconclusive"
 
 
 def test_a_profile_of_one_file_starts_from_the_memory_that_was_carried_over(rotation):
     paths, live = rotation
     events = list(trt_async.read(paths[5]))
-    [profile] = study([paths[5]])[1].values()
+    [profile] = profile_logs([paths[5]])[1].values()
     carried = trt_async.check(*paths[:5]).runs[0].live_bytes
     assert 0 < carried <= live.runs[0].peak_bytes
     assert [(p.time, p.total) for p in profile.memory.points()] == [(0, carried)]
@@ -109,8 +110,10 @@ async def test_a_leak_is_found_in_the_last_file_though_it_began_in_the_first(log
     [finding] = harness.report().findings
     assert (finding.check, finding.verdict) == ("leak", "failed")
     assert trt_async.check(*files(log)).findings == (finding,)
-    [where] = [path for path in files(log) if trt_async.check(path).findings == (finding,)]
-    assert where in files(log)[-2:]
+    # The log may rotate once more between the engine's closing and the run's end.
+    after = [path for path in files(log) if list(trt_async.read(path))[-1].seq >= finding.events[1]]
+    assert [path for path in files(log) if trt_async.check(path).findings == (finding,)] == after
+    assert after in (files(log)[-1:], files(log)[-2:])
     assert len(files(log)) > 3
 
 
@@ -132,8 +135,8 @@ def test_a_checkpoint_larger_than_a_file_does_not_cause_a_rotation_for_each_even
 def test_a_checkpoint_too_long_to_read_costs_only_the_verdict_of_its_file_alone(log, monkeypatch):
     monkeypatch.setattr(writer, "MAX_LINE", 1000)
     live = record(log.parent, Rotating(log, SIZE), requests=60)
-    assert trt_async.check(log).verdict == "inconclusive"
-    assert trt_async.check(*files(log)) == live
+    assert trt_async.check(files(log)[1]).verdict == "inconclusive"
+    assert trt_async.check(log) == live
 
 
 def test_rotation_goes_on_after_somebody_deletes_the_file(log):

@@ -22,6 +22,8 @@ from trt_async.events.rotation import Rotating
 from trt_async.events.writer import LogWriter, encode
 from trt_async.recording import bridge
 
+pytestmark = pytest.mark.both_loops
+
 CLIENT = Path(__file__).with_name("client.py")
 FLUSH_INTERVAL = 0.5  # As docs/log-format.md states it.
 

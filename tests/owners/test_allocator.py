@@ -77,13 +77,13 @@ def test_no_address_is_in_an_event_a_result_or_a_repr():
 def hostile_interpreter():
     """Collections at every chance, and threads that switch as often."""
     threshold, interval = gc.get_threshold(), sys.getswitchinterval()
-    gc.freeze()
+    gc.collect()
+    gc.freeze()  # It stays so, since to undo it would also undo what conftest.py froze.
     gc.set_threshold(1)
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(interval)
     gc.set_threshold(*threshold)
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("threads", [1, 8])

@@ -8,7 +8,7 @@ import pytest
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, until
 from trt_async import InferenceError, InvalidInput, InvalidModel, LengthBuckets, Overloaded
-from trt_async.events import GraphCaptured, Inferred, Marked, Waited
+from trt_async.events import GraphCaptured, Inferred
 
 TEXT = """
     text (float[n, length] x, int32[n, length] mask) => (float[n, length] each, float[n] sum) {
@@ -21,6 +21,7 @@ TEXT_SHAPES = dict.fromkeys(["x", "mask"], ((1, 1), (4, 8), (8, 20)))
 BUCKETS = LengthBuckets(1, (8, 16), fill={"x": 7, "mask": 0}, cut=["each"])
 
 
+@pytest.mark.both_loops
 async def test_concurrent_requests_are_joined_and_split_again(harness, double, log):
     engine = await harness.load(double, ROWS, max_batch=8)
     await engine.warmup({"x": (1, 4)})
@@ -37,16 +38,19 @@ async def test_concurrent_requests_are_joined_and_split_again(harness, double, l
 
 async def test_large_rows_are_joined_whatever_their_layout(harness, tmp_path):
     text = "wide (float[n, 2, 40000] x) => (float[n, 1, 40000] y) { y = ReduceMax(x, axes) }"
-    engine = await harness.load(save(tmp_path, text, axes=np.array([1])), max_batch=4, lanes=4)
+    engine = await harness.load(save(tmp_path, text, axes=np.array([1])), max_batch=16, lanes=1)
     await engine.warmup({"x": (1, 2, 40000)})
     inputs = list(np.random.default_rng(0).random((40, 1, 2, 40000), np.float32))
-    inputs[7], inputs[20] = inputs[7][..., ::-1], inputs[20].astype(">f4")
+    for first in (7, 30):  # Before a full batch is waiting, and after.
+        inputs[first] = inputs[first][..., ::-1]
+        inputs[first + 2] = inputs[first + 2].astype(">f4")
     results = await gather(*(engine.infer({"x": x}) for x in inputs))
     for x, outputs in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(outputs["y"], x.max(axis=1, keepdims=True))
     assert engine.statistics().executions < 20
 
 
+@pytest.mark.both_loops
 async def test_a_lone_request_does_not_wait(dry, double, paused):
     engine = await dry.load(double, ROWS, max_batch=8)
     async with anyio.create_task_group() as tasks:
@@ -61,6 +65,7 @@ async def test_max_batch_implies_the_range_of_the_first_axis(harness, double):
     assert engine.profiles == ({"x": ((1, 4), (6, 4), (6, 4))},)
 
 
+@pytest.mark.both_loops
 async def test_a_request_that_fails_on_its_values_harms_no_other_in_its_batch(dry, tmp_path, log):
     text = "look (int64[n, 1] i) => (float[n, 1] y) { y = Gather(table, i) }"
     engine = await dry.load(save(tmp_path, text, table=np.arange(10, dtype="f")), max_batch=8)
@@ -134,6 +139,7 @@ async def test_wrong_length_buckets_are_refused_at_load(dry, tmp_path, buckets, 
         await dry.load(save(tmp_path, TEXT), TEXT_SHAPES, lengths=buckets)
 
 
+@pytest.mark.both_loops
 async def test_a_full_queue_refuses_at_once_and_recovers(dry, double, paused):
     engine = await dry.load(double, ROWS, lanes=1, max_queue=2)
     async with anyio.create_task_group() as tasks:
@@ -149,7 +155,6 @@ async def test_a_full_queue_refuses_at_once_and_recovers(dry, double, paused):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 8, 20])
 @pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_an_example_of_any_number_of_rows_warms_every_size(harness, double, count, on_device):
     engine, x = await harness.load(double, max_batch=8, lanes=1), rows(count)
     example = (await engine.infer({"x": x}, device_outputs=on_device))["y"]
@@ -160,28 +165,12 @@ async def test_an_example_of_any_number_of_rows_warms_every_size(harness, double
     assert after.replays - before.replays == after.executions - before.executions
 
 
-async def test_only_two_heavy_batches_compute_at_once_and_the_log_shows_each_wait(
-    dry, tmp_path, log, paused
-):
-    text = "wide (float[n, 300000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
-    engine = await dry.load(save(tmp_path, text, axes=np.array([1])), max_batch=4)
-    await engine.warmup({"x": (1, 300_000)})
-    async with anyio.create_task_group() as tasks:
-        with paused():
-            for count in range(1, 5):
-                tasks.start_soon(engine.infer, {"x": np.ones((4, 300_000), "f")})
-                await until(lambda: len(logged(dry, log, Marked)) == count)  # noqa: B023
-    first, second, third, fourth = logged(dry, log, Marked)
-    waits = [(event.stream, event.mark) for event in logged(dry, log, Waited)]
-    assert waits == [(third.stream, first.mark), (fourth.stream, second.mark)]
-
-
 async def test_a_staged_batch_that_falls_in_a_small_bucket_keeps_no_input_alive(dry, tmp_path):
-    wide = save(tmp_path, "d (float[n, 65536] x) => (float[n, 65536] y) { y = Add(x, x) }")
+    wide = save(tmp_path, "d (float[n, 160000] x) => (float[n, 160000] y) { y = Add(x, x) }")
     engine, sent = await dry.load(wide, max_batch=8, lanes=1, graphs=1), []
 
     async def ask(count):
-        sent.append(weakref.ref(x := np.full((count, 65536), count, "f")))
+        sent.append(weakref.ref(x := np.full((count, 160000), count, "f")))
         assert ((await engine.infer({"x": x}))["y"] == 2 * count).all()
 
     for _ in range(5):

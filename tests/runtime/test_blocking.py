@@ -87,7 +87,7 @@ def test_a_small_request_is_launched_by_its_own_thread_unless_the_driver_is_busy
     with trt_async.open_blocking(backend="dry-run") as harness:
         engine = harness.load(double, ROWS, lanes=1)
         engine.warmup({"x": (1, 4)})
-        stream, threads = engine._inner._served.replica.lanes[0].stream.raw, []
+        stream, threads = engine._inner._served.replica.instances[0].lane.stream.raw, []
         launch = stream.launch
         stream.launch = lambda graph: (threads.append(threading.current_thread()), launch(graph))
         engine.infer({"x": rows(1)})
@@ -97,6 +97,7 @@ def test_a_small_request_is_launched_by_its_own_thread_unless_the_driver_is_busy
     assert "lane" in threads[1].name
 
 
+@pytest.mark.both_loops
 async def test_it_works_inside_a_running_loop(double):
     harness = trt_async.open_blocking(backend="dry-run")
     np.testing.assert_array_equal(

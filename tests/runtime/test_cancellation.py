@@ -15,6 +15,7 @@ from trt_async.events import Dropped
 
 
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.both_loops
 async def test_queued_work_is_dropped_and_running_work_keeps_its_lane(
     dry, double, paused, log, warm
 ):
@@ -39,7 +40,7 @@ async def test_native_cancellation_of_a_polling_task_leaves_the_lane_to_the_harn
 ):
     engine = await dry.load(double, ROWS, lanes=1)
     await engine.warmup({"x": (1, 4)})
-    for layout in engine._served.replica.lanes[0].replays:
+    for layout in engine._served.replica.instances[0].replays:
         layout.seconds = 1e-6
     with paused():
         task = asyncio.create_task(engine.infer({"x": rows(1, 1)}))
@@ -52,6 +53,7 @@ async def test_native_cancellation_of_a_polling_task_leaves_the_lane_to_the_harn
 
 
 @pytest.mark.parametrize("max_batch", [None, 8])
+@pytest.mark.both_loops
 async def test_answers_are_right_under_random_timeouts(harness, double, max_batch):
     engine = await harness.load(double, ROWS, max_batch)
     await engine.warmup({"x": (1, 4)})
@@ -65,7 +67,7 @@ async def test_answers_are_right_under_random_timeouts(harness, double, max_batc
                 answered.append(seed)
 
     assert await gather(*(caller(100 * i) for i in range(16))) == [None] * 16
-    assert answered
+    assert 0 < len(answered) < 16 * 30
     assert engine.statistics().cancelled
 
 
@@ -127,6 +129,7 @@ async def test_cancellation_at_every_await_leaves_a_whole_run_and_no_thread(
     assert n >= 10
 
 
+@pytest.mark.both_loops
 async def test_a_cancelled_close_still_closes(dry, double, paused):
     engine = await dry.load(double, ROWS)
     async with anyio.create_task_group() as tasks:

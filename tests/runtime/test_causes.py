@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from functools import partial
 
 import anyio
 import numpy as np
@@ -15,7 +14,7 @@ from tests.support import gather, logged, until
 from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Delayed, Dropped, HostSampled, Inferred, LoopStalled, Resumed
 from trt_async.events.latency import parts_of
-from trt_async.tensors import staging
+from trt_async.execution.pool import Lease
 
 STALL = 0.4
 X = {"x": np.ones((1, 1), "f")}
@@ -72,11 +71,12 @@ def hold_the_gil(seconds):
 async def quiet(harness):
     """Wait until the monitor has stopped watching, as it does when nothing happens."""
     bridge = harness._recording._bridge
-    await until(lambda: bridge._listening and bridge._asleep and bridge._bell.empty())
+    await until(lambda: bridge._listening and bridge._asleep and bridge._wakeups.empty())
 
 
 @pytest.mark.parametrize("stall", [time.sleep, spin, hold_the_gil])
 @pytest.mark.parametrize("size", ["tiny", "slow"])
+@pytest.mark.both_loops
 async def test_a_stalled_loop_is_not_taken_for_the_gpu(harness, log, tmp_path, slow, size, stall):
     engine = await harness.load(slow if size == "slow" else products(tmp_path, 8))
     await engine.infer(X)
@@ -115,7 +115,7 @@ async def test_a_freeze_that_begins_long_after_the_last_event_is_not_the_gpus(
             await anyio.sleep(0.02)
             if wait == "idle":
                 await anyio.sleep(0.15)
-            else:  # The courier has called on the loop, and is waiting for it.
+            else:  # The timer has called on the loop, and is waiting for it.
                 time.sleep(0.12)
             hold_the_gil(3 * STALL)
     assert slowest(dry, log, earlier + 1) == "loop"
@@ -126,12 +126,13 @@ async def test_a_freeze_before_a_requests_first_event_is_not_copying(dry, log, d
     """NumPy lets go of the GIL while it copies, so another thread can take it there."""
     engine = await dry.load(double, ROWS, example={"x": rows(1)})
     await quiet(dry)
-    join = staging.join
-    monkeypatch.setattr(staging, "join", lambda *arguments: (hold_the_gil(STALL), join(*arguments)))
+    write = Lease.write
+    monkeypatch.setattr(Lease, "write", lambda *a, **k: (hold_the_gil(STALL), write(*a, **k)))
     await engine.infer({"x": rows(1)})
     assert slowest(dry, log, 1) == "loop"
 
 
+@pytest.mark.both_loops
 async def test_a_long_execution_with_no_freeze_stays_the_gpus(dry, log, double, paused):
     engine = await dry.load(double, ROWS, example={"x": rows(1)}, graphs=0)
     async with anyio.create_task_group() as tasks:
@@ -142,6 +143,7 @@ async def test_a_long_execution_with_no_freeze_stays_the_gpus(dry, log, double, 
     assert slowest(dry, log, 1) == "gpu"
 
 
+@pytest.mark.both_loops
 async def test_a_caller_who_holds_up_the_rest_of_its_batch_is_the_loops_time(harness, log, double):
     engine = await harness.load(double, ROWS, max_batch=8, lanes=1)
     stalls = [STALL]
@@ -217,6 +219,7 @@ async def test_a_new_shape_and_those_behind_it_are_compiling(harness, log, tmp_p
 
 
 @pytest.mark.parametrize("backend", ["dry-run"])
+@pytest.mark.both_loops
 async def test_a_request_that_expires_behind_a_compilation_says_so(
     harness, log, tmp_path, compiling
 ):
@@ -246,17 +249,20 @@ async def test_a_slow_allocation_is_memory(backend, log, double):
         assert slowest(harness, log) == "memory"
 
 
-async def test_waiting_for_another_engine_to_give_up_memory_is_memory(backend, log, tmp_path, slow):
-    """The other engine can free its graph only when its own request has ended."""
+async def test_waiting_for_another_engine_to_give_up_memory_is_memory(backend, log, tmp_path):
+    """The engines share a buffer for inputs, but there is no room for each to keep its outputs."""
     unit = (1 << 20) * (1 if backend == "dry-run" else 32)
     model = save(tmp_path, "twice (float[n, 4] x) => (float[n, 4] y) { y = Add(x, x) }")
     shapes, x = {"x": ((1, 4), (1, 4), (unit, 4))}, np.ones((10 * unit // 16, 4), "f")
-    async with trt_async.open_harness(log, backend=backend, memory_limit=32 * unit) as harness:
+    async with trt_async.open_harness(log, backend=backend, memory_limit=28 * unit) as harness:
         first, second = [await harness.load(model, shapes, lanes=1, graphs=0) for _ in range(2)]
         await second.infer({"x": x[:1]})
         await first.infer({"x": x})
-        next(iter(first._served.lanes.values())).worker.submit(partial(time.sleep, 8 * STALL))
+        (instance,) = first._served.replica.instances
+        evict = instance.evict
+        instance.evict = lambda: (time.sleep(8 * STALL), evict())
         await second.infer({"x": x})
+        del instance.evict
         assert slowest(harness, log, 3) == "memory"
         assert {event.cause for event in logged(harness, log, Delayed)} == {"memory"}
 

@@ -9,9 +9,11 @@ import pytest
 import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, until
-from trt_async.backends.dry_run.device import DryRunStream
+from trt_async.backends.dry_run import device
 from trt_async.events import Allocated, GraphCaptured, Inferred, Released, Synchronized
+from trt_async.models.signature import TensorSpec
 from trt_async.tensors import dlpack
+from trt_async.tensors.inputs import Importer
 
 pytestmark = pytest.mark.usefixtures("patient")
 
@@ -90,6 +92,16 @@ async def test_any_host_tensor_with_dlpack_goes_in(harness, double):
         await engine.infer({"x": Foreign(np.ones((1, 4)))})
 
 
+def test_managed_memory_is_read_where_it_is_by_any_gpu_after_its_producer():
+    x, asked = rows(3), []
+    managed = Foreign(x, (dlpack.MANAGED, 0))
+    managed.__dlpack__ = lambda stream: asked.append(stream) or x.__dlpack__()
+    spec = TensorSpec("x", x.dtype, (-1, 4))
+    tensor = Importer(None, (dlpack.CUDA, 1), lambda: 7, None, None).convert(spec, managed)
+    assert (tensor.address, tensor.shape) == (x.ctypes.data, (3, 4))
+    assert (asked, tensor.streams) == ([7], (7,))
+
+
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.int64, np.float16, ml_dtypes.bfloat16])
 def test_a_capsule_keeps_its_type(dtype):
     array = np.arange(6).astype(dtype).reshape(2, 3)
@@ -128,12 +140,17 @@ async def test_each_request_gets_the_outputs_that_it_names_where_it_names(
 
 
 async def test_an_output_that_is_not_named_is_not_copied(dry, tmp_path, monkeypatch):
-    engine, copied = await dry.load(save(tmp_path, THREE), ROWS), []
-    real = DryRunStream.copy_out
-    monkeypatch.setattr(DryRunStream, "copy_out", lambda *a: (copied.append(a[-1]), real(*a)))
+    def move_rows(view, moves, table, rows, clock):
+        for move in (move for move in moves if not move.inward):
+            addresses = view(table + (move.address_column - 1) * rows * 8, rows * 8).view(np.int64)
+            copied.append(np.count_nonzero(addresses) * move.row_size)
+        real(view, moves, table, rows, clock)
+
+    engine, copied, real = await dry.load(save(tmp_path, THREE), ROWS), [], device.move_rows
+    monkeypatch.setattr(device, "move_rows", move_rows)
     for _ in range(5):
         await engine.infer({"x": rows(2)}, outputs=["minus"])
-    assert (set(copied), engine.statistics().replays) == ({2 * 4 * 4}, 2)
+    assert (list(filter(None, copied)), engine.statistics().replays) == ([2 * 4 * 4] * 5, 2)
 
 
 async def test_numpy_gets_a_copy_of_a_device_array_and_never_an_object_array(harness, double):
@@ -181,7 +198,6 @@ SAME = """same (float16[n, t, 3] x, int64[n, t] mask, bool[n, t] keep)
 
 
 @pytest.mark.parametrize("max_batch", [None, 4])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_device_inputs_are_padded_batched_and_replayed(harness, tmp_path, log, max_batch):
     flat = ((1, 1), (2, 8), (16, 8))
     shapes = {"x": tuple((*bound, 3) for bound in flat), "mask": flat, "keep": flat}

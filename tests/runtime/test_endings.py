@@ -14,6 +14,8 @@ from tests.models import save
 from tests.support import gather, logged, until
 from trt_async.events import Dropped, Event, Inferred
 
+pytestmark = pytest.mark.both_loops
+
 LOOK = "look (int64[n] i) => (float[n] y) { y = Gather(table, i) }"
 
 

@@ -5,6 +5,7 @@ import time
 
 import anyio
 import msgspec
+import pytest
 import structlog
 from structlog.testing import CapturingLogger, capture_logs
 
@@ -14,6 +15,8 @@ from tests.support import gather, logged, python
 from trt_async.events import Gap, Inferred, Logged
 from trt_async.owners import AllocatorOwner, Journal
 from trt_async.recording import bridge
+
+pytestmark = pytest.mark.both_loops
 
 
 async def test_a_subscriber_gets_the_events_of_the_log_and_ends_with_the_run(double, log):
@@ -164,9 +167,9 @@ async def test_no_result_event_or_error_holds_an_address_or_a_handle(
     public += [harness.report(), harness.report().to_json(), list(trt_async.read(log))]
 
     everything = "\n".join([*_leaves(public), log.read_text()])
-    secrets -= set(range(3))
-    assert len(secrets) > 10
-    assert not [s for s in secrets if str(s) in everything or f"{s:x}" in everything.lower()]
+    hidden = secrets.copy() - set(range(3))  # Earlier tests' arrays may be collected meanwhile.
+    assert len(hidden) > 10
+    assert not [s for s in hidden if str(s) in everything or f"{s:x}" in everything.lower()]
     assert not re.findall(r"\bat 0x\w+", everything)
     assert not re.findall(r"\b0x0*7[0-9a-f]{11}\b", everything)
 

@@ -36,6 +36,7 @@ async def infer_behind(stream, engine, make_input):
 
 @pytest.mark.parametrize("earlier", [0, 5], ids=["enqueue", "replay"])
 @pytest.mark.parametrize("max_batch", [None, 4])
+@pytest.mark.both_loops
 async def test_an_input_is_read_only_after_its_producer_has_written_it(
     dry, double, earlier, max_batch
 ):
@@ -87,6 +88,7 @@ async def test_without_the_wait_for_a_producer_the_answer_is_wrong_and_the_gate_
     assert "reads a device input of request 1, but does not wait for the producer" in str(finding)
 
 
+@pytest.mark.both_loops
 async def test_one_shared_output_can_feed_many_requests_at_once(dry, double):
     engine = await dry.load(double, ROWS)
     ours = (await engine.infer({"x": rows(3)}, device_outputs=True))["y"]
@@ -140,6 +142,7 @@ async def test_the_current_stream_of_a_library_with_an_exchange_api_is_waited_fo
     np.testing.assert_array_equal(y, 2 * rows(3, 9))
 
 
+@pytest.mark.both_loops
 async def test_a_slow_producer_holds_up_no_input_but_its_own(dry, double):
     first, second = [await dry.load(double, ROWS) for _ in range(2)]
     with ForeignStream(dry) as slow, ForeignStream(dry) as quick:

@@ -6,7 +6,7 @@ import pytest
 
 import trt_async
 from tests.models import ROWS, rows, save
-from tests.support import gather, logged
+from tests.support import during_captures, gather, logged
 from trt_async import InferenceError, InvalidInput, InvalidType
 from trt_async.backends.dry_run.model import DryRunContext, DryRunModel
 from trt_async.events import Declined, GraphCaptured, Inferred, OutputRequested, Submitted
@@ -17,6 +17,7 @@ SUBTRACT = "subtract (float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub
 BOTH = {"a": ROWS["x"], "b": ROWS["x"]}
 
 
+@pytest.mark.both_loops
 async def test_hundreds_of_concurrent_requests_each_get_their_own_answer(harness, double):
     engine = await harness.load(double, ROWS)
     inputs = [rows(1 + seed % 3, seed) for seed in range(300)]
@@ -59,7 +60,6 @@ async def test_inputs_bind_by_name_whatever_their_order_and_memory_layout(harnes
         ({"a": rows(2), "b": rows(3)}, InvalidInput, "do not go together"),
     ],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_bad_request_between_two_good_ones_is_named_and_harms_neither(
     harness, tmp_path, log, inputs, error, message
 ):
@@ -99,6 +99,7 @@ async def test_every_type_goes_in_and_comes_out(harness, tmp_path):
             assert outputs[f"out_{name}"].tobytes() == inputs[f"in_{name}"].tobytes()
 
 
+@pytest.mark.both_loops
 async def test_results_outlive_later_requests_and_the_harness(backend, double):
     async with trt_async.open_harness(backend=backend) as harness:
         engine = await harness.load(double, ROWS)
@@ -172,7 +173,6 @@ async def test_a_wrong_notified_shape_is_an_error(double, monkeypatch, shape, me
 
 
 @pytest.mark.parametrize("mebibytes", [31.9, 96])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_first_output_around_32_mib_is_right(harness, double, mebibytes):
     count = int(mebibytes * 2**20 / 16)
     engine = await harness.load(double, {"x": ((1, 4), (count, 4), (count, 4))})
@@ -182,6 +182,7 @@ async def test_a_first_output_around_32_mib_is_right(harness, double, mebibytes)
     assert engine.statistics().replays
 
 
+@pytest.mark.both_loops
 async def test_a_recurring_shape_gets_a_graph_and_a_replay_logs_no_callback(harness, double, log):
     engine = await harness.load(double, ROWS)
     for seed in range(10):
@@ -214,10 +215,10 @@ async def test_shapes_in_equal_use_do_not_evict_each_other(harness, double, log)
 async def test_a_failed_capture_is_ended_and_falls_back_to_a_plain_enqueue(
     harness, double, log, monkeypatch
 ):
-    def spoil(*arguments):  # The last thing that a capture records.
+    def spoil():
         raise InferenceError("spoilt")
 
-    monkeypatch.setattr("trt_async.execution.capture.copy_out", spoil)
+    during_captures(monkeypatch, harness, spoil)
     engine = await harness.load(double, ROWS)
     for seed in range(10):
         x = rows(2, seed)
@@ -272,4 +273,4 @@ async def test_where_each_shape_needs_a_context_a_lane_keeps_the_latest(dry, dou
             (await engine.infer({"x": rows(count)}))["y"], 2 * rows(count)
         )
     assert list(seen.values()) == [{(n, 4)} for n in [*range(1, 30), 2]]
-    assert len(engine._served.replica.lanes[0]._plain) == 16
+    assert len(engine._served.replica.instances[0]._plain.kept) == 16

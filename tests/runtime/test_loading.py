@@ -10,12 +10,11 @@ import trt_async
 from tests.conftest import no_gpu
 from tests.models import DOUBLE, ROWS, rows, save
 from trt_async import InvalidInput, InvalidModel, InvalidType, Unavailable
-from trt_async.backends.files import identify
+from trt_async.models.files import identify
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_each_kind_of_bad_file_gets_its_remedy(harness, tmp_path, double):
     whole = double.read_bytes()
     cases = {
@@ -50,7 +49,6 @@ async def test_each_kind_of_bad_file_gets_its_remedy(harness, tmp_path, double):
         ({"shapes": ROWS, "debug": ["nope"]}, InvalidInput, r"\['nope'\], which no layer writes"),
     ],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_bad_options_are_named(harness, double, options, error, message):
     with pytest.raises(error, match=message):
         await harness.load(double, **options)

@@ -73,6 +73,7 @@ async def test_lanes_and_graphs_stay_within_the_limit_and_fail_no_request(double
 
 
 @pytest.mark.parametrize("phase", ["load", "lane", "infer"])
+@pytest.mark.both_loops
 async def test_a_handlers_exception_is_raised_in_the_task_that_awaits(backend, weighted, phase):
     def handler(request):
         if request.phase == phase:
@@ -106,9 +107,11 @@ async def test_without_the_wait_for_a_lane_the_gate_fails(weighted, monkeypatch)
     monkeypatch.setattr(RecordedStream, "synchronize", lambda self: None)
     async with trt_async.open_harness(backend="dry-run") as harness:
         await (await harness.load(weighted, ROWS)).infer({"x": rows(1)})
-    assert {finding.check for finding in harness.report().findings} == {"release-order"}
+    checks = {finding.check for finding in harness.report().findings}
+    assert checks == {"release-order", "lease-order"}
 
 
+@pytest.mark.both_loops
 async def test_loading_and_closing_one_engine_fails_no_request_of_another(
     harness, double, weighted
 ):
@@ -136,6 +139,7 @@ async def test_loading_and_closing_one_engine_fails_no_request_of_another(
     assert answered >= 8
 
 
+@pytest.mark.both_loops
 async def test_the_collector_may_run_anywhere(harness, double):
     engine = await harness.load(double, ROWS)
     thresholds = gc.get_threshold()

@@ -12,9 +12,9 @@ from tests.models import ROWS, rows
 from tests.support import gather, logged, python
 from trt_async import CallbackError, InvalidInput, InvalidType, LengthBuckets
 from trt_async.events import Declined
-from trt_async.scheduling.actions import Run
 
 
+@pytest.mark.both_loops
 async def test_a_call_from_another_event_loop_is_refused(dry, double):
     engine = await dry.load(double, ROWS)
     for call in (engine.infer({"x": rows(1)}), engine.aclose(), dry.load(double, ROWS)):
@@ -52,6 +52,7 @@ async def test_malformed_arguments_to_trace_and_events_are_refused(dry, double):
         await anext(dry.events())
 
 
+@pytest.mark.both_loops
 async def test_with_no_queue_a_lone_caller_is_never_overloaded(dry, double, patient):
     engine = await dry.load(double, ROWS, max_queue=0, lanes=1)
     for _ in range(6):
@@ -59,6 +60,7 @@ async def test_with_no_queue_a_lone_caller_is_never_overloaded(dry, double, pati
     assert engine.statistics().replays == 3
 
 
+@pytest.mark.both_loops
 async def test_with_no_more_threads_an_engine_makes_do_with_its_lanes(
     dry, double, log, monkeypatch
 ):
@@ -74,6 +76,7 @@ async def test_with_no_more_threads_an_engine_makes_do_with_its_lanes(
     assert "can't start new thread" in declined.reason
 
 
+@pytest.mark.both_loops
 async def test_one_engines_error_at_close_fails_no_request_of_another(double):
     results = []
 
@@ -83,7 +86,7 @@ async def test_one_engines_error_at_close_fails_no_request_of_another(double):
     async def body(tasks):
         async with trt_async.open_harness(backend="dry-run") as harness:
             first, second = [await harness.load(double, ROWS, lanes=1) for _ in range(2)]
-            first._schedule.lanes.unclaimed = CallbackError("in the background")
+            first._schedule.instances.unclaimed = CallbackError("in the background")
             tasks.start_soon(ask, second)
             while not second.statistics().queued + second.statistics().requests >= 199:
                 await anyio.lowlevel.checkpoint()
@@ -94,15 +97,16 @@ async def test_one_engines_error_at_close_fails_no_request_of_another(double):
     assert [type(result) for result in results] == [dict] * 200
 
 
+@pytest.mark.both_loops
 async def test_an_interrupt_that_strands_a_job_does_not_hang_the_engines_close(dry, double):
     class Interrupt(BaseException):
         pass
 
-    def interrupt(batch, later):
+    def interrupt(batch):
         raise Interrupt
 
     engine = await dry.load(double, ROWS)
-    dry._dispatcher._handlers[Run] = interrupt
+    dry._dispatcher._flight = interrupt
     with anyio.fail_after(30), pytest.raises(Interrupt):
         async with engine:
             await engine.infer({"x": rows(1)})

@@ -1,4 +1,4 @@
-"""The monitor and its courier, on a made-up clock."""
+"""The monitor and its timer, on a made-up clock."""
 
 import errno
 import threading
@@ -22,7 +22,7 @@ def clock(monkeypatch):
     return now
 
 
-def test_a_freeze_is_noticed_although_the_courier_had_yet_to_hear_the_bell(clock, monkeypatch):
+def test_a_freeze_is_noticed_although_the_timer_had_yet_to_wake(clock, monkeypatch):
     listening, heard = threading.Event(), threading.Event()
 
     class Bell:
@@ -63,10 +63,10 @@ def test_a_loop_that_does_not_come_is_called_on_only_once(monkeypatch):
 
 
 def test_a_freeze_is_overdue_until_it_can_be_read(clock):
-    """Others call ``check``, and so wait for its result, only while the courier is overdue."""
+    """Others call ``check``, and so wait for its result, only while the timer is overdue."""
     seen = []
     watcher = Monitor(lambda event: seen.append(clock[0] > watcher.overdue), list)
-    watcher.courier_due(0.05)
+    watcher.timer_due(0.05)
     watcher.check()
     clock[0] += 1
     watcher.check()
@@ -86,10 +86,10 @@ async def test_the_record_goes_on_if_the_hosts_memory_cannot_be_read(
             raise answer
         return answer
 
-    engine, courier = await dry.load(double, ROWS), dry._recording._bridge._courier
+    engine, timer = await dry.load(double, ROWS), dry._recording._bridge._timer
     monkeypatch.setattr("os.pread", pread)
-    while len(reads) < 2 and courier.is_alive():
+    while len(reads) < 2 and timer.is_alive():
         before = len(reads)
         await engine.infer({"x": rows(1)})
-        await until(lambda: len(reads) > before or not courier.is_alive())  # noqa: B023
-    assert courier.is_alive()
+        await until(lambda: len(reads) > before or not timer.is_alive())  # noqa: B023
+    assert timer.is_alive()

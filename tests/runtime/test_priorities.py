@@ -34,6 +34,7 @@ def order_of_runs(harness, log):
     return [n for event in logged(harness, log, Inferred) for n in event.requests]
 
 
+@pytest.mark.both_loops
 async def test_lower_priorities_go_first_and_equals_in_order(dry, double, paused, log):
     engine = await dry.load(double, ROWS, lanes=1, graphs=0)
     async with anyio.create_task_group() as tasks:
@@ -45,6 +46,7 @@ async def test_lower_priorities_go_first_and_equals_in_order(dry, double, paused
     assert set(callers.ended.values()) == {True}
 
 
+@pytest.mark.both_loops
 async def test_an_urgent_request_does_not_wait_for_a_full_batch_of_others(dry, double, paused, log):
     engine = await dry.load(double, ROWS, max_batch=8, lanes=1, graphs=0)
     async with anyio.create_task_group() as tasks:
@@ -57,6 +59,7 @@ async def test_an_urgent_request_does_not_wait_for_a_full_batch_of_others(dry, d
 
 
 @pytest.mark.parametrize("max_batch", [None, 8])
+@pytest.mark.both_loops
 async def test_mixed_priorities_each_get_their_own_answer(harness, double, max_batch):
     engine = await harness.load(double, ROWS, max_batch, lanes=2)
     await engine.warmup({"x": (1, 4)})
@@ -65,6 +68,7 @@ async def test_mixed_priorities_each_get_their_own_answer(harness, double, max_b
         np.testing.assert_array_equal(outputs["y"], 2 * rows(1, seed))
 
 
+@pytest.mark.both_loops
 async def test_a_request_that_cannot_start_in_time_expires_and_never_runs(dry, double, paused, log):
     engine = await dry.load(double, ROWS, lanes=1, graphs=0)
     async with anyio.create_task_group() as tasks:
@@ -88,12 +92,14 @@ async def test_a_request_that_cannot_start_in_time_expires_and_never_runs(dry, d
 
 
 @pytest.mark.parametrize("max_batch", [None, 8])
+@pytest.mark.both_loops
 async def test_a_timeout_of_zero_runs_on_an_idle_engine(harness, double, max_batch):
     engine = await harness.load(double, ROWS, max_batch, lanes=1)
     await engine.warmup({"x": (1, 4)})
     np.testing.assert_array_equal((await engine.infer({"x": rows(1)}, timeout=0))["y"], 2 * rows(1))
 
 
+@pytest.mark.both_loops
 async def test_a_full_queue_refuses_its_least_urgent_request(dry, double, paused, log):
     engine = await dry.load(double, ROWS, lanes=1, max_queue=2, graphs=0)
     priorities = {"running": 5, "old": 1, "new": 1, "urgent": 0, "equal": 1}

@@ -10,8 +10,12 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, settled, until
 from trt_async.backends.dry_run.backend import DryRunBackend
+from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.events import Declined, EngineLoaded, GraphCaptured, GraphEvicted, Inferred
 from trt_async.execution.draft import Draft
+from trt_async.execution.instance import Instance
+from trt_async.owners.scope import failure
+from trt_async.scheduling.graphs import Backoff
 
 STATIC = "double (float[2, 4] x) => (float[2, 4] y) { y = Add(x, x) }"
 TEXT = "text (float[n, t] x) => (float[n, t] y) { y = Add(x, x) }"
@@ -90,9 +94,8 @@ async def test_an_example_says_which_shape_of_a_dynamic_model_to_prepare(dry, do
 async def test_with_no_graphs_every_batch_size_has_run_before_the_load_returns(
     dry, double, monkeypatch
 ):
-    tried, lane = [], trt_async.execution.lane.Lane
-    real = lane.try_out
-    monkeypatch.setattr(lane, "try_out", lambda *a: (tried.append((a[3], a[1].rows)), real(*a)))
+    tried, real = [], Instance.try_out
+    monkeypatch.setattr(Instance, "try_out", lambda *a: (tried.append((a[3], a[1].rows)), real(*a)))
     await dry.load(double, max_batch=8, graphs=0)
     assert [size for phase, size in tried if phase == "infer"] == [8, 4, 2, 1]
 
@@ -106,6 +109,7 @@ async def test_a_static_model_that_refuses_made_up_inputs_still_loads(dry, tmp_p
 
 @pytest.mark.parametrize("max_batch", [None, 8])
 @pytest.mark.parametrize("device_outputs", [False, True])
+@pytest.mark.both_loops
 async def test_the_only_lane_serves_while_a_graph_is_compiled(
     dry, double, log, compiler, max_batch, device_outputs
 ):
@@ -122,6 +126,7 @@ async def test_the_only_lane_serves_while_a_graph_is_compiled(
     assert captured(dry, log)[-1] == (2, 4)
 
 
+@pytest.mark.both_loops
 async def test_requests_are_served_during_a_warm_up_that_is_compiling(dry, double, compiler):
     engine = await dry.load(double, max_batch=8, lanes=1)
     compiler.pause()
@@ -134,6 +139,7 @@ async def test_requests_are_served_during_a_warm_up_that_is_compiling(dry, doubl
     assert engine.statistics().graphs == 4
 
 
+@pytest.mark.both_loops
 async def test_closing_during_a_compilation_frees_its_draft(dry, double, compiler):
     engine = await dry.load(double, max_batch=8, lanes=1)
     compiler.pause()
@@ -146,6 +152,7 @@ async def test_closing_during_a_compilation_frees_its_draft(dry, double, compile
     assert dry.statistics().live_bytes == 0
 
 
+@pytest.mark.both_loops
 async def test_a_load_that_is_cancelled_while_it_compiles_leaves_nothing(dry, double, compiler):
     compiler.pause()
     async with anyio.create_task_group() as tasks:
@@ -170,7 +177,6 @@ async def test_a_graph_is_made_from_inputs_that_were_really_sent(dry, tmp_path, 
     assert (captured(dry, log), logged(dry, log, Declined)) == ([(8, 200), (2, 200)], [])
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_graphs_move_to_the_shapes_that_are_now_in_use(harness, double, log, patient):
     engine = await harness.load(double, ROWS, graphs=2, lanes=1)
     for count in [1, 2] * 100 + [3, 2] * 150:
@@ -197,6 +203,30 @@ async def test_a_model_that_cannot_be_captured_is_found_out_once(
     for count in [1, 2, 3, 4] * 10:
         await ask(engine, count)
     assert (len(attempts), len(logged(dry, log, Declined))) == (2, 1)  # Of one graph, twice.
+
+
+async def test_so_is_a_model_that_allocates_during_an_enqueue(
+    dry, double, log, monkeypatch, patient
+):
+    def allocating(context, stream):
+        """As TensorRT does for a layer's temporary storage."""
+        allocator = dry._device.allocator
+        if not (address := allocator.deliver("allocate", 256, 256, stream.handle)):
+            refusals.append(None)
+            raise failure(trt_async.InferenceError, "TensorRT cannot run this request")
+        enqueue(context, stream)
+        allocator.deliver("deallocate", address, stream.handle)
+
+    refusals, enqueue = [], DryRunContext.enqueue
+    monkeypatch.setattr(DryRunContext, "enqueue", allocating)
+    monkeypatch.setattr(Backoff, "FIRST", 0)  # So a shortage of memory would be retried at once.
+    engine = await dry.load(double, ROWS)
+    for count in [1, 2, 3, 4] * 10:
+        await ask(engine, count)
+        await settled(engine)
+    (declined,) = logged(dry, log, Declined)
+    assert declined.reason.endswith("this model: it allocates memory during an enqueue")
+    assert len(refusals) == 2  # Of one graph, twice.
 
 
 async def test_a_model_with_a_branch_is_right_whether_or_not_it_can_be_captured(

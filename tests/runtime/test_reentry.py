@@ -53,7 +53,7 @@ def infer_until_it_raises(engine):
         engine.infer(X)
 
 
-@pytest.mark.parametrize("place", ["vacant_lane", "_launch", "checkpoint"])
+@pytest.mark.parametrize("place", ["occupy", "launch", "checkpoint"])
 @pytest.mark.parametrize("what", ["engine", "harness"])
 def test_a_close_that_interrupts_a_request_lets_it_finish(blocking, engine, interrupt, place, what):
     interrupt(place, engine.close if what == "engine" else blocking.close)
@@ -70,14 +70,16 @@ def test_any_other_call_that_interrupts_a_request_is_refused(engine, interrupt):
         looked.append(True)
 
     looked = []
-    interrupt("vacant_lane", look)
+    interrupt("occupy", look)
     assert (engine.infer(X)["y"] == 2 * X["x"]).all()
     assert looked
 
 
 def test_a_finalizer_may_close_on_one_of_the_harnesss_own_threads(blocking, engine):
     returned = threading.Event()
-    engine._inner._served.replica.lanes[0].worker.submit(lambda: (blocking.close(), returned.set()))
+    engine._inner._served.replica.instances[0].lane.worker.submit(
+        lambda: (blocking.close(), returned.set())
+    )
     assert returned.wait(60)
     blocking.close()
     assert blocking.report().runs[0].live_bytes == 0
@@ -87,7 +89,7 @@ def test_an_exception_just_after_a_batch_has_ended_does_not_lose_its_lane(engine
     def alarm():
         raise TimeoutError
 
-    interrupt("poll", alarm, "return", True)
+    interrupt("is_over", alarm, "return", True)
     with pytest.raises(TimeoutError):
         infer_until_it_raises(engine)
     assert (engine.infer(X, timeout=30)["y"] == 2 * X["x"]).all()
@@ -143,7 +145,7 @@ async def test_an_abandoned_task_that_is_collected_under_the_lock_closes_its_eng
     try:
         asyncio.create_task(session())  # noqa: RUF006
         await asyncio.sleep(0)
-        interrupt("vacant_lane", partial(gc.collect))
+        interrupt("occupy", partial(gc.collect))
         await busy.infer(X)
     finally:
         gc.enable()

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from trt_async.errors import OutOfMemory
 from trt_async.events import Delayed, Parts
 from trt_async.execution.job import Job, Spent
-from trt_async.runtime.reporting import Reporter
+from trt_async.runtime.reporter import Reporter
 from trt_async.scheduling.actions import Resolve, Task, TaskKind
 from trt_async.tensors.call import Call
 
@@ -21,8 +21,10 @@ class Engine:
     def __init__(self):
         self.events, self.running = [], []
         self.monitor = SimpleNamespace(overdue=inf, freezes=())
-        lanes, queue = SimpleNamespace(open=[1]), SimpleNamespace(size=1)
-        self.schedule = SimpleNamespace(id=1, paused=False, running={}, lanes=lanes, queue=queue)
+        instances, queue = SimpleNamespace(open=[1]), SimpleNamespace(size=1)
+        self.schedule = SimpleNamespace(
+            id=1, paused=False, running={}, instances=instances, queue=queue
+        )
         journal = SimpleNamespace(emit=self.events.append)
         self.reporter = Reporter(journal, self.monitor, self.schedule)
 
@@ -30,9 +32,9 @@ class Engine:
         """The seconds that the call had spent before this execution, if it ends with it."""
         call.started = call.started or start
         layout = SimpleNamespace(seconds=1, given_shapes={})
-        job = Job(layout, [(call, 0, 1)], None, None, spent=spent)
+        job = Job(layout, [(call, 0, 1)], None, started=start, spent=spent)
         resolve = Resolve(SimpleNamespace(started=start), [call] * ends, error, end)
-        self.reporter.resolved(resolve, 1, job, self.running)
+        self.reporter.resolved(resolve, 1, job, self.running, awake=False)
         before = self.events[-1].before_us
         return before and pytest.approx([us / 1e6 for us in astuple(before[0])], abs=1e-3)
 
@@ -46,7 +48,7 @@ def seconds(**parts):
 
 
 @pytest.mark.parametrize(
-    ("spent", "cause"), [(Spent(gpu=5), "loop"), (Spent(0, 4, gpu=1), "compile")]
+    ("spent", "cause"), [(Spent(gpu=5), "loop"), (Spent(compile=4, gpu=1), "compile")]
 )
 def test_a_freeze_in_the_batch_ahead_counts_once(spent, cause):
     engine = Engine()
@@ -80,16 +82,16 @@ def test_a_requests_own_compilation_is_not_also_blamed_for_its_wait():
 
 def test_a_lane_that_is_still_compiling_has_its_share_of_a_wait_for_the_other():
     engine = Engine()
-    engine.schedule.lanes.open.append(2)
-    engine.running.append(SimpleNamespace(compiling=True, batch=SimpleNamespace(started=12)))
+    engine.schedule.instances.open.append(2)
+    engine.running.append(SimpleNamespace(compiling=True, started=12))
     assert seconds(queue=6, compile=4) == engine.run(arriving(10), 20, 21, Spent(gpu=1))
 
 
 @pytest.mark.parametrize("ends", ["before the request", "after the request"])
 def test_so_has_a_capture_that_outlasts_the_wait(monkeypatch, ends):
-    monkeypatch.setattr("trt_async.runtime.reporting.perf_counter", lambda: 12)
+    monkeypatch.setattr("trt_async.runtime.reporter.perf_counter", lambda: 12)
     engine, layout = Engine(), Mock(given_shapes={"x": (3,)})
-    engine.schedule.lanes.open.append(2)
+    engine.schedule.instances.open.append(2)
     engine.reporter.task_began(capture := Task(1, TaskKind.CAPTURE, None, layout))
     engine.schedule.queue.size, engine.schedule.running = 0, {1: "its batch"}
     if ends == "before the request":

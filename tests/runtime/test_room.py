@@ -11,6 +11,8 @@ from tests.models import rows, save
 from tests.support import gather, until
 from trt_async import Closed, DeviceFault, OutOfMemory
 
+pytestmark = pytest.mark.both_loops
+
 MIB = 1 << 20
 HEAVY = "heavy (float[n, 4] x) => (float[n, 4] y) { top = ReduceMax(w) y = Add(x, top) }"
 

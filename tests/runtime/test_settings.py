@@ -103,6 +103,7 @@ async def test_values_that_differ_at_all_never_share_a_batch(dry, affine, paused
     assert (await batches(engine, paused, [request(0, gain=gain) for gain in gains]))[0] == 4
 
 
+@pytest.mark.both_loops
 async def test_a_batch_is_safe_from_a_caller_that_gave_up_and_reused_its_setting(dry, affine):
     engine = await dry.load(affine, max_batch=4)
     inputs = request(0)
@@ -125,6 +126,7 @@ async def test_a_new_value_in_every_request_leaves_nothing_behind(dry, affine):
     assert (engine.statistics().graphs, engine.statistics().replays) == (3, 300)
 
 
+@pytest.mark.both_loops
 async def test_a_setting_that_is_still_being_written_is_waited_for(dry, affine):
     engine = await dry.load(affine, max_batch=4)
     inputs, results = request(0, 7, gain=5), []
@@ -143,7 +145,8 @@ async def test_a_setting_that_is_still_being_written_is_waited_for(dry, affine):
 async def test_the_form_of_some_arrays_has_the_layouts_of_requests_like_them(dry, affine):
     admission = (await dry.load(affine, max_batch=4))._admission
     form = admission.forms.of_arrays(request(0, 3))
-    assert (form.rows, form.alone.shapes) == (3, {"gain": (), "x": (4, 4), "shift": (4,)})
+    layout = form.group.bucket_for(form.rows)
+    assert (form.rows, layout.shapes) == (3, {"gain": (), "x": (4, 4), "shift": (4,)})
     assert admission.admit(0, request(1, gain=5)).group.buckets == form.group.buckets
     with pytest.raises(InvalidInput, match=r"missing \['gain', 'shift'\]"):
         admission.forms.of_arrays({"x": rows(1)})
@@ -156,7 +159,6 @@ async def test_a_setting_of_the_wrong_shape_is_named(dry, affine):
             await engine.infer(request(0, 2) | {name: np.ones(shape, "f")})
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_shape_tensor_is_a_setting(harness, tmp_path):
     text = "head (int64[1] k, float[n, 4] x) => (float[n, m] y) { y = Slice(x, zero, k, one) }"
     path = save(tmp_path, text, zero=np.array([0]), one=np.array([1]))

@@ -7,7 +7,7 @@ import pytest
 from tests.models import rows, save
 from tests.support import gather, logged, settled, until
 from trt_async import Closed, InferenceError, LengthBuckets
-from trt_async.events import Inferred
+from trt_async.events import Inferred, Leased
 
 IDENTITY = "same (float[n, 4] x) => (float[n, 4] y) { y = Identity(x) }"
 WIDE = "wide (float[n, 100000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
@@ -15,6 +15,7 @@ WIDE = "wide (float[n, 100000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
 
 @pytest.mark.parametrize("device_outputs", [False, True])
 @pytest.mark.parametrize("device_inputs", [False, True])
+@pytest.mark.both_loops
 async def test_any_number_of_rows_is_right_beside_other_requests(
     harness, double, tmp_path, device_inputs, device_outputs
 ):
@@ -50,22 +51,19 @@ async def test_device_memory_does_not_grow_with_the_rows(harness, double):
     )  # The last three rows may go apart.
 
 
-async def test_large_batches_that_are_staged_ahead_keep_their_own_rows(harness, tmp_path):
-    engine = await harness.load(save(tmp_path, WIDE, axes=np.array([1])), max_batch=4, lanes=2)
+async def test_large_requests_that_are_staged_ahead_keep_their_own_rows(harness, tmp_path, log):
+    engine = await harness.load(save(tmp_path, WIDE, axes=np.array([1])), max_batch=16, lanes=2)
     await engine.warmup({"x": (1, 100_000)})
-    transfers, staged = engine._served.replica.lanes[0].transfers, []
-    stage = transfers.stage_ahead
-    transfers.stage_ahead = lambda *arguments: staged.append(stage(*arguments))
 
     async def ask(seed):
         x = np.zeros(([1, 50, 3][seed % 3], 100_000), "f")
         x[:, seed] = 1000 * seed + np.arange(len(x))
-        await anyio.sleep(seed / 500)
+        await anyio.sleep(seed // 6 / 500)
         y = (await engine.infer({"x": x}, priority=int(seed % 3 == 1)))["y"]
         np.testing.assert_array_equal(y[:, 0], x[:, seed])
 
     assert await gather(*map(ask, range(18))) == [None] * 18
-    assert staged
+    assert "inputs" in {event.purpose for event in logged(harness, log, Leased)}
 
 
 async def test_parts_are_padded_to_a_length_and_to_the_fewest_rows(harness, tmp_path):
@@ -76,6 +74,7 @@ async def test_parts_are_padded_to_a_length_and_to_the_fewest_rows(harness, tmp_
     np.testing.assert_array_equal((await engine.infer({"x": x}))["y"], -x, strict=True)
 
 
+@pytest.mark.both_loops
 async def test_an_urgent_request_runs_between_the_parts(dry, double, paused, log):
     engine = await dry.load(double, max_batch=4, lanes=1, graphs=0)
     async with anyio.create_task_group() as tasks:
@@ -88,6 +87,7 @@ async def test_an_urgent_request_runs_between_the_parts(dry, double, paused, log
     assert events == [((), (1,)), ((2,), ()), ((), (1,)), ((1,), ())]
 
 
+@pytest.mark.both_loops
 async def test_a_request_under_way_is_finished_when_its_engine_closes(dry, double, paused):
     engine, x, answers = await dry.load(double, max_batch=4, lanes=1), rows(101), []
 
@@ -118,6 +118,7 @@ async def test_one_bad_part_fails_its_request_once_and_no_other(dry, tmp_path):
     assert engine.statistics().executions < 400  # The rest of the bad one never ran.
 
 
+@pytest.mark.both_loops
 async def test_cancelling_drops_the_parts_that_have_not_started(dry, double, paused):
     engine = await dry.load(double, max_batch=4, lanes=1)
     with paused(), anyio.move_on_after(0.01):

@@ -10,6 +10,8 @@ from tests.support import gather, logged, python, until
 from trt_async import Closed, DeviceFault
 from trt_async.events import EngineClosed
 
+pytestmark = pytest.mark.both_loops
+
 PROGRAM = """
 import os, signal, sys, anyio, numpy as np, trt_async
 log, backend, model, loop, ending = sys.argv[1:]
@@ -112,7 +114,9 @@ async def test_a_traceback_does_not_keep_an_engines_memory(harness, double):
 async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(double):
     async with trt_async.open_harness(backend="dry-run") as harness:
         engine, other = [await harness.load(double, ROWS, lanes=1) for _ in range(2)]
-        engine._served.replica.lanes[0]._plain[0, ()].context._scratch = 8  # A wild pointer.
+        engine._served.replica.instances[0]._plain.kept[
+            0, ()
+        ].context._scratch = 8  # A wild pointer.
         errors = await gather(*(engine.infer({"x": rows(1)}) for _ in range(5)))
         errors += await gather(other.infer({"x": rows(1)}), harness.load(double, ROWS))
         assert {(type(e), str(e)) for e in errors} == {
@@ -124,12 +128,12 @@ async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(
 
 INTERRUPTED = """
 import signal, sys, anyio, numpy as np, trt_async
-from trt_async.runtime import dispatcher
+from trt_async.runtime import jobs
 from trt_async.scheduling.engine import EngineScheduler
 model, loop, by = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 turns, inputs = iter(range(4)), {"x": np.ones((1, 4), "f")}
-dispatcher.POLL = 10  # The dry-run device is too slow to be polled otherwise.
+jobs.POLL = 10  # The dry-run device is too slow to be polled otherwise.
 
 def interrupted(self, now, take=EngineScheduler._take):
     EngineScheduler._take = take

@@ -2,17 +2,16 @@
 
 from typing import get_args
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
-from trt_async.backends.pages import HostPages
 from trt_async.events import Parts
 from trt_async.events.latency import fitted
-from trt_async.execution.timing import GraphTimer, split_run
-from trt_async.runtime.delays import Cause, Delay, split_wait, split_waits, thawed
+from trt_async.execution.job import Job, Spent
+from trt_async.execution.timer import ReplayTimer, split_job
+from trt_async.runtime.delays import Cause, Delay, split_wait, split_waits, with_freeze
 
 seconds = st.floats(0, 10)
 any_parts = st.builds(Parts, *[st.integers(0, 10**7)] * 6)
@@ -22,15 +21,17 @@ class Replays:
     """Copies take 1 ms each way and the model 5, on a GPU whose clock is far from the host's."""
 
     def __init__(self, drift=0.0):
-        self.host, self.now, self.drift = HostPages(16), 100.0, drift
-        self.timer = GraphTimer(self.host)
+        self.timer, self.now, self.drift = ReplayTimer(), 100.0, drift
 
-    def run(self, waits=0.0, unnoticed=0.0):
-        submitted = self.now = self.now + 1
-        start = submitted + 1e-3 + waits
-        readings = [(5e6 + time * (1 + self.drift)) * 1e9 for time in (start, start + 5e-3)]
-        self.host.array.view(np.uint64)[:] = readings
-        return self.timer.read(submitted, start + 6e-3 + unnoticed)
+    def run(self, waits=0.0, unnoticed=0.0, copies_in=()):
+        """The seconds that are the GPU's, the copies' and the loop's."""
+        now = self.now = self.now + 1
+        times = [now + waits + offset for offset in (0, 1e-3, 6e-3, 7e-3)]
+        job = Job(None, [], None, began=now, launching=now, launched=now, copies_in=copies_in)
+        job.seen = times[-1] + unnoticed
+        self.timer.charge(job, [int((5e6 + time * (1 + self.drift)) * 1e9) for time in times])
+        parts = split_job(job, job.seen, int((job.seen - now) * 1e6))
+        return parts.gpu / 1e6, parts.copy / 1e6, parts.loop / 1e6
 
 
 @pytest.mark.parametrize("drift", [0, 1e-4, -1e-4])
@@ -38,17 +39,19 @@ def test_a_late_start_and_a_late_look_are_told_apart_as_the_clocks_drift(drift):
     replays = Replays(drift)
     for _ in range(10_000):
         usual = replays.run()
-    assert usual == pytest.approx((5e-3, 2e-3, 0, 0), abs=1e-5)
-    assert replays.run(waits=0.4) == pytest.approx((5e-3, 2e-3, 0.4, 0), abs=3e-3)
-    assert replays.run(unnoticed=0.4) == pytest.approx((5e-3, 2e-3, 0, 0.4), abs=3e-3)
+    assert usual == pytest.approx((5e-3, 2e-3, 0), abs=1e-5)
+    assert replays.run(waits=0.4) == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
+    assert replays.run(waits=0.4, copies_in=[...]) == pytest.approx((5e-3, 0.402, 0), abs=3e-3)
+    assert replays.run(unnoticed=0.4) == pytest.approx((5e-3, 2e-3, 0.4), abs=3e-3)
 
 
 @given(
     st.integers(0, 10**7), st.tuples(*[seconds] * 5), st.integers(0, 10**7), st.integers(0, 9999)
 )
 def test_an_executions_parts_always_add_up(total, measured, frozen, usual):
-    parts = split_run(total, *measured)
-    for each in (parts, thawed(parts, frozen, usual)):
+    *spent, collecting = measured
+    parts = split_job(Job(None, [], None, spent=Spent(*spent), seen=1), 1 + collecting, total)
+    for each in (parts, with_freeze(parts, frozen, usual)):
         assert (sum(astuple(each)), min(astuple(each)) >= 0) == (total, True)
 
 

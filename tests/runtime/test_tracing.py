@@ -31,6 +31,7 @@ def children(spans, parent):
     return [span for span in spans if span.parent and span.parent.span_id == parent.context.span_id]
 
 
+@pytest.mark.both_loops
 async def test_each_request_is_under_its_own_caller_with_the_logs_parts(
     harness, log, double, telemetry
 ):
@@ -55,6 +56,7 @@ async def test_each_request_is_under_its_own_caller_with_the_logs_parts(
         assert all(p.end_time <= span.end_time for p in children(spans, span))
 
 
+@pytest.mark.both_loops
 async def test_a_refusal_is_an_error_and_a_cancellation_is_not(dry, double, paused, telemetry):
     engine = await dry.load(double, ROWS, lanes=1)
     with paused():
@@ -97,6 +99,7 @@ print([name for name in sys.modules if name.startswith(("opentelemetry", "nvtx")
     assert python("-c", program, double).stdout == "[]\n"
 
 
+@pytest.mark.both_loops
 async def test_every_nvtx_range_ends_and_no_message_varies(backend, double, monkeypatch):
     nvtx = pytest.importorskip("nvtx")
     start, begun, ended = nvtx.start_range, [], []

@@ -1,14 +1,15 @@
 """The rules that an engine's scheduling must keep, checked against books of our own.
 
 The books are kept from the events and the actions. The scheduler's own state is read only for what
-no action announces: measured times, a pause, a lane that is to close, and a staged batch put back.
+no action announces: measured times, graphs, a pause, and an instance that is to close. The rules
+that hold between engines are in ``simulation.py``.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from trt_async.errors import Expired, Overloaded
-from trt_async.scheduling import batching
+from trt_async.errors import CallbackError, Expired, Overloaded
+from trt_async.scheduling import batches
 from trt_async.scheduling.actions import TaskKind
 from trt_async.scheduling.work import Request
 
@@ -20,8 +21,8 @@ class Entry:
     request: Request
     waiting: set  # The rows that are in no batch, and have not succeeded.
     succeeded: Counter = field(default_factory=Counter)
-    started: bool = False  # It has been in a batch, perhaps one that was only staged.
-    ran: bool = False
+    patient: bool = False
+    started: bool = False  # It has been in a batch.
     put_back: bool = False  # It has had a lane once, so it may go ahead of its equals.
     ending: str | None = None
     error: Exception | None = None
@@ -41,46 +42,61 @@ def priority_of(batch):
 
 def place_of(task):
     """A compilation leaves its lane free."""
-    return "compiler" if task.kind is TaskKind.COMPILE else task.lane
+    return "compiler" if task.kind is TaskKind.COMPILE else task.instance
 
 
 class Audit:
-    def __init__(self, engine, limits):
+    def __init__(self, engine, limits, busy):
         self.engine, self.limits = engine, limits
+        self.busy = busy  # The batch or task on each lane. All the engines' audits share this.
         self.entries = {}
         self.unended = {}
-        self.lanes = engine.lanes.open.copy()
-        self.running, self.staged, self.tasks = {}, {}, {}  # Each is keyed by lane.
+        self.instances = engine.instances.open.copy()
+        self.running, self.tasks = {}, {}  # Each is keyed by instance.
+        self.last_turn = 0
         self.drafts = set()  # Those that have been sampled, and not discarded.
         self.revisits = 0
-        self.draining = self.stopped = self.tearing_down = self.closed = False
+        self.closing = self.draining = self.stopped = self.tearing_down = self.closed = False
         self._newcomer, self._most, self._just_expired = None, 0, []
 
     def waiting(self):
         return [entry for entry in self.unended.values() if entry.waiting]
 
-    def idle_lanes(self):
-        return [lane for lane in self.lanes if lane not in self.running and lane not in self.tasks]
+    def bounded(self):
+        """The waiting requests that count towards the queue's limits."""
+        return [entry for entry in self.waiting() if not entry.patient]
+
+    def serving(self):
+        return [each for each in self.instances if each in self.engine.instances.open]
+
+    def idle(self):
+        return [each for each in self.serving() if each.lane not in self.busy]
+
+    def rank_for(self, lane, now):
+        """Its claim to an idle lane, of which the least should win, or None if it has no claim."""
+        waiting = [e for e in self.waiting() if e.started or now <= e.request.deadline]
+        if not waiting or self.engine.paused or all(e.lane is not lane for e in self.serving()):
+            return None
+        head = min(waiting, key=lambda entry: entry.rank)
+        return None if self._should_fill(head, waiting) else (head.request.priority, self.last_turn)
 
     # Events
 
-    def submitted(self, request):
-        self._newcomer = Entry(request, set(range(request.rows)))
-        self.entries[request] = self.unended[request] = self._newcomer
-        # The queue may also hold what the lanes with no batch are about to take.
-        spare = sum(lane not in self.running for lane in self.lanes)
+    def submitted(self, request, *, patient=False):
+        entry = Entry(request, set(range(request.rows)), patient=patient)
+        self.entries[request] = self.unended[request] = entry
+        self._newcomer = None if patient else entry
+        # The queue may also hold a batch for each instance that has none.
+        spare = sum(each not in self.running for each in self.instances)
         self._most = self.limits.max_queue + spare * self.limits.max_batch
 
-    def finished(self, batch, error, actions):
-        assert self.running.pop(batch.lane) is batch
+    def finished(self, batch, error):
+        assert self.running.pop(batch.instance) is batch is self.busy.pop(batch.instance.lane)
         if error is None:
             for request, first, rows in batch.parts:
                 self.entries[request].succeeded.update(range(first, first + rows))
         else:
             self._put_back(batch)
-        staged = self.staged.get(batch.lane)
-        if staged and staged not in actions and staged is not self.engine.staged.get(batch.lane):
-            self._put_back(self.staged.pop(batch.lane))
 
     def _put_back(self, batch):
         for request, first, rows in batch.parts:
@@ -89,51 +105,37 @@ class Audit:
 
     def task_ended(self, task, error):
         assert self.tasks.pop(place_of(task)) is task
+        if task.kind is not TaskKind.COMPILE:
+            assert self.busy.pop(task.instance.lane) is task
         if task.kind is TaskKind.SAMPLE and error is None:
             task.draft = object()
             self.drafts.add(task.draft)
             assert len(self.drafts) == 1, "one graph is made at a time"
         if task.kind is TaskKind.OPEN and error is None:
-            self.lanes.append(task.lane)
+            self.instances.append(task.instance)
 
     # Actions
 
     def run(self, batch, now):
         assert not self.stopped
-        assert batch.lane in self.idle_lanes(), "a lane does one thing at a time"
-        if self.staged.get(batch.lane) is batch:
-            del self.staged[batch.lane]
-            assert all(entry.request.priority >= priority_of(batch) for entry in self.waiting())
-        else:
-            if batch.lane in self.staged:
-                assert priority_of(batch) < priority_of(self.staged[batch.lane])
-            elif rows_of(batch) < batch.parts[0][0].group.capacity:
-                waiting = self.waiting() + self._just_expired
-                assert not self._should_fill(self.entries[batch.parts[0][0]], waiting), "no room"
-            self._take(batch, now)
-        for request, _, _ in batch.parts:
-            entry = self.entries[request]
-            assert entry.ending != "expired", "it was said never to have run"
-            assert entry.ran or entry.ending or now <= request.deadline, "it ran past its deadline"
-            entry.ran = True
-        self.running[batch.lane] = batch
-
-    def stage(self, batch, now):
-        assert batch.lane in self.running
-        assert batch.lane not in self.staged
-        assert batch.bucket.large
-        assert not self.idle_lanes()
+        assert batch.instance in self.serving()
+        assert self.busy.setdefault(batch.instance.lane, batch) is batch, "a lane has one user"
+        if rows_of(batch) < batch.parts[0][0].group.capacity:
+            waiting = self.waiting() + self._just_expired
+            assert not self._should_fill(self.entries[batch.parts[0][0]], waiting), "no room"
         self._take(batch, now)
-        self.staged[batch.lane] = batch
+        self.running[batch.instance] = batch
+        assert len(self.running) <= self.limits.lanes, "too many batches are in flight"
 
     def _take(self, batch, now):
         group = batch.parts[0][0].group
         fitting = next(b for b in group.buckets if b.rows >= rows_of(batch))
         assert (batch.fitting or batch.bucket) is fitting
-        if ready := [b for b in group.buckets if b.rows >= fitting.rows and b in batch.lane.graphs]:
+        graphs = batch.instance.graphs
+        if ready := [b for b in group.buckets if b.rows >= fitting.rows and b in graphs]:
             assert batch.bucket is ready[0], "it runs on the smallest graph that holds it"
         else:
-            assert batch.bucket is fitting or batch.bucket in self.engine.lanes.ready
+            assert batch.bucket is fitting or batch.bucket in self.engine.instances.ready
         assert rows_of(batch) <= group.capacity
         taken = [self.entries[request] for request, _, _ in batch.parts]
         left = [entry for entry in self.waiting() if entry not in taken]
@@ -146,7 +148,7 @@ class Audit:
             assert rows
             assert rows <= entry.waiting, "a row is in one batch at a time, until it succeeds"
             assert count == request.rows or request.rows > group.capacity, "a needless split"
-            assert entry.ran or now <= request.deadline, "it started after its deadline"
+            assert entry.started or now <= request.deadline, "it started after its deadline"
             entry.waiting -= rows
             entry.started = True
         self._just_expired.clear()
@@ -167,11 +169,11 @@ class Audit:
             measured = bucket.seconds and full.seconds
             taken = bucket.seconds + bucket.host_seconds
             share = (
-                bucket.rows / taken * full.seconds / full.rows if measured else batching.UNMEASURED
+                bucket.rows / taken * full.seconds / full.rows if measured else batches.UNMEASURED
             )
             demand += min(share, 1)
         return not (
-            demand < batching.DEMAND
+            demand < batches.DEMAND
             or any(count >= group.capacity for group, count in rows.items())
             or self.draining
             or head.started
@@ -182,17 +184,21 @@ class Audit:
         assert not self.stopped
         if task.kind is TaskKind.OPEN:
             assert all(other.kind is not TaskKind.OPEN for other in self.tasks.values())
-            staying = [lane for lane in self.lanes if lane in self.engine.lanes.open]
-            assert len(staying) < self.limits.lanes, "too many lanes"
-        elif task.kind is not TaskKind.COMPILE:
-            assert task.lane in self.idle_lanes(), "a lane does one thing at a time"
-            assert task.lane not in self.staged
+            assert len(self.instances) < self.limits.lanes, "too many instances"
+            assert all(each.lane is not task.instance.lane for each in self.instances)
+            assert task.instance.lane.key[0] == self.limits.size_class
+        else:
+            assert task.instance in self.instances
+        if task.kind is not TaskKind.COMPILE:
+            assert self.busy.setdefault(task.instance.lane, task) is task, "a lane has one user"
+        if task.kind in (TaskKind.OPEN, TaskKind.CLOSE):
+            assert "compiler" not in self.tasks, "it would hold a lane while it waits for a thread"
         if task.kind in (TaskKind.COMPILE, TaskKind.CAPTURE):
             assert task.draft in self.drafts
-            assert task.bucket not in task.lane.graphs
+            assert task.bucket not in task.instance.graphs
         if task.kind is TaskKind.CLOSE:
-            self.lanes.remove(task.lane)
-            assert self.lanes, "the last lane stays"
+            self.instances.remove(task.instance)
+            assert self.instances, "the last instance stays"
         assert self.tasks.setdefault(place_of(task), task) is task
 
     def resolve(self, resolve):
@@ -208,7 +214,7 @@ class Audit:
         if drop.reason in ("overloaded", "closed"):
             assert not entry.started, "it was said never to have run"
         if drop.reason == "expired":
-            assert not entry.ran, "it was said never to have run"
+            assert not entry.started, "it was said never to have run"
             assert isinstance(drop.error, Expired)
             assert drop.request.deadline <= now
             self._just_expired.append(entry)
@@ -218,19 +224,22 @@ class Audit:
         elif drop.reason == "closed":
             assert self.draining or self.stopped
         elif drop.reason == "failed":
-            assert self.stopped or entry is self._newcomer
+            assert self.stopped or entry is self._newcomer or entry.patient
+            assert self.stopped or isinstance(drop.error, CallbackError)
         self._end(drop.request, drop.reason, drop.error)
 
     def _check_refusal(self, refused):
         newcomer = self._newcomer
-        others = [entry for entry in self.waiting() if entry is not newcomer]
+        assert not refused.patient, "a patient request is never refused"
+        assert newcomer, "a patient request displaces no other"
+        others = [entry for entry in self.bounded() if entry is not newcomer]
         if refused is newcomer:
             others = [entry for entry in others if entry.started or entry.rank < newcomer.rank]
         else:
             assert refused.request.priority > newcomer.request.priority
             assert refused.rank == max(entry.rank for entry in others if not entry.started)
-        # A lane that is to close is not counted as spare, so then the bound may be lower.
-        exact = len(self.lanes) == len(self.engine.lanes.open)
+        # An instance that is to close is not counted as spare, so then the bound may be lower.
+        exact = self.instances == self.serving()
         most = self._most if exact else self.limits.max_queue
         assert len(others) >= most or not self._bytes_fit([*others, newcomer]), "there was room"
 
@@ -246,33 +255,36 @@ class Audit:
 
     def tear_down(self):
         assert not self.tearing_down
+        assert not self.running, "a teardown waits for the engine's batches"
         assert self.stopped or (self.draining and not self.unended), "a drain finishes its work"
         self.stopped = self.tearing_down = True
 
     # After each event
 
     def check(self, *, freeing):
-        waiting, newcomer = self.waiting(), self._newcomer
+        waiting, bounded, newcomer = self.waiting(), self.bounded(), self._newcomer
         self._newcomer = None
         self._just_expired.clear()
-        assert self._bytes_fit(waiting), "too many bytes wait"
-        assert newcomer not in waiting or len(waiting) <= self._most, "too many requests wait"
+        assert self._bytes_fit(bounded), "too many bytes wait"
+        assert newcomer not in bounded or len(bounded) <= self._most, "too many requests wait"
         assert self.engine.queue.size == len(waiting)
+        assert self.engine.queue.patient == len(waiting) - len(bounded)
         assert self.revisits <= 1
-        for lane in self.lanes:
-            retiring = sum(t.kind is TaskKind.RETIRE for t in [*lane.tasks, *self.tasks.values()])
-            assert len(lane.graphs) - retiring <= self.limits.graphs, "too many graphs"
+        if self.closed:
+            return
+        assert Counter(self.engine.instances.idle) == Counter(self.idle())
+        for each in self.serving():
+            tasks = [t for t in [*each.lane.tasks, *self.tasks.values()] if t.instance is each]
+            retiring = sum(task.kind is TaskKind.RETIRE for task in tasks)
+            assert len(each.graphs) - retiring <= self.limits.graphs, "too many graphs"
         if self.stopped:
             assert not waiting
-            self.staged.clear()
-        elif self.draining:
-            assert self.unended or self.running, "the drain is over, and nothing says so"
-        batches = [*self.running.values(), *self.staged.values()]
-        in_batches = {request for batch in batches for request, _, _ in batch.parts}
+        if self.closing and not (self.unended or self.running):
+            assert self.tearing_down, "its work is over, and nothing says so"
+        in_batches = {request for batch in self.running.values() for request, _, _ in batch.parts}
         for request, entry in self.unended.items():
             assert entry.waiting or request in in_batches, "a request has been forgotten"
-        assert self.staged.keys() <= self.running.keys()
-        if waiting and self.idle_lanes() and not self.revisits:
+        if waiting and self.idle() and not self.revisits:
             head = min(waiting, key=lambda entry: entry.rank)
             paused = self.engine.paused and freeing
             assert paused or self._should_fill(head, waiting), "it waits, and a lane could run it"

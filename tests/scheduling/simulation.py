@@ -1,23 +1,25 @@
 """Stands in for the dispatcher and the GPU: it takes the actions, and owes the reports.
 
 Nothing happens until a test says so, and time is a number. Every event is audited, so an example
-that uses this also checks the rules in ``audit.py``.
+that uses this also checks the rules in ``audit.py``, and the rules between engines that are here.
 """
 
-from itertools import count
+from collections import Counter
+from itertools import count, islice
 from math import inf
 
-from tests.scheduling.audit import Audit
+from tests.scheduling.audit import Audit, priority_of
 from trt_async.errors import Closed, DeviceFault, OutOfMemory
 from trt_async.scheduling import actions
 from trt_async.scheduling.actions import TaskKind
 from trt_async.scheduling.scheduler import Scheduler
+from trt_async.scheduling.states import JobState, LaneState
 from trt_async.scheduling.work import Bucket, Group, Limits, Request
 
 
-def make_group(*sizes, large=False, seconds=None, capacity=None):
+def make_group(*sizes, seconds=None, capacity=None):
     """``seconds`` has the measured time of each size."""
-    buckets = tuple(Bucket(rows, object(), large=large) for rows in sizes)
+    buckets = tuple(Bucket(rows, object()) for rows in sizes)
     for bucket, measured in zip(buckets, seconds or [0.0] * len(sizes), strict=True):
         bucket.seconds = measured
     return Group(buckets, capacity or sizes[-1])
@@ -28,6 +30,8 @@ class Simulation:
         self.scheduler = Scheduler()
         self.now = 0.0
         self.engines = []  # An audit for each.
+        self.busy = {}  # The batch or task on each lane.
+        self.reached = set()  # The states and situations that it has been in.
         self.history = []  # Every action.
         self.waiters = set()  # Those that have not been notified.
         self.notified = {}
@@ -35,13 +39,17 @@ class Simulation:
         self.faulted = False
         self._numbers = count(1)
 
-    def add_engine(self, lanes=1, graphs=0, max_batch=8, max_queue=1000, max_queue_bytes=1 << 30):
-        limits = Limits(lanes, graphs, max_batch, max_queue, max_queue_bytes)
-        self.engines.append(Audit(self.scheduler.add_engine(len(self.engines), limits), limits))
-        return self.engines[-1]
+    def add_engine(
+        self, lanes=1, graphs=0, max_batch=8, max_queue=1000, max_queue_bytes=1 << 30, size_class=0
+    ):
+        limits = Limits(lanes, graphs, max_batch, max_queue, max_queue_bytes, size_class)
+        engine = self.scheduler.add_engine(len(self.engines), limits)
+        self.engines.append(audit := Audit(engine, limits, self.busy))
+        audit.stopped = self.faulted
+        return audit
 
     def open_engine(self, lanes=1, **limits):
-        """An engine with all its lanes open."""
+        """An engine with an instance on every lane that it may use."""
         audit = self.add_engine(lanes, **limits)
         for _ in range(lanes - 1):
             self.grow(audit)
@@ -68,9 +76,18 @@ class Simulation:
         assert not refused or audit.entries[request].ending == "closed"
         return request
 
+    def submit_all(self, audit, group, count, rows=1, *, priority=0, timeout=inf, nbytes=1):
+        """As ``map`` does."""
+        now, numbers = self.now, islice(self._numbers, count)
+        requests = [Request(n, group, rows, nbytes, priority, now, now + timeout) for n in numbers]
+        for request in requests:
+            audit.submitted(request, patient=True)
+        self._perform(self.scheduler.submit_all(audit.engine, requests, now))
+        return requests
+
     def cancel(self, audit, request):
         ending = audit.entries[request].ending
-        self._perform(self.scheduler.cancel(audit.engine, request, self.now))
+        self._perform(self.scheduler.cancel(audit.engine, [request], self.now))
         assert audit.entries[request].ending == (ending or "cancelled")
 
     def expire(self, audit, request):
@@ -83,14 +100,15 @@ class Simulation:
         self._perform(self.scheduler.grow(audit.engine, waiter, self.now))
         return waiter
 
-    def warm(self, audit, lane, group, bucket):
+    def warm(self, audit, instance, group, bucket):
         waiter, example = self._new_waiter(), Request(0, group, 1, 1, 0, self.now, inf)
-        self._perform(self.scheduler.warm(audit.engine, lane, bucket, example, waiter, self.now))
+        answer = self.scheduler.warm(audit.engine, instance, bucket, example, waiter, self.now)
+        self._perform(answer)
         return waiter
 
     def get_ready(self, audit, group):
         """As a load does."""
-        self.warm(audit, audit.lanes[0], group, largest := group.buckets[-1])
+        self.warm(audit, audit.instances[0], group, largest := group.buckets[-1])
         self.settle()
         example = Request(0, group, 1, 1, 0, self.now, inf)
         self._perform(self.scheduler.readied(audit.engine, largest, example, self.now))
@@ -114,40 +132,73 @@ class Simulation:
         self._perform(self.scheduler.failed(error, self.now))
 
     def close(self, audit, *, drain):
+        audit.closing = True
         audit.draining |= drain
         audit.stopped |= not drain
         self._perform(self.scheduler.close(audit.engine, Closed("closed"), drain, self.now))
-        assert audit.tearing_down or not audit.stopped
+        assert audit.tearing_down or audit.running or not audit.stopped
 
     # The reports that are owed
 
     def revisit(self, audit):
+        assert audit.revisits
         audit.revisits -= 1
         self._perform(self.scheduler.revisit(audit.engine, self.now))
 
+    def hand_over(self, batch):
+        self.scheduler.hand_over(batch)
+        self.reached.add(repr(batch.state))
+
+    def launch(self, batch):
+        self.scheduler.launched(batch)
+        self.reached.add(repr(batch.state))
+
+    def claim_job(self, batch):
+        """Two threads look at once, and neither need be right that it has been launched."""
+        launched = batch.state is JobState.LAUNCHED
+        assert [self.scheduler.claim_job(batch) for _ in range(2)] == [launched, False]
+        self.reached.add(repr(batch.state))
+
     def finish(self, batch, error=None, seconds=0.0):
+        """Make whichever moves its job still needs, and report its end."""
+        if batch.state is JobState.STARTING:
+            self.scheduler.launched(batch)
+        self.scheduler.claim_job(batch)
         self._note(error)
         answer = self.scheduler.finished(batch, error, 0.0 if error else seconds, self.now)
         assert [a.batch for a in answer if isinstance(a, actions.Resolve)] == [batch]
-        self.engines[batch.engine].finished(batch, error, answer)
-        self._perform(answer)
+        self.reached.add(repr(batch.state))
+        self.engines[batch.engine].finished(batch, error)
+        self._perform(answer, frees_lanes=True)
 
     def end_task(self, task, error=None, seconds=0.0):
         self._note(error)
         if task.kind is TaskKind.EVICT:
-            task.lane.largest_buffer = 0
+            task.instance.largest_buffer = 0
         self.engines[task.engine].task_ended(task, error)
-        self._perform(self.scheduler.lane_changed(task, error, 0.0 if error else seconds, self.now))
+        answer = self.scheduler.task_ended(task, error, 0.0 if error else seconds, self.now)
+        self._perform(answer, frees_lanes=True)
 
     def torn_down(self):
-        """The engines that are being torn down, and whose lanes have stopped."""
-        closing = [audit for audit in self.engines if audit.tearing_down and not audit.closed]
-        return [audit for audit in closing if not (audit.running or audit.tasks)]
+        """The engines that are being torn down, and whose tasks are over."""
+        return [a for a in self.engines if a.tearing_down and not (a.closed or a.tasks)]
 
     def report_closed(self, audit):
         assert not audit.unended
         audit.closed = True
-        self._perform(self.scheduler.closed(audit.engine, self.now))
+        self._perform(self.scheduler.closed(audit.engine, self.now), frees_lanes=True)
+
+    def interrupt(self, audit):
+        """After an interrupt, an engine is torn down with no report of its running batches."""
+        self.close(audit, drain=False)
+        while audit.tasks:
+            self.end_task(next(iter(audit.tasks.values())))
+        while audit.running:
+            del self.busy[audit.running.popitem()[0].lane]
+            self.reached.add("closed with a batch running")
+        audit.tearing_down = True
+        audit.unended.clear()  # The dispatcher ends these.
+        self.report_closed(audit)
 
     def settle(self, error=None):
         """Make every report that is owed, until none is. With ``error``, every batch fails."""
@@ -166,6 +217,8 @@ class Simulation:
         else:
             raise AssertionError("the work never ends")
         assert not self.waiters
+        assert not self.busy
+        assert not any(audit.engine.paused for audit in self.engines if not audit.stopped)
         assert not any(audit.drafts for audit in self.engines)
         assert not any(audit.unended for audit in self.engines)
 
@@ -187,16 +240,15 @@ class Simulation:
             for audit in self.engines:
                 audit.stopped = True
 
-    def _perform(self, answer):
+    def _perform(self, answer, *, frees_lanes=False):
         self.history += answer
         for action in answer:
             match action:
                 case actions.Run():
-                    self.engines[action.engine].run(action, self.now)
-                case actions.Stage():
-                    self.engines[action.batch.engine].stage(action.batch, self.now)
+                    self._run(action, frees_lanes)
                 case actions.Task():
                     self.engines[action.engine].task(action)
+                    self.reached.add(repr(action.kind))
                 case actions.Discard():
                     self.engines[action.engine].drafts.remove(action.draft)
                 case actions.Resolve():
@@ -211,13 +263,49 @@ class Simulation:
                     assert action.waiter in self.waiters, "a waiter is notified once"
                     self.waiters.remove(action.waiter)
                     self.notified[action.waiter] = action.error
-        freeing = any(self._may_free_memory(audit) for audit in self.engines if not audit.closed)
+        freeing = self._may_free_memory()
         for audit in self.engines:
             audit.check(freeing=freeing)
+            self.reached.add(repr(audit.engine.state))
+            if audit.engine.paused:
+                self.reached.add("a pause for memory")
+        for lane in self.scheduler.lanes.entries.values():
+            self._check_lane(lane)
 
-    def _may_free_memory(self, audit):
-        tasks = [*audit.tasks.values(), *(task for lane in audit.lanes for task in lane.tasks)]
-        kinds = {task.kind for task in tasks}
-        return audit.tearing_down or bool(
+    def _run(self, batch, lane_was_freed):
+        audit, lane = self.engines[batch.engine], batch.instance.lane
+        for other in self.engines:
+            if other is audit or not (rank := other.rank_for(lane, self.now)):
+                continue
+            if lane_was_freed:
+                assert priority_of(batch) <= rank[0], "a lane goes to the most urgent engine"
+                assert (priority_of(batch), audit.last_turn) <= rank, "equals take turns"
+                self.reached.add("a turn" if priority_of(batch) == rank[0] else "an overtaking")
+            else:
+                assert other.revisits, "it left a lane idle"
+        audit.run(batch, self.now)
+        audit.last_turn = next(self._numbers)
+        self.reached.add(repr(batch.state))
+        if len({each.key[0] for each in self.busy}) > 1:
+            self.reached.add("two size classes at work")
+
+    def _check_lane(self, lane):
+        work, living = self.busy.get(lane), [audit for audit in self.engines if not audit.closed]
+        states = {actions.Run: LaneState.RUNNING, actions.Task: LaneState.MAINTAINING}
+        assert lane.state is states.get(type(work), LaneState.IDLE)
+        assert lane.user is (work and work.instance)
+        assert work or not lane.tasks, "a task waits for an idle lane"
+        serving = [each for audit in living for each in audit.serving() if each.lane is lane]
+        assert Counter(lane.instances) == Counter(serving)
+        assert not (work and self.engines[work.engine].closed), "a closed engine holds a lane"
+        for task in lane.tasks:
+            assert not self.engines[task.engine].stopped, "a stopped engine has left a task"
+            if task.engine != work.engine:
+                self.reached.add(f"{task.kind} behind another engine")
+
+    def _may_free_memory(self):
+        queued = [task for lane in self.scheduler.lanes.entries.values() for task in lane.tasks]
+        kinds = {task.kind for task in [*self.tasks(), *queued]}
+        return any(audit.stopped and not audit.closed for audit in self.engines) or bool(
             kinds & {TaskKind.OPEN, TaskKind.COMPILE, TaskKind.EVICT, TaskKind.CLOSE}
         )

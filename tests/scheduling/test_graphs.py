@@ -14,7 +14,7 @@ def run(sim, audit, groups):
 
 
 def having_graphs(audit, groups):
-    return [i for i, group in enumerate(groups) if group.buckets[0] in audit.lanes[0].graphs]
+    return [i for i, group in enumerate(groups) if group.buckets[0] in audit.instances[0].graphs]
 
 
 def test_new_favourites_take_the_place_of_old_ones_however_popular_those_were(sim):
@@ -58,16 +58,16 @@ def test_batches_are_padded_and_served_while_their_own_bucket_compiles(sim):
     assert one_request() == 1
 
 
-def test_a_new_lane_opens_with_the_graphs_that_were_made_at_load(sim):
+def test_a_new_instance_opens_with_the_graphs_that_were_made_at_load(sim):
     audit, group = sim.add_engine(lanes=2, graphs=4), make_group(1, 2, 4)
     sim.get_ready(audit, group)
     sim.grow(audit)
     sim.settle()
-    assert [lane.graphs for lane in audit.lanes] == [{group.buckets[-1]}] * 2
+    assert [each.graphs for each in audit.instances] == [{group.buckets[-1]}] * 2
 
 
 def test_a_plain_enqueue_is_not_padded_for_a_graph_that_will_not_come(sim):
-    audit, group, rival = sim.add_engine(graphs=1), make_group(1, 2, 4), make_group(1)
+    audit, group, other = sim.add_engine(graphs=1), make_group(1, 2, 4), make_group(1)
     sim.get_ready(audit, group)
-    run(sim, audit, [rival] * 100 + [group] * 6)
+    run(sim, audit, [other] * 100 + [group] * 6)
     assert [batch.bucket.rows for batch in sim.seen(actions.Run)[-6:]] == [4, 4, 4, 1, 1, 1]

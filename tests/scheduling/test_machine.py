@@ -1,7 +1,8 @@
 """Any order of events keeps the rules in ``audit.py``, and can be followed by a close that ends.
 
 Hypothesis finds short failures and shrinks them. Its runs seldom get deep, so the same moves are
-also played at random for much longer, with weights that keep the engines busy.
+also played at random for much longer, with weights that keep the engines busy. Those runs must
+reach every state and situation in ``GOALS``, or the rules would hold for want of a test.
 """
 
 import random
@@ -16,7 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from tests.scheduling.simulation import Simulation, make_group
 from trt_async import errors
 from trt_async.scheduling.actions import TaskKind
-from trt_async.scheduling.lanes import WORTH_EVICTING
+from trt_async.scheduling.instances import WORTH_EVICTING
+from trt_async.scheduling.states import EngineState, JobState, RequestState
 
 
 def veto(message):
@@ -31,6 +33,19 @@ LIMITS = {
     "graphs": [16, 2, 0],
     "max_queue": [40, 6, 1],
     "max_queue_bytes": [10_000, 100],
+    "size_class": [0, 0, 0, 1],
+}
+GOALS = {
+    *map(repr, [*JobState, *EngineState, *TaskKind]),
+    *map(repr, {*RequestState} - {RequestState.NEW, RequestState.QUEUED, RequestState.STARTED}),
+    *(f"{kind} behind another engine" for kind in ("open", "close", "evict", "capture")),
+    "a turn",
+    "an overtaking",
+    "two size classes at work",
+    "a pause for memory",
+    "closed with a batch running",
+    "patient requests beyond a full queue",
+    "a claim that waits",
 }
 ANY = range(12)  # This picks one of the engines, batches, tasks or requests that there are.
 
@@ -60,20 +75,25 @@ class Machine(RuleBasedStateMachine):
         engines=st.lists(
             st.fixed_dictionaries({name: st.sampled_from(v) for name, v in LIMITS.items()}),
             min_size=1,
-            max_size=2,
+            max_size=3,
         ),
         warm=st.booleans(),
     )
     def load(self, engines, warm):
         sim = self.sim
         for limits in engines:
-            audit = sim.add_engine(max_batch=4, **limits)
-            large, plain = make_group(1, 2, 4, large=True), make_group(1, 2, 4)
-            self.groups[audit] = [large, plain, make_group(2, 4, capacity=3), make_group(1)]
-            sim.get_ready(audit, large)
+            self.add_engine(**limits)
+            audit = sim.engines[-1]
+            sim.get_ready(audit, self.groups[audit][0])
             for _ in range(limits["lanes"] - 1 if warm else 0):
                 sim.grow(audit)
                 sim.settle()
+
+    @move(0.3, lambda self: len(self.sim.scheduler.engines) < 4, **LIMITS)
+    def add_engine(self, **limits):
+        audit = self.sim.add_engine(max_batch=4, **limits)
+        usual = [make_group(1, 2, 4), make_group(1, 2, 4)]
+        self.groups[audit] = [*usual, make_group(2, 4, capacity=3), make_group(1)]
 
     def teardown(self):
         # After a failure the books are torn, and a second failure would hide the first.
@@ -82,6 +102,10 @@ class Machine(RuleBasedStateMachine):
 
     def unended(self):
         return [(audit, request) for audit in self.sim.engines for request in audit.unended]
+
+    def unlaunched(self):
+        states = (JobState.STARTING, JobState.ON_WORKER)
+        return [batch for batch in self.sim.batches() if batch.state in states]
 
     def revisits(self):
         return [audit for audit in self.sim.engines if audit.revisits]
@@ -105,6 +129,30 @@ class Machine(RuleBasedStateMachine):
         group = self.groups[audit][group]
         for _ in range(copies):
             self.sim.submit(audit, group, rows if group.capacity > 1 else 1, **options)
+
+    @move(
+        3,
+        engine=ANY,
+        count=[1, 3, 12],
+        rows=[1, 1, 5],
+        priority=[0, 0, 1, -1],
+        timeout=[inf, inf, 0, 1],
+    )
+    def submit_all(self, engine, **options):
+        audit = pick(self.sim.engines, engine)
+        self.sim.submit_all(audit, self.groups[audit][0], nbytes=45, **options)
+        if len(audit.waiting()) > len(audit.bounded()) >= audit.limits.max_queue:
+            self.sim.reached.add("patient requests beyond a full queue")
+
+    @move(10, unlaunched, which=ANY, by_worker=[False, True])
+    def launch(self, which, by_worker):
+        batch = pick(self.unlaunched(), which)
+        hands_over = by_worker and batch.state is JobState.STARTING
+        (self.sim.hand_over if hands_over else self.sim.launch)(batch)
+
+    @move(5, lambda self: self.sim.batches(), which=ANY)
+    def claim_job(self, which):
+        self.sim.claim_job(pick(self.sim.batches(), which))
 
     @move(1, engine=ANY, group=ANY, bucket=ANY)
     def become_popular(self, engine, group, bucket):
@@ -131,10 +179,10 @@ class Machine(RuleBasedStateMachine):
     @move(45, lambda self: self.sim.batches(), which=ANY, fixed=[0.0, 1e-3, 1e-2], big=[0, 1])
     def finish(self, which, fixed, big):
         batch = pick(self.sim.batches(), which)
-        batch.lane.largest_buffer = big * 2 * WORTH_EVICTING
+        batch.instance.largest_buffer = big * 2 * WORTH_EVICTING
         self.sim.finish(batch, None, fixed + 1e-3 * batch.bucket.rows)
 
-    @move(4, lambda self: self.sim.batches(), which=ANY, error=ERRORS)
+    @move(4, lambda self: self.sim.batches(), which=ANY, error=[*ERRORS, errors.Uncapturable])
     def fail_batch(self, which, error):
         self.sim.finish(pick(self.sim.batches(), which), error("a batch failed"))
 
@@ -151,15 +199,16 @@ class Machine(RuleBasedStateMachine):
     def grow(self, engine):
         self.sim.grow(pick(self.sim.engines, engine))
 
-    @move(2, engine=ANY, lane=ANY, group=ANY, bucket=ANY)
-    def warm(self, engine, lane, group, bucket):
+    @move(2, engine=ANY, instance=ANY, group=ANY, bucket=ANY)
+    def warm(self, engine, instance, group, bucket):
         audit = pick(self.sim.engines, engine)
         group = pick(self.groups[audit], group)
-        self.sim.warm(audit, pick(audit.lanes, lane), group, pick(group.buckets, bucket))
+        self.sim.warm(audit, pick(audit.instances, instance), group, pick(group.buckets, bucket))
 
     @move(0.5, error=[errors.OutOfMemory, errors.OutOfMemory, veto], ago=[0, 10])
     def claim(self, error, ago):
-        self.sim.claim(error("a load failed"), ago)
+        if self.sim.claim(error("a load failed"), ago) in self.sim.waiters:
+            self.sim.reached.add("a claim that waits")
 
     @move(2, lambda self: self.sim.claims, which=ANY)
     def release(self, which):
@@ -172,6 +221,11 @@ class Machine(RuleBasedStateMachine):
     @move(0.3, mature, engine=ANY, drain=[True, True, False])
     def close(self, engine, drain):
         self.sim.close(pick(self.sim.engines, engine), drain=drain)
+
+    @move(0.1, mature, engine=ANY)
+    def interrupt(self, engine):
+        if not (audit := pick(self.sim.engines, engine)).closed:
+            self.sim.interrupt(audit)
 
     @move(5, lambda self: self.sim.torn_down(), which=ANY)
     def report_closed(self, which):
@@ -194,14 +248,14 @@ TestMachine.settings = settings(max_examples=100, stateful_step_count=60)
 
 @pytest.mark.parametrize("seeds", range(0, 120, 30))
 def test_long_random_runs_keep_the_rules_and_close(seeds):
-    for seed in range(seeds, seeds + 30):
-        play(seed)
+    reached = set().union(*(play(seed) for seed in range(seeds, seeds + 30)))
+    assert GOALS - reached == set()
 
 
 def play(seed):
     print("seed", seed)
     draw, machine = random.Random(seed), Machine()
-    engines = [{name: draw.choice(v) for name, v in LIMITS.items()} for _ in range(1 + seed % 2)]
+    engines = [{name: draw.choice(v) for name, v in LIMITS.items()} for _ in range(1 + seed % 3)]
     machine.load(engines, warm=draw.random() < 0.7)
     # Each run leans its own way, so that some are overloaded and some fail often.
     weights = {name: weight * draw.choice([0.3, 1, 3]) for name, (weight, _, _) in MOVES.items()}
@@ -213,3 +267,5 @@ def play(seed):
     # A close must end even if no batch ever succeeds again.
     error = draw.choice([None, None, *ERRORS])
     machine.sim.wind_up(error and error("every batch fails"))
+    endings = {repr(request.state) for audit in machine.sim.engines for request in audit.entries}
+    return machine.sim.reached | endings

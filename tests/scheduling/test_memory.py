@@ -49,8 +49,8 @@ def test_a_lane_that_could_not_open_is_tried_again_less_and_less_often(sim):
 
 def test_a_request_takes_spare_lanes_and_then_graphs_before_it_fails(sim):
     audit, group = sim.open_engine(lanes=2, graphs=4), make_group(1)
-    for lane in audit.lanes:
-        sim.warm(audit, lane, group, group.buckets[0])
+    for instance in audit.instances:
+        sim.warm(audit, instance, group, group.buckets[0])
     sim.settle()
     sim.history.clear()
     request = sim.submit(audit, group)
@@ -64,7 +64,7 @@ def test_a_claim_waits_for_spare_lanes_to_close_and_no_lane_opens_until_its_rele
     claim = sim.claim()
     assert claim not in sim.notified
     sim.settle()
-    assert (sim.notified[claim], len(audit.lanes)) == (None, 1)
+    assert (sim.notified[claim], len(audit.instances)) == (None, 1)
     sim.now += 100
     sim.grow(audit)
     assert not sim.tasks()

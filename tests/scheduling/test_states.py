@@ -2,10 +2,12 @@ import pytest
 
 from trt_async.scheduling.states import (
     ENGINE,
+    JOB,
     LANE,
     REQUEST,
     EngineState,
     IllegalMove,
+    JobState,
     LaneState,
     Move,
     RequestState,
@@ -17,6 +19,7 @@ from trt_async.scheduling.states import (
     [
         (REQUEST, RequestState.STARTED, Move.EXPIRE, "RequestState started has no move expire"),
         (REQUEST, RequestState.ANSWERED, Move.FAIL, "RequestState answered has no move fail"),
+        (JOB, JobState.LAUNCHED, Move.FINISH, "JobState launched has no move finish"),
         (LANE, LaneState.RUNNING, Move.RUN, "LaneState running has no move run"),
         (ENGINE, EngineState.CLOSED, Move.DRAIN, "EngineState closed has no move drain"),
     ],

@@ -5,7 +5,7 @@ from math import inf
 import pytest
 
 from trt_async.errors import InferenceError
-from trt_async.scheduling.actions import Revisit, Run, Stage
+from trt_async.scheduling.actions import Revisit, Run
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import RequestState
 from trt_async.scheduling.work import Bucket, Limits, Request, StepGroup
@@ -14,19 +14,18 @@ from trt_async.scheduling.work import Bucket, Limits, Request, StepGroup
 class Steps:
     """An engine with two lanes, which have every graph."""
 
-    def __init__(self, seconds=1e-3, large=False):
+    def __init__(self, seconds=1e-3):
         self.by_length = {
-            length: tuple(Bucket(rows, object(), large=large) for rows in (1, 4, 32))
-            for length in (63, 255)
+            length: tuple(Bucket(rows, object()) for rows in (1, 4, 32)) for length in (63, 255)
         }
         self.group, self.scheduler, self.now = StepGroup(self.by_length, 32), Scheduler(), 1.0
         self.engine = self.scheduler.add_engine(1, Limits(2, 16, 32, 1000, 1 << 30))
         (opening,) = self.scheduler.grow(self.engine, None, self.now)
-        self.scheduler.lane_changed(opening, None, 0, self.now)
+        self.scheduler.task_ended(opening, None, 0, self.now)
         for bucket in self.group.largest_first():
             bucket.seconds = seconds
-            for lane in self.engine.lanes.open:
-                lane.graphs.add(bucket)
+            for instance in self.engine.instances.open:
+                instance.graphs.add(bucket)
         self.actions = []
 
     def submit(self, length=0, timeout=inf):
@@ -37,7 +36,8 @@ class Steps:
 
     def finish(self, error=None, returning=True):
         """End the oldest batch. Its callers come straight back, as a decoder's do."""
-        batch = next(iter(self.engine.running.values()))
+        batch = next(iter(self.engine.running))
+        self.scheduler.hand_over(batch)
         answer = self.scheduler.finished(batch, error, 0, self.now)
         self.actions += answer
         for _ in batch.parts if returning else ():
@@ -101,11 +101,3 @@ def test_a_failed_batch_runs_again_only_if_it_cannot_have_taken_effect(final, st
     steps.batches()[-1].final = final
     steps.finish(InferenceError("it failed"), returning=False)
     assert [step.state for step in joined] == [state] * 2
-
-
-def test_steps_are_not_staged_ahead_for_a_cancelled_one_would_still_run():
-    steps = Steps(large=True)
-    for _ in range(200):
-        steps.submit()
-    assert steps.engine.queue.full_groups
-    assert not any(isinstance(action, Stage) for action in steps.actions)

@@ -11,9 +11,11 @@ import trt_async
 from tests.sequences.kinds import FIXED, IN_PLACE, MASKED, Checked, positions
 from tests.support import gather, until
 from trt_async import Closed, Expired, InferenceError, InvalidInput, OutOfMemory, Overloaded
-from trt_async.execution.carrier import Carrier
-from trt_async.execution.lane import Lane
+from trt_async.execution.instance import Instance
+from trt_async.execution.state import StateBatch
 from trt_async.runtime import interrupts
+
+pytestmark = pytest.mark.both_loops
 
 
 async def begun(harness, folder, kind, count, **options):
@@ -138,13 +140,13 @@ async def test_a_failure_after_a_step_has_taken_effect_does_not_run_it_again(
     dry, tmp_path, monkeypatch
 ):
     _, each = await begun(dry, tmp_path, FIXED, 4)
-    collect = Lane._collect
+    collect = Instance.collect
 
-    def failing(lane, job):
-        collect(lane, job)
+    def failing(instance, job):
+        collect(instance, job)
         raise InferenceError("too late")
 
-    monkeypatch.setattr(Lane, "_collect", failing)
+    monkeypatch.setattr(Instance, "collect", failing)
     for kind in (InferenceError, Closed):
         assert {type(r) for r in await gather(*(checked.step() for checked in each))} == {kind}
 
@@ -211,18 +213,20 @@ async def test_a_first_step_that_is_refused_its_slot_can_be_taken_again(backend,
 
 
 async def test_the_gate_finds_a_slot_that_was_not_cleared(tmp_path, monkeypatch):
-    def without_clearing(carrier, call, stream):
-        carrier._allocate(call, stream)
+    def without_clearing(state, call, slot, stream):
+        outputs, size = state._device.outputs, state._slots.size
+        slot.memory = outputs.take_slot(state._loaded.engine, call.id, size, stream)
+        slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
 
-    monkeypatch.setattr(Carrier, "_clear", without_clearing)
+    monkeypatch.setattr(StateBatch, "_clear", without_clearing)
     async with trt_async.open_harness(backend="dry-run", logger=False) as harness:
         await (await FIXED.load(harness, tmp_path)).sequence().infer({"x": positions(1)})
     assert [(f.gate, f.check) for f in harness.report().findings] == [("ledger", "slot")]
 
 
 async def test_the_gate_finds_a_step_that_ran_twice(tmp_path, monkeypatch):
-    enqueue = Lane._enqueue
-    monkeypatch.setattr(Lane, "_enqueue", lambda *given: [enqueue(*given) for _ in range(2)])
+    enqueue = Instance.enqueue
+    monkeypatch.setattr(Instance, "enqueue", lambda *given: [enqueue(*given) for _ in range(2)])
     async with trt_async.open_harness(backend="dry-run", logger=False) as harness:
         engine = await FIXED.load(harness, tmp_path, graphs=0)
         await engine.sequence().infer({"x": positions(1)})

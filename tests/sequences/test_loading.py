@@ -8,9 +8,6 @@ from tests.support import logged
 from trt_async import InvalidInput, InvalidModel, InvalidType, LengthBuckets
 from trt_async.events import CacheUsed
 
-pytestmark = pytest.mark.parametrize("anyio_backend", ["asyncio"])
-
-
 LATER = "later = Add(at, one)  updated = "
 PREFILL, DECODE = ((1, 1, 4), (1, 8, 4), (4, 80, 4)), ((1, 1, 4), (4, 1, 4), (4, 1, 4))
 

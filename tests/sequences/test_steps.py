@@ -16,6 +16,7 @@ from trt_async.events import Stepped
 
 
 @pytest.mark.parametrize("options", [{}, {"graphs": 0}, {"max_batch": None}], ids=str)
+@pytest.mark.both_loops
 async def test_sequences_that_come_and_go_get_their_own_answers(harness, tmp_path, kind, options):
     if "max_batch" in options:
         options = options | {"axes": kind.options.get("axes", {}) | {"n": (1, 1, 4)}}

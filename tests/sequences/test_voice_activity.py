@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import trt_async
-from tests.support import python
+from tests.support import python, reference_session
 from trt_async.events import Stepped
 
 ROOT = Path(__file__).parents[2]
@@ -95,9 +95,7 @@ def test_audio_streams_share_batches_and_each_gets_what_it_would_alone(
     found = anyio.run(runpy.run_path(SCRIPT)["detect"], silero, streams)
 
     if backend == "dry-run":
-        from onnxruntime import InferenceSession
-
-        session, tolerance = InferenceSession(silero), 1e-4
+        session, tolerance = reference_session(silero), 1e-4
     else:  # A GPU may multiply in TF32, and its host need not have ONNX Runtime.
         from onnx.reference import ReferenceEvaluator
 

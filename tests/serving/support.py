@@ -15,7 +15,8 @@ import ml_dtypes
 import numpy as np
 
 import trt_async
-from trt_async.serving import interface, protocol
+from trt_async.serving import interface
+from trt_async.serving.http import messages
 
 JSON_SIZE = "inference-header-content-length"
 
@@ -71,7 +72,7 @@ async def decode(body, json_size=None, datatype="FP32", shape=(-1, -1), max_batc
     spec = (TYPES[datatype][1].dtype, shape)
     info = model_info({"x": spec}, {"y": spec, "z": spec}, max_batch_size)
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return await protocol.decode(body, json_size, info, take)
+    return await messages.decode(body, json_size, info, take)
 
 
 class Echo:
@@ -80,6 +81,7 @@ class Echo:
     def __init__(self, **options):
         spec, options = ("f4", (-1, 4)), {"max_input_bytes": 1 << 24, **options}
         self.info = model_info({"x": spec}, {"y": spec}, 1 << 20, **options)
+        self.refusals = []
         self.calls, self.observed, self.go, self.failure = [], [], None, None
 
     def find(self, name, version=0):
@@ -100,6 +102,9 @@ class Echo:
 
     def observe(self, model, status, seconds):
         self.observed.append((model, status))
+
+    def refused(self, reason):
+        self.refusals.append(reason)
 
     async def is_live(self):
         return True

@@ -63,6 +63,7 @@ async def metrics(app):
     return {(s.name.removeprefix("trt_async_"), *s.labels.values()): s.value for s in samples}
 
 
+@pytest.mark.both_loops
 async def test_concurrent_clients_share_batches_and_get_their_own_answers(make, backend, log):
     app, xs = make(backend, max_batch=16), [models.rows(1 + i % 3, i) for i in range(60)]
 
@@ -116,6 +117,7 @@ async def test_a_body_past_the_limit_is_not_read(app):
     assert (await call(app, INFER, as_json(X).ljust(10_000))).status == 200
 
 
+@pytest.mark.both_loops
 async def test_tensors_of_many_megabytes_go_in_and_come_out(double):
     x = models.rows(600_000)
 
@@ -130,6 +132,7 @@ async def test_tensors_of_many_megabytes_go_in_and_come_out(double):
     np.testing.assert_array_equal(answer.y, 2 * x)
 
 
+@pytest.mark.both_loops
 async def test_overload_gets_503_at_once(app):
     async with stuck(app) as (tasks, engine):
         tasks.start_soon(call, app, INFER, as_json(X))
@@ -139,6 +142,7 @@ async def test_overload_gets_503_at_once(app):
     assert (await call(app, INFER, as_json(X))).status == 200
 
 
+@pytest.mark.both_loops
 async def test_a_client_that_leaves_cancels_its_request_and_no_other(make, log):
     app, gone = make(lanes=1), anyio.Event()
     async with app.lifespan(), stuck(app) as (tasks, engine):
@@ -151,6 +155,7 @@ async def test_a_client_that_leaves_cancels_its_request_and_no_other(make, log):
     assert (dropped.reason, dropped.context) == ("cancelled", {"request_id": "impatient"})
 
 
+@pytest.mark.both_loops
 async def test_a_requests_id_comes_back_and_reaches_its_events_alone(make, log):
     app = make()
     async with app.lifespan():
@@ -161,6 +166,7 @@ async def test_a_requests_id_comes_back_and_reaches_its_events_alone(make, log):
     assert contexts == [({"request_id": "first"},), (), ({"request_id": "third"},)]
 
 
+@pytest.mark.both_loops
 async def test_after_a_device_fault_every_probe_says_no(app):
     probes = ("/v2/health/live", "/v2/health/ready", "/v2/models/double/ready")
     assert [(await call(app, probe)).status for probe in probes] == [200] * 3
@@ -186,6 +192,7 @@ async def test_metrics_and_verdicts_are_live(app):
     assert (report["runs"][0]["inferences"], report["runtime_proof"]) == (3, False)
 
 
+@pytest.mark.both_loops
 async def test_an_engine_replaced_during_an_upload_fails_no_request(app, tmp_path):
     square = models.save(tmp_path, models.DOUBLE.replace("Add", "Mul"))
     new = await app.harness.load(square, models.ROWS)
@@ -220,6 +227,7 @@ async def test_a_request_is_read_against_the_engine_that_runs_it(make, double, t
     np.testing.assert_array_equal(answer.y, 2 * x)
 
 
+@pytest.mark.both_loops
 async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(make):
     fastapi, app = pytest.importorskip("fastapi"), make()
     api = fastapi.FastAPI(lifespan=app.lifespan)
@@ -247,6 +255,7 @@ async def test_middleware_that_is_added_sees_inference_too(make):
         assert (await call(app, INFER, as_json(X), {"host": "other"})).status == 400
 
 
+@pytest.mark.both_loops
 async def test_an_exception_comes_out_of_the_lifespan_as_itself(make, log):
     with pytest.raises(KeyError):
         async with make().lifespan():
@@ -267,7 +276,44 @@ async def test_tritons_extensions_answer_for_its_engines(app):
     assert "double" in app.engines
 
 
+@pytest.mark.both_loops
 async def test_a_request_that_cannot_start_within_its_timeout_gets_503(app):
     async with stuck(app) as (_, engine):
         answer = await call(app, INFER, as_json(X, parameters={"timeout": 1000}))
         assert (answer.status, engine.statistics().expired) == (503, 1)
+
+
+async def test_tritons_metrics_include_the_requests_of_the_applications_own_routes(make):
+    app = make(max_batch=8, lanes=1, max_queue=1)
+    async with app.lifespan():
+        engine = app.engines["double"]
+        await call(app, INFER, as_json(models.rows(2)))
+        for rows in (1, 3):
+            await engine.infer({"x": models.rows(rows)})
+        async with stuck(app):
+            with pytest.raises(trt_async.Expired):
+                await engine.infer({"x": X}, timeout=0.001)
+            assert (await call(app, INFER, as_json(X, parameters={"timeout": 1}))).status == 503
+        said = await metrics(app)
+        [stats] = (await call(app, "/v2/models/double/stats")).json["model_stats"]
+
+    def counter(name, *labels):
+        return said[f"nv_inference_{name}_total", "double", *labels, "1"]
+
+    assert [counter(name) for name in ("request_success", "count", "exec_count")] == [4, 7, 4]
+    assert counter("request_failure", "REJECTED") == 2
+    parts = counter("queue_duration_us") + counter("compute_infer_duration_us")
+    assert counter("request_duration_us") == pytest.approx(parts, abs=2)
+    assert (stats["inference_count"], stats["execution_count"]) == (7, 4)
+    counts = {
+        name: stats["inference_stats"][name]["count"] for name in ("success", "fail", "queue")
+    }
+    assert counts == {"success": 4, "fail": 2, "queue": 4}
+
+
+async def test_engines_of_one_name_have_the_metrics_of_their_own_keys(app, double):
+    app.engines["twin"] = await app.harness.load(double, models.ROWS)
+    await call(app, INFER.replace("double", "twin"), as_json(models.rows(3)))
+    said = await metrics(app)
+    assert [said["requests_total", key] for key in ("double", "twin")] == [0, 1]
+    assert [said["nv_inference_count_total", key, "1"] for key in ("double", "twin")] == [0, 3]

@@ -12,21 +12,16 @@ import numpy as np
 import pytest
 
 from tests.serving.support import JSON_SIZE, Echo, as_json, call, in_binary, model_info
-from tests.support import until
-from trt_async.serving import exchanges, patrol
+from tests.support import gather, until
 from trt_async.serving.budget import Budget
-from trt_async.serving.routes import ProtocolApp
+from trt_async.serving.http import watchdog
+from trt_async.serving.http.routes import ProtocolApp
 
 INFER = "/v2/models/m/infer"
 MIB = 1 << 20
 SMALL = as_json(np.ones((1, 4)))
 
-
-@pytest.fixture(autouse=True)
-def hurried(monkeypatch):
-    monkeypatch.setattr(patrol, "ROUND", 0.01)
-    monkeypatch.setattr(patrol, "SHORT_LAG", 0.02)
-    monkeypatch.setattr(patrol, "LONG_LAG", 0.04)
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 @contextlib.asynccontextmanager
@@ -44,6 +39,15 @@ def of_size(size):
     """The body and the headers of a request in binary, whose answer is as large."""
     body, head = in_binary(bytes(size), (size // 16, 4), parameters={"binary_data_output": True})
     return body, {JSON_SIZE: head}
+
+
+async def after(clock, seconds, coroutine):
+    """Its result, once so many seconds have passed since it began."""
+    with anyio.fail_after(60):
+        result, _ = await gather(coroutine, clock.advance(seconds))
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 class Stalled:
@@ -100,6 +104,7 @@ async def test_a_compressed_bomb_is_not_expanded_past_the_limit():
 
 
 @pytest.mark.parametrize("form", ["binary", "compressed", "json"])
+@pytest.mark.both_loops
 async def test_a_request_in_the_queue_holds_its_tensors(form):
     models, (body, headers) = Echo(), of_size(MIB)
     if form == "compressed":
@@ -116,26 +121,25 @@ async def test_a_request_in_the_queue_holds_its_tensors(form):
         await until(lambda: not budget.used)
 
 
-async def test_a_small_request_does_not_run_without_room_for_its_large_answer(monkeypatch):
-    monkeypatch.setattr(exchanges, "WAIT", 0.01)
+async def test_a_small_request_does_not_run_without_room_for_its_large_answer(clock):
     models = Echo()
     large = model_info({}, {"y": ("f4", (-1, MIB))}).outputs
     models.info = msgspec.structs.replace(models.info, outputs=large)
     async with served(models, budget=Budget(16 * MIB, [0, 6 * MIB])) as (app, _, _):
         assert (await call(app, INFER, *of_size(16))).status == 200
-        assert (await call(app, INFER, *of_size(48))).status == 503
+        assert (await after(clock, 1, call(app, INFER, *of_size(48)))).status == 503
     assert len(models.calls) == 1
 
 
-async def test_a_full_budget_refuses_large_requests_and_keeps_room_for_smaller_ones(monkeypatch):
-    monkeypatch.setattr(exchanges, "WAIT", 0.01)
+@pytest.mark.both_loops
+async def test_a_full_budget_refuses_large_requests_and_keeps_room_for_smaller_ones(clock):
     budget = Budget(16 * MIB, [0, 14 * MIB])  # The second process holds those.
     async with served(Echo(), budget=budget) as (app, _, _):
-        answer = await call(app, INFER, *of_size(MIB // 2))
+        answer = await after(clock, 1, call(app, INFER, *of_size(MIB // 2)))
         assert (answer.status, answer.headers["retry-after"]) == (503, "1")
         assert (await call(app, INFER, *of_size(MIB // 8))).status == 200
         budget.charge(2 * MIB)
-        assert (await call(app, INFER, SMALL)).status == 503
+        assert (await after(clock, 1, call(app, INFER, SMALL))).status == 503
         assert (await call(app, "/v2/health/live")).status == 200
         budget.give_back(2 * MIB)
 
@@ -146,38 +150,45 @@ async def test_a_request_that_could_never_fit_is_not_told_to_try_again():
         assert (await call(app, INFER, *of_size(MIB - 1024))).status == 200
 
 
-async def test_an_upload_is_dropped_at_its_deadline():
+@pytest.mark.both_loops
+async def test_an_upload_is_dropped_at_its_deadline(clock):
     models, client = Echo(), Stalled(b"{")
-    async with served(models, read_timeout=0.03) as (app, budget, _):
-        await client.run(app)
+    async with served(models, read_timeout=3) as (app, budget, tasks):
+        tasks.start_soon(client.run, app)
+        await clock.advance(2.9)
+        assert client.status is None
+        await clock.advance(0.3)
+        await until(lambda: client.over)
         assert (client.status, client.headers[b"connection"], budget.used) == (408, b"close", 0)
-    assert client.error == "model 'm': the body took over 0.03 seconds to transfer"
-    assert models.observed == [("m", 408)]
+    assert client.error == "model 'm': the body took over 3 seconds to transfer"
+    assert (models.observed, models.refusals) == ([("m", 408)], ["too-slow"])
 
 
-async def test_an_answer_is_held_until_it_is_read_or_its_deadline_passes():
+@pytest.mark.both_loops
+async def test_an_answer_is_held_until_it_is_read_or_its_deadline_passes(clock):
     client = Stalled(*of_size(MIB), finishes=True)
-    async with served(Echo()) as (app, budget, tasks):
+    async with served(Echo(), write_timeout=3) as (app, budget, tasks):
         tasks.start_soon(client.run, app)
         await until(lambda: client.status)
+        await clock.advance(2.9)
         assert MIB < budget.used < MIB + 1000
-    client = Stalled(*of_size(MIB), finishes=True)
-    async with served(Echo(), write_timeout=0.03) as (app, budget, _):
-        await client.run(app)
+        await clock.advance(0.3)
+        await until(lambda: client.over)
         assert (client.aborted, budget.used) == (True, 0)
 
 
 @pytest.mark.parametrize("ending", ["upload", "reader", "refusal"])
-async def test_memory_comes_back_with_the_budget_and_waits_for_no_collector(ending):
+@pytest.mark.both_loops
+async def test_memory_comes_back_with_the_budget_and_waits_for_no_collector(clock, ending):
     models = Echo()
-    async with served(models, read_timeout=0.03, write_timeout=0.03) as (app, _, _):
+    async with served(models, read_timeout=1, write_timeout=1) as (app, _, _):
         gc.disable()
         tracemalloc.start()
         try:
             body = of_size(2 * MIB) if ending == "reader" else (bytes(2 * MIB),)
             client = Stalled(*body, finishes=ending != "upload")
             del body
-            await client.run(app)
+            await after(clock, 2, client.run(app))
             models.calls.clear()
             await anyio.lowlevel.checkpoint()
             assert tracemalloc.get_traced_memory()[0] < MIB
@@ -186,31 +197,34 @@ async def test_memory_comes_back_with_the_budget_and_waits_for_no_collector(endi
             gc.enable()
 
 
-async def test_neither_deadline_counts_the_time_in_the_queue():
+@pytest.mark.both_loops
+async def test_neither_deadline_counts_the_time_in_the_queue(clock):
     models = Echo()
     models.go = anyio.Event()
-    async with served(models, read_timeout=0.03, write_timeout=0.03) as (app, _, tasks):
+    async with served(models, read_timeout=1, write_timeout=1) as (app, _, tasks):
         tasks.start_soon(call, app, INFER, SMALL)
         await until(lambda: models.calls)
-        await Stalled(b"{").run(app)
+        await clock.advance(2)
         models.go.set()
         await until(lambda: ("m", 200) in models.observed)
 
 
 @pytest.mark.parametrize("reading", [False, True], ids=["uploads", "readers"])
-async def test_stalled_clients_make_way_for_one_that_needs_their_room(monkeypatch, reading):
-    monkeypatch.setattr(exchanges, "WAIT", 60)
+@pytest.mark.both_loops
+async def test_stalled_clients_make_way_for_one_that_needs_their_room(clock, reading):
     clients = [Stalled(*of_size(MIB), finishes=reading) for _ in range(7)]
     async with served(Echo()) as (app, budget, tasks):
         for client in clients:
             tasks.start_soon(client.run, app)
         await until(lambda: budget.used > 7 * MIB)
+        await clock.advance(2 * watchdog.LONG_LAG)
         assert not any(client.over for client in clients)
-        assert (await call(app, INFER, *of_size(10 * MIB))).status == 200
+        assert (await after(clock, 1, call(app, INFER, *of_size(10 * MIB)))).status == 200
         assert any(client.aborted or client.status == 408 for client in clients)
 
 
-async def test_for_another_process_the_largest_laggards_are_dropped_until_half_is_free():
+@pytest.mark.both_loops
+async def test_for_another_process_the_largest_laggards_are_dropped_until_half_is_free(clock):
     small, large = Stalled(bytes(MIB)), Stalled(bytes(6 * MIB))
     held = [0, 0]
     async with served(Echo(), budget=Budget(16 * MIB, held)) as (app, _, tasks):
@@ -218,23 +232,24 @@ async def test_for_another_process_the_largest_laggards_are_dropped_until_half_i
         tasks.start_soon(large.run, app)
         await until(lambda: held[0] == 7 * MIB)
         held[1] = 2 * MIB
+        await clock.advance(2 * watchdog.LONG_LAG)
         await until(lambda: large.over)
         assert (large.status, small.over, held[0]) == (408, False, MIB)
         held[1] = 0
 
 
-async def test_an_upload_that_keeps_its_pace_is_not_dropped_however_short_the_budget(monkeypatch):
-    monkeypatch.setattr(patrol, "SHORT_LAG", 0.05)
+@pytest.mark.both_loops
+async def test_an_upload_that_keeps_its_pace_is_not_dropped_however_short_the_budget(clock):
     body, headers = of_size(MIB)
     client = Stalled(b"", headers)
     chunks = [body[start : start + 32768] for start in range(0, len(body), 32768)]
 
     async def receive():
-        await anyio.sleep(patrol.ROUND)
+        await clock.sleep(watchdog.ROUND)
         return {"type": "http.request", "body": chunks.pop(0), "more_body": bool(chunks)}
 
     client.receive = receive
     async with served(Echo(), budget=Budget(64 * MIB, [0, 50 * MIB])) as (app, _, tasks):
         tasks.start_soon(client.run, app)
-        await until(lambda: client.status)
+        await clock.advance_until(lambda: client.status)
     assert client.status == 200

@@ -142,7 +142,7 @@ async def load(harness, model, **options):
     signal.signal(signal.SIGUSR1, lambda *_: device.running.set())
     return engine
 
-cli.driving.load = load
+cli.workload.load = load
 cli.main()
 """
 
@@ -266,7 +266,13 @@ def test_if_the_engines_process_is_killed_all_stop(double, log):
 
 
 def test_it_gives_up_on_front_ends_that_cannot_start(double):
-    script = "import sys, trt_async.cli as c; sys.executable = 'false'; c.main()"
+    script = (
+        "import sys\n"
+        "from trt_async import cli\n"
+        "from trt_async.serving.frontends import supervisor\n"
+        "sys.executable, supervisor._FIRST_DELAY = 'false', 0\n"
+        "cli.main()\n"
+    )
     flags = ("--max-batch=2", "--backend=dry-run", "--port=0")
     result = python("-c", script, "serve", f"double={double}", *flags)
     assert (result.returncode, "ended before it could listen" in result.stderr) == (2, True)

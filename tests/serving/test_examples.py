@@ -18,7 +18,7 @@ import pytest
 import trt_async
 from tests import models
 from tests.serving.support import as_json, fetch, listening, logged, running, wait_for
-from tests.support import command, python
+from tests.support import command, python, reference_session
 from trt_async.events import Dropped, EngineLoaded, Inferred
 
 ROOT = Path(__file__).parents[2]
@@ -39,12 +39,11 @@ def start(listener, log, *arguments, **variables):
 @pytest.fixture(scope="module")
 def embeddings():
     """For texts of many lengths, what ONNX Runtime says of each alone, with no padding."""
-    import onnxruntime
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer, Truncation
 
     name = "Xenova/all-MiniLM-L6-v2"
-    session = onnxruntime.InferenceSession(hf_hub_download(name, "onnx/model.onnx"))
+    session = reference_session(hf_hub_download(name, "onnx/model.onnx"))
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
     expected = {}
     for text in ["", "word " * 500, *(f"{n} cats" + " sit on a mat" * (n % 8) for n in range(46))]:

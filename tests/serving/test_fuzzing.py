@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import array_shapes
 from tests.serving import support
 from tests.serving.support import TYPES, in_binary, tensor
 from trt_async import InvalidInput, InvalidType
-from trt_async.serving import json_data
+from trt_async.serving.http import json_data
 
 MIB = 1 << 20
 

@@ -5,15 +5,15 @@ import pytest
 from typer.testing import CliRunner
 
 from trt_async import Error
-from trt_async.backends.shape_flags import ShapeFlags
 from trt_async.cli import app
 from trt_async.cli.served_devices import logs_for
 from trt_async.cli.served_models import ModelFlags
+from trt_async.models.shape_flags import ShapeFlags
 
 pytest.importorskip("uvicorn")
 
 from trt_async.serving import server
-from trt_async.serving.frontends import spawning
+from trt_async.serving.frontends import processes
 
 
 @pytest.fixture
@@ -48,6 +48,15 @@ def test_a_models_own_option_beats_the_one_for_every_model(double):
     assert list(map(b.get, names)) == ["fp16", 2, None, {"h": "h:1", "c": "d", "e": "f"}, "m"]
 
 
+def test_a_limit_on_the_error_is_for_one_model_or_for_all_that_are_converted(serve, double):
+    shapes, unused = ShapeFlags.parse(None, None, None, None, None), [None] * 5
+    given = ModelFlags(shapes, ["a=bf16", "b=fp16"], *unused, ["0.01", "a=0.5"])
+    specs = given.specs([f"{name}={double}" for name in "abc"])
+    assert [spec.options["max_error"] for spec in specs] == [0.5, 0.01, None]
+    with pytest.raises(Error, match=r"model 'a'.*needs precision"):
+        serve(f"a={double} b={double} --max-batch=2 --precision b=fp16 --max-error a=0.1")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -62,6 +71,9 @@ def test_a_models_own_option_beats_the_one_for_every_model(double):
         ("a=1.onnx --state a=h", "model 'a': --state is spelt input:output"),
         ("a=1.onnx --state h:i,h:j", "gives 'h' twice"),
         ("a=1.onnx --precision a=int8", "model 'a': the precision"),
+        ("a=1.onnx --fp16 --max-error b=1", "--max-error names the model 'b'"),
+        ("a=1.onnx --fp16 --max-error small", "model 'a': --max-error is a number"),
+        ("--model-repository . --max-error 1", "--max-error cannot go with --model-repository"),
         ("a=1.onnx --device 0,", "--device is a GPU's number"),
         ("a=1.onnx --model-repository .", "either models"),
         ("a=1.onnx --model-control-mode poll", "needs --model-repository"),
@@ -94,12 +106,12 @@ def test_devices_share_a_log_that_does_not_rotate_and_the_total_of_one_that_does
 
 @pytest.mark.parametrize(("cores", "workers"), [(1, 1), (2, 1), (16, 8), (192, 16)])
 def test_the_default_workers_leave_cores_for_the_engine(monkeypatch, cores, workers):
-    monkeypatch.setattr(spawning, "usable_cores", lambda: cores)
-    assert spawning.default_workers() == workers
+    monkeypatch.setattr(processes, "usable_cores", lambda: cores)
+    assert processes.default_workers() == workers
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max", 64), ("250000", 3), ("9000000", 64)])
 def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, quota, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    assert spawning.usable_cores(tmp_path) == cores
+    assert processes.usable_cores(tmp_path) == cores

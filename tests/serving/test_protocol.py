@@ -7,7 +7,8 @@ import pytest
 
 from tests.serving.support import decode, in_binary, tensor
 from trt_async import InvalidInput, InvalidType
-from trt_async.serving import json_data, protocol
+from trt_async.serving import protocol
+from trt_async.serving.http import json_data
 
 
 def with_data(text, shape, datatype="FP32"):
@@ -172,6 +173,7 @@ async def test_a_raw_body_gets_its_shape_from_its_size(shape, max_batch_size, ou
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.both_loops
 async def test_a_large_tensor_takes_many_turns_of_the_loop_and_little_memory(nested):
     x = np.random.default_rng(0).random((300, 500), np.float32)
     body = with_data(json.dumps((x if nested else x.ravel()).tolist()), x.shape)

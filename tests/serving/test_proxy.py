@@ -22,11 +22,6 @@ from trt_async.serving.interface import Answer, Inference, ModelInfo, NotFound, 
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def descriptor():
     yield (descriptor := arena.new_file(1 << 20))
     os.close(descriptor)
@@ -39,7 +34,8 @@ async def ends(descriptor):
     async def echo(request):
         return Answer(request.version, request.inputs)
 
-    ends = SimpleNamespace(infer=echo)
+    ends = SimpleNamespace(infer=echo, refusals=[])
+    ends.refused = ends.refusals.append
     ends.proxy = Proxy(arena.Arena(descriptor), lambda at_once: None)
     ends.link = Link(ends, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), None)
     for end, channel in zip((ends.proxy, ends.link), socket.socketpair(), strict=True):
@@ -96,6 +92,7 @@ async def test_a_request_that_cannot_be_sent_fails_alone(ends, field):
     requests = [filled(1), filled(2), Inference("m", 1, {}, **field), filled(3)]
     answers = await asyncio.gather(*map(ends.proxy.infer, requests), return_exceptions=True)
     assert list(map(type, answers)) == [Answer, Answer, InvalidInput, Answer]
+    assert ends.refusals == ["invalid"]
 
 
 async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_read(ends):
@@ -115,8 +112,9 @@ async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_r
     caller.cancel()
     await cancelled.wait()
     ends.infer = echo
-    for value in range(2, 6):
-        await ends.proxy.infer(filled(value))
+    await ends.proxy.infer(filled(2))  # Any reply to the cancelled request comes before this one's.
+    # Together these take every block that has been given back, whichever is handed out first.
+    await asyncio.gather(*(ends.proxy.infer(filled(value)) for value in range(3, 7)))
     assert (batch.pop() == 1).all()
     while ends.proxy._blocks:
         await asyncio.sleep(0.001)

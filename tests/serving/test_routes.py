@@ -11,7 +11,7 @@ from tests.serving.support import JSON_SIZE, Echo, as_json, call, in_binary, mod
 from trt_async import Expired, InvalidInput, InvalidType
 from trt_async.serving import classification
 from trt_async.serving.budget import Budget
-from trt_async.serving.routes import ProtocolApp
+from trt_async.serving.http.routes import ProtocolApp
 
 INFER = "/v2/models/m/infer"
 X = np.array([[1, -2, 4, 3], [9, 8, 7, 6]], np.float32)
@@ -150,6 +150,7 @@ def test_more_classes_than_can_be_written_quickly_are_refused():
 
 @pytest.mark.parametrize("rows", [1, 200_000])
 @pytest.mark.parametrize("coding", CODINGS)
+@pytest.mark.both_loops
 async def test_bodies_are_compressed_both_ways(app, coding, rows):
     x = np.random.default_rng(0).integers(0, 99, (rows, 4)).astype(np.float32)
     body, size = in_binary(x.tobytes(), x.shape, parameters={"binary_data_output": True})

@@ -59,6 +59,7 @@ async def infer(app, **headers):
 
 
 @pytest.mark.parametrize("flags", ["00", "01"])
+@pytest.mark.both_loops
 async def test_the_clients_span_is_current_for_its_own_request_only(app, seen, flags):
     await infer(app, traceparent=traceparent(7, flags), tracestate="a=1,b=2")
     assert not current().is_valid
@@ -69,11 +70,13 @@ async def test_the_clients_span_is_current_for_its_own_request_only(app, seen, f
     assert not plain.is_valid
 
 
+@pytest.mark.both_loops
 async def test_concurrent_requests_keep_their_own_traces(app, seen):
     await gather(*(infer(app, traceparent=traceparent(n)) for n in range(1, 9)))
     assert sorted(each.trace_id for each in seen) == [*range(1, 9)]
 
 
+@pytest.mark.both_loops
 async def test_each_step_of_a_sequence_has_its_own_trace(app, seen):
     for number in (1, 2):
         body = as_json(X, parameters={"sequence_id": 5, "sequence_start": number == 1})
@@ -82,6 +85,7 @@ async def test_each_step_of_a_sequence_has_its_own_trace(app, seen):
     assert [each.trace_id for each in seen] == [1, 2]
 
 
+@pytest.mark.both_loops
 async def test_a_request_that_fails_leaves_no_span_current(app):
     body = as_json(models.rows(1000))
     assert (await call(app, INFER, body, {"traceparent": traceparent(7)})).status == 400

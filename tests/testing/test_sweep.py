@@ -31,6 +31,7 @@ def outcomes(sweep):
     return {trial.outcome for trial in sweep.trials}
 
 
+@pytest.mark.both_loops
 async def test_a_sound_function_raises_cleanly_with_every_ledger_balanced(backend, serve):
     sweep = await fault_sweep(serve, backend=backend)
     assert (sweep.passed, sweep.balanced, outcomes(sweep)) == (True, True, {"raised"}), str(sweep)
@@ -52,6 +53,7 @@ async def test_what_the_harness_absorbs_is_not_blamed_on_the_function(backend, l
     assert absorbed == {"the engine did without a lane", "the engine did without a graph"}
 
 
+@pytest.mark.both_loops
 async def test_errors_from_a_task_group_are_clean(load):
     async def many(harness):
         engine = await load(harness, max_batch=4)
@@ -99,6 +101,7 @@ async def test_a_function_that_crashes_is_reported_with_its_traceback(load):
     assert "await engine.aclose()" in sweep.problems[0].traceback
 
 
+@pytest.mark.both_loops
 async def test_a_function_that_hangs_is_cancelled_and_reported(serve):
     async def stuck(harness):
         try:
@@ -113,6 +116,7 @@ async def test_a_function_that_hangs_is_cancelled_and_reported(serve):
     assert sweep.balanced
 
 
+@pytest.mark.both_loops
 async def test_an_engine_that_only_success_closes_is_a_leak(load):
     async def forgetful(harness):
         engine = await load(harness)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trt_async.analysis.latencies import Latencies
 from trt_async.analysis.measures import OTHERS, Histogram, Point, format_us
-from trt_async.analysis.profiling import Profile
+from trt_async.analysis.profile import Profile
 from trt_async.events.latency import CAUSES
 from trt_async.gates.results import format_bytes
 

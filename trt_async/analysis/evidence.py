@@ -68,26 +68,34 @@ class _Case:
     def queue(self) -> Iterator[str]:
         request = self.request
         own = (request.id,)
-        ahead = [
-            other
-            for other in self.siblings
-            if other.timestamp - other.run_us / 1e6 < self.started
+        earlier = [
+            (engine, other)
+            for engine, other in self.executions
+            if (engine == request.engine or self.history.shared_lanes)
+            and other.timestamp - other.run_us / 1e6 < self.started
             and (other.requests or other.others != own)
         ]
-        if not ahead:
+        ahead = [other for engine, other in earlier if engine == request.engine]
+        if ahead:
+            yield from self._behind(ahead)
+        else:
             yield "The log shows no other execution of its engine while it waited."
-            return
+        if foreign := Counter(engine for engine, _ in earlier if engine != request.engine):
+            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in foreign.most_common())
+            yield f"Engines share their lanes, which ran {work} while it waited."
+        priorities = Counter(priority for _, other in earlier for priority in other.priorities)
+        if priorities and request.priority is not None:
+            theirs = _listed(f"{n:,} had priority {p}" for p, n in priorities.most_common())
+            yield f"Its priority was {request.priority}. Of those ahead of it, {theirs}."
+
+    def _behind(self, ahead: list[Inferred]) -> Iterator[str]:
         work = counted(len(ahead), "execution")
         if requests := sum(len(other.requests) for other in ahead):
             rows = sum(sum(other.rows) for other in ahead)
             size = f" ({counted(rows, 'row')})" if rows else ""
             work = f"{counted(requests, 'request')}{size} in {work}"
         yield f"It waited behind {work}."
-        priorities = Counter(priority for other in ahead for priority in other.priorities)
-        if priorities and request.priority is not None:
-            theirs = _listed(f"{n:,} had priority {p}" for p, n in priorities.most_common())
-            yield f"Its priority was {request.priority}. Of those ahead of it, {theirs}."
-        shared = Counter(n for other in ahead for n in other.others if n != request.id)
+        shared = Counter(n for other in ahead for n in other.others if n != self.request.id)
         for number, executions in shared.most_common(1):
             yield (
                 f"Request {number}, which was split, retried or cancelled, took part in "

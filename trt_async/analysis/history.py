@@ -30,6 +30,7 @@ class _Packed(NamedTuple):
 
 class History:
     def __init__(self, pages: int) -> None:
+        self.shared_lanes = False  # Engines wait for each other's executions.
         self._pages: deque[_Packed] = deque(maxlen=pages)
         self._unpacked: dict[_Packed, Page] = {}  # Slow requests tend to come together.
         self._hindrances: deque[tuple[str, Hindrance]] = deque(maxlen=_MAX_HINDRANCES)

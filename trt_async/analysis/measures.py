@@ -15,6 +15,7 @@ Numbers = NDArray[np.float64]
 
 OTHERS = "(others)"
 LONGEST_NAME = 200
+MAX_ENGINES = 64  # Past this, further engines are counted together.
 
 _BITS = 8
 _BUCKETS = 400

@@ -7,11 +7,11 @@ from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trt_async.analysis import charts
-from trt_async.analysis.checking import setting, standing
 from trt_async.analysis.measures import clip, counted, format_context, format_us
-from trt_async.analysis.profiling import Profile
+from trt_async.analysis.profile import Profile
+from trt_async.analysis.verdicts import setting, shown_verdict
 from trt_async.gates import Report, Verdict
-from trt_async.gates.requests import format_counts
+from trt_async.gates.requests import format_counts, format_refusals
 from trt_async.gates.results import format_bytes
 
 
@@ -38,8 +38,9 @@ _templates.filters |= {
     "number": "{:,}".format,
     "percent": "{:.0%}".format,
     "setting": setting,
-    "standing": standing,
+    "shown_verdict": shown_verdict,
     "outcomes": asdict,
+    "refusals": format_refusals,
     "counts": lambda run: format_counts(run.requests, run.failed_loads),
     "date": lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC",
 }
@@ -66,7 +67,7 @@ def render(report: Report, profiles: dict[str, Profile]) -> str:
         report=report,
         headline=headline,
         tone=tone,
-        runs=sorted(newest_first, key=lambda run: rank(standing(run))),
+        runs=sorted(newest_first, key=lambda run: rank(shown_verdict(run))),
         findings=sorted(findings, key=lambda finding: rank(finding.verdict)),
         detailed=detailed,
         profiles=profiles,

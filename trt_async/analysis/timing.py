@@ -15,8 +15,7 @@ from msgspec.structs import replace
 
 from trt_async.analysis.evidence import evidence_for
 from trt_async.analysis.history import History, Page
-from trt_async.analysis.measures import entry
-from trt_async.analysis.naming import MAX_ENGINES, Names
+from trt_async.analysis.measures import MAX_ENGINES, clip, entry
 from trt_async.analysis.tail import Tail
 from trt_async.analysis.times import Request, Table, dropped
 from trt_async.events import (
@@ -28,8 +27,10 @@ from trt_async.events import (
     LoopStalled,
     Refused,
     Resumed,
+    RunStarted,
     Status,
 )
+from trt_async.gates.names import Names
 from trt_async.gates.run import Handlers
 
 # A page is measured in requests, so that large batches cannot make it large.
@@ -45,7 +46,7 @@ class Timing:
     def __init__(
         self, wanted: int | None = None, also: Callable[[Table], None] | None = None
     ) -> None:
-        self.names = Names()
+        self.names = Names(clip)
         self.tails: dict[str, Tail] = {}  # Of answered requests, by engine.
         self.found: Request | None = None
         self.examples: dict[str, int] = {}  # A request that got no answer, for each reason.
@@ -62,6 +63,7 @@ class Timing:
 
     def handlers(self) -> Handlers:
         return {
+            RunStarted: self._started,
             EngineOpened: self.names.opened,
             EngineClosed: self.names.closed,
             Inferred: self.inferred,
@@ -73,6 +75,7 @@ class Timing:
         }
 
     def inferred(self, event: Inferred) -> None:
+        self.names.inferred(event)
         self._page[self.names[event.engine]].append(event)
         self._room -= _EXECUTION + len(event.requests)
         if self._room <= 0:
@@ -88,6 +91,9 @@ class Timing:
         self._investigate()
         self._history.clear()
         self._late.clear()
+
+    def _started(self, event: RunStarted) -> None:
+        self._history.shared_lanes = event.format >= 3
 
     def _resumed(self, event: Resumed) -> None:
         if len(self._late) > _PAGE * _PATIENCE:  # Only a log that lacks their executions gets here.

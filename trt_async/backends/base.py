@@ -6,46 +6,22 @@ it in ``close``. No function keeps one in a local variable across a ``raise``, w
 would keep it too.
 """
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.backends.files import ModelFile
-from trt_async.backends.signature import Axes, Shapes, Signature
-from trt_async.cache.entries import Entries, Entry, Kind
+from trt_async.backends.moves import Move
 from trt_async.events import RunStarted, Shape
+from trt_async.models.files import ModelFile
+from trt_async.models.options import LoadOptions
+from trt_async.models.signature import Signature
 from trt_async.owners import AllocatorOwner, LoggerOwner, Memory, Owner
-from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.base import Socket
 
-Precision = Literal["fp16", "bf16"]
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """What a backend needs to know to build or load one model."""
-
-    shapes: Shapes | Sequence[Shapes] | None = None
-    max_batch: int | None = None
-    axes: Axes | None = None
-    precision: Precision | None = None
-    state: tuple[str, ...] = ()  # Patterns for the inputs whose batch axis need not be the first.
-    debug: tuple[str, ...] | None = None  # The tensors to mark, or None for no debugging.
-    select: AlgorithmHandler | None = None
-    plugins: tuple[str, ...] = ()
-    allow_host_code: bool = False
-    cancel: threading.Event = field(default_factory=threading.Event)
-    cache: Entries = field(default_factory=Entries)
-
-    def entry(self, kind: Kind, *more: object) -> Entry:
-        """The cache's entry for a model that is loaded with these options."""
-        options = {name: v for name, v in vars(self).items() if name not in ("cancel", "cache")}
-        return self.cache.entry(kind, options, *more)
+Compute = Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]
 
 
 class DeviceMemory(Memory, Protocol):
@@ -61,13 +37,16 @@ class DeviceMemory(Memory, Protocol):
 
 
 class HostMemory(Protocol):
-    """Pinned staging. ``array`` stays readable after ``close``."""
+    """Pinned pages. ``array`` stays readable after ``close``."""
+
+    address: int
+    on_device: int  # Where kernels find them.
 
     @property
     def array(self) -> NDArray[np.uint8]: ...
 
-    def concatenate(self, pieces: list[NDArray[Any]], out: NDArray[Any]) -> None:
-        """Into a contiguous view of ``array``, letting go of the GIL as few times as it can."""
+    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
+        """Copy arrays of ``size`` bytes in all, end to end. Only a worker gives up the GIL."""
 
     def close(self) -> None: ...
 
@@ -80,9 +59,10 @@ class Stream(Protocol):
     @property
     def handle(self) -> int: ...
 
-    def copy_in(self, address: int, host: Any, offset: int, size: int) -> None: ...
+    def copy_in(self, address: int, host: int, size: int) -> None:
+        """``host`` is an address in pinned memory, here and in ``copy_out``."""
 
-    def copy_out(self, address: int, host: Any, offset: int, size: int) -> None: ...
+    def copy_out(self, address: int, host: int, size: int) -> None: ...
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
@@ -94,12 +74,13 @@ class Stream(Protocol):
     def fill(self, address: int, element: bytes, count: int) -> None:
         """Repeat an element of 1, 2, 4 or 8 bytes."""
 
-    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
-        """Copy as the tables of ``slot_copies`` at these addresses say, when the stream gets there.
-        ``units`` is the most that any of the copies has in a row."""
+    def move(self, moves: Sequence[Move], table: int, rows: int, clock: int) -> None:
+        """Move rows as the table says when the stream gets there.
 
-    def write_time(self, host: Any, offset: int) -> None:
-        """Write the device's clock, in nanoseconds and 8 bytes, when the stream gets there."""
+        It writes the device's time, in nanoseconds, at ``clock`` before and 8 bytes on after.
+        """
+
+    def write_time(self, address: int) -> None: ...
 
     def mark(self) -> object:
         """A point for other streams to ``follow``. It may outlive this stream."""
@@ -108,10 +89,14 @@ class Stream(Protocol):
 
     def launch(self, graph: Any) -> None: ...
 
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Whether it has nothing left to do, or has failed. Any thread may ask, at any time."""
 
-    def synchronize(self) -> None:
-        """Sleep until the stream is done."""
+    def wait(self) -> None:
+        """Sleep until it is done."""
+
+    def check(self) -> None:
+        """Once it is done, raise the error that its work has met, if there was one."""
 
     def close(self) -> None: ...
 
@@ -195,7 +180,13 @@ class Backend(Protocol):
     def pin(self, size: int, *, joining: bool = False) -> HostMemory:
         """``joining`` says that many large arrays will be concatenated into it."""
 
+    def find_pinned(self, address: int, size: int) -> int:
+        """Where kernels find host memory that another library has pinned, or 0 if they cannot."""
+
     def load(self, file: ModelFile, options: LoadOptions) -> Model: ...
+
+    def reference(self, file: ModelFile, options: LoadOptions) -> Compute | None:
+        """The same model as another library computes it, if there is one that can."""
 
     def close(self) -> None:
         """Its memory lives on, for as long as any output is held in it."""

@@ -1,19 +1,30 @@
-"""Host memory for staging, which a backend may pin.
+"""Host memory for the pinned pool, and the ways to copy arrays into it.
 
-NumPy lets go of the GIL for each array that it copies. Beside a busy event loop, a worker takes far
-longer to get it back than the copy takes, and thirty-two times a batch that starves the GPU. So
-memory for joining is an anonymous file, into which one ``pwritev`` copies a whole batch.
+A fork must not make the pages copy-on-write, or the parent's next write would leave the GPU with
+the old ones. So they are either shared, or are zeros to a child. Only the second kind can be huge
+pages, which are quicker to copy into.
+
+NumPy lets go of the GIL for each array that it copies. Beside a busy thread, to get it back takes
+far longer than the copy. So a caller copies with the GIL held, and a worker copies many arrays with
+one ``pwritev`` into an anonymous file.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MOST_PIECES = 1024  # Linux's IOV_MAX.
+_SMALL = 1 << 13  # Bytes. Such pieces are quickest to join as ``bytes``, though that copies twice.
+_LARGE = 4 << 20  # Such pieces are each worth giving up the GIL for. NumPy is quicker than a write.
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's. Not every build of Python names them.
 
 
 class HostPages:
@@ -24,6 +35,8 @@ class HostPages:
         self.pages = (self._map_file(size) if joining else None) or _map_anonymous(size)
         self.array = np.frombuffer(self.pages, np.uint8)[:size]
         self.address: int = self.array.ctypes.data
+        self.on_device = self.address
+        self._bytes = self.array.data
 
     def _map_file(self, size: int) -> mmap.mmap | None:
         """None where the system has no such files, or this process may not have one more."""
@@ -35,15 +48,26 @@ class HostPages:
             HostPages.close(self)
             return None
 
-    def concatenate(self, pieces: list[Any], out: NDArray[Any]) -> None:
+    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
+        if size <= _SMALL * len(pieces):
+            self._bytes[offset : offset + size] = b"".join([piece.tobytes() for piece in pieces])
+            return
+        if sum([piece.nbytes for piece in pieces]) != size:
+            raise ValueError("an input has changed its size since it came")
+        if on_worker and size < _LARGE * len(pieces) and self._write_file(offset, pieces) == size:
+            return
+        for piece in pieces:
+            target = self.array[offset : (offset := offset + piece.nbytes)]
+            if on_worker or not piece.flags.c_contiguous:
+                target.view(piece.dtype).reshape(piece.shape)[...] = piece
+            else:
+                target.data[:] = piece.reshape(-1).view(np.uint8).data
+
+    def _write_file(self, offset: int, pieces: list[Any]) -> int:
         if self._file is not None and 1 < len(pieces) <= _MOST_PIECES:
-            shape, dtype = out.shape[1:], out.dtype
-            alike = all(piece.dtype == dtype and piece.shape[1:] == shape for piece in pieces)
-            if alike and sum(map(len, pieces)) == len(out):
-                with contextlib.suppress(ValueError):  # One of them is not contiguous.
-                    if os.pwritev(self._file, pieces, out.ctypes.data - self.address) == out.nbytes:
-                        return
-        np.concatenate(pieces, out=out)
+            with contextlib.suppress(ValueError):  # One of them is not contiguous.
+                return os.pwritev(self._file, pieces, offset)
+        return 0
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -52,4 +76,21 @@ class HostPages:
 
 
 def _map_anonymous(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+    if sys.platform == "linux" and size >= _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # Not every kernel has both.
+            pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+            pages.madvise(_MADV_WIPEONFORK)
+            pages.madvise(_MADV_HUGEPAGE)
+            return pages
+    return mmap.mmap(-1, max(size, 1))
+
+
+def make_private(address: int, content: bytes) -> None:
+    """In a forked child, put pages of its own in place of some that its parent goes on using."""
+    kinds = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    call = ctypes.CFUNCTYPE(ctypes.c_void_p, *kinds)(("mmap", ctypes.CDLL(None)))
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if call(address, len(content), access, flags, -1, 0) != address:
+        raise MemoryError("a forked child has no memory for its copy of a pinned array")
+    ctypes.memmove(address, content, len(content))

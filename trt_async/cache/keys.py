@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 #: Our own code that decides what is in an entry.
-_SOURCES = ("backends/**/*.py", "cache/*.py", "execution/checks/*.py", "tensors/state.py")
+_SOURCES = ("backends", "cache", "checks", "models", "sequences", "tensors")
 
 
 class Unkeyable(Exception):
@@ -46,4 +46,5 @@ def file_digest(path: Path) -> str:
 @functools.cache
 def source_digest() -> str:
     package = Path(__file__).parent.parent
-    return digest([file_digest(p) for pattern in _SOURCES for p in sorted(package.glob(pattern))])
+    files = (path for folder in _SOURCES for path in sorted((package / folder).rglob("*.py")))
+    return digest([file_digest(path) for path in files])

@@ -5,9 +5,7 @@ from typing import Annotated
 import typer
 
 from trt_async import InvalidInput, open_blocking
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
-from trt_async.backends.shape_flags import ShapeFlags, onnx_inputs
 from trt_async.cli import flags
 from trt_async.cli.arrays import read_arrays
 from trt_async.cli.files import PLAN, replacing
@@ -15,6 +13,8 @@ from trt_async.cli.progress import working
 from trt_async.cli.terminal import console, plain
 from trt_async.events import Converted
 from trt_async.gates.results import format_bytes
+from trt_async.models.options import LoadOptions
+from trt_async.models.shape_flags import ShapeFlags, onnx_inputs
 
 
 def build(
@@ -28,8 +28,13 @@ def build(
     precision: flags.PrecisionName = None,
     fp16: flags.Fp16 = False,
     bf16: flags.Bf16 = False,
+    max_error: flags.MaxError = None,
     max_batch: Annotated[
         int | None, typer.Option(min=1, help="Give the first axis the range from 1 to this.")
+    ] = None,
+    max_workspace: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most bytes of workspace, on TensorRT 10 and 11."),
     ] = None,
     example: Annotated[
         flags.Texts, typer.Option(help="Real inputs, on which to check a lower precision.")
@@ -51,11 +56,13 @@ def build(
             flags.precision_of(precision, fp16, bf16),
             debug=() if debug else None,
             plugins=tuple(map(str, plugins or ())),
+            max_workspace=max_workspace,
         )
         if options.precision:
-            _check_precision(onnx, options, example)
-        elif example:
-            raise InvalidInput("a build needs --example only to check --fp16 or --bf16")
+            _check_precision(onnx, options, example, max_error)
+        elif example or max_error is not None:
+            flag = "--example" if example else "--max-error"
+            raise InvalidInput(f"a build needs {flag} only to check --fp16 or --bf16")
         # On a thread, so that Ctrl-C lands here, and not inside a callback.
         with working(f"Building {onnx}") as bars, ThreadPoolExecutor(1) as thread:
             try:
@@ -65,7 +72,9 @@ def build(
     console.print(plain(f"Wrote {output}, {format_bytes(size)}."))
 
 
-def _check_precision(onnx: Path, options: LoadOptions, example: list[str] | None) -> None:
+def _check_precision(
+    onnx: Path, options: LoadOptions, example: list[str] | None, max_error: float | None
+) -> None:
     """On the CPU, since a build may have no GPU, unless there are plugins to run."""
     declared = onnx_inputs(onnx) or {}
     backend = "tensorrt" if options.plugins else "dry-run"
@@ -77,6 +86,7 @@ def _check_precision(onnx: Path, options: LoadOptions, example: list[str] | None
                 options.max_batch,
                 axes=options.axes,
                 precision=options.precision,
+                max_error=max_error,
                 example=read_arrays(example, declared) if example else None,
             )
         harness.close()

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from trt_async.analysis import checking
+from trt_async.analysis import verdicts
 from trt_async.cli.terminal import EXIT_CODES
 from trt_async.cli.verdicts import print_report
 from trt_async.errors import InvalidInput
@@ -23,9 +23,9 @@ def check(
     if follow and len(logs) > 1:
         raise InvalidInput("--follow takes one log")
     reports = (
-        checking.check_as_it_grows(logs[0], last=last)
+        verdicts.check_as_it_grows(logs[0], last=last)
         if follow
-        else [checking.check(*logs, last=last)]
+        else [verdicts.check(*logs, last=last)]
     )
     shown = None
     for report in reports:

@@ -7,10 +7,10 @@ import typer
 
 from trt_async import InferenceError, Report, open_harness
 from trt_async.backends import why_no_gpu
-from trt_async.backends.sample import perceptron, save_perceptron
-from trt_async.cli import driving, flags
+from trt_async.cli import flags, workload
 from trt_async.cli.terminal import EXIT_CODES, console, plain
 from trt_async.cli.verdicts import print_report
+from trt_async.models.sample import perceptron, save_perceptron
 
 REQUESTS = 512
 CALLERS = 16
@@ -44,8 +44,8 @@ async def _demo(model: Path, backend: str, log: Path | None) -> Report:
             raise InferenceError("an answer differs from NumPy's")
 
     async with open_harness(log, backend=backend, cache=False) as harness:
-        engine = await driving.load(harness, model)
+        engine = await workload.load(harness, model)
         await engine.warmup({"x": inputs[0]})
-        await driving.drive(harness, request, REQUESTS, CALLERS)
+        await workload.drive(harness, request, REQUESTS, CALLERS)
         console.print(f"All {REQUESTS} answers match NumPy's.\n")
     return harness.report()

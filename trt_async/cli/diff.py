@@ -4,7 +4,7 @@ import typer
 from msgspec.structs import asdict
 from rich.text import Text
 
-from trt_async.analysis.comparing import Comparison, Limits, compare, describe
+from trt_async.analysis.comparison import Comparison, Limits, compare, describe
 from trt_async.analysis.measures import format_us
 from trt_async.cli.terminal import EXIT_CODES, console, plain
 from trt_async.cli.verdicts import badge, print_table, table
@@ -61,6 +61,8 @@ def _print(comparison: Comparison) -> None:
     before, after = map(asdict, comparison.requests)
     for end in before:
         counts.add_row(f"{end} requests", f"{before[end]:,}", f"{after[end]:,}")
+    for reason in comparison.refusals[0] | comparison.refusals[1]:
+        counts.add_row(f"  {reason}", *(f"{side.get(reason, 0):,}" for side in comparison.refusals))
     counts.add_row("failed loads", *(f"{count:,}" for count in comparison.failed_loads))
     print_table(counts)
 

@@ -12,7 +12,7 @@ from trt_async.backends import BACKENDS
 from trt_async.cli import flags
 from trt_async.cli.progress import working
 from trt_async.cli.terminal import EXIT_CODES, UNUSABLE, console, plain
-from trt_async.diagnosis.examining import Examiner, Shown
+from trt_async.diagnosis.examiner import Examiner, Shown
 from trt_async.diagnosis.probes import PROBES
 from trt_async.errors import InvalidInput
 from trt_async.gates import Verdict

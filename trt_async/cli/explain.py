@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from trt_async.analysis import explaining
+from trt_async.analysis import explainer
 from trt_async.analysis.explanation import Explanation, SlowGroup, SlowRequest
 from trt_async.analysis.measures import clip, format_context, format_us
 from trt_async.cli.terminal import console, plain
@@ -26,7 +26,7 @@ def explain(
     """Say why the slowest 1% of requests, or one request, took so long."""
     gc.disable()  # Events form no cycles, and looking for them would take a fifth of the time.
     try:
-        explanation = explaining.explain(*logs, request=request, run=run, last=last)
+        explanation = explainer.explain(*logs, request=request, run=run, last=last)
     finally:
         gc.enable()
     if as_json:

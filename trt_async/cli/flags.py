@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from trt_async.backends.base import Precision
 from trt_async.errors import InvalidInput
+from trt_async.models.options import Precision
 
 Texts = list[str] | None  # Of a flag that may be given any number of times.
 
@@ -24,6 +24,8 @@ PrecisionName = Annotated[
 ]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="The same as --precision fp16.")]
 Bf16 = Annotated[bool, typer.Option("--bf16", help="The same as --precision bf16.")]
+MAX_ERROR_HELP = "Refuse a conversion whose relative error is larger than this."
+MaxError = Annotated[float | None, typer.Option(metavar="ERROR", help=MAX_ERROR_HELP)]
 Backend = Annotated[str, typer.Option(help="tensorrt, or dry-run for no GPU.")]
 Log = Annotated[Path | None, typer.Option(help="Append the events to this file.")]
 MaxBatch = Annotated[int | None, typer.Option(min=1, help="Join requests, up to this many rows.")]

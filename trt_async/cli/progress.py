@@ -1,10 +1,20 @@
-"""Progress bars for a build, drawn from its events."""
+"""Progress bars. Those of a build are drawn from its events."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.markup import escape
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    SpinnerColumn,
+    TaskID,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from trt_async.cli.terminal import errors, plain
 from trt_async.events import BuildProgressed, Event
@@ -29,8 +39,20 @@ class BuildBars:
 
 @contextmanager
 def working(what: str) -> Iterator[BuildBars]:
-    columns = (SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn())
-    quiet = not errors.is_terminal
-    with Progress(*columns, console=errors, transient=True, disable=quiet) as progress:
+    with _progress(TimeElapsedColumn()) as progress:
         progress.add_task(escape(plain(what).plain), total=None)
         yield BuildBars(progress)
+
+
+@contextmanager
+def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that moves the bar on."""
+    with _progress(MofNCompleteColumn(), TimeRemainingColumn()) as progress:
+        yield partial(progress.advance, progress.add_task(what, total=total))
+
+
+def _progress(*figures: ProgressColumn) -> Progress:
+    columns: list[str | ProgressColumn] = [SpinnerColumn(), "{task.description}", BarColumn()]
+    return Progress(
+        *columns, *figures, console=errors, transient=True, disable=not errors.is_terminal
+    )

@@ -7,8 +7,8 @@ import typer
 from msgspec.structs import astuple
 
 from trt_async.analysis.measures import Histogram, counted, format_us
-from trt_async.analysis.profiling import Profile, study
-from trt_async.analysis.tracing import Trace
+from trt_async.analysis.profile import Profile, profile_logs
+from trt_async.analysis.trace import Trace
 from trt_async.cli.explain import print_group
 from trt_async.cli.files import PAGE, TRACE, replacing
 from trt_async.cli.terminal import console, plain
@@ -44,7 +44,7 @@ def report(
     with ExitStack() as files:
         page = files.enter_context(replacing(output, PAGE)) if output else None
         tracer = Trace(files.enter_context(replacing(trace, TRACE))) if trace else None
-        verdicts, profiles = study(logs, last=last, also=tracer.add if tracer else None)
+        verdicts, profiles = profile_logs(logs, last=last, also=tracer.add if tracer else None)
         if tracer:
             tracer.close()
         if page:

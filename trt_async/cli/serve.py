@@ -8,13 +8,13 @@ from typing import Any
 import typer
 
 from trt_async import Engine, Error, Harness, InvalidInput, Unavailable, Verdict
-from trt_async.backends.shape_flags import ShapeFlags
-from trt_async.cli import driving, flags
+from trt_async.cli import flags, workload
 from trt_async.cli import serve_flags as own
 from trt_async.cli.served_devices import logs_for, open_harnesses, parse_devices
 from trt_async.cli.served_models import ModelFlags
 from trt_async.cli.terminal import EXIT_CODES, console, errors, plain
 from trt_async.cli.verdicts import print_report
+from trt_async.models.shape_flags import ShapeFlags
 
 _GRPC_PORT = 8001
 
@@ -40,6 +40,7 @@ def serve(
     precision: flags.PrecisionName = None,
     fp16: flags.Fp16 = False,
     bf16: flags.Bf16 = False,
+    max_error: own.MaxError = None,
     max_batch: own.MaxBatch = None,
     max_queue: own.MaxQueue = None,
     state: own.State = None,
@@ -67,14 +68,14 @@ def serve(
     """
     with _needing("serve"):
         from trt_async.serving import server
+        from trt_async.serving.frontends.processes import default_workers
         from trt_async.serving.frontends.settings import Settings
-        from trt_async.serving.frontends.spawning import default_workers
         from trt_async.serving.models import ServedModels
 
     given = ModelFlags(
         ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
         [*(precision or ()), *["fp16"] * fp16, *["bf16"] * bf16],
-        *(max_batch, max_queue, state, mask, example),
+        *(max_batch, max_queue, state, mask, example, max_error),
     )
     mode = model_control_mode.value
     _check_source(models, model_repository, given, mode, load_model, repository_poll_secs)
@@ -95,7 +96,7 @@ def serve(
 
     async def load(harness: Harness, file: Path, **options: Any) -> Engine:
         options["plugins"] = [*(plugins or ()), *options.get("plugins", ())]
-        return await driving.load(harness, file, **options)
+        return await workload.load(harness, file, **options)
 
     @asynccontextmanager
     async def open_models() -> AsyncIterator[ServedModels]:

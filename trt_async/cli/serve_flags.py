@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trt_async.cli.flags import Texts
+from trt_async.cli.flags import MAX_ERROR_HELP, Texts
 
 
 class Mode(Enum):
@@ -54,6 +54,7 @@ Workers = Annotated[
     ),
 ]
 
+MaxError = Annotated[Texts, Option(metavar="ERROR", help=MAX_ERROR_HELP)]
 MaxBatch = Annotated[Texts, Option(metavar="ROWS", help="Join requests, up to this many rows.")]
 MaxQueue = Annotated[
     Texts,

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trt_async import Engine, Error, InvalidInput
-from trt_async.backends.ranges import by_input
-from trt_async.backends.shape_flags import ShapeFlags, onnx_inputs
-from trt_async.cli import driving, flags
+from trt_async.cli import flags, workload
 from trt_async.cli.arrays import read_arrays
 from trt_async.cli.flags import Texts
 from trt_async.cli.progress import working
-from trt_async.tensors.state import parse_pairs
+from trt_async.models.ranges import by_input
+from trt_async.models.shape_flags import ShapeFlags, onnx_inputs
+from trt_async.sequences.state import parse_pairs
 
 if TYPE_CHECKING:  # The other commands work without the extra that it needs.
     from trt_async.serving.models import ModelSpec
@@ -29,6 +29,7 @@ class ModelFlags:
     state: Texts
     mask: Texts
     example: Texts
+    max_error: Texts = None
 
     def given(self) -> list[str]:
         """The flags that were used."""
@@ -45,13 +46,15 @@ class ModelFlags:
                 raise InvalidInput(
                     f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {text!r}"
                 )
-        for flag in ("precision", "max_batch", "max_queue", "state", "mask"):
+        for flag in ("precision", "max_error", "max_batch", "max_queue", "state", "mask"):
             _check_models(flag, getattr(self, flag), paths)
         for name, path in paths.items():
             try:
                 specs.append(ModelSpec(name, 1, path, self._options(name, path, paths)))
             except Error as error:
                 raise type(error)(f"model {name!r}: {error}") from error
+        if self.max_error and not any(spec.options["precision"] for spec in specs):
+            raise InvalidInput("--max-error limits a conversion, so it needs --fp16 or --bf16")
         return specs
 
     async def warm_up(self, models: Collection[str], engine: Engine, spec: "ModelSpec") -> None:
@@ -63,7 +66,7 @@ class ModelFlags:
             examples = [example]
         elif not spec.options.get("state"):
             batching = bool(spec.options.get("max_batch"))
-            examples = [driving.usual_extents(engine, each, batching) for each in engine.profiles]
+            examples = [workload.usual_extents(engine, each, batching) for each in engine.profiles]
             examples = [examples[0] | wanted] if wanted else examples
         try:
             with working(f"Warming up {engine.name}"):
@@ -75,9 +78,13 @@ class ModelFlags:
     def _options(self, name: str, path: Path, models: Collection[str]) -> dict[str, Any]:
         max_batch = _one("--max-batch", _for_model(self.max_batch, name), _count_from(1))
         max_queue = _one("--max-queue", _for_model(self.max_queue, name), _count_from(0))
+        precision = flags.precision_of(_for_model(self.precision, name), False, False)
+        # A limit for every model is for those that are converted.
+        limits = (_for_model if precision else _own)(self.max_error, name)
         options = {
             "max_batch": max_batch,
-            "precision": flags.precision_of(_for_model(self.precision, name), False, False),
+            "precision": precision,
+            "max_error": _one("--max-error", limits, _number),
             "state": parse_pairs(_for_model(self.state, name)) or None,
             "mask": _one("--mask", _for_model(self.mask, name), str),
         }
@@ -91,7 +98,7 @@ class ModelFlags:
 
 
 def _paths(arguments: Sequence[str]) -> dict[str, Path]:
-    from trt_async.serving.app import check_name
+    from trt_async.serving.http.app import check_name
 
     paths: dict[str, Path] = {}
     for argument in arguments:
@@ -112,10 +119,13 @@ def _check_models(option: str, texts: Texts, models: Collection[str]) -> None:
             raise InvalidInput(f"--{flag} names the model {name!r}, but the models are {[*models]}")
 
 
+def _own(texts: Texts, name: str) -> list[str]:
+    return [text.partition("=")[2] for text in texts or () if text.startswith(f"{name}=")]
+
+
 def _for_model(texts: Texts, name: str) -> list[str]:
     """The model's own values or, if it has none, those for every model."""
-    own = [text.partition("=")[2] for text in texts or () if text.startswith(f"{name}=")]
-    return own or [text for text in texts or () if "=" not in text]
+    return _own(texts, name) or [text for text in texts or () if "=" not in text]
 
 
 def _one(flag: str, texts: list[str], parse: Callable[[str], Any]) -> Any:
@@ -125,6 +135,13 @@ def _one(flag: str, texts: list[str], parse: Callable[[str], Any]) -> Any:
         return parse(texts[0]) if texts else None
     except ValueError as error:
         raise InvalidInput(f"{flag} {error}") from error
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"is a number, got {text!r}") from None
 
 
 def _count_from(least: int) -> Callable[[str], int]:

@@ -6,11 +6,11 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from trt_async.analysis.checking import setting
 from trt_async.analysis.measures import clip
+from trt_async.analysis.verdicts import setting
 from trt_async.cli.terminal import console, plain
 from trt_async.gates import Report, RunReport, Verdict
-from trt_async.gates.requests import format_counts
+from trt_async.gates.requests import format_counts, format_refusals
 from trt_async.gates.results import format_bytes
 
 _STYLES = {
@@ -19,7 +19,7 @@ _STYLES = {
     Verdict.INCONCLUSIVE: "yellow",
     Verdict.NOT_APPLICABLE: "dim",
 }
-_FULL_RUNS = 3  # With more runs than this, one that passed gets a single line.
+_FULL_RUNS = 3  # With more runs than this, one that passed with no warning gets a single line.
 _MOST_IN_FULL = 10  # And so do all but this many of the others, the worst and latest.
 _LONGEST = 2000
 
@@ -42,8 +42,10 @@ def print_table(rows: Table) -> None:
 
 def print_report(report: Report, *, overview: bool = False) -> None:
     several, few = len(report.runs) > 1, len(report.runs) <= _FULL_RUNS
-    notable = [run for run in report.runs if few or run.verdict is not Verdict.PASSED]
-    notable.sort(key=lambda run: run.verdict is Verdict.FAILED)
+    notable = [
+        run for run in report.runs if few or run.findings or run.verdict is not Verdict.PASSED
+    ]
+    notable.sort(key=lambda run: -list(Verdict).index(run.verdict))
     in_full = {run.run for run in notable[-_MOST_IN_FULL:]}
     for run in report.runs:
         title = _short(f"Run {run.run or '?'}, {setting(run)}:", "bold")
@@ -55,6 +57,8 @@ def print_report(report: Report, *, overview: bool = False) -> None:
         console.print(f"{_MOST_IN_FULL} runs are shown in full; `check --json` has them all.")
     for damage in report.damage:
         console.print(plain(damage, "yellow"), soft_wrap=True)
+    if report.refusals:
+        console.print(f"Refusals: {format_refusals(report.refusals)}", soft_wrap=True)
     total = format_counts(report.requests, report.failed_loads)
     console.print(f"Requests: {total}", soft_wrap=True)
     proof = "with runtime proof" if report.runtime_proof else "with no runtime proof"

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from trt_async.backends import sample
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.nvidia.building import build_file
 from trt_async.backends.nvidia.library import find_library
 from trt_async.errors import InferenceError, InvalidModel
 from trt_async.events import Interface, Line, supports
+from trt_async.models import sample
+from trt_async.models.options import LoadOptions
 from trt_async.owners import AllocatorOwner
 from trt_async.owners.debug import Trace
 from trt_async.runtime.blocking import BlockingEngine, BlockingHarness, open_blocking

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trt_async.errors import InvalidLog, InvalidType
 from trt_async.events import locks
+from trt_async.events.file_type import is_log
 from trt_async.events.rotation import Archive, Rotating
-from trt_async.events.sniffing import is_log
 
 LogTarget = str | os.PathLike[str] | Rotating
 

@@ -1,8 +1,8 @@
 """What can happen, as frozen records. One record is one line of the log.
 
-No record holds an address, a handle or a tensor's contents. Owners, allocations, streams,
-engines, contexts, requests and sequences are small integers, and 0 means "none" for all but a
-stream, where it is CUDA's default stream.
+No record holds an address, a handle or a tensor's contents. Owners, allocations, blocks,
+streams, engines, contexts, requests and sequences are small integers, and 0 means "none" for all
+but a stream, where it is CUDA's default stream.
 
 These classes are the log format: a field may be added with a default, and anything else needs a
 new ``FORMAT`` and a migration.
@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, field
 
 from trt_async.events.vocabulary import Interface, Line, Status, Step
 
-FORMAT = 2
+FORMAT = 3
 
 #: The ``origin`` by which the gates tell a sequence's slot from an output that the caller holds.
 SLOT_ORIGIN = "sequence slot"
@@ -23,6 +23,8 @@ SLOT_ORIGIN = "sequence slot"
 SAMPLE_ORIGIN = "sample"
 
 Level = Literal["debug", "info", "warning", "error"]
+#: Why a request was turned away, by an engine or by the server in front of it.
+Refusal = Literal["invalid", "not-found", "too-large", "too-slow", "overloaded", "closed"]
 
 # The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -172,6 +174,7 @@ class Allocated(Event, frozen=True, tag="trt.memory.allocated"):
     phase: str = ""
     request: int = 0
     origin: str = ""  # What it is for, or under ``watch`` the user's ``file:line``.
+    shared: bool = False  # It is a lane's. Other engines may use it, so it may outlive this one.
 
 
 class Refused(_Warning, frozen=True, tag="trt.memory.refused"):
@@ -221,6 +224,35 @@ class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
     pool_used: Count | None
     pool_reserved: Count | None
     unattributed: Count | None  # This process's device memory outside the pool.
+
+
+# The pinned pool
+
+
+class Pinned(Event, frozen=True, tag="trt.pool.pinned"):
+    """The pool has more blocks of host memory. Work names them as it does allocations."""
+
+    blocks: tuple[int, ...]
+    size: Count  # Of each.
+
+
+class Unpinned(Event, frozen=True, tag="trt.pool.unpinned"):
+    """These blocks have left the pool. An array that still has one keeps it as ordinary memory."""
+
+    blocks: tuple[int, ...]
+
+
+class Leased(Event, frozen=True, tag="trt.pool.leased"):
+    """A block has a new owner, who may write to it at once."""
+
+    block: int
+    purpose: Literal["lane", "inputs", "output", "array"]
+
+
+class LeaseEnded(Event, frozen=True, tag="trt.pool.returned"):
+    """A block's owner has let go of it."""
+
+    block: int
 
 
 # Streams
@@ -410,6 +442,15 @@ class Dropped(_Info, frozen=True, tag="trt.inference.dropped"):
     parts_us: Parts | None = None
 
 
+class ServerRefused(_Info, frozen=True, tag="trt.server.refused"):
+    """The inference requests that the server has turned away since the last such event.
+
+    None of them reached an engine, so none has an id or any other event.
+    """
+
+    counts: dict[Refusal, Count]
+
+
 # Sequences. A slot is one allocation that holds all of one sequence's state.
 
 
@@ -549,11 +590,31 @@ class Rotated(_Info, frozen=True, tag="trt.log.rotated"):
     """The last line of a full file. The run goes on in the next."""
 
 
+class EarlierFinding(Struct, frozen=True, gc=False):
+    """A finding whose events are in an earlier file. The verdict of a warning is ``passed``."""
+
+    gate: str
+    check: str
+    verdict: Literal["failed", "inconclusive", "passed"]
+    message: str
+    events: tuple[Count, ...]
+
+
+class Earlier(Struct, frozen=True, gc=False):
+    """What a run had come to at a checkpoint. It outlasts the files that show it."""
+
+    requests: dict[Literal["answered", "failed", "cancelled", "expired"], Count]
+    refusals: dict[Refusal, Count]
+    failed_loads: Count
+    findings: tuple[EarlierFinding, ...]
+
+
 class Checkpoint(_Info, frozen=True, tag="trt.log.checkpoint"):
     """The first line of the next file: the earlier events that still matter, in their order."""
 
     carried: tuple["AnyEvent", ...]
     format: int = FORMAT
+    earlier: Earlier | None = None  # Formats 1 and 2 do not have it.
 
 
 AnyEvent = (
@@ -574,6 +635,10 @@ AnyEvent = (
     | Held
     | Returned
     | MemorySampled
+    | Pinned
+    | Unpinned
+    | Leased
+    | LeaseEnded
     | Submitted
     | Synchronized
     | Marked
@@ -592,6 +657,7 @@ AnyEvent = (
     | Inferred
     | Resumed
     | Dropped
+    | ServerRefused
     | SlotCleared
     | Stepped
     | OutputRequested

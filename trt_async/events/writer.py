@@ -145,7 +145,7 @@ class LogWriter:
             return b"".join(self._encode([event]) for event in events)
         [event] = events
         if isinstance(event, Checkpoint):  # The file can still be judged with those before it.
-            return encode([msgspec.structs.replace(event, carried=())])
+            return encode([msgspec.structs.replace(event, carried=(), earlier=None)])
         self._emit(Gap(1, f"a {event.event} event was too long, or not valid Unicode"))
         return b""
 

@@ -1,64 +1,77 @@
-"""A lane's memory, which grows to fit its requests."""
+"""A lane's memory, which its engines share, and which grows to fit their requests."""
 
+import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from trt_async.backends.base import HostMemory
-from trt_async.execution.device import Device
+from trt_async.execution.pool import Lease
 from trt_async.owners.allocator import Block
-from trt_async.tensors.layout import ALIGNMENT
 
-T = TypeVar("T")
+T = TypeVar("T", Block, Lease)
 
 _SMALLEST = 4096
 
 
-class Growing(Generic[T]):
-    """The one current buffer for a purpose, and the outgrown ones that graphs still point to."""
+class Shared(Generic[T]):
+    """A lane's buffers for one purpose. Each is freed when its last user gives it back.
+
+    A lane runs one job at a time, so its engines can all use the same buffer.
+    """
 
     def __init__(self, make: Callable[[int], T], free: Callable[[T], None]) -> None:
-        self._make = make
-        self._free = free
-        self._current: T | None = None
+        self._make: Callable[[int], T] = make
+        self._free: Callable[[T], None] = free
+        self._users: dict[T, int] = {}
+        self._lock = threading.Lock()  # An engine is loaded and closed beside the others' jobs.
+
+    def has(self, size: int) -> bool:
+        return any(buffer.size >= size for buffer in self._users.copy())
+
+    def take(self, size: int) -> T:
+        with self._lock:
+            fitting = [buffer for buffer in self._users if buffer.size >= size]
+            buffer = min(fitting, key=lambda each: each.size) if fitting else self._make(size)
+            self._users[buffer] = self._users.get(buffer, 0) + 1
+        return buffer
+
+    def give_back(self, buffer: T) -> None:
+        with self._lock:
+            self._users[buffer] -= 1
+            if not self._users[buffer]:
+                del self._users[buffer]
+                self._free(buffer)
+
+
+class Growing(Generic[T]):
+    """One engine's current buffer for a purpose, and the outgrown ones that its graphs point to."""
+
+    def __init__(self, shared: Shared[T]) -> None:
+        self._shared: Shared[T] = shared
+        self.current: T | None = None
         self._baked: list[T] = []
         self.size = 0
 
     def reserve(self, size: int, *, bake: bool = False) -> T:
         """The lane must be idle. With ``bake``, the buffer stays where it is until ``close``."""
-        if self._current is None or size > self.size:
-            old, self._current = self._current, None
+        if self.current is None or size > self.size:
+            old, self.current = self.current, None
             if old is not None and not self._is_baked(old):
-                self._free(old)
+                self._shared.give_back(old)
             elif old is not None:  # Doubling keeps the outgrown ones smaller than the current one.
                 size = max(size, 2 * self.size)
-            size, self.size = max(size, _SMALLEST), 0
-            self._current, self.size = self._make(size), size
-        if bake and not self._is_baked(self._current):
-            self._baked.append(self._current)
-        return self._current
+            self.size = 0
+            self.current = self._shared.take(max(size, _SMALLEST))
+            self.size = self.current.size
+        if bake and not self._is_baked(self.current):
+            self._baked.append(self.current)
+        return self.current
 
     def _is_baked(self, buffer: T) -> bool:
         return bool(self._baked) and self._baked[-1] is buffer
 
     def close(self) -> None:
-        if self._current is not None and not self._is_baked(self._current):
-            self._free(self._current)
-        self._current, self.size = None, 0
+        if self.current is not None and not self._is_baked(self.current):
+            self._shared.give_back(self.current)
+        self.current, self.size = None, 0
         while self._baked:
-            self._free(self._baked.pop())
-
-
-def pinned(device: Device, *, joining: bool = False) -> Growing[HostMemory]:
-    def pin(size: int) -> HostMemory:
-        with device.allocator.waiting.timing():
-            return device.backend.pin(size, joining=joining)
-
-    return Growing(pin, lambda memory: memory.close())
-
-
-def on_device(device: Device, purpose: str, stream: int) -> Growing[Block]:
-    allocator = device.allocator
-    return Growing(
-        lambda size: allocator.take(size, stream, purpose, ALIGNMENT),
-        lambda block: allocator.give_back(block, stream),
-    )
+            self._shared.give_back(self._baked.pop())

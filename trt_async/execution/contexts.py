@@ -1,26 +1,26 @@
-"""The two ways to run a model on a lane: a plain enqueue, and the replay of a CUDA graph."""
+"""A model's execution contexts, and the plain enqueue, which needs no graph."""
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
-from trt_async.backends.base import Context, Graph, Model
-from trt_async.errors import InferenceError, NoContext
+from trt_async.backends.base import Context, Model
+from trt_async.errors import InferenceError, NoContext, OutOfMemory
 from trt_async.events import Shape, Status
 from trt_async.execution.device import Device
-from trt_async.execution.streams import Allocations, RecordedStream, Window
+from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.owners import DebugOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.allocator import Block
 from trt_async.owners.blame import Sources
-from trt_async.owners.scope import current_scope
+from trt_async.owners.scope import Scope, current_scope
+from trt_async.sequences.slots import SlotLayout
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import Padding
-from trt_async.tensors.slots import SlotLayout
+
+PLAIN_CONTEXTS = 16  # That an instance keeps, where each shape needs its own.
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,13 @@ class Loaded:
     engine: int
     model: Model
     weights: Allocations  # Those that loading made.
-    batching: bool = False
+    max_batch: int | None = None  # The most rows that have been shown to be safe in a batch.
     lengths: Padding | None = None
     profile: bool = False
     debug: tuple[str, ...] | None = None
     writers: dict[str, str] = field(default_factory=dict)  # The layer that writes each tensor.
     sources: Sources = field(default_factory=dict)
     splittable: bool = True
-    window: Window = field(default_factory=Window)
     slot_layout: SlotLayout | None = None  # If it has state.
 
 
@@ -176,26 +175,47 @@ class PlainContext:
             self.context.close()
 
 
-@dataclass(slots=True, eq=False)
-class Replay:
-    """A graph, on a context of its own that shares the lane's scratch memory."""
+class PlainContexts:
+    """Those of one instance: one for each profile or, if the model needs that, for each shape."""
 
-    context: Context
-    graph: Graph
-    uses: Allocations
-    writes: Allocations
-    device_in: Block
-    results: dict[str, Result]
-    #: The staging memory that the graph copies its inputs from. None if they are large or on the
-    #: device, and so are copied before it is launched.
-    inputs: list[NDArray[Any]] | None
-    outputs: list[NDArray[Any]]  # The staging memory that it copies the host's outputs to.
-    small: bool  # There is so little to copy and allocate that a caller may do it.
-    refund: Callable[[], object]  # Takes its context off the memory limit.
-    route: Any = None  # For steps, how it carries their state.
-    timer: Any = None  # It has one if the GPU times the model.
+    def __init__(self, device: Device, loaded: Loaded) -> None:
+        self.kept: dict[object, PlainContext] = {}  # The least recently used comes first.
+        self._device = device
+        self._loaded = loaded
+        self._had_context: set[int] = set()
 
-    def close(self) -> None:
-        self.graph.close()
-        self.context.close()
-        self.refund()
+    def for_layout(
+        self, layout: Layout | None, scratch: Block, stream: RecordedStream
+    ) -> PlainContext:
+        """It is made now if there is none, or if it is worn."""
+        model, kept, profile = self._loaded.model, self.kept, layout.profile if layout else 0
+        key = (profile, layout.shape if layout and model.context_for_each_shape else ())
+        plain = kept.pop(key, None)
+        if plain is None or plain.worn:
+            scope = Scope(self._loaded.engine, "lane", stream=stream.handle)
+            with self._device.occupying_driver(), scope:
+                if plain is not None:
+                    plain.close()
+                elif len(kept) >= max(PLAIN_CONTEXTS, len(model.signature.profiles)):
+                    kept.pop(next(iter(kept))).close()
+                plain = kept[key] = self._new(profile, scratch, stream)
+        kept[key] = plain
+        return plain
+
+    def close(self, *, holding_over: int) -> None:
+        """Close those whose output buffers have more than so many bytes."""
+        for key, plain in list(self.kept.items()):
+            if plain.held > holding_over:
+                self.kept.pop(key).close()
+
+    def _new(self, profile: int, scratch: Block, stream: RecordedStream) -> PlainContext:
+        device, loaded = self._device, self._loaded
+        try:
+            context, own = new_context(device, loaded, profile, scratch, stream, one_shape=False)
+        except InferenceError as error:
+            if profile in self._had_context:  # Then the driver is short of memory.
+                raise OutOfMemory(f"a context cannot be replaced: {error}") from error
+            raise
+        self._had_context.add(profile)
+        uses = (*loaded.weights, scratch.id, *own)
+        return PlainContext(device, loaded, context, uses, scratch.id)

@@ -5,31 +5,29 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
-
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
 from trt_async.cache.store import Store
 from trt_async.errors import DeviceFault, Error
 from trt_async.events import MemorySampled, Submitted, Synchronized
 from trt_async.execution.outputs import OutputPool
-from trt_async.execution.streams import Mark, RecordedStream, mark_foreign
+from trt_async.execution.pool import Pool
+from trt_async.execution.stager import Stager
+from trt_async.execution.streams import RecordedStream, mark_foreign
 from trt_async.owners import AllocatorOwner, LoggerOwner
+from trt_async.tensors.call import Producers
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.inputs import Importer
 
 
-class Producers(Struct):
-    """What has to be waited for, before a request's device inputs are read."""
-
-    marks: list[Mark]
-    streams: set[int]  # Those that have been looked at.
-    whole_device: bool = False  # An input was shared on a stream that may no longer exist.
-
-
 class Device:
     def __init__(
-        self, backend: Backend, allocator: AllocatorOwner, logger: LoggerOwner, cache: Store | None
+        self,
+        backend: Backend,
+        allocator: AllocatorOwner,
+        logger: LoggerOwner,
+        cache: Store | None,
+        pinned_limit: int,
     ) -> None:
         self.cache = cache
         self.backend = backend
@@ -40,7 +38,11 @@ class Device:
         backend.attach(allocator, logger)
         backend.enter_thread()
         self.outputs = OutputPool(backend, allocator)
-        self.importer = Importer(self.outputs, backend.import_device, backend.intake)
+        self.pool = Pool(backend, allocator, pinned_limit)
+        self.stager = Stager(self.pool, self.new_worker)
+        self.importer = Importer(
+            self.outputs, backend.import_device, backend.intake, self.pool, backend.find_pinned
+        )
 
     def new_worker(self, name: str) -> Worker:
         worker = Worker(name)
@@ -56,7 +58,7 @@ class Device:
         for tensor in tensors:
             if type(tensor) is Borrowed:
                 for stream in tensor.streams:
-                    producers = producers or Producers([], set())
+                    producers = producers or Producers()
                     if tensor.allocation and stream:
                         producers.whole_device = True
                         self._produced(request, stream)
@@ -94,6 +96,8 @@ class Device:
 
     def trim(self) -> None:
         self.outputs.flush()
+        self.stager.trim()
+        self.pool.trim()
         self.backend.memory.synchronize(0)  # Where TensorRT and held outputs free their memory.
         self.journal.emit(Synchronized(0))
         self.backend.memory.trim()
@@ -126,6 +130,8 @@ class Device:
         self.journal.emit(self.measure())
 
     def close(self) -> None:
+        self.stager.close()
+        self.pool.close()
         self.backend.close()
         with suppress(DeviceFault):
             self.trim()

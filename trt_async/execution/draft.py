@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 from trt_async.backends.base import Context
 from trt_async.errors import InferenceError, OutOfMemory, Uncapturable
-from trt_async.execution.carrier import blank
 from trt_async.execution.contexts import Loaded, bind, new_context
 from trt_async.execution.device import Device
+from trt_async.execution.state import blank
 from trt_async.execution.streams import Allocations, RecordedStream
 from trt_async.owners.allocator import Block
 from trt_async.owners.scope import Scope

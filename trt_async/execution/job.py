@@ -1,23 +1,26 @@
 """A batch on its way through a lane, and the errors that come out of one."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from trt_async.errors import Error, InferenceError
-from trt_async.execution.contexts import Replay
 from trt_async.execution.streams import RecordedStream
+from trt_async.execution.table import Port
 from trt_async.owners.journal import describe
 from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.layout import Layout
+
+#: For the copy engines: the address in the batch, the other one as the GPU has it, that again as
+#: the host has it or else 0, and the size.
+Copy = tuple[int, int, int, int]
 
 
 class Spent(Struct, gc=False):
     """Seconds, as far as they can be told."""
 
-    queue: float = 0.0
     compile: float = 0.0
     memory: float = 0.0
     copy: float = 0.0
@@ -25,36 +28,39 @@ class Spent(Struct, gc=False):
 
 
 class Job(Struct, eq=False, gc=False):
+    """One thread works on it at a time. The scheduler's state for its batch says which."""
+
     layout: Layout
     parts: Sequence[CallPart]
-    replay: Replay | None
     stream: RecordedStream
+    replayed: bool = False  # It has a graph.
+    started: float = 0.0  # When it got its lane.
+    allowance: int = 0  # The bytes that a thread may copy for it, if that is not a worker.
+    spent: Spent = field(default_factory=Spent)
 
-    batch: Any = None  # The scheduler's record of it.
-    staged: Any = None  # Where its inputs are being put, if that began ahead of its turn.
-    #: The call whose task or thread sees it to its end. With none, the lane's worker does.
-    poller: Call | None = None
-    launched: float = 0.0  # When.
-    seconds: float = 0.0  # From then until the host saw the end.
+    # What its rows add to the work that the lane always does.
+    uses: set[int] = set()
+    writes: set[int] = set()
+    copies_in: list[Copy] = []
+    copies_out: list[Copy] = []
+    parts_out: list[tuple[Port, CallPart, int]] = []  # With their offsets in the port.
+    kept: dict[tuple[Call, str], Any] = {}  # The arrays that the GPU writes in place.
+    slow_to_collect: bool = False  # Only a worker should copy its outputs.
+
     error: Error | None = None  # What a caller met, for the worker to clear up after.
-    over: bool = False  # Its poller has seen it end.
+    end_range: Callable[[], None] | None = None  # Ends its NVTX range.
 
-    end_range: Any = None  # Ends its NVTX range.
-
-    # When a replay's copying, upload and launch began, when it was last known not to be over, and
-    # when its end was seen.
+    # When its copying and its launch began, and when it had been launched and was seen to end.
     began: float = 0.0
-    uploading: float = 0.0
     launching: float = 0.0
-    pending: float = 0.0
+    launched: float = 0.0
     seen: float = 0.0
-    spent: Spent | None = None  # For a job of which there is more to tell than those times.
+    seconds: float = 0.0  # On the GPU.
     unmeasured: bool = False  # When it began, its layout had no usual time.
     compiling: bool = False  # It is in a call that waits for kernels.
 
     # For a batch of steps.
-    route: Any = None  # How their state is carried, until they have taken effect.
-    slots: tuple[int, ...] = ()  # The allocations that hold it.
+    slots: tuple[int, ...] = ()  # The allocations that hold their state, until they take effect.
     final: bool = False  # They may have taken effect.
 
 

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from trt_async._arguments import check_count, listed
-from trt_async.backends.base import LoadOptions, Precision
-from trt_async.backends.signature import Axes, Shapes
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.models.options import LoadOptions, Precision
+from trt_async.models.signature import Axes, Shapes
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.scheduling.work import Limits
+from trt_async.sequences.layouts import length_buckets
+from trt_async.sequences.slots import SlotLayout
 from trt_async.tensors.padding import LengthBuckets, row_buckets
-from trt_async.tensors.slots import SlotLayout
-from trt_async.tensors.steps import length_buckets
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,26 @@ class Options:
     example: Mapping[str, Any] | None
     axes: Axes | None
     precision: Precision | None
+    max_error: float | None
     state: Mapping[str, str] | None
     mask: str | None
     max_sequences: int
+    max_workspace: int | None
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)
         check_count("max_queue_bytes", self.max_queue_bytes, 0)
-        for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0)):
+        for name, least in (("max_batch", 1), ("lanes", 1), ("graphs", 0), ("max_workspace", 1)):
             check_count(name, getattr(self, name), least, optional=True)
         if self.precision not in (None, "fp16", "bf16"):
             raise InvalidInput(f"precision is 'fp16', 'bf16' or None, got {self.precision!r}")
+        if self.max_error is not None:
+            if not isinstance(self.max_error, Real) or isinstance(self.max_error, bool):
+                raise InvalidType(f"max_error is a number or None, got {self.max_error!r}")
+            if not self.max_error > 0:
+                raise InvalidInput(f"max_error must be above 0, got {self.max_error!r}")
+            if self.precision is None:
+                raise InvalidInput("max_error limits a conversion, so it needs precision")
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
         check_count("max_sequences", self.max_sequences, 1)
@@ -61,7 +71,7 @@ class Options:
             return "a replay would deliver no debug tensors"
         return "a replay would report no layer times" if self.profile else None
 
-    def for_scheduler(self, slots: SlotLayout | None) -> Limits:
+    def for_scheduler(self, slots: SlotLayout | None, size_class: int) -> Limits:
         """By default there is room for a graph for every bucket.
 
         A batching engine has fewer lanes, since each has scratch memory for a whole batch. One
@@ -78,6 +88,7 @@ class Options:
             self.max_batch or 1,
             self.max_queue,
             self.max_queue_bytes,
+            size_class,
         )
 
     def for_backend(self) -> LoadOptions:
@@ -94,4 +105,5 @@ class Options:
                 os.fspath(path) for path in listed("plugins", self.plugins, str | os.PathLike)
             ),
             allow_host_code=self.allow_host_code,
+            max_workspace=self.max_workspace,
         )

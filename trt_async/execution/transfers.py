@@ -1,239 +1,378 @@
-"""A lane's buffers, and the copies in and out of them."""
+"""Gives every row of a job an address that the GPU can reach, and each call its outputs.
+
+A row that is on the device or in pinned memory stays where it is. Any other passes through the
+lane's own pinned memory, as do the outputs that are too small to be worth a block of the pool.
+"""
 
 import math
-import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
-from time import perf_counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trt_async.backends.base import HostMemory, Stream
+from trt_async.backends.base import Stream
+from trt_async.errors import InferenceError
 from trt_async.events import Shape
-from trt_async.execution.buffers import Growing, on_device, pinned
-from trt_async.execution.contexts import Loaded, Result
+from trt_async.execution.buffers import Growing
+from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.job import Job
-from trt_async.execution.stager import Stager
-from trt_async.execution.streams import Mark, RecordedStream
-from trt_async.owners.allocator import Block
-from trt_async.tensors import staging, strides
-from trt_async.tensors.call import Call, CallPart
-from trt_async.tensors.device_array import DeviceArray
-from trt_async.tensors.dlpack import Borrowed
-from trt_async.tensors.layout import Layout, Packing, Slot
+from trt_async.execution.pool import Lease
+from trt_async.execution.table import BY_COPY, Port, Table
+from trt_async.tensors import strides
+from trt_async.tensors.call import Call
+from trt_async.tensors.layout import Placement
+
+#: Bytes. An output of this size is handed over in a block of the pool, and is not copied.
+HANDED_OVER = 128 << 10
+
+# NumPy lets go of the GIL to copy over 500 elements. Beside a busy thread, to get it back takes far
+# longer than a small copy does.
+_NUMPY_THRESHOLD = 500
+_PLANS = 128  # The most that a table keeps.
 
 
-class Writers:
-    """Puts in order the lanes that write the parts of a split call's device outputs."""
+class Staging(NamedTuple):
+    """A lane's pinned memory. No graph points to it, so it can grow when a job needs that."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.last: Mark | None = None
+    inputs: Growing[Lease]
+    outputs: Growing[Lease]
+
+
+class Plan(NamedTuple):
+    """The table for so many rows of small pageable calls, which all want the same outputs.
+
+    Their rows lie end to end in the lane's memory, so only lengths differ from one such batch to
+    the next. To work the rest out again would take longer than a small request does.
+    """
+
+    entries: bytes
+    placement: Placement
+    staged_in: Lease
+    staged_out: Lease
 
 
 class Transfers:
-    def __init__(self, device: Device, loaded: Loaded, stream: RecordedStream) -> None:
+    def __init__(self, device: Device, loaded: Loaded, table: Table, staging: Staging) -> None:
+        self.table = table
         self._device = device
-        self._loaded = loaded
+        self._engine = loaded.engine
         self._lengths = loaded.lengths
-        self._specs = loaded.model.signature.outputs
-        self.host_in, self.host_out = pinned(device), pinned(device)
-        self.clock = pinned(device)  # For the GPU's readings of the time.
-        self.device_in = on_device(device, "inputs", stream.handle)
-        self.device_out = on_device(device, "outputs", stream.handle)
-        self.stager = Stager(device, partial(pinned, device, joining=loaded.batching))
+        self._staging = staging
+        self._staged_out: Lease | None = None
+        self._views: dict[str, NDArray[Any]] = {}  # Of the outputs, in that.
+        self._plans: dict[int, Plan] = {}  # By the number of rows.
+        self._most_rows = 0  # That a call may have, if none of its outputs is to be handed over.
+
+    def repeat(self, job: Job) -> bool:
+        """Address a job as an earlier one was, if there has been one like it."""
+        parts, staging, total = job.parts, self._staging, 0
+        placement, most = parts[0][0].form.placement, self._most_rows
+        for call, _, rows in parts:
+            if not (
+                call.pageable and call.form.placement is placement and rows == call.rows <= most
+            ):
+                return False
+            total += rows
+        if (plan := self._plans.get(total)) is None or plan.placement is not placement:
+            return False
+        entries, _, staged, staged_out = plan
+        if staged is not staging.inputs.current or staged_out is not staging.outputs.current:
+            return False
+        table = self.table
+        table.restore(entries)
+        for index, port in table.inputs:
+            if not port.joined:
+                pieces, size = [parts[0][0].tensors[index]], port.row_size
+            else:
+                pieces, size = [call.tensors[index] for call, _, _ in parts], total * port.row_size
+            if port.axis is not None:
+                size = table.write_lengths(port, staged.address + port.staged_at, pieces)
+            staged.write(port.staged_at, pieces, size, on_worker=False)
+        job.uses.add(staged.id)
+        job.writes.add(staged_out.id)
+        return True
+
+    def remember(self, job: Job) -> None:
+        """Keep the plan of a job that has just been addressed, if others could repeat it."""
+        table, placement = self.table, job.parts[0][0].form.placement
+        staged_in, staged_out = self._staging.inputs.current, self._staging.outputs.current
+        widest = max([port.row_size for port in table.outputs if port.name in placement], default=0)
+        most = min((HANDED_OVER - 1) // max(widest, 1), job.layout.rows)
+        if (
+            staged_in
+            and staged_out
+            and staged_out is self._staged_out
+            and max(job.layout.inputs.size, widest * job.layout.rows) < BY_COPY
+            and not (any(placement.values()) or job.layout.state)
+            and all(
+                call.pageable and call.form.placement is placement and rows == call.rows <= most
+                for call, _, rows in job.parts
+            )
+        ):
+            if len(self._plans) >= _PLANS or most != self._most_rows:
+                self._plans.clear()
+            self._most_rows, total = most, sum([rows for _, _, rows in job.parts])
+            self._plans[total] = Plan(table.save(), placement, staged_in, staged_out)
+
+    def is_quick(self, job: Job) -> bool:
+        """Whether the inputs need no long copy, and no memory pinned."""
+        size = self.table.layout.inputs.size
+        if size <= job.allowance and size <= self._staging.inputs.size:
+            return True
+        pageable = sum(
+            tensor.nbytes * rows // call.rows
+            for call, _, rows in job.parts
+            for tensor in call.tensors
+            if type(tensor) is np.ndarray
+        )
+        return not pageable or (pageable <= job.allowance and size <= self._staging.inputs.size)
 
     # In
 
-    def stage_ahead(self, layout: Layout, parts: Sequence[CallPart]) -> None:
-        self.stager.begin(partial(self._stage, layout=layout, parts=parts, on_worker=True))
+    def address_inputs(self, job: Job, entries: list[int], *, on_worker: bool) -> None:
+        """Write the table's inputs after these entries. Rows that it does not cover are copied."""
+        parts, staged, uses, size = job.parts, None, job.uses, job.layout.rows
+        for index, port in self.table.inputs:
+            pieces, addresses, lengths = [], list[int](), list[int]()
+            start = cursor = port.staged_at
+            axis, joined = port.axis, port.joined
+            for call, first, rows in parts if joined else [(parts[0][0], 0, 1)]:
+                tensor, whole = call.tensors[index], call.rows if joined else 1
+                pitch = tensor.nbytes // whole
+                if axis is None:
+                    fits = pitch == port.row_size
+                else:
+                    lengths += [length := tensor.shape[axis]] * rows
+                    fits = (
+                        pitch * port.shape[axis] == port.row_size * length
+                        and pitch <= port.row_size
+                    )
+                if not fits or first + rows > whole:
+                    raise InferenceError(f"input {port.name!r} has changed its shape since it came")
+                if type(tensor) is np.ndarray and pitch:
+                    if staged is None:
+                        staged = self._staging.inputs.reserve(job.layout.inputs.size)
+                        uses.add(staged.id)
+                    pieces.append(tensor if rows == whole else tensor[first : first + rows])
+                    address, host = staged.address + cursor, staged.host + cursor
+                    cursor += rows * pitch
+                elif not pitch:  # Nothing is read from this address, but the row has to be filled.
+                    address, host = port.address, 0
+                else:
+                    address = tensor.address + first * pitch
+                    host = tensor.host and tensor.host + first * pitch
+                    if tensor.allocation:
+                        uses.add(tensor.allocation)
+                if not port.column:
+                    target = port.address + len(addresses) * pitch
+                    job.copies_in.append((target, address, host, rows * pitch))
+                if rows == 1:
+                    addresses.append(address)
+                else:
+                    addresses += _spaced(address, pitch, rows)
+            if pieces and staged:
+                staged.write(start, pieces, cursor - start, on_worker=on_worker)
+            spare = size - len(addresses)
+            if port.column:
+                # Spare rows repeat a real one, which the model is known to accept.
+                entries += addresses + [addresses[-1] if joined else 0] * spare
+                if lengths:
+                    entries += lengths + lengths[-1:] * spare
+            elif joined:
+                for row in range(size - spare, size):
+                    target = port.address + row * port.row_size
+                    job.copies_in.append((target, port.address, 0, port.row_size))
+        self.table.write_inputs(entries)
 
-    def upload(self, job: Job, target: Block) -> None:
-        layout, size = job.layout, job.layout.inputs.size
-        if layout.device_inputs:
-            self._gather(job, target)
-            return
-        host = job.staged.wait() if job.staged else None
-        if host is None:
-            buffer = self.stager.buffer if layout.large else self.host_in
-            host = self._stage(buffer, layout, job.parts, on_worker=job.poller is None)
-        job.uploading = perf_counter()
-        job.stream.submit("copy", (target.id,), (target.id,)).copy_in(target.address, host, 0, size)
-
-    def _stage(
-        self,
-        buffer: Growing[HostMemory],
-        layout: Layout,
-        parts: Sequence[CallPart],
-        *,
-        on_worker: bool = False,
-    ) -> HostMemory:
-        host = buffer.reserve(layout.inputs.size)
-        views = layout.inputs.views(host.array)
-        if on_worker:
-            staging.join(views, layout, parts, self._lengths, host.concatenate)
-        else:
-            staging.join(views, layout, parts, self._lengths)
-        return host
-
-    def _gather(self, job: Job, target: Block) -> None:
-        """Copy input by input, each from wherever it is, once its producer has written it."""
-        layout, stream, uses, whole_device = job.layout, job.stream, [target.id], False
+    def wait_for_producers(self, job: Job) -> None:
+        whole_device = False
         for call, _, _ in job.parts:
-            for tensor in call.tensors:
-                if type(tensor) is Borrowed and tensor.allocation:
-                    uses.append(tensor.allocation)
             if producers := call.producers:
                 if call.id:  # An example is no request, and its producer is not on record.
-                    uses.append(-call.id)
+                    job.uses.add(-call.id)
                 whole_device |= producers.whole_device
                 for mark in producers.marks:
-                    stream.follow(mark)
+                    job.stream.follow(mark)
         if whole_device:
             self._device.drain()
-        host = self._stage(self.host_in, layout, job.parts) if layout.host_bytes else None
-        raw = stream.submit("copy", tuple(uses), (target.id,))
-        for index, slot in enumerate(layout.inputs.slots):
-            if not slot.size:
-                continue
-            if slot.name not in layout.device_inputs:
-                raw.copy_in(target.address + slot.offset, host, slot.offset, slot.size)
-            elif call.form.fills is layout or (layout.batched and slot.name not in layout.joined):
-                raw.copy(target.address + slot.offset, call.tensors[index].address, slot.size)
-            else:
-                self._join(raw, job, index, slot, target.address + slot.offset)
 
-    def _join(self, raw: Stream, job: Job, index: int, slot: Slot, address: int) -> None:
-        """What ``staging.join`` does on the host."""
-        batched, itemsize = job.layout.batched, slot.dtype.itemsize
-        fill = self._lengths.fill.get(slot.name) if self._lengths else None
-        if fill is not None and any(call.form.padding for call, _, _ in job.parts):
-            raw.fill(address, np.array(fill).astype(slot.dtype).tobytes(), slot.size // itemsize)
-        row, filled = slot.size // job.layout.rows, 0
-        for call, first, rows in job.parts:
-            tensor = call.tensors[index]
-            box = (rows, *tensor.shape[1:]) if batched else tensor.shape
-            source = tensor.address + first * (tensor.nbytes // call.rows)
-            _copy_corner(raw, address + filled, slot.shape, source, box, box, itemsize)
-            filled += rows * row
-        while (
-            filled < slot.size
-        ):  # Spare rows repeat real ones, which the model is known to accept.
-            more = min(filled, slot.size - filled)
-            raw.copy(address + filled, address, more)
-            filled += more
+    def copy_in(self, job: Job, inputs: int) -> None:
+        raw = job.stream.submit("copy", (inputs, *job.uses), (inputs,))
+        for target, source, host, size in job.copies_in:
+            if host:
+                raw.copy_in(target, host, size)
+            else:
+                raw.copy(target, source, size)
 
     # Out
 
-    def packing(self, names: Sequence[str], results: Mapping[str, Result]) -> Packing:
-        return Packing((self._specs[name], results[name].shape) for name in names)
+    def address_outputs(self, job: Job, *, may_pin: bool) -> int | None:
+        """Write the table's outputs. Return how many bytes the host will have to copy, or None if
+        the pool would have had to pin a block."""
+        entries: list[int] = []
+        staged, size, copied = None, job.layout.rows, 0
+        job.kept, job.writes, job.copies_out, job.parts_out = {}, set(), [], []  # Of a first try.
+        for port in self.table.outputs:
+            name, pitch, axis = port.name, port.row_size, port.axis
+            addresses, lengths = list[int](), list[int]()
+            for part in job.parts:
+                call, _, rows = part
+                on_device, offset = call.form.placement.get(name), len(addresses) * pitch
+                address, host, step, shape = 0, 0, pitch, port.shape
+                if on_device or (on_device is False and rows * pitch >= HANDED_OVER):
+                    own = self._own_shape(call, port)
+                    # A kernel cuts one axis, and the parts of a split call have to take turns.
+                    direct = rows == call.rows and (
+                        axis is not None or not self._is_cut(call, port)
+                    )
+                    if direct and 0 not in own:
+                        address, host = self._keep(job, call, port, own, may_pin)
+                        if not (address or may_pin):
+                            return None
+                    if address:
+                        step, shape = math.prod(own) * port.dtype.itemsize // rows, own
+                    elif on_device:
+                        job.parts_out.append((port, part, offset))
+                if on_device is False and not address:
+                    if staged is None and (staged := self._stage_outputs(job, may_pin)) is None:
+                        return None
+                    at = port.staged_at + offset
+                    address, host, copied = (
+                        staged.address + at,
+                        staged.host + at,
+                        copied + rows * pitch,
+                    )
+                if address and pitch and not port.column:
+                    job.copies_out.append((port.address + offset, address, host, rows * pitch))
+                if rows == 1:
+                    addresses.append(address)
+                else:
+                    addresses += _spaced(address, address and step, rows)
+                if axis is not None:
+                    lengths += [shape[axis]] * rows
+            if port.column:
+                spare = [0] * (size - len(addresses))
+                entries += addresses + spare + (lengths and lengths + spare)
+        self.table.write_outputs(entries)
+        return copied
 
-    def download(self, job: Job, results: Mapping[str, Result]) -> list[staging.Array]:
-        """Wait for the outputs of a plain enqueue. Those for the host are then in these views."""
-        layout, stream = job.layout, job.stream
-        if layout.device_outputs:
-            self.scatter(job, results)
-        packing, views = self.packing(layout.host_outputs, results), []
-        if packing.slots:
-            host = self.host_out.reserve(packing.size)
-            uses = {results[name].allocation for name in layout.host_outputs} - {0}
-            copy_out(stream.submit("copy", tuple(uses), ()), results, packing, host)
-            views = packing.views(host.array)
-        stream.synchronize()
-        return views
+    def _stage_outputs(self, job: Job, may_pin: bool) -> Lease | None:
+        size, outputs = self.table.packing.size, self._staging.outputs
+        if not (may_pin or 0 < outputs.size >= size):
+            return None
+        if (staged := outputs.reserve(size)) is not self._staged_out:
+            self._staged_out = staged
+            self._views = {
+                port.name: np.ndarray(port.shape, port.dtype, staged.bytes, port.staged_at)
+                for port in self.table.outputs
+            }
+        job.writes.add(staged.id)
+        return staged
 
-    def scatter(self, job: Job, results: Mapping[str, Result]) -> None:
-        """Give each call device arrays of its own, for the lane's buffer is about to be reused."""
-        call = job.parts[0][0]
-        if call.form.fills is job.layout and not job.layout.batched:
-            for name in job.layout.device_outputs:
-                shape, allocation, source = results[name]
-                array = call.outputs[name] = self._take(call, name, shape, job)
-                if 0 not in shape:
-                    block = array._block
-                    raw = job.stream.submit("copy", (allocation, block.id), (block.id,))
-                    raw.copy(block.address, source, block.size)
-            return
-        for name in job.layout.device_outputs:
-            staging.check_rows(name, results[name].shape, job.layout)
-        row = 0
-        for part in job.parts:
-            call, _, rows = part
+    def _keep(
+        self, job: Job, call: Call, port: Port, shape: Shape, may_pin: bool
+    ) -> tuple[int, int]:
+        """Make an array that the GPU writes in place. Return its address there and on the host."""
+        name, dtype = port.name, port.dtype
+        if call.form.placement[name]:
+            array = self._device.outputs.take(self._engine, call.id, name, dtype, shape, job.stream)
+            job.kept[call, name] = array
+            job.writes.add(array._block.id)
+            return array._block.address, 0
+        size = math.prod(shape) * dtype.itemsize
+        if (lease := self._device.pool.lease(size, "output", may_pin=may_pin)) is None:
+            return 0, 0
+        job.kept[call, name] = lease.array(dtype, shape, size)
+        job.writes.add(lease.id)
+        return lease.address, lease.host
+
+    def _is_cut(self, call: Call, port: Port) -> bool:
+        return bool(self._lengths and call.form.padding and port.name in self._lengths.strides)
+
+    def _own_shape(self, call: Call, port: Port) -> Shape:
+        shape = (call.rows, *port.shape[1:]) if port.joined else port.shape
+        lengths, form = self._lengths, call.form
+        return lengths.cut(port.name, shape, form.length, form.padding) if lengths else shape
+
+    def copy_out(self, job: Job) -> None:
+        """After the scatter, queue the copies of whatever it does not cover."""
+        if job.copies_out:
+            sources = {port.allocation for port in self.table.outputs} - {0}
+            raw = job.stream.submit("copy", tuple(sources | job.writes), tuple(job.writes))
+            for source, target, host, size in job.copies_out:
+                if host:
+                    raw.copy_out(source, host, size)
+                else:
+                    raw.copy(target, source, size)
+        for port, (call, first, rows), offset in job.parts_out:
             if call.writers is None:
-                self._scatter_part(job, results, part, row)
-            else:
-                with call.writers.lock:
-                    if call.writers.last is not None:
-                        job.stream.follow(call.writers.last)
-                    try:
-                        self._scatter_part(job, results, part, row)
-                    finally:
-                        call.writers.last = job.stream.mark()
-            row += rows
+                self._copy_part(job, port, call, first, rows, offset)
+                continue
+            with call.writers.lock:
+                if call.writers.last is not None:
+                    job.stream.follow(call.writers.last)
+                try:
+                    self._copy_part(job, port, call, first, rows, offset)
+                finally:
+                    call.writers.last = job.stream.mark()
+        self.table.mark_end(job.stream.submit("copy", (self.table.block,), (self.table.block,)))
 
-    def _scatter_part(
-        self, job: Job, results: Mapping[str, Result], part: CallPart, row: int
-    ) -> None:
-        layout, (call, first, rows) = job.layout, part
-        for name in layout.device_outputs:
-            shape, allocation, source = results[name]
-            dtype, box = self._specs[name].dtype, self._own_shape(call, name, shape)
-            whole, target = box, 0
-            if layout.batched:
-                source += row * math.prod(shape[1:]) * dtype.itemsize
-                target = first * math.prod(box[1:]) * dtype.itemsize
-                whole, box = (call.rows, *box[1:]), (rows, *box[1:])
-            # The call holds the array before any work does, so that it lives to the job's end.
-            array = call.outputs.get(name) if call.writers else None
-            if array is None:
-                array = call.outputs[name] = self._take(call, name, whole, job)
-            if 0 not in box:
-                block = array._block
-                raw = job.stream.submit("copy", (allocation, block.id), (block.id,))
-                _copy_corner(raw, block.address + target, box, source, shape, box, dtype.itemsize)
+    def _copy_part(self, job: Job, port: Port, call: Call, first: int, rows: int, at: int) -> None:
+        """Copy into a device output that has other parts too, or is cut on several axes."""
+        name, dtype, whole = port.name, port.dtype, self._own_shape(call, port)
+        # The call holds the array before any work does, so that it lives to the job's end.
+        array = call.outputs.get(name) if call.writers else None
+        if array is None:
+            array = self._device.outputs.take(self._engine, call.id, name, dtype, whole, job.stream)
+            call.outputs[name] = array
+        if 0 not in whole:
+            block, box = array._block, (rows, *whole[1:]) if port.joined else whole
+            raw = job.stream.submit("copy", (port.allocation, block.id), (block.id,))
+            target = block.address + first * math.prod(whole[1:]) * dtype.itemsize
+            _copy_corner(raw, target, box, port.address + at, port.shape, dtype.itemsize)
 
-    def _take(self, call: Call, name: str, shape: Shape, job: Job) -> DeviceArray:
-        engine, dtype = self._loaded.engine, self._specs[name].dtype
-        return self._device.outputs.take(engine, call.id, name, dtype, shape, job.stream)
+    def collect(self, job: Job) -> None:
+        """Give each call its outputs, for the lane's memory is about to be used again."""
+        kept, lengths = job.kept, self._lengths
+        for port in self.table.outputs:
+            name, joined, end = port.name, port.joined, 0
+            view: Any = self._views.get(name)
+            is_cut = lengths is not None and name in lengths.strides
+            for call, first, rows in job.parts:
+                end += rows
+                if kept and (call, name) in kept:
+                    call.outputs[name] = kept.pop((call, name))
+                elif call.form.placement.get(name) is False:
+                    own = view[end - rows : end] if joined else view
+                    if is_cut and call.form.padding:
+                        own = own[tuple(map(slice, self._own_shape(call, port)))]
+                    if rows < call.rows:
+                        _whole(call.outputs, name, call.rows, own)[first : first + rows] = own
+                    elif own.size <= _NUMPY_THRESHOLD or own.nbytes >= HANDED_OVER:
+                        call.outputs[name] = own.copy()
+                    else:
+                        copy = bytearray(own.tobytes())
+                        call.outputs[name] = np.ndarray(own.shape, own.dtype, copy)
 
-    def _own_shape(self, call: Call, name: str, shape: Shape) -> Shape:
-        padding = call.form.padding
-        return self._lengths.cut(name, shape, padding) if self._lengths and padding else shape
 
-    def close(self) -> None:
-        self.stager.close()
-        for buffer in (self.device_in, self.device_out, self.host_in, self.host_out, self.clock):
-            buffer.close()
+def _spaced(first: int, step: int, count: int) -> Iterable[int]:
+    return range(first, first + count * step, step) if step else [first] * count
 
 
-def copy_out(
-    raw: Stream, results: Mapping[str, Result], packing: Packing, host: HostMemory
-) -> None:
-    """Outputs that lie on the device as they do in staging memory go in one copy."""
-    slots = [slot for slot in packing.slots if slot.size]
-    places = {(results[s.name].allocation, results[s.name].address - s.offset) for s in slots}
-    if len(places) == 1:
-        start, end = slots[0].offset, slots[-1].offset + slots[-1].size
-        raw.copy_out(results[slots[0].name].address, host, start, end - start)
-    else:
-        for slot in slots:
-            raw.copy_out(results[slot.name].address, host, slot.offset, slot.size)
+def _whole(outputs: dict[str, Any], name: str, rows: int, part: NDArray[Any]) -> Any:
+    """The array that a split call's parts are joined in. Lanes may race to make it."""
+    if name not in outputs:
+        outputs.setdefault(name, np.empty((rows, *part.shape[1:]), part.dtype))
+    return outputs[name]
 
 
 def _copy_corner(
-    raw: Stream,
-    target: int,
-    target_shape: Shape,
-    source: int,
-    source_shape: Shape,
-    box: Shape,
-    itemsize: int,
+    raw: Stream, target: int, box: Shape, source: int, shape: Shape, item: int
 ) -> None:
-    if target_shape[1:] == source_shape[1:]:
-        raw.copy(target, source, math.prod(box) * itemsize)
+    if box[1:] == shape[1:]:
+        raw.copy(target, source, math.prod(box) * item)
         return
-    for to, to_pitch, at, at_pitch, *size in strides.corner(
-        target_shape, source_shape, box, itemsize
-    ):
+    for to, to_pitch, at, at_pitch, *size in strides.corner(box, shape, box, item):
         raw.copy_rows(target + to, to_pitch, source + at, at_pitch, *size)

@@ -3,7 +3,7 @@
 from trt_async.gates.algorithms import algorithm_gate, algorithm_surface, missing_parts
 from trt_async.gates.allocator import AllocatorState, allocator_state
 from trt_async.gates.debug import Prerequisite, debug_gate, prerequisites
-from trt_async.gates.judging import judge
+from trt_async.gates.judges import judge
 from trt_async.gates.listener import DebugSnapshot, debug_snapshot
 from trt_async.gates.report import Report, RunReport, Usage
 from trt_async.gates.requests import Requests

@@ -1,9 +1,9 @@
-"""Which work has read and written each allocation, and whether two pieces of it race."""
+"""Which work has read and written each allocation or block, and whether any of it races."""
 
 from collections.abc import Iterable, Iterator
 
 from trt_async.events import Submitted
-from trt_async.gates.ordering import Order
+from trt_async.gates.order import Order
 
 #: For each allocation, the latest such work on each stream. That stands for all the earlier work
 #: on its stream, because a stream runs in order.
@@ -18,7 +18,7 @@ class Accesses:
         self._uses: _Latest = {}
         self._writes: _Latest = {}
         #: The allocations that are written, and used on more than one stream. Only they can race.
-        self._shared: set[int] = set()
+        self._contended: set[int] = set()
 
     def add(self, work: Submitted) -> list[tuple[int, Submitted]]:
         """Note the work. Return each allocation on which it races, with the earlier work."""
@@ -29,15 +29,15 @@ class Accesses:
             except KeyError:
                 users = uses[allocation] = {}
             if stream not in users and users and allocation in writes:
-                self._shared.add(allocation)
+                self._contended.add(allocation)
             users[stream] = work
         for allocation in work.writes:
             if allocation not in writes:
                 writes[allocation] = {}
                 if len(uses.get(allocation, ())) > 1:
-                    self._shared.add(allocation)
+                    self._contended.add(allocation)
             writes[allocation][stream] = work
-        return [] if self._shared.isdisjoint(work.uses) else list(self._races(work))
+        return [] if self._contended.isdisjoint(work.uses) else list(self._races(work))
 
     def users(self, allocation: int) -> Iterable[Submitted]:
         return self._uses.get(allocation, {}).values()
@@ -45,13 +45,13 @@ class Accesses:
     def forget(self, allocation: int) -> None:
         self._uses.pop(allocation, None)
         self._writes.pop(allocation, None)
-        self._shared.discard(allocation)
+        self._contended.discard(allocation)
 
     def _races(self, work: Submitted) -> Iterator[tuple[int, Submitted]]:
         for allocation in work.uses:
-            if allocation in self._shared:
-                rivals = self._uses if allocation in work.writes else self._writes
-                for earlier in rivals[allocation].values():
+            if allocation in self._contended:
+                conflicting = self._uses if allocation in work.writes else self._writes
+                for earlier in conflicting[allocation].values():
                     # How other libraries order their work among themselves is not in the log.
                     unknowable = work.kind in _FOREIGN and earlier.kind in _FOREIGN
                     ordered = self._order.precedes(earlier.stream, earlier.seq, work.stream)

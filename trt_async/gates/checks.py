@@ -8,7 +8,7 @@ _OWNER = {
 }
 
 #: Reported, but no verdict rests on them.
-WARNINGS = frozenset({"arrival", "host-growth"})
+WARNINGS = frozenset({"arrival", "host-growth", "conversion"})
 
 REMEDIES: dict[str, dict[str, str]] = {
     "ledger": {
@@ -24,6 +24,10 @@ REMEDIES: dict[str, dict[str, str]] = {
         "race": "Make the later stream wait for the earlier one, or give each its own memory.",
         "slot": "Give a slot to one sequence at a time, clear it before the first step and never "
         "after, and run each step once, in order.",
+        "lease": "Lease a block of the pool to one owner at a time, return it once, and let work "
+        "name it only in between.",
+        "lease-order": "Wait on the host for the work that uses a block, before the block is "
+        "leased again or unpinned.",
         "device": "Restart the process, and run it under compute-sanitizer to find the kernel.",
     },
     "output": {
@@ -60,5 +64,9 @@ REMEDIES: dict[str, dict[str, str]] = {
         "TensorRT's allocator: cuMemAlloc, a framework's tensors, streams or contexts.",
         "host-growth": "Look for inputs, outputs or other objects that are kept for each request. "
         "tracemalloc or memray can find the line.",
+    },
+    # This is no gate, since it only ever warns.
+    "precision": {
+        "conversion": "Check its answers on real inputs, or load it in a higher precision.",
     },
 }

@@ -34,6 +34,7 @@ from trt_async.events import (
 )
 from trt_async.gates.host import HOST, Host
 from trt_async.gates.ledger import Ledger
+from trt_async.gates.names import SHARED
 from trt_async.gates.results import Finding, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
 from trt_async.gates.series import MIN_INFERENCES, WINDOWS, Series, steady_rate
@@ -156,7 +157,7 @@ class GrowthGate:
         if event.origin == SAMPLE_ORIGIN:
             self._host.compiling.add(event.allocation)
         # The harness's own memory is bounded by its lanes, until it hands some to the caller.
-        if event.callback and event.phase not in _CACHES:
+        if event.callback and not event.shared and event.phase not in _CACHES:
             origin = self._origin(event)
             self._counted[event.allocation] = (origin, event.size)
             self._sizes[origin] = self._sizes.get(origin, 0) + event.size
@@ -169,7 +170,10 @@ class GrowthGate:
                 self._outputs.add(block.allocation, output)
 
     def _origin(self, block: Allocated) -> str:
-        origin = f"memory from {origin_of(block, self._run.engine_name(block.engine))}"
+        # Under ``watch`` the name is a line of the program, which may leak an engine on each pass.
+        names = self._run.names
+        engine = names.given(block.engine) if self._run.watched else names[block.engine]
+        origin = f"memory from {origin_of(block, engine)}"
         self._first.setdefault(origin, block.seq)
         return origin
 
@@ -213,5 +217,6 @@ class GrowthGate:
 
 def origin_of(block: Allocated, engine: str) -> str:
     """What to blame for an allocation: the user's own line, or else its engine and phase."""
-    parts = [block.origin, block.engine and engine, block.phase and f"phase {block.phase}"]
+    whose = SHARED if block.shared else block.engine and engine
+    parts = [block.origin, whose, block.phase and f"phase {block.phase}"]
     return ", ".join(str(part) for part in parts if part) or "an unknown origin"

@@ -25,7 +25,8 @@ class Host:
         self.loading: set[int] = set()  # These are engines.
         self.compiling: set[int] = set()  # These are the allocations of the graphs' sample inputs.
         self._series = Series()
-        self._shapes: dict[int, dict[str, Shape]] = {}  # Each lane's latest, in a plain enqueue.
+        #: The latest in a plain enqueue, by engine and lane. Each such pair is a context.
+        self._shapes: dict[tuple[int, int], dict[str, Shape]] = {}
         self._reshapes = 0
 
     def restart(self, inferences: int) -> None:
@@ -37,8 +38,8 @@ class Host:
             self.loading.discard(event.engine)
             self.restart(inferences)
             return
-        if event.path == "enqueue" and self._shapes.get(event.lane) != event.shapes:
-            self._shapes[event.lane] = event.shapes
+        if event.path == "enqueue" and self._shapes.get((event.engine, event.lane)) != event.shapes:
+            self._shapes[event.engine, event.lane] = event.shapes
             self._reshapes += 1
         if inferences >= self._series.due and self.resident is not None:
             self._series.add(inferences, {HOST: self.resident, _RESHAPES: self._reshapes})

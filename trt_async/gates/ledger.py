@@ -9,11 +9,15 @@ from trt_async.events import (
     DeviceFailed,
     Dropped,
     EngineClosed,
+    EngineOpened,
     Held,
     Inferred,
+    Leased,
+    LeaseEnded,
     Marked,
     OwnerCreated,
     OwnerStepped,
+    Pinned,
     Refused,
     Released,
     Returned,
@@ -25,12 +29,15 @@ from trt_async.events import (
     Stepped,
     Submitted,
     Synchronized,
+    Unpinned,
     Waited,
 )
 from trt_async.gates.accesses import Accesses
 from trt_async.gates.allocator import Account
 from trt_async.gates.lifecycle import GATE_OF, Lifecycle
-from trt_async.gates.ordering import Order
+from trt_async.gates.names import SHARED
+from trt_async.gates.order import Order
+from trt_async.gates.pool import Pool
 from trt_async.gates.results import Result, format_bytes
 from trt_async.gates.run import Handlers, Run
 from trt_async.gates.slots import Slots
@@ -50,6 +57,8 @@ class Ledger:
         self.held: set[int] = set()
         self.leaked: set[int] = set()
         self._ready: set[int] = set()  # Live, and known to be usable on any stream.
+        self._pool = Pool(run, self._accesses, self._ready, self._unfinished)
+        self._engines: set[int] = set()  # Those that are open.
         self._used = False
         self._called = False
         self._device_failed = False
@@ -67,12 +76,17 @@ class Ledger:
             Returned: self._returned,
             SlotCleared: self._slots.cleared,
             Stepped: self._slots.stepped,
+            Pinned: self._pool.pinned,
+            Unpinned: self._pool.unpinned,
+            Leased: self._pool.leased,
+            LeaseEnded: self._pool.lease_ended,
             Submitted: self._submitted,
             Synchronized: self._order.synchronized,
             Marked: self._order.marked,
             Waited: self._order.waited,
             Inferred: self._inferred,
             Dropped: lambda event: self._forget_inputs(event.request),
+            EngineOpened: lambda event: self._engines.add(event.engine),
             EngineClosed: self._engine_closed,
             RunEnded: self._ended,
             DeviceFailed: self._failed,
@@ -86,21 +100,32 @@ class Ledger:
             notes.append(f"held by the program: {self._size(kept)} in {len(kept):,} allocations")
         if slots := (self.live.keys() & self._slots.owned) - self.leaked:
             notes.append(f"held by open sequences: {self._size(slots)} in {len(slots):,} slots")
+        notes += self._pool.notes()
         unseen = ["release-order", "use-order", "device"] if run.watched else []
         if not self._written:
             unseen.append("race")
         if not self._slots.seen:
             unseen.append("slot")
+        if not self._pool.seen:
+            unseen += ["lease", "lease-order"]
+        elif not self._used:
+            unseen += ["double-release", "unknown-release", "alignment", "use-order"]
         if run.watched and not self.leaked and not self._any_released():
             unseen.append("leak")
         return run.conclude(
             "ledger",
-            used=self._used,
+            used=self._used or self._pool.seen,
             called=self._called,
             unseen=unseen if self._limits else [*unseen, "limit"],
             notes=notes,
             states=[account.snapshot() for account in self._accounts.values()],
         )
+
+    def recall_leaks(self) -> None:
+        """After a checkpoint, only the memory that its findings cite has leaked."""
+        cited = {seq for it in self._run.findings if it.check == "leak" for seq in it.events}
+        self.leaked.clear()
+        self.leaked.update(block.allocation for block in self.live.values() if block.seq in cited)
 
     def _size(self, allocations: Iterable[int]) -> str:
         return format_bytes(sum(self.live[allocation].size for allocation in allocations))
@@ -198,11 +223,20 @@ class Ledger:
                 self._find("race", self._race(allocation, earlier, work), earlier.seq, work.seq)
         if not self._ready.issuperset(work.uses):
             for allocation in work.uses:
-                self._check_use(allocation, work)
+                if allocation not in self._ready:
+                    self._check_use(allocation, work)
+
+    def _unfinished(self, work: Submitted) -> bool:
+        """After a fault of the device, no work is running and no wait can succeed."""
+        return not (self._order.finished(work.stream, work.seq) or self._device_failed)
 
     def _race(self, allocation: int, earlier: Submitted, later: Submitted) -> str:
-        block = self.live.get(allocation)
-        memory = self._describe(block) if block else f"a device input of request {-allocation}"
+        if block := self.live.get(allocation):
+            memory = self._describe(block)
+        elif allocation < 0:
+            memory = f"a device input of request {-allocation}"
+        else:
+            memory = self._pool.describe(allocation)
         does, did = ("writes" if allocation in w.writes else "reads" for w in (later, earlier))
         return (
             f"the {later.kind} on stream {later.stream} {does} {memory}, but does not wait for "
@@ -222,8 +256,11 @@ class Ledger:
         block = self.live.get(allocation)
         if allocation < 0:
             self._foreign.add(allocation)
+        elif allocation in self._pool.blocks:
+            self._pool.used_with_no_owner(allocation, work)
         elif block is None:
-            late = f"work on stream {work.stream} uses allocation {allocation}, which is not live"
+            kind = "allocation or block" if self._pool.seen else "allocation"
+            late = f"work on stream {work.stream} uses {kind} {allocation}, which is not live"
             self._find("release-order", late, work.seq)
             self._accesses.forget(allocation)
         elif self._order.finished(block.stream, block.seq):
@@ -238,12 +275,17 @@ class Ledger:
             )
 
     def _engine_closed(self, event: EngineClosed) -> None:
-        own = (block for block in self.live.values() if block.engine == event.engine)
+        self._engines.discard(event.engine)
+        own = (it for it in self.live.values() if it.engine == event.engine and not it.shared)
         self._find_leaks(own, "its engine closed", event.seq)
+        if not self._engines:
+            shared = (block for block in self.live.values() if block.shared)
+            self._find_leaks(shared, "the last engine closed", event.seq)
 
     def _ended(self, event: RunEnded) -> None:
         if not self._run.watched:
             self._find_leaks(self.live.values(), "the run ended", event.seq)
+        self._pool.ended(event)
 
     def _find_leaks(self, blocks: Iterable[Allocated], when: str, seq: int) -> None:
         for block in blocks:
@@ -258,7 +300,7 @@ class Ledger:
     def _describe(self, block: Allocated) -> str:
         facts = [
             f"{block.size:,} bytes",
-            block.engine and self._run.engine_name(block.engine),
+            SHARED if block.shared else block.engine and self._run.names[block.engine],
             block.phase and f"phase {block.phase}",
             block.request and f"request {block.request}",
             block.origin,

@@ -1,10 +1,11 @@
 """What all the gates say together, of one run and of many."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, Self
 
-from trt_async.events import Interface, RunStarted
-from trt_async.gates.requests import Requests, format_counts
+from trt_async.events import Interface, Refusal, RunStarted
+from trt_async.gates.requests import Requests, format_counts, format_refusals
 from trt_async.gates.results import Finding, Record, Result, Verdict, overall
 
 
@@ -31,6 +32,10 @@ class RunReport(Record, frozen=True):
     findings: tuple[Finding, ...]
     gates: dict[str, Result]
     interfaces: dict[Interface, Usage]
+    refusals: dict[Refusal, int]  # The refused requests, by reason.
+    #: If the log lacks the run's start, what its first checkpoint has instead: a ``summary`` of the
+    #: counts and findings until then, or ``nothing``.
+    earlier: Literal["summary", "nothing"] | None
 
     @property
     def peak_bytes(self) -> int:
@@ -54,7 +59,8 @@ class Report(Record, frozen=True):
     failed_loads: int
     findings: tuple[Finding, ...]
     runs: tuple[RunReport, ...]
-    damage: tuple[str, ...] = ()
+    damage: tuple[str, ...]
+    refusals: dict[Refusal, int]
 
     @classmethod
     def of(cls, runs: Sequence[RunReport], damage: Sequence[str] = ()) -> Self:
@@ -66,6 +72,7 @@ class Report(Record, frozen=True):
             tuple(finding for run in runs for finding in run.findings),
             tuple(runs),
             tuple(damage),
+            dict(sum((Counter(run.refusals) for run in runs), Counter[Refusal]())),
         )
 
     def __str__(self) -> str:
@@ -76,4 +83,10 @@ class Report(Record, frozen=True):
 def _summary(report: Report | RunReport, reasons: Sequence[object]) -> str:
     head = f"{report.verdict} ({'with' if report.runtime_proof else 'no'} runtime proof)"
     counts = f"requests: {format_counts(report.requests, report.failed_loads)}"
-    return "\n  ".join([head, counts, *map(str, reasons)])
+    refused = [f"refused: {format_refusals(report.refusals)}"] if report.refusals else []
+    return "\n  ".join([head, counts, *refused, *map(_line, reasons)])
+
+
+def _line(reason: object) -> str:
+    is_warning = isinstance(reason, Finding) and reason.verdict is Verdict.PASSED
+    return f"warning: {reason}" if is_warning else str(reason)

@@ -1,11 +1,11 @@
 """Counts how requests ended and how many loads failed.
 
-Every request ends in exactly one event, so counting events counts requests. Log format 1 broke
-that rule, and had no event for a failed load. Both are made up for here.
+Every request ends in exactly one event, although those that the server refuses share theirs. Log
+format 1 broke that rule, and had no event for a failed load. Both are made up for here.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
 from operator import add
 from typing import Self
 
@@ -13,12 +13,15 @@ from msgspec.structs import asdict, astuple
 
 from trt_async.events import (
     Dropped,
+    Earlier,
     EngineClosed,
     EngineLoaded,
     EngineOpened,
     Inferred,
     LoadFailed,
+    Refusal,
     RunStarted,
+    ServerRefused,
     Status,
 )
 from trt_async.gates.results import Record
@@ -55,17 +58,27 @@ def format_counts(requests: Requests, failed_loads: int) -> str:
     return f"{requests}; {failed_loads:,} {'load' if failed_loads == 1 else 'loads'} failed"
 
 
+def format_refusals(refusals: Mapping[Refusal, int]) -> str:
+    commonest_first = Counter(refusals).most_common()
+    return ", ".join(f"{count:,} {reason}" for reason, count in commonest_first)
+
+
 class Tally:
     """Counts requests as they end. With ``relists``, a failed execution may list requests that
     went on to run again, as in format 1, and each counts by its last listing."""
 
     def __init__(self, relists: bool = False) -> None:
         self.relists = relists
-        self._ends = asdict(Requests())
+        self.refusals: Counter[Refusal] = Counter()
+        self._ends: Counter[str] = Counter()  # All but the refusals.
         self._recent_failures: OrderedDict[int, None] = OrderedDict()
 
     def counts(self) -> Requests:
-        return Requests(**self._ends)
+        return Requests(**self._ends, refused=self.refusals.total())
+
+    def recall(self, earlier: Earlier) -> None:
+        self._ends.update({str(end): count for end, count in earlier.requests.items()})
+        self.refusals.update(earlier.refusals)
 
     def inferred(self, event: Inferred) -> None:
         if self._recent_failures:
@@ -80,7 +93,14 @@ class Tally:
 
     def dropped(self, event: Dropped) -> None:
         self._retract([event.request])
-        self._ends[event.reason if event.reason in self._ends else "refused"] += 1
+        match event.reason:
+            case "overloaded" | "invalid" | "closed":
+                self.refusals[event.reason] += 1
+            case _:
+                self._ends[event.reason] += 1
+
+    def server_refused(self, event: ServerRefused) -> None:
+        self.refusals.update(event.counts)
 
     def _remember(self, requests: Iterable[int]) -> None:
         self._recent_failures.update(dict.fromkeys(requests))
@@ -109,6 +129,7 @@ class Outcomes:
             RunStarted: self._started,
             Inferred: self.tally.inferred,
             Dropped: self.tally.dropped,
+            ServerRefused: self.tally.server_refused,
             LoadFailed: self._load_failed,
             EngineOpened: self._opened,
             EngineLoaded: lambda event: self._loading.discard(event.engine),
@@ -120,9 +141,18 @@ class Outcomes:
         requests = self.tally.counts()
         counts = {"load": self.failed_loads, "inference": requests.failed}
         failures = [f"{n:,} {what}{'s' * (n > 1)}" for what, n in counts.items() if n]
-        if requests.answered or not failures:
+        wrong = [f"{' and '.join(failures)} failed"] if failures else []
+        if refused := requests.refused:
+            wrong.append(
+                f"{refused:,} {'request was' if refused == 1 else 'requests were'} refused"
+            )
+        if requests.answered or not wrong:
             return []
-        return [f"{' and '.join(failures)} failed, and no inference was answered"]
+        return [f"{', '.join(wrong)}, and no inference was answered"]
+
+    def recall(self, earlier: Earlier) -> None:
+        self.tally.recall(earlier)
+        self.failed_loads += earlier.failed_loads
 
     def forget_loads(self) -> None:
         """A checkpoint carries an engine's opening, and does not say whether it has loaded."""

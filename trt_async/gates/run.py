@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from trt_async.events import Event, Line, RunStarted
+from msgspec.structs import replace
+
+from trt_async.events import EarlierFinding, Event, Line, RunStarted
 from trt_async.gates.checks import REMEDIES, WARNINGS
+from trt_async.gates.names import Names
 from trt_async.gates.results import Evidence, Finding, Result, Verdict, worst
 
 #: A fold says which events it wants, and what to call with each.
@@ -57,7 +60,7 @@ class Run:
         self.loss = ""  # The first sign that events are missing.
         self.ended = False
         self.open_ended = False  # Live, followed or rotated: more is to come, and that is fine.
-        self.engines: dict[int, str] = {}  # The names of those that are open.
+        self.names = Names()
         self.findings: list[Finding] = []
         self._counts: Counter[tuple[str, str]] = Counter()
 
@@ -81,9 +84,6 @@ class Run:
             doubts.append("the run has not ended: it is still going, or it was killed")
         return doubts
 
-    def engine_name(self, engine: int) -> str:
-        return self.engines.get(engine, f"engine {engine}" if engine else "no engine")
-
     def finding(
         self, gate: str, check: str, message: str, *events: int, absence: bool = False
     ) -> Finding:
@@ -94,9 +94,22 @@ class Run:
     def find(
         self, gate: str, check: str, message: str, *events: int, absence: bool = False
     ) -> None:
-        """Make a finding, and keep it. Doubtful ones never crowd out one that is certain."""
-        finding = self.finding(gate, check, message, *events, absence=absence)
-        key = (gate, f"{check} ({finding.verdict})")
+        self._keep(self.finding(gate, check, message, *events, absence=absence))
+
+    def warn(self, gate: str, check: str, message: str, *events: int) -> None:
+        self._keep(replace(self.finding(gate, check, message, *events), verdict=Verdict.PASSED))
+
+    def recall(self, earlier: EarlierFinding) -> None:
+        """Take on a finding from a checkpoint."""
+        if earlier.check in REMEDIES.get(earlier.gate, ()):
+            found = self.finding(earlier.gate, earlier.check, earlier.message, *earlier.events)
+            self._keep(replace(found, verdict=Verdict(earlier.verdict)))
+        elif earlier.verdict != "passed":
+            self.loss = self.loss or "its checkpoint has a finding that this release does not know"
+
+    def _keep(self, finding: Finding) -> None:
+        """Doubtful findings never crowd out one that is certain."""
+        key = (finding.gate, f"{finding.check} ({finding.verdict})")
         self._counts[key] += 1
         if self._counts[key] <= MAX_FINDINGS:
             self.findings.append(finding)
@@ -108,7 +121,8 @@ class Run:
     def conclude(
         self, gate: str, more: Sequence[Finding] = (), notes: Sequence[str] = (), **facts: Any
     ) -> Result:
-        findings = [*(finding for finding in self.findings if finding.gate == gate), *more]
+        kept = [finding for finding in self.findings if finding.gate == gate]
+        findings = [*kept, *(finding for finding in more if finding not in kept)]
         unlisted = [
             f"{count - MAX_FINDINGS:,} more findings of {check} are not listed"
             for (owner, check), count in self._counts.items()

@@ -97,7 +97,7 @@ class Slots:
         for kind, ids in (("sequence", event.sequences), ("slot", event.slots)):
             if len(set(ids)) < len(ids):
                 [(repeated, _)] = Counter(ids).most_common(1)
-                engine = self._run.engine_name(event.engine)
+                engine = self._run.names[event.engine]
                 twice = f"{kind} {repeated} appears more than once in one batch of {engine}"
                 self._run.find("ledger", "slot", twice, event.seq)
                 return True
@@ -107,4 +107,4 @@ class Slots:
         self._run.find("ledger", "slot", message, *(one.seq for one in cited), absence=absence)
 
     def _name(self, sequence: _Sequence) -> str:
-        return f"sequence {sequence.id} ({self._run.engine_name(sequence.engine)})"
+        return f"sequence {sequence.id} ({self._run.names[sequence.engine]})"

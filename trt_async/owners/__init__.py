@@ -9,11 +9,11 @@ from trt_async.owners.allocator import AllocationRequest, AllocatorOwner
 from trt_async.owners.base import Owner
 from trt_async.owners.debug import DebugOwner, Trace
 from trt_async.owners.journal import Journal
+from trt_async.owners.ledger import ledger_dry_run, ledger_snapshot
 from trt_async.owners.memory import Memory
 from trt_async.owners.messages import ErrorOwner, LoggerOwner
 from trt_async.owners.output import OutputOwner, OutputRequest
 from trt_async.owners.timing import ProfilerOwner, ProgressOwner
-from trt_async.owners.walks import ledger_dry_run, ledger_snapshot
 
 __all__ = [
     "AllocationRequest",

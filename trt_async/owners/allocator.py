@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -121,10 +121,21 @@ class AllocatorOwner(Owner):
         """TensorRT's release, which no handler can veto. Null may be released."""
         return address == 0 or self._free(address, stream)
 
-    def take(self, size: int, stream: int | None, purpose: str, alignment: int = 256) -> Block:
-        """Allocate for the harness itself, or raise ``OutOfMemory``."""
+    def take(
+        self,
+        size: int,
+        stream: int | None,
+        purpose: str,
+        alignment: int = 256,
+        *,
+        shared: bool = False,
+    ) -> Block:
+        """Allocate for the harness itself, or raise ``OutOfMemory``.
+
+        Memory that is ``shared`` may be kept for as long as any engine is open.
+        """
         scope = current_scope()
-        block = self._obtain(scope, max(size, 1), alignment, stream, purpose)
+        block = self._obtain(scope, max(size, 1), alignment, stream, purpose, shared)
         if block is None:
             raise scope.out_of_memory(f"no memory for {purpose}")
         return block
@@ -144,16 +155,19 @@ class AllocatorOwner(Owner):
         live = {block.id for block in self._live.copy().values()}
         return tuple(allocation for allocation in allocations if allocation in live)
 
-    def bytes_in(self, allocations: Collection[int]) -> int:
-        return sum(block.size for block in self._live.copy().values() if block.id in allocations)
-
     def charge(self, size: int) -> None:
         """Count against the limit memory that the driver took. A negative size is a refund."""
         with self._counting:
             self.charged_bytes += size
 
     def _obtain(
-        self, scope: Scope, size: int, alignment: int, stream: int | None, purpose: str = ""
+        self,
+        scope: Scope,
+        size: int,
+        alignment: int,
+        stream: int | None,
+        purpose: str = "",
+        shared: bool = False,
     ) -> Block | None:
         stream_id = None if stream is None else self.journal.stream_id(stream)
         source = (not purpose, scope.engine, scope.phase, scope.request, purpose or scope.origin)
@@ -170,7 +184,7 @@ class AllocatorOwner(Owner):
         block = self._live[address] = Block(self.journal.new_id("allocation"), size, address)
         aligned = alignment == 0 or address % alignment == 0
         self.journal.emit(
-            Allocated(self.id, block.id, size, alignment, stream_id, aligned, *source)
+            Allocated(self.id, block.id, size, alignment, stream_id, aligned, *source, shared)
         )
         if not purpose:
             scope.allocations.append(block.id)

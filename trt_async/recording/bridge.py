@@ -16,13 +16,13 @@ CAPACITY = 1 << 17
 GATHER = 0.05  # Seconds for which a burst builds up, so that the loop is woken once for it.
 PATIENCE = 4  # Such intervals, after which a loop that has not come is taken to be blocked or gone.
 
-_SLICE = 512
+_SLICE = 96  # Events that are delivered in one turn of the loop: a third of a millisecond's worth.
 
 
 class Bridge:
     """``deliver`` gets the events, some at a time, and ``commit`` is called after each burst.
 
-    They run on the loop, and never on two threads at once. A courier thread times the bursts, and
+    They run on the loop, and never on two threads at once. A timer thread paces the bursts, and
     delivers them itself if the loop does not turn up, so that the record does not depend on the
     application's good health.
     """
@@ -38,10 +38,10 @@ class Bridge:
         self._lost = 0
         self._overflowing = False
         self._asleep = True
-        self._listening = False  # The courier waits for the bell, and for nothing else.
+        self._listening = False  # The timer waits to be woken, and for nothing else.
         self._has_work: Callable[[], bool] = _no_work
         self._asked = False  # The loop has been called on, and has not come.
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._served = threading.Event()
         self._closed = threading.Event()
         self.delivering = threading.RLock()
@@ -49,13 +49,13 @@ class Bridge:
         # An interrupt between the queue and the record would lose events, with no gap to say so.
         self.drain = loop.defer_ctrl_c(self._drain)
         self.monitor = Monitor(self.emit, self._queue.copy)
-        self._courier = threading.Thread(target=self._run, name="trt-async bridge", daemon=True)
-        self._courier.start()
+        self._timer = threading.Thread(target=self._run, name="trt-async bridge", daemon=True)
+        self._timer.start()
 
     def emit(self, event: Event) -> None:
         # No lock: deque.append and SimpleQueue.put are atomic and re-entrant, so this is safe
         # from any thread, and from a destructor that interrupts it. The flags may race, which
-        # costs a spare marker or a spare ring of the bell. The count is only a lower bound.
+        # costs a spare marker or a spare wake-up. The count is only a lower bound.
         if len(self._queue) < CAPACITY:
             self._queue.append(event)
             self._overflowing = False
@@ -64,27 +64,27 @@ class Bridge:
             if not self._overflowing:
                 self._overflowing = True
                 self._queue.append(None)
-        # The event is queued before this flag is read, and the courier sets the flag before it
-        # looks at the queue. So either it sees the event, or it hears the bell.
+        # The event is queued before this flag is read, and the timer sets the flag before it
+        # looks at the queue. So either it sees the event, or it is woken.
         if self._asleep:
-            self._ring()
+            self._wake()
 
     def watch_while(self, has_work: Callable[[], bool]) -> None:
-        """Keep the courier, and so the monitor, going through work that makes no events.
+        """Keep the timer, and so the monitor, going through work that makes no events.
 
-        As with an event, the work must exist before this is called. The courier calls ``has_work``.
+        As with an event, the work must exist before this is called. The timer calls ``has_work``.
         """
         self._has_work = has_work
         if self._asleep:
-            self._ring()
+            self._wake()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         try:
             self._asleep = False
-            if self._listening:  # A freeze may begin before the courier gets the GIL.
-                self.monitor.courier_due(GATHER)
-        finally:  # If a signal's handler raises here, nobody else would ever ring.
-            self._bell.put(None)
+            if self._listening:  # A freeze may begin before the timer gets the GIL.
+                self.monitor.timer_due(GATHER)
+        finally:  # If a signal's handler raises here, nobody else would ever wake it.
+            self._wakeups.put(None)
 
     def _drain(self) -> None:
         """Deliver, on this thread, what has been emitted so far."""
@@ -95,24 +95,24 @@ class Bridge:
     def close(self) -> None:
         self._closed.set()
         self._served.set()
-        self._bell.put(None)
-        self._courier.join()
+        self._wakeups.put(None)
+        self._timer.join()
         self._has_work = _no_work
         self.monitor.close()
         self.drain()
 
     def _run(self) -> None:
         while True:
-            self.monitor.courier_ran(inf if self._bell.empty() else GATHER)
+            self.monitor.timer_ran(inf if self._wakeups.empty() else GATHER)
             self._listening = True
-            self._bell.get()
+            self._wakeups.get()
             self._listening = False
             if self._wait(self._closed):
                 return
             self.monitor.sample_memory()
             self._asleep = True
             if self._has_work():
-                self._ring()
+                self._wake()
             self._served.clear()
             if not self._asked:
                 self._asked = True
@@ -123,10 +123,10 @@ class Bridge:
                 self.drain()
 
     def _wait(self, event: threading.Event) -> bool:
-        """Wait for one interval at most, so that the monitor knows when the courier is due."""
-        self.monitor.courier_ran(GATHER)
+        """Wait for one interval at most, so that the monitor knows when the timer is due."""
+        self.monitor.timer_ran(GATHER)
         happened = event.wait(GATHER)
-        self.monitor.courier_ran(GATHER)
+        self.monitor.timer_ran(GATHER)
         return happened
 
     def _come(self, asked: float) -> None:
@@ -144,9 +144,9 @@ class Bridge:
 
     def _deliver_slice(self, *, last: bool) -> None:
         # The monitor tells a freeze by the events in the queue, so it looks before they go. And the
-        # courier cannot keep time while it runs the application's logger.
-        if threading.current_thread() is self._courier:
-            self.monitor.courier_ran(inf)
+        # timer cannot keep time while it runs the application's logger.
+        if threading.current_thread() is self._timer:
+            self.monitor.timer_ran(inf)
         else:
             self.monitor.check()
         with self.delivering:

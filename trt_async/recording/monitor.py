@@ -1,6 +1,6 @@
 """Watches the process for what slows requests or ends a server: stalls, and host memory.
 
-It has no timer of its own. While there are events or requests, the bridge's courier wakes at
+It has no thread of its own. While there are events or requests, the bridge's timer wakes at
 intervals and calls on the loop, so the lateness of the one and of the other can be had for nothing.
 """
 
@@ -25,9 +25,9 @@ class Monitor:
     def __init__(
         self, emit: Callable[[Event], None], undelivered: Callable[[], Sequence[Event | None]]
     ) -> None:
-        #: If the courier has not woken by this time, anybody who notices should call ``check``.
+        #: If the timer has not woken by this time, anybody who notices should call ``check``.
         self.overdue = inf
-        #: The latest times in which the courier could not get the GIL and no thread made an event.
+        #: The latest times in which the timer could not get the GIL and no thread made an event.
         self.freezes: tuple[tuple[float, float], ...] = ()
         self._emit = emit
         self._undelivered = undelivered
@@ -37,26 +37,26 @@ class Monitor:
         with contextlib.suppress(OSError):  # Only Linux has it.
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
 
-    def courier_due(self, seconds: float) -> None:
+    def timer_due(self, seconds: float) -> None:
         """It will run within that time, unless it cannot get the GIL. This takes no lock."""
         self.overdue = perf_counter() + seconds + STALL
 
-    def courier_ran(self, next_due: float) -> None:
+    def timer_ran(self, next_due: float) -> None:
         with self._lock:
             self.check()
-            self.courier_due(next_due)
+            self.timer_due(next_due)
 
     def sample_memory(self) -> None:
         if self._statm is None:
             return
-        with contextlib.suppress(OSError, IndexError, ValueError):  # The courier must go on.
+        with contextlib.suppress(OSError, IndexError, ValueError):  # The timer must go on.
             resident = int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
             if abs(resident - self._resident) >= _HOST_STEP:
                 self._resident = resident
                 self._emit(HostSampled(resident))
 
     def check(self) -> None:
-        """A courier that is late has only lost the race for the GIL, unless all were silent."""
+        """A timer that is late has only lost the race for the GIL, unless all were silent."""
         with self._lock:
             overdue, now, today = self.overdue, perf_counter(), time.time()
             if now > overdue:

@@ -11,8 +11,8 @@ from msgspec.structs import force_setattr
 from trt_async.events import Event, Gap, Rotated, RunEnded, RunStarted
 from trt_async.events.writer import LogTarget, LogWriter
 from trt_async.gates import Report, Verdict
-from trt_async.gates.carry import Carry
-from trt_async.gates.judging import RunJudge
+from trt_async.gates.checkpoints import CheckpointBuilder
+from trt_async.gates.judges import RunJudge
 from trt_async.owners import Journal
 from trt_async.owners.transcript import new_run_id
 from trt_async.recording.bridge import Bridge
@@ -32,7 +32,7 @@ class Recording:
         self._writer = None if log is None else LogWriter(log, lambda gap: self.journal.emit(gap))
         if self._writer:
             self._writer.begin(msgspec.structs.replace(header, run=self.run, seq=1))
-        self._carry = Carry() if self._writer and self._writer.rotates else None
+        self._checkpoints = CheckpointBuilder() if self._writer and self._writer.rotates else None
         self._logger = structlog.get_logger("trt_async") if logger is None else logger
         self._verbose = logger not in (None, False)
         self._subscriptions: list[Subscription] = []
@@ -83,10 +83,10 @@ class Recording:
         if run.ended:  # An output that outlived the harness, or news that the end was not written.
             run.loss = run.loss or next((e.reason for e in events if isinstance(e, Gap)), "")
             return
-        if self._writer and self._carry and self._judge.seq and self._writer.full:
+        if self._writer and self._checkpoints and self._judge.seq and self._writer.full:
             self._publish([Rotated()])
             self._writer.rotate()
-            self._publish([self._carry.checkpoint()])
+            self._publish([self._checkpoints.checkpoint(self._judge.earlier())])
         self._publish(events)
         then, findings = self._reviewed
         if len(run.findings) > findings or time.monotonic() > then + _REVIEW_INTERVAL:
@@ -98,12 +98,12 @@ class Recording:
             force_setattr(event, "run", run)
             force_setattr(event, "seq", seq)
         self._judge.feed(events)
-        if self._carry:
-            self._carry.feed(events)
+        if self._checkpoints:
+            self._checkpoints.feed(events)
         if self._writer:
             # The header, which comes first, was written as the log opened.
             self._writer.add(events[1:] if events[0].seq == 1 else events)
-            if self._carry:
+            if self._checkpoints:
                 self._writer.commit()
         for subscription in self._subscriptions:
             subscription._offer(events)

@@ -1,5 +1,6 @@
 """From the caller's arguments to a call that is known to be good. It runs on their thread."""
 
+import functools
 from collections.abc import Collection, Mapping
 from math import inf
 from numbers import Integral, Real
@@ -12,9 +13,8 @@ from trt_async._arguments import listed
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Shape
 from trt_async.execution.device import Device
-from trt_async.execution.transfers import Writers
 from trt_async.recording.context_vars import bound_context
-from trt_async.tensors.call import Call
+from trt_async.tensors.call import Call, Writers
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.forms import Form, Forms
 from trt_async.tensors.inputs import values_of, wrong_names
@@ -24,7 +24,7 @@ _REMEMBERED_FORMS = 4096
 
 
 class Admission:
-    """Nothing that it refuses has touched a lane."""
+    """Validates a request's arguments before it is queued."""
 
     def __init__(self, device: Device, forms: Forms, *, splittable: bool = True) -> None:
         self._device = device
@@ -33,7 +33,8 @@ class Admission:
         self.forms = forms
         self._has_settings = bool(forms.settings)
         self._splittable = splittable
-        self._convert = device.importer.convert
+        self._convert, self._in_place = device.importer.convert, device.importer.in_place
+        self._placement = functools.lru_cache(64)(self._new_placement)  # Equal ones are identical.
         self._known: dict[object, Form] = {}
 
     def admit(
@@ -51,7 +52,8 @@ class Admission:
             outputs = listed("outputs", outputs, str)
         if type(device_outputs) is not bool:
             device_outputs = _device_outputs(device_outputs)
-        key: list[Any] = [(), outputs, device_outputs, whole]  # First, the inputs on the device.
+        key: list[Any] = [outputs, device_outputs, whole]
+        on_device = any_view = False
         try:
             if len(inputs) != len(specs):
                 raise KeyError
@@ -59,8 +61,10 @@ class Admission:
                 tensor = inputs[spec.name]
                 if type(tensor) is not np.ndarray or tensor.dtype is not spec.dtype:
                     tensor = self._convert(spec, tensor)
-                    if type(tensor) is Borrowed:
-                        key[0] += (spec.name,)
+                    on_device |= type(tensor) is Borrowed
+                    any_view = True
+                elif tensor.base is not None:
+                    any_view = True
                 if spec.is_shape_tensor:
                     key.append(values_of(spec, tensor))
                 else:
@@ -83,9 +87,13 @@ class Admission:
             inf if timeout is None else now + _timeout(timeout),
             tensors=tensors,
             form=form,
+            pageable=True,
             context=bound_context(),
         )
-        if key[0]:
+        if any_view:  # Only a view can be of pinned memory.
+            tensors[:] = [self._in_place(t) if type(t) is np.ndarray else t for t in tensors]
+            call.pageable = Borrowed not in map(type, tensors)
+        if on_device:
             call.producers = self._device.producers(number, tensors)
         if device_outputs and form.rows > form.group.capacity:
             call.writers = Writers()
@@ -93,47 +101,39 @@ class Admission:
 
     def _form(
         self,
-        on_device: tuple[str, ...],
-        outputs: Collection[str] | None,
-        device_outputs: bool | Collection[str],
+        outputs: tuple[str, ...] | None,
+        device_outputs: bool | tuple[str, ...],
         whole: bool,
         *extents: Shape,
     ) -> Form:
         shapes = dict(zip(self._signature.inputs, extents, strict=True))
-        form = self.forms.of(
-            shapes, self._placement(on_device, outputs, device_outputs), whole=whole
-        )
-        if form.alone is None and not self._splittable:
+        form = self.forms.of(shapes, self._placement(outputs, device_outputs), whole=whole)
+        if form.rows > form.group.capacity and not self._splittable:
             raise InvalidInput(
                 f"this request has {form.rows} rows, and a batch holds {form.group.capacity}. It "
                 "cannot be split, because the model needs a row of the full length in every part."
             )
         if len(self._known) >= _REMEMBERED_FORMS:
             self._known.clear()
-        self._known[on_device, outputs, device_outputs, whole, *extents] = form
+        self._known[outputs, device_outputs, whole, *extents] = form
         return form
 
-    def _placement(
+    def _new_placement(
         self,
-        on_device: tuple[str, ...],
-        outputs: Collection[str] | None,
-        device_outputs: bool | Collection[str],
+        outputs: tuple[str, ...] | None,
+        device_outputs: bool | tuple[str, ...],
     ) -> Placement:
         names = list(self._signature.outputs)
         if strangers := [name for name in outputs or () if name not in names]:
             raise InvalidInput(f"outputs names {strangers[:16]}, but the outputs are {names}")
         wanted = [name for name in names if outputs is None or name in outputs]
         if isinstance(device_outputs, bool):
-            device_outputs = wanted if device_outputs else ()
+            device_outputs = tuple(wanted) if device_outputs else ()
         if strangers := [name for name in device_outputs if name not in wanted]:
             raise InvalidInput(
                 f"device_outputs names {strangers[:16]}, but the outputs asked for are {wanted}"
             )
-        return Placement(
-            frozenset(on_device),
-            tuple(name for name in wanted if name not in device_outputs),
-            tuple(name for name in wanted if name in device_outputs),
-        )
+        return {name: name in device_outputs for name in wanted}
 
 
 def _priority(given: object) -> int:

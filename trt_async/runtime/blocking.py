@@ -2,19 +2,23 @@
 
 import functools
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from trt_async.backends.signature import Profile, TensorSpec
-from trt_async.errors import Error
-from trt_async.events import Event
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from trt_async.errors import Error, InvalidType
+from trt_async.events import Event, Shape
 from trt_async.events.writer import LogTarget
 from trt_async.gates import Report
+from trt_async.models.signature import Profile, TensorSpec
 from trt_async.owners.allocator import AllocationHandler
 from trt_async.recording.subscription import Subscription
 from trt_async.runtime import interrupts, reentry
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.harness import Harness, HarnessStatistics, Opening, Settings
+from trt_async.runtime.map import Results
 from trt_async.runtime.sequence import Sequence
 from trt_async.runtime.waiters import ThreadWaiters
 
@@ -120,11 +124,57 @@ class BlockingSequence:
         self.close()
 
 
+class BlockingResults:
+    """Made by ``BlockingEngine.map``. Use it in ``with``, and then in ``for``, on one thread."""
+
+    def __init__(self, results: Results) -> None:
+        self._inner = results
+
+    def __enter__(self) -> Self:
+        _finish(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if reentry.thread.busy:  # The collector is closing a generator, inside another call.
+            self._inner._cancel(soon=True)
+        else:
+            _finish(self._inner.__aexit__(kind, error, traceback))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if (outputs := self._inner.take_nowait()) is not None:
+            return outputs
+        try:
+            return _finish(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+class _OutsideCall(Iterator[T]):
+    """The caller's iterable may block, be interrupted, and use the harness itself.
+
+    This is no generator, which Ctrl-C would end as though there were no more requests.
+    """
+
+    def __init__(self, requests: Iterable[T]) -> None:
+        self._read = iter(requests).__next__
+
+    def __next__(self) -> T:
+        reentry.thread.busy = False
+        try:
+            return interrupts.interruptibly(self._read)
+        finally:
+            reentry.thread.busy = True
+
+
 class BlockingEngine:
     """Made by ``BlockingHarness.load``. Safe from any number of threads, which share batches."""
 
     def __init__(self, engine: Engine) -> None:
         self._inner = engine
+        self.id: int = engine.id
         self.name: str = engine.name
         self.inputs: Mapping[str, TensorSpec] = engine.inputs
         self.outputs: Mapping[str, TensorSpec] = engine.outputs
@@ -142,6 +192,28 @@ class BlockingEngine:
     infer = _blocking(Engine.infer)
     trace = _blocking(Engine.trace)
     warmup = _blocking(Engine.warmup)
+
+    def map(
+        self,
+        requests: Iterable[Mapping[str, Any]],
+        *,
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> BlockingResults:
+        """As ``Engine.map``, for ``with`` and ``for``."""
+        if isinstance(requests, Mapping) or not isinstance(requests, Iterable):
+            raise InvalidType(f"map takes an iterable of inputs, got {type(requests).__name__}")
+        return BlockingResults(
+            self._inner.map(
+                _OutsideCall(requests),
+                outputs=outputs,
+                device_outputs=device_outputs,
+                priority=priority,
+                timeout=timeout,
+            )
+        )
 
     def sequence(self, initial: Mapping[str, Any] | None = None) -> BlockingSequence:
         """As ``Engine.sequence``."""
@@ -216,6 +288,10 @@ class BlockingHarness:
     load = _blocking_load(Harness.load)
     trim = _blocking(Harness.trim)
 
+    def empty(self, shape: int | Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """As ``Harness.empty``."""
+        return _whole(lambda: self._inner.empty(shape, dtype))
+
     def events(self, capacity: int = 10_000) -> BlockingSubscription:
         """Live events from now on: ``with harness.events() as events: for event in events``."""
         return BlockingSubscription(self._inner.events(capacity))
@@ -251,10 +327,13 @@ def open_blocking(
     on_allocate: AllocationHandler | None = None,
     cache: bool | str | os.PathLike[str] = True,
     nvtx: bool = False,
+    pinned_limit: int = 1 << 30,
 ) -> BlockingHarness:
     """Open a harness whose methods block, with the arguments of ``open_harness``.
 
     Use it in ``with``, or call ``close()``. One that is never closed is torn down at exit.
     """
-    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache, nvtx)
+    settings = Settings(
+        log, logger, backend, device, memory_limit, on_allocate, cache, nvtx, pinned_limit
+    )
     return BlockingHarness(settings)

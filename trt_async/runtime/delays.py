@@ -107,7 +107,7 @@ def _shared_out(total: int, compiling: float, memory: float, loop: float) -> Par
     return Parts(total, compiling, memory, 0, 0, loop)
 
 
-def thawed(parts: Parts, frozen: int, usual: int) -> Parts:
+def with_freeze(parts: Parts, frozen: int, usual: int) -> Parts:
     """Give the loop the time in which no thread ran, which other parts have taken for their own.
 
     The GPU keeps its ``usual`` time, and compiling keeps all, for TensorRT may have held the GIL.

@@ -8,20 +8,21 @@ from typing import Any, Self
 import numpy as np
 
 from trt_async._arguments import check_count, listed
-from trt_async.backends.signature import Profile, TensorSpec
 from trt_async.errors import Error, InferenceError, InvalidInput, NoContext
 from trt_async.execution.device import Device
 from trt_async.execution.options import Options
+from trt_async.models.signature import Profile, TensorSpec
 from trt_async.owners import Trace
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT
 from trt_async.runtime.admission import Admission
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.front import Front
+from trt_async.runtime.map import Requests, Results
 from trt_async.runtime.sequence import Sequence
 from trt_async.runtime.served import Served
-from trt_async.runtime.stepping import Stepping
+from trt_async.runtime.steps import Stepping
 from trt_async.runtime.waiters import Waiters
-from trt_async.runtime.warming import Warming
+from trt_async.runtime.warmup import Warming
 from trt_async.scheduling.states import EngineState
 from trt_async.scheduling.work import Bucket
 from trt_async.tensors.call import Call
@@ -63,6 +64,7 @@ class Engine:
     ) -> None:
         replica = served.replica
         signature = replica.loaded.model.signature
+        self.id: int = replica.id  # As the log has it.
         self.name: str = replica.name
         self.inputs: Mapping[str, TensorSpec] = dict(signature.inputs)
         self.outputs: Mapping[str, TensorSpec] = dict(signature.outputs)
@@ -76,7 +78,7 @@ class Engine:
         self._options = options
         self._front = Front(device.journal, dispatcher, waiters, served, run)
         self._stepping: Stepping | None = None
-        loaded, max_batch = replica.loaded, options.max_batch
+        loaded, max_batch = replica.loaded, replica.loaded.max_batch
         if loaded.slot_layout:
             self._stepping = Stepping(device, self._front, loaded, max_batch, options.max_sequences)
             max_batch = None  # It has been shown to be sound only for steps.
@@ -118,7 +120,29 @@ class Engine:
             self._front.check_ready()  # If it has closed meanwhile, that is the cause.
             raise
         await self._front.run(call)
-        return call.outputs
+        return call.take_outputs()
+
+    def map(
+        self,
+        requests: Requests,
+        *,
+        outputs: Collection[str] | None = None,
+        device_outputs: bool | Collection[str] = False,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Results:
+        """Run any number of requests, with the options of ``infer``. Give their outputs in order.
+
+        Use it as ``async with engine.map(requests) as results: async for outputs in results``.
+        ``requests`` is an iterable or an async iterable of inputs. It is read ahead, so do not
+        change a request's inputs until you have its outputs. A request that fails raises in its
+        place. None raises ``Overloaded``, and leaving the block cancels those that are left.
+        """
+
+        def admit(number: int, inputs: Mapping[str, Any]) -> Call:
+            return self._admission.admit(number, inputs, outputs, device_outputs, priority, timeout)
+
+        return Results(self._front, self._dispatcher, self._waiters, self._served, admit, requests)
 
     def sequence(self, initial: Mapping[str, Any] | None = None) -> Sequence:
         """Open a stream of steps, on an engine that was loaded with ``state``.
@@ -218,9 +242,8 @@ class Engine:
         self._waiters.check_process()
         schedule, counts = self._schedule, self._schedule.counts
         with self._dispatcher.lock:
-            self._dispatcher.catch_up()
-            lanes = [] if schedule.state is EngineState.CLOSED else schedule.lanes.open
-            batches = [*schedule.running.values(), *schedule.staged.values()]
+            lanes = [] if schedule.state is EngineState.CLOSED else schedule.instances.open
+            batches = schedule.running
             return EngineStatistics(
                 counts.answered + counts.ended["failed"],
                 counts.executions,

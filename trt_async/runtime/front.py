@@ -49,6 +49,11 @@ class Front:
             if end_range:
                 end_range()
 
+    def trace(self, call: Call) -> None:
+        """Record the span of a call that ``run`` did not wait for."""
+        if spans.API in modules:
+            self._spans.record(call, call.error)
+
     def check_ready(self) -> None:
         if self._schedule.refusal is not None or not self._waiters.is_current():
             self._waiters.check_process()

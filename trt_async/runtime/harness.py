@@ -11,21 +11,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from trt_async._arguments import check_count
 from trt_async._outcome import Outcome
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
-from trt_async.backends.base import Precision
-from trt_async.backends.signature import Axes, Shapes
 from trt_async.cache.store import Store, default_folder, size_limit
-from trt_async.errors import Closed, Error, InvalidType, copy_of
+from trt_async.errors import Closed, Error, InvalidInput, InvalidType, OutOfMemory, copy_of
 from trt_async.events import Declined, LoadFailed
 from trt_async.events.writer import LogTarget
 from trt_async.execution.device import Device
 from trt_async.execution.job import as_error
+from trt_async.execution.lane import Lanes
 from trt_async.execution.options import Options
-from trt_async.execution.replica import Replica
 from trt_async.gates import Report
+from trt_async.models.options import Precision
+from trt_async.models.signature import Axes, Shapes
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.owners.algorithms import AlgorithmHandler
 from trt_async.owners.allocator import AllocationHandler
@@ -34,8 +37,9 @@ from trt_async.recording.recording import Recording
 from trt_async.recording.subscription import Subscription
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.engine import Engine, EngineStatistics
-from trt_async.runtime.ranges import Ranges
-from trt_async.runtime.retrying import with_spare_lanes
+from trt_async.runtime.nvtx import Ranges
+from trt_async.runtime.replica import Replica
+from trt_async.runtime.retry import with_spare_lanes
 from trt_async.runtime.waiters import Waiters, of_running_loop
 from trt_async.tensors.padding import LengthBuckets
 
@@ -50,6 +54,7 @@ def open_harness(
     on_allocate: AllocationHandler | None = None,
     cache: bool | str | os.PathLike[str] = True,
     nvtx: bool = False,
+    pinned_limit: int = 1 << 30,
 ) -> AbstractAsyncContextManager["Harness"]:
     """Open a harness, for ``async with``. Leaving the block closes every engine that is left.
 
@@ -57,9 +62,11 @@ def open_harness(
     ``backend="dry-run"`` needs no GPU. ``memory_limit`` is in bytes of device memory, and
     ``on_allocate`` may veto any allocation by returning False. ``cache`` is the folder for plans
     and kernels: True for the user's own, and False for none. ``nvtx`` marks requests and batches
-    for Nsight Systems.
+    for Nsight Systems. ``pinned_limit`` is in bytes of pinned host memory.
     """
-    settings = Settings(log, logger, backend, device, memory_limit, on_allocate, cache, nvtx)
+    settings = Settings(
+        log, logger, backend, device, memory_limit, on_allocate, cache, nvtx, pinned_limit
+    )
     return Opening(settings, of_running_loop)
 
 
@@ -73,10 +80,12 @@ class Settings:
     on_allocate: AllocationHandler | None
     cache: bool | str | os.PathLike[str]
     nvtx: bool
+    pinned_limit: int
 
     def __post_init__(self) -> None:
         check_count("device", self.device, 0)
         check_count("memory_limit", self.memory_limit, 1, optional=True)
+        check_count("pinned_limit", self.pinned_limit, 0)
         if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
             raise InvalidType(f"cache is True, False or a folder, got {self.cache!r}")
 
@@ -89,13 +98,18 @@ class Settings:
 
 @dataclass(frozen=True)
 class HarnessStatistics:
-    """Device bytes by the ledger and by the driver, and each open engine's figures by its name."""
+    """Device bytes by the ledger and by the driver, and each open engine's figures.
+
+    Those are under its name or, if an older engine that is open has that too, under ``NAME#ID``.
+    """
 
     live_bytes: int
     pool_used_bytes: int | None
     pool_reserved_bytes: int | None
     unattributed_bytes: int | None
     engines: dict[str, EngineStatistics]
+    pinned_bytes: int  # Of host memory, in the pinned pool.
+    pinned_used_bytes: int
 
 
 class Harness:
@@ -130,6 +144,7 @@ class Harness:
         name: str | None = None,
         axes: Axes | None = None,
         precision: Precision | None = None,
+        max_error: float | None = None,
         lengths: LengthBuckets | None = None,
         example: Mapping[str, Any] | None = None,
         state: Mapping[str, str] | None = None,
@@ -144,6 +159,7 @@ class Harness:
         algorithms: bool | AlgorithmHandler = False,
         plugins: Sequence[str | os.PathLike[str]] = (),
         allow_host_code: bool = False,
+        max_workspace: int | None = None,
     ) -> Engine:
         """Load a plan, or build and load an ONNX file. Cancelling the task cancels the build."""
         self._check_healthy()
@@ -165,9 +181,11 @@ class Harness:
             example=example,
             axes=axes,
             precision=precision,
+            max_error=max_error,
             state=state,
             mask=mask,
             max_sequences=max_sequences,
+            max_workspace=max_workspace,
         )
         name = str(name or Path(model).name)
         attempt = partial(self._load, model, name, options)
@@ -184,7 +202,7 @@ class Harness:
         device, dispatcher = self._device, self._dispatcher
         with self._lock:
             self._check_healthy()
-            replica = Replica(device, name, options)
+            replica = Replica(device, self._lanes, name, options)
             self._replicas[replica] = None
             loaded = _offload(replica.worker, partial(replica.load, model))
         forget = partial(self._replicas.pop, replica, None)
@@ -192,9 +210,7 @@ class Harness:
             await self._waiters.wait(loaded)
             with self._lock:
                 self._check_healthy()
-                served = dispatcher.serve(
-                    replica, options.for_scheduler(replica.loaded.slot_layout)
-                )
+                served = dispatcher.serve(replica, options)
                 engine = Engine(
                     device, dispatcher, self._waiters, served, options, self._recording.run
                 )
@@ -222,6 +238,28 @@ class Harness:
         replica.end_load()
         return engine
 
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """An ordinary array in pinned memory, whose values are not set.
+
+        The GPU reads it, or any contiguous part of it, where it is. This blocks while memory is
+        pinned, unless an earlier array of about its size has been let go.
+        """
+        self._check_healthy()
+        try:
+            like = np.broadcast_to(np.empty((), dtype), shape)
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"no array has the shape {shape!r} and type {dtype!r}") from error
+        if like.dtype.kind not in "biufV" or like.itemsize not in (1, 2, 4, 8) or like.dtype.names:
+            raise InvalidType(f"no tensor has the type {like.dtype}")
+        pool = self._device.pool
+        if (lease := pool.lease(like.nbytes, "array", may_pin=True)) is None:
+            self._check_healthy()
+            raise OutOfMemory(
+                f"{like.nbytes:,} bytes on top of {pool.leased():,} that are in use would pass "
+                f"pinned_limit={pool.limit:,}"
+            )
+        return lease.array(like.dtype, like.shape, like.nbytes)
+
     def events(self, capacity: int = 10_000) -> Subscription:
         """Live events from now on: ``async with harness.events() as events: async for …``."""
         self._waiters.check_process()
@@ -235,17 +273,25 @@ class Harness:
 
     def statistics(self) -> HarnessStatistics:
         self._waiters.check_process()
-        memory = self._device.measure()
+        memory, pool = self._device.measure(), self._device.pool
         engines: dict[str, EngineStatistics] = {}
         for engine in self._engines():
-            number = f"#{engine._served.replica.id}" if engine.name in engines else ""
-            engines[engine.name + number] = engine.statistics()
+            name = engine.name
+            while name in engines:
+                name = f"{name}#{engine.id}"
+            engines[name] = engine.statistics()
         return HarnessStatistics(
-            memory.live, memory.pool_used, memory.pool_reserved, memory.unattributed, engines
+            memory.live,
+            memory.pool_used,
+            memory.pool_reserved,
+            memory.unattributed,
+            engines,
+            pool.size,
+            pool.leased(),
         )
 
     async def trim(self) -> None:
-        """Give the pool's free memory back to the driver."""
+        """Give the free memory of the device's pool, and of the pinned pool, back to the driver."""
         with self._lock:
             self._check_healthy()
             trimmed = _offload(self._worker, self._device.trim)
@@ -275,7 +321,10 @@ class Harness:
         allocator = AllocatorOwner(
             journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
         )
-        self._device = Device(backend, allocator, LoggerOwner(journal), cache)
+        self._device = Device(
+            backend, allocator, LoggerOwner(journal), cache, settings.pinned_limit
+        )
+        self._lanes = Lanes(self._device)
         self._dispatcher = Dispatcher(self._device, self._waiters, self._recording, ranges)
 
     async def _close(self, *, drain: bool) -> None:
@@ -352,7 +401,7 @@ class Harness:
                         replica.close_soon()
                     else:
                         self._dispatcher.close(engine._served, drain=False)
-                    last_first.callback(replica.worker.join)
+                    last_first.callback(replica.join)
         except BaseException as exception:
             error = as_error(exception)
         self._closed.set(error)

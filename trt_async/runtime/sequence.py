@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from trt_async.errors import Closed, Error, InvalidInput, copy_of
-from trt_async.execution.carrier import Slot
-from trt_async.runtime.stepping import Stepping
+from trt_async.runtime.steps import Stepping
+from trt_async.tensors.call import Slot
 
 
 class Sequence:
@@ -80,7 +80,7 @@ class Sequence:
                 raise
             if call.step == 1:
                 slot.initial = {}
-            return call.outputs
+            return call.take_outputs()
         finally:
             self._turn.release()
 

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 
 from trt_async.events import Dropped, Inferred, Parts
 from trt_async.events.latency import parts_of
-from trt_async.runtime.reporting import bounded
+from trt_async.runtime.reporter import bounded
 from trt_async.tensors.call import Call
 
 API = "opentelemetry.trace"

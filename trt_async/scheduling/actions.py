@@ -2,8 +2,8 @@
 
 | Action | The report that it owes |
 |---|---|
-| ``Run`` | ``finished`` |
-| ``Task`` | ``lane_changed`` |
+| ``Run`` | Each move of its job, and last ``finished`` |
+| ``Task`` | ``task_ended`` |
 | ``Revisit`` | ``revisit`` |
 | ``TearDown`` | ``closed`` |
 
@@ -19,30 +19,45 @@ from msgspec import Struct
 
 from trt_async.errors import Error
 from trt_async.scheduling.counts import Reason
-from trt_async.scheduling.states import LaneState
+from trt_async.scheduling.states import JobState, LaneState
 from trt_async.scheduling.work import Bucket, Part, Request
+
+LaneKey = tuple[int, int]  # A size class, and a place among its lanes.
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
-    """The scheduler's record of a lane, which runs one batch or task at a time."""
+class LaneEntry:
+    """A lane runs one batch or task at a time, for one of the engines that have instances on it."""
 
-    state: LaneState
-    graphs: set[Bucket] = field(default_factory=set)
-    largest_buffer: int = 0  # The caller keeps this up to date, before each report.
+    key: LaneKey
+    state: LaneState = LaneState.IDLE
+    user: "InstanceEntry | None" = None
+    instances: list["InstanceEntry"] = field(default_factory=list)  # Those that are serving.
     tasks: deque["Task"] = field(default_factory=deque)  # These run before the next batch.
 
 
-class Run(Struct, eq=False, gc=False):
-    """Run this batch on this lane."""
+@dataclass(slots=True, eq=False)
+class InstanceEntry:
+    """One engine on one lane."""
 
     engine: int
-    lane: Lane
+    lane: LaneEntry = field(repr=False)
+    # Its engine's list of idle instances, which it is in while its lane is idle.
+    idle: list["InstanceEntry"] = field(repr=False)
+    graphs: set[Bucket] = field(default_factory=set)
+    largest_buffer: int = 0  # The caller keeps this up to date, before each report.
+
+
+class Run(Struct, eq=False, gc=False):
+    """Run this batch on this instance."""
+
+    engine: int
+    instance: InstanceEntry
     bucket: Bucket
     parts: list[Part]
-    express: bool = False  # It is more urgent than the work around it.
-    heavy: bool = False  # It fills most of the GPU, so it waits behind other heavy batches.
-    ahead: bool = False  # It was given to a ``Stage`` first.
+    express: bool = False  # It is more urgent than its engine's other work.
+    urgent: bool = False  # The GPU should prefer it to the batches that are running.
+    state: JobState = JobState.STARTING
     # The bucket that fits the batch, if it was padded to a larger one.
     fitting: Bucket | None = None
     final: bool = False  # It may have taken effect, so must not run again. The caller sets this.
@@ -51,38 +66,31 @@ class Run(Struct, eq=False, gc=False):
     turn: int = 0
 
 
-@dataclass(slots=True)
-class Stage:
-    """Copy in the inputs of a lane's next batch, while its present one computes."""
-
-    batch: Run
-
-
 class TaskKind(StrEnum):
-    OPEN = auto()
+    OPEN = auto()  # Make an instance, and its lane if no other engine is using that.
     SAMPLE = auto()  # Start a draft (an unfinished graph) by copying inputs that the model takes.
     COMPILE = auto()  # Load the draft's kernels. Only this task lets its lane go on serving.
-    CAPTURE = auto()  # Make the draft into the lane's graph.
+    CAPTURE = auto()  # Make the draft into the instance's graph.
     WARM = auto()  # Run an example with no graph.
     RETIRE = auto()  # Give up one graph.
     EVICT = auto()  # Give up all the graphs, and the large buffers.
-    CLOSE = auto()
+    CLOSE = auto()  # Free an instance, and its lane if no other engine is using that.
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """Do some work on a lane that is not a batch, such as opening it or capturing a graph."""
+    """Do some work for an instance that is not a batch, such as opening it or making a graph."""
 
     engine: int
     kind: TaskKind
-    lane: Lane
+    instance: InstanceEntry
     bucket: Bucket | None = None
-    #: With no example, a sample is of the lane's last batch, which ran in the ``source`` bucket.
+    #: With no example, a sample is of the batch that has just run, in the ``source`` bucket.
     example: Request | None = None
     waiters: list[Any] = field(default_factory=list)
     source: Bucket | None = None
     draft: Any = None  # The caller sets this when it has taken the sample.
-    # The graphs that a new lane captures as it opens, each with its example.
+    # The graphs that a new instance captures as it opens, each with its example.
     graphs: dict[Bucket, Request] = field(default_factory=dict)
 
 
@@ -132,7 +140,7 @@ class Notify:
 
 @dataclass(slots=True)
 class Decline:
-    """Log that an engine goes without a graph or a further lane, and why."""
+    """Log that an engine goes without a graph or a further instance, and why."""
 
     engine: int
     what: Literal["graph", "lane"]
@@ -148,7 +156,7 @@ class Revisit:
 
 @dataclass(slots=True)
 class TearDown:
-    """Wait for whatever the engine's lanes are doing, and then free everything."""
+    """Wait for the engine's tasks, and then free everything. It has no batch running."""
 
     engine: int
 
@@ -161,16 +169,5 @@ class Fault:
 
 
 Action = (
-    Run
-    | Stage
-    | Task
-    | Discard
-    | Evicted
-    | Resolve
-    | Drop
-    | Notify
-    | Decline
-    | Revisit
-    | TearDown
-    | Fault
+    Run | Task | Discard | Evicted | Resolve | Drop | Notify | Decline | Revisit | TearDown | Fault
 )

@@ -12,7 +12,8 @@ class Traffic:
     """The batches of all the engines on one GPU."""
 
     begun: int = 0
-    running: int = 0
+    #: The priority of each that is running.
+    running: dict[object, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

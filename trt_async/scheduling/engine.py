@@ -4,47 +4,43 @@ These hold between any two calls:
 
 - A request ends exactly once, in a ``Resolve`` or a ``Drop``.
 - The first request in the queue is the next to start.
-- If a request waits while a lane is idle, then either its batch is not full and the GPU has no room
-  for another, or it is a step that waits for others that run (``pacing.py``), or memory is being
-  freed, or a ``Revisit`` is on its way.
+- If a request waits while one of its engine's lanes is idle, then either its batch is not full and
+  the GPU has no room for another, or it is a step that waits for others that run (``steps.py``), or
+  memory is being freed, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
-- A lane runs one batch at a time, and has at most one more staged behind it. A staged batch can run
-  only on that lane, because its inputs are in the lane's memory.
 """
 
-from trt_async.errors import CallbackError, Error, Expired, OutOfMemory, Overloaded, copy_of
-from trt_async.scheduling import batching
-from trt_async.scheduling.actions import (
-    Action,
-    Drop,
-    Lane,
-    Resolve,
-    Revisit,
-    Run,
-    Stage,
-    TearDown,
+from collections.abc import Iterable
+
+from trt_async.errors import (
+    CallbackError,
+    Error,
+    Expired,
+    OutOfMemory,
+    Overloaded,
+    Uncapturable,
+    copy_of,
 )
+from trt_async.scheduling import batches
+from trt_async.scheduling.actions import Action, Drop, Resolve, Revisit, Run, TearDown
 from trt_async.scheduling.counts import Counts, Reason, Traffic
-from trt_async.scheduling.lanes import LanePool
+from trt_async.scheduling.instances import Instances
+from trt_async.scheduling.lanes import LaneTable
 from trt_async.scheduling.memory import MemoryPolicy
-from trt_async.scheduling.pacing import Pacing
 from trt_async.scheduling.queue import Queue
 from trt_async.scheduling.states import (
     ACCEPT,
     ANSWER,
     ENGINE,
-    LANE,
     QUEUED,
-    RELEASE,
     REQUEST,
     RUN,
     SERVING,
-    STAGED,
     STARTED,
     EngineState,
     Move,
-    RequestState,
 )
+from trt_async.scheduling.steps import Pacing
 from trt_async.scheduling.work import Bucket, Limits, Part, Request
 
 _MOVES: dict[Reason, Move] = {
@@ -63,6 +59,7 @@ class EngineScheduler:
         self,
         engine: int,
         limits: Limits,
+        lanes: LaneTable,
         memory: MemoryPolicy,
         traffic: Traffic,
         actions: list[Action],
@@ -71,17 +68,17 @@ class EngineScheduler:
         self.state = SERVING
         self.refusal: Error | None = None  # What any further request gets.
         self.queue = Queue()
-        self.lanes = LanePool(engine, limits.lanes, limits.graphs, actions)
-        self.running: dict[Lane, Run] = {}
-        self.staged: dict[Lane, Run] = {}
+        self.instances = Instances(engine, limits, lanes, actions)
+        self.running: dict[Run, None] = {}
+        self.last_turn = 0  # The number of its latest batch, among those of all the engines.
         self.paused = False  # It waits for memory to be freed.
         self.counts = Counts()
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
-        self._max_batch = limits.max_batch
+        self.max_batch = limits.max_batch
         self._memory = memory
         self._traffic = traffic
         self._actions = actions
-        self._may_stage: list[Lane] = []  # Lanes that run a large batch, and have none staged.
+        self._lanes = lanes
         self._pacing = Pacing()
         self._revisit_due = False
         # The id of the first request that an express batch left out.
@@ -90,67 +87,58 @@ class EngineScheduler:
     # Arriving
 
     def submit(self, request: Request, now: float) -> None:
-        queue, lanes = self.queue, self.lanes
+        queue, instances = self.queue, self.instances
         if gathering := self._pacing.returning and request.group.has_state:
             self._pacing.arrived(now)
-        if self.refusal is not None or lanes.unclaimed is not None:
+        if self.refusal is not None or instances.unclaimed is not None:
             self._turn_away(request, now)
         elif (
             not queue.size
-            and lanes.idle
+            and instances.idle
             and (rows := request.rows) <= request.group.capacity
             and (not (self.running or gathering) or rows == request.group.capacity)
         ):
             request.state = REQUEST[request.state, RUN]
             request.started, request.next_row, request.running = now, rows, 1
             bucket = request.group.bucket_for(rows, request.length)
-            lane = lanes.lease(request.group, bucket)
-            self._start(Run(self.id, lane, bucket, [(request, 0, rows)]), now)
+            instance = instances.lease(request.group, bucket)
+            self._start(Run(self.id, instance, bucket, [(request, 0, rows)]), now)
         elif (
-            queue.size < self._most and queue.nbytes + request.nbytes <= self._most_bytes
+            queue.size - queue.patient < self._most
+            and queue.nbytes + request.nbytes <= self._most_bytes
         ) or self._make_way(request, now):
             request.state = REQUEST[request.state, ACCEPT]
             queue.accept(request)
-            if lanes.idle or not lanes.complete:
+            if instances.idle or not instances.complete:
                 self._arrived(request, now)
-            if queue.full_groups and self._may_stage:
-                self._stage_ahead(now)
 
-    def vacant_lane(self, bucket: Bucket) -> Lane | None:
-        """The lane on which ``submit`` would at once replay a lone request, if the engine is idle.
+    def submit_all(self, requests: Iterable[Request], now: float) -> None:
+        """Queue requests together, so that the first batch can take from them all.
 
-        Such a request leaves the scheduler as it found it. So one that is over before the next
-        event need not be submitted at all. Its caller only has to report it with ``ran_alone``.
+        They are patient: their caller bounds their number and size, so the queue's limits do not.
         """
-        lanes = self.lanes
-        if self.running or self.queue.size or self.refusal or lanes.unclaimed or not lanes.idle:
-            return None
-        return lanes.idle[-1] if bucket in lanes.idle[-1].graphs else None
-
-    def ran_alone(self, request: Request, bucket: Bucket, seconds: float, now: float) -> None:
-        counts = self.counts
-        counts.answered += 1
-        counts.executions += 1
-        counts.run_seconds += (elapsed := now - request.arrived)
-        tally = counts.batches[request.rows]
-        tally.count += 1
-        tally.seconds += elapsed
-        bucket.uses += 1
-        if not 0.875 * seconds < bucket.seconds <= seconds:
-            bucket.measured(seconds, alone=not self._traffic.running)
+        for request in requests:
+            request.patient, request.nbytes = True, 0
+            if self.refusal is not None or self.instances.unclaimed is not None:
+                self._turn_away(request, now)
+            else:
+                request.state = REQUEST[request.state, ACCEPT]
+                request.deadline = max(request.deadline, now)
+                self.queue.accept(request)
+        self.dispatch(now)
 
     def _turn_away(self, request: Request, now: float) -> None:
         if self.refusal is not None:
             self._drop(request, "closed", copy_of(self.refusal), now)
         else:
-            error, self.lanes.unclaimed = self.lanes.unclaimed, None
+            error, self.instances.unclaimed = self.instances.unclaimed, None
             self._drop(request, "failed", error, now)
 
     def _make_way(self, request: Request, now: float) -> bool:
         """Keep the queue within its bounds, at the cost of its least urgent requests."""
         queue = self.queue
-        # A lane with no batch is about to take some requests, so those do not count as waiting.
-        places = sum(lane not in self.running for lane in self.lanes.open) * self._max_batch
+        # An instance with no batch takes some requests on its next turn, so those do not count.
+        places = max(len(self.instances.open) - len(self.running), 0) * self.max_batch
         displaced = queue.displaced_by(request, self._most + places, self._most_bytes)
         full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
         for refused in [request] if displaced is None else displaced:
@@ -176,50 +164,60 @@ class EngineScheduler:
             self._actions.append(Revisit(self.id))
 
     def _could_start(self, now: float) -> bool:
-        return (bool(self.lanes.idle) or self.may_grow(now)) and self._worth_starting()
+        return (bool(self.instances.idle) or self.may_grow(now)) and self._worth_starting()
 
     def revisit(self, now: float) -> None:
         self._revisit_due, self._pacing.returning = False, 0
         self.dispatch(now)
 
-    def cancel(self, request: Request, now: float) -> None:
-        """If the request is in a batch, the batch runs on and keeps its lane to the end."""
-        if request.state in (QUEUED, STAGED, STARTED):
-            self._drop(request, "cancelled", None, now)
-            self.dispatch(now)
+    def cancel(self, requests: Iterable[Request], now: float) -> None:
+        """If a request is in a batch, the batch runs on and keeps its lane to the end."""
+        for request in requests:
+            if request.state in (QUEUED, STARTED):
+                self._drop(request, "cancelled", None, now)
+        self.dispatch(now)
 
     def expire(self, request: Request, now: float) -> None:
-        if request.state in (QUEUED, STAGED) and request.deadline <= now:
+        if request.state is QUEUED and request.deadline <= now:
             self._expire(request, now)
             self.dispatch(now)
 
     # Starting
 
-    def dispatch(self, now: float, *, only_full: bool = False) -> None:
-        """Start all that should start, and see whether a drain is over."""
-        queue, lanes = self.queue, self.lanes
+    def rank(self) -> tuple[int, int]:
+        """Of the engines that want a lane, the one with the least gets it."""
+        return self.queue.order.first().priority if self.queue.size else 0, self.last_turn
+
+    def dispatch(self, now: float, *, only_full: bool = False, once: bool = False) -> bool:
+        """Start all that should start, and see whether a drain is over.
+
+        With ``once``, return True as soon as its rank may have changed, with the rest not done.
+        """
+        queue, instances = self.queue, self.instances
         while queue.size and not self.paused and (queue.full_groups or not only_full):
             head = queue.order.first()
             if head.is_late(now):
                 self._expire(head, now)
             elif not self._worth_starting():
                 break
-            elif lanes.idle:
+            elif instances.idle:
                 parts, bucket, express = self._take(now)
-                lane = lanes.lease(head.group, bucket)
-                self._start(Run(self.id, lane, bucket, parts, express), now)
+                instance = instances.lease(head.group, bucket)
+                self._start(Run(self.id, instance, bucket, parts, express), now)
             else:
-                # A lone caller should not get a second lane because its first is capturing.
-                if (self.running or queue.size > 1) and self.may_grow(now):
-                    lanes.grow()
+                # A lone caller should not get a second instance because its first is capturing.
+                contended = self.running or queue.size > 1 or instances.kept_waiting
+                if contended and self.may_grow(now):
+                    instances.grow()
                 break
-        while queue.full_groups and self._may_stage and self._stage_ahead(now):
-            pass
+            if once:
+                return True
         if self.state is EngineState.DRAINING and not (queue.size or self.running):
             self.tear_down(now)
+        return False
 
     def may_grow(self, now: float) -> bool:
-        return self.lanes.may_grow(now) and not self._memory.claims
+        return self.instances.may_grow(now) and not self._memory.claims
 
     def _worth_starting(self) -> bool:
         """Whether the first request should go now, or wait for its batch to fill."""
@@ -233,39 +231,39 @@ class EngineScheduler:
         group = head.group
         if group.has_state:
             # A batch with no graph may be compiling, and is not worth waiting for.
-            own = [b for b in self.running.values() if b.parts[0][0].group is group]
-            running = sum([len(b.parts) for b in own if b.bucket in b.lane.graphs])
+            own = [b for b in self.running if b.parts[0][0].group is group]
+            running = sum([len(b.parts) for b in own if b.bucket in b.instance.graphs])
             if running or self._pacing.returning:
                 return self._pacing.is_due(group, self.queue.groups[group].rows, running)
-        return batching.has_room((b.parts[0][0].group, b.bucket) for b in self.running.values())
+        return batches.has_room((b.parts[0][0].group, b.bucket) for b in self.running)
 
     def _overtakes(self, request: Request) -> bool:
         """Whether it is more urgent than all that is running."""
-        return all(request.priority < batch.parts[0][0].priority for batch in self.running.values())
+        return all(request.priority < batch.parts[0][0].priority for batch in self.running)
 
-    def _take(self, now: float, *, ahead: bool = False) -> tuple[list[Part], Bucket, bool]:
+    def _take(self, now: float) -> tuple[list[Part], Bucket, bool]:
         """Take the next batch from the queue, whose first request must not have expired."""
         queue = self.queue
         head = queue.order.first()
         # An express batch leaves out less urgent requests, so with many priorities no batch would
         # be full. Therefore only one express batch runs at a time, and a request that was left out
         # may not leave out others.
-        express = not (ahead or any(batch.express for batch in self.running.values()))
-        waiting, move = queue.groups[head.group], Move.STAGE if ahead else RUN
-        room = batching.rows_to_take(head.group, waiting.rows)
+        express = not any(batch.express for batch in self.running)
+        waiting = queue.groups[head.group]
+        room = batches.rows_to_take(head.group, waiting.rows)
         plain, rows = queue.take_plain(head, room, now)
-        parts, state, shortened = [], REQUEST[QUEUED, move], False
+        parts, state, shortened = [], REQUEST[QUEUED, RUN], False
         for request in plain:
             request.state, request.started, request.running = state, now, 1
             request.next_row = request.rows
             parts.append((request, 0, request.rows))
         if rows < room and waiting:
             may_shorten = express and head.id != self._passed_over
-            choice = batching.choose(waiting, head, rows, room, now, express=may_shorten)
+            choice = batches.choose(waiting, head, rows, room, now, express=may_shorten)
             for request in choice.expired:
                 self._expire(request, now)
             for part in choice.parts:
-                self._take_part(part, move, now)
+                self._take_part(part, now)
             parts, rows, shortened = parts + choice.parts, choice.rows, choice.express
             if shortened and waiting:
                 self._passed_over = waiting.first().id
@@ -273,7 +271,7 @@ class EngineScheduler:
         length = max([part[0].length for part in parts]) if head.group.has_state else 0
         return parts, head.group.bucket_for(rows, length), express
 
-    def _take_part(self, part: Part, move: Move, now: float) -> None:
+    def _take_part(self, part: Part, now: float) -> None:
         request, first, rows = part
         if request.retries:
             request.retries = request.retries[1:]
@@ -283,59 +281,31 @@ class EngineScheduler:
         self.queue.take(request, rows, last=last)
         if request.state is not STARTED:
             request.started = now
-        request.state = REQUEST[request.state, move]
+        request.state = REQUEST[request.state, RUN]
         request.running += 1
 
     def _start(self, batch: Run, now: float) -> None:
-        traffic = self._traffic
-        traffic.begun += 1
+        traffic, priority = self._traffic, batch.parts[0][0].priority
+        self.last_turn = traffic.begun = traffic.begun + 1
         batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
-        traffic.running += 1
-        if batch.bucket not in batch.lane.graphs:
-            self.lanes.pad(batch)
-        elif batch.bucket.rivals:
-            batching.move_to_fastest(batch)
-        if batch.bucket.rows > 1 and not batch.express:
-            batch.heavy = batching.is_heavy(batch.parts[0][0].group, batch.bucket)
-        self.running[batch.lane] = batch
+        if len(traffic.running) > len(self.running):
+            others = (each for run, each in traffic.running.items() if run not in self.running)
+            batch.urgent = priority < max(others)
+        batch.urgent |= batch.express
+        traffic.running[batch], self.running[batch] = priority, None
+        if batch.bucket not in batch.instance.graphs:
+            self.instances.pad(batch)
+        elif batch.bucket.alternatives:
+            batches.move_to_fastest(batch)
         self._actions.append(batch)
-        bucket, lane = batch.bucket, batch.lane
-        if bucket.large and bucket in lane.graphs and lane not in self.staged:
-            self._may_stage.append(lane)
-
-    def _stage_ahead(self, now: float) -> bool:
-        """If every lane is busy, give a full batch to the one that should be the first to end."""
-        lane, queue = self._may_stage[0], self.queue
-        if self.lanes.idle or lane.tasks or self.paused:
-            return False
-        head = queue.order.first()
-        bucket = head.group.buckets[-1]
-        if not (
-            bucket.large
-            and bucket in lane.graphs
-            and queue.groups[head.group].rows >= head.group.capacity
-            # A more urgent request gets the first lane that is free, whichever that is.
-            and head.priority >= self.running[lane].parts[0][0].priority
-            # A staged request runs even if it is cancelled, which a step must not.
-            and not (head.alone or head.is_late(now) or head.group.has_state)
-        ):
-            return False
-        parts, bucket, _ = self._take(now, ahead=True)
-        batch = self.staged[lane] = Run(self.id, self._may_stage.pop(0), bucket, parts, ahead=True)
-        if bucket not in lane.graphs:
-            self.lanes.pad(batch)
-        self._actions.append(Stage(batch))
-        return True
 
     # Ending
 
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> None:
-        lane, bucket, traffic, counts = batch.lane, batch.bucket, self._traffic, self.counts
-        del self.running[lane]
-        traffic.running -= 1
+        """The caller then lets the engines that wait for the batch's lane have it."""
+        instance, bucket, traffic, counts = batch.instance, batch.bucket, self._traffic, self.counts
+        del self.running[batch], traffic.running[batch]
         counts.executions += 1
-        if self._may_stage and lane in self._may_stage:
-            self._may_stage.remove(lane)
         if error is None:
             answered, size, waited, ran = [], 0, 0.0, 0.0
             for request, _, rows in batch.parts:
@@ -358,54 +328,29 @@ class EngineScheduler:
                 self._revisit_soon()
             if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
-            if count > 1 and seconds and not batch.ahead:
+            if count > 1 and seconds:
                 on_host = max(now - batch.started - seconds, 0)
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
             self._failed(batch, error, now)
         fitting = batch.fitting or bucket
         fitting.uses += 1
-        if fitting not in lane.graphs:
-            counts.enqueues += bucket not in lane.graphs
-            if error is None and not self.lanes.stopped:
-                self.lanes.ran_without_graph(lane, fitting, bucket, now)
-        if self.staged and lane in self.staged:
-            self._continue(lane, now)
-        else:
-            self.lanes.release(lane, now)
-        if self.queue.size or self.state is not SERVING:
-            self.dispatch(now)
-
-    def _continue(self, lane: Lane, now: float) -> None:
-        """Start the batch that a lane has staged, unless something else should come first."""
-        staged, queue = self.staged[lane], self.queue
-        for request, _, _ in staged.parts:
-            if request.is_late(now):
-                self._expire(request, now)
-        # A request that has expired must never run, so the others are then staged again.
-        spoilt = any(request.state is RequestState.EXPIRED for request, _, _ in staged.parts)
-        if spoilt or lane.tasks or self.paused:
-            self._requeue(self.staged.pop(lane).parts)
-            self.lanes.release(lane, now)
-            return
-        lane.state = LANE[LANE[lane.state, RELEASE], RUN]
-        while queue.size and (head := queue.order.first()).priority < staged.parts[0][0].priority:
-            if head.is_late(now):
-                self._expire(head, now)
-            else:
-                parts, bucket, express = self._take(now)
-                self._start(Run(self.id, lane, bucket, parts, express), now)
-                return
-        for request, _, _ in staged.parts:
-            if request.state is STAGED:
-                request.state, request.started = REQUEST[STAGED, RUN], now
-        self._start(self.staged.pop(lane), now)
+        if fitting not in instance.graphs:
+            counts.enqueues += bucket not in instance.graphs
+            if error is None and not self.instances.stopped:
+                self.instances.ran_without_graph(instance, fitting, bucket, now)
+        self._lanes.release(instance.lane)
+        if self.state is EngineState.CLOSING and not self.running:
+            self._actions.append(TearDown(self.id))
 
     def _failed(self, batch: Run, error: Error, now: float) -> None:
-        lanes, again, alone = self.lanes, False, False
-        if not (lanes.stopped or batch.final):
+        instances, again, alone = self.instances, False, False
+        if not (instances.stopped or batch.final):
             if isinstance(error, OutOfMemory) and not error.vetoed:
                 again = self._make_room(batch, error, now)
+            elif isinstance(error, Uncapturable) and batch.bucket in batch.instance.graphs:
+                instances.give_up_graph(batch.bucket, error, now)
+                again = True
             # Running each request alone shows which of them caused the failure.
             if not again and batch.parts[1:] and not isinstance(error, CallbackError):
                 again = alone = True
@@ -421,17 +366,17 @@ class EngineScheduler:
         self._actions.append(Resolve(batch, failed, error, now))
 
     def _make_room(self, batch: Run, error: OutOfMemory, now: float) -> bool:
-        if self.lanes.open != [batch.lane]:
-            self.lanes.close_lane(batch.lane, error, now)
+        if self.instances.open != [batch.instance]:
+            self.instances.close(batch.instance, error, now)
             return True
-        self.lanes.refused_memory(now)
-        self.paused = self._memory.make_room(self.lanes, batch, error, now)
+        self.instances.refused_memory(now)
+        self.paused = self._memory.make_room(self.instances, batch, error, now)
         return self.paused
 
     def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
         for request, first, rows in reversed(parts):
             request.running -= 1
-            if request.state in (STAGED, STARTED):
+            if request.state is STARTED:
                 request.alone |= alone
                 request.retries += ((first, rows),)
                 self.queue.add(request, rows, first=True)
@@ -474,15 +419,13 @@ class EngineScheduler:
 
     def tear_down(self, now: float) -> None:
         self.state = ENGINE[self.state, Move.CLOSE]
-        # This action goes first, so that it happens even if an interrupt has corrupted the rest.
-        self._actions.append(TearDown(self.id))
         self._stop(now)
+        if not self.running:
+            self._actions.append(TearDown(self.id))
 
     def _stop(self, now: float) -> None:
         """Fail whatever has rows that are not running. The running batches are left to end."""
         assert self.refusal is not None
-        self.lanes.stop(self.refusal, now)
-        while self.staged:
-            self._requeue(self.staged.popitem()[1].parts)
+        self.instances.stop(self.refusal, now)
         for request in list(self.queue.order):
             self._drop(request, "failed", copy_of(self.refusal), now)

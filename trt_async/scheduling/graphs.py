@@ -1,23 +1,20 @@
 """Which buckets get a CUDA graph.
 
-The shapes with graphs are a least-frequently-used cache with an admission test, as in TinyLFU. A
+The buckets with graphs are a least-frequently-used cache with an admission test, as in TinyLFU. A
 graph costs a context, which is slow to make and to destroy. So a newcomer has to be used often, and
-twice as often as the shape that it replaces, and shapes in equal use never trade places.
+twice as often as the bucket that it replaces, and buckets in equal use never trade places.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from trt_async.errors import Error, OutOfMemory, Uncapturable
 from trt_async.scheduling.work import Bucket
 
 SIGHTINGS = 3  # A bucket may get a graph once it has run this many times.
-#: A bucket needs this many recent uses to evict another shape. All counts of uses are halved
+#: A bucket needs this many recent uses to evict another. All counts of uses are halved
 #: whenever there have been this many misses for each place in the cache.
 CHALLENGE = 32
 ATTEMPTS = 3  # A capture is tried this many times, since its sample inputs may be at fault.
-# The most buckets of one shape that get graphs. They differ in where the tensors are and in which
-# outputs are wanted.
-VARIANTS = 8
 
 _REMEMBERED = 4096
 
@@ -49,12 +46,12 @@ class GraphPolicy:
         self,
         capacity: int,
         decline: Callable[[str], None],
-        evict: Callable[[set[Bucket], float], None],
+        evict: Callable[[Bucket], None],
     ) -> None:
         self._capacity = capacity
         self._decline = decline
         self._evict = evict
-        self._admitted: dict[Hashable, set[Bucket]] = {}
+        self._admitted: dict[Bucket, None] = {}  # In order, so that ties are broken alike.
         self._candidates: set[Bucket] = set()
         self._misses = 0  # Misses by candidates, since the uses were last halved.
         self._failures: dict[Bucket, int] = {}
@@ -62,7 +59,7 @@ class GraphPolicy:
         self._backoff = Backoff()
 
     def has_admitted(self, bucket: Bucket) -> bool:
-        return bucket in self._admitted.get(bucket.shape, ())
+        return bucket in self._admitted
 
     def is_on_its_way(self, bucket: Bucket) -> bool:
         """Whether a bucket has a graph or may still get one, and so has not been refused."""
@@ -77,7 +74,7 @@ class GraphPolicy:
             if (window := CHALLENGE * self._capacity) <= self._misses or (
                 len(self._candidates) >= _REMEMBERED
             ):
-                for each in self._candidates.union(*self._admitted.values()):
+                for each in self._candidates.union(self._admitted):
                     each.uses = min(each.uses, window) // 2
                 self._candidates = {each for each in self._candidates if each.uses}
                 self._misses = 0
@@ -85,7 +82,7 @@ class GraphPolicy:
     def wants(
         self, bucket: Bucket, now: float, *, expected: bool = False, may_evict: bool = False
     ) -> bool:
-        """Whether to make a graph for this bucket, on a lane that has none for it.
+        """Whether to make a graph for this bucket, on an instance that has none for it.
 
         An ``expected`` bucket, such as a warm-up's, need not have been used yet.
         """
@@ -93,29 +90,25 @@ class GraphPolicy:
             return False
         if not expected and now < self._backoff.until:
             return False
-        variants = self._admitted.get(bucket.shape, set())
-        if bucket not in variants:
+        if bucket not in self._admitted:
             if bucket.uses < SIGHTINGS and not expected:
                 return False
-            if len(variants) >= VARIANTS:
-                self._decline(f"one shape has graphs for {VARIANTS} placements of its tensors")
-                return False
-            full = not variants and len(self._admitted) >= self._capacity
-            if full and not (may_evict and self._make_way(bucket, now)):
+            full = len(self._admitted) >= self._capacity
+            if full and not (may_evict and self._make_way(bucket)):
                 self._decline(f"the cache is full, with {self._capacity} shapes")
                 return False
-            self._admitted[bucket.shape] = variants | {bucket}
+            self._admitted[bucket] = None
             self._candidates.discard(bucket)
         return True
 
-    def _make_way(self, bucket: Bucket, now: float) -> bool:
+    def _make_way(self, bucket: Bucket) -> bool:
         if bucket.uses < CHALLENGE:
             return False
-        uses = {shape: sum(b.uses for b in each) for shape, each in self._admitted.items()}
-        coldest = min(uses, key=uses.__getitem__)
-        if bucket.uses <= 2 * uses[coldest]:
+        coldest = min(self._admitted, key=lambda each: each.uses)
+        if bucket.uses <= 2 * coldest.uses:
             return False
-        self._evict(self._admitted.pop(coldest), now)
+        del self._admitted[coldest]
+        self._evict(coldest)
         return True
 
     def captured(self) -> None:

@@ -65,6 +65,7 @@ class Queue:
         self.size = 0
         # This counts only requests that have not started, since the others cannot be refused.
         self.nbytes = 0
+        self.patient = 0  # The requests that are outside the limits.
         self.full_groups = 0  # The number of groups that have the rows for a whole batch.
         self.order = PriorityQueue()
         self.groups: dict[Group, PriorityQueue] = {}
@@ -80,6 +81,7 @@ class Queue:
         self.order.levels[request.priority][request] = None
         request.queued = True
         self.size += 1
+        self.patient += request.patient
         self.nbytes += request.nbytes
         waiting.rows = (before := waiting.rows) + request.rows
         if before < request.group.capacity <= waiting.rows:
@@ -93,7 +95,7 @@ class Queue:
         """
         waiting, priority = self.groups[head.group], head.priority
         own, everyone = waiting.levels[priority], self.order.levels[priority]
-        taken, rows, nbytes = [], 0, 0
+        taken, rows, nbytes, patient = [], 0, 0, 0
         for request in own:
             if request.state is not QUEUED or rows + request.rows > room or request.deadline < now:
                 break
@@ -103,7 +105,9 @@ class Queue:
             del own[request], everyone[request]
             request.queued = False
             nbytes += request.nbytes
+            patient += request.patient
         self.size -= len(taken)
+        self.patient -= patient
         self.nbytes -= nbytes
         waiting.tidy(priority)
         self.order.tidy(priority)
@@ -118,6 +122,7 @@ class Queue:
         if not request.queued:
             request.queued = True
             self.size += 1
+            self.patient += request.patient
             self.order.add(request, first=first)
             waiting.add(request, first=first)
             if request.state is QUEUED:
@@ -132,6 +137,7 @@ class Queue:
         if last:
             request.queued = False
             self.size -= 1
+            self.patient -= request.patient
             self.order.remove(request)
             self.groups[request.group].remove(request)
         self._fewer_rows(request.group, rows)
@@ -151,7 +157,7 @@ class Queue:
 
         One request may pass the limit on bytes, as long as it is the only one that waits.
         """
-        size, nbytes, displaced = self.size + 1, self.nbytes, list[Request]()
+        size, nbytes, displaced = self.size - self.patient + 1, self.nbytes, list[Request]()
 
         def fits() -> bool:
             return size <= most and (not nbytes or nbytes + request.nbytes <= most_bytes)
@@ -159,7 +165,7 @@ class Queue:
         for other in reversed(self.order):
             if fits() or other.priority <= request.priority:
                 break
-            if other.state is QUEUED:
+            if other.state is QUEUED and not other.patient:
                 displaced.append(other)
                 size, nbytes = size - 1, nbytes - other.nbytes
         return displaced if fits() else None

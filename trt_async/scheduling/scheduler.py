@@ -1,18 +1,24 @@
-"""The scheduler of one harness: events in, actions out.
+"""The scheduler of one GPU: events in, actions out.
 
 Each method is one event, given with the time, and returns the actions that follow from it. The
 caller serialises the calls. This class routes an event to its engine, and deals with what engines
-share: the GPU's memory, and its failure.
+share: the GPU's lanes, its memory and its failure.
+
+A lane that falls idle goes to the engine with the most urgent request. Among equals it goes to the
+one that has waited longest for a turn, however long the others' queues are. A turn is one batch.
 """
 
+from bisect import insort
+from collections.abc import Iterable
 from typing import Any
 
 from trt_async.errors import DeviceFault, Error, OutOfMemory, copy_of
-from trt_async.scheduling.actions import Action, Fault, Lane, Notify, Run, Task, TaskKind
+from trt_async.scheduling.actions import Action, Fault, InstanceEntry, Notify, Run, Task, TaskKind
 from trt_async.scheduling.counts import Traffic
 from trt_async.scheduling.engine import EngineScheduler
+from trt_async.scheduling.lanes import LaneTable
 from trt_async.scheduling.memory import MemoryPolicy
-from trt_async.scheduling.states import ENGINE, Move
+from trt_async.scheduling.states import CLAIM, ENGINE, FINISH, JOB, LAUNCH, LAUNCHED, SERVING, Move
 from trt_async.scheduling.work import Bucket, Limits, Request
 
 
@@ -22,13 +28,18 @@ class Scheduler:
         self.fault: DeviceFault | None = None
         self._actions: list[Action] = []
         self._traffic = Traffic()
+        self.lanes = LaneTable(self._actions)
         self.memory = MemoryPolicy(self._actions)
 
     def add_engine(self, number: int, limits: Limits) -> EngineScheduler:
-        """The engine starts with one idle lane."""
-        engine = EngineScheduler(number, limits, self.memory, self._traffic, self._actions)
+        """The engine starts with an instance on the first lane of its size class."""
+        engine = EngineScheduler(
+            number, limits, self.lanes, self.memory, self._traffic, self._actions
+        )
         self.engines[number] = engine
-        self.memory.pools.append(engine.lanes)
+        self.memory.engines.append(engine.instances)
+        if self.fault is not None:  # It has nothing to drop, so the time does not matter.
+            engine.fail(self.fault, 0.0)
         return engine
 
     # Requests
@@ -37,8 +48,16 @@ class Scheduler:
         engine.submit(request, now)
         return self.take_actions() if self._actions else []
 
-    def cancel(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
-        engine.cancel(request, now)
+    def submit_all(
+        self, engine: EngineScheduler, requests: Iterable[Request], now: float
+    ) -> list[Action]:
+        engine.submit_all(requests, now)
+        return self.take_actions()
+
+    def cancel(
+        self, engine: EngineScheduler, requests: Iterable[Request], now: float
+    ) -> list[Action]:
+        engine.cancel(requests, now)
         return self.take_actions()
 
     def expire(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
@@ -52,47 +71,72 @@ class Scheduler:
 
     # Batches
 
+    def hand_over(self, batch: Run) -> None:
+        batch.state = JOB[batch.state, Move.HAND_OVER]
+
+    def launched(self, batch: Run) -> None:
+        batch.state = JOB[batch.state, LAUNCH]
+
+    def claim_job(self, batch: Run) -> bool:
+        """Of the threads that see a batch end, only the first gets True."""
+        if first := batch.state is LAUNCHED:
+            batch.state = JOB[batch.state, CLAIM]
+        return first
+
     def finished(self, batch: Run, error: Error | None, seconds: float, now: float) -> list[Action]:
         """The GPU is done with a batch, having taken ``seconds`` if all went well."""
+        batch.state = JOB[batch.state, FINISH]
         engine = self.engines.get(batch.engine)
-        if engine is None:  # A caller may see its batch end only after an abort.
+        if engine is None:  # After an interrupt, it was torn down without waiting for this.
             return []
         if error is None:
             engine.finished(batch, None, seconds, now)
         else:
             engine.finished(batch, self._cause(error, now), seconds, now)
             self._review(now)
+        self._dispatch(now)
         return self.take_actions()
 
-    # Lanes
+    def _dispatch(self, now: float) -> None:
+        """Offer the idle lanes to the engines, the most deserving first."""
+        waiting = [e for e in self.engines.values() if e.queue.size or e.state is not SERVING]
+        if len(waiting) > 1:
+            waiting.sort(key=EngineScheduler.rank)
+            while len(waiting) > 1:
+                if (engine := waiting.pop(0)).dispatch(now, once=True):
+                    insort(waiting, engine, key=EngineScheduler.rank)
+        if waiting:
+            waiting[0].dispatch(now)
+
+    # Instances
 
     def grow(self, engine: EngineScheduler, waiter: Any, now: float) -> list[Action]:
-        """Open one more lane if that is allowed, and notify the waiter either way."""
+        """Open one more instance if that is allowed, and notify the waiter either way."""
         if engine.may_grow(now):
-            engine.lanes.grow()
-        engine.lanes.await_opening(waiter)
+            engine.instances.grow()
+        engine.instances.await_opening(waiter)
         return self.take_actions()
 
     def warm(
         self,
         engine: EngineScheduler,
-        lane: Lane,
+        instance: InstanceEntry,
         bucket: Bucket,
         example: Request,
         waiter: Any,
         now: float,
     ) -> list[Action]:
-        engine.lanes.warm(lane, bucket, example, waiter, now)
+        engine.instances.warm(instance, bucket, example, waiter, now)
         return self.take_actions()
 
     def readied(
         self, engine: EngineScheduler, bucket: Bucket, example: Request, now: float
     ) -> list[Action]:
         """From now on, pad the batches of smaller buckets to this one, which has been warmed."""
-        engine.lanes.readied(bucket, example)
+        engine.instances.readied(bucket, example)
         return []
 
-    def lane_changed(
+    def task_ended(
         self, task: Task, error: Error | None, seconds: float, now: float
     ) -> list[Action]:
         """A task is over. A capture also says how many seconds its graph takes."""
@@ -101,9 +145,9 @@ class Scheduler:
             task.bucket.measured(seconds, alone=not self._traffic.running)
         if task.kind in (TaskKind.EVICT, TaskKind.CLOSE, TaskKind.OPEN, TaskKind.COMPILE):
             self.memory.freed_at = now
-        engine.lanes.task_ended(task, error and self._cause(error, now), now)
+        engine.instances.task_ended(task, error and self._cause(error, now), now)
         self._review(now)
-        engine.dispatch(now)
+        self._dispatch(now)
         return self.take_actions()
 
     # Memory
@@ -119,6 +163,7 @@ class Scheduler:
             return [Notify(waiter, copy_of(self.fault))]
         self.memory.claim(waiter, error, tried, now)
         self._review(now)
+        self._dispatch(now)
         return self.take_actions()
 
     def release(self, waiter: Any, now: float) -> list[Action]:
@@ -136,12 +181,14 @@ class Scheduler:
 
     def closed(self, engine: EngineScheduler, now: float) -> list[Action]:
         engine.state = ENGINE[engine.state, Move.FINISH]
-        self._traffic.running -= len(engine.running)
-        engine.running.clear()
+        while engine.running:
+            del self._traffic.running[engine.running.popitem()[0]]
+        engine.instances.leave()
         del self.engines[engine.id]
-        self.memory.pools.remove(engine.lanes)
+        self.memory.engines.remove(engine.instances)
         self.memory.freed_at = now
         self._review(now)
+        self._dispatch(now)
         return self.take_actions()
 
     def failed(self, error: Error, now: float) -> list[Action]:
@@ -165,9 +212,8 @@ class Scheduler:
         return error if self.fault is None else copy_of(self.fault)
 
     def _review(self, now: float) -> None:
+        """End the waits for memory, if no more will be freed. Follow this with ``_dispatch``."""
         self.memory.review(now)
         if self.memory.settled:
             for engine in self.engines.values():
-                if engine.paused:
-                    engine.paused = False
-                    engine.dispatch(now)
+                engine.paused = False

@@ -1,4 +1,4 @@
-"""The states of requests, lanes and engines, and every move between them.
+"""The states of requests, jobs, lanes and engines, and every move between them.
 
 A move is made by looking it up, as in ``lane.state = LANE[lane.state, Move.RUN]``. A move that has
 no entry is a bug, and raises ``IllegalMove``.
@@ -16,7 +16,9 @@ class IllegalMove(RuntimeError):
 
 class Move(StrEnum):
     ACCEPT = auto()
-    STAGE = auto()
+    HAND_OVER = auto()
+    LAUNCH = auto()
+    CLAIM = auto()
     RUN = auto()
     ANSWER = auto()
     FAIL = auto()
@@ -39,7 +41,6 @@ class _Table(dict[tuple[S, Move], S]):
 class RequestState(StrEnum):
     NEW = auto()
     QUEUED = auto()  # None of its rows has had a lane.
-    STAGED = auto()  # Some rows are copied in, behind another batch. It can still expire.
     STARTED = auto()  # Some rows have run. Others may wait, if it is split or has to run again.
     ANSWERED = auto()
     FAILED = auto()
@@ -59,13 +60,6 @@ REQUEST = _Table[RequestState](
         (RequestState.QUEUED, Move.EXPIRE): RequestState.EXPIRED,
         (RequestState.QUEUED, Move.CANCEL): RequestState.CANCELLED,
         (RequestState.QUEUED, Move.FAIL): RequestState.FAILED,
-        (RequestState.QUEUED, Move.STAGE): RequestState.STAGED,
-        (RequestState.STAGED, Move.STAGE): RequestState.STAGED,
-        (RequestState.STAGED, Move.RUN): RequestState.STARTED,
-        (RequestState.STAGED, Move.EXPIRE): RequestState.EXPIRED,
-        (RequestState.STAGED, Move.CANCEL): RequestState.CANCELLED,
-        (RequestState.STAGED, Move.FAIL): RequestState.FAILED,
-        (RequestState.STARTED, Move.STAGE): RequestState.STARTED,
         (RequestState.STARTED, Move.RUN): RequestState.STARTED,
         (RequestState.STARTED, Move.ANSWER): RequestState.ANSWERED,
         (RequestState.STARTED, Move.CANCEL): RequestState.CANCELLED,
@@ -74,25 +68,40 @@ REQUEST = _Table[RequestState](
 )
 
 
+class JobState(StrEnum):
+    """Which thread may work on a batch that has a lane."""
+
+    STARTING = auto()  # The thread that heard of it tries to launch it.
+    ON_WORKER = auto()  # The lane's worker does whatever has to wait.
+    LAUNCHED = auto()  # It is the GPU's. Any thread that sees its end may claim it.
+    CLAIMED = auto()  # That thread gives out its outputs.
+    FINISHED = auto()
+
+
+JOB = _Table[JobState](
+    {
+        (JobState.STARTING, Move.LAUNCH): JobState.LAUNCHED,
+        (JobState.STARTING, Move.HAND_OVER): JobState.ON_WORKER,
+        (JobState.ON_WORKER, Move.LAUNCH): JobState.LAUNCHED,
+        (JobState.ON_WORKER, Move.FINISH): JobState.FINISHED,
+        (JobState.LAUNCHED, Move.CLAIM): JobState.CLAIMED,
+        (JobState.CLAIMED, Move.FINISH): JobState.FINISHED,
+    }
+)
+
+
 class LaneState(StrEnum):
-    OPENING = auto()
     IDLE = auto()
     RUNNING = auto()  # It runs a batch.
-    MAINTAINING = auto()  # It runs a capture, a warm-up or an eviction.
-    CLOSING = auto()
-    CLOSED = auto()
+    MAINTAINING = auto()  # It runs a task, such as a capture, a warm-up or an eviction.
 
 
 LANE = _Table[LaneState](
     {
-        (LaneState.OPENING, Move.RELEASE): LaneState.IDLE,
-        (LaneState.OPENING, Move.FINISH): LaneState.CLOSED,
         (LaneState.IDLE, Move.RUN): LaneState.RUNNING,
         (LaneState.IDLE, Move.MAINTAIN): LaneState.MAINTAINING,
-        (LaneState.IDLE, Move.CLOSE): LaneState.CLOSING,
         (LaneState.RUNNING, Move.RELEASE): LaneState.IDLE,
         (LaneState.MAINTAINING, Move.RELEASE): LaneState.IDLE,
-        (LaneState.CLOSING, Move.FINISH): LaneState.CLOSED,
     }
 )
 
@@ -101,7 +110,7 @@ class EngineState(StrEnum):
     SERVING = auto()
     DRAINING = auto()  # It refuses new requests, and finishes those that it has accepted.
     FAILED = auto()  # The GPU has failed, and nobody has asked to close the engine yet.
-    CLOSING = auto()  # It starts nothing more, and is being torn down.
+    CLOSING = auto()  # It starts nothing more, and is torn down once no batch of its is running.
     CLOSED = auto()
 
 
@@ -119,4 +128,5 @@ ENGINE = _Table[EngineState](
 # To look up a member of an enum is slow, and every request needs these.
 NEW, QUEUED, STARTED = RequestState.NEW, RequestState.QUEUED, RequestState.STARTED
 ACCEPT, RUN, ANSWER, RELEASE = Move.ACCEPT, Move.RUN, Move.ANSWER, Move.RELEASE
-STAGED, SERVING = RequestState.STAGED, EngineState.SERVING
+LAUNCH, CLAIM, FINISH = Move.LAUNCH, Move.CLAIM, Move.FINISH
+IDLE, LAUNCHED, SERVING = LaneState.IDLE, JobState.LAUNCHED, EngineState.SERVING

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from trt_async.scheduling.states import NEW, QUEUED, STAGED, RequestState
+from trt_async.scheduling.states import NEW, QUEUED, RequestState
 
 
 class Limits(Struct, frozen=True):
@@ -16,21 +16,21 @@ class Limits(Struct, frozen=True):
     max_batch: int
     max_queue: int
     max_queue_bytes: int
+    size_class: int = 0  # Not a limit: engines of one class share their lanes.
 
 
 class Bucket:
-    """One size in which a group's batches run. A lane may have a CUDA graph for it."""
+    """One size in which a group's batches run. An instance may have a CUDA graph for it."""
 
-    def __init__(self, rows: int, shape: Hashable, *, large: bool = False) -> None:
+    def __init__(self, rows: int, shape: Hashable) -> None:
         self.rows = rows
-        self.shape = shape  # Buckets that differ only in where their tensors are share this.
-        self.large = large  # Its inputs take long enough to copy that they are staged ahead.
+        self.shape = shape  # Those of its inputs.
         self.seconds = 0.0  # A batch's time on an otherwise idle GPU, or 0 until it is measured.
         # The mean time that a batch of several requests also takes on the host.
         self.host_seconds = 0.0
         self.uses = 0  # Recent batches that it was the right size for.
         # Larger buckets that are used instead if they are faster.
-        self.rivals: tuple[Bucket, ...] = ()
+        self.alternatives: tuple[Bucket, ...] = ()
 
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""
@@ -85,7 +85,7 @@ class StepGroup(Group):
         self._lengths = {b: length for length, buckets in self._by_length for b in buckets}
         for buckets in by_length.values():
             for index, bucket in enumerate(buckets):
-                bucket.rivals = buckets[index + 1 :]
+                bucket.alternatives = buckets[index + 1 :]
 
     def bucket_for(self, rows: int, length: int = -1) -> Bucket:
         """If no length is given, the bucket is one of those for the longest past."""
@@ -101,7 +101,7 @@ class StepGroup(Group):
         ]
 
     def full(self, bucket: Bucket) -> Bucket:
-        return bucket.rivals[-1] if bucket.rivals else bucket
+        return bucket.alternatives[-1] if bucket.alternatives else bucket
 
     def largest_first(self) -> Sequence[Bucket]:
         return sorted(self._lengths, key=lambda b: -b.rows * (self._lengths[b] + 1))
@@ -119,6 +119,7 @@ class Request(Struct, eq=False, gc=False):
     deadline: float  # It expires if it has not started by then.
     length: int = 0  # For a step, the past that its bucket has to hold.
 
+    patient: bool = False  # It came by ``submit_all``, and so is outside the queue's limits.
     state: RequestState = NEW
     started: float = 0.0
     alone: bool = False  # It must not share a batch.
@@ -129,7 +130,7 @@ class Request(Struct, eq=False, gc=False):
     shortage: Any = None  # What is left to try, once it has been refused memory.
 
     def is_late(self, now: float) -> bool:
-        return self.deadline < now and self.state in (QUEUED, STAGED)
+        return self.deadline < now and self.state is QUEUED
 
     @property
     def rows_left(self) -> int:

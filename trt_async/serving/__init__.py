@@ -1,5 +1,5 @@
 """Engines over HTTP, in the Open Inference Protocol. Needs the ``serve`` extra."""
 
-from trt_async.serving.app import InferenceApp
+from trt_async.serving.http.app import InferenceApp
 
 __all__ = ["InferenceApp"]

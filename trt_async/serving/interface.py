@@ -11,8 +11,9 @@ from typing import Any, Protocol
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trt_async.backends.signature import TensorSpec
 from trt_async.errors import Error
+from trt_async.events import Refusal
+from trt_async.models.signature import TensorSpec
 from trt_async.serving.trace_context import TraceHeaders
 
 
@@ -22,6 +23,10 @@ class NotFound(Error):
 
 class TooLarge(Error):
     """A request is over its model's limit, or could never fit in the server's budget."""
+
+
+class TooSlow(Error):
+    """The client took too long to send a message."""
 
 
 def unknown_model(name: str, served: Iterable[str]) -> NotFound:
@@ -60,6 +65,9 @@ class Inference(Struct, gc=False):
     sequence_start: bool = False
     sequence_end: bool = False
     trace: TraceHeaders | None = None
+    submitted: bool = (
+        False  # The models set this once an engine has it, and so will record its end.
+    )
 
 
 class Answer(Struct, gc=False):
@@ -85,6 +93,9 @@ class Models(Protocol):
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         """Count an HTTP request for the metrics, whether or not it got as far as ``infer``."""
+
+    def refused(self, reason: Refusal) -> None:
+        """Count an inference request that was turned away before it got as far as ``infer``."""
 
     async def is_live(self) -> bool: ...
 

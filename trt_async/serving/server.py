@@ -13,11 +13,11 @@ from trt_async.errors import InvalidInput, Unavailable
 from trt_async.gates import Report
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import listeners, transports
+from trt_async.serving.frontends.process_settings import keep_heap_warm, new_loop, tune_process
+from trt_async.serving.frontends.processes import can_spawn
 from trt_async.serving.frontends.settings import Endpoints, Settings
-from trt_async.serving.frontends.spawning import can_spawn
-from trt_async.serving.frontends.stopping import Stopping, on_signals
+from trt_async.serving.frontends.shutdown import Shutdown, on_signals
 from trt_async.serving.frontends.supervisor import Supervisor
-from trt_async.serving.frontends.tuning import keep_heap_warm, new_loop, tune_process
 from trt_async.serving.models import ServedModels
 
 __all__ = ["Ports", "keep_heap_warm", "run"]
@@ -48,7 +48,7 @@ def run(
     if len(fixed := [port for port in ports if port]) > len(set(fixed)):
         raise InvalidInput(f"HTTP, gRPC and metrics each need a port of their own, got {fixed}")
     tune_process()
-    stopping = Stopping()
+    shutdown = Shutdown()
 
     async def serve() -> Report | None:
         models = None
@@ -56,7 +56,7 @@ def run(
         def stop(number: int) -> None:
             if models is None:
                 loading.cancel()
-            stopping.on_signal(number)
+            shutdown.on_signal(number)
 
         with anyio.CancelScope() as loading:
             on_signals(stop)
@@ -70,7 +70,7 @@ def run(
                     await supervisor.serve(models, listening)
                 else:
                     budget = Budget(settings.budget)
-                    await transports.serve(models, budget, endpoints, settings, stopping, listening)
+                    await transports.serve(models, budget, endpoints, settings, shutdown, listening)
         return models.report() if models else None
 
     with ExitStack() as stack:
@@ -85,5 +85,5 @@ def run(
         endpoints = Endpoints(http, metrics, grpc.getsockname()[:2] if grpc else None)
         supervisor = None
         if workers:
-            supervisor = stack.enter_context(Supervisor(workers, endpoints, settings, stopping))
+            supervisor = stack.enter_context(Supervisor(workers, endpoints, settings, shutdown))
         return stack.enter_context(asyncio.Runner(loop_factory=new_loop)).run(serve())

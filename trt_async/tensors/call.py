@@ -1,41 +1,108 @@
 """One call of ``infer``: the scheduler's request, with the tensors that go in and come out."""
 
-from collections.abc import Collection
-from typing import Any
+import threading
+from collections.abc import Awaitable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from trt_async.errors import Error
 from trt_async.events import Dropped, Inferred, Parts
 from trt_async.owners import Trace
 from trt_async.scheduling.work import Request
+from trt_async.tensors.device_array import DeviceArray
 from trt_async.tensors.forms import Form
 
 
+class Mark(NamedTuple):
+    """A point on a stream, as the log and as the backend know it."""
+
+    stream: int
+    id: int
+    event: object
+
+
+@dataclass(slots=True)
+class Producers:
+    """What has to be waited for, before a request's device inputs are read."""
+
+    marks: list[Mark] = field(default_factory=list)
+    streams: set[int] = field(default_factory=set)  # Those that have been looked at.
+    whole_device: bool = False  # An input was shared on a stream that may no longer exist.
+
+
+class Writers:
+    """Puts in order the lanes that write the parts of a split call's device outputs."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.last: Mark | None = None
+
+
+class Slot:
+    """One sequence's state. Its memory goes back to the pool with the last reference to it."""
+
+    __slots__ = ("address", "allocation", "initial", "memory", "sequence", "written")
+
+    def __init__(self, sequence: int, initial: Mapping[str, NDArray[Any]]) -> None:
+        self.sequence = sequence
+        self.initial = initial
+        self.memory: DeviceArray | None = None  # Its first step takes this.
+        self.address = self.allocation = 0
+        self.written = 0  # The latest step that cannot be taken back.
+
+
+class Wakeup(Protocol):
+    """For one wait. An ``anyio.Event`` costs four times as much: a third of a batched request."""
+
+    def wait(self, seconds: float | None) -> Awaitable[None]:
+        """Return once it has been set, or the time is up."""
+
+    def set(self) -> None:
+        """It does nothing if the wait is over, or was cancelled."""
+
+
+class Waking(Protocol):
+    late: dict[int, int]  # For each request, the microseconds from its end until then.
+
+    def resumed(self, request: int) -> None:
+        """The request's caller is running again."""
+
+
 class Call(Request, kw_only=True):
-    tensors: list[Any]  # In the order of the layout's slots.
+    #: In the order of the layout's slots: a NumPy array for each that is pageable, and otherwise a
+    #: ``Borrowed``.
+    tensors: list[Any]
     form: Form
+    pageable: bool = False  # All its tensors are, and are left for its batch to copy.
     context: dict[str, Any] | None = None  # What ``structlog.contextvars`` had bound.
-    producers: Any = None  # What to wait for before another library's tensors are read.
+    producers: Producers | None = None
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
 
     # For a step.
-    slot: Any = None
+    slot: Slot | None = None
     step: int = 0  # Its number in its sequence, from 1.
     position: int = 0  # The first of those that it adds.
 
     # A lane writes these, while it has a batch that the call is in.
     outputs: dict[str, Any] = {}  # noqa: RUF012 (msgspec makes a new one for each call)
     trace: Trace | None = None
-    writers: Any = None  # Orders the lanes that write parts of one device output.
+    writers: Writers | None = None
 
     # The dispatcher writes these under its lock, and the caller reads them.
     ended: bool = False
     error: Error | None = None
     record: Inferred | Dropped | None = None  # The event that it ended with.
-    waking: Any = None  # What to tell that its caller is running again.
+    waking: Waking | None = None
     earlier: Parts | None = None  # The time of the executions that it did not end with.
-    polls: Any = None  # The job whose end its task or thread is to watch for, and the lane.
 
-    wakeup: Any = None  # The caller sets this before it sleeps.
+    wakeup: Wakeup | None = None  # The caller sets this before it sleeps.
+
+    def take_outputs(self) -> dict[str, Any]:
+        """Make them the caller's alone. The worker that ended the call may still refer to it."""
+        outputs, self.outputs = self.outputs, {}
+        return outputs
 
     def __repr__(self) -> str:
         return f"<Call {self.id}, {self.state}>"

@@ -16,7 +16,9 @@ from trt_async.events import Shape
 from trt_async.owners.memory import open_capsule
 
 CPU = 1
+CUDA = 2
 PINNED = 3
+MANAGED = 13
 
 _CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "c": 5, "b": 6}  # bf16 is of NumPy's kind "V".
 _DTYPES = {
@@ -45,29 +47,32 @@ def _open(capsule: object) -> _Tensor:
 
 
 class Borrowed(Struct, eq=False):
-    """A tensor that another object owns. ``keeper`` keeps its memory alive."""
+    """A tensor at an address that the GPU can reach. ``keeper`` keeps its memory alive."""
 
     dtype: np.dtype[Any]
     shape: Shape
     strides: Shape | None  # In elements. None means row by row, with no gaps.
     address: int
     keeper: object
-    allocation: int = 0  # Its id, if it is in our own ledger.
+    allocation: int = 0  # The id of its allocation or block, if that is in our own ledger.
     streams: tuple[int, ...] = ()  # Streams on which another library may still be writing to it.
+    host: int = 0  # Its address on the host, if it is in pinned memory.
+    pool: object = None  # The pool of the harness for whose GPU it is pinned.
+    nbytes: int = -1
+
+    def __post_init__(self) -> None:
+        if self.nbytes < 0:
+            self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"<Borrowed {self.dtype}{list(self.shape)}>"  # With no address.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         size = self.dtype.itemsize
         return {
             "version": 3,
-            "data": (self.address, False),
+            "data": (self.host or self.address, False),
             "shape": self.shape,
             "typestr": f"<u{size}" if size <= 8 else self.dtype.str,
             "strides": self.strides and tuple(stride * size for stride in self.strides),

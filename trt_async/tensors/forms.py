@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from trt_async.backends.signature import Signature
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.scheduling.work import Bucket, Group
+from trt_async.models.signature import Signature
+from trt_async.scheduling.work import Group
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.inputs import extents_of, wrong_names
 from trt_async.tensors.layout import Layout, Placement, find_profile, out_of_range
@@ -21,14 +21,14 @@ from trt_async.tensors.padding import Padding, resized, round_up, row_buckets, w
 from trt_async.tensors.settings import row_inputs
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Form:
     group: Group
     rows: int
     nbytes: int
     padding: int  # The positions that are added to its length.
-    alone: Bucket | None  # The layout in which it runs by itself. None if it has to be split.
-    fills: Bucket | None  # That layout again, if the request fills it with no padding.
+    length: int  # Its own size on the axis of the length buckets.
+    placement: Placement
 
 
 class Forms:
@@ -65,7 +65,7 @@ class Forms:
         if not (self._sizes(given) if rows else find_profile(signature, given) is not None):
             raise out_of_range(signature, given)
 
-        extents, padding = given, 0
+        extents, own, padding = given, 0, 0
         if self._lengths:
             axis, fill = self._lengths.axis, self._lengths.fill
             own = _agreed({name: given[name][axis] for name in fill}, f"axis {axis}")
@@ -74,25 +74,22 @@ class Forms:
             if self._sizes(padded) if rows else find_profile(signature, padded) is not None:
                 extents, padding = padded, size - own
 
-        group = self._group(extents, placement, batched=rows > 0)
+        group = self._group(extents, batched=rows > 0)
         nbytes = sum(
             math.prod(given[name]) * spec.dtype.itemsize
             for name, spec in signature.inputs.items()
             if not spec.is_shape_tensor
         )
-        rows = rows or 1
-        alone = group.bucket_for(rows) if rows <= group.capacity else None
-        fills = alone if alone and alone.rows == rows and not padding else None
-        return Form(group, rows, nbytes, padding, alone, fills)
+        return Form(group, rows or 1, nbytes, padding, own, placement)
 
-    def of_arrays(self, inputs: Mapping[str, Any], placement: Placement | None = None) -> Form:
-        """By default every input is on the host, and every output is wanted.
+    def of_arrays(self, inputs: Mapping[str, Any]) -> Form:
+        """The form of a request that wants every output on the host.
 
         Similar requests get the same layouts for as long as this form, or any of theirs, is kept.
         """
         if set(inputs) != set(self.signature.inputs):
             raise wrong_names(self.signature, inputs)
-        placement = placement or Placement(frozenset(), tuple(self.signature.outputs), ())
+        placement = dict.fromkeys(self.signature.outputs, False)
         return self.of(extents_of(self.signature, inputs), placement)
 
     def group_by_settings(self, form: Form, tensors: list[Any]) -> Group:
@@ -117,18 +114,16 @@ class Forms:
                 group = self._groups[key] = copy.copy(shared)
         return group
 
-    def _group(self, extents: dict[str, Shape], placement: Placement, *, batched: bool) -> Group:
+    def _group(self, extents: dict[str, Shape], *, batched: bool) -> Group:
         joined = self._joined if batched else frozenset()
-        key = (placement, batched, *(shape[name in joined :] for name, shape in extents.items()))
+        key = (batched, *(shape[name in joined :] for name, shape in extents.items()))
         with self._lock:
             if (group := self._groups.get(key)) is None:
                 sizes = self._sizes(extents) if batched else []
                 layouts = [
-                    Layout(
-                        self.signature, with_rows(extents, joined, rows), placement, rows, joined
-                    )
+                    Layout(self.signature, with_rows(extents, joined, rows), rows, joined)
                     for rows in sizes
-                ] or [Layout(self.signature, extents, placement)]
+                ] or [Layout(self.signature, extents)]
                 capacity = min(self._max_batch or 1, layouts[-1].rows)
                 group = self._groups[key] = Group(tuple(layouts), capacity)
                 for layout in layouts:  # A graph keeps its layout, and must keep the group too.
@@ -136,21 +131,26 @@ class Forms:
         return group
 
     def _sizes(self, shapes: dict[str, Shape]) -> list[int]:
-        """The batch sizes for rows like these: the buckets, or the nearest that the model takes."""
         assert self._max_batch
-        joined = self._joined
-        spans = [
-            (max(1, *(r[name][0][0] for name in joined)), min(r[name][2][0] for name in joined))
-            for r in self.signature.profiles
-            if all(_within(shapes[n], low, top, n in joined) for n, (low, _, top) in r.items())
-        ]
-        sizes = set()
-        for wanted in row_buckets(self._max_batch):
-            near = [min(max(wanted, least), most) for least, most in spans if least <= most]
-            above = [size for size in near if size >= wanted]
-            if near:
-                sizes.add(min(above) if above else max(near))
-        return sorted(sizes)
+        return batch_sizes(self.signature, self._joined, shapes, self._max_batch)
+
+
+def batch_sizes(
+    signature: Signature, joined: frozenset[str], shapes: dict[str, Shape], max_batch: int
+) -> list[int]:
+    """The batch sizes for rows like these: the buckets, or the nearest that the model takes."""
+    spans = [
+        (max(1, *(r[name][0][0] for name in joined)), min(r[name][2][0] for name in joined))
+        for r in signature.profiles
+        if all(_within(shapes[n], low, top, n in joined) for n, (low, _, top) in r.items())
+    ]
+    sizes = set()
+    for wanted in row_buckets(max_batch):
+        near = [min(max(wanted, least), most) for least, most in spans if least <= most]
+        above = [size for size in near if size >= wanted]
+        if near:
+            sizes.add(min(above) if above else max(near))
+    return sorted(sizes)
 
 
 def _within(shape: Shape, low: Shape, high: Shape, first: int) -> bool:

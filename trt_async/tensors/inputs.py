@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import Error, InvalidInput, InvalidType
 from trt_async.events import Shape
+from trt_async.models.signature import Signature, TensorSpec
 from trt_async.owners.journal import describe
 from trt_async.tensors import dlpack
 from trt_async.tensors.device_array import DeviceArray, Keeper
@@ -20,6 +20,8 @@ class Importer:
     keeper: Keeper  # It owns the harness's own device outputs.
     device: tuple[int, int]
     intake: Callable[[], int]
+    pool: object
+    find_pinned: Callable[[int, int], int]
 
     def convert(self, spec: TensorSpec, given: Any) -> Any:
         """A NumPy array for what is on the host, and a ``Borrowed`` for what is on the device."""
@@ -41,7 +43,9 @@ class Importer:
                 f"input {spec.name!r} is a {type(given).__name__}, expected a NumPy array "
                 f"or a DLPack tensor of {spec.dtype}"
             )
-        if tensor.dtype != spec.dtype and tensor.dtype != spec.dtype.newbyteorder():
+        if tensor.dtype != spec.dtype:
+            if type(tensor) is np.ndarray and tensor.dtype == spec.dtype.newbyteorder():
+                return tensor.astype(spec.dtype)
             wrong = f"input {spec.name!r} has the type {tensor.dtype}, expected {spec.dtype}"
             raise InvalidType(wrong)
         return tensor
@@ -55,8 +59,12 @@ class Importer:
         device = tuple(map(int, given.__dlpack_device__()))
         if device[0] in (dlpack.CPU, dlpack.PINNED):
             tensor = dlpack.borrow(given.__dlpack__())
+            is_pinned = device[0] == dlpack.PINNED and tensor.strides is None and tensor.nbytes
+            if is_pinned and (on_device := self.find_pinned(tensor.address, tensor.nbytes)):
+                tensor.host, tensor.address, tensor.pool = tensor.address, on_device, self.pool
             return np.asarray(tensor).view(tensor.dtype)
-        if device != self.device:
+        # Every GPU can read managed memory, and DLPack gives it no device's number.
+        if device != self.device and (device[0], self.device[0]) != (dlpack.MANAGED, dlpack.CUDA):
             raise InvalidInput(
                 f"input {spec.name!r} is on the DLPack device {device}, "
                 f"expected the host or {self.device}"
@@ -70,6 +78,19 @@ class Importer:
             raise InvalidInput(f"input {spec.name!r} is on the GPU, and must be contiguous")
         tensor.streams = (intake,)
         return tensor
+
+    def in_place(self, array: NDArray[Any]) -> "NDArray[Any] | dlpack.Borrowed":
+        """The array as the GPU finds it, if it is a contiguous part of pinned memory."""
+        owner: Any = array.base
+        if type(owner) is np.ndarray:
+            owner = owner.base
+        if type(owner) is not dlpack.Borrowed or owner.pool is not self.pool:
+            return array
+        offset, size = (host := array.ctypes.data) - owner.host, array.nbytes
+        if not (array.flags.c_contiguous and size and 0 <= offset <= owner.nbytes - size):
+            return array
+        where = (owner.address + offset, array, owner.allocation, (), host, self.pool, size)
+        return dlpack.Borrowed(array.dtype, array.shape, None, *where)
 
     def example(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Check an example's names and types as a request's are checked, and copy it."""

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.backends.signature import Signature, TensorSpec
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
+from trt_async.models.signature import Profile, Range, Signature, TensorSpec
 from trt_async.scheduling.work import Bucket, Group
 
 ALIGNMENT = 512
-LARGE = 1 << 20  # Bytes of inputs past which they are copied in outside the graph.
 
 
 class Slot(NamedTuple):
@@ -37,26 +36,35 @@ class Packing:
             self.slots.append(Slot(spec.name, spec.dtype, shape, offset, size))
             self.size = offset + size
 
-    def views(self, buffer: NDArray[np.uint8]) -> list[NDArray[Any]]:
-        return [np.ndarray(slot.shape, slot.dtype, buffer, slot.offset) for slot in self.slots]
-
     def addresses(self, start: int) -> dict[str, int]:
         return {slot.name: start + slot.offset for slot in self.slots}
 
 
 def find_profile(signature: Signature, extents: Mapping[str, Shape]) -> int | None:
-    """The first profile that takes these shapes, or for a shape tensor these values."""
-    for index, ranges in enumerate(signature.profiles):
-        if all(
-            len(extent) == len(ranges[name][0])
-            and all(
-                low <= size <= high
-                for low, size, high in zip(ranges[name][0], extent, ranges[name][2], strict=True)
-            )
+    """The best profile that takes these shapes, or for a shape tensor these values."""
+    return _nearest(signature.profiles, extents)
+
+
+def _nearest(profiles: Iterable[Profile], extents: Mapping[str, Shape]) -> int | None:
+    """Kernels are chosen for a profile's ``opt``. So of those that fit, take the one whose ``opt``
+    is nearest, by Manhattan distance as Triton does, and the first of equals."""
+    distances = {
+        index: sum(
+            abs(size - best)
             for name, extent in extents.items()
-        ):
-            return index
-    return None
+            for size, best in zip(extent, ranges[name][1], strict=True)
+        )
+        for index, ranges in enumerate(profiles)
+        if all(_fits(extent, ranges[name]) for name, extent in extents.items())
+    }
+    return min(distances, key=distances.__getitem__, default=None)
+
+
+def _fits(extent: Shape, bounds: Range) -> bool:
+    low, _, high = bounds
+    return len(extent) == len(low) and all(
+        least <= size <= most for least, size, most in zip(low, extent, high, strict=True)
+    )
 
 
 def out_of_range(signature: Signature, extents: Mapping[str, Shape]) -> InvalidInput:
@@ -73,12 +81,8 @@ def out_of_range(signature: Signature, extents: Mapping[str, Shape]) -> InvalidI
     return InvalidInput(("" if culprits else "no one profile fits: ") + "; ".join(complaints))
 
 
-class Placement(NamedTuple):
-    """Where a request's tensors are, and where those that it wants should go."""
-
-    device_inputs: frozenset[str]
-    host_outputs: tuple[str, ...]
-    device_outputs: tuple[str, ...]
+#: For each output that a request wants, whether it stays on the GPU.
+Placement = Mapping[str, bool]
 
 
 class Layout(Bucket):
@@ -96,36 +100,28 @@ class Layout(Bucket):
         self,
         signature: Signature,
         extents: dict[str, Shape],
-        placement: Placement,
         rows: int = 0,
         joined: frozenset[str] = frozenset(),
         supplied: frozenset[str] = frozenset(),
     ) -> None:
         self._signature = signature
         self.extents = extents
-        self.placement = placement
         self._supplied = supplied
         specs = signature.inputs
         self.shapes = {n: extent for n, extent in extents.items() if not specs[n].is_shape_tensor}
         self.batched = rows > 0
         self.joined = joined
-        self.device_inputs, self.host_outputs, self.device_outputs = placement
-        self.on_device = bool(self.device_inputs or self.device_outputs or supplied)
-        self.host_bytes = sum(
-            math.prod(shape) * specs[name].dtype.itemsize
-            for name, shape in self.shapes.items()
-            if name not in self.device_inputs and name not in supplied
-        )
-        large = self.host_bytes > LARGE and not self.device_inputs
-        super().__init__(rows or 1, tuple(extents.values()), large=large)
+        super().__init__(rows or 1, tuple(extents.values()))
 
     # Most of a group's layouts are never used if its shape is rare, so the rest is made late.
 
     @cached_property
     def profile(self) -> int:
-        profile = find_profile(self._signature, self.extents)
+        """Its index in the plan."""
+        signature = self._signature
+        profile = _nearest(signature.profiles + signature.small_batches, self.extents)
         if profile is None:
-            raise out_of_range(self._signature, self.extents)
+            raise out_of_range(signature, self.extents)
         return profile
 
     @cached_property

@@ -4,9 +4,7 @@ import bisect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from trt_async._arguments import check_count, listed
 from trt_async.errors import InvalidInput
@@ -38,6 +36,24 @@ class LengthBuckets:
         object.__setattr__(self, "cut", listed("cut", self.cut, str))
 
 
+class Stride(NamedTuple):
+    """How an axis of an output follows the length: it grows by ``step`` at each length that is
+    ``offset`` more than a multiple of ``every``."""
+
+    axis: int
+    every: int = 1
+    offset: int = 0
+    step: int = 1
+
+
+def cut(shape: Shape, strides: Sequence[Stride], length: int, padded: int) -> Shape:
+    """The shape of an output for this length, given its shape for the padded one."""
+    for axis, every, offset, step in strides:
+        steps = (padded - offset) // every - (length - offset) // every
+        shape = resized(shape, axis, max(shape[axis] - step * steps, 0))
+    return shape
+
+
 @dataclass(frozen=True)
 class Padding:
     """Length buckets that have been shown to be safe for a model."""
@@ -45,12 +61,11 @@ class Padding:
     axis: int
     sizes: tuple[int, ...]
     fill: dict[str, float]
-    cuts: dict[str, tuple[int, ...]]  # The axes on which each output grows with the padding.
+    strides: dict[str, tuple[Stride, ...]]  # For each output that grows with the length.
 
-    def cut(self, output: str, shape: Shape, padding: int) -> Shape:
+    def cut(self, output: str, shape: Shape, length: int, padding: int) -> Shape:
         """An output's shape without the padding."""
-        axes = self.cuts.get(output, ())
-        return tuple(size - padding * (axis in axes) for axis, size in enumerate(shape))
+        return cut(shape, self.strides.get(output, ()), length, length + padding)
 
 
 def round_up(size: int, buckets: Sequence[int]) -> int:
@@ -69,10 +84,3 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def with_rows(shapes: Mapping[str, Shape], joined: Collection[str], rows: int) -> dict[str, Shape]:
     return {n: resized(shape, 0, rows) if n in joined else shape for n, shape in shapes.items()}
-
-
-def without_padding(array: NDArray[Any], axes: Sequence[int], padding: int) -> NDArray[Any]:
-    """A view that lacks the last ``padding`` positions of each of these axes."""
-    for axis in axes:
-        array = array[(slice(None),) * axis + (slice(array.shape[axis] - padding),)]
-    return array

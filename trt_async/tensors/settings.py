@@ -6,7 +6,7 @@ value of it, so only requests whose settings are equal can share a batch.
 
 from collections.abc import Mapping, Sequence
 
-from trt_async.backends.signature import Profile, TensorSpec
+from trt_async.models.signature import Profile, TensorSpec
 
 
 def row_inputs(inputs: Mapping[str, TensorSpec], profiles: Sequence[Profile]) -> frozenset[str]:

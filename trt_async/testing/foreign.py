@@ -4,8 +4,11 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
+import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
@@ -65,6 +68,11 @@ class ForeignStream:
         return ForeignTensor(self._backend, self._stream, dlpack.borrow(capsule))
 
 
+def _view(backend: "DryRunBackend", tensor: dlpack.Borrowed) -> NDArray[Any]:
+    memory = backend.memory.view(tensor.address, tensor.nbytes)
+    return memory.view(tensor.dtype).reshape(tensor.shape)
+
+
 class ForeignTensor:
     """Work that has been queued does not keep it alive, just as a kernel would not."""
 
@@ -76,15 +84,16 @@ class ForeignTensor:
         self._borrowed = borrowed
 
     def write(self, values: NDArray[Any]) -> None:
-        host = self._backend.pin(size := self._borrowed.nbytes)
-        host.array.view(self._borrowed.dtype)[:] = values.reshape(-1)
-        self._stream.copy_in(self._borrowed.address, host, 0, size)
+        content = np.array(values, self._borrowed.dtype).reshape(self._borrowed.shape)
+        view = partial(_view, self._backend, replace(self._borrowed, keeper=None))
+        self._stream.put(lambda: np.copyto(view(), content))
 
     def read(self) -> NDArray[Any]:
         """A host array, which has the values once the stream has been synchronized."""
-        host = self._backend.pin(size := self._borrowed.nbytes)
-        self._stream.copy_out(self._borrowed.address, host, 0, size)
-        return host.array.view(self._borrowed.dtype).reshape(self._borrowed.shape)
+        host = np.zeros(self._borrowed.shape, self._borrowed.dtype)
+        view = partial(_view, self._backend, replace(self._borrowed, keeper=None))
+        self._stream.put(lambda: np.copyto(host, view()))
+        return host
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._backend.import_device

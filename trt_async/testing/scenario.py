@@ -1,4 +1,4 @@
-"""Play TensorRT's part, right or wrong, against real owners, and hear what the gates say."""
+"""Play TensorRT's part, right or wrong, against real owners, and see what the gates say."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ from trt_async.owners.allocator import AllocationHandler, Block
 from trt_async.owners.debug import DEFAULT_COPY_LIMIT, TensorHandler
 from trt_async.owners.scope import Scope
 from trt_async.owners.transcript import Transcript
-from trt_async.testing import props
+from trt_async.testing import fakes
 
 OwnerT = TypeVar("OwnerT", bound=Owner)
 
@@ -52,10 +52,10 @@ class Scenario:
         on_allocate: AllocationHandler | None = None,
     ) -> None:
         self.journal = Transcript(as_line(line))
-        self.memory = props.PretendMemory()
+        self.memory = fakes.FakeMemory()
         self.streams = {"default": 0}  # The number that each name has in the log.
         self.exceptions: list[BaseException] = []  # What callbacks raised.
-        self._contexts: dict[object, props.PretendContext] = {}
+        self._contexts: dict[object, fakes.FakeContext] = {}
         self._owners: list[Owner] = []
         self._lost: set[int] = set()
         self._engine = self._request = 0
@@ -208,7 +208,7 @@ class Scenario:
         handler: TensorHandler | None = None,
         *,
         to: str | None = None,
-        fault: props.AttachFault | None = None,
+        fault: fakes.AttachFault | None = None,
     ) -> DebugOwner:
         return self.attach(DebugOwner(self.journal, self.memory, handler=handler), to, fault)
 
@@ -243,19 +243,19 @@ class Scenario:
         """Offer tactics with their milliseconds, then report and return the fastest one kept."""
         if not timings:
             raise InvalidInput(f"layer {layer!r} needs at least one tactic")
-        context, tactics = props.algorithm_context(layer), list(timings)
-        offered = {tactic: props.algorithm(tactic, timings[tactic], without) for tactic in tactics}
+        context, tactics = fakes.algorithm_context(layer), list(timings)
+        offered = {tactic: fakes.algorithm(tactic, timings[tactic], without) for tactic in tactics}
         kept = self.call(selector, "select_algorithms", context, list(offered.values()))
         best = min([tactics[index] for index in kept or ()] or tactics, key=timings.__getitem__)
         self.call(selector, "report_algorithms", [context], [offered[best]])
         return best
 
     def attach(
-        self, owner: OwnerT, to: str | None = None, fault: props.AttachFault | None = None
+        self, owner: OwnerT, to: str | None = None, fault: fakes.AttachFault | None = None
     ) -> OwnerT:
         """Attach any owner made on ``journal`` to the named context, or to one of its own."""
         self._check_open()
-        fresh = props.PretendContext(len(self._contexts) + 1)
+        fresh = fakes.FakeContext(len(self._contexts) + 1)
         context = self._contexts.setdefault(fresh if to is None else to, fresh)
         # Line 8 has only the synchronous allocator interface, which the same owner serves.
         old = isinstance(owner, AllocatorOwner) and self.journal.line is Line.V8

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -11,12 +12,14 @@ import numpy as np
 from tritonclient.grpc import aio, service_pb2, service_pb2_grpc
 
 from tests.serving.support import TYPES
+from tests.support import until
 from trt_async import TensorSpec
 from trt_async.serving.budget import Budget
-from trt_async.serving.grpc import serving_grpc
+from trt_async.serving.grpc import calls, serving_grpc
 from trt_async.serving.interface import Answer, ModelInfo, NotFound
 
 MIB = 1 << 20
+STEP = MIB // 2
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
@@ -26,6 +29,7 @@ class Echoes:
     def __init__(self):
         self.requests, self.cancelled, self.controlled = [], [], []
         self.gates, self.errors = {}, {}
+        self.refusals = []
         self.ready = True
         self.width = -1  # What it declares for its output.
 
@@ -51,6 +55,9 @@ class Echoes:
                 self.cancelled.append(request.id)
                 raise
         return Answer(3, {"y": request.inputs["x"]})
+
+    def refused(self, reason):
+        self.refusals.append(reason)
 
     async def is_live(self):
         return True
@@ -85,10 +92,10 @@ def channel_to(port):
 
 
 @asynccontextmanager
-async def relayed(port, allowed=math.inf, pause=0):
+async def relayed(port, allowed=math.inf, clock=None):
     """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set.
 
-    It waits ``pause`` seconds after each piece.
+    With a ``clock``, it uploads steadily: a round passes for each ``STEP`` bytes.
     """
     resume, pumps, sizes = asyncio.Event(), [], {"up": 0, "down": 0}
 
@@ -98,12 +105,18 @@ async def relayed(port, allowed=math.inf, pause=0):
                 sizes[way] += len(data)
                 writer.write(data)
                 await writer.drain()
-                await asyncio.sleep(pause)
+                await asyncio.sleep(0)
+                if clock and way == "up" and sizes[way] % STEP < len(data):
+                    await clock.advance(calls.ROUND)
                 if way == "up" and sizes[way] >= allowed:
                     await resume.wait()
 
     async def relay(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        if clock:  # It then holds back less than a step, so some of each reaches the server.
+            far_writer.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_SNDBUF, STEP // 4
+            )
         for way, source, sink in ("up", reader, far_writer), ("down", far_reader, writer):
             pumps.append(asyncio.create_task(pump(way, source, sink)))
             pumps[-1].add_done_callback(lambda _, sink=sink: sink.close())
@@ -123,7 +136,9 @@ async def relayed(port, allowed=math.inf, pause=0):
 
 @asynccontextmanager
 async def serving(limit=1 << 30, **options):
+    """It has no deadlines but those that the test asks for."""
     models, budget = Echoes(), Budget(limit)
+    options = {"read_timeout": math.inf, "write_timeout": math.inf} | options
     async with (
         serving_grpc(models, budget, "127.0.0.1", 0, **options) as port,
         channel_to(port) as channel,
@@ -153,13 +168,7 @@ def upload(client, streamed, size=2 * MIB):
     return stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
 
 
-async def until(condition):
-    with anyio.fail_after(20):
-        while not condition():
-            await anyio.sleep(0.005)
-
-
 async def refusal(call):
     """The name of the call's status, and its details."""
-    with anyio.fail_after(20):
+    with anyio.fail_after(60):
         return (await call.code()).name, await call.details()

@@ -18,8 +18,8 @@ from tests.serving.grpc.support import (
     refusal,
     request,
     serving,
-    until,
 )
+from tests.support import until
 from trt_async import Unavailable
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc import peers, serving_grpc, streams
@@ -32,6 +32,8 @@ async def test_the_limit_on_a_message_comes_from_the_models(compression):
         call = server.stub.ModelInfer(of_size(3 * MIB), compression=compression)
         assert (await refusal(call))[0] == "RESOURCE_EXHAUSTED"
         assert len(server.models.requests) == 1
+        await until(lambda: server.models.refusals)
+        assert server.models.refusals == ["invalid"]  # gRPC does not tell us why it never came.
 
 
 async def test_a_request_that_the_budget_has_no_room_for_is_refused():
@@ -43,6 +45,7 @@ async def test_a_request_that_the_budget_has_no_room_for_is_refused():
         assert (code, "budget" in details) == ("UNAVAILABLE", True)
         gate.set()
         await first
+        assert server.models.refusals == ["overloaded"]
 
 
 async def test_room_for_a_large_answer_is_taken_before_a_small_request_runs():
@@ -58,28 +61,32 @@ async def test_room_for_a_large_answer_is_taken_before_a_small_request_runs():
         assert [reply.error_message async for reply in stream] == [""] * 9
 
 
-async def test_senders_of_unknown_size_get_half_the_budget_until_their_deadline(monkeypatch):
+async def test_senders_of_unknown_size_get_half_the_budget_until_their_deadline(clock, monkeypatch):
     monkeypatch.setattr(peers, "descriptors_of", lambda port, addresses: {})  # As on Windows.
-    async with serving(9 * MIB, max_body=MIB, read_timeout=2) as server:
+    async with serving(9 * MIB, max_body=MIB, read_timeout=10) as server:
         stalled = [server.channel.stream_unary(INFER)() for _ in range(200)]
-        await until(lambda: server.budget.used == 4 * MIB)
+        await server.stub.ModelInfer(request())  # It is behind them all, on the same connection.
+        await clock.advance_until(lambda: server.budget.used == 4 * MIB)
         await server.stub.ModelInfer(request())
+        await clock.advance_until(lambda: all(call.done() for call in stalled))
         codes = [(await refusal(call))[0] for call in stalled]
         assert (codes.count("DEADLINE_EXCEEDED"), codes.count("UNAVAILABLE")) == (4, 196)
+        await until(lambda: len(server.models.refusals) >= 200)
+        assert sorted(server.models.refusals) == ["overloaded"] * 196 + ["too-slow"] * 4
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/fd")
 @pytest.mark.parametrize("method", [INFER, INFER.replace("ModelInfer", "ModelStreamInfer")])
-@pytest.mark.parametrize("options", [{"write_timeout": 0.25}, {"limit": 5 * MIB // 2}])
+@pytest.mark.parametrize("options", [{"write_timeout": 1}, {"limit": 5 * MIB // 2}])
 async def test_a_client_that_never_reads_loses_its_connection_and_no_other_does(
-    method, options, caplog
+    clock, method, options, caplog
 ):
     async with serving(**options) as server, channel_to(server.port) as channel:
         other = server.stub.ModelStreamInfer()
         deaf = channel.stream_stream(method)()
         await deaf.write(of_size(2 * MIB).SerializeToString())
         await until(lambda: server.models.requests)
-        await until(lambda: server.budget.used == 0)
+        await clock.advance_until(lambda: server.budget.used == 0)
         assert (await refusal(deaf))[0] == "UNAVAILABLE"
         await other.write(request(id="other"))
         assert (await other.read()).infer_response.id == "other"
@@ -99,6 +106,7 @@ async def test_calls_and_streams_are_limited_in_number():
         held.append(server.stub.ModelStreamInfer(iter([request(id="held")])))
         await until(lambda: len(server.models.requests) == 2)
         assert "1 streams open" in (await refusal(stub.ModelStreamInfer()))[1]
+        assert server.models.refusals == ["overloaded"] * 2
 
 
 @pytest.mark.parametrize(("size", "most"), [(4, 5), (MIB // 2, 2)])
@@ -115,16 +123,17 @@ async def test_a_stream_is_not_read_while_it_has_too_much_pending(monkeypatch, s
         assert [reply.error_message async for reply in stream] == [""] * 9
 
 
-async def test_a_drain_answers_what_is_running_and_closes_idle_streams():
+async def test_a_drain_answers_what_is_running_and_closes_idle_streams(clock):
     models, gate = Echoes(), asyncio.Event()
     models.gates["running"] = gate
 
     async def finish():
+        await clock.advance_until(idle.done)
         assert await refusal(idle) == ("UNAVAILABLE", "the server is shutting down")
         gate.set()
         assert (await running).id == "running"
 
-    with anyio.fail_after(20):
+    with anyio.fail_after(60):
         async with serving_grpc(models, Budget(), "127.0.0.1", 0, drain=60) as port:
             channel = channel_to(port)
             stub = GRPCInferenceServiceStub(channel)

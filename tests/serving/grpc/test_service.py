@@ -9,8 +9,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.grpc.support import refusal, relayed, request, serving, until
+from tests.serving.grpc.support import refusal, relayed, request, serving
 from tests.serving.support import TYPES
+from tests.support import until
 from trt_async import errors
 
 

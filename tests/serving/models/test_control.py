@@ -13,6 +13,8 @@ from trt_async import Closed, Harness, InvalidModel, Unavailable
 from trt_async.serving.classification import answered_by
 from trt_async.serving.interface import Inference, NotFound
 
+pytestmark = pytest.mark.both_loops
+
 
 def explicit(harness, shelf, **options):
     return serving(harness, source=shelf, mode="explicit", load_models=["m"], **options)
@@ -201,16 +203,16 @@ async def test_loads_take_turns_and_outlive_their_callers(dry, tmp_path):
         assert (served.versions("m"), loads) == ([1, 2], ["1", "2"])
 
 
-async def test_polling_follows_the_repository_and_reports_each_failure_once(dry, tmp_path):
+async def test_polling_follows_the_repository_and_reports_each_failure_once(dry, tmp_path, clock):
     shelf, errors = Shelf(m=[spec_of(tmp_path)]), []
-    options = {"mode": "poll", "poll_seconds": 0.005, "on_error": errors.append}
+    options = {"mode": "poll", "poll_seconds": 1, "on_error": errors.append}
     async with serving(dry, source=shelf, **options) as served:
         first, shelf["bad"] = served.find("m"), InvalidModel("model 'bad' has no version")
-        await until(lambda: errors)
+        await clock.advance_until(lambda: errors)
         spec_of(tmp_path / "new", SQUARE).file.replace(shelf["m"][0].file)
-        await until(lambda: served.find("m") is not first)
+        await clock.advance_until(lambda: served.find("m") is not first)
         np.testing.assert_array_equal(await ask(served), X * X)
         del shelf["m"]
+        await clock.advance_until(lambda: not dry.statistics().engines)
         await until_states(served, ("UNAVAILABLE", "model 'bad' has no version"))
-        await until(lambda: not dry.statistics().engines)
     assert [str(error) for error in errors if "'bad'" in str(error)] == [str(shelf["bad"])]

@@ -52,6 +52,7 @@ def order(harness, log):
     [(LEVELS, "1 0 9 2 3"), ({"queue_policy": QueuePolicy()}, "3 0 9 2 1"), ({}, "0 1 2 3 9")],
     ids=["levels", "no levels", "no configuration"],
 )
+@pytest.mark.both_loops
 async def test_requests_start_by_their_priority_levels(dry, log, stuck, fields, expected):
     async with stuck(**fields) as (_, queue):
         for level in (3, 0, 9, 2, 1):
@@ -73,6 +74,7 @@ def test_a_request_may_shorten_its_timeout_if_the_policy_allows(tmp_path, policy
     assert terms_of(ModelSpec("m", 1, tmp_path, queue_policy=policy), 0, asked).timeout == seconds
 
 
+@pytest.mark.both_loops
 async def test_each_level_has_its_own_policy(dry, log, stuck):
     policies = {
         1: QueuePolicy("delay", HOUR, allow_timeout_override=True),
@@ -154,3 +156,11 @@ async def test_requests_avoid_a_replica_that_is_busy_or_has_failed(dry, tmp_path
         await engine_of(dry).aclose()
         assert not any(isinstance(y, Exception) for y in await gather(ask(served), ask(served)))
         assert not await served.is_ready()
+
+
+def test_one_models_default_level_is_as_urgent_as_anothers(tmp_path):
+    plain = ModelSpec("plain", 1, tmp_path)
+    levelled = ModelSpec("levelled", 1, tmp_path, priority_levels=3, default_priority=2)
+    usual = terms_of(plain, 0, 0).priority
+    first, default, last = (terms_of(levelled, level, 0).priority for level in (1, 0, 3))
+    assert first < usual == default < last

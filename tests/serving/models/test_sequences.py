@@ -49,6 +49,7 @@ async def test_sequences_keep_their_own_state_on_their_own_replicas(dry, tmp_pat
             assert (statistics.requests, statistics.sequences) == (6, 0)
 
 
+@pytest.mark.both_loops
 async def test_steps_that_do_not_wait_for_answers_run_in_order(dry, tmp_path, paused):
     flags = ["start", "", "end", "", "start", "", "start", "end", "start end"]
     answers = {}
@@ -84,6 +85,7 @@ async def test_a_wrong_step_is_refused_and_leaves_its_sequence_as_it_was(dry, tm
 
 
 @pytest.mark.parametrize("cancelled", [0, 1], ids=["running", "waiting"])
+@pytest.mark.both_loops
 async def test_no_step_runs_after_one_that_was_cancelled(dry, tmp_path, paused, cancelled):
     scopes, answers = [anyio.CancelScope() for _ in range(3)], {}
 
@@ -108,9 +110,14 @@ async def test_no_step_runs_after_one_that_was_cancelled(dry, tmp_path, paused, 
         assert await step(served, 1, "start") == 1
 
 
-async def test_an_idle_sequence_gives_up_its_slot(dry, tmp_path):
-    async with serving(dry, summing(tmp_path, idle=1000)) as served:
-        await step(served, 1, "start")
+@pytest.mark.both_loops
+async def test_an_idle_sequence_gives_up_its_slot(dry, tmp_path, clock):
+    async with serving(dry, summing(tmp_path, idle=5 * 10**6)) as served:
+        for flags in ("start", ""):  # Each step begins its time anew.
+            await step(served, 1, flags)
+            await clock.advance(4.9)
+            assert engine_of(dry).statistics().sequences == 1
+        await clock.advance(0.5)
         await until(lambda: not engine_of(dry).statistics().sequences)
         with pytest.raises(InvalidInput, match=NOT_OPEN):
             await step(served, 1)
@@ -153,6 +160,7 @@ async def test_a_wrong_initial_state_fails_the_load(dry, tmp_path):
             pass
 
 
+@pytest.mark.both_loops
 async def test_an_engine_with_state_takes_sequences_even_as_it_is_replaced(dry, tmp_path):
     load = partial(dry.load, max_batch=2, state={"before": "after"})
     served = of_engines(dry, engines := {"m": await load(models.save(tmp_path, SUM))})

@@ -204,6 +204,19 @@ def test_the_precision_comes_from_a_parameter_or_the_accelerator(tmp_path, text,
     assert read(tmp_path, PLAIN + text).options.get("precision") == precision
 
 
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        (accelerator("max_workspace_size_bytes", "1073741824"), 1 << 30),
+        (accelerator("trt_max_workspace_size", "4096"), 4096),
+        (accelerator("max_workspace_size_bytes", "0"), None),
+        (parameters({"max-workspace": "4096"}), 4096),
+    ],
+)
+def test_so_does_the_workspace(tmp_path, text, size):
+    assert read(tmp_path, PLAIN + text).options.get("max_workspace") == size
+
+
 def with_x(text):
     return PLAIN.replace('"x"', f'"x" {text}')
 
@@ -249,6 +262,9 @@ REFUSALS = {
     "is an .npy file": PLAIN + warmup('input_data_file: "x.npy"'),
     "own data is over": PLAIN + warmup("random_data: true", 8, "1000000, 1000000"),
     "parameter 'lanes' cannot be 'two'": parameters({"lanes": "two"}),
+    "parameter 'max_error' cannot be 'small'": parameters({"max_error": "small"}),
+    "parameter 'max-error' cannot be '0'": parameters({"max-error": "0"}),
+    "parameter 'maxError' cannot be 'nan'": parameters({"maxError": "nan"}),
     "an axis is spelt": parameters({"axes": "rows=8"}),
     "is spelt input:output": parameters({"state": "h"}),
     "needs sequence_batching": parameters({"state": "x:y"}) + "dynamic_batching {}",

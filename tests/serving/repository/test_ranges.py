@@ -8,11 +8,6 @@ from tests.serving.repository.support import parameters, read
 from trt_async import InvalidModel
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 def model(tmp_path, axes, dims, texts):
     graph = f"g (float[{axes}] x, float[{axes}] z) => (float[{axes}] y) {{ y = Add(x, z) }}"
     inputs = (f'input {{ name: "{name}" data_type: TYPE_FP32 dims: [{dims}] }}' for name in "xz")

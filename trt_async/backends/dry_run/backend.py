@@ -8,16 +8,16 @@ from contextlib import closing
 
 import onnxruntime
 
-from trt_async.backends.base import LoadOptions, Stream
-from trt_async.backends.conversion import converted
-from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunStream
+from trt_async.backends.base import Compute, Stream
+from trt_async.backends.dry_run.device import DryRunDevice, DryRunGraph, DryRunPages, DryRunStream
 from trt_async.backends.dry_run.model import DryRunModel
-from trt_async.backends.files import ModelFile
 from trt_async.backends.intake import Intake
-from trt_async.backends.pages import HostPages
 from trt_async.backends.plug import attached
 from trt_async.errors import Closed, InvalidModel, Unavailable
 from trt_async.events import Line, RunStarted
+from trt_async.models.conversion import converted
+from trt_async.models.files import ModelFile
+from trt_async.models.options import LoadOptions
 from trt_async.owners import AllocatorOwner, LoggerOwner, ProgressOwner
 from trt_async.owners.scope import current_scope
 
@@ -62,8 +62,12 @@ class DryRunBackend:
         with closing(self.stream()) as stream:
             return stream.capture(submit)
 
-    def pin(self, size: int, *, joining: bool = False) -> HostPages:
-        return HostPages(size, joining=joining)
+    def pin(self, size: int, *, joining: bool = False) -> DryRunPages:
+        return DryRunPages(self.memory, size, joining=joining)
+
+    def find_pinned(self, address: int, size: int) -> int:
+        ranges = self.memory.pinned.copy().items()
+        return address * any(0 <= address - at <= pages.size - size for at, pages in ranges)
 
     def load(self, file: ModelFile, options: LoadOptions) -> DryRunModel:
         if not file.is_onnx:
@@ -85,3 +89,7 @@ class DryRunBackend:
             model.epsilon = max(model.epsilon, 2.0**-8)
         model.allocate_weights(self._allocator)
         return model
+
+    def reference(self, file: ModelFile, options: LoadOptions) -> Compute | None:
+        """It is ONNX Runtime itself."""
+        return None

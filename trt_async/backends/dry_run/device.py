@@ -5,16 +5,17 @@ has been freed is a fatal fault. So a missing wait or an early release really go
 """
 
 import itertools
+import mmap
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trt_async._worker import Worker
-from trt_async.backends.dry_run.slot_copies import copy_slots
+from trt_async.backends.dry_run.moves import move_rows, write_time
+from trt_async.backends.moves import Move
 from trt_async.backends.pages import HostPages
 from trt_async.errors import DeviceFault, Error, OutOfMemory
 
@@ -32,6 +33,7 @@ class DryRunDevice:
         self.fault: str | None = None
         self.streams: dict[int, DryRunStream] = {}
         self.handles = itertools.count(0x7F0000000000, 0x100)  # Like real ones, to catch leaks.
+        self.pinned: dict[int, NDArray[np.uint8]] = {}  # The host memory that it can reach.
         self._blocks: dict[int, NDArray[np.uint8]] = {}
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
@@ -56,14 +58,16 @@ class DryRunDevice:
 
     def synchronize(self, stream: int) -> None:
         if stream in self.streams:
-            self.streams[stream].synchronize()
+            self.streams[stream].wait()
+        if self.fault:
+            raise DeviceFault(self.fault)
 
     def drain(self) -> None:
         for stream in list(self.streams.values()):
-            stream.drain()
+            stream.wait()
 
     def view(self, address: int, size: int) -> NDArray[np.uint8]:
-        for start, block in self._blocks.copy().items():
+        for start, block in (self.pinned | self._blocks).items():
             if start <= address and address + size <= start + block.size:
                 return block[address - start :][:size]
         self.fault = self.fault or "the dry-run device failed with an illegal address"
@@ -82,6 +86,19 @@ class DryRunDevice:
 
     def trim(self) -> None:
         """Nothing is retained."""
+
+
+class DryRunPages(HostPages):
+    def __init__(self, device: DryRunDevice, size: int, *, joining: bool) -> None:
+        # A spare page keeps it apart from the next, so that no run of rows spans the two.
+        super().__init__(size + mmap.PAGESIZE, joining=joining)
+        self.array = self.array[:size]
+        self._pinned = device.pinned
+        self._pinned[self.address] = self.array
+
+    def close(self) -> None:
+        self._pinned.pop(self.address, None)
+        super().close()
 
 
 class DryRunGraph:
@@ -127,11 +144,11 @@ class DryRunStream:
         finally:
             self._unfinished.pop()
 
-    def copy_in(self, address: int, host: HostPages, offset: int, size: int) -> None:
-        self.put(lambda: np.copyto(self._device.view(address, size), host.array[offset:][:size]))
+    def copy_in(self, address: int, host: int, size: int) -> None:
+        self.copy(address, host, size)
 
-    def copy_out(self, address: int, host: HostPages, offset: int, size: int) -> None:
-        self.put(lambda: np.copyto(host.array[offset:][:size], self._device.view(address, size)))
+    def copy_out(self, address: int, host: int, size: int) -> None:
+        self.copy(host, address, size)
 
     def copy(self, target: int, source: int, size: int) -> None:
         view = self._device.view
@@ -150,11 +167,11 @@ class DryRunStream:
         data = np.frombuffer(element * count, np.uint8)
         self.put(lambda: np.copyto(self._device.view(address, data.size), data))
 
-    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
-        self.put(partial(copy_slots, self._device.view, rows_at, rows, copies_at, copies))
+    def move(self, moves: Sequence[Move], table: int, rows: int, clock: int) -> None:
+        self.put(partial(move_rows, self._device.view, moves, table, rows, clock))
 
-    def write_time(self, host: HostPages, offset: int) -> None:
-        self.put(lambda: host.array[offset:][:8].view(np.uint64).fill(time.perf_counter_ns()))
+    def write_time(self, address: int) -> None:
+        self.put(partial(write_time, self._device.view, address))
 
     def mark(self) -> threading.Event:
         reached = threading.Event()
@@ -178,24 +195,24 @@ class DryRunStream:
             self.put(operation)
 
     def done(self) -> bool:
-        if self._unfinished:
-            return False
-        error, self._error = self._error, None
-        if self._device.fault:
-            raise DeviceFault(self._device.fault)
-        if error is not None:
-            raise error
-        return True
+        return not self._unfinished
 
-    def drain(self) -> None:
+    def wait(self) -> None:
         reached = threading.Event()
         self._worker.submit(reached.set)
         while not reached.wait(0.1) and not self._closed:  # A closed stream has run everything.
             pass
 
+    def check(self) -> None:
+        error, self._error = self._error, None
+        if self._device.fault:
+            raise DeviceFault(self._device.fault)
+        if error is not None:
+            raise error
+
     def synchronize(self) -> None:
-        self.drain()
-        self.done()
+        self.wait()
+        self.check()
 
     def close(self) -> None:
         del self._device.streams[self.handle]

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import onnx
 
-from trt_async.backends.ranges import axis_name
-from trt_async.backends.signature import TensorSpec, dtype_of
 from trt_async.errors import InvalidModel
+from trt_async.models.ranges import axis_name
+from trt_async.models.signature import TensorSpec, dtype_of
 
 #: TensorRT has no float64, and its parser makes float32 of it.
 _TENSORRT_NAMES = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "DOUBLE": "FLOAT"}

@@ -12,16 +12,16 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from trt_async.backends.base import LoadOptions
 from trt_async.backends.dry_run.device import DryRunDevice, DryRunStream
 from trt_async.backends.dry_run.graph import GraphFacts
 from trt_async.backends.dry_run.session import open_session, read_model
-from trt_async.backends.files import ModelFile
 from trt_async.backends.plug import Plug
-from trt_async.backends.ranges import resolve_profiles
-from trt_async.backends.signature import Signature
-from trt_async.errors import InferenceError, InvalidInput, InvalidModel
+from trt_async.errors import InferenceError, InvalidInput, InvalidModel, Uncapturable
 from trt_async.events import Interface, Shape
+from trt_async.models.files import ModelFile
+from trt_async.models.options import LoadOptions
+from trt_async.models.ranges import resolve_profiles
+from trt_async.models.signature import Signature
 from trt_async.owners import AllocatorOwner, Owner
 from trt_async.owners.journal import scrub
 from trt_async.owners.memory import borrow
@@ -190,7 +190,7 @@ class DryRunContext:
         results = self._compute()
         for name, shape in self._expected.items():
             if results[name].shape != shape:
-                raise InferenceError(f"output {name!r} changed shape with the data: pass graphs=0")
+                raise Uncapturable(f"the shape of output {name!r} depends on the data")
             self._write(self._outputs[name], results[name])
 
     def _enqueue_with_callbacks(self, stream: DryRunStream) -> None:

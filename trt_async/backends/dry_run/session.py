@@ -14,8 +14,8 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from trt_async.backends.weights import locate
 from trt_async.errors import InvalidModel
+from trt_async.models.weights import locate
 from trt_async.owners.journal import describe, scrub
 
 _SMALL = 1 << 10  # Elements. Shape inference reads tensors like these, and only from the model.

@@ -4,10 +4,10 @@ import functools
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from trt_async.backends.base import LoadOptions, Stream
-from trt_async.backends.files import ModelFile
+from trt_async.backends.base import Compute, Stream
 from trt_async.backends.intake import Intake
 from trt_async.backends.nvidia.caching import with_plan
 from trt_async.backends.nvidia.capture import CudaGraph, capture
@@ -18,8 +18,11 @@ from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import open_memory
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
-from trt_async.errors import InvalidInput
+from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.events import Line, RunStarted
+from trt_async.models.files import ModelFile
+from trt_async.models.options import LoadOptions
+from trt_async.models.ranges import given_profiles
 from trt_async.owners import AllocatorOwner, ErrorOwner, LoggerOwner
 
 _DLPACK_CUDA = 2
@@ -86,7 +89,10 @@ class TensorRTBackend:
         return capture(self._device, submit, apart=apart)
 
     def pin(self, size: int, *, joining: bool = False) -> PinnedMemory:
-        return PinnedMemory(size, joining=joining)
+        return PinnedMemory(self._device, size, joining=joining)
+
+    def find_pinned(self, address: int, size: int) -> int:
+        return self._device.find_pinned(address, size)
 
     def load(self, file: ModelFile, options: LoadOptions) -> TensorRTModel:
         self.library.load_plugins(options.plugins)
@@ -97,6 +103,14 @@ class TensorRTBackend:
             raise InvalidInput(f"{file.path} is a plan: its shapes and tactics are already fixed")
         return self._deserialize(file, options, file.read_plan())
 
+    def reference(self, file: ModelFile, options: LoadOptions) -> Compute | None:
+        try:
+            from trt_async.backends.dry_run.reference import open_reference
+
+            return open_reference(file, options) if file.is_onnx else None
+        except (ImportError, InvalidModel):  # It is optional, and lacks TensorRT's plugins.
+            return None
+
     def _deserialize(self, file: ModelFile, options: LoadOptions, plan: Any) -> TensorRTModel:
         model = TensorRTModel(self.library, self.memory, ErrorOwner(self._journal))
         try:
@@ -104,4 +118,9 @@ class TensorRTBackend:
         except BaseException:
             model.close()
             raise
+        if file.is_onnx:  # Any profiles past those that were asked for are the build's own.
+            asked, built = len(given_profiles(options.shapes)), model.signature.profiles
+            model.signature = replace(
+                model.signature, profiles=built[:asked], small_batches=built[asked:]
+            )
         return model

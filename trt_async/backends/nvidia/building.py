@@ -5,18 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.conversion import converted
-from trt_async.backends.files import ModelFile, identify
+from trt_async.backends import lacks_gpu_packages
 from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
 from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.nvidia.parsing import nodes_not_built, nodes_not_parsed, parse
+from trt_async.backends.nvidia.unsupported import why_not_built, why_not_parsed
 from trt_async.backends.plug import Plug, attached, for_life
-from trt_async.backends.ranges import resolve_profiles
-from trt_async.backends.signature import TensorSpec, dtype_of
 from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
 from trt_async.events import Event, Line
+from trt_async.models.conversion import converted
+from trt_async.models.files import ModelFile, identify
+from trt_async.models.options import LoadOptions
+from trt_async.models.ranges import resolve_profiles, small_batch_profiles
+from trt_async.models.signature import TensorSpec, dtype_of
 from trt_async.owners import Journal, LoggerOwner, ProgressOwner, SelectorOwner
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope, current_scope, failure
@@ -26,8 +28,16 @@ def build_plan(library: Library, journal: Journal, file: ModelFile, options: Loa
     """Return the plan, as a buffer. Without ``precision``, tensors keep the file's types."""
     if not hasattr(library.trt, "Builder"):
         raise Unavailable(f"{library.trt.__name__} has no builder. Build a plan elsewhere.")
-    with converted(file, options) as source, ExitStack() as stack:
-        plan = _Build(library, journal, options, stack).run(source)
+    # RTX specialises its kernels for each shape as it runs, so more profiles would gain it nothing.
+    small_batches = bool(options.max_batch) and library.line is not Line.RTX
+    with converted(file, options) as source:
+        try:
+            with ExitStack() as stack:
+                plan = _Build(library, journal, options, stack, small_batches).run(source)
+        except _SmallBatchesRefused:
+            current_scope().messages.clear()
+            with ExitStack() as stack:
+                plan = _Build(library, journal, options, stack, small_batches=False).run(source)
     if can_take_over(library):
         destroy_without_gil(plan)
     return plan
@@ -45,11 +55,32 @@ def build_file(path: Path, options: LoadOptions, emit: Callable[[Event], None]) 
         return build_plan(library, journal, file, options)
 
 
+def _workspace(asked: int | None) -> int:
+    """By default TensorRT times tactics in all of the GPU's memory, which requests need too."""
+    try:
+        from trt_async.backends.nvidia.driver import Device, current_ordinal
+    except ImportError as error:
+        raise lacks_gpu_packages(error) from error
+    free = Device(current_ordinal()).available()
+    return free // 2 if asked is None else min(asked, free)
+
+
+class _SmallBatchesRefused(Exception):
+    """A build with the profiles that we added has failed. Some other size, such as a shape
+    tensor's value, may have to follow the batch's."""
+
+
 class _Build:
     def __init__(
-        self, library: Library, journal: Journal, options: LoadOptions, stack: ExitStack
+        self,
+        library: Library,
+        journal: Journal,
+        options: LoadOptions,
+        stack: ExitStack,
+        small_batches: bool,
     ) -> None:
-        self._trt, self._options = library.trt, options
+        self._trt, self._line, self._options = library.trt, library.line, options
+        self._small_batches = small_batches
         # RTX times no tactics, and a selector has to be offered them all.
         self._keeps_timings = library.line is not Line.RTX and options.select is None
         trt, shims, engine = library.trt, library.shims, current_scope().engine
@@ -64,6 +95,9 @@ class _Build:
         self._parser = trt.OnnxParser(self._network, library.logger)
         self._config = self._builder.create_builder_config()
         self._config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+        if library.line is not Line.RTX:  # Which builds with no GPU.
+            pool = trt.MemoryPoolType.WORKSPACE
+            self._config.set_memory_pool_limit(pool, _workspace(options.max_workspace))
 
         progress = ProgressOwner(journal, engine, options.cancel)
         socket = self._socket("progress_monitor", shims.progress_monitor(progress))
@@ -82,8 +116,9 @@ class _Build:
         if not parse(self._parser, file.path):
             errors = [self._parser.get_error(i).desc() for i in range(self._parser.num_errors)]
             current_scope().messages[:0] = map(scrub, errors)
+            culprits, cause = nodes_not_parsed(self._parser), why_not_parsed(self._parser)
             remedy = "If it is damaged, export it again."
-            raise self._failure(f"parse {file.path}", nodes_not_parsed(self._parser), remedy)
+            raise self._failure(f"parse {file.path}", culprits, cause, remedy)
         self._add_profiles()
         debug = self._options.debug
         if debug is not None and (unmarked := self._mark_debug(debug)):
@@ -93,9 +128,12 @@ class _Build:
             plan = self._build()
         if self._options.cancel.is_set():
             raise Closed("the build was cancelled")
+        if plan is None and self._small_batches:
+            raise _SmallBatchesRefused
         if plan is None:
             culprits = nodes_not_built(self._network, file.path, current_scope().messages)
-            raise self._failure(f"build {file.path}", culprits)
+            cause = why_not_built(self._line, self._network, current_scope().messages)
+            raise self._failure(f"build {file.path}", culprits, cause)
         return plan
 
     def _build(self) -> Any:
@@ -117,11 +155,11 @@ class _Build:
         self._timings = self._config.create_timing_cache(data)
         return self._timings is not None and self._config.set_timing_cache(self._timings, False)
 
-    def _failure(self, what: str, culprits: str, remedy: str = "") -> Error:
+    def _failure(self, what: str, culprits: str, cause: str, remedy: str = "") -> Error:
         if culprits:
             what += f": {self._trt.__name__} {self._trt.__version__} cannot take {scrub(culprits)}"
             remedy = "Export the model another way or, for a custom operator, pass plugins=."
-        return failure(InvalidModel, f"TensorRT cannot {what}", remedy)
+        return failure(InvalidModel, f"TensorRT cannot {what}", cause or remedy)
 
     def _add_profiles(self) -> None:
         found = {
@@ -140,15 +178,21 @@ class _Build:
             inputs[name] = TensorSpec(name, dtype_of(name, kind), shape, by_value)
         dynamic = [spec for spec in inputs.values() if spec.is_shape_tensor or -1 in spec.shape]
         options = self._options
-        for ranges in resolve_profiles(
+        profiles = resolve_profiles(
             inputs, options.shapes, options.max_batch, options.axes, axes, options.state
-        ):
-            if dynamic:
-                profile = self._builder.create_optimization_profile()
-                for spec in dynamic:
-                    put = profile.set_shape_input if spec.is_shape_tensor else profile.set_shape
-                    put(names[spec.name], *ranges[spec.name])
-                self._config.add_optimization_profile(profile)
+        )
+        if self._small_batches and len(profiles) == 1:  # Whoever gives several has chosen them.
+            added = small_batch_profiles(inputs, profiles[0], axes, options.state)
+        else:
+            added = ()
+        self._small_batches = bool(added)
+        for ranges in (*profiles, *added) if dynamic else ():
+            profile = self._builder.create_optimization_profile()
+            for spec in dynamic:
+                put = profile.set_shape_input if spec.is_shape_tensor else profile.set_shape
+                put(names[spec.name], *ranges[spec.name])
+            if self._config.add_optimization_profile(profile) < 0:
+                raise failure(InvalidInput, f"TensorRT refuses the ranges {ranges}")
 
     def _mark_debug(self, names: tuple[str, ...]) -> set[str]:
         if hasattr(self._network, "mark_unfused_tensors_as_debug_tensors"):  # Since 10.12.

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from trt_async.backends.base import LoadOptions
-from trt_async.backends.files import ModelFile
 from trt_async.backends.nvidia.building import build_plan
 from trt_async.backends.nvidia.library import Library
 from trt_async.errors import InvalidModel
+from trt_async.models.files import ModelFile
+from trt_async.models.options import LoadOptions
 from trt_async.owners import Journal
 from trt_async.owners.scope import current_scope
 

@@ -1,10 +1,11 @@
 """The CUDA driver: its errors, one device's context, and pinned memory."""
 
 import functools
-import mmap
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -15,6 +16,8 @@ from trt_async.errors import DeviceFault, Error, InferenceError, OutOfMemory, Un
 
 #: Waiting for the whole device would invalidate a capture, on any thread. Both take this.
 capturing = threading.RLock()
+
+MEMINFO = Path("/proc/meminfo")
 
 # The errors after which, by cuda.h, "the process must be terminated and relaunched" or the context
 # "cannot be used anymore", and the two uncorrectable faults of the hardware.
@@ -87,6 +90,13 @@ def current_ordinal() -> int:
     return 0 if code else int(device)
 
 
+def _host_available() -> int:
+    with suppress(OSError):
+        if found := re.search(r"^MemAvailable: *(\d+) kB", MEMINFO.read_text(), re.MULTILINE):
+            return int(found[1]) << 10
+    return 0
+
+
 class Device:
     """Borrows the primary context, which PyTorch and CuPy use too, for the life of the process."""
 
@@ -102,6 +112,34 @@ class Device:
 
     def has_pools(self) -> bool:
         return bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+
+    def available(self) -> int:
+        """Bytes that could be allocated now.
+
+        An integrated GPU, as in a Jetson or a DGX Spark, shares the host's memory. There CUDA
+        counts the page cache as used, although the kernel gives that up on demand.
+        """
+        with self.current():
+            code, free, _ = cu.cuMemGetInfo()
+        return max(int(check((code, free))), _host_available() if self._is_integrated else 0)
+
+    @functools.cached_property
+    def _is_integrated(self) -> bool:
+        return bool(self._attribute("INTEGRATED"))
+
+    @functools.cached_property
+    def shares_addresses(self) -> bool:
+        """Whether kernels find pinned memory at the host's own addresses."""
+        return bool(self._attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
+
+    def find_pinned(self, address: int, size: int) -> int:
+        where = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        with self.current():
+            ends = [cu.cuPointerGetAttribute(where, at) for at in (address, address + size - 1)]
+        if any(code for code, _ in ends):
+            return 0
+        first, last = (int(found) for _, found in ends)
+        return first if last - first == size - 1 else 0
 
     def compute_capability(self) -> tuple[int, int]:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
@@ -136,40 +174,39 @@ class Device:
                 cu.cuCtxPopCurrent()
 
 
+#: Pinning holds a lock that graph launches also need, so it is done in pieces of under 6 ms. They
+#: begin at multiples of this, and no copy may span two.
+PIECE = 16 << 20
+
+
+def pieces(address: int, size: int) -> list[tuple[int, int]]:
+    """Cut a range of host memory at the pieces' bounds. Return each part's offset and size."""
+    if (first := PIECE - address % PIECE) >= size:
+        return [(0, size)]
+    return [(0, first), *((at, min(PIECE, size - at)) for at in range(first, size, PIECE))]
+
+
 class PinnedMemory(HostPages):
-    """One array, pinned in pieces: pinning holds a lock that graph launches also need."""
-
-    PIECE = 16 << 20  # Under 6 ms of that lock. Each piece also costs a call for every copy.
-
-    def __init__(self, size: int, *, joining: bool = False) -> None:
+    def __init__(self, device: Device, size: int, *, joining: bool = False) -> None:
         super().__init__(size, joining=joining)
-        self.pages.madvise(mmap.MADV_DONTFORK)  # Copy-on-write would leave the GPU the old pages.
-        with suppress(OSError):  # Not every kernel has them.
-            self.pages.madvise(mmap.MADV_HUGEPAGE)
         self.array.fill(0)  # Take the page faults here, outside the driver's lock.
+        self._device = device
         self._pinned: list[int] = []
+        # Where the GPU has addresses of its own for them, pieces would not be next to each other.
+        parts = pieces(self.address, size) if device.shares_addresses else [(0, size)]
         try:
-            for _, address, length in self.pieces(0, size):
-                check(cu.cuMemHostRegister(address, length, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
-                self._pinned.append(address)
+            with device.current():
+                for offset, length in parts:
+                    flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
+                    check(cu.cuMemHostRegister(self.address + offset, length, flags))
+                    self._pinned.append(self.address + offset)
+                self.on_device = int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
         except Error:
             self.close()
             raise
 
-    @functools.cached_property
-    def on_device(self) -> int:
-        """Where kernels find the first piece."""
-        return int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
-
-    def pieces(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """A range, cut so that no copy spans two pieces: bytes before, address, length."""
-        start, end = offset, offset + size
-        while start < end:
-            stop = min(end, (start // self.PIECE + 1) * self.PIECE)
-            yield start - offset, self.address + start, stop - start
-            start = stop
-
     def close(self) -> None:
-        while self._pinned:
-            cu.cuMemHostUnregister(self._pinned.pop())
+        with suppress(Error), self._device.current():
+            while self._pinned:
+                cu.cuMemHostUnregister(self._pinned.pop())
         super().close()

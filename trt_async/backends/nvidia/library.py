@@ -33,8 +33,11 @@ class Library:
         self.trt = trt
         self.line = line_of(trt)
         self.version = str(trt.__version__)
-        if int(self.version.split(".")[0]) < 10 and self.line is not Line.RTX:
+        release = tuple(map(int, self.version.split(".")[:2]))
+        if release < (10, 0) and self.line is not Line.RTX:
             raise Unavailable(f"TensorRT {self.version} is too old: trt_async needs 10.1 or later")
+        #: Before 10.13, a failure in ``infer_shapes`` is raised without the GIL, which is a crash.
+        self.can_infer_shapes = self.line is Line.RTX or release >= (10, 13)
         self.shims = Shims(trt)
         self._plugins = PluginLibraries(trt, self.shims, self.line)
         self._listeners: list[LoggerOwner] = []

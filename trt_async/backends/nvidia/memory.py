@@ -59,9 +59,7 @@ class GpuMemory(ABC):
         return used, reserved, None if own is None else max(own - reserved, 0)
 
     def available(self) -> int:
-        with self.device.current():
-            code, free, _ = cu.cuMemGetInfo()
-        return int(check((code, free)))
+        return self.device.available()
 
     def _process_bytes(self) -> int | None:
         """This process's alone, or None where NVML cannot tell, as in a PID namespace."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from trt_async.backends.base import DeviceMemory, LoadOptions, Stream
+from trt_async.backends.base import DeviceMemory, Stream
 from trt_async.backends.nvidia.capture import CaptureStream
 from trt_async.backends.nvidia.destruction import can_take_over, destroy_without_gil
 from trt_async.backends.nvidia.driver import capturing
@@ -16,9 +16,10 @@ from trt_async.backends.nvidia.library import Library
 from trt_async.backends.nvidia.plans import cannot_load, describe, has_branches
 from trt_async.backends.nvidia.streams import CudaStream
 from trt_async.backends.plug import Plug, for_life
-from trt_async.backends.signature import Signature
-from trt_async.errors import InferenceError, InvalidInput
+from trt_async.errors import InferenceError, InvalidInput, Unavailable
 from trt_async.events import Line, Shape
+from trt_async.models.options import LoadOptions
+from trt_async.models.signature import Signature
 from trt_async.owners import DebugOwner, ErrorOwner, OutputOwner, Owner, ProfilerOwner
 from trt_async.owners.scope import current_scope, failure
 
@@ -112,6 +113,11 @@ class TensorRTModel:
         return self._memory.usage()[2], -self._memory.available()
 
     def layers(self) -> list[dict[str, Any]]:
+        if not hasattr(self._trt, "EngineInspector"):
+            raise Unavailable(
+                f"{self._trt.__name__} has no engine inspector, which debug= and algorithms= need. "
+                "Install the full tensorrt package, or load without them."
+            )
         as_json = self._trt.LayerInformationFormat.JSON
         found = json.loads(self._engine.create_engine_inspector().get_engine_information(as_json))
         return [{"Name": layer} if isinstance(layer, str) else layer for layer in found["Layers"]]
@@ -158,8 +164,11 @@ class TensorRTContext:
     def prepare(self, profile: int, scratch: int, size: int, stream: Stream) -> None:
         if self._native is None:
             raise failure(InferenceError, "TensorRT cannot create an execution context")
-        if profile and not self._native.set_optimization_profile_async(profile, stream.handle):
-            raise failure(InferenceError, f"TensorRT cannot select profile {profile}")
+        try:
+            if profile:
+                self._native.set_optimization_profile_async(profile, stream.handle)
+        except RuntimeError:  # The binding raises where C++ returns false.
+            raise failure(InferenceError, f"TensorRT cannot select profile {profile}") from None
         self._scratch_size = size
         self.use_scratch(scratch)
 
@@ -180,8 +189,12 @@ class TensorRTContext:
         for name, address in addresses.items():
             self._set_address(self._names[name], address)
         try:
-            self._native.infer_shapes()
-        except RuntimeError:
+            if self._library.can_infer_shapes:
+                self._native.infer_shapes()
+            else:  # A shape that cannot be worked out has the rank -1, for which len() raises.
+                for name in self._signature.outputs:
+                    len(self._native.get_tensor_shape(name))
+        except (RuntimeError, ValueError):
             raise failure(InvalidInput, f"the shapes {dict(shapes)} do not go together") from None
 
     def bind_outputs(self, addresses: Mapping[str, int]) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trt_async.backends import outline
-from trt_async.backends.ranges import axis_name
 from trt_async.errors import InvalidModel
+from trt_async.models import outline
+from trt_async.models.ranges import axis_name
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
@@ -53,7 +53,7 @@ def nodes_not_built(network: Any, path: Path, complaints: list[str]) -> str:
         for node in _ONNX_LAYER.findall(layer.metadata)
     ]
     operators = {
-        node.name or f"node_of_{node.first_output}": node.operator  # As the parser names them.
+        node.name or "node_of_" + "".join(node.outputs[:1]): node.operator  # As the parser has it.
         for node in (outline.nodes(path) if blamed else ())
     }
     return _listed((operators.get(node, kind), repr(node)) for node, kind in blamed)

@@ -13,8 +13,8 @@ import numpy as np
 
 from trt_async.backends.nvidia.library import Library
 from trt_async.backends.nvidia.names import input_names
-from trt_async.backends.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.errors import Error, InvalidModel
+from trt_async.models.signature import Range, Signature, TensorSpec, dtype_of
 from trt_async.owners.scope import current_scope, failure
 
 _JUMP = b' jmp={ name="jmp__mye'
@@ -86,7 +86,7 @@ def describe(trt: Any, engine: Any, plan: str) -> tuple[Signature, dict[str, str
         (inputs if is_input else outputs)[name] = spec
     names = input_names(inputs, outputs)
     profiles = tuple(
-        {name: _range(engine, inputs[native], profile) for name, native in names.items()}
+        {name: _range(engine, inputs[native], profile, plan) for name, native in names.items()}
         for profile in range(engine.num_optimization_profiles)
     )
     inputs = {name: replace(inputs[native], name=name) for name, native in names.items()}
@@ -115,12 +115,22 @@ def _check_linear(engine: Any, name: str) -> None:
 def _is_stripped(trt: Any, engine: Any) -> bool:
     if not hasattr(trt, "EngineStat"):  # Earlier builds have no way to tell.
         return False
-    return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+    try:
+        return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+    except TypeError:  # Nor has 10.14, whose binding makes a weak reference to the integer.
+        return False
 
 
-def _range(engine: Any, spec: TensorSpec, profile: int) -> Range:
+def _range(engine: Any, spec: TensorSpec, profile: int, plan: str) -> Range:
     if spec.is_shape_tensor:
-        low, best, high = engine.get_tensor_profile_values(profile, spec.name)
+        if not (values := engine.get_tensor_profile_values(profile, spec.name)):
+            raise InvalidModel(
+                f"the range of the shape tensor {spec.name!r} in {plan} was set with "
+                "setShapeValues, which Python cannot read from TensorRT 10.11 on. Load the ONNX "
+                "file instead, or build the plan again with `trt-async build`, with trtexec 10.12 "
+                "or later, or with setShapeValuesV2."
+            )
+        low, best, high = values
     elif -1 in spec.shape:
         low, best, high = engine.get_tensor_profile_shape(spec.name, profile)
     else:

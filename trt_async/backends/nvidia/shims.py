@@ -11,9 +11,9 @@ from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
 
 from trt_async.backends.plug import overrides
-from trt_async.backends.signature import DTYPES
 from trt_async.errors import Unavailable
 from trt_async.events import Interface, Level
+from trt_async.models.signature import DTYPES
 from trt_async.owners import (
     AllocatorOwner,
     DebugOwner,

@@ -4,12 +4,14 @@ Every call here releases the GIL, because any of them can wait for a lock in the
 """
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from trt_async.backends.moves import Move
 from trt_async.backends.nvidia import ptx
-from trt_async.backends.nvidia.driver import Device, PinnedMemory, check, error_for
+from trt_async.backends.nvidia.driver import Device, check, error_for, pieces
 
 _NOT_READY = 600
 _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -57,15 +59,16 @@ class CudaStream:
         self._device = device
         self._stream = stream
         self._event = check(cu.cuEventCreate(SLEEPING))
+        self._failure: Any = None  # What CUDA answered, until ``check`` has raised it.
         self.handle = int(stream)
 
-    def copy_in(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
-        for before, source, length in host.pieces(offset, size):
-            check(cu.cuMemcpyHtoDAsync(address + before, source, length, self._stream))
+    def copy_in(self, address: int, host: int, size: int) -> None:
+        for offset, length in pieces(host, size):
+            check(cu.cuMemcpyHtoDAsync(address + offset, host + offset, length, self._stream))
 
-    def copy_out(self, address: int, host: PinnedMemory, offset: int, size: int) -> None:
-        for before, target, length in host.pieces(offset, size):
-            check(cu.cuMemcpyDtoHAsync(target, address + before, length, self._stream))
+    def copy_out(self, address: int, host: int, size: int) -> None:
+        for offset, length in pieces(host, size):
+            check(cu.cuMemcpyDtoHAsync(host + offset, address + offset, length, self._stream))
 
     def copy(self, target: int, source: int, size: int) -> None:
         check(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))
@@ -97,11 +100,11 @@ class CudaStream:
                 if byte != word[index]:
                     check(cu.cuMemsetD2D8Async(address + index, 8, byte, 1, count, self._stream))
 
-    def copy_slots(self, rows_at: int, rows: int, copies_at: int, copies: int, units: int) -> None:
-        ptx.copy_slots(self._stream, rows_at, rows, copies_at, copies, units)
+    def move(self, moves: Sequence[Move], table: int, rows: int, clock: int) -> None:
+        ptx.move_rows(self._stream, moves, table, rows, clock)
 
-    def write_time(self, host: PinnedMemory, offset: int) -> None:
-        ptx.write_time(self._stream, host.on_device + offset)
+    def write_time(self, address: int) -> None:
+        ptx.write_time(self._stream, address)
 
     def mark(self) -> Mark:
         return Mark(self._device, self._stream)
@@ -120,12 +123,23 @@ class CudaStream:
             raise error_for(code)
 
     def done(self) -> bool:
-        return is_idle(self._stream)
+        (code,) = cu.cuStreamQuery(self._stream)
+        if code == _NOT_READY:
+            return False
+        if code:
+            self._failure = code
+        return True
 
-    def synchronize(self) -> None:
+    def wait(self) -> None:
         # cuStreamSynchronize would spin.
-        check(cu.cuEventRecord(self._event, self._stream))
-        check(cu.cuEventSynchronize(self._event))
+        (code,) = cu.cuEventRecord(self._event, self._stream)
+        if code := code or cu.cuEventSynchronize(self._event)[0]:
+            self._failure = code
+
+    def check(self) -> None:
+        if code := self._failure:
+            self._failure = None
+            raise error_for(code)
 
     def close(self) -> None:
         cu.cuEventDestroy(self._event)

@@ -15,17 +15,17 @@ from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import messages, transports
 from trt_async.serving.frontends.arena import Arena
 from trt_async.serving.frontends.counters import Counters
+from trt_async.serving.frontends.process_settings import new_loop, tune_process
 from trt_async.serving.frontends.proxy import Proxy
 from trt_async.serving.frontends.settings import Endpoints, Launch
-from trt_async.serving.frontends.stopping import Stopping
-from trt_async.serving.frontends.tuning import new_loop, tune_process
+from trt_async.serving.frontends.shutdown import Shutdown
 
 
 async def main(launch: Launch) -> None:
-    counters, stopping = Counters(launch.counters), Stopping()
+    counters, shutdown = Counters(launch.counters), Shutdown()
     budget = Budget(launch.settings.budget, counters.held, launch.index)
     arena = None if launch.arena is None else Arena(launch.arena)
-    proxy = Proxy(arena, stopping.stop)
+    proxy = Proxy(arena, shutdown.stop)
     channel = socket.socket(fileno=launch.channel)
     await asyncio.get_running_loop().create_unix_connection(lambda: proxy, sock=channel)
     endpoints = Endpoints(
@@ -48,7 +48,7 @@ async def main(launch: Launch) -> None:
             shared = (counters, launch.index) if len(counters.held) > 1 else None
             try:
                 await transports.serve(
-                    proxy, budget, endpoints, launch.settings, stopping, listening, shared
+                    proxy, budget, endpoints, launch.settings, shutdown, listening, shared
                 )
             except Error as error:
                 proxy.send(messages.CannotListen(str(error)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from trt_async.serving.exchanges import ABORT
+from trt_async.serving.http.exchanges import ABORT
 
 _LONGEST_HEAD = 64 << 10
 _LONGEST_PIPELINE = 1024

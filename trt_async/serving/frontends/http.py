@@ -12,12 +12,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from trt_async.errors import Closed
-from trt_async.serving.frontends.accepting import Acceptor, accept_backlog
+from trt_async.serving.frontends.acceptor import Acceptor, accept_backlog
 from trt_async.serving.frontends.connections import Connection
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.listeners import BACKLOG
 from trt_async.serving.frontends.settings import Settings
-from trt_async.serving.refusals import refusal
+from trt_async.serving.http.refusals import refusal
 
 _GLANCE = 0.05  # Seconds between checks of a drain's progress.
 _LAST_WORDS = 1.0  # Seconds in which to send the refusals, once a drain has been cut short.

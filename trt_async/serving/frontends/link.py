@@ -66,6 +66,8 @@ class Link(Channel[FromFrontEnd]):
                     self.loop.call_soon(self._cancel, message.number)
                 case messages.Observed(model, status, seconds):
                     self._models.observe_many(model, status, seconds)
+                case messages.Refused():
+                    self._models.refused(message.reason)
                 case messages.Pong():
                     self._pings.pop(0).set()
                 case messages.Listening():
@@ -161,7 +163,7 @@ class Link(Channel[FromFrontEnd]):
 
     async def _call(self, call: messages.Call) -> None:
         try:
-            if call.method == "metrics":  # So that it counts every request that has been answered.
+            if call.method in ("metrics", "verdicts"):  # So that they count every request so far.
                 await self._settle()
             value = await getattr(self._models, call.method)(**call.arguments)
             if call.method in ("load", "unload"):  # Every front end must see the change first.

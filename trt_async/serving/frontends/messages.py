@@ -10,7 +10,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trt_async import errors
-from trt_async.backends.signature import DTYPES
+from trt_async.events import Refusal
+from trt_async.models.signature import DTYPES
 from trt_async.serving.interface import ModelInfo
 from trt_async.serving.trace_context import TraceHeaders
 
@@ -78,7 +79,11 @@ class CannotListen(Message, tag=6):
     reason: str
 
 
-FromFrontEnd = Infer | Call | Cancel | Observed | Pong | Listening | CannotListen
+class Refused(Message, tag=7):
+    reason: Refusal
+
+
+FromFrontEnd = Infer | Call | Cancel | Observed | Pong | Listening | CannotListen | Refused
 
 
 # From the engine's process

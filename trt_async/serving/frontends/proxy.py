@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import Closed, InvalidInput
+from trt_async.events import Refusal
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.arena import SMALLEST, Arena, Block
 from trt_async.serving.frontends.channel import Channel, encoded
@@ -74,6 +75,9 @@ class Proxy(Channel[FromEngine]):
         observed.append(seconds)
         if len(observed) >= _MOST_OBSERVED:
             self.send_observed()
+
+    def refused(self, reason: Refusal) -> None:
+        self.send(messages.Refused(reason), at_once=False)
 
     async def is_live(self) -> bool:
         return bool(await self._call("is_live"))
@@ -146,6 +150,8 @@ class Proxy(Channel[FromEngine]):
             self.send(encoded(message), at_once=not self._replies)
         except (OverflowError, UnicodeError) as error:
             self._give_back(number)
+            if type(message) is messages.Infer:
+                self.refused("invalid")
             cause = "a number is over 64 bits, or some text is not Unicode"
             raise InvalidInput(f"in a request for model {model!r}, {cause}") from error
         reply = self._replies[number] = self.loop.create_future()

@@ -17,9 +17,9 @@ import structlog
 from trt_async.errors import Error, Unavailable
 from trt_async.serving.frontends import counters, messages
 from trt_async.serving.frontends.link import Link
+from trt_async.serving.frontends.processes import Spawned, spawn
 from trt_async.serving.frontends.settings import Endpoints, Settings
-from trt_async.serving.frontends.spawning import Spawned, spawn
-from trt_async.serving.frontends.stopping import Stopping
+from trt_async.serving.frontends.shutdown import Shutdown
 from trt_async.serving.models import ServedModels
 
 _FIRST_DELAY = 0.1  # Seconds before a replacement starts. It doubles if that soon dies too.
@@ -33,11 +33,11 @@ _GRACE = 5.0  # Seconds past the end of the drain, after which a front end is ki
 class Supervisor:
     """Entering it starts the processes, so that they import while the models load."""
 
-    def __init__(self, workers: int, endpoints: Endpoints, settings: Settings, stopping: Stopping):
+    def __init__(self, workers: int, endpoints: Endpoints, settings: Settings, shutdown: Shutdown):
         self._workers = workers
         self._endpoints = endpoints
         self._settings = settings
-        self._stopping = stopping
+        self._shutdown = shutdown
         self._children: dict[int, Spawned] = {}
         self._links: dict[int, Link] = {}
         self._awaited = set(range(workers))  # The front ends that have never listened yet.
@@ -89,11 +89,11 @@ class Supervisor:
                 failures += 1
                 if failures == _ATTEMPTS:
                     self._failure = Unavailable(f"{error}. That was the last of {failures} tries.")
-                    self._stopping.stop(at_once=False)
+                    self._shutdown.stop(at_once=False)
             if anyio.current_time() > started + _STEADY:
                 delay = _FIRST_DELAY
             with anyio.move_on_after(delay):
-                await self._stopping.draining.wait()
+                await self._shutdown.draining.wait()
                 return
             delay = min(2 * delay, _LONGEST_DELAY)
 
@@ -111,7 +111,7 @@ class Supervisor:
         status = await anyio.to_thread.run_sync(process.wait)
         del self._links[index], self._children[index]
         self._counters.clear(index)
-        if not self._stopping.draining.is_set():
+        if not self._shutdown.draining.is_set():
             logger = structlog.get_logger("trt_async")
             with contextlib.suppress(OSError):  # Nobody reads our output, but we still serve.
                 logger.warning("trt.front_end_ended", pid=process.pid, status=status)
@@ -131,8 +131,8 @@ class Supervisor:
         self._links[index] = link
         link.send(messages.Table(self._models.table()))
         link.send(messages.Listen())
-        if self._stopping.draining.is_set():
-            link.send(messages.Stop(self._stopping.at_once.is_set()))
+        if self._shutdown.draining.is_set():
+            link.send(messages.Stop(self._shutdown.at_once.is_set()))
         return link
 
     def _push_table(self) -> None:
@@ -151,14 +151,14 @@ class Supervisor:
                 await pong.wait()
 
     async def _pass_on_stop(self) -> None:
-        await self._stopping.draining.wait()
+        await self._shutdown.draining.wait()
         # Our copies close first, so that the last to close a listener has just emptied its backlog.
         for listener in (self._endpoints.http, self._endpoints.metrics):
             if listener:
                 listener.close()
         self._tell_all(messages.Stop(at_once=False))
         with anyio.move_on_after(self._settings.drain):
-            await self._stopping.at_once.wait()
+            await self._shutdown.at_once.wait()
         self._tell_all(messages.Stop(at_once=True))
         await anyio.sleep(_GRACE)
         for child in self._children.values():

@@ -12,10 +12,10 @@ from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.http import HttpServer
 from trt_async.serving.frontends.settings import Endpoints, Settings
-from trt_async.serving.frontends.stopping import Stopping
+from trt_async.serving.frontends.shutdown import Shutdown
+from trt_async.serving.http.refusals import refusal
+from trt_async.serving.http.routes import ProtocolApp
 from trt_async.serving.interface import Models, NotFound
-from trt_async.serving.refusals import refusal
-from trt_async.serving.routes import ProtocolApp
 
 
 async def serve(
@@ -23,7 +23,7 @@ async def serve(
     budget: Budget,
     endpoints: Endpoints,
     settings: Settings,
-    stopping: Stopping,
+    shutdown: Shutdown,
     on_listening: Callable[[], None],
     shared: tuple[Counters, int] | None = None,
 ) -> None:
@@ -41,7 +41,7 @@ async def serve(
     async def serve_http(server: HttpServer, task_status: TaskStatus[None]) -> None:
         await server.start()
         task_status.started()
-        await stopping.draining.wait()
+        await shutdown.draining.wait()
         await server.drain()
 
     async def serve_grpc(host: str, port: int, task_status: TaskStatus[None]) -> None:
@@ -60,12 +60,12 @@ async def serve(
             compression=settings.grpc_compression,
         ):
             task_status.started()
-            await stopping.draining.wait()
+            await shutdown.draining.wait()
 
     async def limit_drain(scope: anyio.CancelScope) -> None:
-        await stopping.draining.wait()
+        await shutdown.draining.wait()
         with anyio.move_on_after(settings.drain):
-            await stopping.at_once.wait()
+            await shutdown.at_once.wait()
         scope.cancel()
 
     async with app.lifespan(), unwrapping_task_group() as chores:

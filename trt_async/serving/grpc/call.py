@@ -28,6 +28,10 @@ class Call:
         self._refusal: Error | None = None
         self._budget = budget
 
+    def cause_of(self, error: BaseException) -> BaseException:
+        """A read that we interrupt raises an error of gRPC's, and not the one that we gave."""
+        return self._refusal or error
+
     def take(self, size: int) -> None:
         self._budget.take(size)
         self.held += size
@@ -95,6 +99,7 @@ class Call:
 
     async def interrupt(self, error: Error) -> None:
         """End the call from another task. The read that it waits in then raises."""
+        self._refusal = error
         # ``abort`` always raises, and the call may also have just ended.
         with suppress(grpc.aio.BaseError):
             await self.context.abort(*status_of(error))

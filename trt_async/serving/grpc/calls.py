@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from trt_async.errors import Error, Overloaded, copy_of
+from trt_async.serving import clock
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.call import Call
 from trt_async.serving.grpc.connections import hang_up
 from trt_async.serving.grpc.peers import Peer, Peers
-from trt_async.serving.grpc.statuses import TooSlow
+from trt_async.serving.interface import TooSlow
 
 # Seconds between checks of the open calls. Counting these rounds saves a timer for each.
 ROUND = 0.1
@@ -69,10 +70,10 @@ class Calls:
         calls.add(call)
         return call
 
-    async def patrol(self) -> None:
+    async def enforce_limits(self) -> None:
         async with asyncio.TaskGroup() as interruptions:
             while True:
-                await asyncio.sleep(ROUND)
+                await clock.sleep(ROUND)
                 calls = [*self._open["calls"], *self._open["streams"]]
                 for call in calls:
                     call.rounds += 1

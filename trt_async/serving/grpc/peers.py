@@ -2,10 +2,10 @@
 
 import math
 import sys
-import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from trt_async.serving import clock
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.connections import bytes_received, descriptors_of
 from trt_async.serving.grpc.inflow import Inflow
@@ -20,7 +20,7 @@ class Peer:
         self.closed = False
         self.inflow = Inflow()
         self.held = 0
-        self._sampled_at = time.monotonic()
+        self._sampled_at = clock.now()
         self._budget = budget
 
     def hold(self, size: int) -> None:
@@ -49,7 +49,7 @@ class Peer:
         except OSError:  # It has closed, but a new connection may have its address.
             self.descriptor = None
         else:
-            last, self._sampled_at = self._sampled_at, time.monotonic()
+            last, self._sampled_at = self._sampled_at, clock.now()
             self.inflow.sample(received, self._sampled_at - last)
 
 

@@ -20,6 +20,7 @@ COMPRESSION_LEVELS = ("none", "low", "medium", "high")  # In gRPC's own order.
 _LEAST_LIMIT = 1 << 20  # So that a request of the wrong shape is told so, and not that it is large.
 _UNKNOWN_LIMIT = 64 << 20  # For models that have yet to be loaded.
 _PROTOBUF_LIMIT = 2**31 - 1
+_LONGEST_MS = 2**31 - 1  # gRPC's options are C ints.
 
 
 @asynccontextmanager
@@ -63,7 +64,7 @@ async def serving_grpc(
         # Otherwise each connection that once sent a large message keeps a buffer of megabytes.
         "grpc.experimental.tcp_max_read_buffer_size": 256 << 10,
         "grpc.default_compression_level": COMPRESSION_LEVELS.index(compression),
-        "grpc.server_handshake_timeout_ms": round(read_timeout * 1000),
+        "grpc.server_handshake_timeout_ms": round(min(read_timeout * 1000, _LONGEST_MS)),
         # These find a client that has vanished, or that has stopped reading its socket.
         "grpc.keepalive_time_ms": 60_000,
         "grpc.keepalive_permit_without_calls": 1,
@@ -79,7 +80,7 @@ async def serving_grpc(
         raise Unavailable(f"cannot listen for gRPC on {host} port {port}") from error
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     calls.port = port
-    patrol = asyncio.create_task(calls.patrol())
+    watchdog = asyncio.create_task(calls.enforce_limits())
     try:
         await server.start()
         yield port
@@ -88,9 +89,9 @@ async def serving_grpc(
     finally:
         with anyio.CancelScope(shield=True):
             await server.stop(None)
-            patrol.cancel()
+            watchdog.cancel()
             with suppress(asyncio.CancelledError):
-                await patrol
+                await watchdog
 
 
 async def _largest(models: Models) -> int:

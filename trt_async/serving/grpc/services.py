@@ -7,7 +7,7 @@ the request before calling it, with no deadline and outside the budget.
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -23,6 +23,7 @@ from trt_async.serving.grpc.statuses import Unsupported, status_of
 from trt_async.serving.grpc.streams import Stream
 from trt_async.serving.interface import Models, TooLarge
 from trt_async.serving.protocol import MAX_ENVELOPE
+from trt_async.serving.refusal_counts import count_refusal
 from trt_async.serving.trace_context import trace_headers
 
 _INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -49,8 +50,8 @@ class Services:
             name: self._unary(partial(self._respond, name, method))
             for name, method in METHODS.items()
         }
-        inference["ModelInfer"] = self._unary(self._infer)
-        inference["ModelStreamInfer"] = self._streaming(self._infer_stream)
+        inference["ModelInfer"] = self._unary(self._infer, infers=True)
+        inference["ModelStreamInfer"] = self._streaming(self._infer_stream, infers=True)
         health = {"Check": self._unary(self._check), "Watch": self._streaming(self._watch)}
         return [
             grpc.method_handlers_generic_handler(_INFERENCE.full_name, inference),
@@ -58,10 +59,18 @@ class Services:
             _Otherwise(self._unary(self._unknown)),
         ]
 
-    def _unary(self, respond: Callable[[Call], Awaitable[bytes]]) -> Any:
+    def _admit(self, context: Any, kind: Literal["calls", "streams"], infers: bool) -> Call:
+        try:
+            return self._calls.admit(context, kind)
+        except Error as error:
+            if infers:
+                count_refusal(self._models.refused, error)
+            raise
+
+    def _unary(self, respond: Callable[[Call], Awaitable[bytes]], *, infers: bool = False) -> Any:
         async def handle(requests: object, context: Any) -> bytes | None:
             try:
-                call = self._calls.admit(context, "calls")
+                call = self._admit(context, "calls", infers)
                 response = await respond(call)
             except Error as error:
                 status = status_of(error)
@@ -77,10 +86,12 @@ class Services:
 
         return grpc.stream_unary_rpc_method_handler(handle)
 
-    def _streaming(self, converse: Callable[[Call], Awaitable[None]]) -> Any:
+    def _streaming(
+        self, converse: Callable[[Call], Awaitable[None]], *, infers: bool = False
+    ) -> Any:
         async def handle(requests: object, context: Any) -> None:
             try:
-                await converse(self._calls.admit(context, "streams"))
+                await converse(self._admit(context, "streams", infers))
             except Error as error:
                 code, details = status_of(error)
                 context.set_code(code)
@@ -90,11 +101,15 @@ class Services:
 
     async def _infer(self, call: Call) -> bytes:
         models = self._models
-        request = messages.decode(
-            *messages.open_envelope(await call.read_request(), models), models
-        )
+        try:
+            request = messages.decode(
+                *messages.open_envelope(await call.read_request(), models), models
+            )
+            call.reserve(request.room, call.held)
+        except BaseException as error:
+            count_refusal(models.refused, call.cause_of(error))
+            raise
         request.inference.trace = trace_headers(call.context.invocation_metadata())
-        call.reserve(request.room, call.held)
         return messages.encode(request, await models.infer(request.inference), models)
 
     async def _infer_stream(self, call: Call) -> None:

@@ -3,15 +3,11 @@
 from grpc import StatusCode
 
 from trt_async import errors
-from trt_async.serving.interface import NotFound, TooLarge
+from trt_async.serving.interface import NotFound, TooLarge, TooSlow
 
 
 class Unsupported(errors.Error):
     """Triton has this method, and we do not."""
-
-
-class TooSlow(errors.Error):
-    """The client took too long to send a message."""
 
 
 _CODES = {

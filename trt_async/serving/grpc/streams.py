@@ -6,11 +6,13 @@ from typing import NamedTuple
 from tritonclient.grpc import service_pb2
 
 from trt_async.errors import Closed, Error, copy_of
+from trt_async.serving import clock
 from trt_async.serving.grpc import messages
 from trt_async.serving.grpc.call import Call
 from trt_async.serving.grpc.calls import ROUND, SLOW, Calls
 from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.interface import Models
+from trt_async.serving.refusal_counts import count_refusal
 from trt_async.serving.trace_context import trace_headers
 
 MAX_PENDING = 256  # Requests that have been read and not answered. Flow control holds the rest.
@@ -47,7 +49,7 @@ class Stream:
 
     async def _read(self, tasks: asyncio.TaskGroup) -> None:
         share = _SHARE * self._calls.budget.limit
-        while (message := await self._call.read_next()) is not None:
+        while (message := await self._read_next()) is not None:
             # Tasks start in the order of their creation, and this one submits before it waits.
             self._replies.put_nowait(tasks.create_task(self._reply(message)))
             self._pending += 1
@@ -58,8 +60,15 @@ class Stream:
                 await self._answered.wait()
         self._replies.put_nowait(None)
 
+    async def _read_next(self) -> bytes | None:
+        try:
+            return await self._call.read_next()
+        except Error as error:  # The request that was on its way is refused with the stream.
+            count_refusal(self._models.refused, error)
+            raise
+
     async def _reply(self, message: bytes) -> _Reply:
-        request_id = ""
+        request_id, passed_on = "", False
         try:
             envelope, raw = messages.open_envelope(message, self._models)
             request_id = envelope.id
@@ -69,11 +78,14 @@ class Stream:
                 del envelope
                 request.inference.trace = self._trace
                 held += self._call.reserve(request.room, held)
+                passed_on = True
                 answer = await self._models.infer(request.inference)
             finally:
                 self._call.give_back(held)
             reply = _Reply(messages.encode(request, answer, self._models, streamed=True))
         except Error as error:
+            if not passed_on:
+                count_refusal(self._models.refused, error)
             response = service_pb2.ModelStreamInferResponse(error_message=status_of(error)[1])
             response.infer_response.id = request_id
             # A copy has no traceback, which would keep the request alive.
@@ -98,4 +110,4 @@ class Stream:
         while True:
             if not (self._pending or self._call.peer.inflow.moving) and self._call.rounds >= SLOW:
                 raise Closed("the server is shutting down")
-            await asyncio.sleep(ROUND)
+            await clock.sleep(ROUND)

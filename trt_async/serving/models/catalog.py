@@ -83,7 +83,7 @@ class LiveCatalog(Catalog):
         if engine is (known[0].engines[0] if known else None):
             return known
         spec = ModelSpec(name, 1, Path())
-        known = [] if engine is None else [Version(spec, [engine], self._backend)]
+        known = [] if engine is None else [Version(spec, [engine], self._backend, shared=True)]
         self.replace(name, known)
         return known
 

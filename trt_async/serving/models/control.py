@@ -16,7 +16,7 @@ from trt_async.errors import Closed, Error, InvalidInput, OutOfMemory, Unavailab
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.catalog import Catalog
 from trt_async.serving.models.fingerprints import fingerprint
-from trt_async.serving.models.loading import Loader
+from trt_async.serving.models.loader import Loader
 from trt_async.serving.models.spec import ModelSpec, Source
 from trt_async.serving.models.version import Version
 

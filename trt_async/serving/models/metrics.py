@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
@@ -16,6 +17,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
+from trt_async.events import Refusal
 from trt_async.gates import Report, Verdict
 from trt_async.gates.results import worst
 from trt_async.runtime.engine import EngineStatistics
@@ -131,6 +133,12 @@ class Metrics:
             for possible in Verdict:
                 verdicts.add_metric([gate, possible.value], verdict is possible)
         yield verdicts
+        refused = CounterMetricFamily(
+            "trt_async_refused", "Requests that an engine or the server refused.", labels=["reason"]
+        )
+        for reason in get_args(Refusal):
+            refused.add_metric([reason], report.refusals.get(reason, 0))
+        yield refused
         yield GaugeMetricFamily("trt_async_findings", "Findings so far.", len(report.findings))
         healthy = all(harness.healthy for harness in self._harnesses)
         yield GaugeMetricFamily("trt_async_healthy", "0 once a GPU has failed.", healthy)
@@ -161,11 +169,12 @@ def _as_triton(figures: _Figures) -> Iterator[Metric]:
     )
     for version, engines in figures.items():
         which = [version.spec.name, str(version.spec.version)]
-        values = _triton_counters(version.counts, engines)
+        counts = version.counts(engines)
+        values = _triton_counters(counts, engines)
         for name, family in counters.items():
             family.add_metric(which, values.get(name, 0))
         for reason in REASONS:
-            failures.add_metric([*which, reason], version.counts.failed[reason])
+            failures.add_metric([*which, reason], counts.failed[reason])
         pending.add_metric(which, sum(engine.queued for engine in engines))
     yield from (*counters.values(), failures, pending)
 

@@ -24,7 +24,7 @@ def terms_of(spec: ModelSpec, level: int, timeout_us: int) -> Terms:
     if timeout_us and policy.allow_timeout_override:  # It can only be shortened.
         allowed = min(timeout_us, allowed or timeout_us)
     return Terms(
-        2 * max(level - 1, 0),
+        2 * (max(level, 1) - max(spec.default_priority, 1)),  # Models' default levels are equal.
         allowed / 1e6 if allowed else None,
         policy.timeout_action == "delay",
         policy.max_queue_size,

@@ -6,18 +6,19 @@ for an answer.
 """
 
 from collections.abc import Awaitable, Callable
-from time import perf_counter
 from typing import Any
 
 import anyio
 import numpy as np
 
-from trt_async.errors import Closed, Error, InvalidInput, Overloaded
+from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Overloaded
+from trt_async.runtime.engine import Engine
 from trt_async.runtime.sequence import Sequence
+from trt_async.serving import clock
 from trt_async.serving.interface import Inference
-from trt_async.serving.models.describing import signature_of
+from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.description import signature_of
 from trt_async.serving.models.replicas import Replica, least_busy
-from trt_async.serving.models.shaping import Arrays
 from trt_async.serving.models.spec import Control, SequenceBatching
 
 #: Runs a step's inputs on a replica, and in one of its sequences if the model has state.
@@ -60,11 +61,7 @@ class Sequences:
         self._idle_timeout = batching.idle_timeout_us / 1e6
         self._controls = batching.controls
         self._tensors = signature_of(engine).inputs
-        self._initial = {
-            state.input: state.initial[None] if batched else state.initial
-            for state in batching.states
-            if state.initial is not None
-        }
+        self._initial = _initial_state(batching, engine, batched)
         self._by_id: dict[int | str, _Turns] = {}
 
     def __bool__(self) -> bool:
@@ -102,7 +99,7 @@ class Sequences:
         if self._controls:
             inputs = inputs | self.controls(key, start=start, end=request.sequence_end)
         turns = self._by_id.get(key) or self._by_id.setdefault(key, _Turns())
-        if self._is_idle(turns, perf_counter()):
+        if self._is_idle(turns, clock.now()):
             turns.end()
         if start:
             turns.asked_version = request.version
@@ -116,7 +113,7 @@ class Sequences:
                 return await self._in_turn(turns, request, inputs, step)
         finally:
             turns.pending -= 1
-            turns.idle_since = perf_counter()
+            turns.idle_since = clock.now()
             if not turns.pending and (turns.replica is None or turns.taken != turns.arrived):
                 self._forget(key)
 
@@ -160,7 +157,7 @@ class Sequences:
         return replica.engine.sequence(self._initial) if replica.engine._stepping else None
 
     def end_idle(self, *, at_once: bool = False) -> None:
-        now = float("inf") if at_once else perf_counter()
+        now = float("inf") if at_once else clock.now()
         for key in [key for key, turns in self._by_id.items() if self._is_idle(turns, now)]:
             self._forget(key)
 
@@ -169,6 +166,28 @@ class Sequences:
 
     def _forget(self, key: int | str) -> None:
         self._by_id.pop(key).end()
+
+
+def _initial_state(batching: SequenceBatching, engine: Engine, batched: bool) -> Arrays:
+    """Triton gives an open axis the size 1 at first, so models for it drop that element.
+
+    A model with a ``mask`` is not one of those, for Triton supplies no mask. Its past starts empty.
+    """
+    if engine._stepping is None:
+        return {}
+    found, initial = engine._stepping.state, {}
+    growing = {tensor.input: tensor for tensor in found.tensors if tensor.kind == "growing"}
+    for state in batching.states:
+        if state.initial is not None:
+            initial[state.input] = state.initial[None] if batched else state.initial
+        elif state.input in growing and not found.mask:
+            if found.shortest > 1:
+                raise InvalidModel(
+                    f"state {state.input!r} starts with one position, as in Triton, but its range "
+                    f"begins at {found.shortest}. Begin the range at 1, or give an initial_state."
+                )
+            initial[state.input] = np.zeros(growing[state.input].shape_for(1, 1), state.dtype)
+    return initial
 
 
 def _checked_id(sequence_id: int | str, control: Control, dtype: np.dtype[Any]) -> int:

@@ -4,22 +4,24 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-import anyio
-
 from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error
+from trt_async.events import Refusal
 from trt_async.gates import Report
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
+from trt_async.serving import clock
 from trt_async.serving.interface import Answer, Inference, ModelInfo, NotFound
 from trt_async.serving.models.catalog import Catalog, LiveCatalog
 from trt_async.serving.models.control import Control, Mode
-from trt_async.serving.models.loading import Load, Loader, Warm
+from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.refusal_counts import RefusalCounts, count_refusal
 from trt_async.serving.trace_context import continuing_trace, uses_opentelemetry
 
-_TIDY_INTERVAL = 0.25  # Seconds for which an idle sequence may keep its slot past its timeout.
+# Seconds for which an idle sequence may keep its slot past its timeout, and refusals are gathered.
+_TIDY_INTERVAL = 0.25
 
 
 class ServedModels:
@@ -57,6 +59,7 @@ class ServedModels:
         self._catalog = catalog = catalog or Catalog()
         self._control = Control(catalog, Loader(harnesses, load, warm), source, mode)
         self._metrics = Metrics(harnesses, catalog)
+        self._refusals = RefusalCounts(harnesses[0]._recording.journal.emit)
         self.on_change = catalog.on_change
 
     @asynccontextmanager
@@ -73,16 +76,18 @@ class ServedModels:
             finally:
                 self._control.tasks = None
                 tasks.cancel_scope.cancel()
+                self._refusals.flush()
 
     async def _keep_tidy(self) -> None:
         while True:
-            await anyio.sleep(_TIDY_INTERVAL)
+            await clock.sleep(_TIDY_INTERVAL)
             self._catalog.tidy()
+            self._refusals.flush()
 
     async def _keep_polling(self, seconds: float) -> None:
         known: set[str] = set()
         while True:
-            await anyio.sleep(seconds)
+            await clock.sleep(seconds)
             try:
                 errors = await self._control.poll()
             except Closed:  # The server is stopping.
@@ -103,14 +108,22 @@ class ServedModels:
         return [version.spec.version for version in self._catalog.versions(name)]
 
     async def infer(self, request: Inference) -> Answer:
-        if request.sequence_id:
-            version = self._catalog.find_for_step(request)
-        else:
-            version = self._catalog.find(request.model, request.version)
-        if request.trace and uses_opentelemetry():
-            with continuing_trace(request.trace):
-                return await version.infer(request)
-        return await version.infer(request)
+        try:
+            if request.sequence_id:
+                version = self._catalog.find_for_step(request)
+            else:
+                version = self._catalog.find(request.model, request.version)
+            if request.trace and uses_opentelemetry():
+                with continuing_trace(request.trace):
+                    return await version.infer(request)
+            return await version.infer(request)
+        except Error as error:
+            if not request.submitted:
+                count_refusal(self.refused, error)
+            raise
+
+    def refused(self, reason: Refusal) -> None:
+        self._refusals.add(reason)
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         self._metrics.observe(model, status, (seconds,))
@@ -150,12 +163,14 @@ class ServedModels:
 
     def report(self) -> Report:
         """The verdicts on every harness so far or, once they have closed, on their whole runs."""
+        self._refusals.flush()
         return report_of(self._harnesses)
 
     async def verdicts(self) -> str:
         return self.report().to_json()
 
     async def metrics(self) -> bytes:
+        self._refusals.flush()
         return self._metrics.page()
 
 

@@ -41,7 +41,10 @@ class Control:
 
 @dataclass(frozen=True)
 class ImplicitState:
-    """Neither ``dims`` nor ``initial`` has the batch axis. With no ``initial``, it is zeros."""
+    """Neither ``dims`` nor ``initial`` has the batch axis.
+
+    With no ``initial`` it starts as zeros, and an axis that grows starts with the size 1.
+    """
 
     input: str
     output: str
@@ -55,6 +58,7 @@ class SequenceBatching:
     idle_timeout_us: int = 1_000_000
     controls: tuple[Control, ...] = ()
     states: tuple[ImplicitState, ...] = ()  # They are added to the ``state`` of the load.
+    direct: bool = False  # Whether the configuration has Triton's direct strategy.
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from trt_async.errors import Error, Expired, InferenceError, OutOfMemory, Overloaded
 from trt_async.runtime.engine import EngineStatistics
@@ -22,15 +22,36 @@ class Counts:
     failed: Counter[str] = field(default_factory=Counter)  # By reason.
     failed_seconds: float = 0.0
 
-    def count_failure(self, error: BaseException, seconds: float) -> None:
+    def count_failure(self, error: BaseException, seconds: float, *, by_engine: bool) -> None:
+        """With ``by_engine``, leave to ``with_all_of`` whatever an engine's statistics have."""
         if isinstance(error, Overloaded | Expired):
             reason = "REJECTED"
         elif isinstance(error, InferenceError | OutOfMemory):
             reason = "BACKEND"
         else:
             reason = "OTHER" if isinstance(error, Error) else "CANCELED"
-        self.failed[reason] += 1
+        if reason == "OTHER" or not by_engine:
+            self.failed[reason] += 1
         self.failed_seconds += seconds
+
+    def with_all_of(self, engines: list[EngineStatistics], *, by_size: bool) -> Self:
+        """The counts with the requests that the application gave the engines itself.
+
+        Those share batches with the clients', so no count of executions could leave them out.
+        """
+        rows = sum(size * count for it in engines for size, (count, _) in it.batches.items())
+        failed = Counter(
+            REJECTED=sum(engine.overloaded + engine.expired for engine in engines),
+            CANCELED=sum(engine.cancelled for engine in engines),
+            BACKEND=sum(engine.failed for engine in engines),
+        )
+        return replace(
+            self,
+            succeeded=sum(engine.requests - engine.failed for engine in engines),
+            rows=rows if by_size else rows + self.rows - self.succeeded,
+            seconds=sum(engine.queue_seconds + engine.run_seconds for engine in engines),
+            failed=self.failed + failed,
+        )
 
 
 def executions(engines: list[EngineStatistics]) -> int:

@@ -13,12 +13,12 @@ from trt_async.errors import Error, Expired, InvalidInput, Overloaded
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.sequence import Sequence
 from trt_async.serving.interface import Answer, Inference
-from trt_async.serving.models.describing import describe, sequence_batching_of, signature_of
-from trt_async.serving.models.naming import named
+from trt_async.serving.models.adapter import Adapter, Arrays
+from trt_async.serving.models.description import describe, sequence_batching_of, signature_of
+from trt_async.serving.models.errors import named
 from trt_async.serving.models.policies import Terms, terms_of
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.sequences import Sequences
-from trt_async.serving.models.shaping import Arrays, Shaping
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.statistics import Counts, as_triton
 
@@ -26,17 +26,24 @@ _DRAIN_INTERVAL = 0.02  # Seconds between polls. A notification would slow every
 
 
 class Version:
-    def __init__(self, spec: ModelSpec, engines: SequenceOf[Engine], backend: str) -> None:
+    """Its engines are ``shared`` if the application may also call them itself."""
+
+    def __init__(
+        self, spec: ModelSpec, engines: SequenceOf[Engine], backend: str, *, shared: bool = False
+    ) -> None:
         self.spec = spec
         self.engines = engines
         self.info = info = describe(spec, engines[0], backend)
-        self.shaping = Shaping(spec, info, len(signature_of(engines[0]).outputs))
-        self.counts = Counts()
+        self.adapter = Adapter(spec, info, len(signature_of(engines[0]).outputs))
+        self._counts = Counts()
+        self._shared = shared
+        # An engine that does not join requests takes each for one row, whatever its shape.
+        self._by_size = bool(engines[0]._options.max_batch) == bool(info.max_batch_size)
         self.is_retired = False
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, engines[0]):
-            batched, reshape = bool(info.max_batch_size), self.shaping.reshape_outputs
+            batched, reshape = bool(info.max_batch_size), self.adapter.reshape_outputs
             self.sequences = Sequences(batching, self.replicas, batched, reshape)
         self._only = self.replicas[0] if len(engines) == 1 else None
         self._usual = terms_of(spec, 0, 0)
@@ -51,28 +58,29 @@ class Version:
 
     async def infer(self, request: Inference) -> Answer:
         """The version is ``in_use`` before this first waits, so a drain cannot miss a request."""
-        started, shaping, counts = perf_counter(), self.shaping, self.counts
+        started, adapter, counts = perf_counter(), self.adapter, self._counts
         tokens = bind_contextvars(request_id=request.id) if request.id else None
         try:
-            rows, inputs = shaping.inputs(request.inputs)
-            wanted = shaping.default_outputs
+            rows, inputs = adapter.inputs(request.inputs)
+            wanted = adapter.default_outputs
             if request.outputs is not None:
-                wanted = shaping.wanted(request.outputs)
+                wanted = adapter.wanted(request.outputs)
             terms = self._usual
             if request.priority or request.timeout_us:
                 terms = terms_of(self.spec, request.priority, request.timeout_us)
             if self.sequences is None:
                 replica = self._only or least_busy(self.replicas)
-                outputs = await self._run(wanted, terms, replica, None, inputs)
-                if shaping.reshaped_outputs:
-                    shaping.reshape_outputs(outputs)
+                outputs = await self._run(request, wanted, terms, replica, None, inputs)
+                if adapter.reshaped_outputs:
+                    adapter.reshape_outputs(outputs)
             elif rows == 1:
-                step = partial(self._run, wanted, terms)
+                step = partial(self._run, request, wanted, terms)
                 outputs = await self.sequences.take_step(request, inputs, step)
             else:
                 raise InvalidInput(f"a step of a sequence must specify batch-size 1, got {rows}")
         except BaseException as error:
-            counts.count_failure(error, perf_counter() - started)
+            by_engine = self._shared and request.submitted
+            counts.count_failure(error, perf_counter() - started, by_engine=by_engine)
             if isinstance(error, Error):
                 raise named(error, f"model {self.spec.name!r}") from error
             if isinstance(error, GeneratorExit):  # The collector is not in the caller's context.
@@ -89,6 +97,7 @@ class Version:
 
     async def _run(
         self,
+        request: Inference,
         wanted: tuple[str, ...] | None,
         terms: Terms,
         replica: Replica,
@@ -98,6 +107,7 @@ class Version:
         if terms.max_queue_size:
             self._check_queue(terms)
         infer = (sequence or replica.engine).infer
+        request.submitted = True
         replica.requests += 1
         try:
             try:
@@ -122,10 +132,15 @@ class Version:
     def engine_statistics(self) -> list[EngineStatistics]:
         return [engine.statistics() for engine in self.engines]
 
+    def counts(self, engines: list[EngineStatistics]) -> Counts:
+        """The counts that go with these figures of its engines."""
+        if self._shared:
+            return self._counts.with_all_of(engines, by_size=self._by_size)
+        return self._counts
+
     def statistics(self) -> dict[str, Any]:
-        # An engine that does not join requests takes each for one row, whatever its shape.
-        by_size = bool(self.engines[0]._options.max_batch) == bool(self.info.max_batch_size)
-        figures = as_triton(self.counts, self.engine_statistics(), by_size=by_size)
+        engines = self.engine_statistics()
+        figures = as_triton(self.counts(engines), engines, by_size=self._by_size)
         return {"name": self.spec.name, "version": str(self.spec.version), **figures}
 
     async def drain(self, *, end_sequences: bool) -> None:

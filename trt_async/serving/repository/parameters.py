@@ -6,19 +6,20 @@ is for clients or for another backend, and is only kept in the configuration.
 
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from trt_async.backends.shape_flags import ShapeFlags
 from trt_async.errors import Error, InvalidInput, InvalidModel
+from trt_async.models.shape_flags import ShapeFlags
+from trt_async.sequences.state import parse_pairs
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 from trt_async.serving.repository.tensors import Allowance
 from trt_async.tensors.padding import LengthBuckets
-from trt_async.tensors.state import parse_pairs
 
 _SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -34,6 +35,13 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise InvalidInput("it must be a whole number")
     return int(text)
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if (number := float(text)) > 0:
+            return number
+    raise InvalidInput("it must be a number above 0")
 
 
 def _truth(text: str) -> bool:
@@ -79,10 +87,12 @@ _OURS: _Readers = {
     "precision": ("precision", _precision),
     "fp16": ("precision", lambda text: "fp16" if _truth(text) else None),
     "bf16": ("precision", lambda text: "bf16" if _truth(text) else None),
+    "maxerror": ("max_error", _positive),
     "maxbatch": ("max_batch", _count),
     "maxqueue": ("max_queue", _count),
     "maxqueuebytes": ("max_queue_bytes", _count),
     "maxsequences": ("max_sequences", _count),
+    "maxworkspace": ("max_workspace", lambda text: _count(text) or None),
     "lanes": ("lanes", _count),
     "graphs": ("graphs", _count),
     "state": ("state", lambda text: parse_pairs([text])),
@@ -94,7 +104,7 @@ _OURS: _Readers = {
     "plugins": ("", _code),
     "allowhostcode": ("", _code),
 }
-#: Its other settings, for caches, workspaces and the like, are hints.
+#: Its other settings, for caches and the like, are hints.
 _ACCELERATOR: _Readers = {
     "precisionmode": _OURS["precision"],
     "trtfp16enable": _OURS["fp16"],
@@ -102,6 +112,8 @@ _ACCELERATOR: _Readers = {
     "trtprofileminshapes": _OURS["minshapes"],
     "trtprofileoptshapes": _OURS["optshapes"],
     "trtprofilemaxshapes": _OURS["maxshapes"],
+    "maxworkspacesizebytes": _OURS["maxworkspace"],
+    "trtmaxworkspacesize": _OURS["maxworkspace"],
     "trtint8enable": ("", _lacking),
     "trtdlaenable": ("", _lacking),
     "trtextrapluginlibpaths": ("", _code),

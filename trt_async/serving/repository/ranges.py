@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from trt_async.backends import outline
-from trt_async.backends.ranges import Span, axis_name, by_input, matches
-from trt_async.backends.shape_flags import ShapeFlags
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
+from trt_async.models import outline
+from trt_async.models.ranges import Span, axis_name, by_input, matches
+from trt_async.models.shape_flags import ShapeFlags
 from trt_async.serving.models.spec import ModelSpec
 
 

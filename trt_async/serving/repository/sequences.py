@@ -28,7 +28,16 @@ _KINDS: dict[str, Literal["start", "end", "ready", "corrid"]] = {
 _PAIRS = {"int32_false_true": "int32", "fp32_false_true": "float32", "bool_false_true": "bool"}
 
 
-def sequence_batching(folder: Path, config: Message, allowance: Allowance) -> SequenceBatching:
+def is_direct(config: Message) -> bool:
+    """The direct strategy is Triton's default."""
+    return bool(
+        config.HasField("sequence_batching") and not config.sequence_batching.HasField("oldest")
+    )
+
+
+def sequence_batching(
+    folder: Path, config: Message, allowance: Allowance, *, direct: bool
+) -> SequenceBatching:
     batching = config.sequence_batching
     controls = tuple(map(_control, batching.control_input))
     states = tuple(_state(folder, state, allowance) for state in batching.state)
@@ -36,7 +45,7 @@ def sequence_batching(folder: Path, config: Message, allowance: Allowance) -> Se
     check_names("input, control input or state", supplied + [i.name for i in config.input])
     check_names("output of a state", (state.output for state in states))
     check_names("kind of control", (control.kind for control in controls))
-    return SequenceBatching(batching.max_sequence_idle_microseconds, controls, states)
+    return SequenceBatching(batching.max_sequence_idle_microseconds, controls, states, direct)
 
 
 def _control(tensor: Message) -> Control:

@@ -4,14 +4,14 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-from trt_async.backends.files import ModelFile, identify
 from trt_async.errors import InvalidModel
+from trt_async.models.files import ModelFile, identify
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching
 from trt_async.serving.repository import ranges, tensors, versions
 from trt_async.serving.repository.config import Message, as_json
 from trt_async.serving.repository.parameters import Parameters, parameters_of
 from trt_async.serving.repository.queues import with_queues
-from trt_async.serving.repository.sequences import sequence_batching
+from trt_async.serving.repository.sequences import is_direct, sequence_batching
 from trt_async.serving.repository.warmup import warmup_samples
 
 DEFAULT_MAX_BATCH_SIZE = 4  # Triton's, for an ONNX file whose tensors are not declared.
@@ -40,7 +40,7 @@ def specs_of(folder: Path, config: Message, config_file: Path | None) -> list[Mo
 def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message) -> ModelSpec:
     allowance = tensors.Allowance()
     parameters = parameters_of(folder, config, file.is_onnx, allowance)
-    asked = config.HasField("dynamic_batching")
+    asked, direct = config.HasField("dynamic_batching"), is_direct(config)
     _complete(config, file, parameters)
     scheduler = config.WhichOneof("scheduling_choice")
     options = parameters.options
@@ -59,7 +59,8 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
     if scheduler == "dynamic_batching":
         spec = with_queues(spec, config.dynamic_batching)
     if scheduler == "sequence_batching":
-        spec = replace(spec, sequence_batching=sequence_batching(folder, config, allowance))
+        batching = sequence_batching(folder, config, allowance, direct=direct)
+        spec = replace(spec, sequence_batching=batching)
         candidates = config.sequence_batching.oldest.max_candidate_sequences
         if (wanted := max(candidates, config.max_batch_size)) > DEFAULT_MAX_SEQUENCES:
             options.setdefault("max_sequences", wanted)

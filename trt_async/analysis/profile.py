@@ -1,0 +1,375 @@
+"""Where a run's memory and time went: a fold beside the gates, in the same pass over the log."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trt_async.analysis.explanation import SlowGroup
+from trt_async.analysis.labels import Block, allocation_in, label
+from trt_async.analysis.latencies import Latencies
+from trt_async.analysis.measures import (
+    MAX_ENGINES,
+    OTHERS,
+    Histogram,
+    Point,
+    Timeline,
+    clip,
+    entry,
+    fit,
+)
+from trt_async.analysis.times import Table
+from trt_async.analysis.timing import Timing
+from trt_async.analysis.verdicts import judge_logs, shown_verdict
+from trt_async.events import (
+    AlgorithmSeen,
+    Allocated,
+    CallbackFailed,
+    Checkpoint,
+    Declined,
+    Delayed,
+    DeviceFailed,
+    Dropped,
+    EngineClosed,
+    EngineLoaded,
+    EngineOpened,
+    ErrorReported,
+    Event,
+    Gap,
+    GraphCaptured,
+    HostSampled,
+    Inferred,
+    LayerTimed,
+    LoadFailed,
+    LoopStalled,
+    MemorySampled,
+    Refused,
+    Released,
+    Resumed,
+    Rotated,
+    RunEnded,
+    RunStarted,
+    ServerRefused,
+    Status,
+)
+from trt_async.events.reader import LogPath
+from trt_async.gates import Report, Requests, Verdict
+from trt_async.gates.growth import origin_of
+from trt_async.gates.judges import Judge, RunJudge
+from trt_async.gates.names import SHARED
+from trt_async.gates.requests import Tally
+from trt_async.gates.results import Finding
+
+# Past these, older runs keep only their verdicts, and further names are counted together.
+MAX_RUNS = 12
+MAX_TROUBLED_RUNS = 12  # This many older runs keep their profiles too, because they did not pass.
+MAX_SERIES = 48
+MAX_LANES = 32
+MAX_ORIGINS = 1000
+MAX_LAYERS = 10_000
+MAX_INCIDENTS = 20
+
+
+@dataclass
+class Lane:
+    executions: int = 0
+    replays: int = 0
+    busy_us: int = 0
+
+
+@dataclass
+class Layer:
+    calls: int = 0
+    ms: float = 0
+
+    @property
+    def mean_us(self) -> float:
+        return 1000 * self.ms / self.calls
+
+
+@dataclass
+class Origin:
+    allocations: int = 0
+    peak: int = 0
+    live: int = 0
+    leaked: int = 0  # It outlived what it belonged to, even if it was released in the end.
+
+
+@dataclass
+class Activity:
+    """What one engine did."""
+
+    name: str = ""  # As it was given, so other engines may share it.
+    engine: int = 0
+    tally: Tally = field(default_factory=Tally)
+    latencies: Latencies = field(default_factory=Latencies)
+    batches: Histogram = field(default_factory=Histogram)
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)
+    tactics: dict[str, str] = field(default_factory=dict)
+    first: float = float("inf")  # From the start of its first execution to the end of its last.
+    last: float = 0
+
+    @property
+    def requests(self) -> Requests:
+        return self.tally.counts()
+
+    def slowest_layers(self) -> list[tuple[str, Layer]]:
+        return sorted(self.layers.items(), key=lambda it: -it[1].ms)
+
+    def busy(self, lane: Lane) -> float:
+        return min(1, lane.busy_us / 1e6 / max(self.last - self.first, 1e-6))
+
+
+def incident(event: Event) -> str:
+    """What went wrong, or slower than it might, in the words of an event that says so."""
+    match event:
+        case Gap():
+            return f"Events were lost: {event.reason}"
+        case Declined():
+            return f"Did without a {event.what}: {event.reason}"
+        case Refused():
+            return f"An allocation was refused: {event.diagnostic}"
+        case CallbackFailed():
+            return f"{event.callback} raised: {event.diagnostic}"
+        case DeviceFailed():
+            return f"The device failed: {event.diagnostic}"
+        case ErrorReported():
+            return f"TensorRT reported: {event.message}"
+        case LoadFailed():
+            return f"{event.name} failed to load: {event.diagnostic}"
+        case Inferred() if event.status is not Status.OK:
+            return f"An inference failed: {event.diagnostic}"
+    return ""
+
+
+class Profile:
+    def __init__(self, judge: RunJudge) -> None:
+        self.seconds = 0.0
+        self.live = 0
+        self.peak_outside: int | None = None  # The most that was sampled outside the pool.
+        self.memory = Timeline()  # Live bytes, by engine and phase.
+        self.samples = Timeline()  # What the driver says.
+        self.host = Timeline()  # The process's resident bytes.
+        self.stalls = Timeline()  # Of the event loop, in microseconds.
+        self.stalled = Histogram()
+        self.engines: dict[str, Activity] = {}
+        self.incidents: Counter[str] = Counter()
+        self._ledger = judge.ledger
+        self._findings = judge.run.findings
+        self._findings_seen = 0
+        self._cited: dict[int, Block] = {}  # The blocks that findings name, even once released.
+        self._examples: dict[str, Block] = {}  # The first block of each origin.
+        self._first: Event | None = None
+        self._start = 0.0
+        self._relists = False
+        self._timing = Timing(also=self._settled)
+        self._timed_by = self._timing.handlers()
+        self._names = self._timing.names
+        self._series: dict[str, int] = {}
+        self._origins: dict[str, Origin] = {}
+        self._blocks: dict[int, Block] = {}
+
+    def apply(self, event: Event) -> None:
+        if self._first is None:
+            self._first, self._start = event, event.timestamp
+        self.seconds = max(self.seconds, event.timestamp - self._start)
+        if fold := FOLDS[type(event)]:
+            fold(self, event)
+
+    def finish(self) -> None:
+        """Latencies are whole only after this, since a request's time may end in a later event."""
+        self._timing.finish()
+
+    def slow(self) -> dict[str, SlowGroup]:
+        """The slowest 1% of each engine's answered requests."""
+        return {name: SlowGroup.of(tail) for name, tail in self._timing.tails.items()}
+
+    def origins(self) -> list[tuple[str, Origin]]:
+        """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
+        origins = {name: replace(origin) for name, origin in self._origins.items()}
+        for allocation, block in self._blocks.items():
+            if allocation in self._ledger.leaked:
+                origins[block.origin].leaked += block.event.size
+                origins[block.origin].live -= block.event.size
+        return sorted(origins.items(), key=lambda it: (-it[1].leaked, -it[1].live, -it[1].peak))
+
+    def label(self, finding: Finding) -> tuple[str, dict[str, str]]:
+        """One of this run's findings, as a sentence and labelled facts."""
+        self._keep_cited()
+        return label(finding, self._cited, self._examples)
+
+    def _keep_cited(self) -> None:
+        if len(self._findings) != self._findings_seen:
+            self._findings_seen = len(self._findings)
+            named = self._blocks.keys() & map(allocation_in, self._findings)
+            self._cited |= {allocation: self._blocks[allocation] for allocation in named}
+
+    def _activity(self, engine: int) -> Activity:
+        name = self._names[engine]
+        if name not in self.engines:
+            filed = fit(name, self.engines, MAX_ENGINES)
+            given = OTHERS if filed == OTHERS else self._names.given(engine)
+            return self.engines.setdefault(filed, Activity(given, engine, Tally(self._relists)))
+        return self.engines[name]
+
+    def _started(self, event: RunStarted) -> None:
+        self._relists = event.format == 1
+        self._time(event)
+
+    def _checkpoint(self, event: Checkpoint) -> None:
+        """If the log begins here, what it carried over was the state at time 0."""
+        if any(carried is self._first for carried in event.carried):
+            self._start, self.seconds, self.memory = event.timestamp, 0, Timeline()
+            self._change("", 0)
+
+    def _allocated(self, event: Allocated) -> None:
+        engine = SHARED if event.shared else self._names[event.engine]
+        series = fit(" · ".join(filter(None, [engine, event.phase])), self._series, MAX_SERIES)
+        name = fit(origin_of(event, engine), self._origins, MAX_ORIGINS)
+        origin = entry(self._origins, name, Origin, MAX_ORIGINS)
+        origin.allocations += 1
+        origin.live += event.size
+        origin.peak = max(origin.peak, origin.live)
+        block = self._blocks[event.allocation] = Block(event, engine, series, name)
+        self._examples.setdefault(name, block)
+        self._change(series, event.size)
+
+    def _released(self, event: Released) -> None:
+        if event.status is Status.OK and event.allocation in self._blocks:
+            self._keep_cited()
+            block = self._blocks.pop(event.allocation)
+            size, origin = block.event.size, self._origins[block.origin]
+            origin.live -= size
+            origin.leaked += size * (event.allocation in self._ledger.leaked)
+            self._change(block.series, -size)
+
+    def _change(self, series: str, size: int) -> None:
+        self.live += size
+        if size:
+            self._series[series] = self._series.get(series, 0) + size
+        self.memory.add(Point(self.seconds, self.live, self._series.copy()))
+
+    def _sampled(self, event: MemorySampled) -> None:
+        if event.unattributed is not None:
+            self.peak_outside = max(self.peak_outside or 0, event.unattributed)
+        said = {"reserved by the pool": event.pool_reserved, "outside the pool": event.unattributed}
+        if parts := {name: size for name, size in said.items() if size is not None}:
+            self.samples.add(Point(self.seconds, sum(parts.values()), parts))
+
+    def _inferred(self, event: Inferred) -> None:
+        activity, run_us = self._activity(event.engine), event.run_us
+        activity.tally.inferred(event)
+        batch = len(event.requests) + len(event.others)
+        if batch:  # A watched program's inferences are counted, and not timed.
+            self._timing.inferred(event)
+        if event.status is not Status.OK:
+            self._incident(event)
+        elif batch:
+            activity.batches.add(batch)
+            activity.first = min(activity.first, event.timestamp - run_us / 1e6)
+            activity.last = max(activity.last, event.timestamp)
+            lane = entry(activity.lanes, str(event.lane), Lane, MAX_LANES)
+            lane.executions += 1
+            lane.replays += event.path == "replay"
+            lane.busy_us += run_us
+
+    def _time(self, event: Event) -> None:
+        self._timed_by[type(event)](event)
+
+    def _settled(self, table: Table) -> None:
+        entry(self.engines, table.engine, Activity, MAX_ENGINES).latencies.add(table)
+
+    def _host_sampled(self, event: HostSampled) -> None:
+        self.host.add(Point(self.seconds, event.resident, {}))
+
+    def _stalled(self, event: LoopStalled) -> None:
+        self._time(event)
+        self.stalls.add(Point(self.seconds, event.lag_us, {}))
+        self.stalled.add(event.lag_us)
+
+    def _refused(self, event: Refused) -> None:
+        self._time(event)
+        self._incident(event)
+
+    def _dropped(self, event: Dropped) -> None:
+        self._activity(event.engine).tally.dropped(event)
+
+    def _timed(self, event: LayerTimed) -> None:
+        layer = entry(self._activity(event.engine).layers, event.layer, Layer, MAX_LAYERS)
+        layer.calls += 1
+        layer.ms += event.ms
+
+    def _chosen(self, event: AlgorithmSeen) -> None:
+        tactics = self._activity(event.engine).tactics
+        choice = " ".join(filter(None, [event.implementation, event.tactic]))
+        if choice and len(tactics) < MAX_LAYERS:  # Two unknown tactics are not the same one.
+            tactics[clip(event.layer)] = clip(choice)
+
+    def _incident(self, event: Event) -> None:
+        self.incidents[fit(incident(event), self.incidents, MAX_INCIDENTS)] += 1
+
+
+#: The events that a profile or a trace takes. Those with no fold only move the clock.
+FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
+    **dict.fromkeys([Rotated, EngineLoaded, GraphCaptured, ServerRefused]),
+    **dict.fromkeys(
+        [Gap, Declined, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
+        Profile._incident,
+    ),
+    **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
+    RunStarted: Profile._started,
+    RunEnded: lambda profile, event: profile.finish(),
+    Checkpoint: Profile._checkpoint,
+    Refused: Profile._refused,
+    HostSampled: Profile._host_sampled,
+    LoopStalled: Profile._stalled,
+    Allocated: Profile._allocated,
+    Released: Profile._released,
+    MemorySampled: Profile._sampled,
+    Inferred: Profile._inferred,
+    Dropped: Profile._dropped,
+    LayerTimed: Profile._timed,
+    AlgorithmSeen: Profile._chosen,
+}
+
+
+def profile_logs(
+    paths: Sequence[LogPath], *, last: bool = False, also: Callable[[Event], None] | None = None
+) -> tuple[Report, dict[str, Profile]]:
+    """Judge the logs, and profile their latest runs and the worst of the earlier ones.
+
+    ``also`` sees the events of ``FOLDS``.
+    """
+    profiles: dict[str, Profile] = {}
+    latest: deque[tuple[str, RunJudge]] = deque()
+    troubled: dict[str, Verdict] = {}
+
+    def retire(run: str, judge: RunJudge) -> None:
+        """When there is no room, an inconclusive run goes before a failed one, oldest first."""
+        if (verdict := shown_verdict(judge.report())) is Verdict.PASSED:
+            del profiles[run]
+            return
+        troubled[run] = verdict
+        if len(troubled) > MAX_TROUBLED_RUNS:
+            mildest = min(troubled, key=lambda name: troubled[name] is Verdict.FAILED)
+            del troubled[mildest], profiles[mildest]
+
+    def new_judge(run: str) -> RunJudge:
+        def apply(event: Event) -> None:
+            if run in profiles:
+                profiles[run].apply(event)
+            if also:
+                also(event)
+
+        judge = RunJudge(also=dict.fromkeys(FOLDS, apply))
+        profiles[run] = Profile(judge)
+        latest.append((run, judge))
+        if len(latest) > MAX_RUNS:
+            retire(*latest.popleft())
+        return judge
+
+    report = judge_logs(Judge(new_judge), paths, last=last)
+    for profile in profiles.values():
+        profile.finish()
+    return report, {run.run: profiles[run.run] for run in report.runs if run.run in profiles}

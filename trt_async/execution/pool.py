@@ -1,0 +1,237 @@
+"""The pinned pool: blocks of host memory that the GPU reads and writes where they are.
+
+A block has one owner at a time, a ``Lease``, and comes back when the last reference to that goes.
+Every job refers to the leases that it uses until the GPU is done with them. So a block cannot be
+used again too early, whoever drops it and on whichever thread.
+
+Pinning is slow, and holds up graph launches. So blocks come in a few sizes, several to a slab, and
+stay pinned until the pool is trimmed or needs the room.
+"""
+
+import mmap
+import os
+import threading
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_async.backends.base import Backend, HostMemory
+from trt_async.backends.pages import make_private
+from trt_async.events import Leased, LeaseEnded, Pinned, Shape, Unpinned
+from trt_async.owners import AllocatorOwner
+from trt_async.tensors.dlpack import Borrowed
+
+Purpose = Literal["lane", "inputs", "output", "array"]
+Kind = tuple[int, bool]  # The size of a block, and whether many arrays are joined in it.
+
+_SLAB = 4 << 20  # Bytes, unless one block is larger.
+_MOST_IN_A_SLAB = 16
+
+
+@dataclass(slots=True, eq=False)
+class _Slab:
+    pages: HostMemory
+    kind: Kind
+    ids: tuple[int, ...]
+    leased: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    id: int
+    size: int
+    slab: _Slab = field(repr=False)
+    offset: int
+
+    @property
+    def bytes(self) -> NDArray[np.uint8]:
+        return self.slab.pages.array[self.offset :][: self.size]
+
+
+class Lease:
+    """Owns a block for as long as anything refers to it."""
+
+    __slots__ = ("_block", "_pool", "_purpose", "address", "host", "id", "size")
+
+    def __init__(self, pool: "Pool", block: _Block, purpose: Purpose) -> None:
+        self._pool, self._block, self._purpose = pool, block, purpose
+        self.id, self.size = block.id, block.size
+        self.address = block.slab.pages.on_device + block.offset
+        self.host = block.slab.pages.address + block.offset
+
+    def __del__(self) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """A finalizer calls this, so it takes no lock. A second call does nothing."""
+        if self.size:
+            self.size = 0
+            _held.pop(self._block, None)
+            self._pool.emit(LeaseEnded(self.id))
+            self._pool.returned.append((self._block, self._purpose))
+
+    @property
+    def bytes(self) -> NDArray[np.uint8]:
+        """A view that does not keep the lease."""
+        return self._block.bytes
+
+    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
+        assert offset + size <= self.size
+        block = self._block
+        block.slab.pages.write(block.offset + offset, pieces, size, on_worker=on_worker)
+
+    def tensor(self, dtype: np.dtype[Any], shape: Shape, offset: int, size: int) -> Borrowed:
+        """A part of the block, which keeps the lease."""
+        assert offset + size <= self.size
+        where = (self.address + offset, self, self.id, (), self.host + offset, self._pool, size)
+        return Borrowed(dtype, shape, None, *where)
+
+    def array(self, dtype: np.dtype[Any], shape: Shape, size: int) -> NDArray[Any]:
+        """An ordinary array for the caller, which keeps the lease."""
+        _held[self._block] = None
+        return np.asarray(self.tensor(dtype, shape, 0, size)).view(dtype)
+
+
+class Pool:
+    """Safe from any thread. A lane's own buffers count towards the limit, but are never refused."""
+
+    def __init__(self, backend: Backend, allocator: AllocatorOwner, limit: int) -> None:
+        self.limit = limit
+        self.size = 0  # Bytes that are pinned, or about to be.
+        self.emit = allocator.journal.emit
+        self.returned: deque[tuple[_Block, Purpose]] = deque()
+        self._backend = backend
+        self._waiting = allocator.waiting
+        self._ids = allocator.journal.counter("allocation")
+        self._slabs: list[_Slab] = []
+        self._free: dict[Kind, list[_Block]] = {}
+        self._leased: Counter[Purpose] = Counter()  # In bytes.
+        self._closed = False
+        self._lock = threading.Lock()  # It is never held while pinning or unpinning.
+
+    def leased(self, purpose: Purpose | None = None) -> int:
+        with self._lock:
+            self._take_back()
+            return self._leased[purpose] if purpose else self._leased.total()
+
+    def lease(
+        self, size: int, purpose: Purpose, *, may_pin: bool, joining: bool = False
+    ) -> Lease | None:
+        """None if the limit allows no such block, or if one would have to be pinned.
+
+        Outputs get only half of the limit, so that a caller who keeps them leaves room for inputs.
+        """
+        step = max(1 << max(size.bit_length() - 3, 0), mmap.PAGESIZE)
+        kind = (max(size + -size % step, step), joining)
+        with self._lock:
+            if self.returned:
+                self._take_back()
+            if purpose == "output" and 2 * (self._leased[purpose] + kind[0]) > self.limit:
+                return None
+            if self._free.get(kind):
+                return self._lease(kind, purpose)
+        return self._grow(kind, purpose) if may_pin else None
+
+    def trim(self, wanted: float = float("inf")) -> None:
+        """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
+        idle = []
+        with self._lock:
+            self._take_back()
+            for slab in [slab for slab in self._slabs if not slab.leased]:
+                if wanted > 0:
+                    wanted -= self._remove(slab)
+                    idle.append(slab)
+        for slab in idle:
+            slab.pages.close()
+
+    def close(self) -> None:
+        """Call this once the GPU is idle. Callers' arrays go on as ordinary memory."""
+        with self._lock:
+            self._closed, slabs = True, self._slabs.copy()
+            for slab in slabs:
+                self._remove(slab)
+        for slab in slabs:
+            slab.pages.close()
+
+    def _grow(self, kind: Kind, purpose: Purpose) -> Lease | None:
+        size, joining = kind
+        self.trim(self.size + size - self.limit)
+        with self._lock:
+            room = (self.limit - self.size) // size
+            count = 1 if purpose == "lane" else min(max(_SLAB // size, 1), _MOST_IN_A_SLAB, room)
+            if count < 1 or self._closed:
+                return None
+            self.size += count * size
+        try:
+            with self._waiting.timing():
+                pages = self._backend.pin(count * size, joining=joining)
+        except BaseException:
+            with self._lock:
+                self.size -= count * size
+            raise
+        with self._lock:
+            if not self._closed:
+                return self._add(_Slab(pages, kind, tuple(islice(self._ids, count))), purpose)
+            self.size -= count * size
+        pages.close()
+        return None
+
+    # Under the lock
+
+    def _add(self, slab: _Slab, purpose: Purpose) -> Lease:
+        size = slab.kind[0]
+        self._slabs.append(slab)
+        self.emit(Pinned(slab.ids, size))
+        blocks = (_Block(number, size, slab, i * size) for i, number in enumerate(slab.ids))
+        self._free.setdefault(slab.kind, []).extend(blocks)
+        return self._lease(slab.kind, purpose)
+
+    def _remove(self, slab: _Slab) -> int:
+        self._slabs.remove(slab)
+        self._free[slab.kind] = [block for block in self._free[slab.kind] if block.slab is not slab]
+        self.size -= (size := slab.kind[0] * len(slab.ids))
+        self.emit(Unpinned(slab.ids))
+        return size
+
+    def _lease(self, kind: Kind, purpose: Purpose) -> Lease:
+        block = self._free[kind].pop()
+        block.slab.leased += 1
+        self._leased[purpose] += block.size
+        self.emit(Leased(block.id, purpose))
+        return Lease(self, block, purpose)
+
+    def _take_back(self) -> None:
+        for _ in range(len(self.returned)):
+            block, purpose = self.returned.popleft()
+            block.slab.leased -= 1
+            self._leased[purpose] -= block.size
+            if not self._closed:
+                self._free[block.slab.kind].append(block)
+
+
+# A forked child must see its arrays as they were, while the parent goes on using their blocks.
+
+_held: dict[_Block, None] = {}  # The blocks of callers' arrays, in every pool.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.copies = [(block, block.bytes.tobytes()) for block in _held.copy()]
+
+
+def _after_fork(*, in_child: bool) -> None:
+    copies, _forking.copies = _forking.copies, []
+    for block, content in copies if in_child else ():
+        make_private(block.slab.pages.address + block.offset, content)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

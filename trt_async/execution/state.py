@@ -1,0 +1,155 @@
+"""Carries state between the slots of sequences and a lane's batch.
+
+The model never sees a slot. So a capture, a warm-up or a spare row, for which the table
+names no slot to write, cannot touch live state, and a sequence can take each step on any lane.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trt_async.backends.moves import Move
+from trt_async.errors import InferenceError
+from trt_async.events import SlotCleared, Stepped
+from trt_async.execution.buffers import Growing
+from trt_async.execution.contexts import Loaded, Result
+from trt_async.execution.device import Device
+from trt_async.execution.job import Job
+from trt_async.execution.lane import Lane
+from trt_async.execution.streams import RecordedStream
+from trt_async.owners.allocator import Block
+from trt_async.sequences.layouts import StepLayout
+from trt_async.sequences.slots import COLUMNS, SlotLayout
+from trt_async.tensors.call import Call, Slot
+from trt_async.tensors.layout import Layout
+
+
+class StateRoute:
+    """The moves for one layout, in a particular buffer."""
+
+    def __init__(self, slots: SlotLayout, layout: StepLayout, batch: Block) -> None:
+        self.layout = layout
+        self.batch = batch
+        self._slots = slots
+        addresses = layout.state.addresses(batch.address)
+        self.inward = [
+            slots.inward(t, layout.shapes[t.input], addresses[t.input], layout.past, layout.added)
+            for t in slots.state.supplied
+        ]
+
+    def outward(self, results: Mapping[str, Result]) -> list[Move]:
+        """The moves from where the model leaves its outputs."""
+        layout, moves = self.layout, []
+        for tensor in self._slots.state.tensors:
+            shape, _, address = results[tensor.output]
+            expected = tensor.shape_for(layout.rows, layout.past + layout.added)
+            if shape != expected:
+                raise InferenceError(
+                    f"output {tensor.output!r} has the shape {shape} for this step, but as the "
+                    f"next {tensor.input!r} it should have {expected}"
+                )
+            moves.append(self._slots.outward(tensor, shape, address, layout.past))
+        return moves
+
+
+class StateBatch:
+    """One engine's batch of state on one lane. No other engine shares it, so it keeps its rows."""
+
+    def __init__(self, device: Device, loaded: Loaded, lane: Lane) -> None:
+        assert loaded.slot_layout is not None
+        self._device = device
+        self._loaded = loaded
+        self._slots = loaded.slot_layout
+        self.batch = Growing(lane.on_device("state", shared=False))
+        self._initial = Growing(lane.pinned())
+        #: The route of the last job, if that went well, and the sequence and step that each of its
+        #: rows is now ready for. A cache that comes back to the same row need not be moved in.
+        self._last: tuple[StateRoute, list[tuple[int, int]]] | None = None
+
+    def route(self, layout: Layout, *, bake: bool = False) -> StateRoute:
+        """The lane must be idle. With ``bake``, its buffer stays where it is."""
+        assert isinstance(layout, StepLayout)
+        self._last = None
+        return StateRoute(self._slots, layout, self.batch.reserve(layout.state.size, bake=bake))
+
+    def begin(self, job: Job, route: StateRoute) -> list[int]:
+        """Return the table's entries for a job. To make the slot of a first step can block."""
+        slots, last, self._last = self._slots, self._last, None
+        if job.parts[0][0].slot is None:  # The run belongs to no sequence.
+            blank(job.stream, slots, route.layout, route.batch)
+            return [0] * len(COLUMNS) * route.layout.rows
+        same = last is not None and last[0] is route
+        ready = last[1] if last and same else []
+        rows, allocations = [], []
+        for index, (call, _, _) in enumerate(job.parts):
+            slot, step = call.slot, call.step
+            assert slot is not None
+            if step == 1:
+                self._clear(call, slot, job.stream)
+            resident = index < len(ready) and ready[index] == (slot.sequence, step)
+            rows.append(slots.row(slot.address, step, call.position, resident=resident))
+            allocations.append(slot.allocation)
+        spare = slots.spare_row(rows[-1], resident=same and slots.spare_rows_keep)
+        rows += [spare] * (route.layout.rows - len(rows))
+        job.slots = tuple(allocations)
+        return [entry for column in zip(*rows, strict=True) for entry in column]
+
+    def _clear(self, call: Call, slot: Slot, stream: RecordedStream) -> None:
+        loaded, size = self._loaded, self._slots.size
+        if slot.memory is None:  # It has some if this step has been tried before.
+            slot.memory = self._device.outputs.take_slot(loaded.engine, call.id, size, stream)
+            slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
+        if slot.initial:
+            host = self._initial.reserve(size)
+            host.bytes[:size] = 0
+            self._slots.write(host.bytes, slot.initial)
+            raw = stream.submit("copy", (slot.allocation, host.id), (slot.allocation,))
+            raw.copy_in(slot.address, host.host, size)
+            stream.synchronize()  # Another row of the batch may need the same pinned memory.
+        else:
+            raw = stream.submit("copy", (slot.allocation,), (slot.allocation,))
+            raw.fill(slot.address, bytes(4), size // 4)
+        if ones := self._slots.ones():
+            offset, one, count = ones
+            raw = stream.submit("copy", (slot.allocation,), (slot.allocation,))
+            raw.fill(slot.address + offset, one, count)
+        self._device.journal.emit(SlotCleared(loaded.engine, slot.sequence, slot.allocation))
+
+    def before_writing(self, job: Job) -> None:
+        """Call this before the work that writes the job's slots is submitted."""
+        if self._slots.overwrites:
+            _make_final(job)
+
+    def end(self, job: Job, route: StateRoute) -> None:
+        """The job is over, and its steps have taken effect."""
+        if job.slots:
+            _make_final(job)
+            steps = [(call.slot.sequence, call.step) for call, _, _ in job.parts if call.slot]
+            sequences, numbers = zip(*steps, strict=True)
+            self._device.journal.emit(Stepped(self._loaded.engine, sequences, job.slots, numbers))
+            self._last = route, [(sequence, step + 1) for sequence, step in steps]
+
+    def close(self) -> None:
+        self._last = None
+        self.batch.close()
+        self._initial.close()
+
+
+def _make_final(job: Job) -> None:
+    if not job.final:
+        job.final = True
+        for call, _, _ in job.parts:
+            if call.slot is not None:
+                call.slot.written = call.step
+
+
+def blank(stream: RecordedStream, slots: SlotLayout, layout: Layout, batch: Block) -> None:
+    """Give a batch a state of zeros, all of whose positions are real."""
+    assert layout.state is not None
+    raw, mask = stream.submit("copy", (batch.id,), (batch.id,)), slots.state.mask
+    if layout.state.size:
+        raw.fill(batch.address, bytes(1), layout.state.size)
+    for each in layout.state.slots:
+        if mask and each.name == mask.input and each.size:
+            one = np.ones((), each.dtype).tobytes()
+            raw.fill(batch.address + each.offset, one, each.size // len(one))

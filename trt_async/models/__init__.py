@@ -1,0 +1,1 @@
+"""What a model file says, and converting it to another precision."""

@@ -1,0 +1,35 @@
+"""The choices that decide how a model is converted and built."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trt_async.cache.entries import Entries, Entry, Kind
+from trt_async.models.signature import Axes, Shapes
+from trt_async.owners.algorithms import AlgorithmHandler
+
+Precision = Literal["fp16", "bf16"]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What a backend needs to know to build or load one model."""
+
+    shapes: Shapes | Sequence[Shapes] | None = None
+    max_batch: int | None = None
+    axes: Axes | None = None
+    precision: Precision | None = None
+    state: tuple[str, ...] = ()  # Patterns for the inputs whose batch axis need not be the first.
+    debug: tuple[str, ...] | None = None  # The tensors to mark, or None for no debugging.
+    select: AlgorithmHandler | None = None
+    plugins: tuple[str, ...] = ()
+    allow_host_code: bool = False
+    max_workspace: int | None = None  # Bytes that a layer may use for its intermediate results.
+    cancel: threading.Event = field(default_factory=threading.Event)
+    cache: Entries = field(default_factory=Entries)
+
+    def entry(self, kind: Kind, *more: object) -> Entry:
+        """The cache's entry for a model that is loaded with these options."""
+        options = {name: v for name, v in vars(self).items() if name not in ("cancel", "cache")}
+        return self.cache.entry(kind, options, *more)

@@ -1,0 +1,1 @@
+"""State that is carried from step to step: its kinds, its slots and the layouts of steps."""

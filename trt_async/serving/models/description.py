@@ -1,0 +1,204 @@
+"""Checks what a configuration declares against the engine, and completes it from there."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trt_async.errors import InvalidModel
+from trt_async.events import Shape
+from trt_async.models.signature import Signature, TensorSpec
+from trt_async.runtime.engine import Engine
+from trt_async.serving.interface import ModelInfo
+from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
+from trt_async.serving.protocol import DATATYPES
+
+#: The limit on a request's bytes, for an engine that splits any number of rows into batches.
+_ANY_ROWS = 64 << 20
+#: For an engine with state whose idle timeout nobody has set.
+_UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
+
+
+def signature_of(engine: Engine) -> Signature:
+    """The engine's signature, without any state."""
+    if engine._stepping:
+        return engine._stepping.signature
+    return Signature(dict(engine.inputs), dict(engine.outputs), engine.profiles)
+
+
+def sequence_batching_of(spec: ModelSpec, engine: Engine) -> SequenceBatching | None:
+    return spec.sequence_batching or (_UNCONFIGURED if engine._stepping else None)
+
+
+def describe(spec: ModelSpec, engine: Engine, backend: str) -> ModelInfo:
+    signature, batching = signature_of(engine), sequence_batching_of(spec, engine)
+    batch = spec.max_batch_size
+    if batch is None:
+        batch = inferred_batch(signature, engine._options.max_batch)
+    elif batch:
+        _check_batch(batch, signature, engine._options.max_batch)
+    if batching:
+        _check_sequence_tensors(batching, engine, bool(batch))
+    controls = {control.name for control in batching.controls} if batching else set()
+    from_clients = {n: tensor for n, tensor in signature.inputs.items() if n not in controls}
+
+    inputs = _as_declared("input", spec.inputs, from_clients, bool(batch))
+    inputs |= _undeclared(from_clients, inputs, bool(batch))
+    outputs = _as_declared("output", spec.outputs, signature.outputs, bool(batch))
+    outputs = outputs or _undeclared(signature.outputs, {}, bool(batch))
+    platform = "tensorrt_plan" if backend == "tensorrt" else backend
+    largest = _largest_request(spec, engine, signature, inputs)
+    info = ModelInfo(
+        spec.name, spec.version, platform, batch, inputs, outputs, largest, dict(spec.labels), {}
+    )
+    info.config.update(_completed(spec, info, engine, batching))
+    return info
+
+
+def _most_rows(signature: Signature) -> int:
+    return max(
+        min(next(iter(high), 0) for _, _, high in ranges.values()) if ranges else 0
+        for ranges in signature.profiles
+    )
+
+
+def inferred_batch(signature: Signature, max_batch: int | None) -> int:
+    """As in Triton, a first axis that is dynamic in every tensor is taken for the batch."""
+    tensors = [*signature.inputs.values(), *signature.outputs.values()]
+    if all(tensor.shape[:1] == (-1,) and not tensor.is_shape_tensor for tensor in tensors):
+        return max_batch or _most_rows(signature)
+    return 0
+
+
+def _check_batch(batch: int, signature: Signature, max_batch: int | None) -> None:
+    for name, tensor in signature.inputs.items():
+        if tensor.is_shape_tensor or not tensor.shape:
+            raise InvalidModel(f"max_batch_size is {batch}, but input {name!r} has no batch axis")
+    if not max_batch and (most := _most_rows(signature)) < batch:
+        raise InvalidModel(f"max_batch_size is {batch}, but the engine takes at most {most} rows")
+
+
+def _check_sequence_tensors(batching: SequenceBatching, engine: Engine, batched: bool) -> None:
+    states = [DeclaredTensor(state.input, state.dtype, state.dims) for state in batching.states]
+    _as_declared("state", states, engine.inputs, batched)
+    inputs = signature_of(engine).inputs
+    for control in batching.controls:
+        tensor = _find("control input", control.name, inputs)
+        if any(size not in (1, -1) for size in tensor.shape):
+            raise InvalidModel(
+                f"control input {control.name!r} is one value, but the engine has it as "
+                f"{list(tensor.shape)}"
+            )
+        # TensorRT has no unsigned type for an id, so any that holds whole numbers will do.
+        if not (control.kind == "corrid" and tensor.dtype.kind == "i"):
+            _check_type("control input", control.dtype, tensor)
+
+
+def _as_declared(
+    kind: str, declared: Iterable[DeclaredTensor], found: Mapping[str, TensorSpec], batched: bool
+) -> dict[str, TensorSpec]:
+    tensors, rows = {}, (-1,) * batched
+    for each in declared:
+        tensor = _find(kind, each.name, found)
+        _check_type(kind, each.dtype, tensor)
+        shape = (*rows, *(each.dims if each.reshape is None else each.reshape))
+        if not _agree(shape, tensor.shape):
+            raise InvalidModel(
+                f"{kind} {each.name!r} is declared with the shape {list(shape)}"
+                f"{', counting the batch axis' * batched}, but the engine has {list(tensor.shape)}"
+            )
+        tensors[each.name] = replace(tensor, shape=(*rows, *each.dims))
+    return tensors
+
+
+def _undeclared(
+    found: Mapping[str, TensorSpec], declared: Mapping[str, TensorSpec], batched: bool
+) -> dict[str, TensorSpec]:
+    return {
+        name: replace(tensor, shape=(-1, *tensor.shape[1:])) if batched else tensor
+        for name, tensor in found.items()
+        if name not in declared
+    }
+
+
+def _find(kind: str, name: str, found: Mapping[str, TensorSpec]) -> TensorSpec:
+    if name not in found:
+        raise InvalidModel(f"{kind} {name!r} is declared, but it can only be one of {list(found)}")
+    return found[name]
+
+
+def _check_type(kind: str, dtype: np.dtype[Any], tensor: TensorSpec) -> None:
+    if dtype != tensor.dtype:
+        raise InvalidModel(
+            f"{kind} {tensor.name!r} is declared as {dtype}, but the engine has {tensor.dtype}"
+        )
+
+
+def _agree(one: Shape, other: Shape) -> bool:
+    return len(one) == len(other) and all(
+        a == b or -1 in (a, b) for a, b in zip(one, other, strict=True)
+    )
+
+
+def _largest_request(
+    spec: ModelSpec, engine: Engine, signature: Signature, inputs: Mapping[str, TensorSpec]
+) -> int:
+    rows = spec.max_batch_size
+
+    def size(name: str, high: Shape) -> int:
+        tensor = signature.inputs[name]
+        shape = tensor.shape if tensor.is_shape_tensor else high
+        seen = inputs[name].shape[bool(rows) :]
+        if -1 not in seen:  # The engine's range may be wider than what is declared.
+            return (rows or 1) * math.prod(seen)
+        return math.prod((rows, *shape[1:]) if rows else shape)
+
+    largest = max(
+        sum(size(name, ranges[name][2]) * tensor.dtype.itemsize for name, tensor in inputs.items())
+        for ranges in signature.profiles
+    )
+    splits = engine._options.max_batch and not engine._stepping
+    return max(largest, _ANY_ROWS) if splits and not rows else largest
+
+
+def _completed(
+    spec: ModelSpec, info: ModelInfo, engine: Engine, batching: SequenceBatching | None
+) -> dict[str, Any]:
+    config: dict[str, Any] = {"version_policy": {"latest": {"num_versions": 1}}, **spec.config}
+    config |= {"name": info.name, "max_batch_size": info.max_batch_size}
+    config["platform"] = config.get("platform") or info.platform
+    config["backend"] = config.get("backend") or "tensorrt"
+    for key, tensors in (("input", info.inputs), ("output", info.outputs)):
+        given = {entry.get("name"): entry for entry in config.get(key, ())}
+        config[key] = [
+            _entry(key, tensor, bool(info.max_batch_size), given.get(name, {}))
+            for name, tensor in tensors.items()
+        ]
+    if batching:
+        idle = {"max_sequence_idle_microseconds": batching.idle_timeout_us}
+        config["sequence_batching"] = config.get("sequence_batching", {}) | idle
+    elif engine._options.max_batch:
+        config.setdefault("dynamic_batching", {})
+    elif spec.joined is None:  # It was not asked for, and the checks have refused it.
+        config.pop("dynamic_batching", None)
+    # Ultralytics reads this as a Python literal.
+    metadata = {"metadata": {"string_value": repr(engine.metadata)}} if engine.metadata else {}
+    config["parameters"] = metadata | config.get("parameters", {})
+    return config
+
+
+def _entry(key: str, tensor: TensorSpec, batched: bool, given: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"label_filename": ""}
+    if key == "input":
+        defaults = {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False}
+    return {
+        "name": tensor.name,
+        **defaults,
+        **given,
+        "data_type": f"TYPE_{DATATYPES[tensor.dtype]}",
+        "dims": list(tensor.shape[batched:]),
+        "is_shape_tensor": tensor.is_shape_tensor,
+        "is_non_linear_format_io": False,
+    }

@@ -1,0 +1,140 @@
+"""From descriptions to versions that are loaded on every harness, checked and warm."""
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from trt_async.backends.preloaded import preloaded_plugins
+from trt_async.errors import Error, InvalidInput, InvalidModel
+from trt_async.runtime.engine import Engine
+from trt_async.runtime.harness import Harness
+from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.description import inferred_batch, signature_of
+from trt_async.serving.models.errors import about, named
+from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
+from trt_async.serving.models.version import Version
+
+Load = Callable[..., Awaitable[Engine]]
+Warm = Callable[[Engine, ModelSpec], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Loader:
+    harnesses: Sequence[Harness]
+    load_engine: Load
+    warm_engine: Warm | None
+
+    async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
+        """Load all of the versions or, if one fails or this is cancelled, none."""
+        versions = []
+        async with AsyncExitStack() as engines:
+            for spec in specs:
+                with about(spec):
+                    versions.append(await self._version(spec, engines))
+            for version in versions:  # Last, as graphs take what memory is left.
+                with about(version.spec):
+                    await self._warm(version)
+            engines.pop_all()
+        return versions
+
+    async def _version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
+        options, engines = _options(spec), list[Engine]()
+        for harness in self.harnesses:
+            load = partial(self.load_engine, harness, spec.file, name=spec.name)
+            if engines or options.get("max_batch"):
+                engine = await load(**options)
+            else:
+                engine = await _first_engine(spec, partial(load, **options))
+                options["max_batch"] = engine._options.max_batch
+            engines.append(await stack.enter_async_context(engine))
+        if spec.sequence_batching:
+            _check_strategy(spec.sequence_batching, engines[0])
+        version = Version(spec, engines, self.harnesses[0].backend)
+        sequences = version.sequences
+        if sequences is not None and (trial := sequences.new_state(version.replicas[0])):
+            trial.close()  # A wrong initial state is found now, and not by a client.
+        return version
+
+    async def _warm(self, version: Version) -> None:
+        spec, outputs = version.spec, version.adapter.default_outputs
+        for engine in version.engines:
+            for sample in spec.warmup:
+                try:
+                    await engine.warmup(_example(version, sample), outputs=outputs)
+                except Error as error:
+                    raise named(error, f"warm-up sample {sample.name!r}") from error
+            if spec.warm_lanes and not spec.warmup:
+                if self.warm_engine:
+                    await self.warm_engine(engine, spec)
+                else:
+                    await engine.warmup(outputs=outputs)
+
+
+async def _first_engine(spec: ModelSpec, load: Load) -> Engine:
+    """Load a model's first replica, with batching if Triton would batch its requests.
+
+    Triton batches a model whose configuration does not say either way. So do we, unless the checks
+    at load refuse that. If only the engine knows its largest batch, the model is loaded twice.
+    """
+    rows = spec.max_batch_size
+    if rows is None and spec.config:
+        engine = await load()
+        if (rows := inferred_batch(signature_of(engine), None)) < 2:
+            return engine
+        await engine.aclose()
+    elif spec.joined is not None:
+        return await load()
+    try:
+        return await load(max_batch=rows)
+    except (InvalidModel, InvalidInput):
+        return await load()
+
+
+def _options(spec: ModelSpec) -> dict[str, Any]:
+    options = dict(spec.options)
+    if spec.joined and spec.max_batch_size and not options.get("max_batch"):
+        options["max_batch"] = spec.max_batch_size
+    if spec.sequence_batching and (states := spec.sequence_batching.states):
+        options["state"] = {s.input: s.output for s in states} | dict(options.get("state") or {})
+    return options
+
+
+def _check_strategy(batching: SequenceBatching, engine: Engine) -> None:
+    """Refuse a model whose plugins may count on Triton to keep each sequence in one place.
+
+    Here a step may run in any row of any context. TensorRT's own layers and plugins remember
+    nothing between executions. Another plugin may, by the row or by the sequence's id, and a plan
+    does not have to say which plugins it uses.
+    """
+    options = engine._options
+    sources = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
+    sources += ["the plan's own host code"] * options.allow_host_code
+    if batching.direct:
+        promise = "the direct strategy, which is the default, keeps a sequence in one batch row"
+    elif any(control.kind == "corrid" for control in batching.controls):
+        promise = "CONTROL_SEQUENCE_CORRID lets a model instance keep a sequence's state by its id"
+    else:
+        return
+    if sources:
+        raise InvalidModel(
+            f"in Triton {promise}. Here a step may run in any row of any execution context, so a "
+            f"plugin from {' or '.join(sources)} that remembers earlier steps would answer "
+            "wrongly. If this model has none that does, use sequence_batching { oldest {} }, with "
+            "no CORRID control. Otherwise make what it remembers an input and an output, and "
+            "declare them as state too."
+        )
+
+
+def _example(version: Version, sample: WarmupSample) -> Arrays:
+    """Triton wants a sample to have the state and the control inputs, which are ours to supply."""
+    if strangers := [name for name in sample.inputs if name not in version.engines[0].inputs]:
+        raise InvalidInput(f"it has the unknown inputs {strangers}")
+    given = {name: array for name, array in sample.inputs.items() if name in version.info.inputs}
+    if version.sequences is None:
+        return version.adapter.inputs(given)[1]
+    if version.info.max_batch_size:
+        given = {name: array[:1] for name, array in given.items()}
+    return version.adapter.inputs(given)[1] | version.sequences.controls(1, start=True, end=False)
