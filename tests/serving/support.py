@@ -16,6 +16,7 @@ import numpy as np
 
 import trt_async
 from trt_async.serving import interface
+from trt_async.serving.answers import Expectations
 from trt_async.serving.http import messages
 
 JSON_SIZE = "inference-header-content-length"
@@ -91,6 +92,12 @@ class Echo:
 
     def versions(self, name):
         return [self.info.version]
+
+    async def expect(self, request):
+        async def ask(*model):
+            return {}
+
+        return await Expectations(ask).expect(self.info, request)
 
     async def infer(self, request):
         self.calls.append(request)

@@ -24,7 +24,9 @@ SAMPLE_ORIGIN = "sample"
 
 Level = Literal["debug", "info", "warning", "error"]
 #: Why a request was turned away, by an engine or by the server in front of it.
-Refusal = Literal["invalid", "not-found", "too-large", "too-slow", "overloaded", "closed"]
+Refusal = Literal[
+    "invalid", "unauthorized", "not-found", "too-large", "too-slow", "overloaded", "closed"
+]
 
 # The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]

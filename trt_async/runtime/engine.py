@@ -262,10 +262,6 @@ class Engine:
                 sequences=len(self._stepping.open) if self._stepping and lanes else 0,
             )
 
-    def _waiting(self, priority: int) -> int:
-        """The requests of this priority that are in the queue."""
-        return len(self._schedule.queue.order.levels.get(priority, ()))
-
     async def aclose(self) -> None:
         """Refuse new requests, answer the accepted ones, then free everything.
 

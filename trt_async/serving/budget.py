@@ -1,5 +1,6 @@
 """The bytes of requests and answers that a server may hold at once, in all its processes."""
 
+from collections import Counter
 from collections.abc import MutableSequence
 
 from trt_async.errors import Overloaded
@@ -13,6 +14,9 @@ class Budget:
 
     So a process that dies leaves no lock held, and its count can be reset to 0. Two processes that
     ask at the same instant can both get the last bytes, which exceeds the limit by that much.
+
+    Three quarters of it go to whoever asks. Past that, a model may hold in one process only half of
+    what is still free. So an overloaded model stops short of the end, and leaves room for the rest.
     """
 
     def __init__(
@@ -21,25 +25,37 @@ class Budget:
         self.limit = limit
         self._held = [0] if held is None else held
         self._own = own
+        self._by_model: Counter[str] = Counter()  # Only the names of served models, and "".
 
     @property
     def used(self) -> int:
         return sum(self._held)
 
-    def take(self, size: int) -> None:
-        """Count bytes that are not allocated yet, or raise if there is no room for them."""
-        if size > self.limit:
-            raise TooLarge(f"it needs {size:,} bytes, and the server's budget is {self.limit:,}")
-        if sum(self._held) + size > self.limit:
+    def take(self, size: int, model: str = "", held: int = 0) -> None:
+        """Count bytes that are not allocated yet, or raise if there is no room for them.
+
+        ``held`` is what the request has already. If that is all that is in use, it may have it all.
+        """
+        if held + size > self.limit:
+            raise TooLarge(
+                f"it needs {held + size:,} bytes, and the server's budget is {self.limit:,}"
+            )
+        free = self.limit - (used := sum(self._held))
+        if (
+            4 * (used + size) > 3 * self.limit
+            and 2 * (self._by_model[model] + size) > free
+            and used != held
+        ):
             raise Overloaded(
-                f"the server holds its budget of {self.limit:,} bytes of requests and answers. "
+                f"the server's budget of {self.limit:,} bytes for requests and answers is in use. "
                 "Try again later."
             )
-        self._held[self._own] += size
+        self.charge(size, model)
 
-    def charge(self, size: int) -> None:
+    def charge(self, size: int, model: str = "") -> None:
         """Count bytes that exist already, such as an answer, even past the limit."""
         self._held[self._own] += size
+        self._by_model[model] += size
 
-    def give_back(self, size: int) -> None:
-        self._held[self._own] -= size
+    def give_back(self, size: int, model: str = "") -> None:
+        self.charge(-size, model)

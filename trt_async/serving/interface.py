@@ -5,14 +5,14 @@ the real thing, in the process that has the GPU, or a front end's proxy for it. 
 can be sent between processes, and a transport cannot tell which of the two it has.
 """
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from trt_async.errors import Error
-from trt_async.events import Refusal
+from trt_async.errors import Error, Unavailable
+from trt_async.events import Refusal, Shape
 from trt_async.models.signature import TensorSpec
 from trt_async.serving.trace_context import TraceHeaders
 
@@ -33,6 +33,10 @@ def unknown_model(name: str, served: Iterable[str]) -> NotFound:
     return NotFound(f"unknown model {name!r}, expected one of {list(served)}")
 
 
+def still_starting(name: str) -> Unavailable:
+    return Unavailable(f"model {name!r} is not ready, because the server is still loading")
+
+
 def unknown_version(name: str, served: Iterable[int]) -> NotFound:
     return NotFound(f"model {name!r} has version {', '.join(map(str, served))} and no other")
 
@@ -51,6 +55,13 @@ class ModelInfo(Struct, frozen=True):
     config: dict[str, Any]  # Triton's ModelConfig, as its HTTP endpoint gives it.
 
 
+class Expected(Struct, eq=False, gc=False):
+    """The outputs that a request is expected to get. Like requests share one."""
+
+    shapes: dict[str, Shape]
+    nbytes: int
+
+
 class Inference(Struct, gc=False):
     """A request, in the protocol's own terms. Its inputs have their model's names and types."""
 
@@ -65,9 +76,13 @@ class Inference(Struct, gc=False):
     sequence_start: bool = False
     sequence_end: bool = False
     trace: TraceHeaders | None = None
-    submitted: bool = (
-        False  # The models set this once an engine has it, and so will record its end.
-    )
+    #: For a step: whether its client is still there to be answered. It is asked once the step has
+    #: run. If not, the sequence ends, because the client may send the same step again.
+    client_waits: Callable[[], Awaitable[bool]] | None = None
+
+    # The models set these.
+    expected: Expected | None = None
+    submitted: bool = False  # An engine has it, and so will record its end.
 
 
 class Answer(Struct, gc=False):
@@ -83,9 +98,15 @@ class Models(Protocol):
     """
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
-        """This never waits. It raises ``NotFound``."""
+        """This never waits. It raises ``NotFound``, or ``Unavailable`` during the start."""
 
     def versions(self, name: str) -> list[int]: ...
+
+    async def expect(self, request: Inference) -> Expected:
+        """Call this before ``infer``, and take room for the answer beside that for the inputs.
+
+        It waits only at the first request of its shapes, and never for a step.
+        """
 
     async def infer(self, request: Inference) -> Answer:
         """Cancelling this call cancels the request. The steps of one sequence run in the order of
@@ -96,6 +117,9 @@ class Models(Protocol):
 
     def refused(self, reason: Refusal) -> None:
         """Count an inference request that was turned away before it got as far as ``infer``."""
+
+    async def until_started(self) -> None:
+        """Return once the models that the server starts with have loaded."""
 
     async def is_live(self) -> bool: ...
 

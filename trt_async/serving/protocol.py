@@ -7,11 +7,10 @@ from importlib import metadata
 from typing import Any
 
 import msgspec
-from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.models.signature import DTYPES, TensorSpec
-from trt_async.serving.interface import ModelInfo, Models, NotFound
+from trt_async.serving.interface import Expected, ModelInfo, Models, NotFound
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
@@ -61,23 +60,12 @@ def input_spec(info: ModelInfo, name: str, datatype: str, seen: Container[str]) 
     return spec
 
 
-def room_for_answer(
-    info: ModelInfo, inputs: Mapping[str, NDArray[Any]], outputs: Mapping[str, object]
-) -> int:
-    """The bytes that the answer is sure to need, to reserve while the request can be refused.
-
-    The keys of ``outputs`` are the wanted outputs. Each is binary, unless its value is a ``Form``
-    that asks for JSON.
-    """
-    size = 0
-    for name, form in outputs.items():
-        spec = info.outputs[name]
-        as_text = type(form) is Form and not (form.binary or form.classes)
-        values = abs(math.prod(spec.shape))  # A dynamic axis counts as 1.
-        size += values * (spec.dtype.itemsize + (TEXT_OUT if as_text else 0))
-    if info.max_batch_size:
-        for tensor in inputs.values():
-            return size * min(len(tensor), info.max_batch_size) if tensor.ndim else size
+def room_for_answer(expected: Expected, forms: Mapping[str, Form]) -> int:
+    """The bytes to take for an answer. An output that has no form is binary."""
+    size = expected.nbytes
+    for name, form in forms.items():
+        if not (form.binary or form.classes):
+            size += math.prod(expected.shapes.get(name, ())) * TEXT_OUT
     return size
 
 

@@ -11,16 +11,19 @@ from starlette.exceptions import HTTPException
 
 from trt_async import errors
 from trt_async.events import Event, Refusal, ServerRefused
+from trt_async.serving.access import Unauthorized
 from trt_async.serving.interface import NotFound, TooLarge, TooSlow
 
 _BY_KIND: dict[type, Refusal] = {
     errors.InvalidInput: "invalid",
     errors.InvalidType: "invalid",
+    Unauthorized: "unauthorized",
     NotFound: "not-found",
     TooLarge: "too-large",
     TooSlow: "too-slow",
     errors.Overloaded: "overloaded",
     errors.Closed: "closed",
+    errors.Unavailable: "closed",
     errors.DeviceFault: "closed",
 }
 _BY_STATUS: dict[int, Refusal] = {408: "too-slow", 415: "invalid"}

@@ -14,6 +14,7 @@ from tritonclient.grpc import aio, service_pb2, service_pb2_grpc
 from tests.serving.support import TYPES
 from tests.support import until
 from trt_async import TensorSpec
+from trt_async.serving.answers import Expectations
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc import calls, serving_grpc
 from trt_async.serving.interface import Answer, ModelInfo, NotFound
@@ -43,6 +44,15 @@ class Echoes:
 
     def versions(self, name):
         return [3]
+
+    async def expect(self, request):
+        async def ask(*model):
+            return {}
+
+        return await Expectations(ask).expect(self.find(request.model), request)
+
+    async def until_started(self):
+        pass
 
     async def infer(self, request):
         self.requests.append(request)

@@ -58,7 +58,7 @@ async def main(launch: Launch) -> None:
 
 
 if __name__ == "__main__":
-    given = msgspec.json.decode(sys.argv[1], type=Launch)
+    given = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
     if given.grpc:  # Now, while the models load.
         importlib.import_module("trt_async.serving.grpc")
     tune_process()

@@ -21,7 +21,15 @@ CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 #: A name, a type, a shape, and either the data or its offset in the front end's arena.
 Tensor = tuple[str, int, tuple[int, ...], bytes | int]
 Method = Literal[
-    "is_live", "is_ready", "statistics", "index", "load", "unload", "verdicts", "metrics"
+    "is_live",
+    "is_ready",
+    "statistics",
+    "index",
+    "load",
+    "unload",
+    "verdicts",
+    "metrics",
+    "output_shapes",
 ]
 
 
@@ -125,6 +133,7 @@ class Raised(Message, tag=12):
 
 class Table(Message, tag=13):
     models: list[ModelInfo]
+    starting: bool = False  # The first models are still loading.
 
 
 class Ping(Message, tag=14):

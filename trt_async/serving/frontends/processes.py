@@ -62,15 +62,19 @@ def spawn(index: int, endpoints: Endpoints, settings: Settings, counters: int) -
             memory = mmap.mmap(inputs, 0, access=mmap.ACCESS_READ)
         metrics = endpoints.metrics.fileno() if endpoints.metrics else None
         inherited = (channel.fileno(), counters, inputs, endpoints.http.fileno(), metrics)
-        launch = msgspec.json.encode(Launch(index, settings, endpoints.grpc, *inherited)).decode()
+        launch = msgspec.json.encode(Launch(index, settings, endpoints.grpc, *inherited))
+        orders, writer = os.pipe()  # Anybody could read the key in a command line.
+        theirs.callback(os.close, orders)
+        with open(writer, "wb") as pipe:
+            pipe.write(launch)
 
         # A terminal or systemd signals every process, but only the engine's is to act on it.
         # The child inherits this mask, so it is safe from its first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trt_async.serving.frontends", launch],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-P", "-m", "trt_async.serving.frontends"],
+            stdin=orders,
             stdout=subprocess.DEVNULL,
             pass_fds=[descriptor for descriptor in inherited if descriptor is not None],
             env={

@@ -10,12 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import Closed, InvalidInput
-from trt_async.events import Refusal
+from trt_async.events import Refusal, Shape
+from trt_async.serving.answers import Expectations
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.arena import SMALLEST, Arena, Block
 from trt_async.serving.frontends.channel import Channel, encoded
 from trt_async.serving.frontends.messages import CODES, TYPES, FromEngine, Tensor, inline
-from trt_async.serving.interface import Answer, Inference, ModelInfo, unknown_model, unknown_version
+from trt_async.serving.interface import (
+    Answer,
+    Expected,
+    Inference,
+    ModelInfo,
+    still_starting,
+    unknown_model,
+    unknown_version,
+)
 
 _MOST_OBSERVED = 256  # More would hold up the engine's loop when they arrive.
 
@@ -33,17 +42,29 @@ class Proxy(Channel[FromEngine]):
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._blocks: dict[int, list[Block]] = {}
         self._table: dict[str, dict[int, ModelInfo]] = {}
+        self._started = asyncio.Event()
+        self._expectations = Expectations(self._output_shapes)
         self._observed: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
         if (versions := self._table.get(name)) is None:
-            raise unknown_model(name, self._table)
+            started = self._started.is_set()
+            raise unknown_model(name, self._table) if started else still_starting(name)
         if (info := versions.get(version or max(versions))) is None:
             raise unknown_version(name, versions)
         return info
 
     def versions(self, name: str) -> list[int]:
         return sorted(self._table.get(name, ()))
+
+    async def expect(self, request: Inference) -> Expected:
+        return await self._expectations.expect(self.find(request.model, request.version), request)
+
+    async def _output_shapes(
+        self, name: str, version: int, shapes: dict[str, Shape]
+    ) -> dict[str, Shape]:
+        found = await self._call("output_shapes", name=name, version=version, shapes=shapes)
+        return {name: tuple(shape) for name, shape in found.items()}
 
     async def infer(self, request: Inference) -> Answer:
         """This empties ``request.inputs``, so that the budget need not cover two copies."""
@@ -78,6 +99,9 @@ class Proxy(Channel[FromEngine]):
 
     def refused(self, reason: Refusal) -> None:
         self.send(messages.Refused(reason), at_once=False)
+
+    async def until_started(self) -> None:
+        await self._started.wait()
 
     async def is_live(self) -> bool:
         return bool(await self._call("is_live"))
@@ -117,6 +141,9 @@ class Proxy(Channel[FromEngine]):
                         reply.set_result(message)
                 case messages.Table():
                     self._table = {}
+                    self._expectations.clear()
+                    if not message.starting:
+                        self._started.set()
                     for info in message.models:
                         self._table.setdefault(info.name, {})[info.version] = info
                 case messages.Ping():

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from trt_async.serving.access import OPEN, Access
+
 
 class Endpoints(NamedTuple):
     http: socket.socket
@@ -20,6 +22,7 @@ class Settings(Struct, frozen=True):
     drain: float
     fixed_models: bool = True  # False with model control.
     grpc_compression: str = "none"
+    access: Access = OPEN
 
 
 class Launch(Struct, frozen=True):

@@ -58,6 +58,7 @@ async def serve(
             write_timeout=settings.write_timeout,
             drain=settings.drain,
             compression=settings.grpc_compression,
+            access=settings.access,
         ):
             task_status.started()
             await shutdown.draining.wait()

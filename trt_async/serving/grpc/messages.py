@@ -18,7 +18,6 @@ from trt_async.serving.protocol import (
     DATATYPES,
     MAX_ENVELOPE,
     input_spec,
-    room_for_answer,
     version_of,
 )
 
@@ -48,7 +47,6 @@ class Request(NamedTuple):
     info: ModelInfo
     inference: Inference  # A raw input is a view of the message.
     classes: dict[str, int]  # The number of classes for each wanted output, or 0 for the tensor.
-    room: int  # The bytes that the answer is sure to need.
 
 
 def size_limit(info: ModelInfo) -> int:
@@ -101,7 +99,7 @@ def decode(envelope: Any, raw: list[memoryview], models: Models) -> Request:
         raise type(error)(f"model {name!r}: {error}") from None
     wanted = tuple(classes) or None
     inference = Inference(name, version, inputs, wanted, envelope.id, **scheduling)
-    return Request(info, inference, classes, room_for_answer(info, inputs, classes or info.outputs))
+    return Request(info, inference, classes)
 
 
 def encode(request: Request, answer: Answer, models: Models, *, streamed: bool = False) -> bytes:

@@ -9,6 +9,7 @@ import anyio
 import grpc
 
 from trt_async.errors import InvalidInput, Unavailable
+from trt_async.serving.access import OPEN, Access
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.calls import Calls
 from trt_async.serving.grpc.messages import size_limit
@@ -36,6 +37,7 @@ async def serving_grpc(
     write_timeout: float = 30,
     drain: float = 25,
     compression: str = "none",
+    access: Access = OPEN,
     max_calls: int = 4096,
     max_streams: int = 256,
 ) -> AsyncIterator[int]:

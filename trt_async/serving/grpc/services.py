@@ -105,7 +105,7 @@ class Services:
             request = messages.decode(
                 *messages.open_envelope(await call.read_request(), models), models
             )
-            call.reserve(request.room, call.held)
+            call.reserve((await models.expect(request.inference)).nbytes, call.held)
         except BaseException as error:
             count_refusal(models.refused, call.cause_of(error))
             raise

@@ -77,7 +77,8 @@ class Stream:
                 request = messages.decode(envelope, raw, self._models)
                 del envelope
                 request.inference.trace = self._trace
-                held += self._call.reserve(request.room, held)
+                expected = await self._models.expect(request.inference)
+                held += self._call.reserve(expected.nbytes, held)
                 passed_on = True
                 answer = await self._models.infer(request.inference)
             finally:

@@ -27,7 +27,8 @@ async def infer(
         # JSON text is larger than its tensors, and need not wait in the queue.
         needed = exchange.held - (len(body) if json_size is None else 0)
         # The answer replaces the inputs in the budget.
-        if (size := room_for_answer(info, call.inputs, call.outputs)) > SMALL:
+        asked = Inference(model, version, call.inputs, tuple(call.outputs), **call.scheduling)
+        if (size := room_for_answer(await models.expect(asked), call.outputs)) > SMALL:
             needed = max(needed, min(size, exchange.budget.limit))
             if needed > exchange.held:
                 await exchange.take(needed - exchange.held)

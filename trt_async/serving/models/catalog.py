@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from trt_async.runtime.engine import Engine
+from trt_async.runtime.servable import EngineServable
 from trt_async.serving.interface import Inference, unknown_model, unknown_version
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.version import Version
@@ -64,7 +65,7 @@ class Catalog:
         self.retired = [each for each in self.retired if self._keeps(each)]
 
     def _keeps(self, retired: Version) -> bool:
-        return any(not engine._served.closed.done for engine in retired.engines)
+        return any(not engine.closed for engine in retired.engines)
 
 
 class LiveCatalog(Catalog):
@@ -73,6 +74,7 @@ class LiveCatalog(Catalog):
     def __init__(self, engines: Mapping[str, Engine], backend: str) -> None:
         super().__init__()
         self._engines = engines
+        self._followed: dict[str, Engine] = {}  # The engine that each version was made from.
         self._backend = backend
 
     def names(self) -> list[str]:
@@ -80,10 +82,14 @@ class LiveCatalog(Catalog):
 
     def versions(self, name: str) -> list[Version]:
         engine, known = self._engines.get(name), self._models.get(name, [])
-        if engine is (known[0].engines[0] if known else None):
+        if engine is self._followed.get(name):
             return known
-        spec = ModelSpec(name, 1, Path())
-        known = [] if engine is None else [Version(spec, [engine], self._backend, shared=True)]
+        self._followed.pop(name, None)
+        known = []
+        if engine is not None:
+            spec, replicas = ModelSpec(name, 1, Path()), [EngineServable(engine)]
+            known = [Version(spec, replicas, self._backend, shared=True)]
+            self._followed[name] = engine
         self.replace(name, known)
         return known
 

@@ -10,8 +10,8 @@ import numpy as np
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.models.signature import Signature, TensorSpec
-from trt_async.runtime.engine import Engine
 from trt_async.serving.interface import ModelInfo
+from trt_async.serving.models.servable import Servable
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
 from trt_async.serving.protocol import DATATYPES
 
@@ -21,24 +21,17 @@ _ANY_ROWS = 64 << 20
 _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
 
 
-def signature_of(engine: Engine) -> Signature:
-    """The engine's signature, without any state."""
-    if engine._stepping:
-        return engine._stepping.signature
-    return Signature(dict(engine.inputs), dict(engine.outputs), engine.profiles)
+def sequence_batching_of(spec: ModelSpec, engine: Servable) -> SequenceBatching | None:
+    return spec.sequence_batching or (_UNCONFIGURED if engine.state else None)
 
 
-def sequence_batching_of(spec: ModelSpec, engine: Engine) -> SequenceBatching | None:
-    return spec.sequence_batching or (_UNCONFIGURED if engine._stepping else None)
-
-
-def describe(spec: ModelSpec, engine: Engine, backend: str) -> ModelInfo:
-    signature, batching = signature_of(engine), sequence_batching_of(spec, engine)
+def describe(spec: ModelSpec, engine: Servable, backend: str) -> ModelInfo:
+    signature, batching = engine.signature, sequence_batching_of(spec, engine)
     batch = spec.max_batch_size
     if batch is None:
-        batch = inferred_batch(signature, engine._options.max_batch)
+        batch = inferred_batch(signature, engine.max_batch)
     elif batch:
-        _check_batch(batch, signature, engine._options.max_batch)
+        _check_batch(batch, signature, engine.max_batch)
     if batching:
         _check_sequence_tensors(batching, engine, bool(batch))
     controls = {control.name for control in batching.controls} if batching else set()
@@ -80,10 +73,10 @@ def _check_batch(batch: int, signature: Signature, max_batch: int | None) -> Non
         raise InvalidModel(f"max_batch_size is {batch}, but the engine takes at most {most} rows")
 
 
-def _check_sequence_tensors(batching: SequenceBatching, engine: Engine, batched: bool) -> None:
+def _check_sequence_tensors(batching: SequenceBatching, engine: Servable, batched: bool) -> None:
     states = [DeclaredTensor(state.input, state.dtype, state.dims) for state in batching.states]
-    _as_declared("state", states, engine.inputs, batched)
-    inputs = signature_of(engine).inputs
+    _as_declared("state", states, engine.all_inputs, batched)
+    inputs = engine.signature.inputs
     for control in batching.controls:
         tensor = _find("control input", control.name, inputs)
         if any(size not in (1, -1) for size in tensor.shape):
@@ -143,7 +136,7 @@ def _agree(one: Shape, other: Shape) -> bool:
 
 
 def _largest_request(
-    spec: ModelSpec, engine: Engine, signature: Signature, inputs: Mapping[str, TensorSpec]
+    spec: ModelSpec, engine: Servable, signature: Signature, inputs: Mapping[str, TensorSpec]
 ) -> int:
     rows = spec.max_batch_size
 
@@ -159,12 +152,12 @@ def _largest_request(
         sum(size(name, ranges[name][2]) * tensor.dtype.itemsize for name, tensor in inputs.items())
         for ranges in signature.profiles
     )
-    splits = engine._options.max_batch and not engine._stepping
+    splits = engine.max_batch and not engine.state
     return max(largest, _ANY_ROWS) if splits and not rows else largest
 
 
 def _completed(
-    spec: ModelSpec, info: ModelInfo, engine: Engine, batching: SequenceBatching | None
+    spec: ModelSpec, info: ModelInfo, engine: Servable, batching: SequenceBatching | None
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"version_policy": {"latest": {"num_versions": 1}}, **spec.config}
     config |= {"name": info.name, "max_batch_size": info.max_batch_size}
@@ -179,7 +172,7 @@ def _completed(
     if batching:
         idle = {"max_sequence_idle_microseconds": batching.idle_timeout_us}
         config["sequence_batching"] = config.get("sequence_batching", {}) | idle
-    elif engine._options.max_batch:
+    elif engine.max_batch:
         config.setdefault("dynamic_batching", {})
     elif spec.joined is None:  # It was not asked for, and the checks have refused it.
         config.pop("dynamic_batching", None)

@@ -1,19 +1,19 @@
 """From descriptions to versions that are loaded on every harness, checked and warm."""
 
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from trt_async.backends.preloaded import preloaded_plugins
 from trt_async.errors import Error, InvalidInput, InvalidModel
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
+from trt_async.runtime.servable import EngineServable
 from trt_async.serving.models.adapter import Arrays
-from trt_async.serving.models.description import inferred_batch, signature_of
+from trt_async.serving.models.description import inferred_batch
 from trt_async.serving.models.errors import about, named
+from trt_async.serving.models.servable import Servable
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
 from trt_async.serving.models.version import Version
 
@@ -29,18 +29,20 @@ class Loader:
 
     async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
         """Load all of the versions or, if one fails or this is cancelled, none."""
-        versions = []
+        loaded = []
         async with AsyncExitStack() as engines:
             for spec in specs:
                 with about(spec):
-                    versions.append(await self._version(spec, engines))
-            for version in versions:  # Last, as graphs take what memory is left.
+                    loaded.append(await self._version(spec, engines))
+            for version, replicas in loaded:  # Last, as graphs take what memory is left.
                 with about(version.spec):
-                    await self._warm(version)
+                    await self._warm(version, replicas)
             engines.pop_all()
-        return versions
+        return [version for version, _ in loaded]
 
-    async def _version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
+    async def _version(
+        self, spec: ModelSpec, stack: AsyncExitStack
+    ) -> tuple[Version, list[Engine]]:
         options, engines = _options(spec), list[Engine]()
         for harness in self.harnesses:
             load = partial(self.load_engine, harness, spec.file, name=spec.name)
@@ -48,19 +50,20 @@ class Loader:
                 engine = await load(**options)
             else:
                 engine = await _first_engine(spec, partial(load, **options))
-                options["max_batch"] = engine._options.max_batch
+                options["max_batch"] = EngineServable(engine).max_batch
             engines.append(await stack.enter_async_context(engine))
+        servables = [EngineServable(engine) for engine in engines]
         if spec.sequence_batching:
-            _check_strategy(spec.sequence_batching, engines[0])
-        version = Version(spec, engines, self.harnesses[0].backend)
+            _check_strategy(spec.sequence_batching, servables[0])
+        version = Version(spec, servables, self.harnesses[0].backend)
         sequences = version.sequences
         if sequences is not None and (trial := sequences.new_state(version.replicas[0])):
             trial.close()  # A wrong initial state is found now, and not by a client.
-        return version
+        return version, engines
 
-    async def _warm(self, version: Version) -> None:
+    async def _warm(self, version: Version, engines: list[Engine]) -> None:
         spec, outputs = version.spec, version.adapter.default_outputs
-        for engine in version.engines:
+        for engine in engines:
             for sample in spec.warmup:
                 try:
                     await engine.warmup(_example(version, sample), outputs=outputs)
@@ -82,7 +85,7 @@ async def _first_engine(spec: ModelSpec, load: Load) -> Engine:
     rows = spec.max_batch_size
     if rows is None and spec.config:
         engine = await load()
-        if (rows := inferred_batch(signature_of(engine), None)) < 2:
+        if (rows := inferred_batch(EngineServable(engine).signature, None)) < 2:
             return engine
         await engine.aclose()
     elif spec.joined is not None:
@@ -102,23 +105,20 @@ def _options(spec: ModelSpec) -> dict[str, Any]:
     return options
 
 
-def _check_strategy(batching: SequenceBatching, engine: Engine) -> None:
+def _check_strategy(batching: SequenceBatching, engine: Servable) -> None:
     """Refuse a model whose plugins may count on Triton to keep each sequence in one place.
 
     Here a step may run in any row of any context. TensorRT's own layers and plugins remember
     nothing between executions. Another plugin may, by the row or by the sequence's id, and a plan
     does not have to say which plugins it uses.
     """
-    options = engine._options
-    sources = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
-    sources += ["the plan's own host code"] * options.allow_host_code
     if batching.direct:
         promise = "the direct strategy, which is the default, keeps a sequence in one batch row"
     elif any(control.kind == "corrid" for control in batching.controls):
         promise = "CONTROL_SEQUENCE_CORRID lets a model instance keep a sequence's state by its id"
     else:
         return
-    if sources:
+    if sources := engine.foreign_code:
         raise InvalidModel(
             f"in Triton {promise}. Here a step may run in any row of any execution context, so a "
             f"plugin from {' or '.join(sources)} that remembers earlier steps would answer "
@@ -130,7 +130,7 @@ def _check_strategy(batching: SequenceBatching, engine: Engine) -> None:
 
 def _example(version: Version, sample: WarmupSample) -> Arrays:
     """Triton wants a sample to have the state and the control inputs, which are ours to supply."""
-    if strangers := [name for name in sample.inputs if name not in version.engines[0].inputs]:
+    if strangers := [name for name in sample.inputs if name not in version.engines[0].all_inputs]:
         raise InvalidInput(f"it has the unknown inputs {strangers}")
     given = {name: array for name, array in sample.inputs.items() if name in version.info.inputs}
     if version.sequences is None:

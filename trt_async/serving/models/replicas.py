@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trt_async.runtime.engine import Engine
+from trt_async.serving.models.servable import Servable
 
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    engine: Engine
+    engine: Servable
     requests: int = 0  # The number in progress.
     sequences: int = 0  # The number that are open.
 

@@ -12,17 +12,15 @@ import anyio
 import numpy as np
 
 from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Overloaded
-from trt_async.runtime.engine import Engine
-from trt_async.runtime.sequence import Sequence
 from trt_async.serving import clock
 from trt_async.serving.interface import Inference
 from trt_async.serving.models.adapter import Arrays
-from trt_async.serving.models.description import signature_of
 from trt_async.serving.models.replicas import Replica, least_busy
+from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import Control, SequenceBatching
 
 #: Runs a step's inputs on a replica, and in one of its sequences if the model has state.
-Step = Callable[[Replica, Sequence | None, Arrays], Awaitable[Arrays]]
+Step = Callable[[Replica, OpenSequence | None, Arrays], Awaitable[Arrays]]
 
 
 class _Turns:
@@ -36,7 +34,7 @@ class _Turns:
         self.idle_since = 0.0
         self.asked_version = 0  # The version that the sequence's first step asked for.
         self.replica: Replica | None = None
-        self.state: Sequence | None = None
+        self.state: OpenSequence | None = None
 
     def end(self) -> None:
         if self.replica:
@@ -57,10 +55,10 @@ class Sequences:
         engine = replicas[0].engine
         self._replicas = replicas
         self._reshape = reshape
-        self._most = engine._options.max_sequences
+        self._most = engine.max_sequences
         self._idle_timeout = batching.idle_timeout_us / 1e6
         self._controls = batching.controls
-        self._tensors = signature_of(engine).inputs
+        self._tensors = engine.signature.inputs
         self._initial = _initial_state(batching, engine, batched)
         self._by_id: dict[int | str, _Turns] = {}
 
@@ -136,7 +134,8 @@ class Sequences:
             raise
         else:
             self._reshape(outputs)  # Should this fail, the step has taken effect all the same.
-            goes_on = not request.sequence_end
+            if not request.sequence_end:
+                goes_on = request.client_waits is None or await request.client_waits()
         finally:
             if not goes_on:
                 turns.end()
@@ -153,8 +152,8 @@ class Sequences:
         turns.replica = replica
         replica.sequences += 1
 
-    def new_state(self, replica: Replica) -> Sequence | None:
-        return replica.engine.sequence(self._initial) if replica.engine._stepping else None
+    def new_state(self, replica: Replica) -> OpenSequence | None:
+        return replica.engine.sequence(self._initial) if replica.engine.state else None
 
     def end_idle(self, *, at_once: bool = False) -> None:
         now = float("inf") if at_once else clock.now()
@@ -168,14 +167,14 @@ class Sequences:
         self._by_id.pop(key).end()
 
 
-def _initial_state(batching: SequenceBatching, engine: Engine, batched: bool) -> Arrays:
+def _initial_state(batching: SequenceBatching, engine: Servable, batched: bool) -> Arrays:
     """Triton gives an open axis the size 1 at first, so models for it drop that element.
 
     A model with a ``mask`` is not one of those, for Triton supplies no mask. Its past starts empty.
     """
-    if engine._stepping is None:
+    if engine.state is None:
         return {}
-    found, initial = engine._stepping.state, {}
+    found, initial = engine.state, {}
     growing = {tensor.input: tensor for tensor in found.tensors if tensor.kind == "growing"}
     for state in batching.states:
         if state.initial is not None:

@@ -4,19 +4,23 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+import anyio
+
 from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Closed, Error
-from trt_async.events import Refusal
+from trt_async.events import Refusal, Shape
 from trt_async.gates import Report
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
 from trt_async.serving import clock
-from trt_async.serving.interface import Answer, Inference, ModelInfo, NotFound
+from trt_async.serving.answers import Expectations
+from trt_async.serving.interface import Answer, Expected, Inference, ModelInfo, NotFound
 from trt_async.serving.models.catalog import Catalog, LiveCatalog
 from trt_async.serving.models.control import Control, Mode
 from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.models.version import Version
 from trt_async.serving.refusal_counts import RefusalCounts, count_refusal
 from trt_async.serving.trace_context import continuing_trace, uses_opentelemetry
 
@@ -60,12 +64,16 @@ class ServedModels:
         self._control = Control(catalog, Loader(harnesses, load, warm), source, mode)
         self._metrics = Metrics(harnesses, catalog)
         self._refusals = RefusalCounts(harnesses[0]._recording.journal.emit)
+        self._expectations = Expectations(self.output_shapes)
+        self._started = anyio.Event()
         self.on_change = catalog.on_change
+        self.on_change.append(self._expectations.clear)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving it cancels any load. The harnesses drain and close the engines that are left."""
         await self._control.start(*self._at_start)
+        self._started.set()
         async with unwrapping_task_group() as tasks:
             self._control.tasks = tasks
             tasks.start_soon(self._keep_tidy)
@@ -107,6 +115,17 @@ class ServedModels:
     def versions(self, name: str) -> list[int]:
         return [version.spec.version for version in self._catalog.versions(name)]
 
+    def version(self, name: str, number: int) -> Version:
+        return self._catalog.find(name, number)
+
+    async def expect(self, request: Inference) -> Expected:
+        return await self._expectations.expect(self.find(request.model, request.version), request)
+
+    async def output_shapes(
+        self, name: str, version: int, shapes: dict[str, Shape]
+    ) -> dict[str, Shape]:
+        return await self._catalog.find(name, version).output_shapes(shapes)
+
     async def infer(self, request: Inference) -> Answer:
         try:
             if request.sequence_id:
@@ -130,6 +149,9 @@ class ServedModels:
 
     def observe_many(self, model: str, status: int, seconds: Iterable[float]) -> None:
         self._metrics.observe(model, status, seconds)
+
+    async def until_started(self) -> None:
+        await self._started.wait()
 
     async def is_live(self) -> bool:
         return all(harness.healthy for harness in self._harnesses)

@@ -1,6 +1,6 @@
 """One version of a model, on all its engines. Every request passes through ``Version.infer``."""
 
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -10,15 +10,16 @@ import anyio
 from structlog.contextvars import bind_contextvars, reset_contextvars
 
 from trt_async.errors import Error, Expired, InvalidInput, Overloaded
-from trt_async.runtime.engine import Engine, EngineStatistics
-from trt_async.runtime.sequence import Sequence
+from trt_async.events import Shape
+from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.interface import Answer, Inference
 from trt_async.serving.models.adapter import Adapter, Arrays
-from trt_async.serving.models.description import describe, sequence_batching_of, signature_of
+from trt_async.serving.models.description import describe, sequence_batching_of
 from trt_async.serving.models.errors import named
 from trt_async.serving.models.policies import Terms, terms_of
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.sequences import Sequences
+from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.statistics import Counts, as_triton
 
@@ -29,16 +30,16 @@ class Version:
     """Its engines are ``shared`` if the application may also call them itself."""
 
     def __init__(
-        self, spec: ModelSpec, engines: SequenceOf[Engine], backend: str, *, shared: bool = False
+        self, spec: ModelSpec, engines: Sequence[Servable], backend: str, *, shared: bool = False
     ) -> None:
         self.spec = spec
         self.engines = engines
         self.info = info = describe(spec, engines[0], backend)
-        self.adapter = Adapter(spec, info, len(signature_of(engines[0]).outputs))
+        self.adapter = Adapter(spec, info, len(engines[0].signature.outputs))
         self._counts = Counts()
         self._shared = shared
         # An engine that does not join requests takes each for one row, whatever its shape.
-        self._by_size = bool(engines[0]._options.max_batch) == bool(info.max_batch_size)
+        self._by_size = bool(engines[0].max_batch) == bool(info.max_batch_size)
         self.is_retired = False
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
@@ -55,6 +56,9 @@ class Version:
     @property
     def in_use(self) -> bool:
         return bool(self.sequences) or any(replica.requests for replica in self.replicas)
+
+    async def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        return {}
 
     async def infer(self, request: Inference) -> Answer:
         """The version is ``in_use`` before this first waits, so a drain cannot miss a request."""
@@ -101,7 +105,7 @@ class Version:
         wanted: tuple[str, ...] | None,
         terms: Terms,
         replica: Replica,
-        sequence: Sequence | None,
+        sequence: OpenSequence | None,
         inputs: Arrays,
     ) -> Arrays:
         if terms.max_queue_size:
@@ -122,8 +126,8 @@ class Version:
             replica.requests -= 1
 
     def _check_queue(self, terms: Terms) -> None:
-        on_time, delayed = terms.priority, terms.priority + 1
-        waiting = sum([each._waiting(on_time) + each._waiting(delayed) for each in self.engines])
+        on_time_or_delayed = (terms.priority, terms.priority + 1)
+        waiting = sum([engine.waiting(on_time_or_delayed) for engine in self.engines])
         if waiting >= terms.max_queue_size:
             raise Overloaded(
                 f"{waiting} requests are waiting, which is its max_queue_size. Try again later."

@@ -1,0 +1,56 @@
+"""The one interface for whatever can be served. An engine has it through ``EngineServable``."""
+
+from collections.abc import Awaitable, Collection, Mapping
+from typing import Any, Protocol
+
+from trt_async.events import Shape
+from trt_async.models.signature import Signature, TensorSpec
+from trt_async.runtime.engine import EngineStatistics
+from trt_async.sequences.state import State
+
+
+class Runner(Protocol):
+    """Whatever takes one request at a time: a servable, or one of its sequences."""
+
+    def infer(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Collection[str] | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Awaitable[dict[str, Any]]: ...
+
+
+class OpenSequence(Runner, Protocol):
+    def close(self) -> None: ...
+
+
+class Servable(Runner, Protocol):
+    """One replica of one version of a model."""
+
+    signature: Signature  # As callers see it, so without any state.
+    all_inputs: Mapping[str, TensorSpec]  # With the state.
+    state: State | None
+    max_batch: int | None  # With None, it does not join requests.
+    max_sequences: int
+    metadata: Mapping[str, Any]
+    foreign_code: list[str]  # Where it has plugins from, other than TensorRT's own.
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def closed(self) -> bool: ...
+
+    def statistics(self) -> EngineStatistics: ...
+
+    def waiting(self, priorities: Collection[int]) -> int:
+        """The number of requests of these priorities that are in its queue."""
+
+    async def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """For inputs of these shapes. What it cannot tell is left out, or is -1."""
+
+    def sequence(self, initial: Mapping[str, Any]) -> OpenSequence: ...
+
+    async def aclose(self) -> None: ...
