@@ -11,24 +11,26 @@ from pathlib import Path
 import numpy as np
 import triton_python_backend_utils as triton
 
-from benchmarks.serving_models import MAX_BATCH, MODELS, samples, stand_in
+from benchmarks.serving.models import MODELS, samples, stand_in
 
-BATCH_SIZES = (1, 2, 4, 8, 16, MAX_BATCH)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 
 
 class TritonPythonModel:
     def initialize(self, arguments):
         parameters = json.loads(arguments["model_config"])["parameters"]
         name, file = (parameters[key]["string_value"] for key in ("model", "file"))
-        self._dtype = _with_size_as_flags(MODELS[name].dtype)
+        _, max_batch, _, y = MODELS[name]
+        self._dtype = _with_size_as_flags(y.dtype)
         if file.endswith(".plan"):
             from benchmarks.peers import BareGraphs
 
-            self._run = BareGraphs(Path(file), samples(name)[0], BATCH_SIZES).run
+            sizes = [size for size in BATCH_SIZES if size <= max_batch]
+            self._run = BareGraphs(Path(file), samples(name)[0], sizes).run
         elif file.endswith(".onnx"):
-            self._run = lambda batches: stand_in(name, np.concatenate(batches)).copy()
+            self._run = lambda batches: stand_in(name, np.concatenate(batches))
         else:
-            ones = np.ones((MAX_BATCH, *MODELS[name].y), MODELS[name].dtype)
+            ones = np.ones((max_batch, *y.shape), y.dtype)
             self._run = lambda batches: ones
         self._run(samples(name))
 

@@ -1,8 +1,9 @@
-"""Starts and stops the servers that ``benchmarks.serving`` compares."""
+"""Starts and stops the servers that are compared."""
 
 import http.client
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -12,22 +13,42 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from benchmarks.serving_models import configuration
+from benchmarks.serving.clients import HOST, Endpoint
+from benchmarks.serving.models import configuration
 
-ROOT = Path(__file__).resolve().parent.parent
-HOST = "127.0.0.1"
+ROOT = Path(__file__).resolve().parents[2]
 INSTANCES = 3
 NOTHING = "-nothing"  # The suffix of a model that has another's inputs and outputs, and no work.
+
+
+_PORTS = iter(random.sample(range(20_000, 30_000), 10_000))
+
+
+def _free_port():
+    """Linux gives higher ones to clients, which could take one while its server is loading."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
+    raise OSError("no port is free")
 
 
 class Server:
     """It has a session of its own, so that all its processes can be measured and stopped."""
 
-    def __init__(self, name, folder):
-        self.name, self.folder, self.process = name, folder, None
+    def __init__(self, name, folder, files, flags=()):
+        self.name, self.folder, self.files, self.flags = name, folder, files, flags
+        self.process = None
+        folder.mkdir(parents=True)
         self.repository, self.output = folder / "repository", folder / "output.txt"
-        with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
-            self.ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+        self.ports = {"http": _free_port(), "grpc": _free_port()}
+
+    @property
+    def served(self):
+        return list(self.files)
+
+    def endpoint(self, protocol, model, suffix=""):
+        port = self.ports["grpc" if protocol == "grpc" else "http"]
+        return Endpoint(protocol, port, model + suffix, model)
 
     def add(self, name, config):
         """Return the folder of the model's one version."""
@@ -42,8 +63,8 @@ class Server:
                 [str(word) for word in command], cwd=ROOT, start_new_session=True, **streams
             )
 
-    def wait_until_ready(self, models, deadline):
-        while not all(map(self._is_ready, models)):
+    def wait_until_ready(self, deadline):
+        while not all(map(self._is_ready, self.served)):
             if self.process.poll() is not None:
                 raise ChildProcessError(f"it exited with {self.process.returncode}")
             if time.monotonic() > deadline:
@@ -87,25 +108,50 @@ class Server:
             return False
 
 
-class Ours(Server):
-    def launch(self, files, flags):
-        self.log = self.folder / "run.jsonl"
-        for name, file in files.items():
-            shutil.copy(file, self.add(name, configuration(name)) / f"model{file.suffix}")
-        self.start(
-            *(sys.executable, "-m", "trt_async", "serve", "--model-repository", self.repository),
-            *("--port", self.ports["http"], "--grpc-port", self.ports["grpc"]),
-            *("--log", self.log, *flags),
-        )
+class Logged(Server):
+    """A server of ours, which keeps a log."""
+
+    CLEAN_EXITS = (0,)
+
+    @property
+    def log(self):
+        return self.folder / "run.jsonl"
 
     def check_log(self, timeout):
+        """It checks every file of a log that has rotated."""
         command = [sys.executable, "-m", "trt_async", "check", self.log]
+        command += self.folder.glob(f"{self.log.name}.*")
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
 
 
+class Ours(Logged):
+    def launch(self, backend):
+        for name, file in self.files.items():
+            shutil.copy(file, self.add(name, configuration(name)) / f"model{file.suffix}")
+        self.start(
+            *(sys.executable, "-m", "trt_async", "serve", "--model-repository", self.repository),
+            *("--host", HOST, "--port", self.ports["http"], "--grpc-port", self.ports["grpc"]),
+            *("--backend", backend, "--log", self.log, "--log-total-bytes", 0, *self.flags),
+        )
+
+
+class App(Logged):
+    CLEAN_EXITS = (0, -signal.SIGTERM)  # Once it has shut down, uvicorn raises the signal again.
+
+    def launch(self, backend):
+        self.start(
+            *(sys.executable, "-m", "benchmarks.serving.app", self.ports["http"], backend),
+            *(self.log, *(f"{name}={file}" for name, file in self.files.items())),
+        )
+
+
 class Triton(Server):
-    def launch(self, files, flags):
-        for name, file in files.items():
+    @property
+    def served(self):
+        return [name + suffix for name in self.files for suffix in ("", NOTHING)]
+
+    def launch(self, backend):
+        for name, file in self.files.items():
             self._add_python(name, name, file)
             self._add_python(name + NOTHING, name, "none")
         backends = os.environ.get("TRITON_BACKENDS", "/opt/tritonserver/backends")
@@ -114,7 +160,8 @@ class Triton(Server):
             *("--backend-directory", backends, "--disable-auto-complete-config"),
             *("--http-address", HOST, "--http-port", self.ports["http"]),
             *("--grpc-address", HOST, "--grpc-port", self.ports["grpc"]),
-            *("--allow-metrics", "false", "--exit-timeout-secs", "5", *flags),
+            *("--allow-metrics", "false", "--exit-timeout-secs", "5"),
+            *("--model-load-thread-count", len(self.served), *self.flags),
         )
 
     def _add_python(self, name, model, file):

@@ -1,0 +1,117 @@
+"""The models that are served: their inputs, their files and their stand-ins for the CPU."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import models, networks
+from trt_async.models import sample
+
+SAMPLES = 8
+
+#: Each type by its name in the protocol, in ONNX's text form, and as a number in ONNX.
+_TYPES = {
+    np.uint8: ("UINT8", "uint8", 2),
+    np.float16: ("FP16", "float16", 10),
+    np.float32: ("FP32", "float", 1),
+}
+
+_weights = cache(sample._weights)  # ``sample.perceptron`` draws them anew for each call.
+
+
+class Tensor(NamedTuple):
+    dtype: type
+    shape: tuple[int, ...]  # It has no batch axis.
+
+    @property
+    def datatype(self):
+        return _TYPES[self.dtype][0]
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self):
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+class Model(NamedTuple):
+    plan: str  # This is its name in ``benchmarks.models``.
+    max_batch: int
+    x: Tensor
+    y: Tensor
+
+
+def _resnet50(plan, dtype):
+    return Model(plan, 32, Tensor(dtype, models.IMAGE), Tensor(dtype, (1000,)))
+
+
+MODELS = {
+    "resnet50": _resnet50("resnet50", np.float16),
+    "resnet50fp32": _resnet50("resnet50-fp32", np.float32),  # Triton takes no fp16 in JSON.
+    "small": Model("small-batched", 32, Tensor(np.float32, (256,)), Tensor(np.float32, (16,))),
+    "detector": Model(
+        "detector", 8, Tensor(np.uint8, (640, 640, 3)), Tensor(np.float32, (84, 8400))
+    ),
+}
+
+
+@cache
+def samples(name):
+    """Inputs of one row, whose answers are far apart."""
+    x, random = MODELS[name].x, np.random.default_rng(1)
+    if name == "small":
+        return list(random.standard_normal((SAMPLES, 1, *x.shape), x.dtype))
+    if name == "detector":
+        return list(random.integers(256, size=(SAMPLES, 1, *x.shape), dtype=x.dtype))
+    return [image.astype(x.dtype) for image in models.images(SAMPLES)]
+
+
+def configuration(name):
+    """What both servers are told in config.pbtxt. No request waits for a batch to fill."""
+    _, max_batch, x, y = MODELS[name]
+    return f"""
+        max_batch_size: {max_batch}
+        input {{ name: "x" data_type: TYPE_{x.datatype} dims: {list(x.shape)} }}
+        output {{ name: "y" data_type: TYPE_{y.datatype} dims: {list(y.shape)} }}
+        dynamic_batching {{ }}
+    """
+
+
+def files(names, dry_run, folder):
+    """The file of each model, by its name. Plans that are missing are built side by side."""
+    if dry_run:
+        return {name: _save_stand_in(name, folder / f"{name}.onnx") for name in names}
+    with ThreadPoolExecutor() as threads:
+        plans = threads.map(models.plan, [MODELS[name].plan for name in names])
+        return dict(zip(names, plans, strict=True))
+
+
+def stand_in(name, batch):
+    """The small model is itself. The others pick pixels, so that only their sizes are alike."""
+    if name == "small":
+        w = _weights()
+        return np.maximum(batch @ w["w1"] + w["b1"], 0) @ w["w2"] + w["b2"]
+    _, _, x, y = MODELS[name]
+    picked = batch.reshape(len(batch), -1)[:, :: x.size // y.size][:, : y.size]
+    return picked.astype(y.dtype).reshape(-1, *y.shape)
+
+
+def _save_stand_in(name, path):
+    if name == "small":
+        sample.save_perceptron(path)
+        return path
+    _, _, x, y = MODELS[name]
+    given, returned = (f"{_TYPES[t.dtype][1]}[n, {', '.join(map(str, t.shape))}]" for t in (x, y))
+    text = f"""pixels ({given} x) => ({returned} y) {{
+        flat = Flatten(x)  picked = Slice(flat, start, stop, axis, step)
+        cast = Cast<to = {_TYPES[y.dtype][2]}>(picked)  y = Reshape(cast, shape) }}"""
+    step = x.size // y.size
+    constants = {"start": [0], "stop": [step * y.size], "axis": [1], "step": [step]}
+    constants["shape"] = [-1, *y.shape]
+    networks.save(text, {key: np.array(value) for key, value in constants.items()}, path)
+    return path
