@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import anyio
@@ -73,16 +74,17 @@ async def decode(body, json_size=None, datatype="FP32", shape=(-1, -1), max_batc
     spec = (TYPES[datatype][1].dtype, shape)
     info = model_info({"x": spec}, {"y": spec, "z": spec}, max_batch_size)
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return await messages.decode(body, json_size, info, take)
+    envelope, inputs = await messages.decode(body, json_size, info, take)
+    return SimpleNamespace(id=envelope.id, inputs=inputs, outputs=envelope.outputs)
 
 
 class Echo:
-    """A ``Models`` whose one model answers ``x`` as ``y``, once any ``go`` is set."""
+    """A ``Models`` whose one model gives ``x``, or any ``answer``, once any ``go`` is set."""
 
     def __init__(self, **options):
         spec, options = ("f4", (-1, 4)), {"max_input_bytes": 1 << 24, **options}
         self.info = model_info({"x": spec}, {"y": spec}, 1 << 20, **options)
-        self.refusals = []
+        self.refusals, self.answer = [], None
         self.calls, self.observed, self.go, self.failure = [], [], None, None
 
     def find(self, name, version=0):
@@ -105,7 +107,8 @@ class Echo:
             await self.go.wait()
         if self.failure:
             raise self.failure
-        return interface.Answer(self.info.version, {"y": request.inputs["x"]})
+        y = request.inputs["x"] if self.answer is None else self.answer
+        return interface.Answer(self.info.version, {"y": y})
 
     def observe(self, model, status, seconds):
         self.observed.append((model, status))
@@ -115,6 +118,12 @@ class Echo:
 
     async def is_live(self):
         return True
+
+    async def is_ready(self, name="", version=0):
+        return True
+
+    async def metrics(self):
+        return b"up 1\n"
 
     async def statistics(self, name="", version=0):
         self.calls.append(("statistics", name, version))

@@ -15,7 +15,7 @@ from tests.serving.support import JSON_SIZE, Echo, as_json, call, in_binary, mod
 from tests.support import gather, until
 from trt_async.serving.budget import Budget
 from trt_async.serving.http import watchdog
-from trt_async.serving.http.routes import ProtocolApp
+from trt_async.serving.http.asgi import ProtocolApp
 
 INFER = "/v2/models/m/infer"
 MIB = 1 << 20
@@ -55,13 +55,12 @@ class Stalled:
 
     def __init__(self, body, headers=(), *, finishes=False):
         self.status = self.error = None
-        self.aborted = self.over = False
+        self.over = False
         self._messages = [{"type": "http.request", "body": body, "more_body": not finishes}]
         self._headers = [(k.encode(), str(v).encode()) for k, v in dict(headers).items()]
 
     async def run(self, app):
         scope = {"type": "http", "method": "POST", "path": INFER, "headers": self._headers}
-        scope["extensions"] = {"trt_async.abort": lambda: setattr(self, "aborted", True)}
         await app(scope, self.receive, self.send)
         self.over = True
 
@@ -105,7 +104,7 @@ async def test_a_compressed_bomb_is_not_expanded_past_the_limit():
 
 @pytest.mark.parametrize("form", ["binary", "compressed", "json"])
 @pytest.mark.both_loops
-async def test_a_request_in_the_queue_holds_its_tensors(form):
+async def test_a_request_in_the_queue_holds_its_tensors_and_room_for_its_answer(form):
     models, (body, headers) = Echo(), of_size(MIB)
     if form == "compressed":
         body, headers = gzip.compress(body), {**headers, "content-encoding": "gzip"}
@@ -116,7 +115,7 @@ async def test_a_request_in_the_queue_holds_its_tensors(form):
     async with served(models) as (app, budget, tasks):
         tasks.start_soon(call, app, INFER, body, headers)
         await until(lambda: models.calls)
-        assert MIB <= budget.used < MIB + 1000
+        assert 2 * MIB <= budget.used < 2 * MIB + 1000
         models.go.set()
         await until(lambda: not budget.used)
 
@@ -140,14 +139,44 @@ async def test_a_full_budget_refuses_large_requests_and_keeps_room_for_smaller_o
         assert (await call(app, INFER, *of_size(MIB // 8))).status == 200
         budget.charge(2 * MIB)
         assert (await after(clock, 1, call(app, INFER, SMALL))).status == 503
-        assert (await call(app, "/v2/health/live")).status == 200
+        for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/m/ready", "/metrics"):
+            assert (await call(app, path)).status == 200
         budget.give_back(2 * MIB)
 
 
 async def test_a_request_that_could_never_fit_is_not_told_to_try_again():
-    async with served(Echo(), MIB) as (app, _, _):
+    async with served(models := Echo(), MIB) as (app, _, _):
         assert (await call(app, INFER, as_json(np.zeros((50_000, 4), int)))).status == 413
-        assert (await call(app, INFER, *of_size(MIB - 1024))).status == 200
+        answer = await call(app, INFER, *of_size(MIB // 2))
+        assert (answer.status, models.calls, models.refusals) == (413, [], ["too-large"] * 2)
+        assert "and 524,288 for its answer" in answer.json["error"]
+        assert (await call(app, INFER, *of_size(MIB // 2 - 1024))).status == 200
+
+
+async def test_an_answer_that_is_larger_than_expected_is_charged_when_it_exists():
+    models, client = Echo(), Stalled(*of_size(MIB), finishes=True)
+    small = model_info({}, {"y": ("f4", (-1, 1))}).outputs
+    models.info, models.go = msgspec.structs.replace(models.info, outputs=small), anyio.Event()
+    models.answer = np.zeros(MIB, np.float32)
+    async with served(models) as (app, budget, tasks):
+        tasks.start_soon(client.run, app)
+        await until(lambda: models.calls)
+        assert budget.used < 2 * MIB
+        assert models.calls[0].expected.nbytes == MIB // 4
+        models.go.set()
+        await until(lambda: client.status)
+        assert 4 * MIB < budget.used < 4 * MIB + 1000
+
+
+@pytest.mark.both_loops
+async def test_an_overloaded_model_leaves_room_for_another(clock):
+    budget = Budget(16 * MIB)
+    budget.charge(12 * MIB, "busy")
+    async with served(Echo(), budget=budget) as (app, _, _):
+        assert (await call(app, INFER, *of_size(MIB // 2))).status == 200
+        budget.give_back(12 * MIB, "busy")
+        budget.charge(12 * MIB, "m")
+        assert (await after(clock, 1, call(app, INFER, SMALL))).status == 503
 
 
 @pytest.mark.both_loops
@@ -174,7 +203,7 @@ async def test_an_answer_is_held_until_it_is_read_or_its_deadline_passes(clock):
         assert MIB < budget.used < MIB + 1000
         await clock.advance(0.3)
         await until(lambda: client.over)
-        assert (client.aborted, budget.used) == (True, 0)
+        assert (client.status, budget.used) == (200, 0)
 
 
 @pytest.mark.parametrize("ending", ["upload", "reader", "refusal"])
@@ -219,8 +248,8 @@ async def test_stalled_clients_make_way_for_one_that_needs_their_room(clock, rea
         await until(lambda: budget.used > 7 * MIB)
         await clock.advance(2 * watchdog.LONG_LAG)
         assert not any(client.over for client in clients)
-        assert (await after(clock, 1, call(app, INFER, *of_size(10 * MIB)))).status == 200
-        assert any(client.aborted or client.status == 408 for client in clients)
+        assert (await after(clock, 1, call(app, INFER, *of_size(5 * MIB)))).status == 200
+        assert any(client.over for client in clients)
 
 
 @pytest.mark.both_loops

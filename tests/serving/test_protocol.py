@@ -8,7 +8,7 @@ import pytest
 from tests.serving.support import decode, in_binary, tensor
 from trt_async import InvalidInput, InvalidType
 from trt_async.serving import protocol
-from trt_async.serving.http import json_data
+from trt_async.serving.http import json_data, messages
 
 
 def with_data(text, shape, datatype="FP32"):
@@ -144,9 +144,19 @@ async def test_an_unknown_field_is_ignored_even_if_it_is_called_data(data):
     assert (call.inputs["x"].tolist(), list(call.outputs)) == ([[1, 2, 3, 4]], ["y"])
 
 
-@pytest.mark.parametrize(("sent", "wanted"), [((1,), ()), ((), (1,))])
-async def test_a_scalar_and_one_element_stand_for_each_other(sent, wanted):
-    assert (await decode({"inputs": [tensor([2], sent)]}, shape=wanted)).inputs["x"].shape == wanted
+async def test_requests_with_the_same_json_have_their_own_values_and_their_own_models_checks():
+    for value in (1, 2):
+        x = np.full((1, 4), value, np.float32)
+        for body in (in_binary(x.tobytes()), (with_data(str(x.tolist()), x.shape), None)):
+            np.testing.assert_array_equal((await decode(*body)).inputs["x"], x)
+    with pytest.raises(InvalidType, match="expected 'INT32'"):
+        await decode(*body, "INT32")
+
+
+async def test_only_so_many_envelopes_are_remembered():
+    for rows in range(2 * messages._MOST_REMEMBERED):
+        await decode(*in_binary(b"", (rows, 0)))
+    assert 0 < len(messages._envelopes) <= messages._MOST_REMEMBERED
 
 
 @pytest.mark.parametrize(

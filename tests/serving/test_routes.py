@@ -11,7 +11,7 @@ from tests.serving.support import JSON_SIZE, Echo, as_json, call, in_binary, mod
 from trt_async import Expired, InvalidInput, InvalidType
 from trt_async.serving import classification
 from trt_async.serving.budget import Budget
-from trt_async.serving.http.routes import ProtocolApp
+from trt_async.serving.http.asgi import ProtocolApp
 
 INFER = "/v2/models/m/infer"
 X = np.array([[1, -2, 4, 3], [9, 8, 7, 6]], np.float32)

@@ -26,7 +26,7 @@ _BY_KIND: dict[type, Refusal] = {
     errors.Unavailable: "closed",
     errors.DeviceFault: "closed",
 }
-_BY_STATUS: dict[int, Refusal] = {408: "too-slow", 415: "invalid"}
+_BY_STATUS: dict[int, Refusal] = {408: "too-slow", 415: "invalid", 503: "closed"}
 
 
 def count_refusal(refused: Callable[[Refusal], None], error: BaseException) -> None:

@@ -1,116 +1,356 @@
-"""uvicorn's HTTP connection, with bounds on the parts of a request that an app never sees."""
+"""One HTTP/1.1 connection of the server.
+
+The loop's callbacks only feed the parser and wake the connection's one task, which answers the
+requests in order. So a request costs no task, cancel scope or timer of its own.
+
+The connection reads only as much as that task has asked for. A large read is paid for from the
+budget first, and what has not been asked for waits in the kernel and then in the client. A little
+is always read beyond a whole request, because that is how a disconnect shows.
+"""
 
 import asyncio
+import contextlib
+import socket
 from collections.abc import Callable
-from typing import Any
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
+from time import time
+from types import TracebackType
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.exceptions import HTTPException
 
-from trt_async.serving.http.exchanges import ABORT
+from trt_async.errors import Error, InvalidInput, Overloaded
+from trt_async.serving import clock
+from trt_async.serving.http.exchanges import (
+    CLIENT_LEFT,
+    SMALL,
+    WRITING,
+    Exchange,
+    Headers,
+    Parts,
+    slices,
+)
+from trt_async.serving.http.parser import Parser, Request
+from trt_async.serving.http.refusals import refusal
+from trt_async.serving.http.routes import Service
 
-_LONGEST_HEAD = 64 << 10
-_LONGEST_PIPELINE = 1024
-_FIRST_BYTE = 1.0  # In a drain, a new connection has this many seconds to begin its request.
+# The bytes that are read at a time: of a head, of a body with no room taken for it, and at most.
+_HEAD_READ, _UNPAID_READ, _LONGEST_READ = 4 << 10, 16 << 10, 1 << 20
+_TRUST = 128  # Room is taken for this many bytes of a body, for each that the client has sent.
+
+# All connections share it, because each read is parsed before the next is made.
+_BUFFER = memoryview(bytearray(_LONGEST_READ))
+
+_VERSION = b"HTTP/1.1 "  # Every response begins with this.
+_CLOSE = ((b"connection", b"close"),)
+_KEEP_ALIVE = ((b"connection", b"keep-alive"),)
+
+_PROBE = 0.01  # Seconds between checks of a client that has stopped sending.
+_GRACE = 1.0  # In a drain, the seconds that a client has to begin its first request, or to close.
 
 
-class _Corked:
-    """A transport for one answer. It delays the headers, so they share a packet with the body."""
+class Connection(asyncio.BufferedProtocol):
+    """Between requests its deadlines are checked by a sweep, and during one by the watchdog."""
 
-    __slots__ = ("_head", "_transport")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-        else:
-            self._transport.write(self._head + data)
-            self._head = b""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-
-class Connection(HttpToolsProtocol):
-    """Its deadlines are checked by a sweep, because a timer would cost every request."""
-
-    def __init__(self, on_lost: Callable[["Connection"], None], **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, service: Service, on_lost: Callable[["Connection"], None]) -> None:
+        self.service = service
+        self.is_last = False  # The present request is the last or, if there is none, the next.
+        self.has_ended = False  # The client will send no more.
+        self.is_full = False  # The transport has bytes that the socket has not taken.
+        self.parser = Parser()
+        self.task: asyncio.Task[None]
         self._on_lost = on_lost
-        self._head_bytes: int | None = None  # None unless a head or trailers are being read.
-        self._last = False
-        self._opened = self.loop.time()
-        self._stuck: tuple[str, int] | None = None  # What it waits for, and in which request.
-        self._stuck_since = 0.0
-        self._requests = 0
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None  # None until any TLS handshake is over.
+        self._exchange: _Exchange | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._credit = _HEAD_READ  # Reading is paused while this is not positive.
+        self._version = _VERSION  # What is still to be sent of the next response's first word.
+        self._is_new = True
+        self._is_abandoned = False
+        self._idle_since: float | None = clock.now()  # After a request, the sweep sets it again.
+
+    # The loop calls these.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._extensions: Any = {ABORT: transport.abort}
+        self._transport = transport
+        if self._is_abandoned:
+            transport.abort()
+        transport.set_write_buffer_limits(1, 0)  # With 0, TLS would pause even when it is empty.
+        self.task = self._loop.create_task(self._serve(transport))
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._on_lost(self)
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return _BUFFER[: self._credit if self._credit > _HEAD_READ else _HEAD_READ]
 
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-        super().data_received(data)
-        if (self._head_bytes or 0) > _LONGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are over {_LONGEST_HEAD} bytes.")
+    def buffer_updated(self, size: int) -> None:
+        parser = self.parser
+        parser.feed(_BUFFER[:size])
+        self._credit -= size
+        if self._credit <= 0:
+            if len(parser.requests) == 1 and parser.is_between_requests and not parser.error:
+                self._credit = _HEAD_READ
+            elif self._transport:
+                self._transport.pause_reading()
+        self._wake()
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["extensions"] = self._extensions
-        self._head_bytes = 0
+    def eof_received(self) -> bool:
+        """A client that has closed only its own half still wants its answers.
 
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        self._requests += 1
-        super().on_headers_complete()
-        if self.scope["method"] == "POST" and not self.expect_100_continue:
-            self.cycle.transport = _Corked(self.transport)  # type: ignore[assignment]
-        if self._last:
-            self.cycle.keep_alive = False
-        if len(self.pipeline) > _LONGEST_PIPELINE:
-            self.transport.abort()
+        It looks just like one that has left, until it is sent something, to which only that one
+        replies with a reset. So it is sent the first word of its next response now.
+        """
+        assert self._transport is not None
+        self.has_ended = True
+        self._wake()
+        if self._transport.get_extra_info("ssl_object"):  # The loop cannot half-close TLS.
+            return False
+        requests, exchange = self.parser.requests, self._exchange
+        if requests and requests[0].complete:
+            if exchange is None or exchange.phase is not WRITING:
+                self._transport.write(self._version)
+                self._version = b""
+            self._check_for_reset(self._transport)
+        return True
 
-    def on_chunk_header(self) -> None:
-        self._head_bytes = 0  # If no data follows, trailers do, and uvicorn would keep them all.
+    def pause_writing(self) -> None:
+        self.is_full = True
 
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = None
-        super().on_body(body)
+    def resume_writing(self) -> None:
+        self.is_full = False
+        self._wake()
 
-    def on_chunk_complete(self) -> None:
-        self._head_bytes = None
+    def connection_lost(self, error: Exception | None) -> None:
+        self.has_ended, self.is_full = True, False
+        self.parser.close()
+        if self._exchange is not None:
+            self._exchange.drop(CLIENT_LEFT, "the client has left")
+        self._wake()
+        if self._transport is None or self.task.done():
+            self._on_lost(self)
+        else:
+            self.task.add_done_callback(lambda _: self._on_lost(self))
+
+    # The server calls these.
 
     def check_deadlines(self, read_timeout: float, write_timeout: float) -> None:
-        if self.transport.get_write_buffer_size():
-            stuck, timeout = ("writing", self._requests), write_timeout
-        elif self.cycle is None or self.cycle.response_complete:
-            stuck, timeout = ("reading", self._requests), read_timeout
-        else:  # The app is handling the request.
-            self._stuck = None
-            return
-        if stuck != self._stuck:
-            self._stuck, self._stuck_since = stuck, self.loop.time()
-        elif self.loop.time() >= self._stuck_since + timeout:
-            self.transport.abort()
-
-    def finish(self) -> None:
-        """Let the present request be its last or, if there is none, the next."""
-        self._last = True
-        if self.cycle is not None:
-            self.cycle.keep_alive = False
+        if self._exchange is None:
+            closing = self._transport is not None and self._transport.is_closing()
+            if self._idle_for() >= (write_timeout if closing else read_timeout):
+                self.abort()
 
     def close_if_idle(self) -> None:
-        if self._head_bytes is not None:
+        transport, parser = self._transport, self.parser
+        if transport is None or transport.is_closing():
+            # TLS waits for the client's part of a handshake or a close, which may never come.
+            if self._idle_for() > _GRACE and not (transport and transport.get_write_buffer_size()):
+                self.abort()
+        elif parser.requests or not parser.is_between_requests:
             return
-        if self.cycle.response_complete if self.cycle else self._is_silent():
-            self.transport.close()
+        elif not self._is_new or self._idle_for() > _GRACE:
+            transport.close()
 
-    def _is_silent(self) -> bool:
-        return self.loop.time() > self._opened + _FIRST_BYTE
+    def give_up(self) -> None:
+        if self._exchange is not None:
+            self._exchange.drop(503, "the server is shutting down")
+
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+        else:  # The loop does not tell a protocol that its handshake has failed.
+            self._is_abandoned = True
+            self._on_lost(self)
+
+    # The task calls these.
+
+    def read(self, size: int) -> asyncio.Future[None]:
+        """Allow ``size`` bytes to be read, and wait until something happens."""
+        paused, self._credit = self._credit <= 0, size
+        if paused and self._transport and not self._transport.is_closing():
+            self._transport.resume_reading()
+        return self.wait()
+
+    def wait(self) -> asyncio.Future[None]:
+        waiter = self._waiter = self._loop.create_future()
+        return waiter
+
+    def head(self, status: int, headers: Headers, size: int) -> bytes:
+        version, self._version = self._version, _VERSION
+        rest = _head(status, headers, int(time()))
+        return b"%b%bcontent-length: %d\r\n\r\n" % (version, rest, size)
+
+    async def _serve(self, transport: asyncio.Transport) -> None:
+        parser = self.parser
+        try:
+            while not transport.is_closing():
+                if parser.requests:
+                    if not await self._answer(transport, parser.requests[0]):
+                        return
+                elif parser.error:
+                    self._refuse(transport, _not_http(parser))
+                    return
+                elif self.has_ended:
+                    return
+                else:
+                    await self.read(_HEAD_READ)
+        finally:
+            if not transport.is_closing():
+                transport.close()
+
+    async def _answer(self, transport: asyncio.Transport, request: Request) -> bool:
+        """Return whether another request may follow."""
+        self._exchange = exchange = _Exchange(self, transport, request)
+        try:
+            await self.service.answer(exchange)
+        except Exception as error:
+            self._loop.call_exception_handler({"message": "A request failed", "exception": error})
+            if exchange.phase is not WRITING:
+                self._refuse(transport, Error("the server has failed, and has logged why"))
+            return False
+        finally:
+            self._exchange, self._idle_since, self._is_new = None, None, False
+        if not (request.complete or exchange.was_dropped):
+            await self._discard(transport, request)
+        if not (request.complete and request.keep_alive) or transport.is_closing():
+            return False
+        self.parser.requests.popleft()
+        return True
+
+    async def _discard(self, transport: asyncio.Transport, request: Request) -> None:
+        """Read past a refused body. To close now would reset a client that is still sending it."""
+        request.chunks = None
+        if not (request.keep_alive or transport.is_closing()) and transport.can_write_eof():
+            transport.write_eof()
+        while not (request.complete or self.parser.error or self.has_ended):
+            await self.read(min(request.missing, _LONGEST_READ) or _UNPAID_READ)
+
+    def _refuse(self, transport: asyncio.Transport, error: Error) -> None:
+        status, headers, (body,) = refusal(error)
+        if not transport.is_closing():
+            transport.write(self.head(status, headers + _CLOSE, len(body)) + body)
+
+    def _wake(self) -> None:
+        if (waiter := self._waiter) is not None:
+            self._waiter = None
+            if not waiter.cancelled():
+                waiter.set_result(None)
+
+    def _idle_for(self) -> float:
+        if self._idle_since is None:
+            self._idle_since = clock.now()
+        return clock.now() - self._idle_since
+
+    def _check_for_reset(self, transport: asyncio.Transport) -> None:
+        """The loop no longer polls a socket that has ended, so it would not notice."""
+        if transport.is_closing():
+            return
+        if transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            transport.abort()
+        else:
+            self._loop.call_later(_PROBE, self._check_for_reset, transport)
+
+
+class _Exchange(Exchange):
+    """Cancelling it cancels the connection's task, which carries on once it has left the block."""
+
+    def __init__(
+        self, connection: Connection, transport: asyncio.Transport, request: Request
+    ) -> None:
+        super().__init__(request.method, request.path, request.fields, connection.service.budget)
+        self.was_dropped = False
+        self._connection = connection
+        self._transport = transport
+        self._request = request
+        self._received = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if self.dropped is None:
+            return False
+        return not self._connection.task.uncancel() and kind is asyncio.CancelledError
+
+    def cancel(self) -> None:
+        self.was_dropped, self._request.keep_alive = True, False
+        self._connection.task.cancel()
+
+    async def receive(self) -> tuple[bytes, bool]:
+        request, connection = self._request, self._connection
+        chunks = request.chunks
+        assert chunks is not None
+        while not (chunks or request.complete):
+            if connection.parser.error:
+                raise _not_http(connection.parser)
+            if connection.has_ended or self._transport.is_closing():
+                raise HTTPException(CLIENT_LEFT, "the client has left")
+            if request.expects_continue:
+                request.expects_continue = False
+                self._transport.write(_VERSION + b"100 Continue\r\n\r\n")
+            await connection.read(self._next_read())
+        chunk = chunks.pop(0) if chunks else b""
+        self._received += len(chunk)
+        return chunk, bool(chunks) or not request.complete
+
+    async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
+        request, connection, transport = self._request, self._connection, self._transport
+        if status == CLIENT_LEFT or transport.is_closing():
+            return
+        # A client that was never told to continue may send its body or not, and we cannot tell.
+        doubtful = not request.complete and (request.expects_continue or connection.parser.error)
+        if connection.is_last or doubtful or not request.keep_alive:
+            request.keep_alive = False
+            headers = headers if _CLOSE[0] in headers else headers + _CLOSE
+        elif b"connection" in self.headers:  # HTTP/1.0 has to be told.
+            headers += _KEEP_ALIVE
+        head = connection.head(status, headers, size)
+        if request.method == "HEAD":
+            transport.write(head)
+        elif size <= SMALL:
+            transport.write(b"".join((head, *parts)))
+        else:
+            for pieces in slices((head, *parts)):
+                while connection.is_full:
+                    await connection.wait()
+                if transport.is_closing():
+                    return
+                transport.writelines(pieces)
+                self.moved += sum(map(len, pieces))
+        while connection.is_full:
+            await connection.wait()
+
+    def watch(self) -> None:
+        """The connection always does."""
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    async def client_waits(self) -> bool:
+        """A half-close counts as leaving here, since the reset may still be on its way."""
+        return await super().client_waits() and not self._connection.has_ended
+
+    def _next_read(self) -> int:
+        """Take room for as much of the body as can be read at once, if there is room to spare."""
+        wanted = min(self._request.missing, _TRUST * self._received, _LONGEST_READ)
+        if wanted > _UNPAID_READ and (more := self._received + wanted - self.held) > 0:
+            with contextlib.suppress(Overloaded):
+                self.budget.take(more, self.model, self.held)
+                self.held += more
+        paid = self.held - self._received
+        return max(paid, min(self._request.missing or _UNPAID_READ, _UNPAID_READ))
+
+
+def _not_http(parser: Parser) -> InvalidInput:
+    return InvalidInput(f"not a valid HTTP request: {parser.error}")
+
+
+@lru_cache(maxsize=256)
+def _head(status: int, headers: Headers, second: int) -> bytes:
+    """A response's head, from its status up to its length."""
+    start = f"{status} {HTTPStatus(status).phrase}\r\ndate: {formatdate(second, usegmt=True)}\r\n"
+    return start.encode() + b"".join([b"%b: %b\r\n" % header for header in headers])

@@ -1,26 +1,24 @@
-"""Serves an ASGI app on a listener, with uvicorn's connections, and drains it."""
+"""Serves HTTP on a listener, and drains it."""
 
 import asyncio
 import socket
-from collections.abc import Awaitable
-from email.utils import formatdate
-from functools import partial
+import ssl
+from typing import Any
 
 import anyio
-import uvicorn
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.server import ServerState
 
-from trt_async.errors import Closed
+from trt_async.errors import InvalidInput
+from trt_async.serving import clock
 from trt_async.serving.frontends.acceptor import Acceptor, accept_backlog
 from trt_async.serving.frontends.connections import Connection
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.listeners import BACKLOG
 from trt_async.serving.frontends.settings import Settings
-from trt_async.serving.http.refusals import refusal
+from trt_async.serving.http.routes import Service
 
 _GLANCE = 0.05  # Seconds between checks of a drain's progress.
 _LAST_WORDS = 1.0  # Seconds in which to send the refusals, once a drain has been cut short.
+_HANDSHAKE = 10.0  # The most seconds for a TLS handshake. A lower read timeout applies to it too.
 
 
 class HttpServer:
@@ -29,24 +27,16 @@ class HttpServer:
 
     def __init__(
         self,
-        app: ASGIApp,
+        service: Service,
         listener: socket.socket,
         settings: Settings,
         shared: tuple[Counters, int] | None = None,
     ) -> None:
-        self._config = uvicorn.Config(
-            partial(_answer, app),
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-        )
+        self._service = service
         self._listener = listener
         self._settings = settings
+        self._tls = _tls_options(settings)
         self._shared = shared
-        self._state = ServerState()
         self._connections: set[Connection] = set()
         self._opening: set[asyncio.Task[None]] = set()
         self._acceptor: Acceptor | asyncio.Server
@@ -57,17 +47,17 @@ class HttpServer:
             self._acceptor = Acceptor(self._listener, self._adopt, *self._shared)
         else:  # The loop closes the socket that it is given, and ours has to outlast that.
             self._acceptor = await asyncio.get_running_loop().create_server(
-                self._new_connection, sock=self._listener.dup(), backlog=BACKLOG
+                self._new_connection, sock=self._listener.dup(), backlog=BACKLOG, **self._tls
             )
 
-    async def sweep(self) -> None:
-        """Update the Date header and enforce the connections' deadlines, until cancelled."""
+    async def run(self) -> None:
+        """Enforce the deadlines of connections and of their requests, until cancelled."""
         timeouts = self._settings.read_timeout, self._settings.write_timeout
-        while True:
-            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
-            for connection in self._open():
-                connection.check_deadlines(*timeouts)
-            await anyio.sleep(min(1, min(timeouts) / 4))
+        async with self._service.running():
+            while True:
+                await clock.sleep(min(1, min(timeouts) / 4))
+                for connection in list(self._connections):
+                    connection.check_deadlines(*timeouts)
 
     async def drain(self) -> None:
         """Answer all that has arrived. If this is cancelled, what is left gets 503."""
@@ -77,28 +67,25 @@ class HttpServer:
         try:
             await self._until_closed()
         finally:
-            for task in self._state.tasks:
-                task.cancel()
+            for connection in self._connections:
+                connection.give_up()
             with anyio.move_on_after(_LAST_WORDS, shield=True):
                 await self._until_closed()
-            for connection in self._open():
-                connection.transport.abort()
+            for connection in list(self._connections):
+                connection.abort()
+            for task in self._opening:
+                task.cancel()
 
     async def _until_closed(self) -> None:
-        while self._connections or self._state.tasks:
+        while self._connections:
             for connection in self._connections:
-                connection.finish()
+                connection.is_last = True
             await anyio.sleep(_GLANCE)  # First, so that a request that has arrived is read.
-            for connection in self._open():
+            for connection in list(self._connections):
                 connection.close_if_idle()
 
-    def _open(self) -> list[Connection]:
-        return [connection for connection in self._connections if connection.transport]
-
     def _new_connection(self) -> Connection:
-        connection = Connection(
-            self._forget, config=self._config, server_state=self._state, app_state={}
-        )
+        connection = Connection(self._service, self._forget)
         self._connections.add(connection)
         self._publish_count()
         return connection
@@ -122,23 +109,28 @@ class HttpServer:
     async def _connect(self, connection: Connection, accepted: socket.socket) -> None:
         try:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await connection.loop.connect_accepted_socket(lambda: connection, accepted)
-        except OSError:  # The client has left already.
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(lambda: connection, accepted, **self._tls)
+        except OSError:  # The client has left already, or its handshake has failed.
             accepted.close()
             self._forget(connection)
 
 
-async def _answer(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Only the end of a drain cancels a request. uvicorn would give it a traceback and a 500."""
-    begun = False
-
-    def sending(message: Message) -> Awaitable[None]:
-        nonlocal begun
-        begun = True
-        return send(message)
-
+def _tls_options(settings: Settings) -> dict[str, Any]:
+    """The arguments that make the loop speak TLS, if there is a certificate."""
+    certificate, key = settings.access.certificate, settings.access.private_key
+    if certificate is None:
+        return {}
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["http/1.1"])
     try:
-        await app(scope, receive, sending)
-    except asyncio.CancelledError:
-        if not begun:
-            await refusal(Closed("the server is shutting down"))(scope, receive, send)
+        context.load_cert_chain(certificate, key, password="")  # Or OpenSSL would prompt for one.
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot serve TLS with the certificate {certificate} and the key {key}: {error}"
+        ) from error
+    return {
+        "ssl": context,
+        "ssl_handshake_timeout": min(_HANDSHAKE, settings.read_timeout),
+        "ssl_shutdown_timeout": settings.write_timeout,
+    }

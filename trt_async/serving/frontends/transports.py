@@ -5,7 +5,6 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trt_async._tasks import unwrapping_task_group
 from trt_async.serving.budget import Budget
@@ -13,9 +12,8 @@ from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.http import HttpServer
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
-from trt_async.serving.http.refusals import refusal
-from trt_async.serving.http.routes import ProtocolApp
-from trt_async.serving.interface import Models, NotFound
+from trt_async.serving.http.routes import Service
+from trt_async.serving.interface import Models
 
 
 async def serve(
@@ -27,16 +25,18 @@ async def serve(
     on_listening: Callable[[], None],
     shared: tuple[Counters, int] | None = None,
 ) -> None:
-    app = ProtocolApp(
+    service = partial(
+        Service,
         models,
         budget,
         max_body=settings.max_body,
         read_timeout=settings.read_timeout,
         write_timeout=settings.write_timeout,
+        access=settings.access,
     )
-    servers = [HttpServer(app, endpoints.http, settings, shared)]
+    servers = [HttpServer(service(), endpoints.http, settings, shared)]
     if endpoints.metrics:
-        servers.append(HttpServer(partial(_only_metrics, app), endpoints.metrics, settings))
+        servers.append(HttpServer(service(only_metrics=True), endpoints.metrics, settings))
 
     async def serve_http(server: HttpServer, task_status: TaskStatus[None]) -> None:
         await server.start()
@@ -69,20 +69,13 @@ async def serve(
             await shutdown.at_once.wait()
         scope.cancel()
 
-    async with app.lifespan(), unwrapping_task_group() as chores:
+    async with unwrapping_task_group() as chores:
         async with unwrapping_task_group() as listening:
             if endpoints.grpc:
                 await listening.start(serve_grpc, *endpoints.grpc)
             for server in servers:
-                chores.start_soon(server.sweep)
+                chores.start_soon(server.run)
                 await listening.start(serve_http, server)
             chores.start_soon(limit_drain, listening.cancel_scope)
             on_listening()
         chores.cancel_scope.cancel()
-
-
-async def _only_metrics(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """The metrics port may be open to clients that must not run or unload models."""
-    if scope["path"] != "/metrics":
-        app = refusal(NotFound("this port serves only /metrics"))
-    await app(scope, receive, send)

@@ -1,1 +1,5 @@
-"""The Open Inference Protocol over HTTP, as an ASGI app."""
+"""The Open Inference Protocol over HTTP.
+
+``routes.Service`` answers an ``Exchange``, of which there are two kinds: the server's own
+connections make one, and ``asgi`` makes the other.
+"""

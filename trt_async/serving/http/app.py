@@ -17,14 +17,9 @@ from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
 from trt_async.serving.budget import DEFAULT_BUDGET, Budget
-from trt_async.serving.http.refusals import refusal
-from trt_async.serving.http.routes import (
-    READ_TIMEOUT,
-    ROUTES,
-    WRITE_TIMEOUT,
-    ProtocolApp,
-    check_limits,
-)
+from trt_async.serving.http.asgi import ProtocolApp
+from trt_async.serving.http.refusals import refusal_response
+from trt_async.serving.http.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, check_limits
 from trt_async.serving.models import of_engines
 
 _INFER = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer")
@@ -147,4 +142,4 @@ class _Forward:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return refusal(error)
+    return refusal_response(error)

@@ -8,8 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from trt_async.errors import InvalidInput
 from trt_async.serving import parameters, protocol
 from trt_async.serving.http import bodies, messages
-from trt_async.serving.http.bodies import Reply
-from trt_async.serving.http.exchanges import Exchange
+from trt_async.serving.http.exchanges import Exchange, Reply
 from trt_async.serving.interface import Models, NotFound, TooLarge
 
 
@@ -59,20 +58,20 @@ class Endpoints:
         except TooLarge as error:
             raise TooLarge(f"model {model!r} loads only from the repository, and {error}") from None
         await self._models.load(model)
-        return 200, [], ()
+        return 200, (), ()
 
     async def unload(self, exchange: Exchange, model: str, version: int) -> Reply:
         await _control(exchange)  # Its one parameter is about ensembles, and there are none.
         await self._models.unload(model)
-        return 200, [], ()
+        return 200, (), ()
 
     async def verdicts(self, exchange: Exchange, model: str, version: int) -> Reply:
         report = await self._models.verdicts()
-        return 200, [(b"content-type", b"application/json")], [report.encode()]
+        return 200, messages.JSON, [report.encode()]
 
     async def metrics(self, exchange: Exchange, model: str, version: int) -> Reply:
         page = await self._models.metrics()
-        return 200, [(b"content-type", CONTENT_TYPE_LATEST.encode())], [page]
+        return 200, ((b"content-type", CONTENT_TYPE_LATEST.encode()),), [page]
 
 
 async def _control(exchange: Exchange) -> _Control:
@@ -84,7 +83,7 @@ async def _control(exchange: Exchange) -> _Control:
 
 
 def _json(content: object, status: int = 200) -> Reply:
-    return status, [(b"content-type", b"application/json")], [msgspec.json.encode(content)]
+    return status, messages.JSON, [msgspec.json.encode(content)]
 
 
 def _probe(question: str, answer: bool, **more: str) -> Reply:

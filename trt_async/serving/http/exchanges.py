@@ -1,29 +1,37 @@
 """One HTTP request and its answer: what it is doing, and how much of the budget it holds."""
 
 import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from types import TracebackType
 from typing import Final
 
-import anyio
+from anyio.lowlevel import checkpoint
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from trt_async.errors import Overloaded
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
-from trt_async.serving.interface import TooLarge
 
-ABORT = "trt_async.abort"  # An ASGI extension: a callable that drops the connection at once.
+Fields = Sequence[tuple[bytes, bytes]]  # A request's headers in order, with names in lower case.
+Headers = tuple[tuple[bytes, bytes], ...]
+Parts = Sequence[bytes | memoryview]
+Reply = tuple[int, Headers, Parts]  # The status, the headers and the body.
 
-SMALL = 1 << 16  # A request of up to this many bytes may use the last of the budget.
+CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
+
+SMALL = 1 << 16  # An answer of up to this many bytes is sent in one piece.
+_SLICE = 1 << 18
 WAIT = 0.5  # The most seconds that a request waits for room, while slow clients are dropped.
 _POLL = 0.02  # Room may come from another process, which cannot wake us.
+_TURNS = 3  # For the loop to poll the socket, tell the connection, and wake whoever listens to it.
 
 
 class Phase(enum.Enum):
-    BUSY = enum.auto()  # The server is working, and would not notice a disconnect.
+    BUSY = enum.auto()
     READING = enum.auto()
     WAITING = enum.auto()  # The request waits for room in the budget.
-    INFERRING = enum.auto()  # The body has been read, so ``receive`` can only tell of a disconnect.
+    INFERRING = enum.auto()  # The body has been read, so the client has nothing to do but leave.
     WRITING = enum.auto()
 
 
@@ -34,46 +42,80 @@ INFERRING: Final = Phase.INFERRING
 WRITING: Final = Phase.WRITING
 
 
-class Exchange:
-    """Defaults are class attributes, because most requests end before they would change them."""
+class Exchange(ABC):
+    """The abstract methods are all that the protocol needs of an HTTP server.
 
-    phase = BUSY
-    # This is set only for a model that is served, so that a client cannot choose a metric's label.
-    model = ""
-    uncounted = False  # It is a request for inference, and the models have not been given it.
-    held = 0  # Bytes of the budget.
-    declared = 0  # The length of the body, if the client gave it.
-    moved = 0  # Bytes read or written since the watchdog's last round.
-    lag = 0.0  # Seconds by which the transfer is behind its pace.
-    since: float | None = None  # When the watchdog first saw this phase.
-    listener: anyio.CancelScope | None = None
-    dropped: HTTPException | None = None
-    _waited = 0.0
+    ``with exchange:`` is a cancel scope, which ``drop`` cancels. It can then be entered again.
+    """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: Budget) -> None:
-        self.scope = scope
-        self.receive = receive
-        self.send = send
+    def __init__(self, method: str, path: str, fields: Fields, budget: Budget) -> None:
+        self.method = method
+        self.path = path
+        self.fields = fields
+        self.headers = dict(fields)
         self.budget = budget
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.cancellation = anyio.CancelScope()
+        # Set only for a model that is served, so that a client cannot choose a metric's label.
+        self.model = ""
+        self.uncounted = False  # It is a request for inference, and the models do not have it yet.
+        self.held = 0  # Bytes of the budget.
+        self.phase = BUSY
+        self.since: float | None = None  # When the watchdog first saw this phase.
+        self.moved = 0  # Bytes read or written since the watchdog's last round.
+        self.lag = 0.0  # Seconds by which the transfer is behind its pace.
+        self.dropped: HTTPException | None = None
+        self._waited = 0.0
+
+    @abstractmethod
+    def __enter__(self) -> None: ...
+
+    @abstractmethod
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool: ...
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Cancel what runs inside ``with exchange:``."""
+
+    @abstractmethod
+    async def receive(self) -> tuple[bytes, bool]:
+        """The next piece of the body, and whether more follows. It may take room for the rest."""
+
+    @abstractmethod
+    async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
+        """Return once the body, which has ``size`` bytes, is no longer needed."""
+
+    @abstractmethod
+    def watch(self) -> None:
+        """From now on, drop the exchange if its client leaves. The body has been read."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Give up an answer that has been begun."""
+
+    async def client_waits(self) -> bool:
+        """Whether the client is still there, as far as can be known. Call ``watch`` first."""
+        for _ in range(_TURNS):
+            await checkpoint()
+        return self.dropped is None
 
     def enter(self, phase: Phase) -> None:
-        self.phase = phase
-        if self.since is not None:
-            self.since, self.lag, self.moved = None, 0.0, 0
-            if self.listener is not None:
-                self.listener.cancel()
-                self.listener = None
+        self.phase, self.since = phase, None
 
     async def take(self, size: int) -> None:
         """Hold ``size`` more bytes. Wait briefly for room, and then raise ``Overloaded``."""
-        while not self.try_to_take(size):
-            if self._waited >= WAIT:
-                raise Overloaded(
-                    f"the server's budget of {self.budget.limit:,} bytes for requests and answers "
-                    "is in use. Try again later."
-                )
+        while True:
+            try:
+                self.budget.take(size, self.model, self.held)
+            except Overloaded:
+                if self._waited >= WAIT:
+                    raise
+            else:
+                self.held += size
+                return
             self._waited += _POLL
             phase, self.phase = self.phase, WAITING
             await clock.sleep(_POLL)
@@ -81,39 +123,26 @@ class Exchange:
 
     def hold(self, size: int) -> None:
         """Hold just ``size`` bytes from now on. They exist already, so they cannot be refused."""
-        self.budget.charge(size - self.held)
+        self.budget.charge(size - self.held, self.model)
         self.held = size
 
     def drop(self, status: int, reason: str) -> None:
-        self.dropped = HTTPException(status, reason, {"connection": "close"})
-        self.cancellation.cancel()
+        """End the request with this refusal, and then its connection."""
+        if self.dropped is None:
+            self.dropped = HTTPException(status, reason, {"connection": "close"})
+            self.cancel()
 
-    def start_over(self) -> None:
-        """Give up the request and its bytes, to answer with a refusal."""
-        self.hold(0)
-        self.enter(BUSY)
-        self.dropped, self.cancellation = None, anyio.CancelScope()
 
-    async def abort(self) -> None:
-        """Without the extension, a server closes the connection when the answer is left short."""
-        if abort := (self.scope.get("extensions") or {}).get(ABORT):
-            abort()
-            # This lets the ASGI server see the abort, so that it logs no error.
-            await anyio.lowlevel.checkpoint()
-
-    def try_to_take(self, size: int) -> bool:
-        budget, total = self.budget, self.held + size
-        if total > budget.limit:
-            raise TooLarge(f"it needs {total:,} bytes, and the server's budget is {budget.limit:,}")
-        if (whole := max(total, self.declared)) > SMALL:
-            # A large request leaves room for smaller ones, which it would otherwise starve. That
-            # does not apply if it is alone.
-            used, spare = budget.used, min(4 * whole, budget.limit // 8)
-            if used > self.held and used + size + spare > budget.limit:
-                return False
-        try:
-            budget.take(size)
-        except Overloaded:
-            return False
-        self.held = total
-        return True
+def slices(parts: Parts) -> Iterator[list[memoryview]]:
+    """A large body in equal portions, so that a slow reader's progress shows. Nothing is copied."""
+    pieces: list[memoryview] = []
+    room = _SLICE
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest) >= room:
+            yield [*pieces, rest[:room]]
+            rest, pieces, room = rest[room:], [], _SLICE
+        pieces.append(rest)
+        room -= len(rest)
+    if room < _SLICE:
+        yield pieces

@@ -3,8 +3,8 @@
 from trt_async.serving import protocol
 from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.http import bodies, compression, messages
-from trt_async.serving.http.exchanges import BUSY, INFERRING, SMALL, Exchange
-from trt_async.serving.interface import Answer, Inference, ModelInfo, Models
+from trt_async.serving.http.exchanges import BUSY, INFERRING, Exchange, Reply
+from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, TooLarge
 from trt_async.serving.protocol import TEXT_OUT, room_for_answer
 from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
@@ -13,7 +13,7 @@ _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, d
 
 async def infer(
     models: Models, max_body: int, exchange: Exchange, model: str, version: int
-) -> bodies.Reply:
+) -> Reply:
     info = models.find(model, version)
     exchange.model = model
     headers = exchange.headers
@@ -22,16 +22,19 @@ async def infer(
 
     exchange.enter(INFERRING)
     info = models.find(model, version)
-    while True:  # The model may be replaced during the upload, or while large JSON is read.
-        call = await messages.decode(body, json_size, info, exchange.take)
+    while True:  # The model may be replaced during the upload, or at any wait in this loop.
+        envelope, inputs = await messages.decode(body, json_size, info, exchange.take)
+        request = Inference(model, version, inputs, envelope.named, **envelope.scheduling)
         # JSON text is larger than its tensors, and need not wait in the queue.
-        needed = exchange.held - (len(body) if json_size is None else 0)
-        # The answer replaces the inputs in the budget.
-        asked = Inference(model, version, call.inputs, tuple(call.outputs), **call.scheduling)
-        if (size := room_for_answer(await models.expect(asked), call.outputs)) > SMALL:
-            needed = max(needed, min(size, exchange.budget.limit))
-            if needed > exchange.held:
-                await exchange.take(needed - exchange.held)
+        given = exchange.held - (len(body) if json_size is None else 0)
+        room = room_for_answer(await models.expect(request), envelope.outputs)
+        if (needed := given + room) > exchange.budget.limit:
+            raise TooLarge(
+                f"it needs {given:,} bytes for its inputs and {room:,} for its answer, "
+                f"and the server's budget is {exchange.budget.limit:,}"
+            )
+        if needed > exchange.held:
+            await exchange.take(needed - exchange.held)
         read_for, info = info, models.find(model, version)
         if info is read_for or (info.inputs, info.outputs) == (read_for.inputs, read_for.outputs):
             break
@@ -39,32 +42,29 @@ async def infer(
     del body
     if needed < exchange.held:
         exchange.hold(needed)
-    request_id = call.id or headers.get(b"x-request-id", b"").decode("latin-1")
-    if call.scheduling.get("sequence_id"):
-        for name, form in call.outputs.items():
+    request.id = envelope.id or headers.get(b"x-request-id", b"").decode("latin-1")
+    if b"traceparent" in headers:
+        request.trace = _trace_of(exchange)
+    if request.sequence_id:
+        for name, form in envelope.outputs.items():
             check_step(info, name, form.classes)
-    outputs = tuple(call.outputs) if call.named else None
-    trace = _trace_of(exchange) if b"traceparent" in headers else None
+        exchange.watch()
+        request.client_waits = exchange.client_waits
     exchange.uncounted = False
-    answer = await models.infer(
-        Inference(model, version, call.inputs, outputs, request_id, trace=trace, **call.scheduling)
-    )
+    answer = await models.infer(request)
 
     exchange.enter(BUSY)
-    call.inputs.clear()
+    inputs.clear()
     info = answered_by(models, info, answer)
-    if (size := _size_of(answer, call)) > SMALL:
-        exchange.hold(size)
-    parts, json_size = await messages.encode(info, call, answer)
-    kind = b"application/json" if json_size is None else b"application/octet-stream"
-    about = [(b"content-type", kind)]
-    if json_size is not None:
-        about.append((bodies.JSON_SIZE, b"%d" % json_size))
+    if envelope.has_text:  # That is written over several turns of the loop, so it counts now.
+        exchange.hold(_size_of(answer, envelope))
+    about, parts = await messages.encode(info, envelope, answer)
     if accepted := headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
-        if coding := compression.choose(accepted, size, text=json_size is None):
-            exchange.hold(exchange.held + size)
-            about.append((b"content-encoding", coding))
+        if coding := compression.choose(accepted, size, text=about is messages.JSON):
+            exchange.hold(2 * size)
+            about += ((b"content-encoding", coding),)
+            del answer
             return 200, about, await compression.compress(parts, coding)
     return 200, about, parts
 
@@ -80,17 +80,17 @@ def body_limit(info: ModelInfo, json_size: int | None) -> int:
 
 
 def _trace_of(exchange: Exchange) -> TraceHeaders | None:
-    """This reads the ASGI scope, because ``exchange.headers`` has only one of a repeated header."""
+    """This reads the fields, because ``exchange.headers`` has only one of a repeated header."""
     return trace_headers(
         (name.decode("latin-1"), value.decode("latin-1"))
-        for name, value in exchange.scope["headers"]
+        for name, value in exchange.fields
         if name.startswith(b"trace")
     )
 
 
-def _size_of(answer: Answer, call: messages.Request) -> int:
+def _size_of(answer: Answer, envelope: messages.Envelope) -> int:
     size = 0
     for name, tensor in answer.outputs.items():
-        form = call.outputs.get(name, call.usual)
+        form = envelope.outputs.get(name, envelope.usual)
         size += tensor.nbytes + (0 if form.binary or form.classes else tensor.size * TEXT_OUT)
     return size

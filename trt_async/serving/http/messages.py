@@ -6,6 +6,7 @@ As in Triton, a field that is not known is ignored.
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -13,16 +14,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
+from trt_async.events import Shape
 from trt_async.events.vocabulary import MAX_RANK
 from trt_async.models.signature import TensorSpec
 from trt_async.serving import classification, parameters
 from trt_async.serving.http import json_data
+from trt_async.serving.http.bodies import JSON_SIZE
+from trt_async.serving.http.exchanges import SMALL, Headers, Parts
 from trt_async.serving.interface import Answer, ModelInfo
 from trt_async.serving.protocol import DATATYPES, MAX_ENVELOPE, Form, input_spec
 
 NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
+JSON: Headers = ((b"content-type", b"application/json"),)
+_BINARY = (b"content-type", b"application/octet-stream")
+
 _DATA = re.compile(rb'"data"\s*:\s*\[')
+_NOT_AN_ARRAY = '"data" must be a whole array, of numbers or booleans'
 
 _Axis = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -32,7 +40,7 @@ class _Input(msgspec.Struct, gc=False):
     shape: Annotated[tuple[_Axis, ...], msgspec.Meta(max_length=MAX_RANK)]
     datatype: str
     parameters: dict[str, Any] | None = None
-    # For an array of numbers, _split leaves only the offset where it starts.
+    # For an array of numbers, _split leaves only its index among those arrays.
     data: list[Any] | None = None
 
 
@@ -41,31 +49,52 @@ class _Output(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _Envelope(msgspec.Struct, gc=False):
+class _Request(msgspec.Struct, gc=False):
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-_ENVELOPE = msgspec.json.Decoder(_Envelope)
+_REQUEST = msgspec.json.Decoder(_Request)
 
 
-class Request(msgspec.Struct, gc=False):
+class _Layout(msgspec.Struct, gc=False):
+    """An input, and where its values are: in so many bytes, or in the data array of this index."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    size: int | None
+    index: int = 0
+
+
+class Envelope(msgspec.Struct, frozen=True, gc=False):
+    """All of a request but its tensors' values. Requests with the same JSON share one."""
+
+    info: ModelInfo  # What it has been checked against.
     id: str | None
-    inputs: dict[str, NDArray[Any]]  # A binary one is a view of the body.
+    inputs: list[_Layout]
     outputs: dict[str, Form]
-    named: bool  # Whether the request names its outputs. If not, it gets all, in the usual form.
+    named: tuple[str, ...] | None  # If it names no outputs, it gets all, in the usual form.
     usual: Form
+    has_text: bool  # Whether an output's values may be wanted as JSON.
     scheduling: dict[str, Any]  # Fields of an Inference.
+
+
+# Most clients send the same JSON again and again, with other values in the tensors.
+_envelopes: dict[tuple[str, bytes], Envelope] = {}
+_MOST_REMEMBERED = 512
+_LONGEST_REMEMBERED = 2048
 
 
 async def decode(
     body: bytes, json_size: int | None, info: ModelInfo, take: Callable[[int], Awaitable[None]]
-) -> Request:
+) -> tuple[Envelope, dict[str, NDArray[Any]]]:
     """``json_size`` is where the binary data starts. The model checks the shapes' ranges.
 
-    ``take`` is called with the size of each tensor that is read from JSON, before it is allocated.
+    A binary input is a view of the body. ``take`` is called with the size of each tensor that is
+    read from JSON, before it is allocated.
     """
     if json_size == 0:
         return _decode_raw(body, info)
@@ -75,77 +104,121 @@ async def decode(
             f"Inference-Header-Content-Length is {offset}, but the body has {len(body)} bytes"
         )
     text, spans = _split(body, offset)
-    try:
-        envelope = _ENVELOPE.decode(text)
-    except NOT_JSON as error:
-        # The offset is into the text without its data, so it would mislead.
-        reason = str(error).partition(" (byte ")[0]
-        raise InvalidInput(f"not an inference request: {reason}") from None
-    usual = Form(bool(parameters.get(envelope.parameters, "binary_data_output", bool)))
-    wanted = _wanted(envelope.outputs, info.outputs, usual)
-    scheduling = parameters.scheduling(envelope.parameters)
+    envelope = _envelopes.get((info.name, text))
+    if envelope is None or envelope.info is not info:
+        envelope = _envelope(text, info)
+        if envelope.id is None and len(text) <= _LONGEST_REMEMBERED:  # An id does not come again.
+            if len(_envelopes) >= _MOST_REMEMBERED:
+                _envelopes.clear()
+            _envelopes[info.name, text] = envelope
 
     tensors: dict[str, NDArray[Any]] = {}
     for given in envelope.inputs:
-        spec, shape = input_spec(info, given.name, given.datatype, tensors), given.shape
         try:
-            parameters.check_tensor(given.parameters)
-            size = parameters.get(given.parameters, "binary_data_size", int)
-            if size is None and given.data is not None:
-                span = _span(given.data, spans)
-                await take(json_data.size_of(span, spec.dtype, shape))
-                flat = await json_data.read(body, span, spec.dtype, shape)
-            elif size is not None and given.data is None:
-                flat = _view(body, offset, size, spec.dtype, math.prod(shape))
-                offset += size
+            if given.size is not None:
+                tensors[given.name] = _view(body, offset, given.size, given.dtype, given.shape)
+                offset += given.size
+            elif (span := spans.pop(given.index, None)) is not None:
+                await take(json_data.size_of(span, given.dtype, given.shape))
+                flat = await json_data.read(body, span, given.dtype, given.shape)
+                tensors[given.name] = flat.reshape(given.shape)
             else:
-                raise InvalidInput('it needs "data" or "binary_data_size", and not both')
-            if len(shape) + len(spec.shape) == 1 and flat.size == 1 and spec.shape in ((), (1,)):
-                shape = spec.shape  # Triton has no scalars, so its clients send one element.
-            tensors[given.name] = flat.reshape(shape)
+                raise InvalidInput(_NOT_AN_ARRAY)
         except ValueError as error:  # Also NumPy's, for an empty tensor with vast axes.
             raise InvalidInput(f"input {given.name!r}: {error}") from None
     if offset != len(body):
         raise InvalidInput(f"the body ends with {len(body) - offset} bytes that no input claims")
-    return Request(envelope.id, tensors, wanted, bool(envelope.outputs), usual, scheduling)
+    return envelope, tensors
 
 
-async def encode(
-    info: ModelInfo, call: Request, answer: Answer
-) -> tuple[list[bytes | memoryview], int | None]:
-    """The response's body in parts and, if binary data follows it, the size of its JSON."""
-    head = {"model_name": info.name, "model_version": str(answer.version)}
-    if call.id is not None:
-        head["id"] = call.id
+async def encode(info: ModelInfo, envelope: Envelope, answer: Answer) -> tuple[Headers, Parts]:
+    """A large binary output is not copied, so its part keeps the array alive."""
     # Objects are left open, so that data which is in pieces already need not be copied into one.
-    text = [msgspec.json.encode(head)[:-1], b',"outputs":[']
+    text: list[bytes | memoryview] = [_opening(info.name, answer.version)]
+    if envelope.id is not None:
+        text += (b',"id":', msgspec.json.encode(envelope.id))
+    text.append(b',"outputs":[')
     blobs: list[bytes | memoryview] = []
-    for index, name in enumerate(call.outputs if call.named else answer.outputs):
-        tensor, form = answer.outputs[name], call.outputs.get(name, call.usual)
+    for index, name in enumerate(envelope.named or answer.outputs):
+        tensor, form = answer.outputs[name], envelope.outputs.get(name, envelope.usual)
+        if index:
+            text.append(b",")
         if form.classes:
-            tensor = classification.classify(info, name, tensor, form.classes)
-        datatype = "BYTES" if form.classes else DATATYPES[tensor.dtype]
-        about = {"name": name, "datatype": datatype, "shape": tensor.shape}
-        text += (b"," if index else b"", msgspec.json.encode(about)[:-1])
-        if form.binary:
-            if form.classes:
-                blobs.append(classification.serialize(tensor))
+            classes = classification.classify(info, name, tensor, form.classes)
+            if form.binary:
+                blobs.append(classification.serialize(classes))
+                text.append(_about(name, None, classes.shape, len(blobs[-1])))
             else:
-                blobs.append(tensor.ravel().view(np.uint8).data)
-            text.append(b',"parameters":{"binary_data_size":%d}}' % len(blobs[-1]))
-        elif form.classes:
-            text += (
-                b',"data":',
-                msgspec.json.encode([each.decode() for each in tensor.flat]),
-                b"}",
-            )
+                values = msgspec.json.encode([each.decode() for each in classes.ravel().tolist()])
+                text += (_about(name, None, classes.shape, None), values, b"}")
+        elif form.binary:
+            size = tensor.nbytes
+            blobs.append(tensor.tobytes() if size <= SMALL else tensor.ravel().view(np.uint8).data)
+            text.append(_about(name, tensor.dtype, tensor.shape, size))
         else:
-            text += (b',"data":[', *await json_data.write(tensor), b"]}")
+            about = _about(name, tensor.dtype, tensor.shape, None)
+            text += (about, b"[", *await json_data.write(tensor), b"]}")
     text.append(b"]}")
-    return [*text, *blobs], sum(map(len, text)) if blobs else None
+    if not blobs:
+        return JSON, text
+    return (_BINARY, (JSON_SIZE, b"%d" % sum(map(len, text)))), text + blobs
 
 
-def _decode_raw(body: bytes, info: ModelInfo) -> Request:
+@lru_cache(maxsize=256)
+def _opening(model: str, version: int) -> bytes:
+    return msgspec.json.encode({"model_name": model, "model_version": str(version)})[:-1]
+
+
+@lru_cache(maxsize=1024)
+def _about(name: str, dtype: np.dtype[Any] | None, shape: Shape, size: int | None) -> bytes:
+    """An output's object: whole if it has a binary size, and otherwise as far as its data."""
+    datatype = "BYTES" if dtype is None else DATATYPES[dtype]
+    about = msgspec.json.encode({"name": name, "datatype": datatype, "shape": shape})[:-1]
+    if size is None:
+        return about + b',"data":'
+    return about + b',"parameters":{"binary_data_size":%d}}' % size
+
+
+def _envelope(text: bytes, info: ModelInfo) -> Envelope:
+    try:
+        request = _REQUEST.decode(text)
+    except NOT_JSON as error:
+        # The offset is into the text without its data, so it would mislead.
+        reason = str(error).partition(" (byte ")[0]
+        raise InvalidInput(f"not an inference request: {reason}") from None
+    usual = Form(bool(parameters.get(request.parameters, "binary_data_output", bool)))
+    wanted = _wanted(request.outputs, info.outputs, usual)
+    scheduling = parameters.scheduling(request.parameters)
+    inputs: dict[str, _Layout] = {}
+    for given in request.inputs:
+        spec = input_spec(info, given.name, given.datatype, inputs)
+        try:
+            inputs[given.name] = _layout(given, spec)
+        except InvalidInput as error:
+            raise InvalidInput(f"input {given.name!r}: {error}") from None
+    named = tuple(wanted) if request.outputs else None
+    has_text = not all(form.binary for form in wanted.values())
+    return Envelope(
+        info, request.id, [*inputs.values()], wanted, named, usual, has_text, scheduling
+    )
+
+
+def _layout(given: _Input, spec: TensorSpec) -> _Layout:
+    parameters.check_tensor(given.parameters)
+    size, data = parameters.get(given.parameters, "binary_data_size", int), given.data
+    shape = given.shape
+    if size is not None and data is None:
+        if size != (wanted := math.prod(shape) * spec.dtype.itemsize):
+            raise InvalidInput(f"binary_data_size is {size}, but its shape takes {wanted} bytes")
+        return _Layout(given.name, spec.dtype, shape, size)
+    if size is not None or data is None:
+        raise InvalidInput('it needs "data" or "binary_data_size", and not both')
+    if len(data) != 1 or type(data[0]) is not int:
+        raise InvalidInput(_NOT_AN_ARRAY)
+    return _Layout(given.name, spec.dtype, shape, None, data[0])
+
+
+def _decode_raw(body: bytes, info: ModelInfo) -> tuple[Envelope, dict[str, NDArray[Any]]]:
     """A body with no JSON is the one input. Its size gives a dynamic axis, or else the batch."""
     about = "Inference-Header-Content-Length is 0, which makes the body one raw input"
     if len(info.inputs) != 1:
@@ -160,18 +233,21 @@ def _decode_raw(body: bytes, info: ModelInfo) -> Request:
         raise InvalidInput(
             f"{about}, but {len(body)} bytes are not {DATATYPES[spec.dtype]} {list(shape)}"
         )
-    flat = _view(body, 0, len(body), spec.dtype, len(body) // spec.dtype.itemsize)
-    tensor = flat.reshape([count if axis == -1 else axis for axis in shape])
+    shape = tuple([count if axis == -1 else axis for axis in shape])
     usual = Form(binary=True)
-    return Request(None, {name: tensor}, dict.fromkeys(info.outputs, usual), False, usual, {})
+    envelope = Envelope(info, None, [], dict.fromkeys(info.outputs, usual), None, usual, False, {})
+    return envelope, {name: _view(body, 0, len(body), spec.dtype, shape)}
 
 
 def _split(body: bytes, end: int) -> tuple[bytes, dict[int, range]]:
-    """The JSON with each ``data`` array of numbers replaced by ``[start]``, and where those lie.
+    """The JSON with each ``data`` array of numbers replaced by ``[index]``, and where those lie.
 
     An array of numbers has no quote or brace, so its end is found without parsing it.
     """
-    kept, spans, start, room = [], {}, 0, MAX_ENVELOPE
+    if end <= MAX_ENVELOPE and body.find(b'"data"', 0, end) < 0:
+        return body[:end], {}
+    spans: dict[int, range] = {}
+    kept, start, room = [], 0, MAX_ENVELOPE
     while found := _DATA.search(body, start, min(end, start + room)):
         opening, beyond = found.end() - 1, end
         for mark in (b'"', b"}"):
@@ -180,8 +256,8 @@ def _split(body: bytes, end: int) -> tuple[bytes, dict[int, range]]:
         kept.append(body[start : opening + 1])
         start, room = opening + 1, room - len(kept[-1])
         if (closing := body.rfind(b"]", opening, beyond)) >= 0:
-            kept.append(b"%d" % opening)
-            spans[opening] = range(opening, closing + 1)
+            kept.append(b"%d" % len(spans))
+            spans[len(spans)] = range(opening, closing + 1)
             start = closing
     if end - start > room:
         raise InvalidInput(
@@ -191,23 +267,13 @@ def _split(body: bytes, end: int) -> tuple[bytes, dict[int, range]]:
     return b"".join((*kept, body[start:end])), spans
 
 
-def _span(data: list[Any], spans: dict[int, range]) -> range:
-    if len(data) != 1 or type(data[0]) is not int or data[0] not in spans:
-        raise InvalidInput('"data" must be a whole array, of numbers or booleans')
-    return spans.pop(data[0])
-
-
-def _view(body: bytes, offset: int, size: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    if size != count * dtype.itemsize:
-        raise InvalidInput(
-            f"binary_data_size is {size}, but its shape takes {count * dtype.itemsize} bytes"
-        )
+def _view(body: bytes, offset: int, size: int, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
     if size > len(body) - offset:
         raise InvalidInput(f"it needs {size} bytes, but the body has {len(body) - offset} left")
-    flat = np.frombuffer(body, dtype, count, offset)  # TensorRT's hosts are all little-endian.
-    if dtype.kind == "b" and flat.view(np.uint8).max(initial=0) > 1:
+    tensor = np.ndarray(shape, dtype, body, offset)  # TensorRT's hosts are all little-endian.
+    if dtype.kind == "b" and tensor.view(np.uint8).max(initial=0) > 1:
         raise InvalidInput("a value does not fit bool, whose bytes are 0 or 1")
-    return flat
+    return tensor
 
 
 def _wanted(

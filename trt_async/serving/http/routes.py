@@ -1,23 +1,23 @@
-"""The protocol over HTTP, as a bare ASGI app in front of any ``Models``."""
+"""Takes an exchange from its path to its answer, or to its refusal."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 
+from anyio.abc import TaskGroup
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
-from starlette.routing import Router, compile_path
-from starlette.types import Receive, Scope, Send
+from starlette.routing import compile_path
 
 from trt_async._arguments import check_count
 from trt_async._tasks import unwrapping_task_group
-from trt_async.errors import Closed, Error, InvalidInput, InvalidType
+from trt_async.errors import Error, InvalidInput, InvalidType
+from trt_async.serving.access import OPEN, Access
 from trt_async.serving.budget import Budget
-from trt_async.serving.http import bodies, inference
+from trt_async.serving.http import inference
 from trt_async.serving.http.endpoints import Endpoints
-from trt_async.serving.http.exchanges import BUSY, WRITING, Exchange
+from trt_async.serving.http.exchanges import WRITING, Exchange, Reply
 from trt_async.serving.http.refusals import refusal
 from trt_async.serving.http.watchdog import Watchdog
 from trt_async.serving.interface import Models, NotFound
@@ -27,7 +27,7 @@ from trt_async.serving.refusal_counts import count_refusal
 READ_TIMEOUT = 60.0
 WRITE_TIMEOUT = 60.0
 
-_Endpoint = Callable[[Exchange, str, int], Awaitable[bodies.Reply]]
+_Endpoint = Callable[[Exchange, str, int], Awaitable[Reply]]
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 _MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
@@ -49,6 +49,10 @@ ROUTES = {
     "/v2": (_GET, "metadata"),
     "/metrics": (_GET, "metrics"),
 }
+_PATTERNS: list[tuple[re.Pattern[str], tuple[str, ...], str]] = [
+    (compile_path(path)[0], methods, name) for path, (methods, name) in ROUTES.items()
+]
+_LONGEST_REMEMBERED = 512  # Characters of a path.
 
 
 def check_limits(max_body: int | None, read_timeout: float, write_timeout: float) -> None:
@@ -60,12 +64,13 @@ def check_limits(max_body: int | None, read_timeout: float, write_timeout: float
             raise InvalidInput(f"{name} must be over 0 seconds, got {seconds}")
 
 
-class ProtocolApp:
-    """The ASGI app. It holds at most ``budget`` bytes of requests and answers.
+class Service:
+    """It holds at most ``budget`` bytes of requests and answers.
 
     A body must be within its model's limit, which ``max_body`` can lower. A body has
     ``read_timeout`` seconds to arrive and an answer has ``write_timeout`` to leave, or less while
-    other requests need the memory.
+    other requests need the memory. ``only_metrics`` is for a port that may be open to clients that
+    must not run or unload models.
     """
 
     def __init__(
@@ -76,81 +81,84 @@ class ProtocolApp:
         max_body: int | None = None,
         read_timeout: float = READ_TIMEOUT,
         write_timeout: float = WRITE_TIMEOUT,
+        access: Access = OPEN,
+        only_metrics: bool = False,
     ) -> None:
         check_limits(max_body, read_timeout, write_timeout)
+        self.budget = budget
         self._models = models
-        self._budget = budget
+        self._access = access
+        self._only_metrics = only_metrics
         self._watchdog = Watchdog(budget, read_timeout, write_timeout)
-        self._running = False
-        self._not_http = Router(lifespan=self.lifespan)
-        max_body = min(max_body or budget.limit, budget.limit)
-        self._infer = infer = partial(inference.infer, models, max_body)
+        infer = partial(inference.infer, models, min(max_body or budget.limit, budget.limit))
         others = Endpoints(models)
-        self._routes: list[tuple[re.Pattern[str], tuple[str, ...], _Endpoint]] = [
-            (compile_path(path)[0], methods, infer if name == "infer" else getattr(others, name))
-            for path, (methods, name) in ROUTES.items()
-        ]
+        self._endpoints: dict[str, _Endpoint] = {
+            name: infer if name == "infer" else getattr(others, name) for _, name in ROUTES.values()
+        }
 
     @asynccontextmanager
-    async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
-        """Requests are served inside this. A server that speaks ASGI's lifespan enters it."""
-        if self._running:
-            raise InvalidInput("the app has been started already")
+    async def running(self) -> AsyncIterator[TaskGroup]:
+        """Deadlines are kept inside this. Leaving it cancels the group's tasks."""
         async with unwrapping_task_group() as tasks:
             tasks.start_soon(self._watchdog.run)
-            self._running = True
             try:
-                yield
+                yield tasks
             finally:
-                self._running = False
                 tasks.cancel_scope.cancel()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._not_http(scope, receive, send)
-            return
+    async def answer(self, exchange: Exchange) -> None:
         started, status = perf_counter(), None
-        exchange = Exchange(scope, receive, send, self._budget)
         self._watchdog.add(exchange)
         try:
             try:
-                with exchange.cancellation:
-                    status = await bodies.write(exchange, await self._route(exchange))
+                with exchange:
+                    status = await _write(exchange, await self._route(exchange))
                 if status is None:
                     assert exchange.dropped is not None
-                    response = self._refusal(exchange, exchange.dropped)
+                    reply = self._refusal(exchange, exchange.dropped)
             except (Error, HTTPException) as error:
-                response = self._refusal(exchange, error)
+                reply = self._refusal(exchange, error)
             if status is None:
-                status = response.status_code
-                await _refuse(exchange, bodies.reply_of(response))
+                status = reply[0]
+                await _refuse(exchange, reply)
         finally:
             self._watchdog.remove(exchange)
-            exchange.enter(BUSY)
             exchange.hold(0)
         if exchange.model:
             self._models.observe(exchange.model, status, perf_counter() - started)
 
-    def _refusal(self, exchange: Exchange, error: Exception) -> Response:
+    def _refusal(self, exchange: Exchange, error: Exception) -> Reply:
         if exchange.uncounted:
             count_refusal(self._models.refused, error)
         return refusal(error, exchange.model)
 
-    def _route(self, exchange: Exchange) -> Awaitable[bodies.Reply]:
-        if not self._running:
-            raise Closed("the server is not running")
-        scope = exchange.scope
-        path = scope["path"].removeprefix(scope.get("root_path", "")).removesuffix("/")
-        for pattern, methods, endpoint in self._routes:
-            if found := pattern.fullmatch(path):
-                if scope["method"] not in methods:
-                    message = f"Method Not Allowed: {path!r} takes {methods[0]}"
-                    raise HTTPException(405, message, {"allow": ", ".join(methods)})
-                exchange.uncounted = endpoint is self._infer
-                if found.lastindex == 2:
-                    return endpoint(exchange, found[1], _version(found[1], found[2]))
-                return endpoint(exchange, found[1] if found.lastindex else "", 0)
-        raise HTTPException(404, f"Not Found: there is no endpoint {scope['path']!r}")
+    def _route(self, exchange: Exchange) -> Awaitable[Reply]:
+        path = exchange.path
+        match = _remembered_match if len(path) <= _LONGEST_REMEMBERED else _match
+        methods, name, model, version = match(path)
+        if self._only_metrics and name != "metrics":
+            raise NotFound("this port serves only /metrics")
+        exchange.uncounted = name == "infer" and exchange.method in methods
+        if self._access.api_key is not None and name not in ("live", "ready"):
+            self._access.check(exchange.headers.get(b"authorization"))
+        if not name:
+            raise HTTPException(404, f"Not Found: there is no endpoint {path!r}")
+        if exchange.method not in methods:
+            message = f"Method Not Allowed: {path!r} takes {methods[0]}"
+            raise HTTPException(405, message, {"allow": ", ".join(methods)})
+        return self._endpoints[name](exchange, model, _version(model, version) if version else 0)
+
+
+def _match(path: str) -> tuple[tuple[str, ...], str, str, str]:
+    """The methods, the endpoint's name, the model and the version. What is absent is empty."""
+    for pattern, methods, name in _PATTERNS:
+        if found := pattern.fullmatch(path.removesuffix("/")):
+            named = found.groupdict()
+            return methods, name, named.get("model", ""), named.get("version", "")
+    return (), "", "", ""
+
+
+_remembered_match = lru_cache(maxsize=1024)(_match)
 
 
 def _version(model: str, text: str) -> int:
@@ -160,11 +168,21 @@ def _version(model: str, text: str) -> int:
         raise NotFound(str(error)) from None
 
 
-async def _refuse(exchange: Exchange, reply: bodies.Reply) -> None:
+async def _write(exchange: Exchange, reply: Reply) -> int:
+    """Send the reply and return its status. The body counts against the budget until it is sent."""
+    status, headers, parts = reply
+    size = sum(map(len, parts))
+    exchange.hold(size)
+    exchange.enter(WRITING)
+    await exchange.send(status, headers, parts, size)
+    return status
+
+
+async def _refuse(exchange: Exchange, reply: Reply) -> None:
     """Even a client that has left gets an answer, because middleware takes silence for a bug."""
     if exchange.phase is not WRITING:
-        exchange.start_over()
-        with exchange.cancellation:
-            await bodies.write(exchange, reply)
+        exchange.dropped = None
+        with exchange:
+            await _write(exchange, reply)
             return
-    await exchange.abort()
+    exchange.abort()

@@ -1,8 +1,8 @@
 """Cancels the requests whose clients have gone, and drops the clients that are too slow.
 
-ASGI tells of a disconnect only to a task that waits in ``receive``, and a deadline needs a timer.
-To start and cancel those costs more than all else that this package does for a request, and most
-requests are over before they could matter. So one task, the watchdog, checks them all periodically.
+A deadline needs a timer, and under ASGI a disconnect needs a task. To start and cancel those costs
+more than all else that this package does for a request, and most requests are over before they
+could matter. So one task, the watchdog, checks them all periodically.
 
 Deadlines alone would let a few stalled clients hold the whole budget until they pass. So a transfer
 also has a pace, which is to move as much as it holds every ``PACE`` seconds. One that falls behind
@@ -10,16 +10,11 @@ is left alone while there is room, and is dropped once the budget runs short. A 
 credit. Lag is counted in rounds, so that a stall of our own loop is not blamed on a client.
 """
 
-import contextlib
-
 import anyio
-from anyio.abc import TaskGroup
 
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
 from trt_async.serving.http.exchanges import INFERRING, READING, WAITING, WRITING, Exchange
-
-CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
 
 ROUND = 0.05  # Seconds between checks. A request is watched for a disconnect after one or two.
 PACE = 4.0
@@ -44,15 +39,14 @@ class Watchdog:
         self._exchanges.remove(exchange)
 
     async def run(self) -> None:
-        async with anyio.create_task_group() as listeners:
-            while True:
-                if not self._exchanges:  # An idle server sleeps.
-                    self._needed = anyio.Event()
-                    await self._needed.wait()
-                await clock.sleep(ROUND)
-                self._check_all(listeners)
+        while True:
+            if not self._exchanges:  # An idle server sleeps.
+                self._needed = anyio.Event()
+                await self._needed.wait()
+            await clock.sleep(ROUND)
+            self._check_all()
 
-    def _check_all(self, listeners: TaskGroup) -> None:
+    def _check_all(self) -> None:
         now, lagging, wanted = clock.now(), [], False
         for exchange in self._exchanges:
             phase = exchange.phase
@@ -61,11 +55,9 @@ class Watchdog:
             if phase is WAITING:
                 wanted = True
             elif exchange.since is None:
-                exchange.since, exchange.moved = now, 0
+                exchange.since, exchange.moved, exchange.lag = now, 0, 0.0
             elif phase is INFERRING:
-                if exchange.listener is None:
-                    exchange.listener = anyio.CancelScope()
-                    listeners.start_soon(_listen, exchange, exchange.listener)
+                exchange.watch()
             elif (timeout := self._timeouts.get(phase)) is None:
                 continue
             elif now - exchange.since >= timeout:
@@ -84,10 +76,3 @@ class Watchdog:
             if wanted or used > limit * (0.5 if exchange.lag >= LONG_LAG else 0.75):
                 exchange.drop(408, "the body came too slowly, and the server needed its room")
                 used -= exchange.held
-
-
-async def _listen(exchange: Exchange, own: anyio.CancelScope) -> None:
-    # One middleware's broken receive must not end the watchdog, and with it the app.
-    with own, contextlib.suppress(Exception):
-        if (await exchange.receive())["type"] == "http.disconnect" and not own.cancel_called:
-            exchange.drop(CLIENT_LEFT, "the client has left")
