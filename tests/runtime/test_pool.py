@@ -3,6 +3,8 @@
 import gc
 import os
 import pickle
+import subprocess
+import sys
 import weakref
 
 import anyio
@@ -179,6 +181,44 @@ async def test_a_forked_child_and_its_parent_do_not_see_each_others_writes(harne
     assert block in {lease_of(y).id for y in later}
     assert_array_equal(later[-1], 2 * row(2))
     assert_array_equal(kept, 2 * row(1))
+
+
+LATE_ARRAY = """
+import os, threading
+
+def fill():
+    old[:] = 2
+    late.append(harness.empty(1 << 20))
+    late[0][:] = 3
+
+def on_another_thread():
+    (thread := threading.Thread(target=fill)).start()
+    thread.join()
+
+def try_to_reuse():
+    late.clear()
+    harness.empty(1 << 20)[:] = 4
+    os.write(go, b".")
+
+# Handlers that are registered first run nearest to the fork.
+wait, go = os.pipe()
+os.register_at_fork(
+    before=on_another_thread, after_in_parent=try_to_reuse, after_in_child=lambda: os.read(wait, 1)
+)
+import trt_async
+
+with trt_async.open_blocking(backend="dry-run") as harness:
+    old, late = harness.empty(1 << 20), []
+    old[:] = 1
+    if not (child := os.fork()):
+        os._exit(0 if (old == 2).all() and (late[0] == 3).all() else 1)
+    old[:] = 5
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_child_sees_what_another_thread_wrote_just_before_the_fork():
+    subprocess.run([sys.executable, "-c", LATE_ARRAY], check=True)
 
 
 # The bound

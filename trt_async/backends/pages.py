@@ -1,8 +1,7 @@
 """Host memory for the pinned pool, and the ways to copy arrays into it.
 
 A fork must not make the pages copy-on-write, or the parent's next write would leave the GPU with
-the old ones. So they are either shared, or are zeros to a child. Only the second kind can be huge
-pages, which are quicker to copy into.
+the old ones. So they are shared with a child.
 
 NumPy lets go of the GIL for each array that it copies. Beside a busy thread, to get it back takes
 far longer than the copy. So a caller copies with the GIL held, and a worker copies many arrays with
@@ -13,7 +12,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import sys
 from typing import Any
 
 import numpy as np
@@ -22,9 +20,7 @@ from numpy.typing import NDArray
 _MOST_PIECES = 1024  # Linux's IOV_MAX.
 _SMALL = 1 << 13  # Bytes. Such pieces are quickest to join as ``bytes``, though that copies twice.
 _LARGE = 4 << 20  # Such pieces are each worth giving up the GIL for. NumPy is quicker than a write.
-_HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
-_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's. Not every build of Python names them.
 
 
 class HostPages:
@@ -32,7 +28,7 @@ class HostPages:
 
     def __init__(self, size: int, *, joining: bool = False) -> None:
         self._file: int | None = None
-        self.pages = (self._map_file(size) if joining else None) or _map_anonymous(size)
+        self.pages = (self._map_file(size) if joining else None) or mmap.mmap(-1, max(size, 1))
         self.array = np.frombuffer(self.pages, np.uint8)[:size]
         self.address: int = self.array.ctypes.data
         self.on_device = self.address
@@ -75,18 +71,9 @@ class HostPages:
             os.close(file)
 
 
-def _map_anonymous(size: int) -> mmap.mmap:
-    if sys.platform == "linux" and size >= _HUGE_PAGE:
-        with contextlib.suppress(OSError):  # Not every kernel has both.
-            pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
-            pages.madvise(_MADV_WIPEONFORK)
-            pages.madvise(_MADV_HUGEPAGE)
-            return pages
-    return mmap.mmap(-1, max(size, 1))
-
-
-def make_private(address: int, content: bytes) -> None:
+def make_private(pages: NDArray[np.uint8]) -> None:
     """In a forked child, put pages of its own in place of some that its parent goes on using."""
+    address, content = pages.ctypes.data, pages.tobytes()
     kinds = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
     call = ctypes.CFUNCTYPE(ctypes.c_void_p, *kinds)(("mmap", ctypes.CDLL(None)))
     access = mmap.PROT_READ | mmap.PROT_WRITE

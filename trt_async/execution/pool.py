@@ -9,7 +9,6 @@ stay pinned until the pool is trimmed or needs the room.
 """
 
 import mmap
-import os
 import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -20,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.backends.base import Backend, HostMemory
-from trt_async.backends.pages import make_private
 from trt_async.events import Leased, LeaseEnded, Pinned, Shape, Unpinned
+from trt_async.execution import forks
 from trt_async.owners import AllocatorOwner
 from trt_async.tensors.dlpack import Borrowed
 
@@ -70,7 +69,7 @@ class Lease:
         """A finalizer calls this, so it takes no lock. A second call does nothing."""
         if self.size:
             self.size = 0
-            _held.pop(self._block, None)
+            forks.arrays.pop(self._block, None)
             self._pool.emit(LeaseEnded(self.id))
             self._pool.returned.append((self._block, self._purpose))
 
@@ -92,7 +91,7 @@ class Lease:
 
     def array(self, dtype: np.dtype[Any], shape: Shape, size: int) -> NDArray[Any]:
         """An ordinary array for the caller, which keeps the lease."""
-        _held[self._block] = None
+        forks.arrays[self._block] = self.bytes
         return np.asarray(self.tensor(dtype, shape, 0, size)).view(dtype)
 
 
@@ -112,6 +111,7 @@ class Pool:
         self._leased: Counter[Purpose] = Counter()  # In bytes.
         self._closed = False
         self._lock = threading.Lock()  # It is never held while pinning or unpinning.
+        forks.pools.add(self)
 
     def leased(self, purpose: Purpose | None = None) -> int:
         with self._lock:
@@ -205,33 +205,10 @@ class Pool:
         return Lease(self, block, purpose)
 
     def _take_back(self) -> None:
-        for _ in range(len(self.returned)):
+        count = len(self.returned)  # First, since any that is returned later may be in a new fork.
+        for _ in range(0 if forks.under_way else count):
             block, purpose = self.returned.popleft()
             block.slab.leased -= 1
             self._leased[purpose] -= block.size
             if not self._closed:
                 self._free[block.slab.kind].append(block)
-
-
-# A forked child must see its arrays as they were, while the parent goes on using their blocks.
-
-_held: dict[_Block, None] = {}  # The blocks of callers' arrays, in every pool.
-_forking = threading.local()
-
-
-def _before_fork() -> None:
-    _forking.copies = [(block, block.bytes.tobytes()) for block in _held.copy()]
-
-
-def _after_fork(*, in_child: bool) -> None:
-    copies, _forking.copies = _forking.copies, []
-    for block, content in copies if in_child else ():
-        make_private(block.slab.pages.address + block.offset, content)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
-    )
