@@ -6,7 +6,7 @@ that hold between engines are in ``simulation.py``.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trt_async.errors import CallbackError, Expired, Overloaded
 from trt_async.scheduling import batches
@@ -19,6 +19,7 @@ class Entry:
     """What has become of one request."""
 
     request: Request
+    count: int  # The requests that it stands for.
     waiting: set  # The rows that are in no batch, and have not succeeded.
     succeeded: Counter = field(default_factory=Counter)
     patient: bool = False
@@ -34,6 +35,10 @@ class Entry:
 
 def rows_of(batch):
     return sum(rows for _, _, rows in batch.parts)
+
+
+def count_of(entries):
+    return sum(entry.count for entry in entries)
 
 
 def priority_of(batch):
@@ -83,7 +88,7 @@ class Audit:
     # Events
 
     def submitted(self, request, *, patient=False):
-        entry = Entry(request, set(range(request.rows)), patient=patient)
+        entry = Entry(request, request.count, set(range(request.rows)), patient=patient)
         self.entries[request] = self.unended[request] = entry
         self._newcomer = None if patient else entry
         # The queue may also hold a batch for each instance that has none.
@@ -144,6 +149,7 @@ class Audit:
             self._check_order(entry, [other for other in left if other.request.group is group])
             rows = set(range(first, first + count))
             assert request.group is group
+            assert request.count == entry.count
             assert entry.ending is None
             assert rows
             assert rows <= entry.waiting, "a row is in one batch at a time, until it succeeds"
@@ -156,7 +162,7 @@ class Audit:
     def _check_order(self, entry, others):
         for other in others:
             assert entry.request.priority <= other.request.priority, "the more urgent goes first"
-            assert entry.put_back or entry.rank < other.rank, "equals go in order of arrival"
+            assert entry.put_back or entry.rank <= other.rank, "equals go in order of arrival"
 
     def _should_fill(self, head, waiting):
         """Whether the first request must wait for its batch to fill, though a lane is idle."""
@@ -179,6 +185,19 @@ class Audit:
             or head.started
             or all(head.request.priority < priority_of(batch) for batch in self.running.values())
         )
+
+    def split(self, bundle, part):
+        whole = self.unended[bundle]
+        assert 0 < part.count < whole.count
+        assert whole.waiting, "a bundle is not split while it runs"
+        assert part.rows * whole.count == part.count * len(whole.waiting), "between requests"
+        own = replace(whole, request=part, count=part.count, waiting=set(range(part.rows)))
+        own.succeeded = Counter()
+        self.entries[part] = self.unended[part] = own
+        whole.count -= part.count
+        whole.waiting = set(range(len(whole.waiting) - part.rows))
+        if self._newcomer is whole:
+            self._newcomer = None
 
     def task(self, task):
         assert not self.stopped
@@ -241,7 +260,9 @@ class Audit:
         # An instance that is to close is not counted as spare, so then the bound may be lower.
         exact = self.instances == self.serving()
         most = self._most if exact else self.limits.max_queue
-        assert len(others) >= most or not self._bytes_fit([*others, newcomer]), "there was room"
+        assert count_of([*others, newcomer]) > most or not self._bytes_fit([*others, newcomer]), (
+            "there was room"
+        )
 
     def _bytes_fit(self, waiting):
         sizes = [entry.request.nbytes for entry in waiting if not entry.started]
@@ -250,6 +271,7 @@ class Audit:
     def _end(self, request, ending, error):
         assert request in self.unended, "a request ends once"
         entry = self.unended.pop(request)
+        assert request.count == entry.count
         entry.ending, entry.error = ending, error
         return entry
 
@@ -266,8 +288,8 @@ class Audit:
         self._newcomer = None
         self._just_expired.clear()
         assert self._bytes_fit(bounded), "too many bytes wait"
-        assert newcomer not in bounded or len(bounded) <= self._most, "too many requests wait"
-        assert self.engine.queue.size == len(waiting)
+        assert newcomer not in bounded or count_of(bounded) <= self._most, "too many requests wait"
+        assert self.engine.queue.size == count_of(waiting)
         assert self.engine.queue.patient == len(waiting) - len(bounded)
         assert self.revisits <= 1
         if self.closed:

@@ -67,9 +67,9 @@ class Simulation:
 
     # What callers do
 
-    def submit(self, audit, group, rows=1, *, priority=0, timeout=inf, nbytes=1):
-        number, now = next(self._numbers), self.now
-        request = Request(number, group, rows, nbytes, priority, now, now + timeout)
+    def submit(self, audit, group, rows=1, *, priority=0, timeout=inf, nbytes=1, count=1):
+        number, now, sizes = next(self._numbers), self.now, (count * rows, count * nbytes)
+        request = Request(number, group, *sizes, priority, now, now + timeout, count=count)
         refused = audit.draining or audit.stopped
         audit.submitted(request)
         self._perform(self.scheduler.submit(audit.engine, request, now))
@@ -86,9 +86,18 @@ class Simulation:
         return requests
 
     def cancel(self, audit, request):
+        if request.count > 1:
+            self.withdraw(audit, request, 0, request.count)
+            return
         ending = audit.entries[request].ending
         self._perform(self.scheduler.cancel(audit.engine, [request], self.now))
         assert audit.entries[request].ending == (ending or "cancelled")
+
+    def withdraw(self, audit, bundle, start, stop):
+        entry, cancelled = audit.entries[bundle], audit.engine.counts.ended["cancelled"]
+        cancelled += 0 if entry.started or entry.ending else stop - start
+        self._perform(self.scheduler.withdraw(audit.engine, bundle, start, stop, self.now))
+        assert audit.engine.counts.ended["cancelled"] == cancelled
 
     def expire(self, audit, request):
         self._perform(self.scheduler.expire(audit.engine, request, self.now))
@@ -105,6 +114,11 @@ class Simulation:
         answer = self.scheduler.warm(audit.engine, instance, bucket, example, waiter, self.now)
         self._perform(answer)
         return waiter
+
+    def measure(self, audit, group):
+        waiter, example = self._new_waiter(), Request(0, group, 1, 1, 0, self.now, inf)
+        bucket = group.buckets[0]
+        self._perform(self.scheduler.measure(audit.engine, bucket, example, {}, waiter, self.now))
 
     def get_ready(self, audit, group):
         """As a load does."""
@@ -165,10 +179,10 @@ class Simulation:
             self.scheduler.launched(batch)
         self.scheduler.claim_job(batch)
         self._note(error)
+        self.engines[batch.engine].finished(batch, error)  # Before any bundle of it is split.
         answer = self.scheduler.finished(batch, error, 0.0 if error else seconds, self.now)
         assert [a.batch for a in answer if isinstance(a, actions.Resolve)] == [batch]
         self.reached.add(repr(batch.state))
-        self.engines[batch.engine].finished(batch, error)
         self._perform(answer, frees_lanes=True)
 
     def end_task(self, task, error=None, seconds=0.0):
@@ -249,6 +263,11 @@ class Simulation:
                 case actions.Task():
                     self.engines[action.engine].task(action)
                     self.reached.add(repr(action.kind))
+                case actions.Split():
+                    self.engines[action.engine].split(action.bundle, action.part)
+                    self.reached.add(
+                        f"a split of what had {'' if action.part.retries else 'not '}run"
+                    )
                 case actions.Discard():
                     self.engines[action.engine].drafts.remove(action.draft)
                 case actions.Resolve():

@@ -39,6 +39,8 @@ GOALS = {
     *map(repr, [*JobState, *EngineState, *TaskKind]),
     *map(repr, {*RequestState} - {RequestState.NEW, RequestState.QUEUED, RequestState.STARTED}),
     *(f"{kind} behind another engine" for kind in ("open", "close", "evict", "capture")),
+    "a split of what had run",
+    "a split of what had not run",
     "a turn",
     "an overtaking",
     "two size classes at work",
@@ -144,6 +146,28 @@ class Machine(RuleBasedStateMachine):
         if len(audit.waiting()) > len(audit.bounded()) >= audit.limits.max_queue:
             self.sim.reached.add("patient requests beyond a full queue")
 
+    @move(
+        8,
+        engine=ANY,
+        shape=[(1, 2), (1, 3), (1, 4), (2, 2)],
+        priority=[0, 0, 0, 1, -1],
+        timeout=[inf, inf, 0.002, 1],
+    )
+    def submit_bundle(self, engine, shape, **options):
+        audit, (rows, count) = pick(self.sim.engines, engine), shape
+        if audit.engine.has_room(count, 10 * count):
+            self.sim.submit(audit, self.groups[audit][0], rows, nbytes=10, count=count, **options)
+
+    @move(3, unended, which=ANY, member=ANY)
+    def withdraw(self, which, member):
+        audit, bundle = pick(self.unended(), which)
+        self.sim.withdraw(audit, bundle, member % bundle.count, member % bundle.count + 1)
+
+    @move(1, engine=ANY, group=ANY)
+    def measure(self, engine, group):
+        audit = pick(self.sim.engines, engine)
+        self.sim.measure(audit, pick(self.groups[audit], group))
+
     @move(10, unlaunched, which=ANY, by_worker=[False, True])
     def launch(self, which, by_worker):
         batch = pick(self.unlaunched(), which)
@@ -246,9 +270,9 @@ TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=100, stateful_step_count=60)
 
 
-@pytest.mark.parametrize("seeds", range(0, 120, 30))
+@pytest.mark.parametrize("seeds", range(0, 180, 60))
 def test_long_random_runs_keep_the_rules_and_close(seeds):
-    reached = set().union(*(play(seed) for seed in range(seeds, seeds + 30)))
+    reached = set().union(*(play(seed) for seed in range(seeds, seeds + 60)))
     assert GOALS - reached == set()
 
 

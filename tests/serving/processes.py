@@ -45,8 +45,13 @@ class Server(NamedTuple):
 
     def shared_bytes(self):
         """The memory in the front ends' arenas."""
-        files = (descriptors(pid)["/memfd:trt-async-inputs (deleted)"] for pid in self.front_ends())
-        return sum(file.stat().st_blocks * 512 for file in files)
+        lines = [
+            x
+            for pid in self.front_ends()
+            for x in Path(f"/proc/{pid}/maps").read_text().splitlines()
+        ]
+        ranges = [line.split()[0].split("-") for line in lines if "trt-async-segment" in line]
+        return sum(int(end, 16) - int(start, 16) for start, end in ranges)
 
     def resident_bytes(self):
         """Of the front ends together."""

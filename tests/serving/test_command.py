@@ -167,12 +167,13 @@ def test_closing_the_socket_cancels_a_queued_request(double, log):
         process, port = server[:2]
         patient.request("POST", INFER, as_json(X))
         wait_for_one(port, "running")
+        before = server.shared_bytes()
         with connect(port) as impatient:
             impatient.request("POST", INFER, as_json(models.rows(1024), id="impatient"))
             wait_for_one(port, "queued")
-            assert server.shared_bytes()
+            assert server.shared_bytes() > before
         wait_for_one(port, "cancelled_total")
-        wait_for(lambda: server.shared_bytes() == 0)
+        wait_for(lambda: server.shared_bytes() == before)
         process.send_signal(signal.SIGUSR1)
         np.testing.assert_array_equal(answer_on(patient).y, 2 * X)
         process.terminate()

@@ -177,7 +177,7 @@ class Backend(Protocol):
     def capture(self, submit: Callable[[Stream], None]) -> Graph:
         """Record what ``submit`` puts on the stream that it is given, instead of running it."""
 
-    def pin(self, size: int, *, joining: bool = False) -> HostMemory:
+    def pin(self, size: int, *, joining: bool = False, file: int | None = None) -> HostMemory:
         """``joining`` says that many large arrays will be concatenated into it."""
 
     def find_pinned(self, address: int, size: int) -> int:

@@ -24,11 +24,14 @@ _MAP_FIXED = 0x10
 
 
 class HostPages:
-    """``array`` stays readable after ``close``."""
+    """``array`` stays readable after ``close``. With a ``file``, they are the start of that."""
 
-    def __init__(self, size: int, *, joining: bool = False) -> None:
+    def __init__(self, size: int, *, joining: bool = False, file: int | None = None) -> None:
         self._file: int | None = None
-        self.pages = (self._map_file(size) if joining else None) or mmap.mmap(-1, max(size, 1))
+        if file is not None:
+            self.pages = mmap.mmap(file, size)
+        else:
+            self.pages = (self._map_file(size) if joining else None) or mmap.mmap(-1, max(size, 1))
         self.array = np.frombuffer(self.pages, np.uint8)[:size]
         self.address: int = self.array.ctypes.data
         self.on_device = self.address

@@ -248,7 +248,7 @@ class Leased(Event, frozen=True, tag="trt.pool.leased"):
     """A block has a new owner, who may write to it at once."""
 
     block: int
-    purpose: Literal["lane", "inputs", "output", "array"]
+    purpose: Literal["lane", "inputs", "output", "array", "shared"]
 
 
 class LeaseEnded(Event, frozen=True, tag="trt.pool.returned"):

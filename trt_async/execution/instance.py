@@ -242,9 +242,9 @@ class Instance:
         """Run, with no graph, inputs that nobody has asked about."""
         self.enqueue(self._trial(layout, example), phase)
 
-    def output_shapes(self, layout: Layout, example: Call) -> dict[str, Shape]:
+    def output_shapes(self, layout: Layout, example: Call, phase: str = "load") -> dict[str, Shape]:
         plain = self._plain.for_layout(layout, self._scratch, self.lane.stream)
-        with self._working("load"):
+        with self._working(phase):
             self._preload(layout, example)
             plain.bind(layout, self._inputs.reserve(layout.inputs.size))
             return plain.context.output_shapes()

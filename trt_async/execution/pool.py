@@ -12,19 +12,21 @@ import mmap
 import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_async._worker import janitor
 from trt_async.backends.base import Backend, HostMemory
 from trt_async.events import Leased, LeaseEnded, Pinned, Shape, Unpinned
 from trt_async.execution import forks
 from trt_async.owners import AllocatorOwner
 from trt_async.tensors.dlpack import Borrowed
 
-Purpose = Literal["lane", "inputs", "output", "array"]
+Purpose = Literal["lane", "inputs", "output", "array", "shared"]
 Kind = tuple[int, bool]  # The size of a block, and whether many arrays are joined in it.
 
 _SLAB = 4 << 20  # Bytes, unless one block is larger.
@@ -37,6 +39,7 @@ class _Slab:
     kind: Kind
     ids: tuple[int, ...]
     leased: int = 0
+    shared: bool = False  # Another process has it too, so it never gets a second owner.
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +75,8 @@ class Lease:
             forks.arrays.pop(self._block, None)
             self._pool.emit(LeaseEnded(self.id))
             self._pool.returned.append((self._block, self._purpose))
+            if self._block.slab.shared and self._pool in forks.pools:  # Not in a forked child.
+                janitor().submit(partial(self._pool.trim, only=self._block.slab))
 
     @property
     def bytes(self) -> NDArray[np.uint8]:
@@ -136,13 +141,22 @@ class Pool:
                 return self._lease(kind, purpose)
         return self._grow(kind, purpose) if may_pin else None
 
-    def trim(self, wanted: float = float("inf")) -> None:
+    def share(self, file: int, size: int) -> Lease | None:
+        """Pin another process's memory as one block, until its lease ends.
+
+        None if the limit does not allow that. Such blocks get three quarters of it.
+        """
+        if 4 * (self.leased("shared") + size) > 3 * self.limit:
+            return None
+        return self._grow((size, False), "shared", file)
+
+    def trim(self, wanted: float = float("inf"), only: _Slab | None = None) -> None:
         """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
         idle = []
         with self._lock:
             self._take_back()
             for slab in [slab for slab in self._slabs if not slab.leased]:
-                if wanted > 0:
+                if wanted > 0 and only in (None, slab):
                     wanted -= self._remove(slab)
                     idle.append(slab)
         for slab in idle:
@@ -157,25 +171,27 @@ class Pool:
         for slab in slabs:
             slab.pages.close()
 
-    def _grow(self, kind: Kind, purpose: Purpose) -> Lease | None:
+    def _grow(self, kind: Kind, purpose: Purpose, file: int | None = None) -> Lease | None:
         size, joining = kind
         self.trim(self.size + size - self.limit)
         with self._lock:
             room = (self.limit - self.size) // size
-            count = 1 if purpose == "lane" else min(max(_SLAB // size, 1), _MOST_IN_A_SLAB, room)
+            most = _MOST_IN_A_SLAB if file is None else 1
+            count = 1 if purpose == "lane" else min(max(_SLAB // size, 1), most, room)
             if count < 1 or self._closed:
                 return None
             self.size += count * size
         try:
             with self._waiting.timing():
-                pages = self._backend.pin(count * size, joining=joining)
+                pages = self._backend.pin(count * size, joining=joining, file=file)
         except BaseException:
             with self._lock:
                 self.size -= count * size
             raise
         with self._lock:
             if not self._closed:
-                return self._add(_Slab(pages, kind, tuple(islice(self._ids, count))), purpose)
+                ids = tuple(islice(self._ids, count))
+                return self._add(_Slab(pages, kind, ids, shared=file is not None), purpose)
             self.size -= count * size
         pages.close()
         return None
@@ -210,5 +226,5 @@ class Pool:
             block, purpose = self.returned.popleft()
             block.slab.leased -= 1
             self._leased[purpose] -= block.size
-            if not self._closed:
+            if not (self._closed or block.slab.shared):
                 self._free[block.slab.kind].append(block)

@@ -5,7 +5,7 @@ lane's own pinned memory, as do the outputs that are too small to be worth a blo
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ from trt_async.events import Shape
 from trt_async.execution.buffers import Growing
 from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
-from trt_async.execution.job import Job
+from trt_async.execution.job import Copy, Job
 from trt_async.execution.pool import Lease
 from trt_async.execution.table import BY_COPY, Port, Table
 from trt_async.tensors import strides
 from trt_async.tensors.call import Call
+from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.layout import Placement
 
 #: Bytes. An output of this size is handed over in a block of the pool, and is not copied.
@@ -31,6 +32,7 @@ HANDED_OVER = 128 << 10
 # longer than a small copy does.
 _NUMPY_THRESHOLD = 500
 _PLANS = 128  # The most that a table keeps.
+_IN_ONE_PLACE = (0,)
 
 
 class Staging(NamedTuple):
@@ -140,7 +142,7 @@ class Transfers:
             axis, joined = port.axis, port.joined
             for call, first, rows in parts if joined else [(parts[0][0], 0, 1)]:
                 tensor, whole = call.tensors[index], call.rows if joined else 1
-                pitch = tensor.nbytes // whole
+                pitch = tensor.nbytes * call.count // whole
                 if axis is None:
                     fits = pitch == port.row_size
                 else:
@@ -167,11 +169,11 @@ class Transfers:
                         uses.add(tensor.allocation)
                 if not port.column:
                     target = port.address + len(addresses) * pitch
-                    job.copies_in.append((target, address, host, rows * pitch))
+                    job.copies_in += _copies(target, address, host, rows * pitch, call.offsets)
                 if rows == 1:
-                    addresses.append(address)
+                    addresses.append(address + call.offsets[0])
                 else:
-                    addresses += _spaced(address, pitch, rows)
+                    addresses += _spaced(address, pitch, rows, call.offsets)
             if pieces and staged:
                 staged.write(start, pieces, cursor - start, on_worker=on_worker)
             spare = size - len(addresses)
@@ -221,7 +223,11 @@ class Transfers:
                 call, _, rows = part
                 on_device, offset = call.form.placement.get(name), len(addresses) * pitch
                 address, host, step, shape = 0, 0, pitch, port.shape
-                if on_device or (on_device is False and rows * pitch >= HANDED_OVER):
+                places: Sequence[int] = _IN_ONE_PLACE
+                if call.targets and (target := self._target(job, call, port)):
+                    address, host, places = target.address, target.host, call.offsets
+                    step, shape = target.nbytes * call.count // rows, target.shape
+                elif on_device or (on_device is False and rows * pitch >= HANDED_OVER):
                     own = self._own_shape(call, port)
                     # A kernel cuts one axis, and the parts of a split call have to take turns.
                     direct = rows == call.rows and (
@@ -245,11 +251,12 @@ class Transfers:
                         copied + rows * pitch,
                     )
                 if address and pitch and not port.column:
-                    job.copies_out.append((port.address + offset, address, host, rows * pitch))
+                    source = port.address + offset
+                    job.copies_out += _copies(source, address, host, rows * pitch, places)
                 if rows == 1:
-                    addresses.append(address)
+                    addresses.append(address + places[0])
                 else:
-                    addresses += _spaced(address, address and step, rows)
+                    addresses += _spaced(address, address and step, rows, places)
                 if axis is not None:
                     lengths += [shape[axis]] * rows
             if port.column:
@@ -257,6 +264,20 @@ class Transfers:
                 entries += addresses + spare + (lengths and lengths + spare)
         self.table.write_outputs(entries)
         return copied
+
+    def _target(self, job: Job, call: Call, port: Port) -> Borrowed | None:
+        """Where a bundle wants an output, if the output has just the size and type to go there."""
+        assert call.targets is not None
+        target, own = call.targets.get(port.name), self._own_shape(call, port)
+        if port.joined:
+            own = (own[0] // call.count, *own[1:])
+        if target is None or target.shape != own or target.dtype != port.dtype:
+            return None
+        if port.axis is None and self._is_cut(call, port):  # A kernel cuts only one axis.
+            return None
+        job.kept[call, port.name] = target
+        job.writes.add(target.allocation)
+        return target
 
     def _stage_outputs(self, job: Job, may_pin: bool) -> Lease | None:
         size, outputs = self.table.packing.size, self._staging.outputs
@@ -357,8 +378,23 @@ class Transfers:
                         call.outputs[name] = np.ndarray(own.shape, own.dtype, copy)
 
 
-def _spaced(first: int, step: int, count: int) -> Iterable[int]:
-    return range(first, first + count * step, step) if step else [first] * count
+def _spaced(first: int, step: int, rows: int, offsets: Sequence[int]) -> Iterable[int]:
+    """The addresses of rows, of which an equal number follow each other at each offset."""
+    if rows == len(offsets):
+        return [first + offset for offset in offsets]
+    if not step:
+        return [first] * rows
+    own = range(first, first + rows // len(offsets) * step, step)
+    if offsets == _IN_ONE_PLACE:
+        return own
+    return [address + offset for offset in offsets for address in own]
+
+
+def _copies(
+    in_batch: int, address: int, host: int, size: int, offsets: Sequence[int]
+) -> list[Copy]:
+    size //= len(offsets)
+    return [(in_batch + i * size, address + o, host + o, size) for i, o in enumerate(offsets)]
 
 
 def _whole(outputs: dict[str, Any], name: str, rows: int, part: NDArray[Any]) -> Any:

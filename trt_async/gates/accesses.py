@@ -19,6 +19,8 @@ class Accesses:
         self._writes: _Latest = {}
         #: The allocations that are written, and used on more than one stream. Only they can race.
         self._contended: set[int] = set()
+        #: The blocks that hold many requests, of which each work has its own. They cannot race.
+        self.divided: set[int] = set()
 
     def add(self, work: Submitted) -> list[tuple[int, Submitted]]:
         """Note the work. Return each allocation on which it races, with the earlier work."""
@@ -33,6 +35,8 @@ class Accesses:
             users[stream] = work
         for allocation in work.writes:
             if allocation not in writes:
+                if allocation in self.divided:
+                    continue
                 writes[allocation] = {}
                 if len(uses.get(allocation, ())) > 1:
                     self._contended.add(allocation)
@@ -46,6 +50,7 @@ class Accesses:
         self._uses.pop(allocation, None)
         self._writes.pop(allocation, None)
         self._contended.discard(allocation)
+        self.divided.discard(allocation)
 
     def _races(self, work: Submitted) -> Iterator[tuple[int, Submitted]]:
         for allocation in work.uses:

@@ -52,6 +52,8 @@ class Pool:
         if block in self.blocks:
             self._usable.add(block)
             self._check_idle(block, event)
+            if event.purpose == "shared":
+                self._accesses.divided.add(block)
         else:
             self._find("lease", block, "was leased, but is not in the pool", event.seq)
 

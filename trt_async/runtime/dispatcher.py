@@ -31,7 +31,7 @@ from trt_async.recording.recording import Recording
 from trt_async.runtime.jobs import SPIN, Flight, Jobs
 from trt_async.runtime.nvtx import Ranges
 from trt_async.runtime.replica import Replica
-from trt_async.runtime.reporter import Reporter, dropped
+from trt_async.runtime.reporter import Reporter, report_drop
 from trt_async.runtime.served import Served
 from trt_async.runtime.tasks import BESIDE_LANES, perform
 from trt_async.runtime.waiters import Afterwards, Waiters
@@ -39,7 +39,7 @@ from trt_async.scheduling import actions
 from trt_async.scheduling.actions import Action
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import STARTED
-from trt_async.tensors.call import Call, Wakeup
+from trt_async.tensors.call import Call, Signal
 from trt_async.tensors.layout import Layout
 
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
@@ -62,13 +62,14 @@ class Dispatcher:
         self._monitor, self._watch_while = recording.monitor, recording.watch_while
         self._emit = device.journal.emit
         self._served: dict[int, Served] = {}
-        self._wakeups: list[Wakeup | Afterwards] = []  # What the actions in hand have called for.
+        self._wakeups: list[Signal] = []  # What the actions in hand have called for.
         self._calls = 0  # Those that have been submitted to any engine, and have not ended.
         self._polling: Call | None = None  # The only call, while it polls for its own end.
         self._next_sample = 0.0
         self._handlers: dict[type, Callable[[Any, Later], None]] = {
             actions.Run: self._on_run,
             actions.Resolve: self._on_resolve,
+            actions.Split: self._on_split,
             actions.Task: self._on_task,
             actions.Discard: self._on_discard,
             actions.Evicted: self._on_evicted,
@@ -216,6 +217,19 @@ class Dispatcher:
             self._calls += len(calls)
         return self.scheduler.submit_all(served.schedule, calls, now)
 
+    def submit_bundles(self, served: Served, bundles: Sequence[Call]) -> None:
+        """Each ends by setting its wakeup."""
+        for bundle in bundles:
+            self.step(self._accept, served, bundle)
+        self._waiters.expect_work()
+        self._watch_while(self._has_work)
+
+    def _accept(self, served: Served, call: Call, now: float) -> Sequence[Action]:
+        if served.schedule.refusal is None:
+            served.calls.add(call)
+            self._calls += 1
+        return self.scheduler.submit(served.schedule, call, now)
+
     def _time_left(self, served: Served, call: Call) -> float | None:
         if call.state is STARTED:
             return None
@@ -287,6 +301,10 @@ class Dispatcher:
         if resolve.now > self._next_sample:
             self._sample(served, resolve.now)
 
+    def _on_split(self, split: actions.Split, later: Later) -> None:
+        self._served[split.engine].calls.add(cast(Call, split.part))
+        self._calls += 1
+
     def _release_inputs(self, calls: list[Call]) -> None:
         """Their blocks can take the next inputs, however long the calls themselves are kept."""
         for call in calls:
@@ -302,8 +320,7 @@ class Dispatcher:
         if served := self._served.get(drop.engine):
             served.reporter.dropped(drop, served.jobs.values())
         else:
-            call.record = dropped(drop)
-            self._emit(call.record)
+            report_drop(self._emit, drop)
         self._end(served, call, drop.error)
         if call.form.nbytes >= WORTH_STAGING:
             later.append(partial(self._device.stager.forget, call))

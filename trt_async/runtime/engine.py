@@ -243,7 +243,7 @@ class Engine:
         schedule, counts = self._schedule, self._schedule.counts
         with self._dispatcher.lock:
             lanes = [] if schedule.state is EngineState.CLOSED else schedule.instances.open
-            batches = schedule.running
+            running = {request for batch in schedule.running for request, _, _ in batch.parts}
             return EngineStatistics(
                 counts.answered + counts.ended["failed"],
                 counts.executions,
@@ -256,7 +256,7 @@ class Engine:
                 counts.run_seconds,
                 {rows: (each.count, each.seconds) for rows, each in counts.batches.items()},
                 queued=schedule.queue.size,
-                running=len({request for batch in batches for request, _, _ in batch.parts}),
+                running=sum([request.count for request in running]),
                 lanes=len(lanes),
                 graphs=sum(len(lane.graphs) for lane in lanes),
                 sequences=len(self._stepping.open) if self._stepping and lanes else 0,

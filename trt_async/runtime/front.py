@@ -19,13 +19,18 @@ class Front:
     def __init__(
         self, journal: Journal, dispatcher: Dispatcher, waiters: Waiters, served: Served, run: str
     ) -> None:
-        self.number = journal.counter("request").__next__
+        self.numbers = journal.counter("request")
+        self.number = self.numbers.__next__
         self._served = served
         self._spans = spans.Spans(run, served.replica.name)
         self._journal = journal
         self._dispatcher = dispatcher
         self._waiters = waiters
         self._schedule = served.schedule
+
+    @property
+    def is_traced(self) -> bool:
+        return bool(self._dispatcher.ranges) or spans.API in modules
 
     def run(self, call: Call) -> Awaitable[None]:
         """It returns when the call has its outputs, or raises."""

@@ -3,7 +3,7 @@
 The dispatcher calls a ``Reporter`` under its lock.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from math import inf
 from time import perf_counter
 from typing import Any, Literal
@@ -80,42 +80,51 @@ class Reporter:
                 self.paused = self.paused or now
         else:
             parts = self._spent(job, now, run_us)
-        rows = [
-            (c.id, int((c.started - c.arrived) * 1e6), c.rows, c.priority and bounded(c.priority))
-            for c in calls
-        ]
-        ids, queued, sizes, priorities = zip(*rows, strict=True) if rows else [()] * 4
+        before = self._before(calls, batch.started, running)
+        ids, queued, sizes, priorities = [], [], [], []
+        labelled, sleepers = False, 0
+        for call in calls:
+            waited, priority = int((call.started - call.arrived) * 1e6), call.priority
+            if call.targets is None:
+                ids.append(call.id)
+                queued.append(waited)
+                sizes.append(call.rows)
+                priorities.append(priority and bounded(priority))
+                labelled = labelled or call.context is not None
+                sleepers += not call.patient
+            else:
+                ids += call.members
+                queued += [waited] * (count := call.count)
+                sizes += [call.rows // count] * count
+                priorities += [bounded(priority)] * count
+                labelled = labelled or call.labels is not None
+        if before and len(ids) > len(calls):
+            before = tuple([p for p, call in zip(before, calls, strict=True) for _ in call.ids])
         others: Sequence[Call] = ()
         if len(calls) < len(job.parts):
-            ended = set(ids)
-            others = [call for call, _, _ in job.parts if call.id not in ended]
-        contexts: tuple[dict[str, Any], ...] = ()
-        for call in calls:
-            if call.context:
-                contexts = tuple([each.context or {} for each in calls])
-                break
+            ended = set(calls)
+            others = [call for call, _, _ in job.parts if call not in ended]
         event = Inferred(
             self._engine,
             lane,
             "replay" if job.replayed else "enqueue",
-            ids,
-            queued,
+            tuple(ids),
+            tuple(queued),
             run_us,
-            contexts,
+            tuple([each for call in calls for each in call.contexts]) if labelled else (),
             _OK if error is None else _STATUS.get(type(error), Status.RUNTIME_ERROR),
             "" if error is None else scrub(str(error)),
-            tuple([call.id for call in others]) if others else (),
-            sizes,
-            priorities,
+            tuple([each for call in others for each in call.ids]) if others else (),
+            tuple(sizes),
+            tuple(priorities),
             job.layout.given_shapes,
             parts,
-            self._before(calls, batch.started, running),
+            before,
         )
         self._emit(event)
         for call in others:
             call.earlier = added([call.earlier or Parts(), parts])
-        sleepers = 0 if awake else len(calls) - sum([call.patient for call in calls])
-        waking = Waking(self._journal, event, now, sleepers) if sleepers else None
+        waking = Waking(self._journal, event, now, sleepers) if sleepers and not awake else None
         for call in calls:
             call.record, call.waking = event, waking
         self._last_end = now
@@ -128,8 +137,7 @@ class Reporter:
                 self._monitor.check()
             delays = self._delays_since(call.arrived, self._going_on(jobs))
             parts = self._waited(call, drop.now, delays)
-        call.record = dropped(drop, parts)
-        self._emit(call.record)
+        report_drop(self._emit, drop, parts)
         if self.paused and not self._schedule.queue.size:
             self.unpaused(drop.now)
 
@@ -229,11 +237,13 @@ class Reporter:
         return split_wait(call.arrived, end, delays, own, self._lane_share)
 
 
-def dropped(drop: Drop, parts: Parts | None = None) -> Dropped:
+def report_drop(emit: Callable[[Dropped], object], drop: Drop, parts: Parts | None = None) -> None:
     call: Any = drop.request
     waited = int(((call.started or drop.now) - call.arrived) * 1e6)
-    about = (call.context or {}, waited, call.rows, bounded(call.priority))
-    return Dropped(drop.engine, call.id, drop.reason, *about, parts)
+    about = (waited, call.rows // call.count, bounded(call.priority), parts)
+    for number, context in zip(call.ids, call.contexts, strict=True):
+        call.record = Dropped(drop.engine, number, drop.reason, context, *about)
+        emit(call.record)
 
 
 def bounded(priority: int) -> int:

@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Awaitable, Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
+from trt_async._outcome import Outcome
 from trt_async.backends.preloaded import preloaded_plugins
+from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Shape
 from trt_async.models.signature import Signature
+from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.sequence import Sequence
+from trt_async.tensors.call import Call
+from trt_async.tensors.layout import Layout
 
 
 class EngineServable:
@@ -27,6 +32,7 @@ class EngineServable:
         self.metadata = engine.metadata
         self.foreign_code = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
         self.foreign_code += ["the plan's own host code"] * options.allow_host_code
+        self.pool = engine._device.pool
         self._served = engine._served
 
     @property
@@ -40,12 +46,62 @@ class EngineServable:
     def statistics(self) -> EngineStatistics:
         return self.engine.statistics()
 
-    def waiting(self, priorities: Collection[int]) -> int:
-        levels = self._served.schedule.queue.order.levels
-        return sum([len(levels.get(priority, ())) for priority in priorities])
+    def waiting(self, priorities: Collection[int], most: int) -> int:
+        queue = self._served.schedule.queue
+        if queue.size < most:
+            return queue.size
+        with self.engine._dispatcher.lock:
+            levels = [queue.order.levels.get(priority, ()) for priority in priorities]
+            return sum([request.count for level in levels for request in level])
 
     async def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        return {}
+        """A graph of the group has them already. Otherwise TensorRT is asked, on a lane."""
+        if (example := self._example(shapes, None)) is None:
+            return {}
+        form, group, found = example.form, example.group, dict[str, Shape]()
+        for instance in self._served.instances.copy().values():
+            for layout, replay in instance.replays.copy().items():
+                if layout.group is group:
+                    found = {port.name: port.shape for port in replay.transfers.table.outputs}
+        bucket = cast(Layout, group.bucket_for(form.rows))
+        if not found:
+            dispatcher, measured = self.engine._dispatcher, Outcome()
+            schedule = self._served.schedule
+            dispatcher.step(
+                dispatcher.scheduler.measure, schedule, bucket, example, found, measured
+            )
+            await self.engine._waiters.wait(measured)
+        lengths = self._served.replica.loaded.lengths
+        for name, shape in found.items():
+            shape = (form.rows, *shape[1:]) if bucket.batched else shape
+            found[name] = lengths.cut(name, shape, form.length, form.padding) if lengths else shape
+        return found
+
+    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
+        engine, specs = self.engine, self.signature.inputs
+        example = self._example({name: place.shape for name, place in inputs.items()}, outputs)
+        if (
+            example is None
+            or example.rows > example.group.capacity
+            or engine._admission.forms.settings  # Their values say which requests share a batch.
+            or any(place.dtype != specs[name].dtype for name, place in inputs.items())
+            or not all(place.size for place in (*inputs.values(), *outputs.values()))
+        ):
+            return None
+        places = [inputs[name] for name in specs]
+        return Bundler(
+            engine._dispatcher, engine._front, self._served, example.form, places, outputs
+        )
+
+    def _example(self, shapes: Mapping[str, Shape], outputs: Collection[str] | None) -> Call | None:
+        """A call with zeros of these shapes, unless they are wrong or are not all that matters."""
+        if self.state or any(spec.is_shape_tensor for spec in self.signature.inputs.values()):
+            return None
+        try:
+            zeros = self.engine._with_zeros(shapes)
+            return self.engine._admission.admit(0, zeros, None if outputs is None else [*outputs])
+        except (InvalidInput, InvalidType):
+            return None
 
     def infer(self, inputs: Mapping[str, Any], **options: Any) -> Awaitable[dict[str, Any]]:
         return self.engine.infer(inputs, **options)

@@ -52,6 +52,8 @@ def _maintain(replica: Replica, instance: Instance, task: Task) -> float:
                     return instance.capture(task.draft)
             case TaskKind.WARM:
                 instance.try_out(layout, example, "infer")
+            case TaskKind.MEASURE:
+                task.shapes.update(instance.output_shapes(layout, example, "infer"))
             case TaskKind.RETIRE:
                 if replay := instance.replays.pop(layout, None):  # A shortage may have taken it.
                     replica.keep(replay)

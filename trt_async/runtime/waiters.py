@@ -28,7 +28,7 @@ from trt_async._outcome import Outcome
 from trt_async.errors import Closed, InvalidInput
 from trt_async.recording.loop import F
 from trt_async.runtime import interrupts, reentry
-from trt_async.tensors.call import Wakeup
+from trt_async.tensors.call import Signal, Wakeup
 
 _forks = 0
 
@@ -73,7 +73,7 @@ class Waiters(ABC):
                 "anyio.from_thread or asyncio.run_coroutine_threadsafe, or use open_blocking."
             )
 
-    def wake(self, wakeups: Sequence["Wakeup | Afterwards"]) -> None:
+    def wake(self, wakeups: Sequence[Signal]) -> None:
         """From any thread."""
         if self.is_current():
             _set_all(wakeups)
@@ -100,6 +100,9 @@ class Waiters(ABC):
     def after_others(self, callback: Callable[[], object]) -> None:
         """Call back once the callers that have been woken are running again."""
         self.soon(callback)
+
+    def expect_work(self) -> None:  # noqa: B027 (only a loop needs it)
+        """Workers may need the GIL from now on. A new wakeup implies this."""
 
     def keep_calling(self, poll: Callable[[], bool]) -> bool:
         """Call back on each turn of the loop, until the answer is False. Return whether it will."""
@@ -156,9 +159,10 @@ class LoopWaiters(Waiters):
             self._polling = again
         return 0 if again else None
 
-    def _start_ticking(self) -> None:
-        self._last_tick = time.perf_counter(), time.thread_time()
-        self._ticking = self._repeat(self._tick, _TICK)
+    def expect_work(self) -> None:
+        if not self._ticking:
+            self._last_tick = time.perf_counter(), time.thread_time()
+            self._ticking = self._repeat(self._tick, _TICK)
 
     def _tick(self) -> float | None:
         then, used = self._last_tick
@@ -185,7 +189,7 @@ class Afterwards:
         self.set = partial(waiters.after_others, callback)
 
 
-def _set_all(wakeups: Sequence["Wakeup | Afterwards"]) -> None:
+def _set_all(wakeups: Sequence[Signal]) -> None:
     for wakeup in wakeups:
         wakeup.set()
 
@@ -219,8 +223,7 @@ class AsyncioWaiters(LoopWaiters):
                 self._loop.call_soon_threadsafe(callback)
 
     def new_wakeup(self) -> Wakeup:
-        if not self._ticking:
-            self._start_ticking()
+        self.expect_work()
         return _AsyncioWakeup(self._loop.create_future())
 
     def _repeat(self, callback: Callable[[], float | None], seconds: float) -> bool:
@@ -292,8 +295,7 @@ class TrioWaiters(LoopWaiters):
             self._token.run_sync_soon(callback)
 
     def new_wakeup(self) -> Wakeup:
-        if not self._ticking:
-            self._start_ticking()
+        self.expect_work()
         return _TrioWakeup(self._trio)
 
     def _repeat(self, callback: Callable[[], float | None], seconds: float) -> bool:

@@ -72,6 +72,7 @@ class TaskKind(StrEnum):
     COMPILE = auto()  # Load the draft's kernels. Only this task lets its lane go on serving.
     CAPTURE = auto()  # Make the draft into the instance's graph.
     WARM = auto()  # Run an example with no graph.
+    MEASURE = auto()  # Find the shapes of an example's outputs.
     RETIRE = auto()  # Give up one graph.
     EVICT = auto()  # Give up all the graphs, and the large buffers.
     CLOSE = auto()  # Free an instance, and its lane if no other engine is using that.
@@ -89,9 +90,19 @@ class Task:
     example: Request | None = None
     waiters: list[Any] = field(default_factory=list)
     source: Bucket | None = None
+    shapes: dict[str, Any] = field(default_factory=dict)  # The caller puts a measure's result here.
     draft: Any = None  # The caller sets this when it has taken the sample.
     # The graphs that a new instance captures as it opens, each with its example.
     graphs: dict[Bucket, Request] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Split:
+    """A part has been split from a bundle, and will have an end of its own."""
+
+    engine: int
+    bundle: Request
+    part: Request
 
 
 @dataclass(slots=True)
@@ -169,5 +180,16 @@ class Fault:
 
 
 Action = (
-    Run | Task | Discard | Evicted | Resolve | Drop | Notify | Decline | Revisit | TearDown | Fault
+    Run
+    | Split
+    | Task
+    | Discard
+    | Evicted
+    | Resolve
+    | Drop
+    | Notify
+    | Decline
+    | Revisit
+    | TearDown
+    | Fault
 )

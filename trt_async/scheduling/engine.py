@@ -8,6 +8,7 @@ These hold between any two calls:
   the GPU has no room for another, or it is a step that waits for others that run (``steps.py``), or
   memory is being freed, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
+- A bundle of requests is wholly in the queue or wholly in one batch. It is split to keep it so.
 """
 
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ from trt_async.errors import (
     copy_of,
 )
 from trt_async.scheduling import batches
-from trt_async.scheduling.actions import Action, Drop, Resolve, Revisit, Run, TearDown
+from trt_async.scheduling.actions import Action, Drop, Resolve, Revisit, Run, Split, TearDown
 from trt_async.scheduling.counts import Counts, Reason, Traffic
 from trt_async.scheduling.instances import Instances
 from trt_async.scheduling.lanes import LaneTable
@@ -104,7 +105,7 @@ class EngineScheduler:
             instance = instances.lease(request.group, bucket)
             self._start(Run(self.id, instance, bucket, [(request, 0, rows)]), now)
         elif (
-            queue.size - queue.patient < self._most
+            queue.size - queue.patient + request.count <= self._most
             and queue.nbytes + request.nbytes <= self._most_bytes
         ) or self._make_way(request, now):
             request.state = REQUEST[request.state, ACCEPT]
@@ -126,6 +127,15 @@ class EngineScheduler:
                 request.deadline = max(request.deadline, now)
                 self.queue.accept(request)
         self.dispatch(now)
+
+    def has_room(self, count: int, nbytes: int) -> bool:
+        """Whether so many more requests would be accepted, with none displaced."""
+        queue = self.queue
+        return (
+            self.refusal is None
+            and queue.size - queue.patient + count <= self._most
+            and queue.nbytes + nbytes <= self._most_bytes
+        )
 
     def _turn_away(self, request: Request, now: float) -> None:
         if self.refusal is not None:
@@ -176,6 +186,16 @@ class EngineScheduler:
             if request.state in (QUEUED, STARTED):
                 self._drop(request, "cancelled", None, now)
         self.dispatch(now)
+
+    def withdraw(self, bundle: Request, start: int, stop: int, now: float) -> None:
+        if bundle.state is QUEUED:
+            if stop - start < bundle.count:
+                bundle = self._adopt(bundle, self.queue.split(bundle, start, stop))
+            self.cancel([bundle], now)
+
+    def _adopt(self, bundle: Request, part: Request) -> Request:
+        self._actions.append(Split(self.id, bundle, part))
+        return part
 
     def expire(self, request: Request, now: float) -> None:
         if request.state is QUEUED and request.deadline <= now:
@@ -252,6 +272,12 @@ class EngineScheduler:
         waiting = queue.groups[head.group]
         room = batches.rows_to_take(head.group, waiting.rows)
         plain, rows = queue.take_plain(head, room, now)
+        if rows < room and waiting and (first := waiting.first()).count > 1:
+            fitting = (room - rows) * first.count // first.rows
+            is_plain = first.state is QUEUED and first.priority == head.priority
+            if fitting and is_plain and not first.is_late(now):
+                plain.append(self._adopt(first, queue.split(first, 0, fitting)))
+                rows += plain[-1].rows
         parts, state, shortened = [], REQUEST[QUEUED, RUN], False
         for request in plain:
             request.state, request.started, request.running = state, now, 1
@@ -307,17 +333,18 @@ class EngineScheduler:
         del self.running[batch], traffic.running[batch]
         counts.executions += 1
         if error is None:
-            answered, size, waited, ran = [], 0, 0.0, 0.0
+            answered, count, size, waited, ran = [], 0, 0, 0.0, 0.0
             for request, _, rows in batch.parts:
                 size += rows
                 request.running -= 1
                 if request.state is STARTED and not (request.running or request.queued):
                     request.state = _ANSWERED
                     answered.append(request)
-                    waited += request.started - request.arrived
-                    ran += now - request.started
+                    count += (each := request.count)
+                    waited += each * (request.started - request.arrived)
+                    ran += each * (now - request.started)
             self._actions.append(Resolve(batch, answered, None, now))
-            counts.answered += (count := len(answered))
+            counts.answered += count
             counts.queue_seconds += waited
             counts.run_seconds += ran
             tally = counts.batches[size]
@@ -352,8 +379,10 @@ class EngineScheduler:
                 instances.give_up_graph(batch.bucket, error, now)
                 again = True
             # Running each request alone shows which of them caused the failure.
-            if not again and batch.parts[1:] and not isinstance(error, CallbackError):
+            several = batch.parts[1:] or batch.parts[0][0].count > 1
+            if not again and several and not isinstance(error, CallbackError):
                 again = alone = True
+                batch.parts[:] = [one for part in batch.parts for one in self._unbundle(part)]
         failed = []
         if again:
             self._requeue(batch.parts, alone=alone)
@@ -364,6 +393,12 @@ class EngineScheduler:
                     self._end(request, "failed")
                     failed.append(request)
         self._actions.append(Resolve(batch, failed, error, now))
+
+    def _unbundle(self, part: Part) -> list[Part]:
+        last, first, rows = part
+        rows //= last.count
+        others = [self._adopt(last, last.split(0, 1)) for _ in range(last.count - 1)]
+        return [(request, first, rows) for request in (*others, last)]
 
     def _make_room(self, batch: Run, error: OutOfMemory, now: float) -> bool:
         if self.instances.open != [batch.instance]:
@@ -393,7 +428,7 @@ class EngineScheduler:
         if request.queued:
             self.queue.remove(request)
         request.state = REQUEST[request.state, _MOVES[reason]]
-        self.counts.ended[reason] += 1
+        self.counts.ended[reason] += request.count
 
     # Closing
 

@@ -158,6 +158,16 @@ class Instances:
         )
         self._next_warm_up(now)
 
+    def measure(
+        self, bucket: Bucket, example: Request, shapes: dict[str, Any], waiter: Any
+    ) -> None:
+        if self.stopped:
+            self._actions.append(Notify(waiter, None))
+        else:
+            instance, kind = (self.idle or self.open)[0], TaskKind.MEASURE
+            task = Task(self._engine, kind, instance, bucket, example, [waiter], shapes=shapes)
+            self._lanes.add_task(task)
+
     def readied(self, bucket: Bucket, example: Request) -> None:
         self._provisional.append(bucket)
         if any(bucket in instance.graphs for instance in self.open):

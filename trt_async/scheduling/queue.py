@@ -62,7 +62,7 @@ class PriorityQueue:
 
 class Queue:
     def __init__(self) -> None:
-        self.size = 0
+        self.size = 0  # In requests, however they are bundled.
         # This counts only requests that have not started, since the others cannot be refused.
         self.nbytes = 0
         self.patient = 0  # The requests that are outside the limits.
@@ -80,7 +80,7 @@ class Queue:
             return
         self.order.levels[request.priority][request] = None
         request.queued = True
-        self.size += 1
+        self.size += request.count
         self.patient += request.patient
         self.nbytes += request.nbytes
         waiting.rows = (before := waiting.rows) + request.rows
@@ -95,7 +95,7 @@ class Queue:
         """
         waiting, priority = self.groups[head.group], head.priority
         own, everyone = waiting.levels[priority], self.order.levels[priority]
-        taken, rows, nbytes, patient = [], 0, 0, 0
+        taken, rows, size, nbytes, patient = [], 0, 0, 0, 0
         for request in own:
             if request.state is not QUEUED or rows + request.rows > room or request.deadline < now:
                 break
@@ -104,9 +104,10 @@ class Queue:
         for request in taken:
             del own[request], everyone[request]
             request.queued = False
+            size += request.count
             nbytes += request.nbytes
             patient += request.patient
-        self.size -= len(taken)
+        self.size -= size
         self.patient -= patient
         self.nbytes -= nbytes
         waiting.tidy(priority)
@@ -121,7 +122,7 @@ class Queue:
             waiting = self.groups[request.group] = PriorityQueue()
         if not request.queued:
             request.queued = True
-            self.size += 1
+            self.size += request.count
             self.patient += request.patient
             self.order.add(request, first=first)
             waiting.add(request, first=first)
@@ -136,11 +137,19 @@ class Queue:
             self.nbytes -= request.nbytes
         if last:
             request.queued = False
-            self.size -= 1
+            self.size -= request.count
             self.patient -= request.patient
             self.order.remove(request)
             self.groups[request.group].remove(request)
         self._fewer_rows(request.group, rows)
+
+    def split(self, request: Request, start: int, stop: int) -> Request:
+        """Remove some of the requests that a bundle stands for. It must not have started."""
+        part = request.split(start, stop)
+        self.size -= part.count
+        self.nbytes -= part.nbytes
+        self._fewer_rows(request.group, part.rows)
+        return part
 
     def _fewer_rows(self, group: Group, rows: int) -> None:
         waiting = self.groups[group]
@@ -157,7 +166,8 @@ class Queue:
 
         One request may pass the limit on bytes, as long as it is the only one that waits.
         """
-        size, nbytes, displaced = self.size - self.patient + 1, self.nbytes, list[Request]()
+        size, nbytes = self.size - self.patient + request.count, self.nbytes
+        displaced: list[Request] = []
 
         def fits() -> bool:
             return size <= most and (not nbytes or nbytes + request.nbytes <= most_bytes)
@@ -167,5 +177,5 @@ class Queue:
                 break
             if other.state is QUEUED and not other.patient:
                 displaced.append(other)
-                size, nbytes = size - 1, nbytes - other.nbytes
+                size, nbytes = size - other.count, nbytes - other.nbytes
         return displaced if fits() else None

@@ -60,6 +60,13 @@ class Scheduler:
         engine.cancel(requests, now)
         return self.take_actions()
 
+    def withdraw(
+        self, engine: EngineScheduler, bundle: Request, start: int, stop: int, now: float
+    ) -> list[Action]:
+        """Cancel some of a bundle's requests, unless it has started."""
+        engine.withdraw(bundle, start, stop, now)
+        return self.take_actions()
+
     def expire(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         """The scheduler has no clock, so a request's waiter calls this at the deadline."""
         engine.expire(request, now)
@@ -127,6 +134,18 @@ class Scheduler:
         now: float,
     ) -> list[Action]:
         engine.instances.warm(instance, bucket, example, waiter, now)
+        return self.take_actions()
+
+    def measure(
+        self,
+        engine: EngineScheduler,
+        bucket: Bucket,
+        example: Request,
+        shapes: dict[str, Any],
+        waiter: Any,
+        now: float,
+    ) -> list[Action]:
+        engine.instances.measure(bucket, example, shapes, waiter)
         return self.take_actions()
 
     def readied(

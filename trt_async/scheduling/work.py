@@ -1,9 +1,9 @@
 """What the scheduler knows of a request and its shapes: ids, sizes and measured times."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trt_async.scheduling.states import NEW, QUEUED, RequestState
 
@@ -108,7 +108,7 @@ class StepGroup(Group):
 
 
 class Request(Struct, eq=False, gc=False):
-    """The caller sets the first eight fields. The others belong to the scheduler."""
+    """The caller sets the first nine fields. The others belong to the scheduler."""
 
     id: int
     group: Group
@@ -118,6 +118,8 @@ class Request(Struct, eq=False, gc=False):
     arrived: float
     deadline: float  # It expires if it has not started by then.
     length: int = 0  # For a step, the past that its bucket has to hold.
+    #: It may stand for several like requests, which then have equal shares of its rows and bytes.
+    count: int = 1
 
     patient: bool = False  # It came by ``submit_all``, and so is outside the queue's limits.
     state: RequestState = NEW
@@ -128,6 +130,17 @@ class Request(Struct, eq=False, gc=False):
     retries: tuple[tuple[int, int], ...] = ()  # Parts to run again: first row, and rows.
     running: int = 0  # The number of batches that it is in.
     shortage: Any = None  # What is left to try, once it has been refused memory.
+
+    def split(self, start: int, stop: int) -> Self:
+        """Take out some of the requests that it stands for, but not all. It must not be running."""
+        count = stop - start
+        rows, nbytes = count * self.rows // self.count, count * self.nbytes // self.count
+        self.count, self.rows = self.count - count, self.rows - rows
+        self.nbytes -= nbytes
+        part = structs.replace(self, count=count, rows=rows, nbytes=nbytes, queued=False)
+        if self.next_row:
+            self.next_row, part.next_row = self.rows, rows
+        return part
 
     def is_late(self, now: float) -> bool:
         return self.deadline < now and self.state is QUEUED

@@ -1,10 +1,13 @@
 """How large a request's answer will be, so that room for it can be taken before it runs."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
 
 from trt_async.events import Shape
-from trt_async.serving.interface import Answer, Expected, Inference, ModelInfo
+from trt_async.serving.interface import Expected, Inference, ModelInfo
 
 #: ``Models.output_shapes``.
 Ask = Callable[[str, int, dict[str, Shape]], Awaitable[dict[str, Shape]]]
@@ -53,10 +56,11 @@ class Expectations:
         return expected
 
 
-def learn(expected: Expected, answer: Answer) -> None:
-    """Expect from now on at least as much as this answer has."""
-    for name, tensor in answer.outputs.items():
-        if name in expected.shapes and tensor.size > math.prod(shape := expected.shapes[name]):
+def learn(expected: Expected, outputs: Mapping[str, NDArray[Any]]) -> None:
+    """Expect from now on at least as much as these outputs have."""
+    for name, tensor in outputs.items():
+        same = expected.dtypes.get(name) is tensor.dtype  # Another version may have answered.
+        if same and tensor.size > math.prod(shape := expected.shapes[name]):
             expected.shapes[name] = tensor.shape
             expected.nbytes += tensor.nbytes - math.prod(shape) * tensor.itemsize
 
@@ -89,5 +93,6 @@ def _guess(info: ModelInfo, given: dict[str, Shape], shapes: dict[str, Shape]) -
     for name, shape in shapes.items():
         sizes = iter([max(free, default=1)])  # A product of several could be far too much.
         guessed[name] = tuple([next(sizes, 1) if axis == -1 else axis for axis in shape])
-    nbytes = sum(math.prod(s) * info.outputs[name].dtype.itemsize for name, s in guessed.items())
-    return Expected(guessed, nbytes)
+    dtypes = {name: info.outputs[name].dtype for name in shapes}
+    nbytes = sum(math.prod(shape) * dtypes[name].itemsize for name, shape in guessed.items())
+    return Expected(guessed, nbytes, dtypes, exact=guessed == shapes)

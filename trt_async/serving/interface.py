@@ -8,6 +8,7 @@ can be sent between processes, and a transport cannot tell which of the two it h
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
+import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -60,6 +61,8 @@ class Expected(Struct, eq=False, gc=False):
 
     shapes: dict[str, Shape]
     nbytes: int
+    dtypes: dict[str, np.dtype[Any]] = {}
+    exact: bool = True  # Otherwise an axis is a guess.
 
 
 class Inference(Struct, gc=False):

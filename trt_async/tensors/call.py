@@ -1,7 +1,7 @@
 """One call of ``infer``: the scheduler's request, with the tensors that go in and come out."""
 
 import threading
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from trt_async.events import Dropped, Inferred, Parts
 from trt_async.owners import Trace
 from trt_async.scheduling.work import Request
 from trt_async.tensors.device_array import DeviceArray
+from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.forms import Form
 
 
@@ -53,14 +54,16 @@ class Slot:
         self.written = 0  # The latest step that cannot be taken back.
 
 
-class Wakeup(Protocol):
+class Signal(Protocol):
+    def set(self) -> None:
+        """It does nothing if the wait is over, or was cancelled."""
+
+
+class Wakeup(Signal, Protocol):
     """For one wait. An ``anyio.Event`` costs four times as much: a third of a batched request."""
 
     def wait(self, seconds: float | None) -> Awaitable[None]:
         """Return once it has been set, or the time is up."""
-
-    def set(self) -> None:
-        """It does nothing if the wait is over, or was cancelled."""
 
 
 class Waking(Protocol):
@@ -80,6 +83,10 @@ class Call(Request, kw_only=True):
     producers: Producers | None = None
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.
 
+    # For a bundle: where each request is, and where its outputs should go.
+    offsets: Sequence[int] = (0,)
+    targets: Mapping[str, Borrowed] | None = None
+
     # For a step.
     slot: Slot | None = None
     step: int = 0  # Its number in its sequence, from 1.
@@ -97,7 +104,16 @@ class Call(Request, kw_only=True):
     waking: Waking | None = None
     earlier: Parts | None = None  # The time of the executions that it did not end with.
 
-    wakeup: Wakeup | None = None  # The caller sets this before it sleeps.
+    wakeup: Signal | None = None  # The caller sets this before it sleeps.
+
+    @property
+    def ids(self) -> Sequence[int]:
+        """Of the requests that it stands for. So with ``contexts``."""
+        return (self.id,)
+
+    @property
+    def contexts(self) -> Sequence[dict[str, Any]]:
+        return (self.context or {},)
 
     def take_outputs(self) -> dict[str, Any]:
         """Make them the caller's alone. The worker that ended the call may still refer to it."""

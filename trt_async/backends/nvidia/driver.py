@@ -1,6 +1,7 @@
 """The CUDA driver: its errors, one device's context, and pinned memory."""
 
 import functools
+import mmap
 import re
 import threading
 from collections.abc import Iterator
@@ -187,9 +188,15 @@ def pieces(address: int, size: int) -> list[tuple[int, int]]:
 
 
 class PinnedMemory(HostPages):
-    def __init__(self, device: Device, size: int, *, joining: bool = False) -> None:
-        super().__init__(size, joining=joining)
-        self.array.fill(0)  # Take the page faults here, outside the driver's lock.
+    def __init__(
+        self, device: Device, size: int, *, joining: bool = False, file: int | None = None
+    ) -> None:
+        super().__init__(size, joining=joining, file=file)
+        # Take the page faults here, outside the driver's lock. A file is in use, and is only read.
+        if file is None:
+            self.array.fill(0)
+        else:
+            self.array[:: mmap.PAGESIZE].max()
         self._device = device
         self._pinned: list[int] = []
         # Where the GPU has addresses of its own for them, pieces would not be next to each other.

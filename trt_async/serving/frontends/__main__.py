@@ -13,7 +13,6 @@ import msgspec
 from trt_async.errors import Error
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import messages, transports
-from trt_async.serving.frontends.arena import Arena
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.process_settings import new_loop, tune_process
 from trt_async.serving.frontends.proxy import Proxy
@@ -24,8 +23,9 @@ from trt_async.serving.frontends.shutdown import Shutdown
 async def main(launch: Launch) -> None:
     counters, shutdown = Counters(launch.counters), Shutdown()
     budget = Budget(launch.settings.budget, counters.held, launch.index)
-    arena = None if launch.arena is None else Arena(launch.arena)
-    proxy = Proxy(arena, shutdown.stop)
+    files = socket.socket(fileno=launch.arena)
+    files.setblocking(False)
+    proxy = Proxy(files, budget, counters.spare, launch.index, shutdown.stop)
     channel = socket.socket(fileno=launch.channel)
     await asyncio.get_running_loop().create_unix_connection(lambda: proxy, sock=channel)
     endpoints = Endpoints(
@@ -36,10 +36,9 @@ async def main(launch: Launch) -> None:
 
     async def tidy() -> None:
         while True:
-            await anyio.sleep(1)
+            await anyio.sleep(0.25)
             proxy.send_observed()
-            if arena:
-                arena.trim()
+            proxy.arena.trim()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tidy)

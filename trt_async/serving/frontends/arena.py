@@ -1,79 +1,115 @@
-"""Shared memory for one front end's large inputs, which the engine's process reads in place.
+"""A front end's shared memory, in which the GPU reads requests and writes their answers.
 
-It is a file with no name, so it ends with the last process that has it, and does not count against
-the size of /dev/shm. It is sparse: only pages that have been written cost memory. The front end
-alone allocates, in blocks whose sizes are powers of two.
+It is made of segments, each a file with no name that is cut into blocks of one size. Such a file
+does not count against /dev/shm, and ends with the last process that has it. The front end alone
+allocates. A segment stays for as long as it is used, because the engine's process has to pin it.
 """
 
 import mmap
 import os
-from collections import defaultdict
+import tempfile
+from collections.abc import Callable, MutableSequence
+from itertools import count
 
-SMALLEST = 4096  # Anything less is quicker to send through the socket.
+from trt_async.serving import clock
+from trt_async.serving.budget import Budget
 
-Block = tuple[int, int]  # An offset and a size.
+KEPT = 5.0  # Seconds for which an empty segment is kept, unless the budget needs its room.
 
-_MOST_WARM = 16 << 20  # Free blocks keep this many bytes of their pages, to save the page faults.
+_SMALLEST_BLOCK = 1 << 10
+_SMALLEST_SEGMENT = 64 << 10
+_LARGEST_SEGMENT = 4 << 20  # Unless one block is larger.
 
 
-def new_file(budget: int) -> int | None:
-    """Return the file's descriptor, or None on a system where inputs must go through the socket."""
+def new_file(purpose: str, size: int) -> int:
+    """The descriptor of a file that is in no folder."""
     try:
-        descriptor = os.memfd_create("trt-async-inputs")
+        descriptor = os.memfd_create(f"trt-async-{purpose}")
     except (AttributeError, OSError):
-        return None
-    os.ftruncate(descriptor, min(2 * budget, 1 << 32))
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.ftruncate(descriptor, size)
     return descriptor
 
 
+class Segment:
+    def __init__(self, number: int, memory: mmap.mmap, block: int) -> None:
+        self.number = number
+        self.memory = memory
+        self.block = block
+        self.blocks = len(memory) // block
+        self.free = list(range(0, len(memory), block))[::-1]  # Their offsets.
+        self.emptied = 0.0
+
+
 class Arena:
-    def __init__(self, descriptor: int) -> None:
-        self.memory = mmap.mmap(descriptor, 0)
-        self._end = 0  # No block lies beyond this.
-        self._taken = 0
-        self._warm: defaultdict[int, list[int]] = defaultdict(list)  # Free offsets, by size.
-        # Free offsets whose pages have been returned to the kernel.
-        self._cold: defaultdict[int, list[int]] = defaultdict(list)
-        self._warm_bytes = 0
-        self._wanted: set[int] = set()  # The sizes that were asked for since the last trim.
+    """``share`` is told of each segment with its file, and ``unshare`` of its end.
 
-    def take(self, nbytes: int) -> Block | None:
-        """None means that there is no room."""
-        size = max(1 << (nbytes - 1).bit_length(), mmap.PAGESIZE)
-        self._wanted.add(size)
-        if warm := self._warm[size]:
-            self._warm_bytes -= size
-            offset = warm.pop()
-        elif cold := self._cold[size]:
-            offset = cold.pop()
-        elif self._end + size <= len(self.memory):
-            offset = self._end
-            self._end += size
-        else:
-            return None
-        self._taken += 1
-        return offset, size
+    ``spare`` has the bytes of each front end's empty segments, and ours are at ``own``.
+    """
 
-    def give_back(self, block: Block) -> None:
-        offset, size = block
-        self._taken -= 1
-        if self._warm_bytes + size <= _MOST_WARM:
-            self._warm_bytes += size
-            self._warm[size].append(offset)
+    def __init__(
+        self,
+        share: Callable[[Segment, int], None],
+        unshare: Callable[[Segment], None],
+        budget: Budget,
+        spare: MutableSequence[int],
+        own: int,
+    ) -> None:
+        self._share = share
+        self._unshare = unshare
+        self._budget = budget
+        self._spare = spare
+        self._own = own
+        self._numbers = count()
+        self._segments: dict[int, list[Segment]] = {}  # By the size of a block, oldest first.
+        self._empty: dict[Segment, None] = {}  # The one that was emptied longest ago is first.
+
+    def take(self, block: int) -> tuple[Segment, int]:
+        """Return a segment and an offset, for a ``block_size``. It can raise ``OSError``."""
+        for segment in self._segments.get(block, ()):
+            if segment.free:
+                break
         else:
-            self._discard(offset, size)
+            segment = self._grow(block)
+        if segment in self._empty:
+            del self._empty[segment]
+            self._spare[self._own] -= len(segment.memory)
+        return segment, segment.free.pop()
+
+    def give_back(self, segment: Segment, offset: int) -> None:
+        segment.free.append(offset)
+        if len(segment.free) == segment.blocks:
+            segment.emptied, self._empty[segment] = clock.now(), None
+            self._spare[self._own] += len(segment.memory)
 
     def trim(self) -> None:
-        """Return the pages of every size that has not been asked for since the last call."""
-        for size, warm in self._warm.items():
-            while warm and size not in self._wanted:
-                self._warm_bytes -= size
-                self._discard(warm.pop(), size)
-        self._wanted.clear()
-        if not (self._taken or self._warm_bytes):
-            self._cold.clear()
-            self._end = 0
+        """Give up the empty segments that are old, or that leave no room for what is in use."""
+        for segment in list(self._empty):
+            crowded = self._budget.used + sum(self._spare) > self._budget.limit
+            if not crowded and clock.now() < segment.emptied + KEPT:
+                break
+            del self._empty[segment]
+            self._spare[self._own] -= len(segment.memory)
+            self._segments[segment.block].remove(segment)
+            self._unshare(segment)
 
-    def _discard(self, offset: int, size: int) -> None:
-        self.memory.madvise(mmap.MADV_REMOVE, offset, size)
-        self._cold[size].append(offset)
+    def _grow(self, block: int) -> Segment:
+        """A new segment is as large as those of its kind together, within bounds."""
+        self.trim()
+        segments = self._segments.setdefault(block, [])
+        wanted = sum([len(segment.memory) for segment in segments])
+        size = max(min(max(wanted, _SMALLEST_SEGMENT), _LARGEST_SEGMENT) // block, 1) * block
+        file = new_file("segment", size)
+        try:
+            self._share(segment := Segment(next(self._numbers), mmap.mmap(file, size), block), file)
+        finally:
+            os.close(file)
+        segments.append(segment)
+        return segment
+
+
+def block_size(nbytes: int) -> int:
+    """There are four sizes to each power of two, so that requests of many shapes share segments."""
+    step = max(1 << max(nbytes.bit_length() - 3, 0), _SMALLEST_BLOCK)
+    return max(nbytes + -nbytes % step, step)

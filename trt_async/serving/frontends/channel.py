@@ -1,8 +1,11 @@
 """One end of a socket pair. A frame is a length, and then a list of messages in MessagePack."""
 
 import asyncio
+import contextlib
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import count
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -20,10 +23,20 @@ def encoded(message: Message) -> msgspec.Raw:
     return msgspec.Raw(_encoder.encode(message))
 
 
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """For a finalizer, which can run on any thread, and after the loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
 class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
     def __init__(self, incoming: Any) -> None:
         self.loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
+        self.numbers = count()  # For this end's calls.
+        self.frames = (
+            0  # Those that it has sent. Until the next, an unsent message may be added to.
+        )
         self._decode = msgspec.msgpack.Decoder(list[incoming], dec_hook=decode_dtype).decode
         self._unread = bytearray()
         self._unsent: list[Message | msgspec.Raw] = []
@@ -50,6 +63,7 @@ class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
             _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
             self._transport.write(frame)
         self._unsent.clear()
+        self.frames += 1
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

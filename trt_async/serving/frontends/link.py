@@ -1,43 +1,51 @@
 """The engine's end of the channel to one front end: it makes that front end's calls.
 
-Every request of the whole server passes through here, on one thread, so each microsecond counts.
+Every request of the whole server passes through here, on one thread. So like requests come many to
+a message, and nothing is made for each of them.
 """
 
 import asyncio
-import contextlib
-import mmap
-import weakref
-from collections.abc import Awaitable, Callable
-from typing import Any
+import socket
+from collections.abc import Awaitable, Callable, Iterable
 
-import structlog
-from numpy import ndarray
+import msgspec
 
 from trt_async.errors import Closed, Error, Unavailable
+from trt_async.runtime.bundler import Place
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel, encoded
-from trt_async.serving.frontends.messages import TYPES, FromFrontEnd, Infer, inline
-from trt_async.serving.interface import Inference
+from trt_async.serving.frontends.formats import Format, Placed
+from trt_async.serving.frontends.messages import Failure, FromFrontEnd, Submit
+from trt_async.serving.frontends.segments import SharedSegment
+from trt_async.serving.frontends.submissions import Submission
 from trt_async.serving.models import ServedModels
+from trt_async.serving.models.bundles import Bundles
 
-_MOST_IDLE = 256
+_REMEMBERED = 4096
 
 
 class Link(Channel[FromFrontEnd]):
-    """``settle`` waits until every front end has caught up with the engine's process."""
+    """The files of the front end's segments come through ``files``, which this closes.
+
+    ``settle`` waits until every front end has caught up with the engine's process.
+    """
 
     def __init__(
-        self, models: ServedModels, arena: mmap.mmap | None, settle: Callable[[], Awaitable[None]]
+        self, models: ServedModels, files: socket.socket, settle: Callable[[], Awaitable[None]]
     ) -> None:
         super().__init__(FromFrontEnd)
         #: Its result is None, or why the front end will never listen.
         self.listening: asyncio.Future[Error | None] = self.loop.create_future()
         self._models = models
-        self._arena = arena
+        self._files = files
         self._settle = settle
+        self._segments: dict[int, SharedSegment] = {}
+        self._formats: dict[bytes, tuple[Format, Bundles | None]] = {}
+        self._submissions: dict[int, Submission] = {}
         self._calls: dict[int, asyncio.Task[None]] = {}
-        self._idle: list[tuple[asyncio.Task[None], asyncio.Future[Infer]]] = []
+        self._questions: dict[int, asyncio.Future[bool]] = {}
         self._pings: list[asyncio.Event] = []
+        models.on_change.append(self._formats.clear)
 
     def ping(self) -> asyncio.Event:
         """The event is set when the front end has answered, or is dead."""
@@ -48,22 +56,26 @@ class Link(Channel[FromFrontEnd]):
         return pong
 
     def received(self, incoming: list[FromFrontEnd]) -> None:
-        calls, idle, create_task = self._calls, self._idle, self.loop.create_task
         for message in incoming:
-            if type(message) is Infer:
-                # Either way, requests start in the order of their messages, as a sequence's must.
-                if idle:
-                    calls[message.number], wakeup = idle.pop()
-                    wakeup.set_result(message)
-                else:
-                    calls[message.number] = create_task(self._work(message))
+            if type(message) is Submit:
+                form, bundles = self._formats.get(message.format) or self._learn(message.format)
+                submission = Submission(self, message, form, self._segments[message.segment])
+                self._submissions[message.number] = submission
+                submission.start(self._models, bundles)
                 continue
             match message:
                 case messages.Call():
-                    calls[message.number] = create_task(self._call(message))
+                    self._calls[message.number] = self.loop.create_task(self._call(message))
                 case messages.Cancel():
-                    # A task that was cancelled before it had started would send no reply.
-                    self.loop.call_soon(self._cancel, message.number)
+                    self._cancel(message.number, message.offset)
+                case messages.Share():  # Its file was sent first.
+                    (file,) = socket.recv_fds(self._files, 1, 1)[1]
+                    self._segments[message.segment] = SharedSegment(file, message.size)
+                case messages.Unshare():
+                    self._segments.pop(message.segment).close()
+                case messages.ClientWaits():
+                    if (question := self._questions.get(message.number)) and not question.done():
+                        question.set_result(message.waits)
                 case messages.Observed(model, status, seconds):
                     self._models.observe_many(model, status, seconds)
                 case messages.Refused():
@@ -77,89 +89,49 @@ class Link(Channel[FromFrontEnd]):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        for number in self._calls:
-            self.loop.call_soon(self._cancel, number)
-        self.loop.call_soon(self._drop_arena)  # By then, the last requests have their inputs.
-        while self._idle:
-            self._idle.pop()[0].cancel()
+        for number in [*self._calls, *self._submissions]:
+            self._cancel(number, None)
+        while self._segments:  # Now, because the garbage collector may never reach a dead link.
+            self._segments.popitem()[1].close()
+        self._files.close()
+        self._models.on_change.remove(self._formats.clear)
+        self._formats.clear()
         for pong in self._pings:
             pong.set()
         if not self.listening.done():
             self.listening.set_result(Unavailable("a front end ended before it could listen"))
 
-    def _drop_arena(self) -> None:
-        """Unmap the arena now, because the garbage collector may never reach a dead link."""
-        self._arena = None
+    def reply(self, message: messages.Reply, *, last: bool) -> None:
+        if last:
+            del self._submissions[message.number]
+        self.send(message, at_once=not self._submissions)  # The last does not wait for the loop.
 
-    def _cancel(self, number: int) -> None:
-        if task := self._calls.get(number):
-            task.cancel()
-
-    async def _work(self, message: Infer) -> None:
-        """A task serves one request after another, because waking it costs less than a new one."""
-        task, idle, create_future = self._calls[message.number], self._idle, self.loop.create_future
-        while True:
-            await self._infer(message)
-            if task.cancelling() or len(idle) >= _MOST_IDLE or self.closed.is_set():
-                return
-            del message
-            idle.append((task, wakeup := create_future()))
-            message = await wakeup
-            del wakeup
-
-    async def _infer(self, message: Infer) -> None:
-        number, inputs = message.number, {}
-        for name, code, shape, data in message.inputs:
-            if isinstance(data, int):
-                inputs[name] = ndarray(shape, TYPES[code], self._arena, data)
-            else:
-                inputs[name] = ndarray(shape, TYPES[code], data)
+    async def client_waits(self, number: int) -> bool:
+        self._questions[number] = self.loop.create_future()
         try:
-            answer = await self._models.infer(
-                Inference(
-                    message.model,
-                    message.version,
-                    inputs,
-                    message.outputs,
-                    message.id,
-                    message.priority,
-                    message.timeout_us,
-                    message.sequence_id,
-                    message.sequence_start,
-                    message.sequence_end,
-                    message.trace,
-                )
-            )
-            outputs = [inline(name, array) for name, array in answer.outputs.items()]
-        except asyncio.CancelledError:
-            self._reply_once_unread(number, inputs)
-        except Exception as error:
-            self.send(_raised(number, message.model, error))
-        else:
-            # A lone answer does not wait for the loop to turn.
-            answered = messages.Answered(number, answer.version, outputs, answer.labels)
-            self.send(answered, len(self._calls) == 1)
+            self.send(messages.DoesClientWait(number))
+            return await self._questions[number]
         finally:
-            del self._calls[number]
+            del self._questions[number]
 
-    def _reply_once_unread(self, number: int, inputs: dict[str, Any]) -> None:
-        """The reply lets the front end overwrite the inputs. But a batch that has started may
-        still read those of a cancelled request, so wait until nothing refers to them."""
-        unread = {name for name, array in inputs.items() if array.base is self._arena}
+    def _learn(self, known_by: bytes) -> tuple[Format, Bundles | None]:
+        form, bundles = msgspec.msgpack.decode(known_by, type=Format), None
+        try:
+            version = self._models.version(form.model, form.version)
+        except Error:  # Each request will be told so.
+            pass
+        else:
+            bundles = Bundles(version, _places(form.inputs), form.wanted, _places(form.outputs))
+        if len(self._formats) >= _REMEMBERED:
+            self._formats.clear()
+        self._formats[known_by] = form, bundles
+        return form, bundles
 
-        def forget(name: str | None) -> None:
-            unread.discard(name)
-            if not unread:
-                self.send(_cancelled(number))
-
-        def collected(name: str) -> None:  # On any thread.
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(forget, name)
-
-        for name in unread:
-            weakref.finalize(inputs[name], collected, name)
-        inputs.clear()
-        forget(None)
+    def _cancel(self, number: int, offset: int | None) -> None:
+        if submission := self._submissions.get(number):
+            submission.cancel(offset)
+        elif task := self._calls.get(number):  # Later, or it might not begin, and not reply.
+            self.loop.call_soon(task.cancel)
 
     async def _call(self, call: messages.Call) -> None:
         try:
@@ -170,21 +142,13 @@ class Link(Channel[FromFrontEnd]):
                 await self._settle()
             self.send(encoded(messages.Returned(call.number, value)))
         except asyncio.CancelledError:
-            self.send(_cancelled(call.number))
+            self.send(messages.Raised(call.number, Failure.of(Closed("the call was cancelled"))))
         except Exception as error:
-            self.send(_raised(call.number, call.arguments.get("name", ""), error))
+            failure = Failure.of(messages.as_error(call.arguments.get("name", ""), error))
+            self.send(messages.Raised(call.number, failure))
         finally:
             del self._calls[call.number]
 
 
-def _cancelled(number: int) -> messages.Raised:
-    return messages.Raised.of(number, Closed("the request was cancelled"))
-
-
-def _raised(number: int, model: str, error: Exception) -> messages.Raised:
-    if not isinstance(error, Error):
-        logger = structlog.get_logger("trt_async")
-        with contextlib.suppress(OSError):  # The call gets its reply even if the log is closed.
-            logger.error("trt.server_error", model=model, exc_info=error)
-        error = Error(f"the server failed on a request for model {model!r}: {error!r}")
-    return messages.Raised.of(number, error)
+def _places(tensors: Iterable[Placed]) -> dict[str, Place]:
+    return {t.name: Place(t.dtype, t.shape, t.offset, t.size) for t in tensors}

@@ -1,13 +1,16 @@
 """What a front end and the engine's process say to each other.
 
-A front end numbers its calls, and each gets exactly one reply, even if it is cancelled.
+A front end numbers its calls. Each gets exactly one reply, even if it is cancelled, and so does
+each request of a ``Submit``.
 """
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
+import structlog
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from trt_async import errors
 from trt_async.events import Refusal
@@ -18,7 +21,7 @@ from trt_async.serving.trace_context import TraceHeaders
 TYPES = tuple(DTYPES.values())  # A type is sent as its index here.
 CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
-#: A name, a type, a shape, and either the data or its offset in the front end's arena.
+#: A name, a type, a shape, and either the data or its offset in the request's block.
 Tensor = tuple[str, int, tuple[int, ...], bytes | int]
 Method = Literal[
     "is_live",
@@ -40,20 +43,19 @@ class Message(Struct, array_like=True, tag=True, gc=False):
 # From a front end
 
 
-class Infer(Message, tag=0):
-    """An ``Inference``."""
+class Submit(Message, tag=0):
+    """Like requests, each at an offset in one segment. They are ``Inference``s."""
 
     number: int
-    inputs: list[Tensor]
-    model: str
-    version: int
-    outputs: tuple[str, ...] | None
-    id: str
+    format: bytes  # An encoded ``Format``.
+    segment: int
+    offsets: list[int]
+    labels: list[str] | None  # Their ids, if any has one.
     priority: int
     timeout_us: int
-    sequence_id: int | str
-    sequence_start: bool
-    sequence_end: bool
+    # These are for a lone request. A step has its sequence's id, whether it starts or ends that,
+    # and whether to ask after its client.
+    step: tuple[int | str, bool, bool, bool] | None
     trace: TraceHeaders | None
 
 
@@ -67,6 +69,7 @@ class Call(Message, tag=1):
 
 class Cancel(Message, tag=2):
     number: int
+    offset: int | None = None  # That of one request of a ``Submit``.
 
 
 class Observed(Message, tag=3):
@@ -91,33 +94,46 @@ class Refused(Message, tag=7):
     reason: Refusal
 
 
-FromFrontEnd = Infer | Call | Cancel | Observed | Pong | Listening | CannotListen | Refused
+class Share(Message, tag=8):
+    segment: int
+    size: int
+
+
+class Unshare(Message, tag=9):
+    segment: int
+
+
+class ClientWaits(Message, tag=10):
+    number: int
+    waits: bool
+
+
+FromFrontEnd = (
+    Submit
+    | Call
+    | Cancel
+    | Observed
+    | Pong
+    | Listening
+    | CannotListen
+    | Refused
+    | Share
+    | Unshare
+    | ClientWaits
+)
 
 
 # From the engine's process
 
 
-class Answered(Message, tag=10):
-    number: int
-    version: int
-    outputs: list[Tensor]
-    labels: dict[str, tuple[str, ...]] | None = None
-
-
-class Returned(Message, tag=11):
-    number: int
-    value: Any
-
-
-class Raised(Message, tag=12):
-    number: int
+class Failure(Struct, frozen=True, array_like=True, gc=False):
     kind: str
     text: str
 
     @classmethod
-    def of(cls, number: int, error: errors.Error) -> Self:
+    def of(cls, error: errors.Error) -> Self:
         text = str(error).encode(errors="backslashreplace").decode()
-        return cls(number, " ".join(map(_name_of, type(error).__mro__)), text)
+        return cls(" ".join(map(_name_of, type(error).__mro__)), text)
 
     def error(self) -> errors.Error:
         """Rebuild the error, as the nearest of its base classes that this process has imported."""
@@ -129,6 +145,42 @@ class Raised(Message, tag=12):
         error = kind.__new__(kind)
         error.args = (self.text,)
         return error
+
+
+class Done(Message, tag=20):
+    """These requests' outputs are as their format has them."""
+
+    number: int
+    offsets: Sequence[int]
+    version: int
+    labels: dict[str, tuple[str, ...]] | None  # As in an ``Answer``.
+
+
+class Answered(Done, tag=21):
+    outputs: list[Tensor]
+
+
+class Failed(Message, tag=22):
+    number: int
+    offsets: Sequence[int]
+    failure: Failure
+
+
+Reply = Done | Answered | Failed
+
+
+class DoesClientWait(Message, tag=23):
+    number: int
+
+
+class Returned(Message, tag=11):
+    number: int
+    value: Any
+
+
+class Raised(Message, tag=12):
+    number: int
+    failure: Failure
 
 
 class Table(Message, tag=13):
@@ -148,13 +200,16 @@ class Stop(Message, tag=16):
     at_once: bool  # Otherwise it drains.
 
 
-FromEngine = Answered | Returned | Raised | Table | Ping | Listen | Stop
+FromEngine = Reply | DoesClientWait | Returned | Raised | Table | Ping | Listen | Stop
 
 
-def inline(name: str, array: NDArray[Any]) -> Tensor:
-    # The encoder takes any buffer for bytes, which saves a large array one copy.
-    data: Any = array.tobytes() if array.nbytes < 1 << 16 else array.ravel().view(np.uint8).data
-    return name, CODES[array.dtype], array.shape, data
+def as_error(model: str, error: Exception) -> errors.Error:
+    """An exception of any other kind is a bug of ours, and is logged with its traceback."""
+    if isinstance(error, errors.Error):
+        return error
+    with contextlib.suppress(OSError):  # The call gets its reply even if the log is closed.
+        structlog.get_logger("trt_async").error("trt.server_error", model=model, exc_info=error)
+    return errors.Error(f"the server failed on a request for model {model!r}: {error!r}")
 
 
 def encode_dtype(dtype: Any) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import os
 import platform
 import signal
@@ -14,7 +13,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from trt_async.serving.frontends import arena
 from trt_async.serving.frontends.settings import Endpoints, Launch, Settings
 
 _MOST_BY_DEFAULT = 16  # More would only wait for the engine's process.
@@ -24,7 +22,7 @@ _SOCKET_BUFFER = 4 << 20  # The kernel may allow less.
 class Spawned(NamedTuple):
     process: subprocess.Popen[bytes]
     channel: socket.socket
-    arena: mmap.mmap | None
+    arena: socket.socket  # The files of its shared memory come through this.
 
 
 def can_spawn() -> bool:
@@ -56,12 +54,11 @@ def spawn(index: int, endpoints: Endpoints, settings: Settings, counters: int) -
         for end in (ours, channel):
             with contextlib.suppress(OSError):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        memory = None
-        if (inputs := arena.new_file(settings.budget)) is not None:
-            theirs.callback(os.close, inputs)
-            memory = mmap.mmap(inputs, 0, access=mmap.ACCESS_READ)
+        arena, files = socket.socketpair()
+        undo.enter_context(arena)
+        theirs.enter_context(files)
         metrics = endpoints.metrics.fileno() if endpoints.metrics else None
-        inherited = (channel.fileno(), counters, inputs, endpoints.http.fileno(), metrics)
+        inherited = (channel.fileno(), counters, files.fileno(), endpoints.http.fileno(), metrics)
         launch = msgspec.json.encode(Launch(index, settings, endpoints.grpc, *inherited))
         orders, writer = os.pipe()  # Anybody could read the key in a command line.
         theirs.callback(os.close, orders)
@@ -84,4 +81,4 @@ def spawn(index: int, endpoints: Endpoints, settings: Settings, counters: int) -
             },
         )
         undo.pop_all()
-    return Spawned(process, ours, memory)
+    return Spawned(process, ours, arena)

@@ -1,21 +1,21 @@
 """``Models``, in a front end: each call is sent to the engine's process."""
 
 import asyncio
+import socket
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import count
-from typing import Any
+from collections.abc import Callable, MutableSequence
+from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
+import msgspec
 
-from trt_async.errors import Closed, InvalidInput
+from trt_async.errors import Closed, Error
 from trt_async.events import Refusal, Shape
-from trt_async.serving.answers import Expectations
+from trt_async.serving.answers import Expectations, learn
+from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import messages
-from trt_async.serving.frontends.arena import SMALLEST, Arena, Block
-from trt_async.serving.frontends.channel import Channel, encoded
-from trt_async.serving.frontends.messages import CODES, TYPES, FromEngine, Tensor, inline
+from trt_async.serving.frontends.channel import Channel
+from trt_async.serving.frontends.messages import Failure, FromEngine
+from trt_async.serving.frontends.requests import Requests, encode_for
 from trt_async.serving.interface import (
     Answer,
     Expected,
@@ -25,22 +25,29 @@ from trt_async.serving.interface import (
     unknown_model,
     unknown_version,
 )
+from trt_async.serving.refusal_counts import count_refusal
 
 _MOST_OBSERVED = 256  # More would hold up the engine's loop when they arrive.
 
 
 class Proxy(Channel[FromEngine]):
-    """A request's blocks stay taken until its reply has come, even if its caller has left."""
+    """``files`` and ``budget``, ``spare`` and ``own`` are for its shared memory."""
 
-    def __init__(self, arena: Arena | None, on_stop: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        files: socket.socket,
+        budget: Budget,
+        spare: MutableSequence[int],
+        own: int,
+        on_stop: Callable[[bool], None],
+    ) -> None:
         super().__init__(FromEngine)
         #: Its result is False if the engine's process closes the channel first.
         self.told_to_listen: asyncio.Future[bool] = self.loop.create_future()
-        self._arena = arena
+        self._requests = Requests(self, files, budget, spare, own)
+        self.arena = self._requests.arena
         self._on_stop = on_stop
-        self._numbers = count()
-        self._replies: dict[int, asyncio.Future[Any]] = {}
-        self._blocks: dict[int, list[Block]] = {}
+        self._replies: dict[int, asyncio.Future[messages.Returned | messages.Raised]] = {}
         self._table: dict[str, dict[int, ModelInfo]] = {}
         self._started = asyncio.Event()
         self._expectations = Expectations(self._output_shapes)
@@ -68,28 +75,25 @@ class Proxy(Channel[FromEngine]):
 
     async def infer(self, request: Inference) -> Answer:
         """This empties ``request.inputs``, so that the budget need not cover two copies."""
-        number = next(self._numbers)
-        message = messages.Infer(
-            number,
-            [self._place(number, name, array) for name, array in request.inputs.items()],
-            request.model,
-            request.version,
-            request.outputs,
-            request.id,
-            request.priority,
-            request.timeout_us,
-            request.sequence_id,
-            request.sequence_start,
-            request.sequence_end,
-            request.trace,
-        )
+        try:
+            expected = request.expected or await self.expect(request)
+            if self.closed.is_set():
+                raise _engine_is_gone()
+            reply, number, offset = self._requests.send(request, expected)
+        except Error as error:
+            count_refusal(self.refused, error)
+            raise
         request.inputs.clear()
-        answered: messages.Answered = await self._ask(message, request.model)
-        outputs: dict[str, NDArray[Any]] = {
-            name: np.ndarray(shape, TYPES[code], data)  # type: ignore[arg-type]
-            for name, code, shape, data in answered.outputs
-        }
-        return Answer(answered.version, outputs, answered.labels)
+        try:
+            answer = await reply
+        except asyncio.CancelledError:
+            self.send(messages.Cancel(number, offset))
+            raise
+        if type(answer) is not Answer:
+            raise cast(Failure, answer).error()
+        if not expected.exact:
+            learn(expected, answer.outputs)
+        return answer
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         observed = self._observed[model, status]
@@ -135,8 +139,11 @@ class Proxy(Channel[FromEngine]):
     def received(self, incoming: list[FromEngine]) -> None:
         for message in incoming:
             match message:
-                case messages.Answered() | messages.Returned() | messages.Raised():
-                    self._give_back(message.number)
+                case messages.Done() | messages.Answered() | messages.Failed():
+                    self._requests.received(message)
+                case messages.DoesClientWait():
+                    self._requests.ask_client(message.number)
+                case messages.Returned() | messages.Raised():
                     if not (reply := self._replies.pop(message.number)).done():
                         reply.set_result(message)
                 case messages.Table():
@@ -156,53 +163,29 @@ class Proxy(Channel[FromEngine]):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
+        self._requests.close(failure := Failure.of(_engine_is_gone()))
         for number, reply in self._replies.items():
             if not reply.done():
-                reply.set_result(messages.Raised.of(number, _engine_is_gone()))
+                reply.set_result(messages.Raised(number, failure))
         if not self.told_to_listen.done():
             self.told_to_listen.set_result(False)
         self._on_stop(True)
 
     async def _call(self, method: messages.Method, **arguments: Any) -> Any:
-        message = messages.Call(next(self._numbers), method, arguments)
-        return (await self._ask(message, arguments.get("name", ""))).value
-
-    async def _ask(self, message: messages.Infer | messages.Call, model: str) -> Any:
-        number = message.number
         if self.closed.is_set():
-            self._give_back(number)
             raise _engine_is_gone()
-        try:
-            # A lone request does not wait for the loop to turn.
-            self.send(encoded(message), at_once=not self._replies)
-        except (OverflowError, UnicodeError) as error:
-            self._give_back(number)
-            if type(message) is messages.Infer:
-                self.refused("invalid")
-            cause = "a number is over 64 bits, or some text is not Unicode"
-            raise InvalidInput(f"in a request for model {model!r}, {cause}") from error
+        number = next(self.numbers)
+        call = encode_for(arguments.get("name", ""), messages.Call(number, method, arguments))
+        self.send(msgspec.Raw(call))
         reply = self._replies[number] = self.loop.create_future()
         try:
             answer = await reply
         except asyncio.CancelledError:
             self.send(messages.Cancel(number))
             raise
-        if type(answer) is messages.Raised:
-            raise answer.error()
-        return answer
-
-    def _place(self, number: int, name: str, array: NDArray[Any]) -> Tensor:
-        arena = self._arena
-        if arena is None or array.nbytes < SMALLEST or not (block := arena.take(array.nbytes)):
-            return inline(name, array)
-        self._blocks.setdefault(number, []).append(block)
-        np.ndarray(array.shape, array.dtype, arena.memory, block[0])[...] = array
-        return name, CODES[array.dtype], array.shape, block[0]
-
-    def _give_back(self, number: int) -> None:
-        for block in self._blocks.pop(number, ()):
-            assert self._arena is not None
-            self._arena.give_back(block)
+        if isinstance(answer, messages.Raised):
+            raise answer.failure.error()
+        return answer.value
 
 
 def _engine_is_gone() -> Closed:

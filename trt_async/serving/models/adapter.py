@@ -32,10 +32,34 @@ class Adapter:
     def inputs(self, given: Arrays) -> tuple[int, Arrays]:
         """The rows of a request, and its inputs for the engine."""
         key = (*given, *[array.shape for array in given.values()])
-        rows, reshapes = self._known.get(key) or self._check(key, given)
+        rows, reshapes = self._known.get(key) or self._remember(key, given)
         if reshapes:
             return rows, given | {name: given[name].reshape(to) for name, to in reshapes.items()}
         return rows, given
+
+    def input_shapes(self, given: Mapping[str, Shape]) -> tuple[int, dict[str, Shape]]:
+        """The same for shapes alone."""
+        rows, reshapes = self._check(given)
+        return rows, {**given, **reshapes}
+
+    def output_shapes(self, found: Mapping[str, Shape]) -> dict[str, Shape]:
+        """The engine's shapes as clients see them, less any that does not fit its reshape."""
+        shapes = dict(found)
+        for tensor in self.reshaped_outputs:
+            assert tensor.reshape is not None
+            if (shape := shapes.pop(tensor.name, None)) is not None and _fits(
+                shape[self._batched :], tensor.reshape
+            ):
+                shapes[tensor.name] = self._converted(shape, tensor.reshape, tensor.dims)
+        return shapes
+
+    def output_for_engine(self, name: str, shape: Shape) -> Shape:
+        for tensor in self.reshaped_outputs:
+            if tensor.name == name and tensor.reshape is not None:
+                if not _fits(shape[self._batched :], tensor.dims):  # It is for another version.
+                    raise InvalidInput(f"output {name!r} cannot have the shape {list(shape)}")
+                return self._converted(shape, tensor.dims, tensor.reshape)
+        return shape
 
     def wanted(self, outputs: tuple[str, ...]) -> tuple[str, ...] | None:
         if outputs == self._served:
@@ -56,30 +80,31 @@ class Adapter:
                 shape = self._converted(array.shape, tensor.reshape, tensor.dims)
                 outputs[tensor.name] = array.reshape(shape)
 
-    def _check(
-        self, key: object, given: Mapping[str, NDArray[Any]]
-    ) -> tuple[int, dict[str, Shape]]:
+    def _remember(self, key: object, given: Arrays) -> tuple[int, dict[str, Shape]]:
+        if len(self._known) >= _REMEMBERED_SHAPES:
+            self._known.clear()
+        self._known[key] = self._check({name: array.shape for name, array in given.items()})
+        return self._known[key]
+
+    def _check(self, given: Mapping[str, Shape]) -> tuple[int, dict[str, Shape]]:
         expected = self._info.inputs
         if given.keys() != expected.keys():
             raise InvalidInput(f"the inputs are {list(given)[:16]}, expected {list(expected)}")
         reshapes = {}
-        for name, array in given.items():
-            shape, wanted = array.shape, expected[name].shape
+        for name, shape in given.items():
+            wanted = expected[name].shape
             if declared := self._declared.get(name):
                 shape = self._for_engine(declared, shape, wanted)
             elif len(wanted) == self._batched and shape[self._batched :] == (1,):
                 shape = shape[:-1]  # Triton has no scalars, so its clients send one element.
-            if shape != array.shape:
+            if shape != given[name]:
                 reshapes[name] = shape
-        sizes = {name: next(iter(array.shape), 1) for name, array in given.items()}
+        sizes = {name: next(iter(shape), 1) for name, shape in given.items()}
         rows = next(iter(sizes.values()), 1) if self._batched else 1
         if self._most_rows and set(sizes.values()) - {rows}:
             raise InvalidInput(f"the inputs must agree on the batch size, got {sizes}")
         if self._most_rows and not 1 <= rows <= self._most_rows:
             raise InvalidInput(f"the batch size must be from 1 to {self._most_rows}, got {rows}")
-        if len(self._known) >= _REMEMBERED_SHAPES:
-            self._known.clear()
-        self._known[key] = rows, reshapes
         return rows, reshapes
 
     def _for_engine(self, tensor: DeclaredTensor, shape: Shape, wanted: Shape) -> Shape:

@@ -4,7 +4,9 @@ from collections.abc import Awaitable, Collection, Mapping
 from typing import Any, Protocol
 
 from trt_async.events import Shape
+from trt_async.execution.pool import Pool
 from trt_async.models.signature import Signature, TensorSpec
+from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.sequences.state import State
 
@@ -36,6 +38,7 @@ class Servable(Runner, Protocol):
     max_sequences: int
     metadata: Mapping[str, Any]
     foreign_code: list[str]  # Where it has plugins from, other than TensorRT's own.
+    pool: Pool  # It pins the shared memory for a bundler.
 
     @property
     def ready(self) -> bool: ...
@@ -45,11 +48,14 @@ class Servable(Runner, Protocol):
 
     def statistics(self) -> EngineStatistics: ...
 
-    def waiting(self, priorities: Collection[int]) -> int:
-        """The number of requests of these priorities that are in its queue."""
+    def waiting(self, priorities: Collection[int], most: int) -> int:
+        """The requests of these priorities in its queue. A count under ``most`` may be too high."""
 
     async def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """For inputs of these shapes. What it cannot tell is left out, or is -1."""
+
+    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
+        """The way to submit requests that lie so in shared memory, other than ``infer``."""
 
     def sequence(self, initial: Mapping[str, Any]) -> OpenSequence: ...
 

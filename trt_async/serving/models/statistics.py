@@ -22,7 +22,15 @@ class Counts:
     failed: Counter[str] = field(default_factory=Counter)  # By reason.
     failed_seconds: float = 0.0
 
-    def count_failure(self, error: BaseException, seconds: float, *, by_engine: bool) -> None:
+    def count_success(self, rows: int, started: float, now: float, count: int = 1) -> None:
+        self.succeeded += count
+        self.rows += count * rows
+        self.seconds += count * (now - started)
+        self.last = now
+
+    def count_failure(
+        self, error: BaseException, seconds: float, count: int = 1, *, by_engine: bool = False
+    ) -> None:
         """With ``by_engine``, leave to ``with_all_of`` whatever an engine's statistics have."""
         if isinstance(error, Overloaded | Expired):
             reason = "REJECTED"
@@ -31,8 +39,8 @@ class Counts:
         else:
             reason = "OTHER" if isinstance(error, Error) else "CANCELED"
         if reason == "OTHER" or not by_engine:
-            self.failed[reason] += 1
-        self.failed_seconds += seconds
+            self.failed[reason] += count
+        self.failed_seconds += count * seconds
 
     def with_all_of(self, engines: list[EngineStatistics], *, by_size: bool) -> Self:
         """The counts with the requests that the application gave the engines itself.

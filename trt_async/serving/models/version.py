@@ -1,4 +1,4 @@
-"""One version of a model, on all its engines. Every request passes through ``Version.infer``."""
+"""One version of a model, on all its engines. Requests come by ``infer``, or in ``Bundles``."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +12,7 @@ from structlog.contextvars import bind_contextvars, reset_contextvars
 from trt_async.errors import Error, Expired, InvalidInput, Overloaded
 from trt_async.events import Shape
 from trt_async.runtime.engine import EngineStatistics
+from trt_async.serving.answers import learn
 from trt_async.serving.interface import Answer, Inference
 from trt_async.serving.models.adapter import Adapter, Arrays
 from trt_async.serving.models.description import describe, sequence_batching_of
@@ -36,7 +37,7 @@ class Version:
         self.engines = engines
         self.info = info = describe(spec, engines[0], backend)
         self.adapter = Adapter(spec, info, len(engines[0].signature.outputs))
-        self._counts = Counts()
+        self.tally = Counts()
         self._shared = shared
         # An engine that does not join requests takes each for one row, whatever its shape.
         self._by_size = bool(engines[0].max_batch) == bool(info.max_batch_size)
@@ -46,7 +47,7 @@ class Version:
         if batching := sequence_batching_of(spec, engines[0]):
             batched, reshape = bool(info.max_batch_size), self.adapter.reshape_outputs
             self.sequences = Sequences(batching, self.replicas, batched, reshape)
-        self._only = self.replicas[0] if len(engines) == 1 else None
+        self.only = self.replicas[0] if len(engines) == 1 else None
         self._usual = terms_of(spec, 0, 0)
 
     @property
@@ -58,22 +59,27 @@ class Version:
         return bool(self.sequences) or any(replica.requests for replica in self.replicas)
 
     async def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
-        return {}
+        """As clients see them, for inputs of these shapes. What cannot be told is left out."""
+        try:
+            _, shapes = self.adapter.input_shapes(shapes)
+        except InvalidInput:  # The request will be told so.
+            return {}
+        return self.adapter.output_shapes(
+            await least_busy(self.replicas).engine.output_shapes(shapes)
+        )
 
     async def infer(self, request: Inference) -> Answer:
         """The version is ``in_use`` before this first waits, so a drain cannot miss a request."""
-        started, adapter, counts = perf_counter(), self.adapter, self._counts
+        started, adapter, counts = perf_counter(), self.adapter, self.tally
         tokens = bind_contextvars(request_id=request.id) if request.id else None
         try:
             rows, inputs = adapter.inputs(request.inputs)
             wanted = adapter.default_outputs
             if request.outputs is not None:
                 wanted = adapter.wanted(request.outputs)
-            terms = self._usual
-            if request.priority or request.timeout_us:
-                terms = terms_of(self.spec, request.priority, request.timeout_us)
+            terms = self.terms(request.priority, request.timeout_us)
             if self.sequences is None:
-                replica = self._only or least_busy(self.replicas)
+                replica = self.only or least_busy(self.replicas)
                 outputs = await self._run(request, wanted, terms, replica, None, inputs)
                 if adapter.reshaped_outputs:
                     adapter.reshape_outputs(outputs)
@@ -93,10 +99,9 @@ class Version:
         finally:
             if tokens:
                 reset_contextvars(**tokens)
-        counts.succeeded += 1
-        counts.rows += rows
-        counts.last = now = perf_counter()
-        counts.seconds += now - started
+        counts.count_success(rows, started, perf_counter())
+        if request.expected and not request.expected.exact:
+            learn(request.expected, outputs)
         return Answer(self.spec.version, outputs, self.info.labels if self.is_retired else None)
 
     async def _run(
@@ -125,10 +130,17 @@ class Version:
         finally:
             replica.requests -= 1
 
-    def _check_queue(self, terms: Terms) -> None:
+    def terms(self, priority: int, timeout_us: int) -> Terms:
+        return terms_of(self.spec, priority, timeout_us) if priority or timeout_us else self._usual
+
+    def waiting(self, terms: Terms, more: int) -> int:
+        """The queued requests on these terms, or a higher count that has room for ``more`` too."""
         on_time_or_delayed = (terms.priority, terms.priority + 1)
-        waiting = sum([engine.waiting(on_time_or_delayed) for engine in self.engines])
-        if waiting >= terms.max_queue_size:
+        few = (terms.max_queue_size - more) // len(self.engines)
+        return sum([engine.waiting(on_time_or_delayed, few) for engine in self.engines])
+
+    def _check_queue(self, terms: Terms) -> None:
+        if (waiting := self.waiting(terms, 1)) >= terms.max_queue_size:
             raise Overloaded(
                 f"{waiting} requests are waiting, which is its max_queue_size. Try again later."
             )
@@ -139,8 +151,8 @@ class Version:
     def counts(self, engines: list[EngineStatistics]) -> Counts:
         """The counts that go with these figures of its engines."""
         if self._shared:
-            return self._counts.with_all_of(engines, by_size=self._by_size)
-        return self._counts
+            return self.tally.with_all_of(engines, by_size=self._by_size)
+        return self.tally
 
     def statistics(self) -> dict[str, Any]:
         engines = self.engine_statistics()

@@ -1,0 +1,318 @@
+"""Requests that an engine reads from a front end's shared memory, and answers there."""
+
+import asyncio
+import contextlib
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import trt_async
+from tests import models
+from tests.serving.frontends.support import ask, filled, linked, pinned, taken
+from tests.serving.models.support import SQUARE, SUM, Shelf, declared, engine_of, serving, spec_of
+from tests.support import gather, logged, until
+from trt_async import Expired, InferenceError, InvalidInput, LengthBuckets, Overloaded
+from trt_async.events import Dropped, Inferred, Leased, Unpinned
+from trt_async.execution.pool import Pool
+from trt_async.serving.interface import Inference
+from trt_async.serving.models import ServedModels
+from trt_async.serving.models.spec import QueuePolicy
+
+JOINED = {"joined": True, "warm_lanes": True}
+LOOKUP = "m (int64[n, 1] x) => (float[n, 1] y) { y = Gather(table, x) }"
+
+
+@pytest.fixture
+def singly(monkeypatch):
+    """The requests that were not bundled."""
+    requests, infer = [], ServedModels.infer
+
+    def counting(served, request):
+        requests.append(request.id)
+        return infer(served, request)
+
+    monkeypatch.setattr(ServedModels, "infer", counting)
+    return requests
+
+
+@contextlib.asynccontextmanager
+async def bundling(harness, spec, x, singly=None):
+    async with serving(harness, spec) as served, linked(served) as ends:
+        await pinned(ends, x)
+        if singly:
+            singly.clear()
+        ends.served = served
+        yield ends
+
+
+@pytest.fixture
+def stuck(dry, tmp_path, paused):
+    """A request holds the only lane until the block ends. ``queue`` adds others behind it."""
+
+    @contextlib.asynccontextmanager
+    async def stuck(options=None, **fields):
+        spec = spec_of(tmp_path, options={"lanes": 1, **(options or {})}, **JOINED, **fields)
+        async with bundling(dry, spec, filled(0)) as ends:
+            ends.engine = engine = engine_of(dry)
+
+            async def queue(values, waiting, **request):
+                asked = [ask(ends, filled(v), id=str(v), **request) for v in values]
+                tasks = list(map(asyncio.create_task, asked))
+                await until(lambda: engine.statistics().queued == waiting)
+                return tasks
+
+            with paused():
+                ends.first, ends.queue = asyncio.create_task(ask(ends, filled(0))), queue
+                await until(lambda: engine.statistics().running)
+                ends.resume = dry._device.backend.memory.running.set
+                yield ends
+            await asyncio.wait([ends.first])
+
+    return stuck
+
+
+def labels(harness, log):
+    """Of each batch."""
+    events = logged(harness, log, Inferred)
+    return [[c.get("request_id") for c in event.context] for event in events if event.context]
+
+
+@pytest.mark.parametrize("joined", [True, False])
+@pytest.mark.parametrize(("rows", "width"), [(1, 4), (3, 4), (1, 1 << 15), (2, 1 << 18)])
+async def test_each_request_gets_its_own_answer_with_no_task(
+    harness, log, tmp_path, singly, rows, width, joined
+):
+    text = models.DOUBLE.replace("4", str(width))
+    spec = spec_of(tmp_path, text, joined=joined, warm_lanes=True)
+    async with bundling(harness, spec, filled(0, rows, width)) as ends:
+        for _ in range(4):  # A burst takes more segments, which are pinned in their turn.
+            singly.clear()
+            inputs = [filled(value, rows, width) for value in range(13)]
+            for x, answer in zip(
+                inputs, await gather(*(ask(ends, x) for x in inputs)), strict=True
+            ):
+                assert_array_equal(answer["y"], 2 * x)
+            del answer
+            await pinned(ends, inputs[0])
+        (counts,) = await ends.served.statistics()
+        assert len(singly) == 0
+    answered = [id for event in logged(harness, log, Inferred) for id in event.requests]
+    assert len(set(answered)) == len(answered) == 2 + 4 * 15
+    assert counts["inference_stats"]["success"]["count"] == len(answered)
+    assert counts["inference_count"] == rows * len(answered)
+    assert engine_of(harness).statistics().requests == len(answered)
+
+
+async def test_bundles_are_split_to_fill_batches_and_keep_their_order(dry, log, stuck):
+    async with stuck() as ends:
+        tasks = [*await ends.queue(range(1, 4), 3), *await ends.queue(range(4, 11), 10)]
+        ends.resume()
+        for value, answer in enumerate(await asyncio.gather(*tasks), 1):
+            assert_array_equal(answer["y"], 2 * filled(value))
+    batches = labels(dry, log)
+    assert batches[:2] == [list("1234"), list("5678")]
+    assert [label for batch in batches[2:] for label in batch] == ["9", "10"]
+
+
+async def test_a_more_urgent_bundle_goes_first(dry, log, stuck):
+    async with stuck() as ends:
+        tasks = await ends.queue(range(1, 5), 4, priority=5)
+        tasks += await ends.queue(range(5, 9), 8, priority=1)
+        ends.resume()
+        await asyncio.gather(*tasks)
+    assert labels(dry, log) == [list("5678"), list("1234")]
+
+
+async def test_a_request_that_is_cancelled_leaves_its_bundle(dry, log, stuck):
+    async with stuck() as ends:
+        tasks = await ends.queue(range(1, 5), 4)
+        tasks.pop(2).cancel()
+        await until(lambda: taken(ends) == 4)
+        assert ends.engine.statistics().queued == 3
+        ends.resume()
+        for value, answer in zip((1, 2, 4), await asyncio.gather(*tasks), strict=True):
+            assert_array_equal(answer["y"], 2 * filled(value))
+        (counts,) = await ends.served.statistics()
+    assert labels(dry, log) == [list("124")]
+    assert [(e.reason, e.context) for e in logged(dry, log, Dropped)] == [
+        ("cancelled", {"request_id": "3"})
+    ]
+    assert counts["inference_stats"]["fail"]["count"] == 1
+
+
+async def test_a_cancelled_requests_block_is_not_reused_while_the_gpu_has_it(stuck):
+    async with stuck() as ends:
+        ends.first.cancel()
+        await asyncio.wait([ends.first])
+        await ends.link.ping().wait()  # Any reply to the cancellation comes before this one.
+        assert taken(ends) == 1
+        (task,) = await ends.queue([7], 1)
+        ends.resume()
+        assert_array_equal((await task)["y"], 2 * filled(7))
+        assert taken(ends) == 0
+
+
+async def test_a_dead_front_ends_memory_lasts_until_the_gpu_has_written_to_it(dry, log, stuck):
+    async with stuck() as ends:
+        tasks = await ends.queue(range(1, 4), 3)
+        ends.proxy.close()
+        await ends.link.closed.wait()
+        failures = await gather(ends.first, *tasks)
+        assert set(map(type, failures)) == {trt_async.Closed}
+        assert ends.engine.statistics().cancelled == 3
+        dry._device.pool.trim()
+        (block,) = [e.block for e in logged(dry, log, Leased) if e.purpose == "shared"]
+        is_unpinned = lambda: (block,) in [e.blocks for e in logged(dry, log, Unpinned)]  # noqa: E731
+        assert not is_unpinned()
+        ends.resume()
+        await until(is_unpinned)
+    assert dry.healthy
+
+
+async def test_every_request_of_a_late_bundle_expires(dry, log, stuck):
+    async with stuck() as ends:
+        late = await gather(*(ask(ends, filled(v), timeout_us=20_000) for v in range(3)))
+    assert [(type(error), "model 'm'" in str(error)) for error in late] == [(Expired, True)] * 3
+    dropped = logged(dry, log, Dropped)
+    assert [(e.reason, e.rows) for e in dropped] == [("expired", 1)] * 3
+    assert len({event.request for event in dropped}) == 3
+
+
+@pytest.mark.parametrize(
+    "limit", [{"options": {"max_queue": 5}}, {"queue_policy": QueuePolicy(max_queue_size=5)}]
+)
+async def test_a_queue_takes_just_as_many_requests_as_it_has_room_for(stuck, limit):
+    async with stuck(**limit) as ends:
+        tasks = [*await ends.queue(range(3), 3), *await ends.queue(range(4), 5)]
+        await until(lambda: sum(task.done() for task in tasks) == 2)
+        ends.resume()
+        assert list(map(type, await gather(*tasks))) == [dict] * 5 + [Overloaded] * 2
+
+
+async def test_a_request_that_fails_takes_no_other_of_its_bundle_with_it(
+    dry, log, tmp_path, singly
+):
+    spec = spec_of(tmp_path, **JOINED)
+    models.save(spec.file.parent, LOOKUP, table=np.arange(10, dtype="f"))
+    async with bundling(dry, spec, np.array([[0]]), singly) as ends:
+        answers = await gather(*(ask(ends, np.array([[x]]), id=str(x)) for x in (1, 2, 99, 3, 4)))
+    assert type(answers.pop(2)) is InferenceError
+    assert [answer["y"].item() for answer in answers] == [1, 2, 3, 4]
+    failed = [e.context for e in logged(dry, log, Inferred) if e.status != "ok" and e.requests]
+    assert (failed, singly) == ([({"request_id": "99"},)], [])
+    assert (dry.report().requests.answered, dry.report().requests.failed) == (6, 1)
+
+
+async def test_padded_requests_get_answers_of_their_own_lengths(harness, tmp_path, singly):
+    text = "m (float[n, t] x) => (float[n, t] y) { y = Add(x, x) }"
+    options = {"lengths": LengthBuckets(1, [8], {"x": 0})}
+    spec = spec_of(tmp_path, text, options=options, **JOINED)
+    async with bundling(harness, spec, filled(0), singly) as ends:
+        inputs = [filled(value, 1 + value % 2, 1 + value % 8) for value in range(24)]
+        for _ in range(2):
+            for x, answer in zip(
+                inputs, await gather(*(ask(ends, x) for x in inputs)), strict=True
+            ):
+                assert_array_equal(answer["y"], 2 * x, strict=True)
+    assert singly == []
+
+
+async def test_a_reshaped_model_is_bundled_too(harness, tmp_path, singly):
+    tensors = {
+        kind: declared(n, 2, 2, reshape=(4,)) for kind, n in [("inputs", "x"), ("outputs", "y")]
+    }
+    x = filled(1).reshape(1, 2, 2)
+    async with bundling(harness, spec_of(tmp_path, **JOINED, **tensors), x, singly) as ends:
+        for value, answer in enumerate(await gather(*(ask(ends, x + v) for v in range(5)))):
+            assert_array_equal(answer["y"], 2 * (x + value), strict=True)
+        assert singly == []
+        with pytest.raises(InvalidInput, match=r"model 'm'.*expected \[-1, 2, 2\]"):
+            await ask(ends, filled(1))
+
+
+async def test_an_output_whose_shape_follows_the_data_is_whole(harness, tmp_path):
+    text = "m (float[n, 4] x) => (int64[2, k] y, float[n, 4] z) { y = NonZero(x)  z = Neg(x) }"
+    async with bundling(
+        harness, spec_of(tmp_path, text, max_batch_size=0), np.eye(4, dtype="f")
+    ) as ends:
+        for count in (0, 4, 1, 16, 3, 16):
+            x = (np.arange(16) < count).astype("f").reshape(4, 4)
+            answer = await ask(ends, x)
+            assert_array_equal(answer["y"], np.nonzero(x))
+            assert_array_equal(answer["z"], -x)
+        assert (await ends.proxy.expect(Inference("m", 0, {"x": x}))).nbytes == 2 * 16 * 8 + 64
+
+
+@pytest.mark.parametrize("joined", [True, False])
+async def test_the_engine_says_how_large_an_answer_will_be(harness, log, tmp_path, joined):
+    text = """m (float[n, t] x) => (float[n, a, b] y) <int64[1] one = {1}, int64[1] two = {2}> {
+        row = Unsqueeze(x, one)  column = Unsqueeze(x, two)  y = Mul(row, column) }"""
+    async with (
+        serving(harness, spec_of(tmp_path, text, joined=joined)) as served,
+        linked(served) as ends,
+    ):
+        for rows, length in [(1, 3), (3, 7), (4, 4), (2, 4)]:
+            request = Inference("m", 0, {"x": filled(0, rows, length)})
+            assert (await ends.proxy.expect(request)).shapes == {"y": (rows, length, length)}
+    assert not logged(harness, log, Inferred)
+
+
+async def test_a_new_version_takes_over_with_no_request_lost_or_wrong(dry, tmp_path):
+    shelf = Shelf(m=[spec_of(tmp_path, **JOINED)])
+    options = {"source": shelf, "mode": "explicit", "load_models": ["m"]}
+    async with serving(dry, **options) as served, linked(served) as ends:
+
+        async def client(seed):
+            draw, versions = random.Random(seed), set()
+            while 2 not in versions:
+                x = filled(draw.random())
+                task = asyncio.create_task(ends.proxy.infer(Inference("m", 0, {"x": x})))
+                if draw.random() < 0.2:
+                    await asyncio.sleep(draw.random() / 2000)
+                    task.cancel()
+                    continue
+                versions.add((answer := await task).version)
+                assert_array_equal(answer.outputs["y"], x + x if answer.version == 1 else x * x)
+
+        clients = asyncio.gather(*map(client, range(20)))
+        await until(lambda: engine_of(dry).statistics().requests > 200)
+        shelf["m"] = [spec_of(tmp_path, SQUARE, 2, **JOINED)]
+        await served.load("m")
+        await clients
+        await until(lambda: not taken(ends) and len(dry._engines()) == 1)
+
+
+async def test_requests_are_copied_where_nothing_more_may_be_pinned(backend, tmp_path, singly):
+    async with (
+        trt_async.open_harness(backend=backend, pinned_limit=0) as harness,
+        bundling(harness, spec_of(tmp_path, **JOINED), filled(0), singly) as ends,
+    ):
+        assert_array_equal((await ask(ends, filled(1), id="a"))["y"], 2 * filled(1))
+    assert singly == ["a"]
+
+
+async def test_a_front_ends_block_never_gets_another_owner(dry, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pool, "trim", lambda *arguments, **options: None)
+    async with bundling(dry, spec_of(tmp_path, **JOINED), filled(0)) as ends:
+        (segment,) = ends.link._segments.values()
+        memory = segment.memory
+    dry.empty(len(memory), np.uint8).fill(0xAB)
+    assert memory[-1] == 0
+
+
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_step_whose_client_has_gone_ends_its_sequence(dry, tmp_path, waits):
+    async def client_waits():
+        return waits
+
+    spec = spec_of(tmp_path, SUM, options={"state": {"before": "after"}})
+    async with serving(dry, spec) as served, linked(served) as ends:
+        x = filled(1)
+        first = ask(ends, x, sequence_id=5, sequence_start=True, client_waits=client_waits)
+        _, second = await gather(first, ask(ends, x, sequence_id=5))
+    if waits:
+        assert_array_equal(second["y"], 2 * x)
+    else:
+        assert "is not open" in str(second)

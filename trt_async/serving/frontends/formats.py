@@ -1,0 +1,58 @@
+"""Where the tensors of a request, and of its answer, lie in its block of shared memory."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from trt_async.events import Shape
+from trt_async.serving.frontends.arena import block_size
+from trt_async.serving.frontends.messages import CODES, TYPES
+from trt_async.serving.interface import Expected, Inference
+
+_ALIGNMENT = 64
+
+
+class Placed(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    code: int  # Of its type.
+    shape: Shape
+    offset: int
+    size: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return TYPES[self.code]
+
+
+class Format(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Like requests share one. It is sent already encoded, and is known again by those bytes."""
+
+    model: str
+    version: int
+    wanted: tuple[str, ...] | None
+    inputs: list[Placed]
+    outputs: list[Placed]  # As they are expected.
+    block: int
+
+    @classmethod
+    def of(cls, request: Inference, expected: Expected) -> Self:
+        inputs, end = _place(((n, x.dtype, x.shape) for n, x in request.inputs.items()), 0)
+        shapes, dtypes = expected.shapes, expected.dtypes
+        outputs, end = _place(((name, dtypes[name], shapes[name]) for name in shapes), end)
+        return cls(
+            request.model, request.version, request.outputs, inputs, outputs, block_size(end)
+        )
+
+
+def _place(
+    tensors: Iterable[tuple[str, np.dtype[Any], Shape]], end: int
+) -> tuple[list[Placed], int]:
+    placed = []
+    for name, dtype, shape in tensors:
+        offset, size = end + -end % _ALIGNMENT, math.prod(shape) * dtype.itemsize
+        placed.append(Placed(name, CODES[dtype], shape, offset, size))
+        end = offset + size
+    return placed, end
