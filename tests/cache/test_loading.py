@@ -182,6 +182,44 @@ def test_four_processes_that_start_together_build_and_check_once(double, backend
         assert sorted(e.outcome for e in used if e.what == what) == ["hit"] * 3 + ["miss"]
 
 
+SUSPENDED = """
+import os, signal, sys, trt_async
+from trt_async.checks import trials
+trials._check = lambda *given: os.kill(os.getpid(), signal.SIGSTOP)
+with trt_async.open_blocking(backend="dry-run") as harness:
+    harness.load(sys.argv[1], max_batch=2)
+"""
+
+
+async def test_a_load_goes_on_without_a_process_that_is_suspended(dry, double, log, monkeypatch):
+    monkeypatch.setattr("trt_async.cache.store._PATIENCE", 0)
+    with subprocess.Popen([sys.executable, "-c", SUSPENDED, double]) as other:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(other.pid, os.WUNTRACED)[1])
+            assert (await dry.load(double, max_batch=2)).ready
+        finally:
+            other.kill()
+    (warning,) = dry.report().findings
+    assert (warning.gate, warning.check, outcomes(dry, log)) == (
+        "cache",
+        "stalled",
+        ["stalled", "miss"],
+    )
+
+
+async def test_a_group_writable_cache_is_not_used_and_the_user_is_told_once(
+    dry, double, log, cache
+):
+    await dry.load(double, max_batch=2)
+    for path in (cache, *cache.rglob("*")):  # As Kubernetes does for a pod's fsGroup.
+        path.chmod(path.stat().st_mode | 0o060)
+    await dry.load(double, max_batch=2)
+    assert outcomes(dry, log) == ["miss", "untrusted", "untrusted"]
+    (warning,) = dry.report().findings
+    assert f"others can write to {cache / 'entries'}" in warning.message
+    assert (warning.verdict, "fsGroupChangePolicy" in warning.remedy) == ("passed", True)
+
+
 def test_a_user_with_no_home_goes_without(double, log, monkeypatch):
     def no_home(*arguments, **options):
         raise RuntimeError("could not determine the home directory")

@@ -3,11 +3,14 @@
 import os
 import signal
 import stat
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import command, python
-from trt_async.cache.store import Damaged, Store
+from trt_async import Closed, InvalidInput
+from trt_async.cache.store import Damaged, Store, Untrusted, size_limit
 
 A, B, C = (f"{letter * 64}.plan" for letter in "abc")
 
@@ -51,12 +54,41 @@ def test_a_damaged_or_renamed_entry_is_never_returned(store, spoil):
 def test_what_others_could_have_written_is_not_used(store):
     store.write(A, "model", b"data")
     (store.folder / A).chmod(0o666)
-    with pytest.raises(Damaged, match="others can write"):
+    with pytest.raises(Untrusted, match="others can write"):
         store.read(A)
     store.folder.chmod(0o777)
     for use in (lambda: store.read(A), lambda: store.write(B, "model", b"data")):
         with pytest.raises(PermissionError, match="others can write"):
             use()
+    assert "chmod -R go-w" in command("cache").stderr
+
+
+def test_the_limit_may_have_a_unit(monkeypatch):
+    monkeypatch.setenv("TRT_ASYNC_CACHE_BYTES", "2GiB")
+    assert size_limit() == 2 << 30
+    monkeypatch.setenv("TRT_ASYNC_CACHE_BYTES", "plenty")
+    with pytest.raises(InvalidInput, match="TRT_ASYNC_CACHE_BYTES: a size is"):
+        size_limit()
+
+
+def test_a_holder_that_shows_signs_of_life_is_waited_for_past_any_patience(store, monkeypatch):
+    """The waiter's clock leaps an hour with each of the holder's beats."""
+    monkeypatch.setattr("trt_async.cache.store._HEARTBEAT", 0.001)
+    alive, hours = store.folder / f"{A}.alive", []
+
+    def cancelled():
+        before = alive.exists() and alive.stat().st_mtime_ns
+        while (alive.exists() and alive.stat().st_mtime_ns) == before:
+            time.sleep(0.001)
+        hours.append(1)
+        return len(hours) > 3
+
+    clock = SimpleNamespace(monotonic=lambda: 3600 * len(hours))
+    with store.locked(A, lambda: False), pytest.raises(Closed, match="cancelled"):  # noqa: PT012
+        monkeypatch.setattr("trt_async.cache.store.time", clock)
+        with store.locked(A, cancelled):
+            pass
+    assert not alive.exists()
 
 
 def test_the_least_recently_used_entries_make_way(store):

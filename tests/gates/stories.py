@@ -5,6 +5,7 @@ import numpy as np
 from trt_async.events import (
     SLOT_ORIGIN,
     AlgorithmSeen,
+    CacheUsed,
     Converted,
     HostSampled,
     Leased,
@@ -446,6 +447,21 @@ def hoarding(s):
 @breaks("precision/conversion")
 def rough_conversion(s):
     s.emit(Converted(1, "fp16", "y", 1.0, 0.04, level="warning"))
+
+
+@breaks("cache/untrusted")
+def shared_cache(s):
+    s.emit(CacheUsed(1, "plan", "untrusted", "others can write to it"))
+
+
+@breaks("cache/unwritable")
+def full_cache(s):
+    s.emit(CacheUsed(1, "plan", "unwritable", "No space left on device"))
+
+
+@breaks("cache/stalled")
+def locked_cache(s):
+    s.emit(CacheUsed(1, "plan", "stalled", "whoever holds it has stopped"))
 
 
 @breaks("growth/host-growth")

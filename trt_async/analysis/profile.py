@@ -46,6 +46,7 @@ from trt_async.events import (
     Refused,
     Released,
     Resumed,
+    Rollout,
     Rotated,
     RunEnded,
     RunStarted,
@@ -138,6 +139,8 @@ def incident(event: Event) -> str:
             return f"TensorRT reported: {event.message}"
         case LoadFailed():
             return f"{event.name} failed to load: {event.diagnostic}"
+        case Rollout(outcome="failed"):
+            return f"A rollout of {event.name} failed: {event.diagnostic}"
         case Inferred() if event.status is not Status.OK:
             return f"An inference failed: {event.diagnostic}"
     return ""
@@ -306,6 +309,10 @@ class Profile:
         if choice and len(tactics) < MAX_LAYERS:  # Two unknown tactics are not the same one.
             tactics[clip(event.layer)] = clip(choice)
 
+    def _rollout(self, event: Rollout) -> None:
+        if event.outcome == "failed":
+            self._incident(event)
+
     def _incident(self, event: Event) -> None:
         self.incidents[fit(incident(event), self.incidents, MAX_INCIDENTS)] += 1
 
@@ -319,6 +326,7 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
     ),
     **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
     RunStarted: Profile._started,
+    Rollout: Profile._rollout,
     RunEnded: lambda profile, event: profile.finish(),
     Checkpoint: Profile._checkpoint,
     Refused: Profile._refused,

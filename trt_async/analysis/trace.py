@@ -24,6 +24,7 @@ from trt_async.events import (
     LoopStalled,
     MemorySampled,
     Released,
+    Rollout,
     RunStarted,
     ServerRefused,
     Status,
@@ -69,6 +70,9 @@ class Trace:
                 self._write(run, "i", f"request dropped: {event.reason}", now, s="p", args=facts)
             case ServerRefused():
                 self._write(run, "i", "requests refused", now, s="p", args=event.counts)
+            case Rollout():
+                rollout = {"versions": event.versions, "diagnostic": event.diagnostic}
+                self._write(run, "i", f"{event.name} {event.outcome}", now, s="p", args=rollout)
             case Allocated():
                 run.sizes[event.allocation] = event.size
                 run.live += event.size

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trt_async.cache.keys import Unkeyable, digest, file_digest, source_digest
-from trt_async.cache.store import Damaged, Store
+from trt_async.cache.store import Damaged, Store, Untrusted
 
 Kind = Literal["plan", "kernels", "timings", "checks"]
-Outcome = Literal["hit", "miss", "damaged", "unwritable"]
+Outcome = Literal["hit", "miss", "damaged", "unwritable", "untrusted", "stalled"]
 
 
 class Entry:
@@ -95,6 +95,8 @@ class _StoredEntry(Entry):
                 data = self._owner.store.read(self._name)
         except Damaged as error:
             self.reject(str(error))
+        except Untrusted as error:
+            report(self._kind, "untrusted", str(error))
         except OSError as error:
             report(self._kind, "miss", str(error))
         else:
@@ -106,6 +108,8 @@ class _StoredEntry(Entry):
         try:
             if owner.are_current():
                 owner.store.write(self._name, "" if self._kind == "timings" else owner.label, data)
+        except Untrusted as error:
+            owner.report(self._kind, "untrusted", str(error))
         except OSError as error:
             owner.report(self._kind, "unwritable", str(error))
 
@@ -117,5 +121,8 @@ class _StoredEntry(Entry):
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with self._owner.store.locked(self._name, self._owner.cancel.is_set):
+        with self._owner.store.locked(self._name, self._owner.cancel.is_set) as gave_up:
+            if gave_up:
+                lock = self._owner.store.folder / f"{self._name}.lock"
+                self._owner.report(self._kind, "stalled", f"whoever holds {lock} has stopped")
             yield

@@ -13,6 +13,7 @@ import mmap
 import os
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,19 +23,26 @@ import filelock
 import msgspec
 import platformdirs
 
+from trt_async._sizes import parse_size
 from trt_async.errors import Closed, InvalidInput
 
 LIMIT = 10 << 30  # Bytes, unless TRT_ASYNC_CACHE_BYTES says otherwise.
 
 _ABANDONED = 3600  # Seconds after which nobody can still be writing a file.
+_HEARTBEAT = 1.0  # Seconds between the signs of life of a process that holds an entry's lock.
+_PATIENCE = 10.0  # Seconds without one, after which the others stop waiting for it.
 _LONGEST_HEADER = 1 << 14
 _NAME = re.compile(
-    r"[0-9a-f]{64}\.(?P<kind>plan|kernels|timings|checks)(?P<rest>\.lock|\.\w+\.part)?"
+    r"[0-9a-f]{64}\.(?P<kind>plan|kernels|timings|checks)(?P<rest>\.lock|\.alive|\.\w+\.part)?"
 )
 
 
 class Damaged(Exception):
     """An entry exists, and must not be used."""
+
+
+class Untrusted(PermissionError):
+    """Somebody else could have written to the folder or the entry."""
 
 
 class _Header(msgspec.Struct):
@@ -61,10 +69,10 @@ def default_folder() -> Path | None:
 
 
 def size_limit() -> int:
-    given = os.environ.get("TRT_ASYNC_CACHE_BYTES") or str(LIMIT)
-    if not (given.isascii() and given.isdigit()):
-        raise InvalidInput(f"TRT_ASYNC_CACHE_BYTES is a whole number of bytes, got {given!r}")
-    return int(given)
+    try:
+        return parse_size(os.environ.get("TRT_ASYNC_CACHE_BYTES") or str(LIMIT))
+    except InvalidInput as error:
+        raise InvalidInput(f"TRT_ASYNC_CACHE_BYTES: {error}") from None
 
 
 class Store:
@@ -75,17 +83,19 @@ class Store:
         self.folder = folder.absolute() / "entries"
         self.limit = limit
 
+    def check_private(self) -> None:
+        _check_private(self.folder.stat(), self.folder)
+
     def read(self, name: str) -> mmap.mmap | None:
         """The data, in anonymous memory which, unlike ``bytes``, is freed without the GIL."""
         try:
-            _check_private(self.folder.stat(), self.folder)
+            self.check_private()
             file = (self.folder / name).open("rb")
         except (FileNotFoundError, NotADirectoryError):
             return None
         with file:
             status = os.fstat(file.fileno())
-            if not _is_private(status):
-                raise Damaged("others can write to it")
+            _check_private(status, self.folder / name)
             header = _header(file)
             data = mmap.mmap(-1, max(status.st_size - file.tell(), 1))
             file.readinto(data)
@@ -113,18 +123,25 @@ class Store:
         self._trim(self.limit)  # Others may have written meanwhile.
 
     @contextlib.contextmanager
-    def locked(self, name: str, cancelled: Callable[[], bool]) -> Iterator[None]:
-        """Keep others from making the same entry. This only saves time, so it ignores failures."""
+    def locked(self, name: str, cancelled: Callable[[], bool]) -> Iterator[bool]:
+        """Keep others from making the same entry. This only saves time, so it ignores failures.
+
+        A build may take any time, so the wait has no limit while the holder shows signs of life.
+        It gives True if the wait was given up, as when the holder has been suspended.
+        """
         with contextlib.ExitStack() as held:
+            gave_up = False
             with contextlib.suppress(OSError, NotImplementedError):
                 self._make_folder()
                 lock = filelock.FileLock(self.folder / f"{name}.lock", mode=0o600)
-                while not lock.is_locked:
-                    if cancelled():
-                        raise Closed("the load was cancelled")
-                    with contextlib.suppress(filelock.Timeout):
-                        held.enter_context(lock.acquire(timeout=0.1))
-            yield
+                # It is not the lock's own file, because each try at the lock may touch that.
+                alive = self.folder / f"{name}.alive"
+                if _acquire(lock, alive, cancelled):
+                    held.callback(lock.release)
+                    held.enter_context(_beating(alive))
+                else:
+                    gave_up = True
+            yield gave_up
 
     def entries(self) -> list[Listed]:
         """The most recently used comes first."""
@@ -143,7 +160,7 @@ class Store:
     def _make_folder(self) -> None:
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.folder.mkdir(0o700, exist_ok=True)
-        _check_private(self.folder.stat(), self.folder)
+        self.check_private()
 
     def _files(self) -> list[tuple[Path, re.Match[str], os.stat_result]]:
         """The least recently used comes first."""
@@ -175,12 +192,44 @@ def _sha256(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def _check_private(status: os.stat_result, path: Path) -> None:
     if not hasattr(os, "geteuid"):  # Windows keeps a user's cache private by its access lists.
-        return True
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+        return
+    if status.st_uid not in (os.geteuid(), 0):
+        raise Untrusted(f"{path} belongs to another user, number {status.st_uid}")
+    if status.st_mode & 0o022:
+        raise Untrusted(f"others can write to {path}, whose mode is {status.st_mode & 0o777:o}")
 
 
-def _check_private(status: os.stat_result, folder: Path) -> None:
-    if not _is_private(status):
-        raise PermissionError(f"others can write to {folder}, so it is not used")
+def _acquire(lock: filelock.BaseFileLock, alive: Path, cancelled: Callable[[], bool]) -> bool:
+    """The holder may be on another machine, so its file's times are only watched for a change."""
+    last_beat, deadline = None, time.monotonic() + _PATIENCE
+    while not cancelled():
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0.1)
+            return True
+        with contextlib.suppress(FileNotFoundError):
+            if (beat := alive.stat().st_mtime_ns) != last_beat:
+                last_beat, deadline = beat, time.monotonic() + _PATIENCE
+        if time.monotonic() > deadline:
+            return False
+    raise Closed("the load was cancelled")
+
+
+@contextlib.contextmanager
+def _beating(alive: Path) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(OSError):
+            while not done.wait(_HEARTBEAT):
+                alive.touch(0o600)
+            alive.unlink()
+
+    thread = threading.Thread(target=beat, name="trt-async cache lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

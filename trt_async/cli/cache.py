@@ -1,5 +1,6 @@
 """``trt-async cache``."""
 
+import contextlib
 import time
 from enum import StrEnum, auto
 from pathlib import Path
@@ -9,9 +10,10 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
-from trt_async.cache.store import Store, default_folder, size_limit
-from trt_async.cli.terminal import console, plain
+from trt_async.cache.store import Store, Untrusted, default_folder, size_limit
+from trt_async.cli.terminal import console, errors, plain
 from trt_async.errors import InvalidInput
+from trt_async.gates.checks import REMEDIES
 
 
 class Action(StrEnum):
@@ -46,3 +48,9 @@ def cache(
         console.print(table)
     summary = f"{total} of at most {decimal(store.limit)}, in {store.folder}"
     console.print(plain(summary), soft_wrap=True)
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            store.check_private()
+    except Untrusted as error:
+        warning = plain(f"it is not used: {error}. {REMEDIES['cache']['untrusted']}")
+        errors.print("[bold yellow]warning:[/]", warning, soft_wrap=True)

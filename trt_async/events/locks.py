@@ -10,6 +10,7 @@ beside the real one.
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
@@ -64,6 +65,22 @@ class LockableFile(FileIO):
             yield
         finally:
             self.unlock()
+
+
+class StandardOutput(LockableFile):
+    """A copy of the descriptor. To open ``/dev/stdout`` fails for a socket, as under systemd, and
+    for another user's pipe, as in a container."""
+
+    # Every copy shares one open file, so ``flock`` would not keep two of our logs apart.
+    _writing = threading.Lock()
+
+    def __init__(self) -> None:
+        FileIO.__init__(self, os.dup(1), "w")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._writing:
+            yield
 
 
 _files: WeakSet[LockableFile] = WeakSet()

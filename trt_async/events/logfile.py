@@ -13,6 +13,8 @@ from trt_async.events.rotation import Archive, Rotating
 
 LogTarget = str | os.PathLike[str] | Rotating
 
+STANDARD_OUTPUT = "-"  # As the name of a log.
+
 _SHARING_VIOLATION = 32  # Windows renames no file that is open.
 
 
@@ -24,6 +26,9 @@ class LogFile:
         if not isinstance(path, str | os.PathLike):
             raise InvalidType(f"the log is a path, got {type(path).__name__}")
         self.path = Path(os.fspath(path).replace("{pid}", str(os.getpid()))).absolute()
+        self._is_standard_output = os.fspath(path) == STANDARD_OUTPUT
+        if self._is_standard_output:
+            self.path = Path(STANDARD_OUTPUT)
         self.rotation: Rotating | None = None
         self.displaced = False  # Somebody has renamed, deleted or emptied a rotating log's file.
         self._archive: Archive | None = None
@@ -33,7 +38,7 @@ class LogFile:
                 self._file = self._open()
                 undo.callback(locks.close, self._file)
                 self.size = self._size_on_disk()
-                self._is_stream = _is_stream(self.path, self._status())
+                self._is_stream = self._is_standard_output or _is_stream(self.path, self._status())
             except OSError as error:
                 raise unwritable(self.path, error.strerror) from error
             if isinstance(target, Rotating) and not self._is_stream:
@@ -97,6 +102,8 @@ class LogFile:
         return os.fstat(self._file.fileno())
 
     def _size_on_disk(self) -> int:
+        if self._is_standard_output:  # Even if it is a file, it is not open for reading.
+            return 0
         status = self._status()  # On macOS, a pipe's size is that of what waits in it.
         return status.st_size if stat.S_ISREG(status.st_mode) else 0
 
@@ -125,6 +132,8 @@ class LogFile:
         self.size, self._begun_here = 0, False
 
     def _open(self) -> locks.LockableFile:
+        if self._is_standard_output:
+            return locks.StandardOutput()
         with contextlib.ExitStack() as undo:
             file = undo.enter_context(locks.LockableFile(self.path, os.O_APPEND))
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not is_log(file):

@@ -346,7 +346,7 @@ class CacheUsed(_Info, frozen=True, tag="trt.cache.used"):
 
     engine: int
     what: Literal["plan", "kernels", "timings", "checks"]
-    outcome: Literal["hit", "miss", "damaged", "unwritable"]
+    outcome: Literal["hit", "miss", "damaged", "unwritable", "untrusted", "stalled"]
     diagnostic: str = ""
 
 
@@ -451,6 +451,15 @@ class ServerRefused(_Info, frozen=True, tag="trt.server.refused"):
     """
 
     counts: dict[Refusal, Count]
+
+
+class Rollout(_Info, frozen=True, tag="trt.server.rollout"):
+    """The server began or ceased to serve these versions of a model, or could not load them."""
+
+    name: str
+    versions: tuple[Count, ...]
+    outcome: Literal["loaded", "failed", "unloaded"]
+    diagnostic: str = ""
 
 
 # Sequences. A slot is one allocation that holds all of one sequence's state.
@@ -660,6 +669,7 @@ AnyEvent = (
     | Resumed
     | Dropped
     | ServerRefused
+    | Rollout
     | SlotCleared
     | Stepped
     | OutputRequested

@@ -8,7 +8,7 @@ _OWNER = {
 }
 
 #: Reported, but no verdict rests on them.
-WARNINGS = frozenset({"arrival", "host-growth", "conversion"})
+WARNINGS = frozenset({"arrival", "host-growth", "conversion", "untrusted", "unwritable", "stalled"})
 
 REMEDIES: dict[str, dict[str, str]] = {
     "ledger": {
@@ -65,8 +65,16 @@ REMEDIES: dict[str, dict[str, str]] = {
         "host-growth": "Look for inputs, outputs or other objects that are kept for each request. "
         "tracemalloc or memray can find the line.",
     },
-    # This is no gate, since it only ever warns.
+    # These are no gates, since they only ever warn.
     "precision": {
         "conversion": "Check its answers on real inputs, or load it in a higher precision.",
+    },
+    "cache": {
+        "untrusted": "A plan is code, so only its user may write to the cache. Run `chmod -R go-w` "
+        "on it, or set TRT_ASYNC_CACHE to a folder of your own. In Kubernetes, set "
+        "fsGroupChangePolicy to OnRootMismatch.",
+        "unwritable": "Set TRT_ASYNC_CACHE to a folder that can be written and has room, or the "
+        "next load will do this work again.",
+        "stalled": "Resume or end the suspended process. Until then, each such load waits first.",
     },
 }

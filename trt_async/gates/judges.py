@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from trt_async.events import (
     AnyEvent,
+    CacheUsed,
     Checkpoint,
     Converted,
     Earlier,
@@ -35,6 +36,12 @@ from trt_async.gates.results import Finding, Result, Verdict, overall
 from trt_async.gates.run import Handlers, Run
 
 _PARTIAL = "the log is partial: it lacks the first {:,} events, and has no summary of them"
+
+_CACHE_TROUBLES = {
+    "untrusted": "was loaded without the cache",
+    "unwritable": "could not be kept in the cache",
+    "stalled": "stopped waiting for another process to fill the cache",
+}
 
 
 class RunJudge:
@@ -189,7 +196,15 @@ class RunJudge:
             Inferred: self.run.names.inferred,
             EngineClosed: self.run.names.closed,
             Converted: self._converted,
+            CacheUsed: self._cache_used,
         }
+
+    def _cache_used(self, event: CacheUsed) -> None:
+        """One warning of each kind is enough, since every entry of every model meets the same."""
+        what = _CACHE_TROUBLES.get(event.outcome)
+        if what and not any(finding.check == event.outcome for finding in self.run.findings):
+            message = f"{self.run.names[event.engine]} {what}: {event.diagnostic}"
+            self.run.warn("cache", event.outcome, message, event.seq)
 
     def _converted(self, event: Converted) -> None:
         if event.level == "warning":
