@@ -1,15 +1,25 @@
 """The flags that ``build``, ``run`` and ``serve`` share."""
 
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from unittest import mock
+
 import anyio
 import numpy as np
 import pytest
+import typer
 from typer.testing import CliRunner
 
 import trt_async
 from tests.models import rows, save
 from tests.support import command
 from trt_async import InvalidInput, InvalidModel
-from trt_async.cli import app, build, workload
+from trt_async._sizes import parse_size
+from trt_async.cli import app, build, run, workload
 from trt_async.cli.arrays import read_arrays
 from trt_async.models.shape_flags import ShapeFlags
 from trt_async.serving import server
@@ -115,7 +125,7 @@ def engines(monkeypatch):
 
     def only_load(open_models, *arguments):
         async def main():
-            async with open_models():
+            async with open_models() as models, models.running():
                 pass
 
         anyio.run(main)
@@ -192,10 +202,94 @@ def test_every_command_takes_fp16_for_a_file_that_has_it(tmp_path, engines):
     assert (plan.read_bytes()[1:4], len(engines)) == (b"trt", 2)
 
 
+def test_run_and_serve_take_length_buckets(tmp_path, engines):
+    path = save(tmp_path, "relu (float[n, t] x) => (float[n, t] y) { y = Relu(x) }")
+    flags = ["--backend=dry-run", "--axes=t:1,4,8", "--max-batch=2"]
+    text = '{"axis": 1, "sizes": [4, 8], "fill": {"x": 0}}'
+    assert not invoke("run", path, *flags, "--requests=1", "--lengths", text).exit_code
+    assert not invoke("serve", f"a={path}", f"b={path}", *flags, f"--lengths=b={text}").exit_code
+    buckets = trt_async.LengthBuckets(1, [4, 8], {"x": 0})
+    assert [options["lengths"] for _, options in engines] == [buckets, None, buckets]
+
+
+def test_run_limits_its_pinned_memory(double, monkeypatch):
+    opened = mock.Mock(wraps=run.open_harness)
+    monkeypatch.setattr(run, "open_harness", opened)
+    flags = ["--backend=dry-run", "--max-batch=2", "--requests=1", "--pinned-limit=32MiB"]
+    assert not invoke("run", double, *flags).exit_code
+    assert opened.call_args.kwargs["pinned_limit"] == 32 << 20
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("0", 0),
+        ("12B", 12),
+        ("8GiB", 8 << 30),
+        ("8Gi", 8 << 30),
+        ("1.5 kb", 1500),
+        ("2T", 2 * 10**12),
+    ],
+)
+def test_a_size_may_have_a_unit(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    "text", ["", "GiB", "-1", "1.5", "8iB", "1e9", "\u0668", "9999999999TiB", "0"]
+)
+def test_a_bad_size_is_refused_with_its_flag(double, text):
+    result = invoke("run", double, f"--memory-limit={text}")
+    assert (result.exit_code, "'--memory-limit'" in result.output) == (2, True)
+
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_no_command_drops_a_flag_that_is_given_twice(name):
+    single = [p for p in COMMANDS[name].params if p.opts[0].startswith("-") and not p.multiple]
+    for option in single:
+        flag = option.opts[0]
+        if option.secondary_opts:
+            with pytest.raises(InvalidInput, match=f"{flag} cannot go with --no-"):
+                invoke(name, flag, *option.secondary_opts)
+        elif not option.is_flag:
+            with pytest.raises(InvalidInput, match=f"{flag} .*is given twice"):
+                invoke(name, flag, 1, option.opts[-1], 2)
+    assert single
+
+
+@pytest.mark.parametrize("name", ["build", "run", "serve"])
+def test_each_variable_of_the_environment_is_named_after_its_flag(name):
+    for option in COMMANDS[name].params:
+        if option.opts[0].startswith("-"):
+            spelt = {re.sub("(?=[A-Z])|-", "_", flag[2:]).lower() for flag in option.opts}
+            assert option.name in spelt
+
+
+@pytest.mark.parametrize("into", ["a pipe", "a file", "a socket"])
+def test_a_log_on_standard_output_has_it_to_itself(double, tmp_path, into):
+    line = [sys.executable, "-m", "trt_async", "run", double, "--backend=dry-run", "--log", "-"]
+    line += ["--max-batch=2", "--requests=1"]
+    if into == "a file":
+        theirs, ours = (log := tmp_path / "out").open("wb"), log.open("rb")
+    else:
+        ends = os.pipe() if into == "a pipe" else [end.detach() for end in socket.socketpair()]
+        ours, theirs = open(ends[0], "rb"), open(ends[1], "wb")  # noqa: SIM115
+    with ours, subprocess.Popen(line, stdout=theirs, stderr=subprocess.PIPE, cwd=tmp_path) as child:
+        theirs.close()
+        early = ours.read()
+        assert b"Verdict: passed" in child.communicate()[1]
+        events = [json.loads(line)["event"] for line in (early + ours.read()).splitlines()]
+    assert (events[0], events[-1]) == ("trt.run.started", "trt.run.ended")
+    assert not (tmp_path / "-").exists()
+
+
 def test_a_build_is_given_its_workspace(double, monkeypatch):
     built = []
     monkeypatch.setattr(build, "build_file", lambda _, options, emit: built.append(options) or b"")
-    invoke("build", double, "-o", double.with_suffix(".plan"), "--max-workspace=4096")
+    invoke("build", double, "-o", double.with_suffix(".plan"), "--max-workspace=4KiB")
     assert built[0].max_workspace == 4096
 
 

@@ -333,7 +333,7 @@ def test_a_port_in_use_is_told_before_any_model_loads(flag):
     if flag == "--grpc-port":
         pytest.importorskip("grpc")
     with listening() as (_, port):
-        result = command("serve", "a=missing.onnx", "--port=0", flag, port)
+        result = command("serve", "a=missing.onnx", *["--port=0"] * (flag != "--port"), flag, port)
     assert (result.returncode, "cannot listen" in result.stderr) == (2, True)
 
 

@@ -201,7 +201,8 @@ def test_a_sequence_spans_front_ends(server):
 @pytest.mark.parametrize("service", ["http", "grpc"])
 def test_another_server_cannot_share_a_port(server, service):
     taken = server.port if service == "http" else server.grpc_port
-    result = command("serve", "a=missing.onnx", "--port=0", f"--{service}-port", taken)
+    ports = {"http": 0, service: taken}
+    result = command("serve", "a=missing.onnx", *(f"--{k}-port={v}" for k, v in ports.items()))
     assert (result.returncode, "cannot listen" in result.stderr) == (2, True)
 
 

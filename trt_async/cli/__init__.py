@@ -2,6 +2,7 @@
 
 import io
 import sys
+from functools import partial
 
 import typer
 
@@ -18,7 +19,9 @@ from trt_async.cli import (
     serve,
     watch,
 )
+from trt_async.cli.command import PREFIX, Command
 from trt_async.cli.terminal import UNUSABLE, errors, plain
+from trt_async.cli.triton_flags import ServeCommand
 from trt_async.errors import Error
 
 app = typer.Typer(
@@ -26,20 +29,22 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"auto_envvar_prefix": PREFIX},
 )
-app.command()(demo.demo)
-app.command()(doctor.doctor)
-app.command()(run.run)
-app.command()(build.build)
-app.command()(cache.cache)
-app.command()(check.check)
-app.command()(explain.explain)
-app.command()(report.report)
-app.command()(diff.diff)
-app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
+_add = partial(app.command, cls=Command)
+_add()(demo.demo)
+_add()(doctor.doctor)
+_add()(run.run)
+_add()(build.build)
+_add()(cache.cache)
+_add()(check.check)
+_add()(explain.explain)
+_add()(report.report)
+_add()(diff.diff)
+_add(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
     watch.watch
 )
-app.command()(serve.serve)
+_add(cls=ServeCommand)(serve.serve)
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ def build(
     ] = None,
     max_workspace: Annotated[
         int | None,
-        typer.Option(min=1, help="The most bytes of workspace, on TensorRT 10 and 11."),
+        flags.size_option(least=1, help="The most workspace, on TensorRT 10 and 11."),
     ] = None,
     example: Annotated[
         flags.Texts, typer.Option(help="Real inputs, on which to check a lower precision.")
@@ -42,7 +42,7 @@ def build(
     debug: Annotated[
         bool, typer.Option("--debug", help="Keep debug tensors, for `run --debug`.")
     ] = False,
-    plugins: flags.Plugins = None,
+    plugin: flags.Plugins = None,
 ) -> None:
     """Build a plan from an ONNX file. With TensorRT-RTX this needs no GPU."""
     given = ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes)
@@ -55,7 +55,7 @@ def build(
             given.axes or None,
             flags.precision_of(precision, fp16, bf16),
             debug=() if debug else None,
-            plugins=tuple(map(str, plugins or ())),
+            plugins=tuple(map(str, plugin or ())),
             max_workspace=max_workspace,
         )
         if options.precision:

@@ -22,6 +22,7 @@ from trt_async.models.ranges import by_input, matches
 from trt_async.models.shape_flags import ShapeFlags, onnx_inputs
 from trt_async.models.signature import Profile
 from trt_async.owners import Trace
+from trt_async.tensors.length_flag import parse_lengths
 
 REQUESTS = 200
 
@@ -59,13 +60,15 @@ def run(
         int | None, typer.Option(min=1, help="How many at a time.", show_default="1")
     ] = None,
     max_batch: flags.MaxBatch = None,
+    lengths: flags.Lengths = None,
     debug: Annotated[
         bool, typer.Option("--debug", help="Trace one request, and name the first NaN or Inf.")
     ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Log each layer's time.")] = False,
     backend: flags.Backend = "tensorrt",
     memory_limit: flags.MemoryLimit = None,
-    plugins: flags.Plugins = None,
+    pinned_limit: flags.PinnedLimit = 1 << 30,
+    plugin: flags.Plugins = None,
     log: flags.Log = None,
     cache: flags.Cache = True,
     nvtx: flags.Nvtx = False,
@@ -80,9 +83,10 @@ def run(
         "precision": flags.precision_of(precision, fp16, bf16),
         "max_error": max_error,
         "max_batch": max_batch,
+        "lengths": None if lengths is None else parse_lengths(lengths),
         "debug": debug,
         "profile": profile,
-        "plugins": plugins or (),
+        "plugins": plugin or (),
     }
 
     repeats = bool(requests or callers or debug)
@@ -93,12 +97,17 @@ def run(
 
     async def main(archive: Archive | None) -> Report:
         async with open_harness(
-            log, backend=backend, memory_limit=memory_limit, cache=cache, nvtx=nvtx
+            log,
+            backend=backend,
+            memory_limit=memory_limit,
+            pinned_limit=pinned_limit,
+            cache=cache,
+            nvtx=nvtx,
         ) as harness:
             known = declared
             if known is None and (example or (inputs and max_batch)):
                 # An example goes in with the load, but only a loaded plan says what it takes.
-                async with await workload.load(harness, model, plugins=plugins or ()) as plan:
+                async with await workload.load(harness, model, plugins=plugin or ()) as plan:
                     known = {name: spec.shape for name, spec in plan.inputs.items()}
             arrays = read_arrays(inputs or (), known, mapped=True) if known is not None else None
             ranges = given.ranges(declared, max_batch)

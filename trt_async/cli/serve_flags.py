@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trt_async.cli.flags import MAX_ERROR_HELP, Texts
+from trt_async.cli.flags import LENGTHS_HELP, MAX_ERROR_HELP, Texts, size_option
 
 
 class Mode(Enum):
@@ -23,8 +23,12 @@ class Level(Enum):
 
 
 Models = Annotated[Texts, Argument(metavar="[NAME=MODEL]...", help="Plans or ONNX files, by name.")]
-Repository = Annotated[
-    Path | None, Option("--model-repository", "--model-store", help="A Triton model repository.")
+Repositories = Annotated[
+    list[Path] | None,
+    Option("--model-repository", "--model-store", help="A Triton model repository, or several."),
+]
+Check = Annotated[
+    bool, Option("--check", help="List what cannot be served, and exit. It loads nothing.")
 ]
 ControlMode = Annotated[Mode, Option(help="Let clients load models, or follow the repository.")]
 LoadModels = Annotated[Texts, Option(help="In explicit mode, a model to start with. * is all.")]
@@ -38,11 +42,16 @@ GrpcPort = Annotated[
     int | None, Option(min=0, max=65535, help="8001 with a repository, and otherwise off.")
 ]
 Grpc = Annotated[bool, Option(help="--no-grpc serves a repository over HTTP alone.")]
-GrpcCompression = Annotated[
-    Level, Option("--grpc-infer-response-compression-level", help="For gRPC's answers.")
-]
+GrpcCompression = Annotated[Level, Option(help="For gRPC's answers.")]
 MetricsPort = Annotated[
     int | None, Option(min=0, max=65535, help="Also serve /metrics here, as Triton does on 8002.")
+]
+# The files are checked later, by code that is careful of what its errors quote.
+TlsCert = Annotated[Path | None, Option(readable=False, help="Serve TLS, with this PEM chain.")]
+TlsKey = Annotated[Path | None, Option(readable=False, help="The certificate's private key.")]
+ApiKeyFile = Annotated[
+    Path | None,
+    Option(readable=False, help="It holds a key, which clients send as a bearer token."),
 ]
 Workers = Annotated[
     int | None,
@@ -56,6 +65,7 @@ Workers = Annotated[
 
 MaxError = Annotated[Texts, Option(metavar="ERROR", help=MAX_ERROR_HELP)]
 MaxBatch = Annotated[Texts, Option(metavar="ROWS", help="Join requests, up to this many rows.")]
+Lengths = Annotated[Texts, Option(metavar="JSON", help=LENGTHS_HELP)]
 MaxQueue = Annotated[
     Texts,
     Option(metavar="COUNT", help="Requests that may wait. More get 503.", show_default="4096"),
@@ -78,17 +88,32 @@ Warmup = Annotated[bool, Option(help="Run each model before it is served.")]
 
 MaxBody = Annotated[
     int | None,
-    Option(min=1, help="Bytes in a request. More get 413.", show_default="what each model needs"),
+    size_option(least=1, help="A larger request gets 413.", show_default="what each model needs"),
 ]
 Budget = Annotated[
-    int, Option(min=1, help="Bytes of requests and answers held at once. More get 503.")
+    int,
+    size_option(least=1, help="For all requests and answers. More get 503.", show_default="1GiB"),
 ]
 ReadTimeout = Annotated[float, Option(min=0.1, help="Seconds for a client to send a request.")]
 WriteTimeout = Annotated[float, Option(min=0.1, help="Seconds for a client to read an answer.")]
-Drain = Annotated[int, Option(min=1, help="Seconds for accepted requests to finish, on SIGTERM.")]
+Drain = Annotated[
+    int,
+    Option(
+        "--drain",
+        "--exit-timeout-secs",
+        min=0,
+        help="Seconds for accepted requests to finish, on SIGTERM.",
+    ),
+]
 
 Devices = Annotated[str, Option(metavar="0,1", help="The GPUs. Each gets every model.")]
-LogMaxBytes = Annotated[int, Option(min=0, help="Rotate the log at this size. 0 never rotates it.")]
+LogMaxBytes = Annotated[
+    int,
+    size_option(least=0, help="Rotate the log at this size. 0 never does.", show_default="100MiB"),
+]
 LogTotalBytes = Annotated[
-    int, Option(min=0, help="Delete the log's oldest files past this. 0 keeps all.")
+    int,
+    size_option(
+        least=0, help="Delete the log's oldest files past this. 0 keeps all.", show_default="1GiB"
+    ),
 ]

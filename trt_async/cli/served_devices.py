@@ -1,11 +1,16 @@
 """From ``serve``'s options for devices and logs, to a harness for each device."""
 
+import logging
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from trt_async import Harness, InvalidInput, Rotating, open_harness
+from trt_async.events.logfile import STANDARD_OUTPUT
 
 Log = Rotating | Path | None
 
@@ -20,6 +25,8 @@ def parse_devices(text: str) -> list[int]:
 def logs_for(count: int, log: Path | None, max_bytes: int, total_bytes: int) -> list[Log]:
     """A log that rotates belongs to one harness. So the others each get a file beside it, and
     they all share the total."""
+    if str(log) == STANDARD_OUTPUT:
+        return [log] * count
     if 0 < total_bytes < 2 * max_bytes * (count if log else 1):
         raise InvalidInput(
             f"--log-total-bytes ({total_bytes}) must be at least twice --log-max-bytes "
@@ -29,6 +36,23 @@ def logs_for(count: int, log: Path | None, max_bytes: int, total_bytes: int) -> 
         return [log] * count
     paths = [log, *(Path(f"{log}.replica{number}") for number in range(1, count))]
     return [Rotating(path, max_bytes, total_bytes // count or None) for path in paths]
+
+
+def logger_for(verbosity: int) -> Any:
+    """With None, a harness prints only its errors and findings."""
+    if not verbosity:
+        return None
+    level = logging.INFO if verbosity == 1 else logging.DEBUG
+    return structlog.wrap_logger(
+        structlog.PrintLogger(sys.stderr),
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            # It gives each value's repr, so a name cannot hold a control character.
+            structlog.processors.KeyValueRenderer(key_order=["timestamp", "level", "event"]),
+        ],
+    )
 
 
 @asynccontextmanager

@@ -13,6 +13,7 @@ from trt_async.cli.progress import working
 from trt_async.models.ranges import by_input
 from trt_async.models.shape_flags import ShapeFlags, onnx_inputs
 from trt_async.sequences.state import parse_pairs
+from trt_async.tensors.length_flag import parse_lengths
 
 if TYPE_CHECKING:  # The other commands work without the extra that it needs.
     from trt_async.serving.models import ModelSpec
@@ -30,6 +31,7 @@ class ModelFlags:
     mask: Texts
     example: Texts
     max_error: Texts = None
+    lengths: Texts = None
 
     def given(self) -> list[str]:
         """The flags that were used."""
@@ -38,33 +40,47 @@ class ModelFlags:
         return used + [f"--{name.replace('_', '-')}" for name in names]
 
     def specs(self, arguments: Sequence[str]) -> list["ModelSpec"]:
-        from trt_async.serving.models import ModelSpec
+        paths = self.paths(arguments)
+        return [self.spec(name, paths) for name in paths]
 
-        paths, specs = _paths(arguments), []
+    def paths(self, arguments: Sequence[str]) -> dict[str, Path]:
+        """Each model's file. This also checks that every flag is for a model that there is."""
+        paths = _paths(arguments)
         for text in self.example or ():
             if text.partition("=")[0] not in paths or not text.partition("=")[2]:
                 raise InvalidInput(
                     f"an example is spelt NAME=NPZ, for one of {[*paths]}, got {text!r}"
                 )
-        for flag in ("precision", "max_error", "max_batch", "max_queue", "state", "mask"):
+        for flag in (
+            "precision",
+            "max_error",
+            "max_batch",
+            "max_queue",
+            "state",
+            "mask",
+            "lengths",
+        ):
             _check_models(flag, getattr(self, flag), paths)
-        for name, path in paths.items():
-            try:
-                specs.append(ModelSpec(name, 1, path, self._options(name, path, paths)))
-            except Error as error:
-                raise type(error)(f"model {name!r}: {error}") from error
-        if self.max_error and not any(spec.options["precision"] for spec in specs):
+        if self.max_error and not self.precision:
             raise InvalidInput("--max-error limits a conversion, so it needs --fp16 or --bf16")
-        return specs
+        return paths
+
+    def spec(self, name: str, paths: dict[str, Path]) -> "ModelSpec":
+        from trt_async.serving.models import ModelSpec
+
+        try:
+            return ModelSpec(name, 1, paths[name], self._options(name, paths[name], paths))
+        except Error as error:
+            raise type(error)(f"model {name!r}: {error}") from error
 
     async def warm_up(self, models: Collection[str], engine: Engine, spec: "ModelSpec") -> None:
-        """With the example if there is one, and otherwise with zeros."""
+        """With the example if there is one, and otherwise with zeros, of each length bucket."""
         used = self.shapes.for_model(spec.name, models).used
         wanted = by_input("--shapes", used, engine.inputs)
         examples: list[Any] = []
         if example := spec.options.get("example"):
             examples = [example]
-        elif not spec.options.get("state"):
+        elif not spec.options.get("state") and (wanted or not spec.options.get("lengths")):
             batching = bool(spec.options.get("max_batch"))
             examples = [workload.usual_extents(engine, each, batching) for each in engine.profiles]
             examples = [examples[0] | wanted] if wanted else examples
@@ -86,6 +102,7 @@ class ModelFlags:
             "precision": precision,
             "max_error": _one("--max-error", limits, _number),
             "state": parse_pairs(_for_model(self.state, name)) or None,
+            "lengths": _one("--lengths", _for_model(self.lengths, name), parse_lengths),
             "mask": _one("--mask", _for_model(self.mask, name), str),
         }
         declared, shapes = onnx_inputs(path), self.shapes.for_model(name, models)
@@ -133,6 +150,8 @@ def _one(flag: str, texts: list[str], parse: Callable[[str], Any]) -> Any:
         raise InvalidInput(f"{flag} is given as each of {texts}. Keep one.")
     try:
         return parse(texts[0]) if texts else None
+    except InvalidInput as error:
+        raise InvalidInput(f"{flag}: {error}") from error
     except ValueError as error:
         raise InvalidInput(f"{flag} {error}") from error
 

@@ -1,15 +1,15 @@
-"""The engine's process: claims the ports, loads the models, and serves them until a signal."""
+"""The engine's process: answers on its ports at once, loads the models, and serves them."""
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack
-from functools import partial
 from typing import NamedTuple
 
 import anyio
 
-from trt_async.errors import InvalidInput, Unavailable
+from trt_async._tasks import unwrapping_task_group
+from trt_async.errors import Error, InvalidInput, Unavailable
 from trt_async.gates import Report
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import listeners, transports
@@ -20,7 +20,7 @@ from trt_async.serving.frontends.shutdown import Shutdown, on_signals
 from trt_async.serving.frontends.supervisor import Supervisor
 from trt_async.serving.models import ServedModels
 
-__all__ = ["Ports", "keep_heap_warm", "run"]
+__all__ = ["Ports", "check_ports", "keep_heap_warm", "run"]
 
 
 class Ports(NamedTuple):
@@ -29,6 +29,11 @@ class Ports(NamedTuple):
     http: int
     grpc: int | None = None
     metrics: int | None = None
+
+
+def check_ports(ports: Ports) -> None:
+    if len(fixed := [port for port in ports if port]) > len(set(fixed)):
+        raise InvalidInput(f"HTTP, gRPC and metrics each need a port of their own, got {fixed}")
 
 
 def run(
@@ -41,37 +46,42 @@ def run(
 ) -> Report | None:
     """Return the run's report, or None if it was stopped while it loaded.
 
-    ``workers`` is the number of front ends. With 0, this process parses the requests itself.
+    ``open_models`` gives models that have not been started, and ``announce`` is called once they
+    are ready. ``workers`` is the number of front ends. With 0, this process parses the requests.
     """
     if workers and not can_spawn():
         raise Unavailable("processes cannot share a listener on this system, so use --workers 0")
-    if len(fixed := [port for port in ports if port]) > len(set(fixed)):
-        raise InvalidInput(f"HTTP, gRPC and metrics each need a port of their own, got {fixed}")
     tune_process()
     shutdown = Shutdown()
+
+    async def answer(models: ServedModels, on_listening: Callable[[], None]) -> None:
+        if grpc:
+            listeners.release(grpc)
+        if supervisor:
+            await supervisor.serve(models, on_listening)
+        else:
+            budget = Budget(settings.budget)
+            await transports.serve(models, budget, endpoints, settings, shutdown, on_listening)
+
+    async def when_ready(models: ServedModels) -> None:
+        if supervisor:
+            await supervisor.settle()
+        if not shutdown.draining.is_set():
+            announce(models, bound)
 
     async def serve() -> Report | None:
         models = None
 
         def stop(number: int) -> None:
             if models is None:
-                loading.cancel()
+                opening.cancel()
             shutdown.on_signal(number)
 
-        with anyio.CancelScope() as loading:
+        with anyio.CancelScope() as opening:
             on_signals(stop)
-            async with open_models() as models:
-                for listener in filter(None, (http, metrics)):
-                    listeners.listen(listener)
-                if grpc:
-                    listeners.release(grpc)
-                listening = partial(announce, models, bound)
-                if supervisor:
-                    await supervisor.serve(models, listening)
-                else:
-                    budget = Budget(settings.budget)
-                    await transports.serve(models, budget, endpoints, settings, shutdown, listening)
-        return models.report() if models else None
+            async with open_models() as models, models.running(start=False):
+                await _answer_while_loading(models, answer, when_ready, shutdown)
+        return None if models is None or models.starting else models.report()
 
     with ExitStack() as stack:
 
@@ -80,6 +90,8 @@ def run(
 
         http = claim(ports.http)
         grpc, metrics = (None if port is None else claim(port) for port in ports[1:])
+        for listener in filter(None, (http, metrics)):
+            listeners.listen(listener)  # A probe waits here for the moment until a front end is up.
         others = (each.getsockname()[1] if each else None for each in (grpc, metrics))
         bound = Ports(http.getsockname()[1], *others)
         endpoints = Endpoints(http, metrics, grpc.getsockname()[:2] if grpc else None)
@@ -87,3 +99,37 @@ def run(
         if workers:
             supervisor = stack.enter_context(Supervisor(workers, endpoints, settings, shutdown))
         return stack.enter_context(asyncio.Runner(loop_factory=new_loop)).run(serve())
+
+
+async def _answer_while_loading(
+    models: ServedModels,
+    answer: Callable[[ServedModels, Callable[[], None]], Awaitable[None]],
+    when_ready: Callable[[ServedModels], Awaitable[None]],
+    shutdown: Shutdown,
+) -> None:
+    """Return when the transports have stopped. A load that fails stops them, and is then raised."""
+    listening = asyncio.Event()
+    failure: Error | None = None
+
+    async def load() -> None:
+        nonlocal failure
+        try:
+            await models.start()
+        except Error as error:
+            failure = error
+            shutdown.stop(at_once=True)
+        else:
+            await listening.wait()
+            await when_ready(models)
+
+    async def load_until_stopped() -> None:
+        async with anyio.create_task_group() as loading:
+            loading.start_soon(load)
+            await shutdown.draining.wait()
+            loading.cancel_scope.cancel()
+
+    async with unwrapping_task_group() as tasks:
+        tasks.start_soon(load_until_stopped)
+        await answer(models, listening.set)
+    if failure:
+        raise failure

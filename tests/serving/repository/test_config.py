@@ -211,6 +211,7 @@ def test_the_precision_comes_from_a_parameter_or_the_accelerator(tmp_path, text,
         (accelerator("trt_max_workspace_size", "4096"), 4096),
         (accelerator("max_workspace_size_bytes", "0"), None),
         (parameters({"max-workspace": "4096"}), 4096),
+        (parameters({"max-workspace": "2GiB"}), 2 << 30),
     ],
 )
 def test_so_does_the_workspace(tmp_path, text, size):
@@ -289,3 +290,35 @@ def test_a_refusal_names_the_model_the_file_and_the_cause(tmp_path, cause):
 def test_a_plan_refuses_what_only_a_build_can_do(tmp_path, text):
     with pytest.raises(InvalidModel, match="fixed when it was built"):
         read(tmp_path, parameters(text), graph=None)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("axis", "axes"),
+        ("lane", "lanes"),
+        ("percision", "precision"),
+        ("max_batch_size", "max_batch"),
+        ("max-qeue", "max_queue"),
+        ("Length", "lengths"),
+    ],
+)
+def test_a_key_that_is_close_to_one_of_ours_is_an_error(tmp_path, key, meant):
+    with pytest.raises(InvalidModel, match=f"parameter '{key}' .* Did you mean '{meant}'"):
+        read(tmp_path, parameters({key: "1"}))
+
+
+def test_the_keys_of_other_programs_are_kept(tmp_path):
+    keys = [
+        "task",
+        "names",
+        "stride",
+        "imgsz",
+        "max_length",
+        "max_sequence_length",
+        "execution_mode",
+        "status",
+        "_",
+    ]
+    spec = read(tmp_path, parameters(dict.fromkeys(keys, "1")))
+    assert set(spec.config["parameters"]) == set(keys)

@@ -8,7 +8,7 @@ from tests import models
 from tests.serving.repository.support import PLAIN, RELU, X, read, write
 from trt_async import InvalidModel
 from trt_async.serving.interface import NotFound
-from trt_async.serving.repository import Repository
+from trt_async.serving.repository import Repositories, Repository
 
 LABELLED = PLAIN.replace('"y"', '"y" label_filename: "labels.txt"')
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
@@ -166,3 +166,27 @@ def test_text_files_mean_the_same_however_they_are_saved(tmp_path, how):
 def test_another_encoding_is_refused_with_the_remedy(tmp_path, name, encoding, cause):
     with pytest.raises(InvalidModel, match=f"{cause}.*Save it as UTF-8"):
         read(tmp_path, LABELLED, files={name: "#\n# Café\n".encode(encoding)})
+
+
+def test_several_repositories_are_one_and_a_name_in_two_is_an_error(tmp_path):
+    first, second = write(tmp_path / "first"), write(tmp_path / "second")
+    both = Repositories([first, second, Repository(tmp_path / "first")])
+    with pytest.raises(InvalidModel, match=r"model 'm' is in both .*first and .*second"):
+        both.read("m")
+    before = both.fingerprint("m")
+    (second.path / "m").rename(second.path / "n")
+    assert both.fingerprint("m") != before
+    homes = [both.read(name)[0].file.parents[2] for name in both.names()]
+    assert homes == [first.path, second.path]
+    with pytest.raises(NotFound):
+        both.read("../first/m")
+
+
+def test_without_auto_completion_tensors_are_declared_and_batching_is_asked_for(tmp_path):
+    def read(config):
+        (spec,) = Repository(write(tmp_path, config, None).path, auto_complete=False).read("m")
+        return spec
+
+    with pytest.raises(InvalidModel, match=r"needs a config\.pbtxt that declares each input"):
+        read(None)
+    assert (read(PLAIN).joined, read(PLAIN + "dynamic_batching {}").joined) == (False, True)

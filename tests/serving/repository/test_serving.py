@@ -29,7 +29,7 @@ async def test_a_poll_reads_only_the_models_that_have_changed(dry, tmp_path, clo
     source = mock.Mock(wraps=write(tmp_path / "repository"))
     async with serving(dry, source=source, mode="poll", poll_seconds=1) as served:
         await clock.advance_until(lambda: source.fingerprint.call_count > 5)
-        assert source.read.call_count == 2  # At the start, and in the first poll.
+        assert source.read.call_count == 1
         (write(tmp_path / "new").path / "m/1").rename(tmp_path / "repository/m/2")
         await clock.advance_until(lambda: served.versions("m") == [2])
 

@@ -1,4 +1,4 @@
-"""Binds ports before the models load, so that a port in use is reported at once."""
+"""Binds the ports before anything else, so that a port in use is reported at once."""
 
 import contextlib
 import socket
@@ -18,7 +18,7 @@ def claim(host: str, port: int) -> socket.socket:
         if exclusive := getattr(socket, "SO_EXCLUSIVEADDRUSE", None):  # On Windows.
             claimed.setsockopt(socket.SOL_SOCKET, exclusive, 1)
         try:
-            # Without SO_REUSEADDR, this also keeps out a server that starts while we load.
+            # Without SO_REUSEADDR, this also keeps out a server that starts just after us.
             claimed.bind((host, port))
         except OSError:  # The connections of an earlier server may still be in TIME_WAIT.
             _allow_reuse(claimed)

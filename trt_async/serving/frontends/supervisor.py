@@ -31,7 +31,7 @@ _GRACE = 5.0  # Seconds past the end of the drain, after which a front end is ki
 
 
 class Supervisor:
-    """Entering it starts the processes, so that they import while the models load."""
+    """Entering it starts the processes, so that they import while the GPU is opened."""
 
     def __init__(self, workers: int, endpoints: Endpoints, settings: Settings, shutdown: Shutdown):
         self._workers = workers
@@ -129,18 +129,25 @@ class Supervisor:
         link = Link(self._models, child.arena, self._settle)
         await link.loop.create_unix_connection(lambda: link, sock=child.channel)
         self._links[index] = link
-        link.send(messages.Table(self._models.table()))
+        link.send(self._table())
         link.send(messages.Listen())
         if self._shutdown.draining.is_set():
             link.send(messages.Stop(self._shutdown.at_once.is_set()))
         return link
 
     def _push_table(self) -> None:
-        self._tell_all(messages.Table(self._models.table()))
+        self._tell_all(self._table())
+
+    def _table(self) -> messages.Table:
+        return messages.Table(self._models.table(), self._models.starting)
 
     def _tell_all(self, message: messages.Message) -> None:
         for link in self._links.values():
             link.send(message)
+
+    async def settle(self) -> None:
+        """Wait until every front end has seen the present table."""
+        await self._settle()
 
     async def _settle(self) -> None:
         with anyio.move_on_after(_SETTLE):

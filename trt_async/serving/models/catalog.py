@@ -5,13 +5,14 @@ from pathlib import Path
 
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.servable import EngineServable
-from trt_async.serving.interface import Inference, unknown_model, unknown_version
+from trt_async.serving.interface import Inference, still_starting, unknown_model, unknown_version
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.version import Version
 
 
 class Catalog:
     def __init__(self) -> None:
+        self.starting = True  # Until the first models have loaded.
         self.retired: list[Version] = []  # They take only the steps of their open sequences.
         self.on_change: list[Callable[[], object]] = []
         self._models: dict[str, list[Version]] = {}  # The latest of each is last.
@@ -27,7 +28,7 @@ class Catalog:
 
     def find(self, name: str, number: int) -> Version:
         if not (versions := self.versions(name)):
-            raise unknown_model(name, self.names())
+            raise still_starting(name) if self.starting else unknown_model(name, self.names())
         if not number:
             return versions[-1]
         for version in versions:
@@ -54,9 +55,16 @@ class Catalog:
         self.retired += (retired := [version for version in before if version not in after])
         for version in retired:
             version.is_retired = True
+        self._changed()
+        return retired
+
+    def started(self) -> None:
+        self.starting = False
+        self._changed()
+
+    def _changed(self) -> None:
         for callback in self.on_change:
             callback()
-        return retired
 
     def tidy(self) -> None:
         for version in (*self.all(), *self.retired):
@@ -73,6 +81,7 @@ class LiveCatalog(Catalog):
 
     def __init__(self, engines: Mapping[str, Engine], backend: str) -> None:
         super().__init__()
+        self.starting = False  # Its owner has loaded the engines.
         self._engines = engines
         self._followed: dict[str, Engine] = {}  # The engine that each version was made from.
         self._backend = backend

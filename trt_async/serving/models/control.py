@@ -5,67 +5,103 @@ to one model take turns. Each either switches to all of its new versions, or lea
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
 import anyio
 from anyio.abc import TaskGroup
 
+from trt_async.cache.keys import digest
 from trt_async.errors import Closed, Error, InvalidInput, OutOfMemory, Unavailable
-from trt_async.serving.interface import NotFound
+from trt_async.serving.interface import NotFound, still_starting
 from trt_async.serving.models.catalog import Catalog
 from trt_async.serving.models.fingerprints import fingerprint
 from trt_async.serving.models.loader import Loader
-from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.models.rollouts import Failure, Rollouts
+from trt_async.serving.models.spec import ModelSpec, Source, Unreadable
 from trt_async.serving.models.version import Version
 
 Mode = Literal["none", "explicit", "poll"]
 
 _DEEPEST = 8  # The levels of folders in which a model's external weights are watched.
+_LOADING = ("LOADING", "")
 
 
 class Control:
-    def __init__(self, catalog: Catalog, loader: Loader, source: Source | None, mode: Mode) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        loader: Loader,
+        rollouts: Rollouts,
+        source: Source | None,
+        mode: Mode,
+    ) -> None:
         if mode != "none" and source is None:
             raise InvalidInput(f"the model control mode {mode!r} needs a model repository")
         self.tasks: TaskGroup | None = None  # While the server runs.
         self._catalog = catalog
         self._loader = loader
+        self._rollouts = rollouts
         self._source = source
         self._mode = mode
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._stamps: dict[tuple[str, int], object] = {}  # The ``_stamp`` of each served version.
-        self._refused: dict[str, object] = {}  # The stamps with which a load last failed.
-        # The fingerprints of the models that need no new reading.
-        self._polled: dict[str, str] = {}
-        #: The state and reason of each version that is not served, by model and version. The
-        #: version 0 stands for a model that could not be read.
+        #: The fingerprint of each model's files when it was last read, unless a load of those same
+        #: files might go better. A poll leaves a model alone until this changes.
+        self._tried: dict[str, str] = {}
+        #: The state and reason of each version that is on its way in or out, or has gone.
         self._states: defaultdict[str, dict[int, tuple[str, str]]] = defaultdict(dict)
 
-    async def start(self, specs: Sequence[ModelSpec], names: Sequence[str]) -> None:
-        """Load these, and what the mode loads from the repository. Any failure is raised."""
+    async def start(
+        self, specs: Sequence[ModelSpec], names: Sequence[str], *, exit_on_error: bool
+    ) -> list[Error]:
+        """Load these, and what the mode loads from the repository, and then serve them together.
+
+        With ``exit_on_error`` the first failure is raised. Otherwise the failures are returned.
+        """
         specs, everything = list(specs), self._mode != "explicit" or "*" in names
+        errors: list[Error] = []
+        stamps: dict[tuple[str, int], object] = {}
         for name in await self._names() if everything else dict.fromkeys(names):
-            for spec, stamp in await self._read(name):
-                specs.append(spec)
-                self._stamps[name, spec.version] = stamp
+            try:
+                for spec, stamp in await self._read(name, polling=False):
+                    specs.append(spec)
+                    stamps[name, spec.version] = stamp
+            except Error as error:
+                if exit_on_error:
+                    raise
+                errors.append(error)
         keys = [(spec.name, spec.version) for spec in specs]
         if twice := [name for name, version in keys if keys.count((name, version)) > 1]:
             raise InvalidInput(f"two models are named {twice[0]!r}")
-        versions = await self._loader.load(specs)
-        for name in dict.fromkeys(spec.name for spec in specs):
-            self._catalog.replace(name, [each for each in versions if each.spec.name == name])
+
+        # Graphs take what memory is left, so it is best to load every model before any is warmed.
+        # But one load is all or nothing, so a model that may fail alone needs a load of its own.
+        groups = [specs] if exit_on_error else _by_model(specs).values()
+        versions: list[Version] = []
+        for group in groups:
+            try:
+                versions += await self._load_versions(group)
+            except Error as error:
+                if exit_on_error:
+                    raise
+                errors.append(error)
+        for name in _by_model([version.spec for version in versions]):
+            own = [version for version in versions if version.spec.name == name]
+            self._switch(name, own, stamps)
+        self._catalog.started()
+        return errors
 
     async def load(self, name: str) -> None:
         self._check_explicit("load", name)
-        await self._check_listed(name)
-        await self._in_turn(name, self._load)
+        await self._check_listed(name)  # A client's mistake is not a failed rollout.
+        await self._in_turn(name, partial(self._load, polling=False))
 
     async def unload(self, name: str) -> None:
         """As in Triton, to unload a model that is not loaded does nothing."""
         self._check_explicit("unload", name)
-        if name in self._turns or self._catalog.versions(name):
+        if name in self._turns or name in self._rollouts.failures or self._catalog.versions(name):
             await self._in_turn(name, self._unload)
 
     async def poll(self) -> list[Error]:
@@ -74,16 +110,15 @@ class Control:
             names = await self._names()
         except Error as error:  # A repository that is away for a moment has not become empty.
             return [error]
-        for name in {name for name, _ in self._stamps if name not in names}:
+        for name in {*self._catalog.names(), *self._rollouts.failures} - {*names}:
             await self._in_turn(name, self._unload)
-        errors, polled, self._polled = [], self._polled, {}
+        errors = []
         assert self._source is not None
         for name in names:
             try:
                 current = await anyio.to_thread.run_sync(self._source.fingerprint, name)
-                if polled.get(name) != current:
-                    await self._in_turn(name, partial(self._load, retry=False))
-                self._polled[name] = current
+                if self._tried.get(name) != current:
+                    await self._in_turn(name, partial(self._load, polling=True))
             except Closed:
                 raise
             except Error as error:
@@ -92,19 +127,33 @@ class Control:
 
     async def index(self) -> list[dict[str, str]]:
         entries = []
-        for name in sorted({*await self._names(), *self._catalog.names()}):
-            states = dict(self._states.get(name, {}))
-            for version in self._catalog.versions(name):
-                state = ("READY", "") if version.ready else ("UNAVAILABLE", "its engine has closed")
-                states[version.spec.version] = state
-            if len(states) > 1:
-                states.pop(0, None)
-            for number, (state_name, reason) in sorted(states.items()):
-                fields = {"version": str(number or ""), "state": state_name, "reason": reason}
+        names = {*await self._names(), *self._catalog.names(), *self._rollouts.failures}
+        for name in sorted(names):
+            states = self._states_of(name)
+            for number, (state, reason) in sorted(states.items()):
+                fields = {"version": str(number or ""), "state": state, "reason": reason}
                 entries.append({"name": name} | {k: value for k, value in fields.items() if value})
             if not states:
                 entries.append({"name": name})
         return entries
+
+    def _states_of(self, name: str) -> dict[int, tuple[str, str]]:
+        """Each version's state and reason. The version 0 stands for the model as a whole."""
+        states, served = dict(self._states.get(name, {})), self._catalog.versions(name)
+        failed, reason = self._rollouts.failures.get(name, ((), ""))
+        if reason:
+            failed = failed or tuple(version.spec.version for version in served) or (0,)
+            for number in failed:
+                if states.get(number) != _LOADING:
+                    states[number] = ("UNAVAILABLE", reason)
+        for version in served:
+            if not version.ready:
+                states[version.spec.version] = ("UNAVAILABLE", "its engine has closed")
+            elif version.spec.version in failed:
+                states[version.spec.version] = ("READY", f"it could not be reloaded: {reason}")
+            else:
+                states[version.spec.version] = ("READY", "")
+        return states
 
     def _check_explicit(self, verb: str, name: str) -> None:
         if self._mode != "explicit":
@@ -112,6 +161,8 @@ class Control:
                 f"cannot {verb} model {name!r}: explicit model load / unload is not allowed, as "
                 f"the model control mode is {self._mode!r} and not 'explicit'"
             )
+        if self._catalog.starting:
+            raise still_starting(name)
 
     async def _names(self) -> list[str]:
         return await anyio.to_thread.run_sync(self._source.names) if self._source else []
@@ -121,11 +172,26 @@ class Control:
         if name not in await self._names():
             raise NotFound(f"cannot load model {name!r}: it is not in the repository")
 
-    async def _read(self, name: str) -> list[tuple[ModelSpec, object]]:
-        await self._check_listed(name)
+    async def _read(self, name: str, *, polling: bool) -> list[tuple[ModelSpec, object]]:
         source = self._source
         assert source is not None
-        return await anyio.to_thread.run_sync(lambda: [(s, _stamp(s)) for s in source.read(name)])
+
+        def read() -> tuple[str, list[tuple[ModelSpec, object]]]:
+            # The fingerprint comes first, so that a change during the reading is seen later.
+            return source.fingerprint(name), [(spec, _stamp(spec)) for spec in source.read(name)]
+
+        try:
+            await self._check_listed(name)
+            self._tried[name], found = await anyio.to_thread.run_sync(read)
+        except Error as error:
+            # Reading is cheap, and a disk may recover, so each poll tries again.
+            self._tried.pop(name, None)
+            version = error.version if isinstance(error, Unreadable) else 0
+            failure = Failure((version,) if version else (), str(error))
+            if not polling or failure != self._rollouts.failures.get(name):
+                self._rollouts.failed(name, failure)
+            raise
+        return found
 
     async def _in_turn(self, name: str, change: Callable[[str], Awaitable[None]]) -> None:
         done = anyio.Event()
@@ -148,46 +214,57 @@ class Control:
         if failure is not None:
             raise failure
 
-    async def _load(self, name: str, *, retry: bool = True) -> None:
+    async def _load(self, name: str, *, polling: bool) -> None:
         """Versions whose files have not changed stay as they are."""
-        states, new = self._states[name], []
-        stamps = None
-        try:
-            found = await self._read(name)
-            stamps = {(name, spec.version): stamp for spec, stamp in found}
-            if not retry and self._refused.get(name) == stamps:
-                return
-            new = [spec for spec, stamp in found if self._stamps.get((name, spec.version)) != stamp]
-            states |= {spec.version: ("LOADING", "") for spec in new}
-            versions = await self._loader.load(new)
-        except Error as error:
-            states |= dict.fromkeys([0, *(s.version for s in new)], ("UNAVAILABLE", str(error)))
-            self._refused[name] = None if isinstance(error, OutOfMemory) else stamps
-            raise
-        self._refused.pop(name, None)
-        for number in (0, *(spec.version for spec in new)):
-            states.pop(number, None)
+        found = await self._read(name, polling=polling)
+        stamps = {(name, spec.version): stamp for spec, stamp in found}
+        new = [spec for spec, stamp in found if self._stamps.get((name, spec.version)) != stamp]
+        versions = await self._load_versions(new)
+        self._rollouts.failures.pop(name, None)
         kept = {spec.version for spec, _ in found} - {spec.version for spec in new}
         versions += [each for each in self._catalog.versions(name) if each.spec.version in kept]
         if new or len(kept) < len(self._catalog.versions(name)):
             if self.tasks is None:
                 raise _stopped(name)
-            for retired in self._switch(name, versions):
+            for retired in self._switch(name, versions, stamps):
                 self.tasks.start_soon(self._drain, retired, False)
-        self._stamps |= stamps
+
+    async def _load_versions(self, specs: Sequence[ModelSpec]) -> list[Version]:
+        for spec in specs:
+            self._states[spec.name][spec.version] = _LOADING
+        try:
+            return await self._loader.load(specs)
+        except Error as error:
+            for name, own in _by_model(specs).items():
+                self._rollouts.failed(name, Failure(tuple(s.version for s in own), str(error)))
+                if isinstance(error, OutOfMemory):  # There may be room at the next poll.
+                    self._tried.pop(name, None)
+            raise
+        finally:
+            for spec in specs:
+                self._states[spec.name].pop(spec.version, None)
 
     async def _unload(self, name: str) -> None:
         """No step could reach the model's open sequences any more, so they are not waited for."""
-        self._refused.pop(name, None)
-        self._switch(name, [])
+        self._rollouts.failures.pop(name, None)
+        self._tried.pop(name, None)
+        self._switch(name, [], {})
         for retired in [each for each in self._catalog.retired if each.spec.name == name]:
             await self._drain(retired, True)
 
-    def _switch(self, name: str, versions: list[Version]) -> list[Version]:
+    def _switch(
+        self, name: str, versions: list[Version], stamps: Mapping[tuple[str, int], object]
+    ) -> list[Version]:
+        new = [each.spec.version for each in versions if each not in self._catalog.versions(name)]
         retired = self._catalog.replace(name, versions)
         for version in retired:
             self._stamps.pop((name, version.spec.version), None)
             self._states[name][version.spec.version] = ("UNLOADING", "")
+        self._stamps |= {(name, number): stamps.get((name, number)) for number in new}
+        if new:
+            self._rollouts.loaded(name, sorted(new))
+        if gone := [each.spec.version for each in retired if each.spec.version not in new]:
+            self._rollouts.unloaded(name, gone)
         return retired
 
     async def _drain(self, version: Version, end_sequences: bool) -> None:
@@ -196,6 +273,13 @@ class Control:
         states, number = self._states[version.spec.name], version.spec.version
         if states.get(number) == ("UNLOADING", ""):
             states[number] = ("UNAVAILABLE", "unloaded")
+
+
+def _by_model(specs: Sequence[ModelSpec]) -> dict[str, list[ModelSpec]]:
+    found: dict[str, list[ModelSpec]] = {}
+    for spec in specs:
+        found.setdefault(spec.name, []).append(spec)
+    return found
 
 
 def _stopped(name: str) -> Closed:
@@ -209,4 +293,4 @@ def _stamp(spec: ModelSpec) -> object:
     states = spec.sequence_batching.states if spec.sequence_batching else ()
     initial = [state.initial.tobytes() for state in states if state.initial is not None]
     config = {key: value for key, value in spec.config.items() if key != "version_policy"}
-    return spec.file, files, config, spec.labels, initial
+    return spec.file, files, config, spec.labels, initial, digest(spec.options.get("example"))

@@ -43,7 +43,7 @@ class Loader:
     async def _version(
         self, spec: ModelSpec, stack: AsyncExitStack
     ) -> tuple[Version, list[Engine]]:
-        options, engines = _options(spec), list[Engine]()
+        options, engines = options_of(spec), list[Engine]()
         for harness in self.harnesses:
             load = partial(self.load_engine, harness, spec.file, name=spec.name)
             if engines or options.get("max_batch"):
@@ -96,7 +96,7 @@ async def _first_engine(spec: ModelSpec, load: Load) -> Engine:
         return await load()
 
 
-def _options(spec: ModelSpec) -> dict[str, Any]:
+def options_of(spec: ModelSpec) -> dict[str, Any]:
     options = dict(spec.options)
     if spec.joined and spec.max_batch_size and not options.get("max_batch"):
         options["max_batch"] = spec.max_batch_size

@@ -23,6 +23,7 @@ from trt_async.gates.results import worst
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.runtime.harness import Harness
 from trt_async.serving.models.catalog import Catalog
+from trt_async.serving.models.rollouts import Rollouts
 from trt_async.serving.models.statistics import REASONS, Counts, executions
 from trt_async.serving.models.version import Version
 
@@ -72,9 +73,10 @@ def report_of(harnesses: Iterable[Harness]) -> Report:
 class Metrics:
     """Each instance has its own registry, so that two apps can share a process."""
 
-    def __init__(self, harnesses: Sequence[Harness], catalog: Catalog) -> None:
+    def __init__(self, harnesses: Sequence[Harness], catalog: Catalog, rollouts: Rollouts) -> None:
         self._harnesses = harnesses
         self._catalog = catalog
+        self._rollouts = rollouts
         self._http: dict[tuple[str, int], _Histogram] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -96,6 +98,7 @@ class Metrics:
         yield self._of_http()
         yield from _of_engines(figures)
         yield from _as_triton(figures)
+        yield from self._of_rollouts()
         yield self._of_memory()
         yield from self._of_gates()
 
@@ -110,6 +113,26 @@ class Metrics:
             buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
             family.add_metric([model, str(status)], buckets, histogram.seconds)
         return family
+
+    def _of_rollouts(self) -> Iterator[Metric]:
+        served = GaugeMetricFamily(
+            "trt_async_model_ready", "1 for each served version.", labels=["model", "version"]
+        )
+        for version in self._catalog.all():
+            served.add_metric([version.spec.name, str(version.spec.version)], version.ready)
+        changes = CounterMetricFamily(
+            "trt_async_rollouts", "Changes to what is served.", labels=["model", "outcome"]
+        )
+        failing = GaugeMetricFamily(
+            "trt_async_rollout_failed", "1 if the model's latest load failed.", labels=["model"]
+        )
+        counts = self._rollouts.counts
+        for name in dict.fromkeys(name for name, _ in counts):
+            # A series must be there at 0, or Prometheus cannot see its first increase.
+            for outcome in ("loaded", "failed", "unloaded"):
+                changes.add_metric([name, outcome], counts[name, outcome])
+            failing.add_metric([name], name in self._rollouts.failures)
+        yield from (served, changes, failing)
 
     def _of_memory(self) -> Metric:
         family = GaugeMetricFamily("trt_async_device_bytes", "Device memory.", labels=["kind"])

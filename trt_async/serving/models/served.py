@@ -19,6 +19,7 @@ from trt_async.serving.models.catalog import Catalog, LiveCatalog
 from trt_async.serving.models.control import Control, Mode
 from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
+from trt_async.serving.models.rollouts import Rollouts
 from trt_async.serving.models.spec import ModelSpec, Source
 from trt_async.serving.models.version import Version
 from trt_async.serving.refusal_counts import RefusalCounts, count_refusal
@@ -33,13 +34,16 @@ class ServedModels:
 
     Entering ``running()`` loads and warms ``specs``, and the models of the repository ``source``:
     all of them or, if ``mode`` is ``"explicit"``, those in ``load_models``, where ``"*"`` is all.
-    If any fails, that is raised. With ``"poll"``, the repository is read again every
-    ``poll_seconds``, and ``on_error`` is told once of each failure.
+    If any fails, that is raised or, without ``exit_on_error``, given to ``on_error``. With
+    ``"poll"``, the repository is read again every ``poll_seconds``, and ``on_error`` is told once
+    of each failure. With ``strict_readiness``, the server is not ready while a model that failed
+    to load has no version to serve.
 
     ``load`` replaces ``Harness.load``, for example to show progress. ``warm(engine, spec)``
     replaces ``engine.warmup()``, for a spec that has ``warm_lanes`` and no samples.
 
-    Each callback in ``on_change`` is called, with no arguments, whenever ``table()`` has changed.
+    Each callback in ``on_change`` is called, with no arguments, whenever ``table()`` or
+    ``starting`` has changed.
     """
 
     def __init__(
@@ -51,6 +55,8 @@ class ServedModels:
         mode: Mode = "none",
         load_models: Sequence[str] = (),
         poll_seconds: float = 15,
+        exit_on_error: bool = True,
+        strict_readiness: bool = False,
         on_error: Callable[[Error], object] | None = None,
         load: Load = Harness.load,
         warm: Warm | None = None,
@@ -59,21 +65,29 @@ class ServedModels:
         self._harnesses = harnesses
         self._at_start = (specs, load_models)
         self._poll_seconds = poll_seconds if mode == "poll" else None
+        self._exit_on_error = exit_on_error
+        self._strict_readiness = strict_readiness
         self._on_error = on_error
+        self._reported: set[str] = set()  # The failures that ``on_error`` knows of already.
         self._catalog = catalog = catalog or Catalog()
-        self._control = Control(catalog, Loader(harnesses, load, warm), source, mode)
-        self._metrics = Metrics(harnesses, catalog)
-        self._refusals = RefusalCounts(harnesses[0]._recording.journal.emit)
+        emit = harnesses[0]._recording.journal.emit
+        self._rollouts = rollouts = Rollouts(emit)
+        self._control = Control(catalog, Loader(harnesses, load, warm), rollouts, source, mode)
+        self._metrics = Metrics(harnesses, catalog, rollouts)
+        self._refusals = RefusalCounts(emit)
         self._expectations = Expectations(self.output_shapes)
         self._started = anyio.Event()
         self.on_change = catalog.on_change
         self.on_change.append(self._expectations.clear)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Leaving it cancels any load. The harnesses drain and close the engines that are left."""
-        await self._control.start(*self._at_start)
-        self._started.set()
+    async def running(self, *, start: bool = True) -> AsyncIterator[None]:
+        """Leaving it cancels any load. The harnesses drain and close the engines that are left.
+
+        A server that answers while the models load passes ``start=False``, and calls ``start``.
+        """
+        if start:
+            await self.start()
         async with unwrapping_task_group() as tasks:
             self._control.tasks = tasks
             tasks.start_soon(self._keep_tidy)
@@ -86,6 +100,14 @@ class ServedModels:
                 tasks.cancel_scope.cancel()
                 self._refusals.flush()
 
+    async def start(self) -> None:
+        self._report(await self._control.start(*self._at_start, exit_on_error=self._exit_on_error))
+        self._started.set()
+
+    @property
+    def starting(self) -> bool:
+        return self._catalog.starting
+
     async def _keep_tidy(self) -> None:
         while True:
             await clock.sleep(_TIDY_INTERVAL)
@@ -93,17 +115,19 @@ class ServedModels:
             self._refusals.flush()
 
     async def _keep_polling(self, seconds: float) -> None:
-        known: set[str] = set()
+        await self.until_started()
         while True:
             await clock.sleep(seconds)
             try:
-                errors = await self._control.poll()
+                self._report(await self._control.poll())
             except Closed:  # The server is stopping.
                 return
-            for error in errors:
-                if self._on_error and str(error) not in known:
-                    self._on_error(error)
-            known = set(map(str, errors))
+
+    def _report(self, errors: list[Error]) -> None:
+        for error in errors:
+            if self._on_error and str(error) not in self._reported:
+                self._on_error(error)
+        self._reported = set(map(str, errors))
 
     def table(self) -> list[ModelInfo]:
         """Every version that is served. A model's are in ascending order."""
@@ -158,7 +182,12 @@ class ServedModels:
 
     async def is_ready(self, name: str = "", version: int = 0) -> bool:
         """A model that is not served is not ready."""
+        if self.starting:
+            return False
         if not name:
+            missing = self._rollouts.failures.keys() - self._catalog.names()
+            if missing and self._strict_readiness:
+                return False
             return await self.is_live() and all(each.ready for each in self._catalog.all())
         try:
             return self._catalog.find(name, version).ready

@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_async.errors import InvalidModel
+
 
 @dataclass(frozen=True)
 class DeclaredTensor:
@@ -97,6 +99,14 @@ class ModelSpec:
     warm_lanes: bool = True  # Whether ``Engine.warmup`` runs before it is served.
     config: Mapping[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as in JSON.
     config_file: Path | None = None  # For errors to name.
+
+
+class Unreadable(InvalidModel):
+    """A model's files cannot be served. ``version`` is the one that was being read, or else 0."""
+
+    def __init__(self, message: str, version: int = 0) -> None:
+        super().__init__(message)
+        self.version = version
 
 
 class Source(Protocol):

@@ -1,25 +1,27 @@
 """Our own options, from ``parameters`` and from ONNX Runtime's TensorRT accelerator.
 
-A key is spelt as its flag is, but case, hyphens and underscores do not count. Any other parameter
-is for clients or for another backend, and is only kept in the configuration.
+A key is spelt as its flag is, but case, hyphens and underscores do not count. A key that is close
+to one of ours is taken for a mistake. Any other parameter is for clients or for another backend,
+and is only kept in the configuration.
 """
 
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
+from trt_async._sizes import parse_size
 from trt_async.errors import Error, InvalidInput, InvalidModel
 from trt_async.models.shape_flags import ShapeFlags
 from trt_async.sequences.state import parse_pairs
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 from trt_async.serving.repository.tensors import Allowance
-from trt_async.tensors.padding import LengthBuckets
+from trt_async.tensors.length_flag import parse_lengths
 
 _SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -56,21 +58,6 @@ def _precision(text: str) -> str | None:
     return None if text.lower() == "fp32" else text.lower()
 
 
-class _Lengths(msgspec.Struct, forbid_unknown_fields=True):
-    axis: int
-    sizes: list[int]
-    fill: dict[str, int | float]
-    cut: list[str] = []
-
-
-def _lengths(text: str) -> LengthBuckets:
-    try:
-        return LengthBuckets(*msgspec.structs.astuple(msgspec.json.decode(text, type=_Lengths)))
-    except msgspec.DecodeError as error:
-        example = '{"axis": 1, "sizes": [32, 128], "fill": {"ids": 0}}'
-        raise InvalidInput(f"it is JSON, as {example}: {error}") from error
-
-
 def _code(text: str) -> None:
     raise InvalidInput("a repository cannot ask for code to be run. See the flag --plugin")
 
@@ -90,14 +77,14 @@ _OURS: _Readers = {
     "maxerror": ("max_error", _positive),
     "maxbatch": ("max_batch", _count),
     "maxqueue": ("max_queue", _count),
-    "maxqueuebytes": ("max_queue_bytes", _count),
+    "maxqueuebytes": ("max_queue_bytes", parse_size),
     "maxsequences": ("max_sequences", _count),
-    "maxworkspace": ("max_workspace", lambda text: _count(text) or None),
+    "maxworkspace": ("max_workspace", lambda text: parse_size(text) or None),
     "lanes": ("lanes", _count),
     "graphs": ("graphs", _count),
     "state": ("state", lambda text: parse_pairs([text])),
     "mask": ("mask", str),
-    "lengths": ("lengths", _lengths),
+    "lengths": ("lengths", parse_lengths),
     "example": ("example", str),
     "warmup": ("warmup", _truth),
     "plugin": ("", _code),
@@ -132,6 +119,8 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
                 "only tensorrt and cuda"
             )
     texts = {key: value.string_value for key, value in config.parameters.items()}
+    for key in sorted(texts):
+        _check_spelling(key)
     _read(options, "parameter", texts, _OURS)
     if "example" in options:
         path = files.inside(folder, options["example"], "parameter 'example'")
@@ -140,9 +129,30 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
     return Parameters(options, shapes, options.pop("warmup", True))
 
 
+def _bare(key: str) -> str:
+    return key.strip().lower().replace("-", "").replace("_", "")
+
+
+def _check_spelling(key: str) -> None:
+    if (bare := _bare(key[:200])) in _OURS:
+        return
+    settings = [ours for ours, (option, _) in _OURS.items() if option]
+    # One wrong letter in four scores only 0.75. That is enough for "axis", but "task" is a word of
+    # its own, and not a misspelt "mask".
+    alike = [ours for ours in settings if len(ours) == len(bare) and ours[0] == bare[0]]
+    if close := get_close_matches(bare, settings, 1, 0.8) or get_close_matches(
+        bare, alike, 1, 0.75
+    ):
+        meant = _OURS[close[0]][0] if close[0].startswith("max") else close[0]
+        raise InvalidModel(
+            f"parameter {key!r} would have no effect. Did you mean {meant!r}? If it is for another "
+            "program, give it a name that is less alike."
+        )
+
+
 def _read(options: dict[str, Any], kind: str, texts: Mapping[str, str], readers: _Readers) -> None:
     for key, text in sorted(texts.items()):
-        if known := readers.get(key.strip().lower().replace("-", "").replace("_", "")):
+        if known := readers.get(_bare(key)):
             option, read = known
             try:
                 value = read(text.strip())

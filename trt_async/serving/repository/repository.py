@@ -1,24 +1,30 @@
 """A folder of models, each with numbered versions and perhaps a ``config.pbtxt``."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.fingerprints import fingerprint
-from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.models.spec import ModelSpec, Unreadable
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import CONFIG_FILE, read_config
-from trt_async.serving.repository.specs import specs_of
+from trt_async.serving.repository.specs import check_complete, spec_of, versions_of
 
 _DEEPEST = 4  # Enough for 1/model.onnx/weights/file.
 _NOT_MODELS = {"lost+found", "__MACOSX"}  # A fresh volume has one, and a zip from a Mac the other.
 
 
 class Repository:
-    """Each call looks at the disk afresh, and may block."""
+    """Each call looks at the disk afresh, and may block.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Without ``auto_complete``, a configuration must declare its model's tensors, and requests are
+    batched only if it says so.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, auto_complete: bool = True) -> None:
+        self._auto_complete = auto_complete
         self.path = Path(path).absolute()
         self.names()
         if os.path.isfile(self.path / CONFIG_FILE):
@@ -35,11 +41,19 @@ class Repository:
         """Return a spec for each version to serve, in ascending order."""
         folder = self._folder(name)
         config_file = folder / CONFIG_FILE if os.path.lexists(folder / CONFIG_FILE) else None
+        specs, version = [], 0
         try:
-            return specs_of(folder, read_config(config_file), config_file)
+            config = read_config(config_file)
+            if not self._auto_complete:
+                check_complete(config)
+            for version in versions_of(folder, config):
+                specs.append(spec_of(folder, version, config, config_file))
         except (InvalidInput, InvalidModel) as error:
             message = f"model {name!r}, in {config_file or folder}: {error}"
-            raise InvalidModel(_presentable(message)) from error
+            raise Unreadable(_presentable(message), version) from error
+        if self._auto_complete:
+            return specs
+        return [replace(spec, joined=bool(spec.joined)) for spec in specs]
 
     def fingerprint(self, name: str) -> str:
         """A value that changes when any of the model's files does. The files are not read."""

@@ -18,9 +18,17 @@ DEFAULT_MAX_BATCH_SIZE = 4  # Triton's, for an ONNX file whose tensors are not d
 DEFAULT_MAX_SEQUENCES = 256  # As in ``Harness.load``.
 
 
-def specs_of(folder: Path, config: Message, config_file: Path | None) -> list[ModelSpec]:
+def check_complete(config: Message) -> None:
+    if lacking := [side for side in ("input", "output") if not getattr(config, side)]:
+        raise InvalidModel(
+            f"--disable-auto-complete-config needs a config.pbtxt that declares each {lacking[0]}"
+        )
+
+
+def versions_of(folder: Path, config: Message) -> list[int]:
+    """Check what holds for the whole model, fill in its defaults, and choose its versions."""
     as_json(config)  # It refuses numbers that their enumerations lack, ahead of any use of them.
-    backend = versions.backend_of(config)
+    versions.backend_of(config)
     if config.name not in ("", folder.name):
         raise InvalidModel(f"name is {config.name!r}, but it must be that of the model's folder")
     if config.max_batch_size < 0:
@@ -28,13 +36,14 @@ def specs_of(folder: Path, config: Message, config_file: Path | None) -> list[Mo
     config.name = folder.name
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
+    return versions.versions_to_serve(folder, config.version_policy)
 
-    specs = []
-    for version in versions.versions_to_serve(folder, config.version_policy):
-        path = versions.model_file(folder / str(version), backend, config.default_model_filename)
-        spec = ModelSpec(folder.name, version, path, config_file=config_file)
-        specs.append(_configured(spec, folder, identify(path), copy.deepcopy(config)))
-    return specs
+
+def spec_of(folder: Path, version: int, config: Message, config_file: Path | None) -> ModelSpec:
+    backend = versions.backend_of(config)
+    path = versions.model_file(folder / str(version), backend, config.default_model_filename)
+    spec = ModelSpec(folder.name, version, path, config_file=config_file)
+    return _configured(spec, folder, identify(path), copy.deepcopy(config))
 
 
 def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message) -> ModelSpec:

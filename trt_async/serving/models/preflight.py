@@ -1,0 +1,64 @@
+"""Finds what would keep a version from loading, as far as that shows without loading it."""
+
+import inspect
+from dataclasses import fields
+
+import numpy as np
+
+from trt_async.errors import InvalidModel
+from trt_async.execution.options import Options
+from trt_async.models import outline
+from trt_async.models.files import identify
+from trt_async.models.ranges import axis_name, by_input, resolve_profiles
+from trt_async.models.signature import TensorSpec
+from trt_async.runtime.harness import Harness
+from trt_async.serving.models.errors import about
+from trt_async.serving.models.loader import options_of
+from trt_async.serving.models.spec import ModelSpec
+
+
+def check_spec(spec: ModelSpec) -> None:
+    """Only TensorRT can read a plan, so of a plan this checks just the options."""
+    with about(spec):
+        parameters = inspect.signature(Harness.load).parameters
+        defaults = {field.name: parameters[field.name].default for field in fields(Options)}
+        options = Options(**defaults | options_of(spec))
+        if identify(spec.file).is_onnx:
+            _check_names(spec, options)
+            _check_ranges(spec, options)
+
+
+def _check_names(spec: ModelSpec, options: Options) -> None:
+    inputs, outputs = outline.declared_inputs(spec.file), outline.declared_outputs(spec.file)
+    named = [
+        ("input", [tensor.name for tensor in spec.inputs], inputs),
+        ("output", [tensor.name for tensor in spec.outputs], outputs),
+        ("input", options.lengths.fill if options.lengths else (), inputs),
+        ("input", [options.mask] if options.mask else (), inputs),
+    ]
+    for kind, names, found in named:
+        if strangers := [name for name in names if name not in found]:
+            raise InvalidModel(f"there is no {kind} {strangers[0]!r}, but only {list(found)}")
+    by_input("state", options.state or {}, inputs)
+
+
+def _check_ranges(spec: ModelSpec, options: Options) -> None:
+    declared = outline.declared_inputs(spec.file)
+    shapes = by_input("shapes", spec.options.get("shapes") or {}, declared)
+    # A static vector may be a shape tensor, whose range is of its values. Only a load can tell.
+    inputs = {
+        name: TensorSpec(name, np.dtype(np.float32), shape)
+        for name, shape in declared.items()
+        if len(shape) > 1 or -1 in shape
+    }
+    resolve_profiles(
+        inputs,
+        {name: bounds for name, bounds in shapes.items() if name in inputs},
+        options.max_batch,
+        options.axes,
+        {
+            name: tuple(map(axis_name, written))
+            for name, written in outline.input_axis_names(spec.file).items()
+        },
+        tuple(options.state or ()),
+    )
