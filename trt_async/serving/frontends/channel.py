@@ -34,9 +34,8 @@ class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
         self.loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
         self.numbers = count()  # For this end's calls.
-        self.frames = (
-            0  # Those that it has sent. Until the next, an unsent message may be added to.
-        )
+        #: Unsent messages that more may be added to, by any key. It is emptied as they are sent.
+        self.open: dict[object, Any] = {}
         self._decode = msgspec.msgpack.Decoder(list[incoming], dec_hook=decode_dtype).decode
         self._unread = bytearray()
         self._unsent: list[Message | msgspec.Raw] = []
@@ -63,7 +62,7 @@ class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
             _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
             self._transport.write(frame)
         self._unsent.clear()
-        self.frames += 1
+        self.open.clear()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

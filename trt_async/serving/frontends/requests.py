@@ -64,8 +64,6 @@ class Requests:
         self._budget = budget
         self._sent: dict[int, _Sent] = {}
         self._known: dict[tuple[Expected, int], _Known] = {}
-        self._open: dict[object, _Sent] = {}  # Those whose messages can still take more requests.
-        self._opened_at = 0  # The channel's count of frames, for as long as they can.
         self._asking: set[asyncio.Task[None]] = set()
 
     def send(
@@ -90,17 +88,14 @@ class Requests:
             np.ndarray(place.shape, array.dtype, segment.memory, offset + place.offset)[...] = array
 
         channel, alone = self._channel, step or request.trace
-        if self._opened_at != channel.frames:
-            self._open, self._opened_at = {}, channel.frames
         key = (known.encoded, segment, request.priority, request.timeout_us)
-        if alone or (sent := self._open.get(key)) is None:
+        if alone or (sent := channel.open.get(key)) is None:
             number, labels = next(channel.numbers), [request.id] if request.id else None
             message = Submit(number, known.encoded, segment.number, [offset], labels, *terms)
-            # A lone request does not wait for the loop to turn.
-            channel.send(message, at_once=not self._sent)
             sent = self._sent[number] = _Sent(message, known, segment, {}, request.client_waits)
             if not alone:
-                self._open[key] = sent
+                channel.open[key] = sent
+            channel.send(message, at_once=len(self._sent) == 1)  # A lone one does not wait.
         else:
             message = sent.message
             if request.id and message.labels is None:
@@ -127,7 +122,6 @@ class Requests:
                 waiter.set_result(Answer(reply.version, arrays, reply.labels))
         if not sent.replies:
             del self._sent[reply.number]
-            sent.client_waits = None
 
     def ask_client(self, number: int) -> None:
         async def ask(client_waits: Callable[[], Awaitable[bool]]) -> None:
