@@ -41,7 +41,10 @@ async def beside_a_busy_task(work):
     pytest.fail("the work ended only once the loop could sleep")
 
 
-def test_loads_and_requests_finish(double):
+def test_loads_and_requests_finish(double, monkeypatch):
+    # The loop has a core to itself, whatever else the machine is running.
+    monkeypatch.setattr(time, "thread_time", time.perf_counter)
+
     async def map_all(engine):
         async with engine.map([{"x": rows(1)}] * 20) as results:
             return [outputs["y"] async for outputs in results]

@@ -7,6 +7,7 @@ has been freed is a fatal fault. So a missing wait or an early release really go
 import itertools
 import mmap
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -195,6 +196,8 @@ class DryRunStream:
             self.put(operation)
 
     def done(self) -> bool:
+        if self._unfinished:
+            time.sleep(1e-5)  # Unlike a GPU, its thread needs the GIL to get on.
         return not self._unfinished
 
     def wait(self) -> None:
