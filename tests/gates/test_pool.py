@@ -63,6 +63,16 @@ FAULTS = {
     ),
     "lease, write a, read b, sync, unpin": ("race", "reads block 1 (4,096", "Submitted Submitted"),
     "lease, read a, write b, sync, unpin": ("race", "writes block 1", "Submitted Submitted"),
+    "lease shared, write a, write b, sync b, return, unpin": (
+        "lease-order",
+        "was unpinned before",
+        "Submitted Unpinned",
+    ),
+    "lease shared, return, lease, write a, read b, sync, unpin": (
+        "race",
+        "reads block 1",
+        "Submitted Submitted",
+    ),
     "lease lane, unpin": ("leak", "was still a lane's", "Leased Unpinned"),
     "lease lane, unpin, return": ("leak", "was still a lane's", "Leased Unpinned"),
     "lease, return": ("leak", "still pinned when the run ended", "Pinned RunEnded"),
@@ -75,6 +85,7 @@ SOUND = [
     "lease array, read a, read b, sync, unpin, return",
     "lease output, write a, wait b a, read b, sync b, unpin",
     "lease inputs, unpin",
+    "lease shared, write a, write b, read a, sync, return, unpin",
 ]
 
 
