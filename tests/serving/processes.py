@@ -75,7 +75,8 @@ def descriptors(pid):
 @contextlib.contextmanager
 def started(*arguments, program=("-m", "trt_async"), stderr=subprocess.PIPE):
     """``trt-async serve``, in a process group of its own."""
-    command = (*program, "serve", "--backend=dry-run", "--http-port=0", *arguments)
+    backend = [] if "--backend" in arguments else ["--backend=dry-run"]
+    command = (*program, "serve", *backend, "--http-port=0", *arguments)
     with running(*command, stdout=subprocess.PIPE, stderr=stderr, process_group=0) as process:
         line = process.stdout.readline()
         assert line.startswith("Serving"), process.communicate()

@@ -1,6 +1,6 @@
 """The options that only ``serve`` has. Those that Triton has are also spelt as it spells them."""
 
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,13 +9,13 @@ from typer import Argument, Option
 from trt_async.cli.flags import LENGTHS_HELP, MAX_ERROR_HELP, Texts, size_option
 
 
-class Mode(Enum):
+class Mode(StrEnum):
     none = "none"
     explicit = "explicit"
     poll = "poll"
 
 
-class Level(Enum):
+class Level(StrEnum):
     none = "none"
     low = "low"
     medium = "medium"

@@ -126,7 +126,7 @@ class Supervisor:
 
     async def _connect(self, index: int) -> Link:
         child = self._children[index]
-        link = Link(self._models, child.arena, self._settle)
+        link = Link(self._models, child.arena, self.settle)
         await link.loop.create_unix_connection(lambda: link, sock=child.channel)
         self._links[index] = link
         link.send(self._table())
@@ -146,10 +146,7 @@ class Supervisor:
             link.send(message)
 
     async def settle(self) -> None:
-        """Wait until every front end has seen the present table."""
-        await self._settle()
-
-    async def _settle(self) -> None:
+        """Wait until every front end has caught up with this process."""
         with anyio.move_on_after(_SETTLE):
             # A front end that is starting needs no ping. It has observed nothing, and it reads the
             # table before it listens.
