@@ -69,4 +69,4 @@ async def embed(text: Annotated[str, Body(embed=True, max_length=10_000)]) -> li
     return (mean / np.linalg.norm(mean)).tolist()
 
 
-api.mount("/", inference)  # Health, metrics, verdicts and raw tensors. Last, as it takes any path.
+api.include_router(inference.api_router())  # Health, metrics, verdicts and raw tensors.

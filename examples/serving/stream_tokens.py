@@ -117,4 +117,4 @@ async def generate(
     return StreamingResponse(text(await next_token(sequence, tokens)), media_type="text/plain")
 
 
-api.mount("/", inference)  # Health, metrics and verdicts. Last, as it takes any path.
+api.include_router(inference.api_router())  # Health, metrics and verdicts.

@@ -1,6 +1,7 @@
 import contextlib
 import importlib.metadata
 import itertools
+import json
 import re
 
 import anyio
@@ -11,10 +12,12 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 import trt_async
 from tests import models
-from tests.serving.support import JSON_SIZE, as_json, call, in_binary, logged
+from tests.serving.models.support import SUM
+from tests.serving.support import JSON_SIZE, as_json, call, in_binary, logged, tensor
 from tests.support import gather, until
 from trt_async.events import Dropped, Inferred
 from trt_async.serving import InferenceApp
+from trt_async.serving.http.routes import ROUTES
 from trt_async.serving.protocol import server_version
 
 INFER = "/v2/models/double/infer"
@@ -237,6 +240,75 @@ async def test_it_mounts_in_fastapi_and_says_so_if_its_lifespan_was_forgotten(ma
     assert "lifespan=app.lifespan" in answer.json["error"]
     async with api.router.lifespan_context(api):
         np.testing.assert_array_equal((await call(api, "/gpu" + INFER, as_json(X))).y, 2 * X)
+
+
+@pytest.mark.parametrize("reads_body", [False, True])
+@pytest.mark.both_loops
+async def test_its_router_honours_the_dependencies_of_fastapi(make, reads_body):
+    fastapi, app, afterwards = pytest.importorskip("fastapi"), make(), []
+
+    async def authenticate(request: fastapi.Request, tasks: fastapi.BackgroundTasks):
+        if request.headers.get("x-key") != "open":
+            raise fastapi.HTTPException(401)
+        tasks.add_task(afterwards.append, await request.body() if reads_body else None)
+
+    api = fastapi.FastAPI(lifespan=app.lifespan, dependencies=[fastapi.Depends(authenticate)])
+    api.include_router(app.api_router(), prefix="/gpu")
+    body, key = as_json(X), {"x-key": "open"}
+    async with api.router.lifespan_context(api):
+        for path, (methods, _) in ROUTES.items():
+            path = "/gpu" + path.format(model="double", version=1)
+            given = body if "POST" in methods else None
+            assert (await call(api, path, given)).status == 401
+            assert (await call(api, path, given, key)).status in (200, 503)  # No model control.
+        np.testing.assert_array_equal((await call(api, "/gpu" + INFER, body, key)).y, 2 * X)
+        assert afterwards[-1] == (body if reads_body else None)
+        answer = await call(api, "/gpu/v2/models/triple/infer", body, key)
+        assert (answer.status, list(answer.json)) == (404, ["error"])
+        assert app.engines["double"].statistics().requests == 3
+
+
+@pytest.mark.both_loops
+async def test_a_client_that_leaves_the_router_cancels_its_request(make):
+    fastapi, app, gone = pytest.importorskip("fastapi"), make(lanes=1), anyio.Event()
+    api = fastapi.FastAPI()
+    api.include_router(app.api_router())
+    async with app.lifespan(), stuck(app) as (tasks, engine):
+        tasks.start_soon(call, api, INFER, as_json(X), (), gone)
+        await until(lambda: engine.statistics().queued)
+        gone.set()
+        await until(lambda: engine.statistics().cancelled)
+
+
+@pytest.mark.both_loops
+async def test_a_step_whose_client_has_gone_by_its_answer_ends_the_sequence(app, tmp_path, clock):
+    """The clock stands still, so no round of the watchdog can notice for it."""
+    path, state = models.save(tmp_path, SUM, "sum.onnx"), {"before": "after"}
+    app.engines["sum"] = await app.harness.load(path, axes={"n": (1, 1, 1)}, state=state)
+    (gone := anyio.Event()).set()
+
+    async def step(gone=None, **flags):
+        body = as_json(X, parameters={"sequence_id": 5, **flags})
+        return await call(app, "/v2/models/sum/infer", body, (), gone)
+
+    np.testing.assert_array_equal((await step(sequence_start=True)).y, X)
+    np.testing.assert_array_equal((await step()).y, 2 * X)
+    await step(gone)
+    assert "is not open" in (await step()).json["error"]
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "status"), [("", [], 200), ("", [1], 200), ("[1]", [], 400)]
+)
+async def test_one_element_stands_for_a_scalar_and_not_the_reverse(
+    app, tmp_path, declared, sent, status
+):
+    text = f"neg (float{declared} x) => (float{declared} y) {{ y = Neg(x) }}"
+    app.engines["neg"] = await app.harness.load(models.save(tmp_path, text, "neg.onnx"))
+    body = json.dumps({"inputs": [tensor([2], sent)]}).encode()
+    answer = await call(app, "/v2/models/neg/infer", body)
+    assert answer.status == status
+    assert answer.y == -2 if status == 200 else "input 'x'" in answer.json["error"]
 
 
 async def test_it_runs_from_a_tree_that_is_not_installed(make, monkeypatch):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,6 +21,9 @@ from trt_async.serving.http.asgi import ProtocolApp
 from trt_async.serving.http.refusals import refusal_response
 from trt_async.serving.http.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, check_limits
 from trt_async.serving.models import of_engines
+
+if TYPE_CHECKING:
+    from fastapi import APIRouter
 
 _INFER = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?/infer")
 
@@ -109,6 +112,12 @@ class InferenceApp(Starlette):
                 finally:
                     self._service = None
 
+    def api_router(self) -> "APIRouter":
+        """For FastAPI's ``include_router``. Unlike a mount, this honours ``dependencies``."""
+        from trt_async.serving.http.api_router import api_router
+
+        return api_router(self)
+
     def build_middleware_stack(self) -> ASGIApp:
         """Inference skips Starlette's own layers, unless middleware has been added among them."""
         stack = super().build_middleware_stack()
@@ -125,7 +134,7 @@ class InferenceApp(Starlette):
     def _running(self) -> _Service:
         if self._service is None:
             raise Closed(
-                "the inference app is not running. If it is mounted, "
+                "the inference app is not running. If it is mounted or included, "
                 "the app around it must run its lifespan: FastAPI(lifespan=app.lifespan)."
             )
         return self._service

@@ -8,6 +8,7 @@ and little memory beyond its own.
 import json
 import math
 import re
+import struct
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -57,9 +58,12 @@ async def read(body: bytes, span: range, dtype: np.dtype[Any], shape: Shape) -> 
     for index, piece in enumerate(_pieces(body, span)):
         if index:
             await checkpoint()
+        text = piece.removesuffix(b",")
         if nested or not count:
             depth = _depth_after(b"," + piece if index else piece, depth, empty=not count)
-        text = piece.removesuffix(b",").translate(_BLANK_BRACKETS)
+            text = text.translate(_BLANK_BRACKETS)
+        else:
+            text = text.removeprefix(b"[").removesuffix(b"]")
         values = _values(text if count else text.replace(b",", b""), dtype)
         if filled + len(values) > count or (count and not len(values)):
             raise _mismatch(shape)
@@ -78,7 +82,7 @@ async def write(tensor: NDArray[Any]) -> list[bytes]:
             await checkpoint()
         values = flat[start : start + _VALUES].tolist()
         text = msgspec.json.encode(values)
-        if b"null" in text:  # msgspec writes null for both NaN and infinity.
+        if b"n" in text:  # msgspec writes null for both NaN and infinity.
             text = json.dumps(values, separators=(",", ":")).encode()
         pieces.append((b"," if start else b"") + text[1:-1])
     return pieces
@@ -121,8 +125,11 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
             whole = np.array(decoder.decode(b"[%b]" % text), np.int64)
             return _narrowed(whole, dtype)
         if b"N" in text or b"I" in text:
-            text = _NOT_FINITE.sub(rb'"\g<0>"', text)
-        wide = np.array(_FLOATS.decode(b"[%b]" % text), np.float64)
+            quoted = _NOT_FINITE.sub(rb'"\g<0>"', text)
+            wide = np.array(_FLOATS.decode(b"[%b]" % quoted), np.float64)
+        else:  # NumPy takes over twice as long to convert a list.
+            floats = _FLOATS.decode(b"[%b]" % text)
+            wide = np.frombuffer(struct.pack(f"{len(floats)}d", *floats), np.float64)
     except (OverflowError, msgspec.ValidationError) as error:
         reason = str(error).partition(" - at ")[0]  # The position is in the piece, not the tensor.
         reason = reason.replace("float | str", "float")  # The strings are of our own making.
