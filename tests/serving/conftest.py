@@ -14,3 +14,11 @@ def clock(monkeypatch):
     monkeypatch.setattr("trt_async.serving.clock.now", clock.now)
     monkeypatch.setattr("trt_async.serving.clock.sleep", clock.sleep)
     return clock
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def server_loop(request, caplog):
+    """An ``anyio_backend`` for each loop that the command may run on, which must log no error."""
+    pytest.importorskip(request.param)
+    yield "asyncio", {"use_uvloop": request.param == "uvloop"}
+    assert [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"] == []

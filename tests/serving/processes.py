@@ -58,6 +58,12 @@ class Server(NamedTuple):
         pages = (Path(f"/proc/{pid}/statm").read_text().split()[1] for pid in self.front_ends())
         return sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE")
 
+    def proportional_bytes(self):
+        """The resident memory of all its processes, with each shared page counted once."""
+        pids = (self.process.pid, *self.front_ends())
+        texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+        return sum(int(re.search(r"Pss: +(\d+) kB", text)[1]) for text in texts) << 10
+
     def metric(self, series):
         page = fetch(self.metrics_port or self.port, "/metrics").body.decode()
         found = re.search(rf"^{re.escape(series)} (\S+)$", page, re.MULTILINE)
