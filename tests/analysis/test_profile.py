@@ -180,6 +180,6 @@ def test_shared_memory_is_not_charged_to_the_engine_that_first_needed_it(profile
     assert dict(profile.origins())["scratch, shared lanes, phase lane"] == Origin(1, 500, 500, 0)
 
 
-def test_only_a_rollout_that_failed_is_an_incident():
+def test_only_a_rollout_that_failed_is_an_incident(profile_of):
     rollouts = ev.Rollout("m", (1,), "loaded"), ev.Rollout("m", (2,), "failed", "no")
     assert profile_of(*rollouts).incidents == {"A rollout of m failed: no": 1}
