@@ -20,6 +20,7 @@ class Entry:
 
     request: Request
     count: int  # The requests that it stands for.
+    nbytes: int
     waiting: set  # The rows that are in no batch, and have not succeeded.
     succeeded: Counter = field(default_factory=Counter)
     patient: bool = False
@@ -88,7 +89,13 @@ class Audit:
     # Events
 
     def submitted(self, request, *, patient=False):
-        entry = Entry(request, request.count, set(range(request.rows)), patient=patient)
+        entry = Entry(
+            request,
+            request.count,
+            0 if patient else request.nbytes,
+            set(range(request.rows)),
+            patient=patient,
+        )
         self.entries[request] = self.unended[request] = entry
         self._newcomer = None if patient else entry
         # The queue may also hold a batch for each instance that has none.
@@ -192,7 +199,8 @@ class Audit:
         assert whole.waiting, "a bundle is not split while it runs"
         assert part.rows * whole.count == part.count * len(whole.waiting), "between requests"
         own = replace(whole, request=part, count=part.count, waiting=set(range(part.rows)))
-        own.succeeded = Counter()
+        own.succeeded, own.nbytes = Counter(), part.nbytes
+        whole.nbytes -= part.nbytes
         self.entries[part] = self.unended[part] = own
         whole.count -= part.count
         whole.waiting = set(range(len(whole.waiting) - part.rows))
@@ -265,7 +273,7 @@ class Audit:
         )
 
     def _bytes_fit(self, waiting):
-        sizes = [entry.request.nbytes for entry in waiting if not entry.started]
+        sizes = [entry.nbytes for entry in waiting if not entry.started]
         return len(sizes) <= 1 or sum(sizes) <= self.limits.max_queue_bytes
 
     def _end(self, request, ending, error):

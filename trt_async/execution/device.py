@@ -38,7 +38,7 @@ class Device:
         backend.attach(allocator, logger)
         backend.enter_thread()
         self.outputs = OutputPool(backend, allocator)
-        self.pool = Pool(backend, allocator, pinned_limit)
+        self.pool = Pool(backend, allocator, pinned_limit, self.occupying_driver)
         self.stager = Stager(self.pool, self.new_worker)
         self.importer = Importer(
             self.outputs, backend.import_device, backend.intake, self.pool, backend.find_pinned

@@ -18,18 +18,18 @@ from trt_async.backends.pages import make_private
 pools: WeakSet[Any] = WeakSet()  # With none, a fork has nothing to wait for.
 arrays: dict[object, NDArray[np.uint8]] = {}  # The pages of callers' arrays, by their blocks.
 #: For each thread that is forking, the pipe through which its child says that it is done.
-under_way: dict[int, tuple[int, int]] = {}
+under_way: dict[int, list[int]] = {}
 
 
 def _before() -> None:
     if pools:
-        under_way[threading.get_ident()] = os.pipe()
+        under_way[threading.get_ident()] = list(os.pipe())
 
 
 def _in_parent() -> None:
     if pipe := under_way.get(thread := threading.get_ident()):
         try:
-            os.close(pipe[1])
+            os.close(pipe.pop())
             os.read(pipe[0], 1)  # This also returns if the child has died, or was never made.
         finally:
             del under_way[thread]
@@ -37,16 +37,15 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    pipe = under_way.pop(threading.get_ident(), None)
     try:
         while arrays:
             make_private(arrays.popitem()[1])
     finally:
         pools.clear()
-        under_way.clear()
-        if pipe:
-            os.write(pipe[1], b".")  # Another thread's child may keep the pipe from closing.
-            for end in pipe:
+        if pipe := under_way.get(threading.get_ident()):
+            os.write(pipe[1], b".")
+        while under_way:  # Other threads' too, or their parents could wait for this child.
+            for end in under_way.popitem()[1]:
                 os.close(end)
 
 

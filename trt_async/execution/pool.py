@@ -11,6 +11,8 @@ stay pinned until the pool is trimmed or needs the room.
 import mmap
 import threading
 from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -39,7 +41,6 @@ class _Slab:
     kind: Kind
     ids: tuple[int, ...]
     leased: int = 0
-    shared: bool = False  # Another process has it too, so it never gets a second owner.
 
 
 @dataclass(slots=True, eq=False)
@@ -74,9 +75,10 @@ class Lease:
             self.size = 0
             forks.arrays.pop(self._block, None)
             self._pool.emit(LeaseEnded(self.id))
-            self._pool.returned.append((self._block, self._purpose))
-            if self._block.slab.shared and self._pool in forks.pools:  # Not in a forked child.
-                janitor().submit(partial(self._pool.trim, only=self._block.slab))
+            if self._purpose != "shared":
+                self._pool.returned.append((self._block, self._purpose))
+            elif self._pool in forks.pools:  # Not in a forked child.
+                janitor().submit(partial(self._pool.unshare, self._block.slab))
 
     @property
     def bytes(self) -> NDArray[np.uint8]:
@@ -103,12 +105,19 @@ class Lease:
 class Pool:
     """Safe from any thread. A lane's own buffers count towards the limit, but are never refused."""
 
-    def __init__(self, backend: Backend, allocator: AllocatorOwner, limit: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        allocator: AllocatorOwner,
+        limit: int,
+        occupying_driver: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.limit = limit
         self.size = 0  # Bytes that are pinned, or about to be.
         self.emit = allocator.journal.emit
         self.returned: deque[tuple[_Block, Purpose]] = deque()
         self._backend = backend
+        self._occupying_driver = occupying_driver
         self._waiting = allocator.waiting
         self._ids = allocator.journal.counter("allocation")
         self._slabs: list[_Slab] = []
@@ -148,15 +157,26 @@ class Pool:
         """
         if 4 * (self.leased("shared") + size) > 3 * self.limit:
             return None
-        return self._grow((size, False), "shared", file)
+        with self._occupying_driver():
+            return self._grow((size, False), "shared", file)
 
-    def trim(self, wanted: float = float("inf"), only: _Slab | None = None) -> None:
+    def unshare(self, slab: _Slab) -> None:
+        """Unpin shared memory whose lease has ended. It never gets a second owner."""
+        with self._lock:
+            self._leased["shared"] -= slab.kind[0]
+            if self._closed:
+                return
+            self._remove(slab)
+        with self._occupying_driver():
+            slab.pages.close()
+
+    def trim(self, wanted: float = float("inf")) -> None:
         """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
         idle = []
         with self._lock:
             self._take_back()
             for slab in [slab for slab in self._slabs if not slab.leased]:
-                if wanted > 0 and only in (None, slab):
+                if wanted > 0:
                     wanted -= self._remove(slab)
                     idle.append(slab)
         for slab in idle:
@@ -191,7 +211,7 @@ class Pool:
         with self._lock:
             if not self._closed:
                 ids = tuple(islice(self._ids, count))
-                return self._add(_Slab(pages, kind, ids, shared=file is not None), purpose)
+                return self._add(_Slab(pages, kind, ids), purpose)
             self.size -= count * size
         pages.close()
         return None
@@ -226,5 +246,5 @@ class Pool:
             block, purpose = self.returned.popleft()
             block.slab.leased -= 1
             self._leased[purpose] -= block.size
-            if not (self._closed or block.slab.shared):
+            if not self._closed:
                 self._free[block.slab.kind].append(block)

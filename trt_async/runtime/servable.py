@@ -7,13 +7,17 @@ from typing import Any, cast
 from trt_async._outcome import Outcome
 from trt_async.backends.preloaded import preloaded_plugins
 from trt_async.errors import InvalidInput, InvalidType
-from trt_async.events import Shape
+from trt_async.events import Dropped, Shape
 from trt_async.models.signature import Signature
+from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.sequence import Sequence
+from trt_async.scheduling.work import Group
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
+
+_REMEMBERED = 256
 
 
 class EngineServable:
@@ -34,6 +38,8 @@ class EngineServable:
         self.foreign_code += ["the plan's own host code"] * options.allow_host_code
         self.pool = engine._device.pool
         self._served = engine._served
+        self._measured: dict[Layout, dict[str, Shape]] = {}  # Empty if that failed, or is not over.
+        self._measuring: Outcome | None = None
 
     @property
     def ready(self) -> bool:
@@ -55,27 +61,46 @@ class EngineServable:
             return sum([request.count for level in levels for request in level])
 
     async def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        """A graph of the group has them already. Otherwise TensorRT is asked, on a lane."""
         if (example := self._example(shapes, None)) is None:
             return {}
-        form, group, found = example.form, example.group, dict[str, Shape]()
-        for instance in self._served.instances.copy().values():
-            for layout, replay in instance.replays.copy().items():
-                if layout.group is group:
-                    found = {port.name: port.shape for port in replay.transfers.table.outputs}
-        bucket = cast(Layout, group.bucket_for(form.rows))
-        if not found:
-            dispatcher, measured = self.engine._dispatcher, Outcome()
-            schedule = self._served.schedule
-            dispatcher.step(
-                dispatcher.scheduler.measure, schedule, bucket, example, found, measured
-            )
-            await self.engine._waiters.wait(measured)
+        form = example.form
+        bucket = cast(Layout, example.group.bucket_for(form.rows))
+        found = self._shapes_in_a_graph(example.group) or dict(await self._measure(bucket, example))
         lengths = self._served.replica.loaded.lengths
         for name, shape in found.items():
             shape = (form.rows, *shape[1:]) if bucket.batched else shape
             found[name] = lengths.cut(name, shape, form.length, form.padding) if lengths else shape
         return found
+
+    def _shapes_in_a_graph(self, group: Group) -> dict[str, Shape] | None:
+        for instance in self._served.instances.copy().values():
+            for layout, replay in instance.replays.copy().items():
+                if layout.group is group:
+                    return {port.name: port.shape for port in replay.transfers.table.outputs}
+        return None
+
+    async def _measure(self, bucket: Layout, example: Call) -> dict[str, Shape]:
+        """Ask TensorRT, on a lane. Such tasks go before batches, so there is only one at a time."""
+        dispatcher, waiters, measured = (
+            self.engine._dispatcher,
+            self.engine._waiters,
+            self._measured,
+        )
+        while self._measuring and not self._measuring.done:
+            await waiters.wait(self._measuring)
+        if not (found := measured.get(bucket)):
+            if len(measured) >= _REMEMBERED:
+                measured.clear()
+            found, self._measuring = measured.setdefault(bucket, {}), Outcome()
+            about = (self._served.schedule, bucket, example, found, self._measuring)
+            dispatcher.step(dispatcher.scheduler.measure, *about)
+            await waiters.wait(self._measuring)
+        return found
+
+    def record_cancelled(self) -> None:
+        engine = self.engine
+        ending = Dropped(engine.id, engine._front.number(), "cancelled", bound_context() or {})
+        engine._device.journal.emit(ending)
 
     def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
         engine, specs = self.engine, self.signature.inputs

@@ -151,7 +151,8 @@ class EngineScheduler:
         places = max(len(self.instances.open) - len(self.running), 0) * self.max_batch
         displaced = queue.displaced_by(request, self._most + places, self._most_bytes)
         full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
-        for refused in [request] if displaced is None else displaced:
+        for bundle, count in ({request: request.count} if displaced is None else displaced).items():
+            refused = self._part_of(bundle, bundle.count - count, bundle.count)
             self._drop(refused, "overloaded", Overloaded(full), now)
         return displaced is not None
 
@@ -189,9 +190,12 @@ class EngineScheduler:
 
     def withdraw(self, bundle: Request, start: int, stop: int, now: float) -> None:
         if bundle.state is QUEUED:
-            if stop - start < bundle.count:
-                bundle = self._adopt(bundle, self.queue.split(bundle, start, stop))
-            self.cancel([bundle], now)
+            self.cancel([self._part_of(bundle, start, stop)], now)
+
+    def _part_of(self, bundle: Request, start: int, stop: int) -> Request:
+        if stop - start == bundle.count:
+            return bundle
+        return self._adopt(bundle, self.queue.split(bundle, start, stop))
 
     def _adopt(self, bundle: Request, part: Request) -> Request:
         self._actions.append(Split(self.id, bundle, part))
@@ -276,7 +280,7 @@ class EngineScheduler:
             fitting = (room - rows) * first.count // first.rows
             is_plain = first.state is QUEUED and first.priority == head.priority
             if fitting and is_plain and not first.is_late(now):
-                plain.append(self._adopt(first, queue.split(first, 0, fitting)))
+                plain.append(self._part_of(first, 0, fitting))
                 rows += plain[-1].rows
         parts, state, shortened = [], REQUEST[QUEUED, RUN], False
         for request in plain:

@@ -4,7 +4,7 @@ Every request is in one queue for the engine, which says what starts next, and i
 which says what can share its batch. To add or remove a request takes logarithmic time.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from sortedcontainers import SortedList
@@ -161,13 +161,14 @@ class Queue:
     def remove(self, request: Request) -> None:
         self.take(request, request.rows_left, last=True)
 
-    def displaced_by(self, request: Request, most: int, most_bytes: int) -> list[Request] | None:
+    def displaced_by(self, request: Request, most: int, most_bytes: int) -> Counter[Request] | None:
         """The less urgent requests that must go for this one to fit, or None if that cannot help.
 
-        One request may pass the limit on bytes, as long as it is the only one that waits.
+        It counts how many must go of each bundle. One request may pass the limit on bytes, as long
+        as it is the only one that waits.
         """
         size, nbytes = self.size - self.patient + request.count, self.nbytes
-        displaced: list[Request] = []
+        displaced: Counter[Request] = Counter()
 
         def fits() -> bool:
             return size <= most and (not nbytes or nbytes + request.nbytes <= most_bytes)
@@ -176,6 +177,7 @@ class Queue:
             if fits() or other.priority <= request.priority:
                 break
             if other.state is QUEUED and not other.patient:
-                displaced.append(other)
-                size, nbytes = size - other.count, nbytes - other.nbytes
+                while displaced[other] < other.count and not fits():
+                    displaced[other] += 1
+                    size, nbytes = size - 1, nbytes - other.nbytes // other.count
         return displaced if fits() else None

@@ -1,11 +1,14 @@
 """How large a request's answer will be, so that room for it can be taken before it runs."""
 
+import contextlib
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+import anyio
 from numpy.typing import NDArray
 
+from trt_async.errors import Error
 from trt_async.events import Shape
 from trt_async.serving.interface import Expected, Inference, ModelInfo
 
@@ -13,6 +16,7 @@ from trt_async.serving.interface import Expected, Inference, ModelInfo
 Ask = Callable[[str, int, dict[str, Shape]], Awaitable[dict[str, Shape]]]
 
 _REMEMBERED = 4096
+_PATIENCE = 1.0  # Seconds for which a request waits for the engine to say, before it is queued.
 
 
 class Expectations:
@@ -43,17 +47,26 @@ class Expectations:
         if (expected := known.get(key)) is None:
             given = {name: array.shape for name, array in inputs.items()}
             shapes = _described(info, given, request.outputs or tuple(info.outputs))
+            found: dict[str, Shape] | None = {}
             # A step must not wait, or a later one could overtake it.
-            if "sequence_batching" not in info.config and any(
-                -1 in shape for shape in shapes.values()
-            ):
-                found = await self._ask(info.name, info.version, given)
-                shapes = {name: found.get(name, shape) for name, shape in shapes.items()}
-            if len(known) >= _REMEMBERED:
-                known.clear()
-            expected = known.setdefault(key, _guess(info, given, shapes))
+            takes_steps = "sequence_batching" in info.config
+            if not takes_steps and any(-1 in shape for shape in shapes.values()):
+                found = await self._ask_briefly(info, given, request.timeout_us / 1e6 or _PATIENCE)
+            expected = _guess(info, given, {n: (found or {}).get(n, s) for n, s in shapes.items()})
+            if found is not None:
+                if len(known) >= _REMEMBERED:
+                    known.clear()
+                expected = known.setdefault(key, expected)
         request.expected = expected
         return expected
+
+    async def _ask_briefly(
+        self, info: ModelInfo, given: dict[str, Shape], seconds: float
+    ) -> dict[str, Shape] | None:
+        """None if the engine is busy or has been replaced. ``infer`` deals with either."""
+        with anyio.move_on_after(min(seconds, _PATIENCE)), contextlib.suppress(Error):
+            return await self._ask(info.name, info.version, given)
+        return None
 
 
 def learn(expected: Expected, outputs: Mapping[str, NDArray[Any]]) -> None:

@@ -50,3 +50,16 @@ async def test_an_empty_segment_stays_for_a_while_unless_the_budget_needs_its_ro
     budget.charge(5 << 20)
     blocks.trim()
     assert not shared
+
+
+def test_slow_readers_cannot_keep_much_more_than_their_own_blocks():
+    blocks, shared = opened(budget := Budget(64 << 20), [0])
+    for size in range(128 << 10, 257 << 10, 32 << 10):
+        taken = [blocks.take(size) for _ in range((budget.limit - budget.used) // size)]
+        slow = dict(taken[::8])
+        budget.charge(size * len(slow))
+        for segment, offset in taken:
+            if slow.get(segment) != offset:
+                blocks.give_back(segment, offset)
+        blocks.trim()
+        assert sum(len(segment.memory) for segment in shared) <= 1.25 * budget.limit

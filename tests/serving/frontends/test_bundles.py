@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 
 import numpy as np
 import pytest
@@ -12,9 +13,9 @@ import trt_async
 from tests import models
 from tests.serving.frontends.support import ask, filled, linked, pinned, taken
 from tests.serving.models.support import SQUARE, SUM, Shelf, declared, engine_of, serving, spec_of
-from tests.support import gather, logged, until
+from tests.support import during_captures, gather, logged, until
 from trt_async import Expired, InferenceError, InvalidInput, LengthBuckets, Overloaded
-from trt_async.events import Dropped, Inferred, Leased, Unpinned
+from trt_async.events import Declined, Dropped, Inferred, Leased, Unpinned
 from trt_async.execution.pool import Pool
 from trt_async.serving.interface import Inference
 from trt_async.serving.models import ServedModels
@@ -123,6 +124,15 @@ async def test_a_more_urgent_bundle_goes_first(dry, log, stuck):
         ends.resume()
         await asyncio.gather(*tasks)
     assert labels(dry, log) == [list("5678"), list("1234")]
+
+
+async def test_an_urgent_request_displaces_just_one_of_a_bundle(stuck):
+    async with stuck({"max_queue": 4}) as ends:
+        tasks = await ends.queue(range(4), 4, priority=5)
+        tasks += await ends.queue([9], 4, priority=1)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ends.resume()
+        assert list(map(type, await gather(*tasks))) == [dict, dict, dict, Overloaded, dict]
 
 
 async def test_a_request_that_is_cancelled_leaves_its_bundle(dry, log, stuck):
@@ -245,20 +255,6 @@ async def test_an_output_whose_shape_follows_the_data_is_whole(harness, tmp_path
         assert (await ends.proxy.expect(Inference("m", 0, {"x": x}))).nbytes == 2 * 16 * 8 + 64
 
 
-@pytest.mark.parametrize("joined", [True, False])
-async def test_the_engine_says_how_large_an_answer_will_be(harness, log, tmp_path, joined):
-    text = """m (float[n, t] x) => (float[n, a, b] y) <int64[1] one = {1}, int64[1] two = {2}> {
-        row = Unsqueeze(x, one)  column = Unsqueeze(x, two)  y = Mul(row, column) }"""
-    async with (
-        serving(harness, spec_of(tmp_path, text, joined=joined)) as served,
-        linked(served) as ends,
-    ):
-        for rows, length in [(1, 3), (3, 7), (4, 4), (2, 4)]:
-            request = Inference("m", 0, {"x": filled(0, rows, length)})
-            assert (await ends.proxy.expect(request)).shapes == {"y": (rows, length, length)}
-    assert not logged(harness, log, Inferred)
-
-
 async def test_a_new_version_takes_over_with_no_request_lost_or_wrong(dry, tmp_path):
     shelf = Shelf(m=[spec_of(tmp_path, **JOINED)])
     options = {"source": shelf, "mode": "explicit", "load_models": ["m"]}
@@ -294,7 +290,7 @@ async def test_requests_are_copied_where_nothing_more_may_be_pinned(backend, tmp
 
 
 async def test_a_front_ends_block_never_gets_another_owner(dry, tmp_path, monkeypatch):
-    monkeypatch.setattr(Pool, "trim", lambda *arguments, **options: None)
+    monkeypatch.setattr(Pool, "unshare", lambda pool, slab: None)
     async with bundling(dry, spec_of(tmp_path, **JOINED), filled(0)) as ends:
         (segment,) = ends.link._segments.values()
         memory = segment.memory
@@ -316,3 +312,44 @@ async def test_a_step_whose_client_has_gone_ends_its_sequence(dry, tmp_path, wai
         assert_array_equal(second["y"], 2 * x)
     else:
         assert "is not open" in str(second)
+
+
+async def test_a_step_stays_with_its_version_though_the_next_takes_bundles(dry, tmp_path):
+    shelf = Shelf(m=[spec_of(tmp_path, SUM, options={"state": {"before": "after"}})])
+    options = {"source": shelf, "mode": "explicit", "load_models": ["m"]}
+    async with serving(dry, **options) as served, linked(served) as ends:
+        await ask(ends, filled(1), sequence_id=5, sequence_start=True)
+        shelf["m"] = [spec_of(tmp_path, version=2, **JOINED)]
+        await served.load("m")
+        await pinned(ends, filled(0))
+        step = Inference("m", 0, {"x": filled(1)}, sequence_id=5)
+        assert (await ends.proxy.infer(step)).version == 1
+
+
+async def test_steps_that_are_cancelled_while_they_await_their_turn_are_on_record(
+    dry, tmp_path, paused
+):
+    spec = spec_of(tmp_path, SUM, options={"state": {"before": "after"}})
+    async with serving(dry, spec) as served, linked(served) as ends:
+        await ask(ends, filled(1), sequence_id=5, sequence_start=True)
+        with paused():
+            tasks = [asyncio.create_task(ask(ends, filled(1), sequence_id=5)) for _ in range(3)]
+            await until(lambda: engine_of(dry).statistics().running)
+            await ends.link.ping().wait()
+            for task in tasks:
+                task.cancel()
+            await until(lambda: dry.report().requests.cancelled == 3)
+        await until(lambda: not taken(ends))
+    assert dry.report().requests.total == 4
+
+
+async def test_memory_is_unpinned_while_another_engine_captures(
+    harness, log, double, tmp_path, monkeypatch
+):
+    async with bundling(harness, spec_of(tmp_path, **JOINED), filled(0)) as ends:
+        (segment,) = ends.link._segments.values()
+        during_captures(monkeypatch, harness, lambda: (segment._leases.clear(), time.sleep(0.05)))
+        engine = await harness.load(double, models.ROWS, 4)
+        assert engine.statistics().graphs
+        assert_array_equal((await ask(ends, filled(1)))["y"], 2 * filled(1))
+    assert not logged(harness, log, Declined)

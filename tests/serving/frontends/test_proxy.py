@@ -132,6 +132,29 @@ async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_r
     await until(lambda: not taken(ends))
 
 
+async def test_an_answer_that_is_over_the_budget_fails_alone(ends):
+    async def vast(request):
+        return Answer(1, {"x": np.zeros((1 << 30) + 1, np.uint8)})  # Its pages are never touched.
+
+    echo, ends.models.infer = ends.models.infer, vast
+    with pytest.raises(TooLarge, match="output 'x' has 1,073,741,825 bytes"):
+        await ends.proxy.infer(filled(1))
+    ends.models.infer = echo
+    assert (await ends.proxy.infer(filled(2))).outputs["x"][0] == 2
+
+
+async def test_a_segment_whose_file_is_lost_fails_only_the_requests_in_it(ends, monkeypatch):
+    def with_no_descriptor_left(files, size, count):
+        return files.recv(size), [], 0, None
+
+    with monkeypatch.context() as patch:
+        patch.setattr("socket.recv_fds", with_no_descriptor_left)
+        with pytest.raises(Overloaded, match="file descriptors"):
+            await ends.proxy.infer(filled(1))
+    assert (await ends.proxy.infer(filled(2))).outputs["x"][0] == 2
+    assert ends.models.refusals == ["overloaded"]
+
+
 async def test_the_end_of_the_channel_ends_the_requests_on_both_sides(ends):
     cancelled = asyncio.Event()
 

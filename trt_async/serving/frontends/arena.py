@@ -9,7 +9,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable, MutableSequence
-from itertools import count
+from itertools import chain, count
 
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
@@ -40,6 +40,7 @@ class Segment:
         self.blocks = len(memory) // block
         self.free = list(range(0, len(memory), block))[::-1]  # Their offsets.
         self.emptied = 0.0
+        self.is_usable = True
 
 
 class Arena:
@@ -68,7 +69,7 @@ class Arena:
     def take(self, block: int) -> tuple[Segment, int]:
         """Return a segment and an offset, for a ``block_size``. It can raise ``OSError``."""
         for segment in self._segments.get(block, ()):
-            if segment.free:
+            if segment.free and segment.is_usable:
                 break
         else:
             segment = self._grow(block)
@@ -83,6 +84,11 @@ class Arena:
             segment.emptied, self._empty[segment] = clock.now(), None
             self._spare[self._own] += len(segment.memory)
 
+    def avoid(self, number: int) -> None:
+        for segments in self._segments.values():
+            for segment in segments:
+                segment.is_usable &= segment.number != number
+
     def trim(self) -> None:
         """Give up the empty segments that are old, or that leave no room for what is in use."""
         for segment in list(self._empty):
@@ -95,10 +101,17 @@ class Arena:
             self._unshare(segment)
 
     def _grow(self, block: int) -> Segment:
-        """A new segment is as large as those of its kind together, within bounds."""
+        """A new segment is as large as those of its kind together, within bounds.
+
+        One block that is in use keeps all of its segment. So segments of several blocks get only a
+        quarter of the budget, beyond which each is as small as it can be.
+        """
         self.trim()
         segments = self._segments.setdefault(block, [])
-        wanted = sum([len(segment.memory) for segment in segments])
+        everything = chain.from_iterable(self._segments.values())
+        divided = sum([len(each.memory) for each in everything if each.blocks > 1])
+        room = self._budget.limit // (4 * len(self._spare)) - divided
+        wanted = min(sum([len(segment.memory) for segment in segments]), room)
         size = max(min(max(wanted, _SMALLEST_SEGMENT), _LARGEST_SEGMENT) // block, 1) * block
         file = new_file("segment", size)
         try:

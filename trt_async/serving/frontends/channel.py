@@ -58,7 +58,11 @@ class Channel(asyncio.Protocol, ABC, Generic[Incoming]):
     def _flush(self) -> None:
         if self._unsent and not self._transport.is_closing():
             frame = bytearray(_LENGTH.size)
-            _encoder.encode_into(self._unsent, frame, _LENGTH.size)
+            try:
+                _encoder.encode_into(self._unsent, frame, _LENGTH.size)
+            except BaseException:  # Replies are lost, and the other end would wait for ever.
+                self._transport.abort()
+                raise
             _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
             self._transport.write(frame)
         self._unsent.clear()

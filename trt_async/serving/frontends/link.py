@@ -5,12 +5,13 @@ a message, and nothing is made for each of them.
 """
 
 import asyncio
+import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
 
-from trt_async.errors import Closed, Error, Unavailable
+from trt_async.errors import Closed, Error, Overloaded, Unavailable
 from trt_async.runtime.bundler import Place
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel, encoded
@@ -31,11 +32,16 @@ class Link(Channel[FromFrontEnd]):
     """
 
     def __init__(
-        self, models: ServedModels, files: socket.socket, settle: Callable[[], Awaitable[None]]
+        self,
+        models: ServedModels,
+        files: socket.socket,
+        settle: Callable[[], Awaitable[None]],
+        budget: int,
     ) -> None:
         super().__init__(FromFrontEnd)
         #: Its result is None, or why the front end will never listen.
         self.listening: asyncio.Future[Error | None] = self.loop.create_future()
+        self.largest_answer = min(budget, 2**32 - 1)  # The second is MessagePack's limit.
         self._models = models
         self._files = files
         self._settle = settle
@@ -58,8 +64,14 @@ class Link(Channel[FromFrontEnd]):
     def received(self, incoming: list[FromFrontEnd]) -> None:
         for message in incoming:
             if type(message) is Submit:
+                if (segment := self._segments.get(message.segment)) is None:
+                    error = Overloaded("the server has run out of file descriptors or memory")
+                    self.send(messages.Failed(message.number, message.offsets, Failure.of(error)))
+                    for _ in message.offsets:
+                        self._models.refused("overloaded")
+                    continue
                 form, bundles = self._formats.get(message.format) or self._learn(message.format)
-                submission = Submission(self, message, form, self._segments[message.segment])
+                submission = Submission(self, message, form, segment)
                 self._submissions[message.number] = submission
                 submission.start(self._models, bundles)
                 continue
@@ -68,11 +80,11 @@ class Link(Channel[FromFrontEnd]):
                     self._calls[message.number] = self.loop.create_task(self._call(message))
                 case messages.Cancel():
                     self._cancel(message.number, message.offset)
-                case messages.Share():  # Its file was sent first.
-                    (file,) = socket.recv_fds(self._files, 1, 1)[1]
-                    self._segments[message.segment] = SharedSegment(file, message.size)
+                case messages.Share():
+                    self._map(message)
                 case messages.Unshare():
-                    self._segments.pop(message.segment).close()
+                    if segment := self._segments.pop(message.segment, None):
+                        segment.close()
                 case messages.ClientWaits():
                     if (question := self._questions.get(message.number)) and not question.done():
                         question.set_result(message.waits)
@@ -113,6 +125,16 @@ class Link(Channel[FromFrontEnd]):
             return await self._questions[number]
         finally:
             del self._questions[number]
+
+    def _map(self, message: messages.Share) -> None:
+        """Its file was sent first. If that cannot be had, the front end is told to make another."""
+        for file in socket.recv_fds(self._files, 1, 1)[1]:
+            try:
+                self._segments[message.segment] = SharedSegment(file, message.size)
+                return
+            except OSError:
+                os.close(file)
+        self.send(messages.Unusable(message.segment))
 
     def _learn(self, known_by: bytes) -> tuple[Format, Bundles | None]:
         form, bundles = msgspec.msgpack.decode(known_by, type=Format), None

@@ -173,6 +173,10 @@ class DoesClientWait(Message, tag=23):
     number: int
 
 
+class Unusable(Message, tag=24):
+    segment: int
+
+
 class Returned(Message, tag=11):
     number: int
     value: Any
@@ -200,7 +204,7 @@ class Stop(Message, tag=16):
     at_once: bool  # Otherwise it drains.
 
 
-FromEngine = Reply | DoesClientWait | Returned | Raised | Table | Ping | Listen | Stop
+FromEngine = Reply | DoesClientWait | Unusable | Returned | Raised | Table | Ping | Listen | Stop
 
 
 def as_error(model: str, error: Exception) -> errors.Error:

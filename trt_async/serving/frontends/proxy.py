@@ -141,6 +141,8 @@ class Proxy(Channel[FromEngine]):
             match message:
                 case messages.Done() | messages.Answered() | messages.Failed():
                     self._requests.received(message)
+                case messages.Unusable():
+                    self.arena.avoid(message.segment)
                 case messages.DoesClientWait():
                     self._requests.ask_client(message.number)
                 case messages.Returned() | messages.Raised():

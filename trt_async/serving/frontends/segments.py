@@ -5,10 +5,14 @@ import contextlib
 import mmap
 import os
 from collections import Counter
-from functools import partial
+from functools import lru_cache, partial
 
+import structlog
+
+from trt_async._worker import janitor
 from trt_async.errors import Error
 from trt_async.execution.pool import Lease, Pool
+from trt_async.serving.frontends.channel import call_soon
 
 PINNED_AFTER = 2  # Uses. Pinning holds up launches, and a rare size of request would not repay it.
 _RETRIED_AFTER = 1000  # Further uses, if the pool had no room.
@@ -30,17 +34,26 @@ class SharedSegment:
             return self._leases[pool]
         self._uses[pool] += 1
         if self._uses[pool] % _RETRIED_AFTER == PINNED_AFTER:
-            with contextlib.suppress(OSError, RuntimeError):  # No descriptor or thread is left.
-                pin = partial(_pin, pool, os.dup(self._file), len(self.memory))
-                pinning = asyncio.get_running_loop().run_in_executor(None, pin)
-                pinning.add_done_callback(partial(self._pinned, pool))
+            with contextlib.suppress(OSError):  # No descriptor is left.
+                file, loop = os.dup(self._file), asyncio.get_running_loop()
                 self._leases[pool] = None
+                janitor().submit(partial(self._pin, pool, file, loop))
         return None
 
-    def _pinned(self, pool: Pool, pinning: asyncio.Future[Lease | None]) -> None:
+    def _pin(self, pool: Pool, file: int, loop: asyncio.AbstractEventLoop) -> None:
+        lease = None
+        try:
+            lease = pool.share(file, len(self.memory))
+        except (Error, OSError) as error:
+            _warn_once(str(error))
+        finally:
+            os.close(file)
+        call_soon(loop, partial(self._pinned, pool, lease))
+
+    def _pinned(self, pool: Pool, lease: Lease | None) -> None:
         if pool in self._leases:  # Or else it has been closed.
             del self._leases[pool]
-            if not pinning.cancelled() and (lease := pinning.result()):
+            if lease:
                 self._leases[pool] = lease
 
     def close(self) -> None:
@@ -48,10 +61,8 @@ class SharedSegment:
         os.close(self._file)
 
 
-def _pin(pool: Pool, file: int, size: int) -> Lease | None:
-    try:
-        return pool.share(file, size)
-    except (Error, OSError):  # Its requests are copied instead.
-        return None
-    finally:
-        os.close(file)
+@lru_cache(16)
+def _warn_once(reason: str) -> None:
+    """Its requests are copied instead, which is slower."""
+    with contextlib.suppress(OSError):  # Nobody reads our output, but we still serve.
+        structlog.get_logger("trt_async").warning("trt.shared_memory_not_pinned", reason=reason)

@@ -19,7 +19,7 @@ from trt_async.serving.frontends.channel import call_soon
 from trt_async.serving.frontends.formats import Format
 from trt_async.serving.frontends.messages import CODES, Submit, Tensor
 from trt_async.serving.frontends.segments import SharedSegment
-from trt_async.serving.interface import Inference
+from trt_async.serving.interface import Inference, TooLarge
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.bundles import Accepted, Bundles
@@ -28,6 +28,7 @@ from trt_async.serving.models.version import Version
 
 class Sender(Protocol):
     loop: asyncio.AbstractEventLoop
+    largest_answer: int
 
     def reply(self, message: messages.Reply, *, last: bool) -> None: ...
 
@@ -50,7 +51,7 @@ class Submission:
 
     def start(self, models: ServedModels, bundles: Bundles | None) -> None:
         message = self._message
-        if bundles is not None:
+        if bundles is not None and not message.step:  # A step may belong to an earlier version.
             terms = (message.labels, message.priority, message.timeout_us)
             self._accepted = bundles.submit(self._segment.pinned_in, message.offsets, *terms, self)
             if self._accepted is not None:
@@ -77,7 +78,11 @@ class Submission:
 
     def answered(self, offset: int, version: Version, misfits: Arrays) -> None:
         in_place = {p.name: (p.name, p.code, p.shape, p.offset) for p in self._form.outputs}
-        outputs = in_place | self._place(offset, misfits)
+        try:
+            outputs = in_place | self._place(offset, misfits)
+        except TooLarge as error:
+            self.failed([offset], error)
+            return
         number, labels = self._message.number, version.info.labels if version.is_retired else None
         self._reply(
             messages.Answered(number, [offset], version.spec.version, labels, [*outputs.values()])
@@ -101,6 +106,11 @@ class Submission:
                 data = place.offset
                 np.ndarray(array.shape, array.dtype, self._segment.memory, offset + data)[...] = (
                     array
+                )
+            elif array.nbytes > (most := self._sender.largest_answer):
+                raise TooLarge(
+                    f"model {self._form.model!r}: output {name!r} has {array.nbytes:,} bytes, and "
+                    f"the server can give at most {most:,}"
                 )
             else:  # The encoder takes any buffer for bytes.
                 data = array.ravel().view(np.uint8).data

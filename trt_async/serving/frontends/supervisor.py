@@ -126,7 +126,7 @@ class Supervisor:
 
     async def _connect(self, index: int) -> Link:
         child = self._children[index]
-        link = Link(self._models, child.arena, self.settle)
+        link = Link(self._models, child.arena, self.settle, self._settings.budget)
         await link.loop.create_unix_connection(lambda: link, sock=child.channel)
         self._links[index] = link
         link.send(self._table())

@@ -54,6 +54,9 @@ class Servable(Runner, Protocol):
     async def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """For inputs of these shapes. What it cannot tell is left out, or is -1."""
 
+    def record_cancelled(self) -> None:
+        """Put on record the end of a request that was cancelled before it could be submitted."""
+
     def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
         """The way to submit requests that lie so in shared memory, other than ``infer``."""
 

@@ -95,6 +95,8 @@ class Version:
                 raise named(error, f"model {self.spec.name!r}") from error
             if isinstance(error, GeneratorExit):  # The collector is not in the caller's context.
                 tokens = None
+            elif not (request.submitted or isinstance(error, Exception)):  # It awaited its turn.
+                self.engines[0].record_cancelled()
             raise
         finally:
             if tokens:
