@@ -9,6 +9,7 @@ import zlib
 
 import grpc
 import numpy as np
+from google.protobuf.json_format import MessageToDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
@@ -91,6 +92,12 @@ def with_shape(client, shape):
     return client.infer(inputs=[x])
 
 
+def one_value(client, shape):
+    (x,) = client.inputs({"x": X[0, :1]})
+    x.set_shape(shape)
+    return client.infer("single", [x])
+
+
 def refusals(outcomes):
     return sorted({each["refused"] for each in outcomes if "refused" in each})
 
@@ -153,6 +160,8 @@ add(
         "rows that disagree": lambda c: c.infer("reshaped", {"x": ROWS, "gain": X[:, :1]}),
         "too little data": lambda c: with_shape(c, [2, 4]),
         "a negative size": lambda c: with_shape(c, [-1, 4]),
+        "one value": lambda c: one_value(c, [1]),
+        "one value with no axis": lambda c: one_value(c, []),
         "an unknown region of shared memory": in_shared_memory,
     }
 )
@@ -431,6 +440,22 @@ def after_an_error(client):
         return outcomes
 
 
+def error_in_a_stream(client, model, count=1):
+    """The first failure of so many requests. Triton's client would show only its text."""
+    x = {"name": "x", "datatype": "FP32", "shape": [4]}
+    request = service_pb2.ModelInferRequest(
+        model_name=model, model_version="1", id="a", inputs=[x], raw_input_contents=[X.tobytes()]
+    )
+    request.parameters["timeout"].int64_param = 1000
+
+    def ask(channel):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        replies = list(stub.ModelStreamInfer(iter([request] * count)))
+        return MessageToDict(next(each for each in replies if each.error_message).infer_response)
+
+    return over_channel(client, ask)
+
+
 STEPS = [{"sequence_start": True}, {}, {}, {"sequence_end": True}]
 
 add(
@@ -449,6 +474,8 @@ add(
             c, ("scale", {"enable_empty_final_response": True})
         ),
         "a stream after an error": after_an_error,
+        "a model's error in a stream": lambda c: error_in_a_stream(c, "hurried", 6),
+        "a refusal in a stream": lambda c: error_in_a_stream(c, "nobody"),
         "an unknown method": lambda c: over_channel(
             c, lambda to: to.unary_unary("/inference.GRPCInferenceService/Nothing")(b"")
         ),

@@ -62,6 +62,14 @@ DIFFERENCES = {
         "JSON of halves": ANSWERED,
         "a reserved parameter": ANSWERED,
     },
+    "Every error in a stream names its model and is marked as final.": {
+        "a refusal in a stream": {
+            "id": "a",
+            "modelName": "nobody",
+            "modelVersion": "1",
+            "parameters": {"triton_final_response": {"boolParam": True}},
+        },
+    },
     "The index says why a model's configuration cannot be read.": {
         "index of a broken model": [{"name": "broken", "state": "UNAVAILABLE", "reason": True}],
     },

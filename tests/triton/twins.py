@@ -104,6 +104,11 @@ TWINS = {
         "(float[length] x) => (float[length] y) { y = Neg(x) }",
         "dict(y=-x)",
     ),
+    "single": Twin(
+        tensor("input", "x", dims="1") + tensor("output", "y", dims="1"),
+        "(float[1] x) => (float[1] y) { y = Neg(x) }",
+        "dict(y=-x)",
+    ),
     "reshaped": Twin(
         "max_batch_size: 4\n"
         + tensor("input", "x", more="reshape { shape: [2, 2] }")

@@ -1,4 +1,5 @@
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,3 +15,11 @@ def anyio_backend():
 async def one_loop(anyio_backend):
     """gRPC may finish a closed channel's calls late, and raises if their loop has closed."""
     yield  # noqa: PT022 (anyio keeps the loop for as long as the fixture is suspended.)
+
+
+@pytest.fixture(autouse=True)
+def heap(monkeypatch):
+    """The clients share this process's heap, so its server sees only what the test adds to this."""
+    heap = SimpleNamespace(allocated=1 << 20)
+    monkeypatch.setattr("trt_async.serving.grpc.heap.allocated", lambda: heap.allocated)
+    return heap

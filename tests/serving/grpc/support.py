@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import socket
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -16,12 +15,12 @@ from tests.support import until
 from trt_async import TensorSpec
 from trt_async.serving.answers import Expectations
 from trt_async.serving.budget import Budget
-from trt_async.serving.grpc import calls, serving_grpc
+from trt_async.serving.grpc import serving_grpc
 from trt_async.serving.interface import Answer, ModelInfo, NotFound
 
 MIB = 1 << 20
-STEP = MIB // 2
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+STREAM = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class Echoes:
@@ -102,12 +101,9 @@ def channel_to(port):
 
 
 @asynccontextmanager
-async def relayed(port, allowed=math.inf, clock=None):
-    """A client behind a relay that passes on ``allowed`` bytes, and more once ``resume`` is set.
-
-    With a ``clock``, it uploads steadily: a round passes for each ``STEP`` bytes.
-    """
-    resume, pumps, sizes = asyncio.Event(), [], {"up": 0, "down": 0}
+async def relayed(port):
+    """A client behind a relay that counts the bytes each way."""
+    pumps, sizes = [], {"up": 0, "down": 0}
 
     async def pump(way, reader, writer):
         with suppress(ConnectionError):
@@ -115,18 +111,9 @@ async def relayed(port, allowed=math.inf, clock=None):
                 sizes[way] += len(data)
                 writer.write(data)
                 await writer.drain()
-                await asyncio.sleep(0)
-                if clock and way == "up" and sizes[way] % STEP < len(data):
-                    await clock.advance(calls.ROUND)
-                if way == "up" and sizes[way] >= allowed:
-                    await resume.wait()
 
     async def relay(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        if clock:  # It then holds back less than a step, so some of each reaches the server.
-            far_writer.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_SNDBUF, STEP // 4
-            )
         for way, source, sink in ("up", reader, far_writer), ("down", far_reader, writer):
             pumps.append(asyncio.create_task(pump(way, source, sink)))
             pumps[-1].add_done_callback(lambda _, sink=sink: sink.close())
@@ -137,7 +124,7 @@ async def relayed(port, allowed=math.inf, clock=None):
     ):
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         try:
-            yield SimpleNamespace(stub=stub, resume=resume, sizes=sizes)
+            yield SimpleNamespace(stub=stub, sizes=sizes)
         finally:
             for each in pumps:
                 each.cancel()
@@ -145,9 +132,9 @@ async def relayed(port, allowed=math.inf, clock=None):
 
 
 @asynccontextmanager
-async def serving(limit=1 << 30, **options):
+async def serving(limit=1 << 30, models=None, **options):
     """It has no deadlines but those that the test asks for."""
-    models, budget = Echoes(), Budget(limit)
+    models, budget = models or Echoes(), Budget(limit)
     options = {"read_timeout": math.inf, "write_timeout": math.inf} | options
     async with (
         serving_grpc(models, budget, "127.0.0.1", 0, **options) as port,
@@ -171,11 +158,6 @@ def request(x=None, model="FP32", **fields):
 
 def of_size(size, **fields):
     return request(np.zeros((1, size // 4), np.float32), **fields)
-
-
-def upload(client, streamed, size=2 * MIB):
-    stub, message = client.stub, of_size(size)
-    return stub.ModelStreamInfer(iter([message])) if streamed else stub.ModelInfer(message)
 
 
 async def refusal(call):

@@ -23,7 +23,7 @@ def decode(message):
     models = Echoes()
     tracemalloc.start()
     try:
-        decoded = messages.decode(*messages.open_envelope(message, models), models)
+        decoded = messages.Decoder(models).decode(message, messages.Heading())
         return decoded.inference.inputs.get("x")
     except (InvalidInput, InvalidType, NotFound, TooLarge):
         return None
@@ -121,6 +121,27 @@ def test_the_limit_has_room_for_the_longest_spelling_of_the_largest_request():
 def test_raw_contents_are_not_copied():
     message = of_size(MIB).SerializeToString()
     assert np.shares_memory(decode(message), np.frombuffer(message, np.uint8))
+
+
+def test_a_remembered_envelope_is_checked_against_its_contents_and_its_present_model():
+    models = Echoes()
+    infos = [models.find("FP32")]
+    models.find = lambda name, version: infos[-1]
+    decoder = messages.Decoder(models)
+
+    def decoded(message):
+        return decoder.decode(message.SerializeToString(), messages.Heading()).inference
+
+    for number in range(3):
+        got = decoded(request(x := np.full((1, 4), number, np.float32), id=str(number)))
+        assert (got.id, got.inputs["x"].tolist()) == (str(number), x.tolist())
+    short = request()
+    short.raw_input_contents[0] = bytes(3)
+    with pytest.raises(InvalidInput, match="it has 3 bytes"):
+        decoded(short)
+    infos.append(Echoes().find("INT8"))
+    with pytest.raises(InvalidType, match="expected 'INT8'"):
+        decoded(request())
 
 
 COSTLY = {

@@ -1,45 +1,109 @@
-"""A real server's memory, while clients stall in mid-message."""
+"""A real server's memory, and its other clients, while 200 misbehave."""
 
-import sys
-from contextlib import AsyncExitStack
+import asyncio
+import re
+from pathlib import Path
 
-import anyio
-import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests import models
-from tests.serving.grpc.support import MIB, channel_to, relayed, request, upload
+from tests.serving.grpc.http2 import framed, raw_call
+from tests.serving.grpc.support import INFER, MIB, STREAM, channel_to, of_size, request
 from tests.serving.processes import started
+from trt_async.serving.grpc.heap import allocated
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's TCP_INFO")
+pytestmark = pytest.mark.skipif(not allocated(), reason="it needs /proc, and glibc's mallinfo2")
 
-BUDGET = 128 * MIB
+BUDGET = 256 * MIB
 LARGEST = "largest (float[1, n] x) => (float[1, 1] y) { y = ReduceMax(x) }"
+WIDEN = """widen (float[1, 4] x) => (float[262144, 4] y) <int64[2] shape = {262144, 4}> {
+    y = Expand(x, shape) }"""
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_200_stalled_clients_harm_nobody_and_leave_no_buffers(
-    streamed, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or what it keeps would depend on the cores.
-    path = models.save(tmp_path, LARGEST)
-    flags = ["--grpc-port=0", "--workers=1", f"--budget={BUDGET}", f"--axes=n:1,4,{2 * MIB}"]
-    with started(f"FP32={path}", *flags) as server, anyio.fail_after(200):
-        async with channel_to(server.grpc_port) as channel, AsyncExitStack() as stack:
-            healthy, stalled, peaks = GRPCInferenceServiceStub(channel), [], []
-            await healthy.ModelInfer(request())
-            resident = server.resident_bytes()
-            for number in range(200):
-                client = await stack.enter_async_context(relayed(server.grpc_port, 6 * MIB))
-                stalled.append(call := upload(client, streamed, 8 * MIB))
-                while True:
-                    answer = await healthy.ModelInfer(request(np.full((1, 4), number, np.float32)))
-                    assert np.frombuffer(answer.raw_output_contents[0], np.float32) == number
-                    peaks.append((server.held(1), server.resident_bytes() - resident))
-                    sent = call.done() or client.sizes["up"] >= 6 * MIB
-                    if sent and sum(not each.done() for each in stalled) <= 20:
-                        break
-    held, grown = np.max(peaks, axis=0)
-    assert BUDGET / 4 < held <= BUDGET
-    assert grown < 1.75 * BUDGET  # They sent 1,200 MiB. Malloc keeps some of what is freed.
+def to(model, message):
+    message.model_name = model
+    return framed(message)
+
+
+SMALL, LARGE = to("largest", request()), to("largest", of_size(4 * MIB))
+FOR_4_MIB = to("widen", request())
+
+
+async def stalled(call):
+    await call.send(LARGE[:-1])
+
+
+async def stalled_later(call):
+    """A stream that has brought a small message is read without room for a large one."""
+    await call.send(SMALL)
+    await stalled(call)
+
+
+async def slow(call):
+    for start in range(0, len(LARGE), MIB // 4):
+        await call.send(LARGE[start : start + MIB // 4])
+        await asyncio.sleep(0.1)
+    await call.finish()
+
+
+async def greedy(call):
+    await call.send(LARGE)
+    await call.finish()
+
+
+async def deaf(call):
+    await call.send(FOR_4_MIB)
+    await asyncio.sleep(0.5)
+
+
+def proportional_set_size(server):
+    pids = [server.process.pid, *server.front_ends()]
+    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) << 10
+
+
+@pytest.mark.parametrize(
+    ("behave", "method"),
+    [
+        *((each, method) for each in (stalled, slow, greedy, deaf) for method in (INFER, STREAM)),
+        (stalled_later, STREAM),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or value.rpartition("/")[2],
+)
+async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, method, tmp_path):
+    graphs = {"FP32": models.DOUBLE, "largest": LARGEST, "widen": WIDEN}
+    flags = [f"{name}={models.save(tmp_path, graphs[name], f'{name}.onnx')}" for name in graphs]
+    flags += ["--grpc-port=0", "--workers=1", f"--budget={BUDGET}", f"--max-body={8 * MIB}"]
+    flags += [f"--axes=largest=n:1,4,{MIB}", "--max-batch=FP32=4"]
+    finished, leave, peaks = [], asyncio.Event(), []
+
+    async def misbehave():
+        async with raw_call(server.grpc_port, method, 0 if behave is deaf else MIB) as call:
+            await behave(call)
+            finished.append(call)
+            await leave.wait()
+
+    async def watch():
+        while not leave.is_set():
+            peaks.append(await asyncio.to_thread(proportional_set_size, server))
+            await asyncio.sleep(0.02)
+
+    with started(*flags) as server:
+        async with channel_to(server.grpc_port) as channel, asyncio.TaskGroup() as tasks:
+            healthy = GRPCInferenceServiceStub(channel)
+            await healthy.ModelInfer(request(), wait_for_ready=True)
+            before = proportional_set_size(server)
+            tasks.create_task(watch())
+            for _ in range(200):
+                tasks.create_task(misbehave())
+            while len(finished) < 200:
+                x = models.rows(1, len(peaks))
+                answer = await healthy.ModelInfer(request(x))
+                assert answer.raw_output_contents == [(2 * x).tobytes()]
+                assert (await healthy.ServerLive(service_pb2.ServerLiveRequest())).live
+                await asyncio.sleep(0.01)
+            peaks.append(proportional_set_size(server))
+            leave.set()
+    assert max(peaks) - before < 1.5 * BUDGET  # Their messages come to 800 MiB.

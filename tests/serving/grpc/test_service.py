@@ -146,6 +146,17 @@ async def test_a_streams_requests_run_together_and_an_error_does_not_end_it(serv
     assert last.parameters["triton_final_response"].bool_param
 
 
+async def test_a_streams_error_repeats_its_request_and_is_final(server):
+    server.models.errors["bad"] = errors.InferenceError("why")
+    requests = [request(id="bad", model_version="3"), request(id="lost", model_version="4")]
+    replies = [each.infer_response async for each in server.stub.ModelStreamInfer(iter(requests))]
+    assert [(each.id, each.model_name, each.model_version) for each in replies] == [
+        ("bad", "FP32", "3"),
+        ("lost", "FP32", "4"),
+    ]
+    assert all(each.parameters["triton_final_response"].bool_param for each in replies)
+
+
 async def test_a_client_can_ask_that_an_error_end_its_stream(server):
     stream = server.stub.ModelStreamInfer(metadata=[("triton_grpc_error", "true")])
     await stream.write(service_pb2.ModelInferRequest(model_name="missing"))

@@ -1,105 +1,68 @@
-"""One gRPC call: its reads and writes, and what it holds of the budget."""
+"""One gRPC call, and the ways in which the server can end it."""
 
+import asyncio
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
-import anyio
 import grpc
 
-from trt_async.errors import Error, InvalidInput
-from trt_async.serving.budget import Budget
-from trt_async.serving.grpc.peers import Peer
+from trt_async.errors import Error
+from trt_async.serving.grpc.resets import tasks_of_this_call
+from trt_async.serving.grpc.room import Account, Room
 from trt_async.serving.grpc.statuses import status_of
 
 
 class Call:
-    """One gRPC call. It returns its share of the budget once its last message has been sent."""
+    """Make it in its handler. It lasts until the handler's task has sent the status."""
 
-    def __init__(self, context: Any, peer: Peer, budget: Budget) -> None:
+    def __init__(self, context: Any, account: Account, *, is_stream: bool) -> None:
         self.context = context
-        self.peer = peer
-        self.held = 0
-        self.state: Literal["reading", "working", "writing"] = "working"
-        self.rounds = 0  # Since the state changed.
-        #: It is set while a stream waits for its next message, whatever else that is doing.
-        self.listening: anyio.CancelScope | None = None
-        self.read_all = False
-        self.received_before = peer.inflow.received  # By its connection, at the last sample.
+        self.metadata = context.invocation_metadata()
+        self.is_stream = is_stream
+        self.last_size: int | None = None  # Of the last message that it has brought.
+        self.counted_as: str | None = None  # The model whose share of the calls it is in.
+        self.room = Room(account)  # A stream's requests each have their own.
+        self.task, self._creator = tasks_of_this_call()
         self._refusal: Error | None = None
-        self._budget = budget
+        self._aborting: asyncio.Task[None] | None = None
+
+    def header(self, name: str) -> str:
+        return next((value for key, value in self.metadata if key == name), "")
+
+    async def client_waits(self) -> bool:
+        # gRPC's threads may know already that the client has gone. The news takes one pass of the
+        # loop to be picked up, and another to cancel our task.
+        for _ in range(3):
+            await asyncio.sleep(0)
+        if self.task.done() or self.task.cancelling() or self._refusal:
+            return False
+        return bool(self.context.time_remaining() != 0)
 
     def cause_of(self, error: BaseException) -> BaseException:
         """A read that we interrupt raises an error of gRPC's, and not the one that we gave."""
         return self._refusal or error
 
-    def take(self, size: int) -> None:
-        self._budget.take(size)
-        self.held += size
+    def interrupt(self, error: Error) -> None:
+        """End the call from another task. The read that it waits in then raises.
 
-    def reserve(self, answer: int, request: int) -> int:
-        """Reserve room for an answer while its request can still be refused.
-
-        The answer replaces the request, whose bytes are held already. Return the extra bytes taken.
+        To cancel the read instead would leak its message, should that arrive before the call ends.
         """
-        extra = max(min(answer, self._budget.limit) - request, 0)
-        if extra:
-            self.take(extra)
-        return extra
-
-    def charge(self, size: int) -> None:
-        self._budget.charge(size)
-        self.held += size
-
-    def give_back(self, size: int) -> None:
-        self._budget.give_back(size)
-        self.held -= size
-
-    def enter(self, state: Literal["reading", "working", "writing"]) -> None:
-        self.state, self.rounds = state, 0
-
-    async def read_request(self) -> bytes:
-        """Read the only message of a call that is not a stream."""
-        self.enter("reading")
-        message: bytes = await self.context.read()
-        self.enter("working")
-        self.give_back(self.held)
-        if message is grpc.aio.EOF:
-            raise InvalidInput("the call ended without a request")
-        self.read_all = True
-        self.peer.on_message(len(message))
-        self.take(len(message))
-        return message
-
-    async def read_next(self) -> bytes | None:
-        """Read a stream's next message, or None at its end. It raises if that is refused."""
-        with anyio.CancelScope() as self.listening:
-            message: bytes = await self.context.read()
-        self.listening = None
-        if self._refusal:
-            raise self._refusal
-        self.read_all = message is grpc.aio.EOF
-        if self.read_all:  # This is also what a cancelled or oversized message gives.
-            self.peer.on_discard()
-            return None
-        self.peer.on_message(len(message))
-        return message
-
-    async def write(self, message: bytes) -> None:
-        if self._refusal:  # It is about to cancel us, and a cancelled write can lose the status.
-            raise self._refusal
-        self.enter("writing")
-        await self.context.write(message)
-        self.enter("working")
-
-    def refuse(self, error: Error) -> None:
-        """Have ``read_next`` raise. To abort a stream instead would race with its writes."""
-        assert self.listening is not None
         self._refusal = error
-        self.listening.cancel()
+        self._aborting = asyncio.create_task(self._abort(error))
 
-    async def interrupt(self, error: Error) -> None:
-        """End the call from another task. The read that it waits in then raises."""
-        self._refusal = error
+    async def _abort(self, error: Error) -> None:
         # ``abort`` always raises, and the call may also have just ended.
         with suppress(grpc.aio.BaseError):
-            await self.context.abort(*status_of(error))
+            if not self.context.done():
+                await self.context.abort(*status_of(error))
+
+    def reset(self) -> None:
+        """End the call without waiting for its client to read anything."""
+        self.task.cancel()
+        self._creator.cancel()
+
+    def close(self) -> None:
+        self.room.give_back()
+        self.context = None  # A reset takes effect only once nothing refers to this.
+        if self._aborting:
+            self._aborting.cancel()

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events import Shape
 from trt_async.events.vocabulary import MAX_RANK
 from trt_async.serving import classification, parameters
 from trt_async.serving.grpc import wire
@@ -21,10 +24,16 @@ from trt_async.serving.protocol import (
     version_of,
 )
 
+_ID = service_pb2.ModelInferRequest.ID_FIELD_NUMBER
 _INPUTS = service_pb2.ModelInferRequest.INPUTS_FIELD_NUMBER
 _RAW_INPUTS = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _RESPONSE = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+_RESPONSE_ID = service_pb2.ModelInferResponse.ID_FIELD_NUMBER
+
+_REMEMBERED = 1024  # Envelopes, of requests and of responses.
+_LONGEST_REMEMBERED = 2048  # Bytes.
+_ENVELOPE_TOO_LARGE = f"the request is over {MAX_ENVELOPE:,} bytes, not counting its tensors"
 
 
 class _Typed(NamedTuple):
@@ -43,10 +52,30 @@ _TYPED = {
 }
 
 
-class Request(NamedTuple):
+class Request(Struct, gc=False):
     info: ModelInfo
     inference: Inference  # A raw input is a view of the message.
     classes: dict[str, int]  # The number of classes for each wanted output, or 0 for the tensor.
+    size: int  # The bytes of its message or of its tensors, whichever are more.
+
+
+class Heading(Struct, gc=False):
+    """What a stream's error repeats of its request, as far as that could be read."""
+
+    id: str = ""
+    model_name: str = ""
+    model_version: str = ""
+
+
+class _Envelope(Struct, gc=False):
+    """What a request says besides its id and its tensors' contents, once it is checked."""
+
+    info: ModelInfo
+    version: int
+    version_text: str
+    inputs: dict[str, tuple[np.dtype[Any], Shape]]
+    classes: dict[str, int]
+    scheduling: dict[str, Any]
 
 
 def size_limit(info: ModelInfo) -> int:
@@ -69,44 +98,56 @@ def plain(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, choice) for name, value, choice in choices if choice}
 
 
-def open_envelope(message: bytes, models: Models) -> tuple[Any, list[memoryview]]:
-    """The ModelInferRequest without its raw contents, and views of those."""
-    envelope, raw = wire.cut(message, _RAW_INPUTS)
-    # Parsing multiplies its size, so check the model's limit first.
-    if len(envelope) > MAX_ENVELOPE:
-        rest, _ = wire.cut(envelope, _INPUTS)
-        if raw or len(rest) > MAX_ENVELOPE:
-            raise TooLarge(f"the request is over {MAX_ENVELOPE:,} bytes, not counting its tensors")
-        head = parse(service_pb2.ModelInferRequest, rest)
-        info = models.find(head.model_name, version_of(head.model_name, head.model_version))
-        if len(message) > (limit := size_limit(info)):
+class Decoder:
+    """Most requests differ only in their ids and raw contents, so it remembers the rest."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._known: dict[bytes, _Envelope] = {}
+
+    def decode(self, message: bytes, heading: Heading) -> Request:
+        """The models check that no input is missing, and the shapes' ranges."""
+        rest, cut = wire.cut(message, _ID, _RAW_INPUTS)
+        raw, typed = cut[_RAW_INPUTS], ()
+        heading.id = _text_of_id(cut[_ID])
+        memorable = bool(raw) and len(rest) <= _LONGEST_REMEMBERED
+        envelope = self._known.get(rest) if memorable else None
+        if envelope:
+            heading.model_name, heading.model_version = envelope.info.name, envelope.version_text
+        if not envelope or envelope.info is not self._find(heading):
+            if len(rest) > MAX_ENVELOPE:  # Parsing multiplies its size, so check the limit first.
+                self._check_size(rest, bool(raw), heading)
+            parsed = _parse_request(rest, heading)
+            envelope, typed = _check(self._find(heading), parsed, bool(raw)), parsed.inputs
+            if memorable:
+                if len(self._known) >= _REMEMBERED:
+                    self._known.clear()
+                self._known[rest] = envelope
+        info, classes = envelope.info, envelope.classes
+        inputs = _inputs(envelope, raw, typed)
+        size = len(message) if raw else max(len(message), sum(x.nbytes for x in inputs.values()))
+        wanted = tuple(classes) or None
+        inference = Inference(
+            info.name, envelope.version, inputs, wanted, heading.id, **envelope.scheduling
+        )
+        return Request(info, inference, classes, size)
+
+    def _find(self, heading: Heading) -> ModelInfo:
+        name = heading.model_name
+        return self._models.find(name, version_of(name, heading.model_version))
+
+    def _check_size(self, rest: bytes, has_raw: bool, heading: Heading) -> None:
+        head, _ = wire.cut(rest, _INPUTS)
+        if has_raw or len(head) > MAX_ENVELOPE:
+            raise TooLarge(_ENVELOPE_TOO_LARGE)
+        _parse_request(head, heading)
+        if len(rest) > (limit := size_limit(info := self._find(heading))):
             raise TooLarge(f"model {info.name!r} takes requests of up to {limit:,} bytes")
-    return parse(service_pb2.ModelInferRequest, envelope), raw
-
-
-def decode(envelope: Any, raw: list[memoryview], models: Models) -> Request:
-    """The models check that no input is missing, and the shapes' ranges."""
-    name = envelope.model_name
-    version = version_of(name, envelope.model_version)
-    info = models.find(name, version)
-    try:
-        inputs, classes = _inputs(info, envelope.inputs, raw), _classes(info, envelope.outputs)
-        scheduling = parameters.scheduling(plain(envelope.parameters))
-        if scheduling.get("sequence_id"):
-            for output, count in classes.items():
-                classification.check_step(info, output, count)
-    except (InvalidInput, InvalidType) as error:
-        raise type(error)(f"model {name!r}: {error}") from None
-    wanted = tuple(classes) or None
-    inference = Inference(name, version, inputs, wanted, envelope.id, **scheduling)
-    return Request(info, inference, classes)
 
 
 def encode(request: Request, answer: Answer, models: Models, *, streamed: bool = False) -> bytes:
     """A ModelInferResponse or, if ``streamed``, the ModelStreamInferResponse that holds one."""
-    response = service_pb2.ModelInferResponse(
-        model_name=request.info.name, model_version=str(answer.version), id=request.inference.id
-    )
+    outputs: list[tuple[str, str, Shape]] = []
     pieces: list[wire.Piece] = []
     contents: wire.Piece
     for name in request.classes or answer.outputs:
@@ -117,44 +158,105 @@ def encode(request: Request, answer: Answer, models: Models, *, streamed: bool =
             datatype, contents = "BYTES", classification.serialize(tensor)
         else:
             datatype, contents = DATATYPES[tensor.dtype], tensor.ravel().view(np.uint8).data
-        response.outputs.add(name=name, datatype=datatype, shape=tensor.shape)
-        pieces += wire.field(_RAW_OUTPUTS, [contents])
+        outputs.append((name, datatype, tensor.shape))
+        pieces += wire.prefix(_RAW_OUTPUTS, len(contents)), contents
+    if request_id := request.inference.id.encode():
+        pieces += wire.prefix(_RESPONSE_ID, len(request_id)), request_id
+    pieces.insert(0, _describe(request.info.name, answer.version, tuple(outputs), streamed))
+    if streamed:
+        pieces.insert(0, wire.prefix(_RESPONSE, sum(map(len, pieces))))
+    return b"".join(pieces)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _describe(
+    model: str, version: int, outputs: tuple[tuple[str, str, Shape], ...], streamed: bool
+) -> bytes:
+    """A ModelInferResponse with no id and no contents."""
+    response = service_pb2.ModelInferResponse(model_name=model, model_version=str(version))
+    for name, datatype, shape in outputs:
+        response.outputs.add(name=name, datatype=datatype, shape=shape)
     if streamed:
         response.parameters["triton_final_response"].bool_param = True
-    pieces.insert(0, response.SerializeToString())
-    return b"".join(wire.field(_RESPONSE, pieces) if streamed else pieces)
+    return bytes(response.SerializeToString())
 
 
-def _inputs(info: ModelInfo, given: Any, raw: list[memoryview]) -> dict[str, NDArray[Any]]:
-    if raw and len(raw) != len(given):
-        raise InvalidInput(f"raw_input_contents has {len(raw)} items, for {len(given)} inputs")
+def encode_error(heading: Heading, text: str) -> bytes:
+    """The ModelStreamInferResponse for a request that has failed."""
+    response = service_pb2.ModelStreamInferResponse(
+        error_message=text, infer_response=structs.asdict(heading)
+    )
+    response.infer_response.parameters["triton_final_response"].bool_param = True
+    return bytes(response.SerializeToString())
+
+
+def _text_of_id(given: list[memoryview]) -> str:
+    """Of a field that is repeated, protobuf takes the last."""
+    if not given:
+        return ""
+    if sum(map(len, given)) > MAX_ENVELOPE:
+        raise TooLarge(_ENVELOPE_TOO_LARGE)
+    try:
+        return [str(each, "utf-8") for each in given][-1]
+    except UnicodeDecodeError:
+        raise InvalidInput("the request's id is not UTF-8") from None
+
+
+def _parse_request(message: bytes, heading: Heading) -> Any:
+    parsed = parse(service_pb2.ModelInferRequest, message)
+    heading.model_name, heading.model_version = parsed.model_name, parsed.model_version
+    return parsed
+
+
+def _check(info: ModelInfo, parsed: Any, has_raw: bool) -> _Envelope:
+    inputs: dict[str, tuple[np.dtype[Any], Shape]] = {}
+    try:
+        for tensor in parsed.inputs:
+            dtype = input_spec(info, tensor.name, tensor.datatype, inputs).dtype
+            inputs[tensor.name] = dtype, _shape(tensor, has_raw)
+        classes = _classes(info, parsed.outputs)
+        scheduling = parameters.scheduling(plain(parsed.parameters))
+        if scheduling.get("sequence_id"):
+            for output, count in classes.items():
+                classification.check_step(info, output, count)
+    except (InvalidInput, InvalidType) as error:
+        raise type(error)(f"model {info.name!r}: {error}") from None
+    version = version_of(info.name, parsed.model_version)
+    return _Envelope(info, version, parsed.model_version, inputs, classes, scheduling)
+
+
+def _shape(tensor: Any, has_raw: bool) -> Shape:
+    try:
+        parameters.check_tensor(tensor.parameters)
+        if has_raw and tensor.contents.ListFields():
+            raise InvalidInput("it has contents, and the request has raw_input_contents too")
+        if len(tensor.shape) > MAX_RANK:
+            raise InvalidInput(f"it has {len(tensor.shape)} axes, and the limit is {MAX_RANK}")
+        shape = list(tensor.shape)
+        if not all(0 <= axis < 2**31 for axis in shape):
+            raise InvalidInput(f"its shape {shape} has an axis that is negative or too long")
+    except InvalidInput as error:
+        raise InvalidInput(f"input {tensor.name!r}: {error}") from None
+    return tuple(shape)
+
+
+def _inputs(envelope: _Envelope, raw: list[memoryview], typed: Any) -> dict[str, NDArray[Any]]:
+    model, wanted = envelope.info.name, envelope.inputs
+    if raw and len(raw) != len(wanted):
+        raise InvalidInput(
+            f"model {model!r}: raw_input_contents has {len(raw)} items, for {len(wanted)} inputs"
+        )
     tensors: dict[str, NDArray[Any]] = {}
-    for index, tensor in enumerate(given):
-        name = tensor.name
-        dtype = input_spec(info, name, tensor.datatype, tensors).dtype
+    for index, (name, (dtype, shape)) in enumerate(wanted.items()):
         try:
-            parameters.check_tensor(tensor.parameters)
-            shape = _shape(tensor.shape)
-            if not raw:
-                flat = _from_typed(tensor.contents, dtype, math.prod(shape))
-            elif tensor.contents.ListFields():
-                raise InvalidInput("it has contents, and the request has raw_input_contents too")
-            else:
+            if raw:
                 flat = _from_raw(raw[index], dtype, math.prod(shape))
+            else:
+                flat = _from_typed(typed[index].contents, dtype, math.prod(shape))
             tensors[name] = flat.reshape(shape)
         except ValueError as error:  # Also NumPy's, for an empty tensor with vast axes.
-            raise InvalidInput(f"input {name!r}: {error}") from None
+            raise InvalidInput(f"model {model!r}: input {name!r}: {error}") from None
     return tensors
-
-
-def _shape(axes: Any) -> list[int]:
-    if len(axes) > MAX_RANK:
-        raise InvalidInput(f"it has {len(axes)} axes, and the limit is {MAX_RANK}")
-    shape = list(axes)
-    for axis in shape:
-        if not 0 <= axis < 2**31:
-            raise InvalidInput(f"its shape {shape} has an axis that is negative or too long")
-    return shape
 
 
 def _from_raw(contents: memoryview, dtype: np.dtype[Any], count: int) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""The methods that are not inference. Each takes its request, and gives its response's fields."""
+"""The methods besides inference and health. Each gives the fields of its response."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,14 +12,6 @@ from trt_async.serving.protocol import model_metadata, server_metadata, version_
 
 Fields = dict[str, Any]
 Method = Callable[[Models, Any], Awaitable[Fields]]
-
-
-async def _server_live(models: Models, request: Any) -> Fields:
-    return {"live": await models.is_live()}
-
-
-async def _server_ready(models: Models, request: Any) -> Fields:
-    return {"ready": await models.is_ready()}
 
 
 async def _model_ready(models: Models, request: Any) -> Fields:
@@ -94,8 +86,6 @@ def _named(request: Any) -> str:
 _no_shared_memory = _lacking("shared memory is not supported: send tensors in the request")
 
 METHODS: dict[str, Method] = {
-    "ServerLive": _server_live,
-    "ServerReady": _server_ready,
     "ModelReady": _model_ready,
     "ServerMetadata": _server_metadata,
     "ModelMetadata": _model_metadata,

@@ -3,6 +3,7 @@
 from grpc import StatusCode
 
 from trt_async import errors
+from trt_async.serving.access import Unauthorized
 from trt_async.serving.interface import NotFound, TooLarge, TooSlow
 
 
@@ -14,6 +15,7 @@ _CODES = {
     errors.InvalidInput: StatusCode.INVALID_ARGUMENT,
     errors.InvalidType: StatusCode.INVALID_ARGUMENT,
     errors.InvalidModel: StatusCode.INVALID_ARGUMENT,
+    Unauthorized: StatusCode.UNAUTHENTICATED,
     NotFound: StatusCode.NOT_FOUND,
     TooLarge: StatusCode.RESOURCE_EXHAUSTED,
     TooSlow: StatusCode.DEADLINE_EXCEEDED,

@@ -4,7 +4,7 @@ Those copy a field of bytes on the way in and again on the way out. A message is
 in any order, so the large ones can be cut out before it is parsed, or appended once it is written.
 """
 
-from collections.abc import Sequence
+from functools import lru_cache
 
 from trt_async.errors import InvalidInput
 
@@ -16,40 +16,43 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def cut(message: bytes, number: int) -> tuple[bytes, list[memoryview]]:
-    """The message without its delimited fields of that number, and views of their contents."""
-    view, at = memoryview(message), 0
+def cut(message: bytes, *numbers: int) -> tuple[bytes, dict[int, list[memoryview]]]:
+    """The message without its delimited fields of those numbers, and views of their contents."""
+    view, at, length = memoryview(message), 0, len(message)
     kept: list[memoryview] = []
-    contents: list[memoryview] = []
-    while at < len(message):
-        if len(kept) + len(contents) == MAX_FIELDS:
-            raise InvalidInput(f"the request has over {MAX_FIELDS} fields")
+    contents: dict[int, list[memoryview]] = {number: [] for number in numbers}
+    for _ in range(MAX_FIELDS + 1):
+        if at == length:
+            return b"".join(kept), contents
         tag, start = _read_varint(message, at)
-        if tag & 7 == _DELIMITED:
+        if (kind := tag & 7) == _DELIMITED:
             size, start = _read_varint(message, start)
             end = start + size
-        elif tag & 7 == _VARINT:
+        elif kind == _VARINT:
             _, end = _read_varint(message, start)
-        elif tag & 7 in _FIXED_SIZES:
-            end = start + _FIXED_SIZES[tag & 7]
+        elif kind in _FIXED_SIZES:
+            end = start + _FIXED_SIZES[kind]
         else:
-            raise InvalidInput(f"the request is not protobuf: it has the wire type {tag & 7}")
-        if end > len(message):
+            raise InvalidInput(f"the request is not protobuf: it has the wire type {kind}")
+        if end > length:
             raise InvalidInput("the request is cut short")
-        if tag == number << 3 | _DELIMITED:
-            contents.append(view[start:end])
+        if kind == _DELIMITED and tag >> 3 in contents:
+            contents[tag >> 3].append(view[start:end])
         else:
             kept.append(view[at:end])
         at = end
-    return b"".join(kept), contents
+    raise InvalidInput(f"the request has over {MAX_FIELDS} fields")
 
 
-def field(number: int, contents: Sequence[Piece]) -> list[Piece]:
-    """A delimited field, still in pieces."""
-    return [_varint(number << 3 | _DELIMITED) + _varint(sum(map(len, contents))), *contents]
+@lru_cache(maxsize=1024)
+def prefix(number: int, size: int) -> bytes:
+    """What goes before the contents of a delimited field."""
+    return _varint(number << 3 | _DELIMITED) + _varint(size)
 
 
 def _read_varint(message: bytes, at: int) -> tuple[int, int]:
+    if at < len(message) and (value := message[at]) < 0x80:  # Nearly all are this short.
+        return value, at + 1
     value = 0
     for index, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

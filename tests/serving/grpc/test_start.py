@@ -1,0 +1,54 @@
+"""The server listens while its models are still loading."""
+
+import asyncio
+import sys
+
+import pytest
+from tritonclient.grpc.service_pb2 import ServerLiveRequest, ServerReadyRequest
+
+from tests.serving.grpc.support import MIB, Echoes, of_size, refusal, request, serving
+from trt_async.serving.interface import still_starting
+
+
+class Loading(Echoes):
+    def __init__(self):
+        super().__init__()
+        self.started, self.ready = asyncio.Event(), False
+
+    def finish(self):
+        self.ready = True
+        self.started.set()
+
+    def find(self, name, version=0):
+        if not self.started.is_set():
+            raise still_starting(name)
+        return super().find(name, version)
+
+    async def until_started(self):
+        await self.started.wait()
+
+
+async def test_it_is_live_at_once_and_ready_later():
+    async with serving(models=Loading(), fixed_models=True) as server:
+        assert (await server.stub.ServerLive(ServerLiveRequest())).live
+        assert not (await server.stub.ServerReady(ServerReadyRequest())).ready
+        code, details = await refusal(server.stub.ModelInfer(request()))
+        assert (code, "still loading" in details) == ("UNAVAILABLE", True)
+        server.models.finish()
+        assert (await server.stub.ServerReady(ServerReadyRequest())).ready
+        await server.stub.ModelInfer(of_size(2 * MIB))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets two servers share a port")
+async def test_the_limit_rises_to_what_the_models_need_and_open_streams_go_on():
+    async with serving(16 * MIB, models=Loading(), fixed_models=True) as server:
+        stream = server.stub.ModelStreamInfer()
+        await stream.write(request())
+        assert "still loading" in (await stream.read()).error_message
+        assert (await refusal(server.stub.ModelInfer(of_size(2 * MIB))))[0] == "RESOURCE_EXHAUSTED"
+        server.models.finish()
+        while (await refusal(server.stub.ModelInfer(of_size(2 * MIB))))[0] != "OK":
+            await asyncio.sleep(0.01)
+        assert (await refusal(server.stub.ModelInfer(of_size(3 * MIB))))[0] == "RESOURCE_EXHAUSTED"
+        await stream.write(request())
+        assert (await stream.read()).error_message == ""
