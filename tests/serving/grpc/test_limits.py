@@ -114,12 +114,12 @@ async def test_a_call_whose_client_never_reads_is_reset_and_its_connection_goes_
     clock, method, options, caplog
 ):
     async with serving(**options) as server:
-        await server.client.is_server_live()  # gRPC refers to its first call for good.
-        other, deaf = server.stub.ModelStreamInfer(), server.channel.stream_stream(method)()
-        await other.initial_metadata()
-        await clock.advance_until(lambda: server.budget.used == 0)
+        await (other := server.stub.ModelStreamInfer()).write(request())
+        await other.read()
+        await until(lambda: server.budget.used == 0)
+        deaf = server.channel.stream_stream(method)()
         await deaf.write(of_size(3 * MIB // 2).SerializeToString())
-        await until(lambda: server.models.requests)
+        await until(lambda: len(server.models.requests) == 2)
         server.budget.charge(MIB)
         await clock.advance_until(lambda: server.budget.used == MIB)
         server.budget.give_back(MIB)

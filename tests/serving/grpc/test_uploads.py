@@ -25,8 +25,10 @@ async def settle(server):
 
 
 async def silent(server, count):
-    calls = [server.channel.stream_unary(INFER)() for _ in range(count)]
-    await settle(server)
+    calls = []
+    for _ in range(count):
+        calls.append(server.channel.stream_unary(INFER)())
+        await settle(server)  # So that they arrive in this order.
     return calls
 
 
