@@ -2,11 +2,18 @@
 
 import codecs
 import shutil
+import ssl
 import subprocess
 import traceback
+from contextlib import closing
+from http.client import HTTPSConnection
+from pathlib import Path
 
 import pytest
 
+from tests import models
+from tests.serving.processes import started
+from tests.serving.support import answer_on, as_json
 from trt_async import InvalidInput
 from trt_async.cli.serve_access import read_access
 
@@ -83,3 +90,50 @@ def test_a_bad_api_key_is_refused_and_never_quoted(tmp_path, data, cause):
     with pytest.raises(InvalidInput, match=cause) as refusal:
         read_access(None, None, file)
     assert KEY.decode() not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_real_server_speaks_tls_wants_its_key_and_never_shows_it(pems, double, log, workers):
+    grpcclient = pytest.importorskip("tritonclient.grpc")
+    (file := double.with_name("api-key")).write_bytes(codecs.BOM_UTF8 + KEY + b"\r\n")
+    flags = [
+        "--tls-cert",
+        pems / "cert-crlf",
+        "--tls-key",
+        pems / "key-crlf",
+        "--api-key-file",
+        file,
+    ]
+    flags += ["--max-batch=2", "--grpc-port=0", "--metrics-port=0", f"--workers={workers}"]
+    trust, x = ssl.create_default_context(cafile=pems / "cert"), models.rows(1)
+    right, wrong = ({"authorization": f"Bearer {KEY.decode()}{more}"} for more in ("", "?"))
+
+    def status(port, path, body=None, **headers):
+        with closing(HTTPSConnection("127.0.0.1", port, timeout=60, context=trust)) as connection:
+            connection.request("POST" if body else "GET", path, body, headers)
+            return answer_on(connection).status
+
+    with started(f"m={double}", *flags, "--log", log, "--log-verbose=1") as server:
+        assert status(server.port, "/v2/health/ready") == 200
+        for port, *call in (
+            (server.port, "/v2/models/m/infer", as_json(x)),
+            (server.metrics_port, "/metrics"),
+        ):
+            assert [status(port, *call, **each) for each in ({}, wrong, right)] == [401, 401, 200]
+
+        address = f"127.0.0.1:{server.grpc_port}"
+        with grpcclient.InferenceServerClient(address, False, True, pems / "cert") as client:
+            inputs = [grpcclient.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
+            assert client.is_server_ready()
+            with pytest.raises(grpcclient.InferenceServerException, match="UNAUTHENTICATED"):
+                client.infer("m", inputs, headers=wrong)
+            assert (client.infer("m", inputs, headers=right).as_numpy("y") == 2 * x).all()
+
+        family = [server.process.pid, *server.front_ends()]
+        seen = [
+            Path(f"/proc/{pid}/{f}").read_bytes() for pid in family for f in ("cmdline", "environ")
+        ]
+        server.process.terminate()
+        said, events = server.process.communicate(timeout=60)
+    assert "trt.server.rollout" in events
+    assert KEY not in b"".join([*seen, said.encode(), events.encode(), log.read_bytes()])
