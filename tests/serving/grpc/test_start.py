@@ -40,15 +40,13 @@ async def test_it_is_live_at_once_and_ready_later():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets two servers share a port")
-async def test_the_limit_rises_to_what_the_models_need_and_open_streams_go_on():
-    async with serving(16 * MIB, models=Loading(), fixed_models=True) as server:
+async def test_the_limit_rises_to_what_the_models_need_and_the_first_listener_drains():
+    async with serving(16 * MIB, models=Loading(), fixed_models=True, drain=0.2) as server:
         stream = server.stub.ModelStreamInfer()
         await stream.write(request())
         assert "still loading" in (await stream.read()).error_message
         assert (await refusal(server.stub.ModelInfer(of_size(2 * MIB))))[0] == "RESOURCE_EXHAUSTED"
         server.models.finish()
-        while (await refusal(server.stub.ModelInfer(of_size(2 * MIB))))[0] != "OK":
-            await asyncio.sleep(0.01)
+        assert (await refusal(stream))[0] == "UNAVAILABLE"
+        await server.stub.ModelInfer(of_size(2 * MIB))
         assert (await refusal(server.stub.ModelInfer(of_size(3 * MIB))))[0] == "RESOURCE_EXHAUSTED"
-        await stream.write(request())
-        assert (await stream.read()).error_message == ""

@@ -29,7 +29,6 @@ _LEAST_LIMIT = 1 << 20  # So that a request of the wrong shape is told so, and n
 _USUAL_LIMIT = 64 << 20  # For models that have yet to be loaded.
 _PROTOBUF_LIMIT = 2**31 - 1
 _LONGEST_MS = 2**31 - 1  # gRPC's options are C ints.
-_FOR_EVER = 1e9  # Seconds.
 
 
 @asynccontextmanager
@@ -110,7 +109,8 @@ async def serving_grpc(
             uploads.max_message = limit
             with anyio.CancelScope(shield=True):  # A server that is half started cannot be stopped.
                 await listen(port)
-            await servers[0].stop(_FOR_EVER)  # Its clients move over, and its streams may go on.
+            # Its clients move over. gRPC can lose a call that arrives just now, until this ends.
+            await servers[0].stop(drain)
 
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     with noting_creators():
