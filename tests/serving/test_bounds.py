@@ -153,6 +153,15 @@ async def test_a_request_that_could_never_fit_is_not_told_to_try_again():
         assert (await call(app, INFER, *of_size(MIB // 2 - 1024))).status == 200
 
 
+async def test_an_answer_is_compressed_only_if_there_is_room_for_a_second_copy():
+    models, (body, headers) = Echo(), of_size(16)
+    models.answer = np.zeros(MIB, np.float32)
+    for limit, coding in ((9 * MIB, "gzip"), (7 * MIB, None)):
+        async with served(models, limit) as (app, _, _):
+            answer = await call(app, INFER, body, {**headers, "accept-encoding": "gzip"})
+        assert (answer.status, answer.headers.get("content-encoding")) == (200, coding)
+
+
 async def test_an_answer_that_is_larger_than_expected_is_charged_when_it_exists():
     models, client = Echo(), Stalled(*of_size(MIB), finishes=True)
     small = model_info({}, {"y": ("f4", (-1, 1))}).outputs
@@ -166,6 +175,22 @@ async def test_an_answer_that_is_larger_than_expected_is_charged_when_it_exists(
         models.go.set()
         await until(lambda: client.status)
         assert 4 * MIB < budget.used < 4 * MIB + 1000
+
+
+@pytest.mark.both_loops
+async def test_room_goes_to_a_request_that_is_half_done_before_a_large_newcomer(clock):
+    models, held = Echo(), [0, 9 * MIB]
+    async with served(models, budget=Budget(16 * MIB, held)) as (app, _, tasks):
+        tasks.start_soon(call, app, INFER, *of_size(2 * MIB))  # There is no room for its answer.
+        await until(lambda: held[0])
+        tasks.start_soon(call, app, INFER, *of_size(MIB // 8))
+        assert (await call(app, INFER, *of_size(16))).status == 200
+        await clock.advance(0.1)
+        assert len(models.calls) == 1
+        held[1] -= 4 * MIB
+        await clock.advance(0.1)
+        assert [each.expected.nbytes for each in models.calls] == [16, 2 * MIB, MIB // 8]
+        held[1] += 4 * MIB
 
 
 @pytest.mark.both_loops

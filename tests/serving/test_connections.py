@@ -155,6 +155,18 @@ async def test_a_client_that_leaves_cancels_its_request_with_no_round_of_the_wat
     assert (models.observed, len(models.calls), server.budget.used) == ([("m", 499)], 1, 0)
 
 
+async def test_a_load_goes_on_when_its_client_leaves(models, server, client):
+    async def load(name):
+        client.writer.transport.abort()
+        for _ in range(3):  # Meanwhile the server learns of that.
+            await (await server.connect()).ask(LIVE)
+        models.calls.append(name)
+
+    models.load = load
+    client.writer.write(post(b"", path="/v2/repository/models/new/load"))
+    await until(lambda: models.calls == ["new"])
+
+
 async def test_a_client_that_leaves_during_its_upload_frees_its_room(models, server, client):
     client.writer.write(binary(LARGE)[:MIB])
     await until(lambda: server.budget.used >= MIB - 1000)

@@ -26,6 +26,8 @@ class Budget:
         self._held = [0] if held is None else held
         self._own = own
         self._by_model: Counter[str] = Counter()  # Only the names of served models, and "".
+        #: For each model, the requests in this process that hold much and wait for more.
+        self.waiting: Counter[str] = Counter()
 
     @property
     def used(self) -> int:
@@ -36,21 +38,23 @@ class Budget:
 
         ``held`` is what the request has already. If that is all that is in use, it may have it all.
         """
-        if held + size > self.limit:
-            raise TooLarge(
-                f"it needs {held + size:,} bytes, and the server's budget is {self.limit:,}"
-            )
         free = self.limit - (used := sum(self._held))
-        if (
+        if held + size > self.limit or (
             4 * (used + size) > 3 * self.limit
             and 2 * (self._by_model[model] + size) > free
             and used != held
         ):
-            raise Overloaded(
-                f"the server's budget of {self.limit:,} bytes for requests and answers is in use. "
-                "Try again later."
-            )
+            raise self.refusal(held + size)
         self.charge(size, model)
+
+    def refusal(self, size: int) -> TooLarge | Overloaded:
+        """The error for a request that needs ``size`` bytes in all, and has found no room."""
+        if size > self.limit:
+            return TooLarge(f"it needs {size:,} bytes, and the server's budget is {self.limit:,}")
+        return Overloaded(
+            f"the server's budget of {self.limit:,} bytes for requests and answers is in use. "
+            "Try again later."
+        )
 
     def charge(self, size: int, model: str = "") -> None:
         """Count bytes that exist already, such as an answer, even past the limit."""

@@ -20,7 +20,7 @@ from types import TracebackType
 
 from starlette.exceptions import HTTPException
 
-from trt_async.errors import Error, InvalidInput, Overloaded
+from trt_async.errors import Error, InvalidInput
 from trt_async.serving import clock
 from trt_async.serving.http.exchanges import (
     CLIENT_LEFT,
@@ -46,7 +46,7 @@ _VERSION = b"HTTP/1.1 "  # Every response begins with this.
 _CLOSE = ((b"connection", b"close"),)
 _KEEP_ALIVE = ((b"connection", b"keep-alive"),)
 
-_PROBE = 0.01  # Seconds between checks of a client that has stopped sending.
+_FIRST_CHECK, _RAREST_CHECK = 0.002, 0.5  # Seconds between checks for a reset.
 _GRACE = 1.0  # In a drain, the seconds that a client has to begin its first request, or to close.
 
 
@@ -75,9 +75,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
+        transport.set_write_buffer_limits(1, 0)  # With 0, TLS would pause even when it is empty.
         if self._is_abandoned:
             transport.abort()
-        transport.set_write_buffer_limits(1, 0)  # With 0, TLS would pause even when it is empty.
         self.task = self._loop.create_task(self._serve(transport))
 
     def get_buffer(self, size_hint: int) -> memoryview:
@@ -106,11 +106,11 @@ class Connection(asyncio.BufferedProtocol):
         if self._transport.get_extra_info("ssl_object"):  # The loop cannot half-close TLS.
             return False
         requests, exchange = self.parser.requests, self._exchange
-        if requests and requests[0].complete:
+        if requests and requests[0].complete and requests[0].chunks is not None:
             if exchange is None or exchange.phase is not WRITING:
                 self._transport.write(self._version)
                 self._version = b""
-            self._check_for_reset(self._transport)
+            self._check_for_reset(self._transport, _FIRST_CHECK)
         return True
 
     def pause_writing(self) -> None:
@@ -123,7 +123,7 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, error: Exception | None) -> None:
         self.has_ended, self.is_full = True, False
         self.parser.close()
-        if self._exchange is not None:
+        if self._exchange is not None and self._exchange.model:  # Only inference. A load goes on.
             self._exchange.drop(CLIENT_LEFT, "the client has left")
         self._wake()
         if self._transport is None or self.task.done():
@@ -220,7 +220,8 @@ class Connection(asyncio.BufferedProtocol):
         """Read past a refused body. To close now would reset a client that is still sending it."""
         request.chunks = None
         if not (request.keep_alive or transport.is_closing()) and transport.can_write_eof():
-            transport.write_eof()
+            with contextlib.suppress(OSError):  # The client has left.
+                transport.write_eof()
         while not (request.complete or self.parser.error or self.has_ended):
             await self.read(min(request.missing, _LONGEST_READ) or _UNPAID_READ)
 
@@ -240,14 +241,15 @@ class Connection(asyncio.BufferedProtocol):
             self._idle_since = clock.now()
         return clock.now() - self._idle_since
 
-    def _check_for_reset(self, transport: asyncio.Transport) -> None:
+    def _check_for_reset(self, transport: asyncio.Transport, delay: float) -> None:
         """The loop no longer polls a socket that has ended, so it would not notice."""
         if transport.is_closing():
             return
         if transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             transport.abort()
         else:
-            self._loop.call_later(_PROBE, self._check_for_reset, transport)
+            later = min(2 * delay, _RAREST_CHECK)
+            self._loop.call_later(delay, self._check_for_reset, transport, later)
 
 
 class _Exchange(Exchange):
@@ -338,9 +340,7 @@ class _Exchange(Exchange):
         """Take room for as much of the body as can be read at once, if there is room to spare."""
         wanted = min(self._request.missing, _TRUST * self._received, _LONGEST_READ)
         if wanted > _UNPAID_READ and (more := self._received + wanted - self.held) > 0:
-            with contextlib.suppress(Overloaded):
-                self.budget.take(more, self.model, self.held)
-                self.held += more
+            self.try_to_take(more)
         paid = self.held - self._received
         return max(paid, min(self._request.missing or _UNPAID_READ, _UNPAID_READ))
 

@@ -9,6 +9,7 @@ from anyio.abc import TaskStatus
 from trt_async._tasks import unwrapping_task_group
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
+from trt_async.serving.frontends.heap import trim_under_pressure
 from trt_async.serving.frontends.http import HttpServer
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
@@ -76,6 +77,7 @@ async def serve(
             for server in servers:
                 chores.start_soon(server.run)
                 await listening.start(serve_http, server)
+            chores.start_soon(trim_under_pressure, budget)
             chores.start_soon(limit_drain, listening.cancel_scope)
             on_listening()
         chores.cancel_scope.cancel()

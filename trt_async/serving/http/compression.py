@@ -4,13 +4,17 @@ import io
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import anyio.to_thread
+from anyio.lowlevel import RunVar
 from starlette.exceptions import HTTPException
 
 from trt_async.errors import InvalidInput
 from trt_async.serving.interface import TooLarge
+
+T = TypeVar("T")
 
 # Less than this crosses a new connection in one round trip, compressed or not.
 WORTHWHILE = 1 << 14
@@ -18,8 +22,12 @@ WORTHWHILE = 1 << 14
 _WINDOWS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _EITHER = 32 + zlib.MAX_WBITS  # Like Triton, believe the stream's own header.
 _INLINE = 1 << 14  # Up to this many bytes take less time than a hand-over to a thread.
-_STEP = 1 << 20
+_STEP = 1 << 18
 _OFFER = re.compile(rb"\s*(gzip|deflate)\s*(?:;\s*q=([01](?:\.\d*)?)\s*)?")
+
+# malloc keeps a heap for each thread, which the budget does not count. So we use only a few.
+_THREADS = 4
+_limiter = RunVar[anyio.CapacityLimiter]("compression")
 
 
 def is_compressed(content_encoding: bytes) -> bool:
@@ -51,35 +59,40 @@ async def compress(parts: Sequence[bytes | memoryview], coding: bytes) -> list[b
         stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOWS[coding])
         return [*map(stream.compress, parts), stream.flush()]
 
-    return work() if sum(map(len, parts)) <= _INLINE else await anyio.to_thread.run_sync(work)
+    return work() if sum(map(len, parts)) <= _INLINE else await _in_thread(work)
 
 
 async def decompress(body: bytes, limit: int, take: Callable[[int], Awaitable[None]]) -> bytes:
-    """Decompress in steps and call ``take`` for each, so that a zip bomb is stopped early."""
-    stream, plain, offset = zlib.decompressobj(_EITHER), io.BytesIO(), 0
+    """Decompress in steps and call ``take`` before each, so that a zip bomb is stopped early."""
+    stream, plain, offset, taken = zlib.decompressobj(_EITHER), io.BytesIO(), 0, 0
     while not stream.eof:
         first = not offset
-        step = _INLINE if first else _STEP
+        step = min(max(4 * plain.tell(), _INLINE), _STEP)
         if not (data := stream.unconsumed_tail):
             data = body[offset : offset + step]
             offset += len(data)
         most = min(step, limit + 1 - plain.tell())
+        if (more := plain.tell() + most - taken) > 0:
+            await take(more)
+            taken += more
+        work = partial(stream.decompress, data, most)
         try:
-            if first:
-                piece = stream.decompress(data, most)
-            else:
-                piece = await anyio.to_thread.run_sync(stream.decompress, data, most)
+            size = plain.write(work() if first else await _in_thread(work))
         except zlib.error as error:
             raise InvalidInput(f"the body cannot be decompressed: {error}") from None
-        if not (data or piece or stream.eof):
+        if not (data or size or stream.eof):
             raise InvalidInput("the body cannot be decompressed: it is cut short")
-        if plain.tell() + len(piece) > limit:
+        if plain.tell() > limit:
             raise TooLarge(f"once decompressed, the body is over the limit of {limit} bytes")
-        await take(len(piece))
-        plain.write(piece)
     if stream.unused_data or offset < len(body):
         raise InvalidInput("the body goes on after the end of its compressed stream")
     return plain.getvalue()
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    if (limiter := _limiter.get(None)) is None:
+        _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
+    return await anyio.to_thread.run_sync(work, limiter=limiter)
 
 
 @lru_cache(maxsize=16)

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from trt_async.errors import Overloaded
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
+from trt_async.serving.interface import TooLarge
 
 Fields = Sequence[tuple[bytes, bytes]]  # A request's headers in order, with names in lower case.
 Headers = tuple[tuple[bytes, bytes], ...]
@@ -20,7 +21,7 @@ Reply = tuple[int, Headers, Parts]  # The status, the headers and the body.
 
 CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
 
-SMALL = 1 << 16  # An answer of up to this many bytes is sent in one piece.
+SMALL = 1 << 16  # Bytes. A request or an answer of more than this is large.
 _SLICE = 1 << 18
 WAIT = 0.5  # The most seconds that a request waits for room, while slow clients are dropped.
 _POLL = 0.02  # Room may come from another process, which cannot wake us.
@@ -63,7 +64,6 @@ class Exchange(ABC):
         self.moved = 0  # Bytes read or written since the watchdog's last round.
         self.lag = 0.0  # Seconds by which the transfer is behind its pace.
         self.dropped: HTTPException | None = None
-        self._waited = 0.0
 
     @abstractmethod
     def __enter__(self) -> None: ...
@@ -107,19 +107,33 @@ class Exchange(ABC):
 
     async def take(self, size: int) -> None:
         """Hold ``size`` more bytes. Wait briefly for room, and then raise ``Overloaded``."""
-        while True:
+        waited = 0.0
+        while not self.try_to_take(size):
+            if self.held + size > self.budget.limit or waited >= WAIT:
+                raise self.budget.refusal(self.held + size)
+            waited += _POLL
+            phase, self.phase, is_large = self.phase, WAITING, self.held > SMALL
+            self.budget.waiting[self.model] += is_large
             try:
-                self.budget.take(size, self.model, self.held)
-            except Overloaded:
-                if self._waited >= WAIT:
-                    raise
-            else:
-                self.held += size
-                return
-            self._waited += _POLL
-            phase, self.phase = self.phase, WAITING
-            await clock.sleep(_POLL)
+                await clock.sleep(_POLL)
+            finally:
+                self.budget.waiting[self.model] -= is_large
             self.phase = phase
+
+    def try_to_take(self, size: int) -> bool:
+        """Hold ``size`` more bytes if there is room now.
+
+        A request does not become large while a large one waits. Otherwise newcomers would get all
+        that is freed, and the budget would stay full of requests that are each half done.
+        """
+        if self.held <= SMALL < self.held + size and self.budget.waiting[self.model]:
+            return False
+        try:
+            self.budget.take(size, self.model, self.held)
+        except (Overloaded, TooLarge):
+            return False
+        self.held += size
+        return True
 
     def hold(self, size: int) -> None:
         """Hold just ``size`` bytes from now on. They exist already, so they cannot be refused."""

@@ -62,10 +62,11 @@ async def infer(
     if accepted := headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
         if coding := compression.choose(accepted, size, text=about is messages.JSON):
-            exchange.hold(2 * size)
-            about += ((b"content-encoding", coding),)
             del answer
-            return 200, about, await compression.compress(parts, coding)
+            exchange.hold(size)
+            if exchange.try_to_take(size):  # Without room for a second copy, it goes as it is.
+                about += ((b"content-encoding", coding),)
+                parts = await compression.compress(parts, coding)
     return 200, about, parts
 
 
