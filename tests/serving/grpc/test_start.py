@@ -39,8 +39,9 @@ async def test_it_is_live_at_once_and_ready_later():
         await server.stub.ModelInfer(of_size(2 * MIB))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets two servers share a port")
-async def test_the_limit_rises_to_what_the_models_need_and_the_first_listener_drains():
+@pytest.mark.parametrize("shared", [False, True] if sys.platform == "linux" else [False])
+async def test_the_limit_rises_to_what_the_models_need(shared, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.grpc.server._SHARES_PORTS", shared)
     async with serving(16 * MIB, models=Loading(), fixed_models=True, drain=0.2) as server:
         stream = server.stub.ModelStreamInfer()
         await stream.write(request())
@@ -48,5 +49,5 @@ async def test_the_limit_rises_to_what_the_models_need_and_the_first_listener_dr
         assert (await refusal(server.stub.ModelInfer(of_size(2 * MIB))))[0] == "RESOURCE_EXHAUSTED"
         server.models.finish()
         assert (await refusal(stream))[0] == "UNAVAILABLE"
-        await server.stub.ModelInfer(of_size(2 * MIB))
+        await server.stub.ModelInfer(of_size(2 * MIB), wait_for_ready=True)
         assert (await refusal(server.stub.ModelInfer(of_size(3 * MIB))))[0] == "RESOURCE_EXHAUSTED"

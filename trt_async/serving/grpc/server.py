@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import ssl
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ _LEAST_LIMIT = 1 << 20  # So that a request of the wrong shape is told so, and n
 _USUAL_LIMIT = 64 << 20  # For models that have yet to be loaded.
 _PROTOBUF_LIMIT = 2**31 - 1
 _LONGEST_MS = 2**31 - 1  # gRPC's options are C ints.
+_SHARES_PORTS = sys.platform == "linux"  # Whether two servers can listen on one.
 
 
 @asynccontextmanager
@@ -107,6 +109,8 @@ async def serving_grpc(
         await models.until_started()
         if (limit := limit_for(await _largest(models))) > uploads.max_message:
             uploads.max_message = limit
+            if not _SHARES_PORTS:
+                await servers[0].stop(None)
             with anyio.CancelScope(shield=True):  # A server that is half started cannot be stopped.
                 await listen(port)
             # Its clients move over. gRPC can lose a call that arrives just now, until this ends.
