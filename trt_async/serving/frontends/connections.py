@@ -24,6 +24,7 @@ from trt_async.errors import Error, InvalidInput
 from trt_async.serving import clock
 from trt_async.serving.http.exchanges import (
     CLIENT_LEFT,
+    SLICE,
     SMALL,
     WRITING,
     Exchange,
@@ -38,6 +39,9 @@ from trt_async.serving.http.routes import Service
 # The bytes that are read at a time: of a head, of a body with no room taken for it, and at most.
 _HEAD_READ, _UNPAID_READ, _LONGEST_READ = 4 << 10, 16 << 10, 1 << 20
 _TRUST = 128  # Room is taken for this many bytes of a body, for each that the client has sent.
+
+# Each TLS connection's buffers keep their largest size, and the budget does not count them.
+_TLS_BUFFER = 32 << 10
 
 # All connections share it, because each read is parsed before the next is made.
 _BUFFER = memoryview(bytearray(_LONGEST_READ))
@@ -55,6 +59,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def __init__(self, service: Service, on_lost: Callable[["Connection"], None]) -> None:
         self.service = service
+        self.is_tls = False
         self.is_last = False  # The present request is the last or, if there is none, the next.
         self.has_ended = False  # The client will send no more.
         self.is_full = False  # The transport has bytes that the socket has not taken.
@@ -76,6 +81,9 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
         transport.set_write_buffer_limits(1, 0)  # With 0, TLS would pause even when it is empty.
+        if transport.get_extra_info("ssl_object"):
+            self.is_tls = True
+            transport.set_read_buffer_limits(_TLS_BUFFER)  # type: ignore[attr-defined]
         if self._is_abandoned:
             transport.abort()
         self.task = self._loop.create_task(self._serve(transport))
@@ -103,7 +111,7 @@ class Connection(asyncio.BufferedProtocol):
         assert self._transport is not None
         self.has_ended = True
         self._wake()
-        if self._transport.get_extra_info("ssl_object"):  # The loop cannot half-close TLS.
+        if self.is_tls:  # The loop cannot half-close TLS.
             return False
         requests, exchange = self.parser.requests, self._exchange
         if requests and requests[0].complete and requests[0].chunks is not None:
@@ -209,7 +217,9 @@ class Connection(asyncio.BufferedProtocol):
             return False
         finally:
             self._exchange, self._idle_since, self._is_new = None, None, False
-        if not (request.complete or exchange.was_dropped):
+        if exchange.was_dropped:  # To close TLS in good order would wait for this client again.
+            transport.abort()
+        elif not request.complete:
             await self._discard(transport, request)
         if not (request.complete and request.keep_alive) or transport.is_closing():
             return False
@@ -316,7 +326,7 @@ class _Exchange(Exchange):
         elif size <= SMALL:
             transport.write(b"".join((head, *parts)))
         else:
-            for pieces in slices((head, *parts)):
+            for pieces in slices((head, *parts), _TLS_BUFFER if connection.is_tls else SLICE):
                 while connection.is_full:
                     await connection.wait()
                 if transport.is_closing():

@@ -22,7 +22,7 @@ Reply = tuple[int, Headers, Parts]  # The status, the headers and the body.
 CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
 
 SMALL = 1 << 16  # Bytes. A request or an answer of more than this is large.
-_SLICE = 1 << 18
+SLICE = 1 << 18
 WAIT = 0.5  # The most seconds that a request waits for room, while slow clients are dropped.
 _POLL = 0.02  # Room may come from another process, which cannot wake us.
 _TURNS = 3  # For the loop to poll the socket, tell the connection, and wake whoever listens to it.
@@ -147,16 +147,16 @@ class Exchange(ABC):
             self.cancel()
 
 
-def slices(parts: Parts) -> Iterator[list[memoryview]]:
+def slices(parts: Parts, size: int = SLICE) -> Iterator[list[memoryview]]:
     """A large body in equal portions, so that a slow reader's progress shows. Nothing is copied."""
     pieces: list[memoryview] = []
-    room = _SLICE
+    room = size
     for part in parts:
         rest = memoryview(part)
         while len(rest) >= room:
             yield [*pieces, rest[:room]]
-            rest, pieces, room = rest[room:], [], _SLICE
+            rest, pieces, room = rest[room:], [], size
         pieces.append(rest)
         room -= len(rest)
-    if room < _SLICE:
+    if room < size:
         yield pieces
