@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import anyio
 import ml_dtypes
 import numpy as np
+import pytest
 
 import trt_async
 from trt_async.serving import interface
@@ -198,6 +200,18 @@ def fetch(port, path, body=None, headers=()):
     with connect(port) as connection:
         connection.request("GET" if body is None else "POST", path, body, dict(headers))
         return answer_on(connection)
+
+
+def certify(folder, name="server"):
+    """Make a certificate for loopback, and return its file and its key's."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs the openssl command")
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
+    command += " -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    files = ["-out", certificate, "-keyout", key]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    return certificate, key
 
 
 def wait_for(condition, seconds=120):

@@ -9,7 +9,7 @@ from tests.serving.repository.support import PLAIN, parameters, write
 from tests.support import python
 from trt_async.cli import app
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("httptools")
 pytest.importorskip("tritonclient.grpc")
 
 BROKEN = {

@@ -30,7 +30,7 @@ from trt_async.events import Dropped
 from trt_async.events.reader import rotated
 from trt_async.serving.frontends import listeners
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("httptools")
 
 INFER = "/v2/models/double/infer"
 X = models.rows(2)

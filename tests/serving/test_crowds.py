@@ -28,17 +28,20 @@ WIDEN = f"""widen (float[n, w] x) => (float[n, {MIB // 4}] y)
 ROW = np.zeros((1, MIB // 4), np.float32)
 UPLOAD, DOWNLOAD = binary(ROW, path=BUSY), binary(ROW[:, :1], path=BUSY)
 BODY, SIZE = in_binary(ROW.tobytes(), ROW.shape, parameters={"binary_data_output": True})
-LONG = post(bytes(3 * MIB), path=BUSY)  # JSON may be this long.
+SPLIT = binary(np.tile(ROW, (3, 1)), path=BUSY)
+LONG = [post(bytes(size * MIB), path=BUSY) for size in (1, 3)]  # JSON may be this long.
 STALLED = [
     b"",
     head(BUSY, {"Cookie": "a" * 60_000})[:-2],
     UPLOAD[:-1],
+    SPLIT,
     post(bytes(8 * MIB), path=BUSY)[:-1],
     head(BUSY, {"Transfer-Encoding": "chunked"}) + chunked(bytes(1 << 16), 2)[:-5],
     DOWNLOAD * 16,
 ]
 GREEDY = [
     UPLOAD,
+    SPLIT,
     DOWNLOAD,
     post(gzip.compress(BODY), {JSON_SIZE: SIZE, "Content-Encoding": "gzip"}, BUSY),
     post(as_json(ROW[:, :1]), path=BUSY),
@@ -54,7 +57,7 @@ async def stalled(client, number):
 
 async def slow(client, number):
     """It keeps its upload or its download moving, but only just."""
-    client.writer.write(DOWNLOAD * 16 if number % 2 else LONG[:-100_000])
+    client.writer.write(DOWNLOAD * 16 if number % 2 else LONG[number // 2 % 2][:-100_000])
     while True:
         await anyio.sleep(0.2)
         if number % 2:
@@ -112,7 +115,7 @@ async def test_memory_stays_bounded_and_another_model_is_answered(
     with started(f"busy={widen}", f"idle={double}", *flags, f"--workers={workers}") as server:
         async with connected(server.port) as polite, anyio.create_task_group() as crowd:
             # The dry-run's device memory is on the host, and a lane touches it when it first runs.
-            assert await gather(*map(ask_once, [*GREEDY, *[UPLOAD] * 4])) == [200] * 8
+            assert await gather(*map(ask_once, [*GREEDY, *[UPLOAD] * 4])) == [200] * 9
             await ask_politely(polite, 0)
             sizes = [server.proportional_bytes()]
             for number in range(CROWD):

@@ -1,15 +1,13 @@
 """TLS and the bearer key, on the HTTP ports."""
 
-import shutil
 import socket
 import ssl
-import subprocess
 
 import anyio
 import numpy as np
 import pytest
 
-from tests.serving.support import Echo
+from tests.serving.support import Echo, certify
 from tests.serving.wire import LIVE, binary, head, own_server
 from tests.support import until
 from trt_async import InvalidInput
@@ -27,13 +25,7 @@ def anyio_backend(server_loop):
 
 @pytest.fixture(scope="module")
 def access(tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
-    folder = tmp_path_factory.mktemp("tls")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    command += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -out cert.pem -keyout key.pem"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return Access(str(folder / "cert.pem"), str(folder / "key.pem"), b"sesame")
+    return Access(*map(str, certify(tmp_path_factory.mktemp("tls"))), b"sesame")
 
 
 @pytest.fixture
@@ -141,4 +133,4 @@ async def test_a_certificate_that_cannot_be_used_is_named(access):
     with pytest.raises(ExceptionGroup) as raised:
         async with own_server(Echo(), access=Access(access.private_key, access.certificate)):
             pass
-    assert raised.group_contains(InvalidInput, match=r"the certificate .*key\.pem")
+    assert raised.group_contains(InvalidInput, match=r"the certificate .*server\.key")

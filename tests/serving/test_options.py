@@ -15,7 +15,7 @@ from trt_async.cli.served_devices import logs_for
 from trt_async.cli.served_models import ModelFlags
 from trt_async.models.shape_flags import ShapeFlags
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("httptools")
 
 from trt_async.serving import server
 from trt_async.serving.frontends import processes

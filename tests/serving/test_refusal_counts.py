@@ -84,7 +84,7 @@ async def test_steps_that_no_engine_saw_are_counted(dry, tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_command_counts_both_transports(double, log, workers):
-    pytest.importorskip("uvicorn")
+    pytest.importorskip("httptools")
     grpc = pytest.importorskip("grpc")
     support = pytest.importorskip("tests.serving.grpc.support")
 

@@ -10,7 +10,7 @@ from tests import models
 from tests.serving.repository.support import write
 from tests.serving.support import as_json, fetch, running
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("httptools")
 pytest.importorskip("tritonclient.grpc")
 
 #: It prints its port, and each load waits for a line on standard input.

@@ -28,7 +28,7 @@ from tests.serving.support import (
 )
 from tests.support import command
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("httptools")
 grpcclient = pytest.importorskip("tritonclient.grpc")
 
 WORKERS = 3

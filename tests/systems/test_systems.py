@@ -126,7 +126,7 @@ def test_the_applications_own_log_is_shared_and_no_other_file_is(log, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_server_answers_and_stops_cleanly_on_a_signal(system, double, log, number):
-    pytest.importorskip("uvicorn")
+    pytest.importorskip("httptools")
     x = models.rows(1000)  # On Linux, this would go through shared memory.
     with started(f"double={double}", "--optShapes=x:1000x4", "--log", log) as server:
         answer = fetch(server.port, "/v2/models/double/infer", as_json(x))

@@ -51,7 +51,7 @@ def run(
     """
     if workers and not can_spawn():
         raise Unavailable("processes cannot share a listener on this system, so use --workers 0")
-    tune_process()
+    tune_process(handles_bodies=not workers)
     shutdown = Shutdown()
 
     async def answer(models: ServedModels, on_listening: Callable[[], None]) -> None:

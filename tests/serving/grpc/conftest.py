@@ -21,5 +21,5 @@ async def one_loop(anyio_backend):
 def heap(monkeypatch):
     """The clients share this process's heap, so its server sees only what the test adds to this."""
     heap = SimpleNamespace(allocated=1 << 20)
-    monkeypatch.setattr("trt_async.serving.grpc.heap.allocated", lambda: heap.allocated)
+    monkeypatch.setattr("trt_async.serving.heap.allocated", lambda: heap.allocated)
     return heap

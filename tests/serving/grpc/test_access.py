@@ -1,8 +1,6 @@
 """TLS, and the bearer key."""
 
 import logging
-import shutil
-import subprocess
 
 import grpc
 import pytest
@@ -11,22 +9,12 @@ from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests.serving.grpc.support import INFER, refusal, request, serving
+from tests.serving.support import certify
 from trt_async import InvalidInput
 from trt_async.serving.access import Access
 
 LOCKED = Access(api_key=b"open-sesame")
 KEY = [("authorization", "Bearer open-sesame")]
-
-
-def certify(folder, name):
-    if not shutil.which("openssl"):
-        pytest.skip("it needs the openssl command")
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-    command += " -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
-    files = ["-out", certificate, "-keyout", key]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
-    return certificate, key
 
 
 @pytest.mark.parametrize("given", [None, "Bearer open-sesam", "Basic open-sesame", "open-sesame"])

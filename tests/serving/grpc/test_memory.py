@@ -12,7 +12,7 @@ from tests import models
 from tests.serving.grpc.http2 import framed, raw_call
 from tests.serving.grpc.support import INFER, MIB, STREAM, channel_to, of_size, request
 from tests.serving.processes import started
-from trt_async.serving.grpc.heap import allocated
+from trt_async.serving.heap import allocated
 
 pytestmark = pytest.mark.skipif(not allocated(), reason="it needs /proc, and glibc's mallinfo2")
 

@@ -9,8 +9,8 @@ from tritonclient.grpc.service_pb2 import ServerLiveRequest
 from tests.serving.grpc.http2 import framed, raw_call
 from tests.serving.grpc.support import INFER, MIB, of_size, refusal, request, serving
 from tests.support import until
-from trt_async.serving.grpc.heap import allocated
 from trt_async.serving.grpc.uploads import ROUND, SLOW
+from trt_async.serving.heap import allocated
 
 pytestmark = pytest.mark.usefixtures("clock")
 

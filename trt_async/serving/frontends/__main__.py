@@ -5,6 +5,7 @@ import gc
 import importlib
 import socket
 import sys
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -18,6 +19,7 @@ from trt_async.serving.frontends.process_settings import new_loop, tune_process
 from trt_async.serving.frontends.proxy import Proxy
 from trt_async.serving.frontends.settings import Endpoints, Launch
 from trt_async.serving.frontends.shutdown import Shutdown
+from trt_async.serving.heap import TRIM_INTERVAL
 
 
 async def main(launch: Launch) -> None:
@@ -34,14 +36,14 @@ async def main(launch: Launch) -> None:
         launch.grpc,
     )
 
-    async def tidy() -> None:
+    async def every(seconds: float, chore: Callable[[], None]) -> None:
         while True:
-            await anyio.sleep(0.25)
-            proxy.send_observed()
-            proxy.arena.trim()
+            await anyio.sleep(seconds)
+            chore()
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(tidy)
+        tasks.start_soon(every, 1, proxy.send_observed)
+        tasks.start_soon(every, TRIM_INTERVAL, proxy.arena.trim)
         if await proxy.told_to_listen:
             listening = partial(proxy.send, messages.Listening())
             shared = (counters, launch.index) if len(counters.held) > 1 else None
@@ -60,7 +62,7 @@ if __name__ == "__main__":
     given = msgspec.json.decode(sys.stdin.buffer.read(), type=Launch)
     if given.grpc:  # Now, while the models load.
         importlib.import_module("trt_async.serving.grpc")
-    tune_process()
+    tune_process(handles_bodies=True)
     gc.freeze()
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(main(given))

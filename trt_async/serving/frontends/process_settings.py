@@ -36,7 +36,8 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def tune_process() -> None:
-    keep_heap_warm()
+def tune_process(*, handles_bodies: bool) -> None:
+    if handles_bodies:
+        keep_heap_warm()
     collect_less_often()
     allow_many_connections()

@@ -9,10 +9,10 @@ from anyio.abc import TaskStatus
 from trt_async._tasks import unwrapping_task_group
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
-from trt_async.serving.frontends.heap import trim_under_pressure
 from trt_async.serving.frontends.http import HttpServer
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
+from trt_async.serving.heap import trim_under_pressure
 from trt_async.serving.http.routes import Service
 from trt_async.serving.interface import Models
 

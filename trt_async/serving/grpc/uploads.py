@@ -21,7 +21,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from trt_async.errors import Overloaded
-from trt_async.serving.grpc import heap
+from trt_async.serving import heap
 from trt_async.serving.grpc.call import Call
 from trt_async.serving.grpc.room import Account
 from trt_async.serving.interface import TooSlow
@@ -37,7 +37,6 @@ KEEPALIVE = 30  # Seconds between pings, and for the answer to one.
 _TURN = 2  # Rounds. The first is only a part of one.
 _ROOM_FOR_TURNS = 1 / 2
 _ROOM_FOR_HIDDEN = 7 / 8
-_SPARE = 1 / 8  # What malloc may keep for later while room is short.
 _BLAMELESS = 1 / 64  # Reads that hold less than this share are not why the budget is crowded.
 
 
@@ -106,8 +105,6 @@ class Uploads:
         for call in self._to_end(suspects, hidden, rest) if self._crowded else ():
             del self._reads[call]
             call.interrupt(Overloaded("the server has no room for slow uploads. Try again later."))
-        if self.round % _TURN == 0 and (self._waiters or self._account.is_past(_ROOM_FOR_TURNS)):
-            heap.trim(_SPARE * budget.limit)
         self._give_turns()
 
     def close(self) -> None:

@@ -1,12 +1,17 @@
-"""How far this process's heap has grown beyond what its requests are known to hold.
+"""What malloc holds in this process, and giving it back while the budget is short.
 
-gRPC shows nothing of a message until it is whole, so an idle stream looks just like one that has
-stalled after 60 MiB. The allocator can tell them apart, at least in total.
+glibc keeps what a process has freed, which saves it page faults. But the budget moves from one
+process to another, and from bodies to shared memory, so what is kept could come to several budgets.
 """
 
 import ctypes
 import sys
 from functools import cache
+
+from trt_async.serving import clock
+from trt_async.serving.budget import Budget
+
+TRIM_INTERVAL = 0.05  # Seconds.
 
 
 class _Mallinfo2(ctypes.Structure):
@@ -37,16 +42,22 @@ def allocated() -> int:
     return 0
 
 
-def trim(spare: float) -> None:
-    """Hand free pages back to the kernel, if there are more than ``spare`` bytes of them.
-
-    Each of gRPC's threads would otherwise keep the most that it has ever used.
-    """
-    if (glibc := _glibc()) and glibc.mallinfo2().fordblks > spare:
-        glibc.malloc_trim(ctypes.c_size_t(0))
+async def trim_under_pressure(budget: Budget) -> None:
+    """Run until cancelled. With another C library there is nothing to do."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    while trim is not None:
+        await clock.sleep(TRIM_INTERVAL)
+        if 4 * budget.used > budget.limit:
+            trim(ctypes.c_size_t(0))
 
 
 class Growth:
+    """How far the heap has grown beyond what requests are known to hold.
+
+    gRPC shows nothing of a message until it is whole, so an idle stream looks just like one that
+    has stalled after 60 MiB. The allocator can tell them apart, at least in total.
+    """
+
     def __init__(self) -> None:
         self._baseline = allocated()
         self.measurable = self._baseline > 0
