@@ -271,6 +271,39 @@ async def test_a_drain_answers_what_has_arrived_and_closes_the_rest(models, serv
     await server.stopped.wait()
 
 
+async def test_a_drain_does_not_cut_short_the_last_answer_of_a_pipeline(models, server, client):
+    models.go, models.answer = anyio.Event(), LARGE
+    client.writer.write(binary(X) * 100)
+    await until(lambda: models.calls)
+    idle = await server.connect()
+    await idle.ask(LIVE)
+    server.shutdown.stop(at_once=False)
+    assert await idle.is_closed()
+    models.go.set()
+    np.testing.assert_array_equal((await client.answer()).y, LARGE)
+    assert await client.is_closed()
+    client.writer.close()
+    await server.stopped.wait()
+
+
+async def test_a_blank_line_after_a_request_does_not_hold_up_a_drain(server, client):
+    await client.ask(LIVE)
+    client.writer.write(b"\r\n")
+    await (await server.connect()).ask(LIVE)
+    server.shutdown.stop(at_once=False)
+    await server.stopped.wait()
+
+
+async def test_a_step_knows_that_its_client_has_left_behind_a_pipeline(models, server, client):
+    models.go = anyio.Event()
+    client.writer.write(binary(np.tile(X, (256, 1)), sequence_id=1) * 3)
+    await until(lambda: models.calls)
+    assert await models.calls[0].client_waits()
+    client.writer.close()
+    await client.writer.wait_closed()
+    assert not await models.calls[0].client_waits()
+
+
 async def test_a_bug_gets_500_and_is_logged_and_ends_only_its_connection(models, server, client):
     loop, logged = asyncio.get_running_loop(), []
     usual, models.failure = loop.get_exception_handler(), KeyError("a secret")

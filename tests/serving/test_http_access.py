@@ -1,7 +1,9 @@
 """TLS and the bearer key, on the HTTP ports."""
 
+import gc
 import socket
 import ssl
+import weakref
 
 import anyio
 import numpy as np
@@ -12,6 +14,7 @@ from tests.serving.wire import LIVE, binary, head, own_server
 from tests.support import until
 from trt_async import InvalidInput
 from trt_async.serving.access import Access
+from trt_async.serving.frontends.connections import Connection
 from trt_async.serving.http.routes import ROUTES
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -134,3 +137,23 @@ async def test_a_certificate_that_cannot_be_used_is_named(access):
         async with own_server(Echo(), access=Access(access.private_key, access.certificate)):
             pass
     assert raised.group_contains(InvalidInput, match=r"the certificate .*server\.key")
+
+
+async def test_a_dropped_tls_connection_is_freed_with_no_collection(access, tls, monkeypatch):
+    made, make = [], Connection.connection_made
+
+    def noting(connection, transport):
+        made.append((weakref.ref(connection), transport))
+        make(connection, transport)
+
+    monkeypatch.setattr(Connection, "connection_made", noting)
+    gc.disable()
+    try:
+        async with own_server(Echo(), access=access) as server:
+            assert (await (await server.connect(ssl=tls)).ask(LIVE)).status == 200
+            connection, transport = made.pop()
+            transport.abort()
+            del transport
+            await until(lambda: connection() is None)
+    finally:
+        gc.enable()

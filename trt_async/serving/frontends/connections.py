@@ -10,6 +10,7 @@ is always read beyond a whole request, because that is how a disconnect shows.
 
 import asyncio
 import contextlib
+import select
 import socket
 from collections.abc import Callable
 from email.utils import formatdate
@@ -135,9 +136,13 @@ class Connection(asyncio.BufferedProtocol):
             self._exchange.drop(CLIENT_LEFT, "the client has left")
         self._wake()
         if self._transport is None or self.task.done():
-            self._on_lost(self)
+            self._end()
         else:
-            self.task.add_done_callback(lambda _: self._on_lost(self))
+            self.task.add_done_callback(lambda _: self._end())
+
+    def _end(self) -> None:
+        self._transport = None  # TLS refers back to us, so its buffers would await a collection.
+        self._on_lost(self)
 
     # The server calls these.
 
@@ -182,6 +187,16 @@ class Connection(asyncio.BufferedProtocol):
         waiter = self._waiter = self._loop.create_future()
         return waiter
 
+    def has_hung_up(self) -> bool:
+        """While reading is paused, as it is behind a pipelined request, the loop would not say."""
+        if self.has_ended or self._transport is None or self._transport.is_closing():
+            return True
+        if self._credit > 0 or not hasattr(select, "POLLRDHUP"):
+            return False
+        poller = select.poll()
+        poller.register(self._transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+        return bool(poller.poll(0))
+
     def head(self, status: int, headers: Headers, size: int) -> bytes:
         version, self._version = self._version, _VERSION
         rest = _head(status, headers, int(time()))
@@ -221,10 +236,21 @@ class Connection(asyncio.BufferedProtocol):
             transport.abort()
         elif not request.complete:
             await self._discard(transport, request)
-        if not (request.complete and request.keep_alive) or transport.is_closing():
+        if not request.complete or transport.is_closing():
             return False
         self.parser.requests.popleft()
-        return True
+        if not request.keep_alive and (self.parser.requests or not self.parser.is_between_requests):
+            await self._linger(transport)
+        return request.keep_alive
+
+    async def _linger(self, transport: asyncio.Transport) -> None:
+        """Read past requests that will get no answer. A reset would cut the last one short."""
+        if transport.can_write_eof():  # To close TLS waits for the client anyway.
+            self.parser.stop()
+            with contextlib.suppress(OSError):  # The client has left.
+                transport.write_eof()
+            while not self.has_ended:
+                await self.read(_LONGEST_READ)
 
     async def _discard(self, transport: asyncio.Transport, request: Request) -> None:
         """Read past a refused body. To close now would reset a client that is still sending it."""
@@ -344,7 +370,7 @@ class _Exchange(Exchange):
 
     async def client_waits(self) -> bool:
         """A half-close counts as leaving here, since the reset may still be on its way."""
-        return await super().client_waits() and not self._connection.has_ended
+        return await super().client_waits() and not self._connection.has_hung_up()
 
     def _next_read(self) -> int:
         """Take room for as much of the body as can be read at once, if there is room to spare."""

@@ -37,6 +37,7 @@ class Parser:
     def __init__(self) -> None:
         self.requests: deque[Request] = deque()
         self.error: str | None = None
+        self.is_between_requests = True
         self._parser = httptools.HttpRequestParser(self)
         self._request: Request | None = None  # The one whose body is arriving.
         self._target = b""
@@ -46,10 +47,6 @@ class Parser:
         self._overhead = 0  # Bytes since the last that ended a head or belonged to a body.
         self._without_upgrade = b""
         self._last_target, self._last_path = b"", ""  # A connection mostly asks for one path.
-
-    @property
-    def is_between_requests(self) -> bool:
-        return self._request is None and not self._target and not self._overhead
 
     def feed(self, data: bytes | memoryview) -> None:
         while self.error is None:
@@ -68,13 +65,20 @@ class Parser:
                     self.error = f"its headers are over {LONGEST_HEAD} bytes"
             return
 
+    def stop(self) -> None:
+        """Forget the requests so far, and ignore all further bytes."""
+        self.error, self.is_between_requests = "the connection is closing", False
+        self.requests.clear()
+
     def close(self) -> None:
         """Free everything now. httptools refers back to us, so that would wait for a collection."""
-        self.error = "the connection has closed"
-        self.requests.clear()
+        self.stop()
         del self._parser
 
     # httptools calls the rest.
+
+    def on_message_begin(self) -> None:
+        self.is_between_requests = False
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -123,6 +127,7 @@ class Parser:
             self._request.complete = True
         self._request, self._target, self._unusual = None, b"", False
         self._length = self._overhead = 0
+        self.is_between_requests = True
         self._fields.clear()
 
     def _check(self, fields: list[tuple[bytes, bytes]]) -> bool:
