@@ -95,7 +95,7 @@ class Requests:
             sent = self._sent[number] = _Sent(message, known, segment, {}, request.client_waits)
             if not alone:
                 channel.open[key] = sent
-            channel.send(message, at_once=len(self._sent) == 1)  # A lone one does not wait.
+            channel.send(message, at_once=False)
         else:
             message = sent.message
             if request.id and message.labels is None:
