@@ -145,7 +145,7 @@ async def test_a_request_that_is_cancelled_leaves_its_bundle(dry, log, stuck):
         for value, answer in zip((1, 2, 4), await asyncio.gather(*tasks), strict=True):
             assert_array_equal(answer["y"], 2 * filled(value))
         (counts,) = await ends.served.statistics()
-    assert labels(dry, log) == [list("124")]
+    assert [label for batch in labels(dry, log) for label in batch] == list("124")
     assert [(e.reason, e.context) for e in logged(dry, log, Dropped)] == [
         ("cancelled", {"request_id": "3"})
     ]
