@@ -33,6 +33,14 @@ class Budget:
     def used(self) -> int:
         return sum(self._held)
 
+    @property
+    def used_here(self) -> int:
+        return self._held[self._own]
+
+    def is_past(self, share: float, adding: int = 0) -> bool:
+        """Whether the whole server would have more than this share of its budget in use."""
+        return self.used + adding > share * self.limit
+
     def take(self, size: int, model: str = "", held: int = 0) -> None:
         """Count bytes that are not allocated yet, or raise if there is no room for them.
 

@@ -6,6 +6,7 @@ process to another, and from bodies to shared memory, so what is kept could come
 
 import ctypes
 import sys
+from collections.abc import Callable
 from functools import cache
 
 from trt_async.serving import clock
@@ -42,13 +43,21 @@ def allocated() -> int:
     return 0
 
 
+@cache
+def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def trim_if_short(budget: Budget) -> None:
+    if budget.is_past(1 / 4) and (trim := _malloc_trim()):
+        trim(ctypes.c_size_t(0))
+
+
 async def trim_under_pressure(budget: Budget) -> None:
     """Run until cancelled. With another C library there is nothing to do."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    while trim is not None:
+    while _malloc_trim():
         await clock.sleep(TRIM_INTERVAL)
-        if 4 * budget.used > budget.limit:
-            trim(ctypes.c_size_t(0))
+        trim_if_short(budget)
 
 
 class Growth:
@@ -67,7 +76,7 @@ class Growth:
         self._baseline = min(self._baseline, now)
         return max(now - held - self._baseline, 0)
 
-    def forgive(self, held: int) -> None:
-        """Call this while gRPC can be hiding nothing, so that any growth has another cause."""
-        growth = self.beyond(held)
+    def forgive(self, most: int) -> None:
+        """Requests can hold ``most`` bytes now, so any further growth has another cause."""
+        growth = self.beyond(most)
         self._baseline += growth

@@ -105,6 +105,9 @@ class Models(Protocol):
 
     def versions(self, name: str) -> list[int]: ...
 
+    def table(self) -> list[ModelInfo]:
+        """Every version that is served."""
+
     async def expect(self, request: Inference) -> Expected:
         """Call this before ``infer``, and take room for the answer beside that for the inputs.
 
@@ -120,9 +123,6 @@ class Models(Protocol):
 
     def refused(self, reason: Refusal) -> None:
         """Count an inference request that was turned away before it got as far as ``infer``."""
-
-    async def until_started(self) -> None:
-        """Return once the models that the server starts with have loaded."""
 
     async def is_live(self) -> bool: ...
 

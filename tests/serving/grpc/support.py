@@ -31,6 +31,7 @@ class Echoes:
         self.gates, self.errors = {}, {}
         self.refusals = []
         self.ready = True
+        self.max_input_bytes = 2 * MIB
         self.width = -1  # What it declares for its output.
 
     def find(self, name, version=0):
@@ -39,7 +40,8 @@ class Echoes:
         widths = {"x": -1, "y": self.width}
         x, y = ({n: TensorSpec(n, TYPES[name][1].dtype, (-1, widths[n]))} for n in "xy")
         config = {"name": name, "input": [{"name": "x", "data_type": f"TYPE_{name}", "dims": [-1]}]}
-        return ModelInfo(name, 3, "tensorrt_plan", 8, x, y, 2 * MIB, {"y": ("a", "b")}, config)
+        labels = {"y": ("a", "b")}
+        return ModelInfo(name, 3, "tensorrt_plan", 8, x, y, self.max_input_bytes, labels, config)
 
     def versions(self, name):
         return [3]
@@ -50,8 +52,8 @@ class Echoes:
 
         return await Expectations(ask).expect(self.find(request.model), request)
 
-    async def until_started(self):
-        pass
+    def table(self):
+        return [self.find("FP32")]
 
     async def infer(self, request):
         self.requests.append(request)
@@ -136,6 +138,7 @@ async def serving(limit=1 << 30, models=None, **options):
     """It has no deadlines but those that the test asks for."""
     models, budget = models or Echoes(), Budget(limit)
     options = {"read_timeout": math.inf, "write_timeout": math.inf} | options
+    options.setdefault("shared_bytes", lambda: 0)  # As in a front end.
     async with (
         serving_grpc(models, budget, "127.0.0.1", 0, **options) as port,
         channel_to(port) as channel,

@@ -28,15 +28,51 @@ from trt_async.serving.budget import Budget
 from trt_async.serving.grpc import serving_grpc, streams
 
 
-@pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
+@pytest.mark.parametrize("compression", grpc.Compression)
 async def test_the_limit_on_a_message_comes_from_the_models(compression):
-    async with serving(16 * MIB, fixed_models=True) as server:
+    async with serving(16 * MIB) as server:
         await server.stub.ModelInfer(of_size(2 * MIB), compression=compression)
         call = server.stub.ModelInfer(of_size(3 * MIB), compression=compression)
         assert (await refusal(call))[0] == "RESOURCE_EXHAUSTED"
         assert len(server.models.requests) == 1
         await until(lambda: server.models.refusals)
-        assert server.models.refusals == ["invalid"]  # gRPC does not tell us why it never came.
+        assert server.models.refusals == ["too-large"]
+
+
+@pytest.mark.parametrize("compression", grpc.Compression)
+async def test_max_body_replaces_that_limit(compression):
+    async with serving(max_body=MIB) as server:
+        await server.stub.ModelInfer(of_size(MIB // 2), compression=compression)
+        call = server.stub.ModelInfer(of_size(2 * MIB), compression=compression)
+        assert (await refusal(call))[0] == "RESOURCE_EXHAUSTED"
+
+
+async def test_a_compressed_message_is_inflated_only_as_far_as_the_limit(monkeypatch):
+    async with serving(64 * MIB) as server:
+        used, charge = [], server.budget.charge
+        stream = server.stub.ModelStreamInfer(compression=grpc.Compression.Gzip)
+        await stream.write(request())
+        await stream.read()  # From now on it takes no room for a turn.
+        monkeypatch.setattr(
+            server.budget, "charge", lambda *how: (charge(*how), used.append(server.budget.used))
+        )
+        await stream.write(of_size(32 * MIB))
+        assert (await refusal(stream))[0] == "RESOURCE_EXHAUSTED"
+        assert 4 * MIB < max(used) < 5 * MIB
+
+
+async def test_a_large_answer_counts_three_times_until_it_has_been_sent(clock):
+    async with serving(16 * MIB) as server:
+        server.models.width = MIB // 4  # One MiB of FP32.
+        gate = server.models.gates["held"] = asyncio.Event()
+        held = server.stub.ModelInfer(request(id="held"))
+        await until(lambda: server.budget.used == 3 * MIB)
+        gate.set()
+        await held
+        deaf = server.channel.stream_stream(INFER)()
+        await deaf.write(of_size(MIB).SerializeToString())
+        await until(lambda: len(server.models.requests) == 2)
+        assert server.budget.used == pytest.approx(3 * MIB, abs=1024)
 
 
 async def test_a_request_that_the_budget_has_no_room_for_is_refused():

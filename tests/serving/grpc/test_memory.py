@@ -1,8 +1,6 @@
 """A real server's memory, and its other clients, while 200 misbehave."""
 
 import asyncio
-import re
-from pathlib import Path
 
 import pytest
 from tritonclient.grpc import service_pb2
@@ -58,12 +56,6 @@ async def deaf(call):
     await asyncio.sleep(0.5)
 
 
-def proportional_set_size(server):
-    pids = [server.process.pid, *server.front_ends()]
-    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(re.search(r"^Pss: +(\d+)", text, re.MULTILINE)[1]) for text in texts) << 10
-
-
 @pytest.mark.parametrize(
     ("behave", "method"),
     [
@@ -87,14 +79,14 @@ async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, 
 
     async def watch():
         while not leave.is_set():
-            peaks.append(await asyncio.to_thread(proportional_set_size, server))
+            peaks.append(await asyncio.to_thread(server.proportional_bytes))
             await asyncio.sleep(0.02)
 
     with started(*flags) as server:
         async with channel_to(server.grpc_port) as channel, asyncio.TaskGroup() as tasks:
             healthy = GRPCInferenceServiceStub(channel)
             await healthy.ModelInfer(request(), wait_for_ready=True)
-            before = proportional_set_size(server)
+            before = server.proportional_bytes()
             tasks.create_task(watch())
             for _ in range(200):
                 tasks.create_task(misbehave())
@@ -104,6 +96,6 @@ async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, 
                 assert answer.raw_output_contents == [(2 * x).tobytes()]
                 assert (await healthy.ServerLive(service_pb2.ServerLiveRequest())).live
                 await asyncio.sleep(0.01)
-            peaks.append(proportional_set_size(server))
+            peaks.append(server.proportional_bytes())
             leave.set()
     assert max(peaks) - before < 1.5 * BUDGET  # Their messages come to 800 MiB.

@@ -50,3 +50,21 @@ async def test_a_deadline_that_passed_while_our_loop_was_held_up_is_seen():
             assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED  # This holds up the loop.
             time.sleep(0.05)
             assert not await server.models.requests[0].client_waits()
+
+
+@pytest.mark.parametrize("then", ["is answered", "fails", "is cancelled"])
+async def test_on_a_stream_the_client_waits_only_once_the_earlier_replies_are_written(then):
+    async with serving() as server:
+        gates = server.models.gates = {"slow": asyncio.Event(), "step": asyncio.Event()}
+        sent = [request(id="slow"), *[request(model="FP64")] * (then == "fails"), STEP]
+        stream = server.stub.ModelStreamInfer(iter(sent), metadata=[("triton_grpc_error", "true")])
+        await until(lambda: len(server.models.requests) == 2)
+        waits = asyncio.create_task(server.models.requests[1].client_waits())
+        for _ in range(3):
+            await server.client.is_server_live()
+        assert not waits.done()
+        if then == "is cancelled":
+            stream.cancel()
+        else:
+            gates["slow"].set()
+        assert await waits == (then == "is answered")

@@ -145,15 +145,13 @@ async def test_under_pressure_slow_requests_are_ended_before_any_stream(clock, h
         await clock.advance(6 * ROUND)
         heap.allocated += 7 * MIB
         await clock.advance(ROUND)
-        newcomer = server.stub.ModelInfer(request())
-        await settle(server)
-        assert not any(call.done() for call in [*calls, newcomer])
+        await server.stub.ModelInfer(request())  # One turn at a time goes ahead all the same.
+        assert not any(call.done() for call in calls)
 
         await clock.advance((SLOW - 7) * ROUND)
         assert [(await refusal(call))[0] for call in calls[:3]] == ["UNAVAILABLE"] * 3
         heap.allocated -= 3 * MIB
         await clock.advance(LONG)
-        await newcomer
         assert [await still_works(each) for each in (used, unused)] == [True, True]
         assert not calls[-1].done()
         assert set(server.models.refusals) == {"overloaded"}
@@ -171,7 +169,11 @@ async def test_past_the_whole_budget_even_a_stream_that_has_just_been_used_is_en
         await until(lambda: len(server.models.requests) == 4)
         heap.allocated += 9 * MIB
         await clock.advance(ROUND)
-        assert [(await refusal(each))[0] for each in streams] == ["UNAVAILABLE"] * 2
+        assert (await refusal(streams[1]))[0] == "UNAVAILABLE"
+        await settle(server)
+        assert not streams[0].done()  # It is the older, but it has a request pending.
+        await clock.advance(ROUND)
+        assert (await refusal(streams[0]))[0] == "UNAVAILABLE"
         await until(lambda: server.models.cancelled == ["held"])
         assert server.models.refusals == ["overloaded"] * 2
     assert not caplog.records
@@ -184,6 +186,67 @@ async def test_growth_from_before_a_read_is_not_held_against_it(clock, heap):
         stream = await used_stream(server)
         await clock.advance(LONG)
         assert await still_works(stream)
+
+
+async def test_in_the_engines_process_a_load_is_not_held_against_streams(clock, heap):
+    async with serving(8 * MIB, max_body=8 * MIB, shared_bytes=None) as server:
+        streams = [await used_stream(server), server.stub.ModelStreamInfer()]
+        await settle(server)
+        await clock.advance(LONG)
+        heap.allocated += 100 * MIB
+        await clock.advance(LONG)
+        assert server.budget.used == 0
+        await server.stub.ModelInfer(request())
+        assert all(await asyncio.gather(*map(still_works, streams)))
+
+
+async def test_in_the_engines_process_growth_is_not_held_against_later_calls(clock, heap):
+    async with serving(8 * MIB, max_body=4 * MIB, shared_bytes=None) as server:
+        calls = await silent(server, 1)
+        await clock.advance(4 * ROUND)
+        heap.allocated += 100 * MIB
+        await clock.advance(ROUND)
+        calls += await silent(server, 3)
+        await clock.advance(LONG)
+        assert server.budget.used == 4 * MIB  # That is all that the first could have brought.
+        for call in calls:
+            await call.write(request().SerializeToString())
+            await call
+        await clock.advance_until(lambda: server.budget.used == 0)
+
+
+@pytest.mark.parametrize(("shared", "counted"), [(0, 4), (1, 5)])
+async def test_what_the_budget_has_counted_is_not_counted_again(clock, heap, shared, counted):
+    """Of 4 MiB that other requests hold, what is in shared memory does not explain the heap."""
+    async with serving(8 * MIB, max_body=8 * MIB, shared_bytes=lambda: shared * MIB) as server:
+        stream = await used_stream(server)
+        server.budget.charge(4 * MIB, "other")
+        heap.allocated += 4 * MIB
+        await clock.advance(LONG)
+        assert server.budget.used == counted * MIB
+        assert await still_works(stream)
+        server.budget.give_back(4 * MIB, "other")
+
+
+async def test_a_message_that_is_far_too_large_is_ended_before_it_is_whole(clock, heap):
+    async with serving() as server:
+        stream = await used_stream(server)
+        (call,) = await silent(server, 1)
+        await clock.advance(4 * ROUND)
+        heap.allocated += 400 * MIB
+        await clock.advance(ROUND)
+        assert (await refusal(call))[0] == "UNAVAILABLE"
+        heap.allocated -= 400 * MIB
+        await clock.advance(LONG)
+        assert await still_works(stream)
+
+
+async def test_a_call_waits_for_its_turn_only_until_the_deadline(clock):
+    async with serving(8 * MIB, max_body=4 * MIB, read_timeout=0.2) as server:
+        calls = await silent(server, 20)
+        await clock.advance(0.3)
+        code, details = await refusal(calls[10])
+        assert (code, "no room for the request within 0.2 s" in details) == ("UNAVAILABLE", True)
 
 
 async def test_with_no_word_from_malloc_a_slow_request_counts_for_the_limit(clock, heap):

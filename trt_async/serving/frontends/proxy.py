@@ -49,20 +49,27 @@ class Proxy(Channel[FromEngine]):
         self._on_stop = on_stop
         self._replies: dict[int, asyncio.Future[messages.Returned | messages.Raised]] = {}
         self._table: dict[str, dict[int, ModelInfo]] = {}
-        self._started = asyncio.Event()
+        self._started = False
+        self._shared_bytes = 0
         self._expectations = Expectations(self._output_shapes)
         self._observed: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
         if (versions := self._table.get(name)) is None:
-            started = self._started.is_set()
-            raise unknown_model(name, self._table) if started else still_starting(name)
+            raise unknown_model(name, self._table) if self._started else still_starting(name)
         if (info := versions.get(version or max(versions))) is None:
             raise unknown_version(name, versions)
         return info
 
     def versions(self, name: str) -> list[int]:
         return sorted(self._table.get(name, ()))
+
+    def table(self) -> list[ModelInfo]:
+        return [info for versions in self._table.values() for info in versions.values()]
+
+    def shared_bytes(self) -> int:
+        """What the requests in flight have in shared memory, and so not on this process's heap."""
+        return self._shared_bytes
 
     async def expect(self, request: Inference) -> Expected:
         return await self._expectations.expect(self.find(request.model, request.version), request)
@@ -83,12 +90,17 @@ class Proxy(Channel[FromEngine]):
         except Error as error:
             count_refusal(self.refused, error)
             raise
-        request.inputs.clear()
+        size = expected.nbytes
+        while request.inputs:
+            size += request.inputs.popitem()[1].nbytes
+        self._shared_bytes += size
         try:
             answer = await reply
         except asyncio.CancelledError:
             self.send(messages.Cancel(number, offset))
             raise
+        finally:
+            self._shared_bytes -= size
         if type(answer) is not Answer:
             raise cast(Failure, answer).error()
         if not expected.exact:
@@ -103,9 +115,6 @@ class Proxy(Channel[FromEngine]):
 
     def refused(self, reason: Refusal) -> None:
         self.send(messages.Refused(reason), at_once=False)
-
-    async def until_started(self) -> None:
-        await self._started.wait()
 
     async def is_live(self) -> bool:
         return bool(await self._call("is_live"))
@@ -151,8 +160,7 @@ class Proxy(Channel[FromEngine]):
                 case messages.Table():
                     self._table = {}
                     self._expectations.clear()
-                    if not message.starting:
-                        self._started.set()
+                    self._started = not message.starting
                     for info in message.models:
                         self._table.setdefault(info.name, {})[info.version] = info
                 case messages.Ping():

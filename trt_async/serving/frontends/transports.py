@@ -10,6 +10,7 @@ from trt_async._tasks import unwrapping_task_group
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.http import HttpServer
+from trt_async.serving.frontends.proxy import Proxy
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
 from trt_async.serving.heap import trim_under_pressure
@@ -54,7 +55,7 @@ async def serve(
             host,
             port,
             max_body=settings.max_body,
-            fixed_models=settings.fixed_models,
+            shared_bytes=models.shared_bytes if isinstance(models, Proxy) else None,
             read_timeout=settings.read_timeout,
             write_timeout=settings.write_timeout,
             drain=settings.drain,

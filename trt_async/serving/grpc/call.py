@@ -7,21 +7,23 @@ from typing import Any
 import grpc
 
 from trt_async.errors import Error
+from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.resets import tasks_of_this_call
-from trt_async.serving.grpc.room import Account, Room
+from trt_async.serving.grpc.room import Room
 from trt_async.serving.grpc.statuses import status_of
 
 
 class Call:
     """Make it in its handler. It lasts until the handler's task has sent the status."""
 
-    def __init__(self, context: Any, account: Account, *, is_stream: bool) -> None:
+    def __init__(self, context: Any, budget: Budget, *, is_stream: bool) -> None:
         self.context = context
         self.metadata = context.invocation_metadata()
         self.is_stream = is_stream
         self.last_size: int | None = None  # Of the last message that it has brought.
+        self.has_pending = False  # Whether a stream has requests that have not been answered.
         self.counted_as: str | None = None  # The model whose share of the calls it is in.
-        self.room = Room(account)  # A stream's requests each have their own.
+        self.room = Room(budget)  # A stream's requests each have their own.
         self.task, self._creator = tasks_of_this_call()
         self._refusal: Error | None = None
         self._aborting: asyncio.Task[None] | None = None

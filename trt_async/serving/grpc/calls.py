@@ -11,7 +11,6 @@ from trt_async.serving import clock
 from trt_async.serving.access import Access
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.call import Call
-from trt_async.serving.grpc.room import Account
 from trt_async.serving.grpc.uploads import CROWDED, ROUND, SLOW, Uploads
 
 #: Probes and watches are health checks. They need no key, and take no place from the other kinds.
@@ -22,16 +21,15 @@ class Calls:
     def __init__(
         self,
         budget: Budget,
+        uploads: Uploads,
         access: Access,
         *,
-        max_message: int,
         max_calls: int,
         max_streams: int,
-        read_timeout: float,
         write_timeout: float,
     ) -> None:
-        self.account = Account(budget)
-        self.uploads = Uploads(self.account, max_message, read_timeout)
+        self.budget = budget
+        self.uploads = uploads
         self.draining = asyncio.Event()
         self._access = access
         self._places = Budget(max_calls)  # Models share the calls by the same rule as the bytes.
@@ -41,7 +39,7 @@ class Calls:
         self._writes: dict[Call, tuple[int, int]] = {}  # The first round and the size of each.
 
     def admit(self, context: Any, kind: Kind) -> Call:
-        call = Call(context, self.account, is_stream=kind in ("streams", "watches"))
+        call = Call(context, self.budget, is_stream=kind in ("streams", "watches"))
         if self._access.api_key is not None and kind in ("calls", "streams"):
             self._access.check(call.header("authorization").encode(errors="replace"))
         if kind == "calls":
@@ -79,9 +77,14 @@ class Calls:
             self._places.give_back(1, call.counted_as)
             call.counted_as = None
 
+    async def read(self, call: Call) -> Any:
+        """The call's next message, or gRPC's ``EOF``."""
+        message = await self.uploads.read(call)
+        return message if message is grpc.aio.EOF else await self.uploads.sizes.unpack(message)
+
     async def read_request(self, call: Call) -> bytes:
         """Read the only message of a call that is not a stream."""
-        message: bytes = await self.uploads.read(call)
+        message: bytes = await self.read(call)
         if message is grpc.aio.EOF:  # This is also what a cancelled or oversized message gives.
             raise InvalidInput("the call ended without a request")
         return message
@@ -105,7 +108,7 @@ class Calls:
             self.uploads.close()
 
     def _check_writes(self) -> None:
-        crowded = self.account.is_past(CROWDED)
+        crowded = self.budget.is_past(CROWDED)
         for call, (began, size) in list(self._writes.items()):
             rounds = self.uploads.round - began
             if (rounds - 1) * ROUND >= self._write_timeout or (crowded and rounds >= SLOW):

@@ -3,52 +3,38 @@
 from trt_async.serving.budget import Budget
 
 
-class Account:
-    """The budget, and how much of it stands for memory on this process's own heap."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.on_heap = 0
-
-    def charge(self, size: int, model: str = "") -> None:
-        self.budget.charge(size, model)
-        self.on_heap += size
-
-    def is_past(self, share: float, adding: int = 0) -> bool:
-        """Whether the whole server would have more than this share of its budget in use."""
-        return self.budget.used + adding > share * self.budget.limit
-
-
 class Room:
     """One request's bytes, from the arrival of its message until its answer has been sent."""
 
-    __slots__ = ("_account", "_model", "_response", "_tensors")
+    __slots__ = ("_budget", "_model", "size")
 
-    def __init__(self, account: Account) -> None:
-        self._account = account
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
         self._model = ""
-        self._tensors = 0  # A front end keeps these in shared memory, and not on its heap.
-        self._response = 0
-
-    @property
-    def size(self) -> int:
-        return self._tensors + self._response
+        self.size = 0
 
     def take(self, size: int, model: str) -> None:
         """Raise if the model has no room for so many more bytes."""
-        self._account.budget.take(size, model, self._tensors)
+        self._budget.take(size, model, self.size)
         self._model = model
-        self._tensors += size
+        self.size += size
+
+    def take_for_answer(self, size: int) -> None:
+        """An answer is there three times: as tensors, as our message, and as gRPC's copy of that.
+
+        By then the request's own message has gone, so its room serves for one of them. A vast
+        answer counts only twice, since there is no room for many like it anyway.
+        """
+        thrice = min(3 * size, self._budget.limit // 2)
+        self.take(max(2 * size, thrice - self.size), self._model)
 
     def hold_response(self, response: bytes) -> None:
-        """The response replaces all else. gRPC keeps both it and a copy until it has been sent."""
-        self.give_back()
-        self._response = 2 * len(response)
-        self._account.charge(self._response, self._model)
+        """The response and gRPC's copy replace all else, but for the tensors' memory. That is kept
+        for the next request, and so does not go back to the system when they are let go."""
+        size = max(2 * len(response), min(3 * len(response), self.size))
+        self._budget.charge(size - self.size, self._model)
+        self.size = size
 
     def give_back(self) -> None:
-        if self._tensors:
-            self._account.budget.give_back(self._tensors, self._model)
-        if self._response:
-            self._account.charge(-self._response, self._model)
-        self._tensors = self._response = 0
+        self._budget.give_back(self.size, self._model)
+        self.size = 0

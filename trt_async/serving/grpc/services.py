@@ -112,7 +112,7 @@ class Services:
         except BaseException as error:
             count_refusal(self._models.refused, call.cause_of(error))
             raise
-        return await inference.respond(self._models, request, call, call.room)
+        return await inference.respond(self._models, request, call, call.room, call.client_waits)
 
     async def _infer_stream(self, call: Call) -> None:
         await Stream(self._models, self._decoder, self._calls, call).run()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -27,6 +28,11 @@ class _Reply(NamedTuple):
     error: Error | None = None
 
 
+class _Pending(NamedTuple):
+    room: Room
+    is_next: asyncio.Event  # It is set once the replies before this one have been written.
+
+
 class Stream:
     def __init__(self, models: Models, decoder: messages.Decoder, calls: Calls, call: Call) -> None:
         self._models = models
@@ -34,7 +40,8 @@ class Stream:
         self._calls = calls
         self._call = call
         self._replies: asyncio.Queue[asyncio.Task[_Reply] | None] = asyncio.Queue()
-        self._pending: deque[Room] = deque()  # Of the requests that have not been answered.
+        self._pending: deque[_Pending] = deque()  # The requests that have not been answered.
+        self._has_ended = False
         self._answered = asyncio.Event()
         self._last_answered = calls.uploads.round
         # Triton's header, by which a client asks that the first error end the stream.
@@ -52,15 +59,18 @@ class Stream:
         except ExceptionGroup as group:  # gRPC knows its own exceptions only when they are bare.
             raise group.exceptions[0] from None
         finally:
-            for room in self._pending:
+            self._has_ended = True
+            for room, is_next in self._pending:
                 room.give_back()
+                is_next.set()
 
     async def _read(self, tasks: asyncio.TaskGroup) -> None:
         while (message := await self._read_next()) is not grpc.aio.EOF:
             self._call.last_size = len(message)
-            self._pending.append(room := Room(self._calls.account))
+            self._pending.append(pending := _Pending(Room(self._calls.budget), asyncio.Event()))
+            self._note_pending()
             # Tasks start in the order of their creation, and a step is submitted before it waits.
-            self._replies.put_nowait(tasks.create_task(self._reply(message, room)))
+            self._replies.put_nowait(tasks.create_task(self._reply(message, *pending)))
             del message
             await asyncio.sleep(0)  # This lets the task start, and so take its room.
             while self._is_full():
@@ -68,18 +78,23 @@ class Stream:
                 await self._answered.wait()
         self._replies.put_nowait(None)
 
+    def _note_pending(self) -> None:
+        self._call.has_pending = bool(self._pending)
+        if self._pending:
+            self._pending[0].is_next.set()
+
     def _is_full(self) -> bool:
-        held = sum([room.size for room in self._pending])
-        return len(self._pending) >= MAX_PENDING or held > _SHARE * self._calls.account.budget.limit
+        held = sum([room.size for room, _ in self._pending])
+        return len(self._pending) >= MAX_PENDING or held > _SHARE * self._calls.budget.limit
 
     async def _read_next(self) -> Any:
         try:
-            return await self._calls.uploads.read(self._call)
+            return await self._calls.read(self._call)
         except BaseException as error:  # Any request that was on its way is refused too.
             count_refusal(self._models.refused, self._call.cause_of(error))
             raise
 
-    async def _reply(self, message: bytes, room: Room) -> _Reply:
+    async def _reply(self, message: bytes, room: Room, is_next: asyncio.Event) -> _Reply:
         heading = messages.Heading()
         try:
             try:
@@ -88,11 +103,21 @@ class Stream:
                 count_refusal(self._models.refused, error)
                 raise
             del message
-            return _Reply(await respond(self._models, request, self._call, room))
+            client_waits = partial(self._client_waits, is_next)
+            return _Reply(await respond(self._models, request, self._call, room, client_waits))
         except Error as error:
             room.hold_response(response := messages.encode_error(heading, status_of(error)[1]))
             # A copy has no traceback, which would keep the request alive.
             return _Reply(response, copy_of(error))
+
+    async def _client_waits(self, is_next: asyncio.Event) -> bool:
+        """The stream may end while an answer queues behind others, so it is too early to say yes.
+
+        The step keeps its sequence's turn meanwhile. That cannot deadlock, even across streams,
+        because both a reply and a turn wait only for requests that reached the models earlier.
+        """
+        await is_next.wait()
+        return await self._call.client_waits() and not self._has_ended
 
     async def _write(self) -> None:
         while task := await self._replies.get():
@@ -102,7 +127,8 @@ class Stream:
                 await self._call.context.abort(*status_of(error))
             await self._calls.write(self._call, message)
             del task, message
-            self._pending.popleft().give_back()
+            self._pending.popleft().room.give_back()
+            self._note_pending()
             self._last_answered = self._calls.uploads.round
             self._answered.set()
 
