@@ -192,7 +192,6 @@ def serve(
         read_timeout,
         write_timeout,
         drain,
-        fixed_models=mode == "none",
         grpc_compression=grpc_infer_response_compression_level.value,
         access=access,
     )

@@ -20,7 +20,6 @@ class Settings(Struct, frozen=True):
     read_timeout: float
     write_timeout: float
     drain: float
-    fixed_models: bool = True  # False with model control.
     grpc_compression: str = "none"
     access: Access = OPEN
 
