@@ -124,7 +124,7 @@ def test_what_cannot_be_saved_is_refused_and_leaves_no_file(tmp_path, text, flag
     np.save("z.npy", rows(19))
     model, before = save(tmp_path, text), {"x.npy", "z.npy", "model.onnx"}
     with pytest.raises(InvalidInput, match=message):
-        run(model, f"--inputs=x.npy --save=out.npz {flags}")
+        run(model, f"--inputs=x.npy {'' if '--save' in flags else '--save=out.npz'} {flags}")
     assert {path.name for path in tmp_path.iterdir()} == before
 
 

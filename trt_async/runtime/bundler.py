@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -62,17 +64,19 @@ class Bundler:
     ) -> list[Bundle]:
         """Return no bundle, and do nothing, if these requests have to be given to ``infer``.
 
-        That is so if some may be refused, or if each needs a span. With a ``timeout``, call
+        That is so if some may be refused, or if each needs an NVTX range. With a ``timeout``, call
         ``expire`` once it is over. ``on_end`` gets each bundle, and each that is split from one.
         """
         form, front, count = self._form, self._front, len(offsets)
-        if front.is_traced or not self._served.schedule.has_room(count, count * form.nbytes):
+        if self._dispatcher.ranges or not self._served.schedule.has_room(
+            count, count * form.nbytes
+        ):
             return []
         if min(offsets) < 0 or max(offsets) + self._extent > memory.size:
             raise InvalidInput("a request lies outside its shared memory")
         tensors = [memory.tensor(*place) for place in self._inputs]
         targets = {name: memory.tensor(*place) for name, place in self._outputs.items()}
-        now, bundles = perf_counter(), []
+        now, bundles, ended = perf_counter(), [], partial(self._ended, on_end)
         for start in range(0, count, self._most):
             own = offsets[start : start + self._most]
             members = list(islice(front.numbers, size := len(own)))
@@ -91,12 +95,16 @@ class Bundler:
                 targets=targets,
                 members=members,
                 labels=labels and labels[start : start + size],
-                on_end=on_end,
+                on_end=ended,
             )
             bundle.wakeup = bundle
             bundles.append(bundle)
         self._dispatcher.submit_bundles(self._served, bundles)
         return bundles
+
+    def _ended(self, on_end: Callable[[Bundle], None], bundle: Bundle) -> None:
+        Context().run(self._front.trace, bundle)  # Whoever saw it end may have a span of its own.
+        on_end(bundle)
 
     def withdraw(self, bundle: Bundle, offset: int | None = None) -> None:
         """Cancel one of its requests, or all, unless they have started."""

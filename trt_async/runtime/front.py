@@ -28,10 +28,6 @@ class Front:
         self._waiters = waiters
         self._schedule = served.schedule
 
-    @property
-    def is_traced(self) -> bool:
-        return bool(self._dispatcher.ranges) or spans.API in modules
-
     def run(self, call: Call) -> Awaitable[None]:
         """It returns when the call has its outputs, or raises."""
         if self._dispatcher.ranges or spans.API in modules:

@@ -33,7 +33,8 @@ class Spans:
         # A broken exporter is the application's affair, and must not cost it the answer.
         with contextlib.suppress(Exception):
             if self._tracer or self._find_tracer():
-                self._record(call, error)
+                for request in call.ids:
+                    self._record(call, request, error)
 
     def _find_tracer(self) -> bool:
         if self._trace is None:
@@ -45,17 +46,17 @@ class Spans:
             self._tracer = provider.get_tracer("trt_async")
         return self._tracer is not None
 
-    def _record(self, call: Call, error: BaseException | None) -> None:
+    def _record(self, call: Call, request: int, error: BaseException | None) -> None:
         end = time.time_ns()
         start = end - int((time.perf_counter() - call.arrived) * 1e9)
         span = self._tracer.start_span(self._name, attributes=self._about, start_time=start)
         if span.is_recording():
-            span.set_attributes(_attributes(call))
+            span.set_attributes(_attributes(call, request))
             if isinstance(error, Exception):
                 span.set_attribute("error.type", type(error).__name__)
                 span.set_status(self._trace.StatusCode.ERROR, str(error))
             parent = self._trace.set_span_in_context(span)
-            for name, us in asdict(_parts(call)).items():
+            for name, us in asdict(_parts(call, request)).items():
                 if us:
                     span.set_attribute(f"trt_async.{name}_us", us)
                     part = self._tracer.start_span(name, parent, start_time=start)
@@ -63,23 +64,23 @@ class Spans:
         span.end(max(start, end))
 
 
-def _attributes(call: Call) -> dict[str, Any]:
+def _attributes(call: Call, request: int) -> dict[str, Any]:
     event = call.record
     if isinstance(event, Dropped):
         outcome = str(event.reason)
     else:
         outcome = "answered" if event and event.status == "ok" else "failed"
     return {
-        "trt_async.request": call.id,
-        "trt_async.rows": call.rows,
+        "trt_async.request": request,
+        "trt_async.rows": call.rows // call.count,
         "trt_async.priority": bounded(call.priority),
         "trt_async.outcome": outcome,
     }
 
 
-def _parts(call: Call) -> Parts:
+def _parts(call: Call, request: int) -> Parts:
     event = call.record
     if isinstance(event, Inferred):
-        late = call.waking.late[call.id] if call.waking else 0
-        return parts_of(event, event.requests.index(call.id), late)
+        late = call.waking.late[request] if call.waking else 0
+        return parts_of(event, event.requests.index(request), late)
     return (event and event.parts_us) or Parts()

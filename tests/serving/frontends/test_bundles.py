@@ -353,3 +353,16 @@ async def test_memory_is_unpinned_while_another_engine_captures(
         assert engine.statistics().graphs
         assert_array_equal((await ask(ends, filled(1)))["y"], 2 * filled(1))
     assert not logged(harness, log, Declined)
+
+
+async def test_each_request_of_a_bundle_has_its_span(dry, log, tmp_path, singly, telemetry):
+    parent = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    async with bundling(dry, spec_of(tmp_path, **JOINED), filled(0), singly) as ends:
+        before = len(telemetry.finished())
+        await gather(*(ask(ends, filled(value), id=str(value)) for value in range(4)))
+        await ask(ends, filled(0), id="traced", trace=parent)
+    *bundled, traced = [span for span in telemetry.finished()[before:] if span.name == "infer m"]
+    requests = [each for event in logged(dry, log, Inferred) for each in event.requests]
+    about = [(s.attributes["trt_async.request"], s.attributes["trt_async.rows"]) for s in bundled]
+    assert about == [(request, 1) for request in requests[-5:-1]]
+    assert (singly, traced.parent.span_id) == (["traced"], int("b" * 16, 16))

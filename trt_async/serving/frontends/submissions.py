@@ -24,6 +24,7 @@ from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.bundles import Accepted, Bundles
 from trt_async.serving.models.version import Version
+from trt_async.serving.trace_context import uses_opentelemetry
 
 
 class Sender(Protocol):
@@ -51,7 +52,8 @@ class Submission:
 
     def start(self, models: ServedModels, bundles: Bundles | None) -> None:
         message = self._message
-        if bundles is not None and not message.step:  # A step may belong to an earlier version.
+        # A step may belong to an earlier version, and a span's parent is found from its task.
+        if bundles is not None and not (message.step or (message.trace and uses_opentelemetry())):
             terms = (message.labels, message.priority, message.timeout_us)
             self._accepted = bundles.submit(self._segment.pinned_in, message.offsets, *terms, self)
             if self._accepted is not None:
