@@ -8,7 +8,8 @@ first axis or, if it is state, for its first dynamic one.
 import math
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypeVar
+from contextlib import suppress
+from typing import TypeVar, cast
 
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
@@ -60,6 +61,23 @@ def by_input(option: str, given: Mapping[str, _T], names: Collection[str]) -> di
 def given_profiles(shapes: Shapes | Sequence[Shapes] | None) -> list[object]:
     """``shapes`` is one profile's ranges, or a list of them."""
     return list(shapes) if isinstance(shapes, list | tuple) and shapes else [shapes or {}]
+
+
+def unequal_axes(axis_names: AxisNames, shapes: Shapes | Sequence[Shapes] | None) -> set[str]:
+    """The names whose axes have different opt sizes in one profile.
+
+    TensorRT requires axes of one name to be equal, and ONNX Runtime does not. So a backend must
+    take these for axes that have no name.
+    """
+    unequal = set()
+    for ranges in given_profiles(shapes):
+        sizes: dict[str, int] = {}
+        with suppress(InvalidInput, TypeError, ValueError):  # ``resolve_profiles`` will say why.
+            for name, (_, best, _) in by_input("shapes", cast(Shapes, ranges), axis_names).items():
+                for axis, size in zip(axis_names[name], best, strict=True):
+                    if sizes.setdefault(axis, size) != size:
+                        unequal.add(axis)
+    return unequal - {""}
 
 
 def resolve_profiles(

@@ -30,6 +30,10 @@ def read(root, *arguments, **options):
     return spec
 
 
+def tensor(kind, name, *dims):
+    return f'{kind} {{ name: "{name}" data_type: TYPE_FP32 dims: {list(dims)} }}\n'
+
+
 def parameters(texts):
     return "".join(
         f"parameters {{ key: {key!r} value {{ string_value: {text!r} }} }}\n"

@@ -1,5 +1,6 @@
 """What each part of a ``config.pbtxt`` becomes, and what is refused."""
 
+import hashlib
 import io
 
 import numpy as np
@@ -226,6 +227,18 @@ def in_sequence(old, new):
     return PLAIN + SEQUENCE.replace('data_file: "h"', "zero_data: true").replace(old, new)
 
 
+def agent(name, key, value):
+    given = f'name: "{name}" parameters {{ key: "{key}" value: "{value}" }}'
+    return f"model_repository_agents {{ agents {{ {given} }} }}"
+
+
+def test_a_checksum_is_verified(tmp_path):
+    text = agent("checksum", "MD5:1/notes", digest := hashlib.md5(b"sound").hexdigest())
+    assert read(tmp_path, text, files={"1/notes": "sound"}).version == 1
+    with pytest.raises(InvalidModel, match=f"checksum of .*notes is .*, expected '{digest}'"):
+        read(tmp_path, text, files={"1/notes": "damaged"})
+
+
 REFUSALS = {
     "ensemble_scheduling is refused": 'platform: "ensemble" ensemble_scheduling { step {} }',
     "backend 'python' is refused": 'backend: "python"',
@@ -238,8 +251,14 @@ REFUSALS = {
     "model_transaction_policy.decoupled is refused": "model_transaction_policy { decoupled: true }",
     "data_type TYPE_STRING of input 'x' is refused": PLAIN.replace("FP32", "STRING"),
     "data_type cannot be 99": PLAIN.replace("TYPE_FP32", "99"),
-    "input 'x' has no data_type": PLAIN.replace("data_type: TYPE_FP32", ""),
-    "input 'x' has no dims": PLAIN.replace("dims: 4", ""),
+    "state 'h' has no data_type": in_sequence('"next" data_type: TYPE_FP32', '"next"'),
+    "input 'x' has a reshape, so it needs dims": PLAIN.replace("dims: 4", "reshape { shape: 4 }"),
+    "`torch.onnx.export(": 'backend: "pytorch"',
+    "`python -m tf2onnx.convert": 'platform: "tensorflow_savedmodel"',
+    "agent 'relocation' is refused": agent("relocation", "a", "b"),
+    "spelt MD5:1/model.onnx, got 'SHA1:x'": agent("checksum", "SHA1:x", "0"),
+    "must name a file within": agent("checksum", "MD5:../x", "0"),
+    "cannot read": agent("checksum", "MD5:1/none", "0"),
     "or -1 for any size, got [-2]": PLAIN.replace("dims: 4", "dims: -2"),
     "input 'x' is declared 2 times": PLAIN + X,
     "cannot be reshaped from [4] to [2, 3]": with_x("reshape { shape: [2, 3] }"),

@@ -20,7 +20,7 @@ from trt_async.errors import InferenceError, InvalidInput, InvalidModel, Uncaptu
 from trt_async.events import Interface, Shape
 from trt_async.models.files import ModelFile
 from trt_async.models.options import LoadOptions
-from trt_async.models.ranges import resolve_profiles
+from trt_async.models.ranges import resolve_profiles, unequal_axes
 from trt_async.models.signature import Signature
 from trt_async.owners import AllocatorOwner, Owner
 from trt_async.owners.journal import scrub
@@ -46,6 +46,7 @@ class DryRunModel:
         self.facts = facts = GraphFacts(model)
         self.compiles = False
         self.epsilon = facts.epsilon
+        self.unequal_axes = unequal_axes(facts.axis_names, options.shapes)
         profiles = resolve_profiles(
             facts.inputs,
             options.shapes,
@@ -149,7 +150,8 @@ class DryRunContext:
         sizes: dict[str, int] = {}
         for name, shape in shapes.items():
             for axis, size in zip(self._model.facts.axis_names[name], shape, strict=True):
-                if axis and sizes.setdefault(axis, size) != size:
+                tied = axis and axis not in self._model.unequal_axes
+                if tied and sizes.setdefault(axis, size) != size:
                     raise InvalidInput(
                         f"the shapes {dict(shapes)} do not go together: "
                         f"the axes named {axis!r} must be equal"

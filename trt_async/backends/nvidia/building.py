@@ -113,7 +113,7 @@ class _Build:
         return for_life(shim, lambda shim: setattr(self._config, attribute, shim))
 
     def run(self, file: ModelFile) -> Any:
-        if not parse(self._parser, file.path):
+        if not parse(self._parser, file.path, self._options.shapes):
             errors = [self._parser.get_error(i).desc() for i in range(self._parser.num_errors)]
             current_scope().messages[:0] = map(scrub, errors)
             culprits, cause = nodes_not_parsed(self._parser), why_not_parsed(self._parser)

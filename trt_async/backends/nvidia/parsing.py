@@ -2,26 +2,31 @@
 
 import mmap
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from trt_async.errors import InvalidModel
 from trt_async.models import outline
-from trt_async.models.ranges import axis_name
+from trt_async.models.ranges import axis_name, unequal_axes
+from trt_async.models.signature import Shapes
 
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
 
-def parse(parser: Any, path: Path) -> bool:
-    """TensorRT requires axes of one name to be equal, even if that is a placeholder such as ``?``.
+def parse(parser: Any, path: Path, shapes: Shapes | Sequence[Shapes] | None) -> bool:
+    """TensorRT requires axes of one name to be equal, even if that is a placeholder such as ``?``,
+    or if ``shapes`` gives them different sizes.
 
     Renaming them in the network is too late, as its shapes are by then in terms of the old names.
     So the parser reads a private mapping of the file, in which those axes have no name. Either way
     it finds external weights beside the path.
     """
     try:
-        places = [place for place, name in outline.axis_names(path) if not axis_name(name)]
+        unequal = unequal_axes(outline.input_axis_names(path), shapes)
+        places = [
+            at for at, name in outline.axis_names(path) if name in unequal or not axis_name(name)
+        ]
         if not places:
             return bool(parser.parse_from_file(str(path)))
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:

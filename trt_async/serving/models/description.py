@@ -25,12 +25,16 @@ def sequence_batching_of(spec: ModelSpec, engine: Servable) -> SequenceBatching 
     return spec.sequence_batching or (_UNCONFIGURED if engine.state else None)
 
 
+def batch_size_of(spec: ModelSpec, engine: Servable) -> int:
+    if spec.max_batch_size is None:
+        return inferred_batch(engine.signature, engine.max_batch)
+    return spec.max_batch_size
+
+
 def describe(spec: ModelSpec, engine: Servable, backend: str) -> ModelInfo:
     signature, batching = engine.signature, sequence_batching_of(spec, engine)
-    batch = spec.max_batch_size
-    if batch is None:
-        batch = inferred_batch(signature, engine.max_batch)
-    elif batch:
+    batch = batch_size_of(spec, engine)
+    if spec.max_batch_size:
         _check_batch(batch, signature, engine.max_batch)
     if batching:
         _check_sequence_tensors(batching, engine, bool(batch))
@@ -96,7 +100,7 @@ def _as_declared(
     for each in declared:
         tensor = _find(kind, each.name, found)
         _check_type(kind, each.dtype, tensor)
-        shape = (*rows, *(each.dims if each.reshape is None else each.reshape))
+        shape = (*rows, *each.engine_dims)
         if not _agree(shape, tensor.shape):
             raise InvalidModel(
                 f"{kind} {each.name!r} is declared with the shape {list(shape)}"
@@ -122,7 +126,7 @@ def _find(kind: str, name: str, found: Mapping[str, TensorSpec]) -> TensorSpec:
     return found[name]
 
 
-def _check_type(kind: str, dtype: np.dtype[Any], tensor: TensorSpec) -> None:
+def _check_type(kind: str, dtype: np.dtype[Any] | None, tensor: TensorSpec) -> None:
     if dtype != tensor.dtype:
         raise InvalidModel(
             f"{kind} {tensor.name!r} is declared as {dtype}, but the engine has {tensor.dtype}"
@@ -165,6 +169,11 @@ def _completed(
     config["backend"] = config.get("backend") or "tensorrt"
     for key, tensors in (("input", info.inputs), ("output", info.outputs)):
         given = {entry.get("name"): entry for entry in config.get(key, ())}
+        for each in spec.inputs if key == "input" else spec.outputs:
+            if each.reshape is not None:
+                given[each.name] = given.get(each.name, {}) | {
+                    "reshape": {"shape": [*each.reshape]}
+                }
         config[key] = [
             _entry(key, tensor, bool(info.max_batch_size), given.get(name, {}))
             for name, tensor in tensors.items()
@@ -186,12 +195,13 @@ def _entry(key: str, tensor: TensorSpec, batched: bool, given: dict[str, Any]) -
     defaults: dict[str, Any] = {"label_filename": ""}
     if key == "input":
         defaults = {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False}
+    dims = list(tensor.shape[batched:])
     return {
         "name": tensor.name,
         **defaults,
         **given,
         "data_type": f"TYPE_{DATATYPES[tensor.dtype]}",
-        "dims": list(tensor.shape[batched:]),
+        **({"dims": dims} if dims or key == "output" else {"dims": [1], "reshape": {"shape": []}}),
         "is_shape_tensor": tensor.is_shape_tensor,
         "is_non_linear_format_io": False,
     }

@@ -1,9 +1,9 @@
 """A plain description of one version of a model to serve, from a repository or from flags."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,24 @@ from trt_async.errors import InvalidModel
 
 @dataclass(frozen=True)
 class DeclaredTensor:
-    """Neither shape has the batch axis. An axis of any size is -1."""
+    """Neither shape has the batch axis. An axis of any size is -1.
+
+    In a repository, a missing type or empty ``dims`` are taken from the engine.
+    """
 
     name: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any] | None
     dims: tuple[int, ...]  # As clients see it.
     reshape: tuple[int, ...] | None = None  # As the engine sees it, if that differs.
+
+    @property
+    def engine_dims(self) -> tuple[int, ...]:
+        return self.dims if self.reshape is None else self.reshape
+
+    def for_shape(self, actual: tuple[int, ...]) -> Self:
+        """As in Triton, a model's scalar may be declared as one element, with no reshape."""
+        is_scalar = not actual and set(self.engine_dims) == {1}
+        return replace(self, reshape=()) if is_scalar else self
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.answers import learn
 from trt_async.serving.interface import Answer, Inference
 from trt_async.serving.models.adapter import Adapter, Arrays
-from trt_async.serving.models.description import describe, sequence_batching_of
+from trt_async.serving.models.completion import with_tensors
+from trt_async.serving.models.description import batch_size_of, describe, sequence_batching_of
 from trt_async.serving.models.errors import named
 from trt_async.serving.models.policies import Terms, terms_of
 from trt_async.serving.models.replicas import Replica, least_busy
@@ -33,10 +34,12 @@ class Version:
     def __init__(
         self, spec: ModelSpec, engines: Sequence[Servable], backend: str, *, shared: bool = False
     ) -> None:
+        batched = bool(batch_size_of(spec, engines[0]))
+        completed = with_tensors(spec, engines[0].signature, batched)
         self.spec = spec
         self.engines = engines
-        self.info = info = describe(spec, engines[0], backend)
-        self.adapter = Adapter(spec, info, len(engines[0].signature.outputs))
+        self.info = info = describe(completed, engines[0], backend)
+        self.adapter = Adapter(completed, info, len(engines[0].signature.outputs))
         self.tally = Counts()
         self._shared = shared
         # An engine that does not join requests takes each for one row, whatever its shape.
@@ -45,7 +48,7 @@ class Version:
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, engines[0]):
-            batched, reshape = bool(info.max_batch_size), self.adapter.reshape_outputs
+            reshape = self.adapter.reshape_outputs
             self.sequences = Sequences(batching, self.replicas, batched, reshape)
         self.only = self.replicas[0] if len(engines) == 1 else None
         self._usual = terms_of(spec, 0, 0)

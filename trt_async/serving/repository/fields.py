@@ -35,6 +35,8 @@ IMPLEMENTED = {
     "data_type",
     "ModelSequenceBatching.State": "input_name output_name data_type dims initial_state",
     "ModelSequenceBatching.InitialState": "data_type dims zero_data data_file",
+    "ModelRepositoryAgents": "agents",
+    "ModelRepositoryAgents.Agent": "name parameters",
     "ModelParameter": "string_value",
     "ModelWarmup": "name batch_size inputs",
     "ModelWarmup.Input": "data_type dims zero_data random_data input_data_file",
@@ -78,7 +80,6 @@ REFUSED = {
     "ModelInstanceGroup": {"secondary_devices": "models run on the GPU alone"},
     "ModelOperations": {"op_library_filename": "give TensorRT plugins to --plugin"},
     "ModelTransactionPolicy": {"decoupled": "each request has exactly one response"},
-    "ModelRepositoryAgents": {"agents": "files are loaded as they are, and no agent runs"},
 }
 
 

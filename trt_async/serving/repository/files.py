@@ -7,6 +7,8 @@ repository's owner can make one, and Kubernetes mounts every file of a ConfigMap
 import io
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 from trt_async.errors import InvalidModel
@@ -28,16 +30,21 @@ def inside(folder: Path, name: str, field: str) -> Path:
     return folder.joinpath(*path.parts)
 
 
-def read_bytes(path: Path, most: int) -> bytes:
-    """Up to ``most`` bytes from the start."""
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # To open a pipe would wait for ever.
+        if not stat.S_ISREG(path.stat().st_mode):  # To open a pipe would wait for ever.
             raise InvalidModel(f"{path} is not a file")
         with path.open("rb") as file:
-            return file.read(min(most, status.st_size))
+            yield file
     except OSError as error:
         raise InvalidModel(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    """Up to ``most`` bytes from the start."""
+    with opened(path) as file:
+        return file.read(min(most, os.fstat(file.fileno()).st_size))
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -4,6 +4,7 @@ Our own parameters come first. Any other axis takes its range from ``max_batch_s
 batch axis, or else from a fixed size in ``dims``.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -47,11 +48,13 @@ def with_ranges(spec: ModelSpec, given: ShapeFlags) -> ModelSpec:
         if name not in settled and -1 in shape
     }
 
-    axes = dict(given.axes)
+    implied: defaultdict[str, set[Span]] = defaultdict(set)
     for name, spans in unsettled.items():
         for axis, span in zip(names[name], spans, strict=True):
             if axis and span and axis not in taken:
-                axes.setdefault(axis, span)
+                implied[axis].add(span)
+    # Where the axes of one name disagree, each input gets its own range.
+    axes = {axis: min(spans) for axis, spans in implied.items() if len(spans) == 1} | given.axes
 
     lacking: dict[str, list[str]] = {}
     for name, spans in unsettled.items():
@@ -76,7 +79,7 @@ def _spans(spec: ModelSpec, name: str, shape: Shape, rows: int | None) -> Iterat
     states = spec.sequence_batching.states if spec.sequence_batching else ()
     controls = spec.sequence_batching.controls if spec.sequence_batching else ()
     declared = (
-        {t.name: t.dims if t.reshape is None else t.reshape for t in spec.inputs}
+        {t.name: t.for_shape(shape).engine_dims for t in spec.inputs if t.dims}
         | {state.input: state.dims for state in states}
         | {control.name: (1,) * (len(shape) - bool(spec.max_batch_size)) for control in controls}
     )

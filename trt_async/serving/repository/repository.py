@@ -8,7 +8,7 @@ from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.fingerprints import fingerprint
 from trt_async.serving.models.spec import ModelSpec, Unreadable
-from trt_async.serving.repository import files
+from trt_async.serving.repository import checksums, files
 from trt_async.serving.repository.config import CONFIG_FILE, read_config
 from trt_async.serving.repository.specs import check_complete, spec_of, versions_of
 
@@ -46,6 +46,7 @@ class Repository:
             config = read_config(config_file)
             if not self._auto_complete:
                 check_complete(config)
+            checksums.verify(folder, config)
             for version in versions_of(folder, config):
                 specs.append(spec_of(folder, version, config, config_file))
         except (InvalidInput, InvalidModel) as error:

@@ -23,6 +23,11 @@ def check_complete(config: Message) -> None:
         raise InvalidModel(
             f"--disable-auto-complete-config needs a config.pbtxt that declares each {lacking[0]}"
         )
+    for tensor in (*config.input, *config.output):
+        if not (tensor.dims and tensor.data_type):
+            raise InvalidModel(
+                f"--disable-auto-complete-config needs the dims and data_type of {tensor.name!r}"
+            )
 
 
 def versions_of(folder: Path, config: Message) -> list[int]:

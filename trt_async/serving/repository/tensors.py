@@ -65,14 +65,15 @@ def _tensor(tensor: Message, about: str, max_batch_size: int) -> DeclaredTensor:
             f"is_shape_tensor of {about} is refused with a max_batch_size, since the size of the "
             "batch is not put before its values. Set max_batch_size to 0."
         )
-    if not tensor.dims:
-        raise InvalidModel(f"{about} has no dims. A scalar has dims [1] and an empty reshape.")
     dims, reshape = shape_of(tensor.dims, about), None
     if tensor.HasField("reshape"):
+        if not dims:
+            raise InvalidModel(f"{about} has a reshape, so it needs dims")
         reshape = shape_of(tensor.reshape.shape, f"the reshape of {about}")
         if _runs(dims) != _runs(reshape):
             raise InvalidModel(f"{about} cannot be reshaped from {list(dims)} to {list(reshape)}")
-    return DeclaredTensor(tensor.name, dtype_of(tensor, about), dims, reshape)
+    dtype = dtype_of(tensor, about) if tensor.data_type else None
+    return DeclaredTensor(tensor.name, dtype, dims, reshape)
 
 
 def _runs(shape: Shape) -> list[int]:

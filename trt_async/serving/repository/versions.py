@@ -15,6 +15,12 @@ BACKENDS = {
 }
 
 
+_EXPORTS = {
+    "pytorch": 'torch.onnx.export(model, example_inputs, "model.onnx")',
+    "tensorflow": "python -m tf2onnx.convert --saved-model model.savedmodel --output model.onnx",
+}
+
+
 def backend_of(config: Message) -> str | None:
     """The backend that the configuration names as ``backend`` or ``platform``, if any."""
     platforms = {platform: backend for backend, (platform, _) in BACKENDS.items()}
@@ -22,12 +28,21 @@ def backend_of(config: Message) -> str | None:
         if (asked := getattr(config, field)) and asked not in known:
             raise InvalidModel(
                 f"{field} {asked!r} is refused: only {' and '.join(known)} are supported. "
-                "Export the model to ONNX."
+                + _how_to_export(asked)
             )
     backend: str | None = platforms.get(config.platform)
     if backend and config.backend not in ("", backend):
         raise InvalidModel(f"platform {config.platform!r} is not of backend {config.backend!r}")
     return backend or config.backend or None
+
+
+def _how_to_export(backend_or_platform: str) -> str:
+    if (command := _EXPORTS.get(backend_or_platform.partition("_")[0])) is None:
+        return "Export the model to ONNX."
+    return (
+        f"Export the model to ONNX with `{command}`, put that file in the version's folder, and "
+        'set backend: "onnxruntime" with no platform.'
+    )
 
 
 def versions_to_serve(folder: Path, policy: Message) -> list[int]:
