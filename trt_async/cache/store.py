@@ -33,7 +33,8 @@ _HEARTBEAT = 1.0  # Seconds between the signs of life of a process that holds an
 _PATIENCE = 10.0  # Seconds without one, after which the others stop waiting for it.
 _LONGEST_HEADER = 1 << 14
 _NAME = re.compile(
-    r"[0-9a-f]{64}\.(?P<kind>plan|kernels|timings|checks)(?P<rest>\.lock|\.alive|\.\w+\.part)?"
+    r"[0-9a-f]{64}\.(?P<kind>plan|kernels|timings|checks|ranges)"
+    r"(?P<rest>\.lock|\.alive|\.\w+\.part)?"
 )
 
 

@@ -31,6 +31,17 @@ _ENTRY_KEY, _ENTRY_VALUE = 1, 2
 _VALUE_NAME = 1
 _VALUE_AXES = (2, 1, 2, 1)  # type.tensor_type.shape.dim
 _AXIS_SIZE, _AXIS_NAME = 1, 2
+_VALUE_TENSOR, _ELEMENT_TYPE = (2, 1), 1
+_TYPES = {
+    1: "FLOAT",
+    2: "UINT8",
+    3: "INT8",
+    6: "INT32",
+    7: "INT64",
+    9: "BOOL",
+    10: "HALF",
+    16: "BF16",
+}
 
 #: Written over the tag of an axis's name, this makes the name a denotation, which is only a remark.
 AXIS_DENOTATION_TAG = 3 << 3 | 2
@@ -137,6 +148,19 @@ def declared_outputs(path: Path) -> dict[str, Shape]:
             value.text(_VALUE_NAME): tuple(map(_size, value.all(*_VALUE_AXES)))
             for value in model.all(_MODEL_GRAPH, _GRAPH_OUTPUT)
         }
+
+
+def declared_types(path: Path) -> dict[str, str]:
+    """The type of each input and output, by TensorRT's name for it or else by ONNX's number."""
+    with wire.opened(path) as model:
+        numbers = {
+            value.text(_VALUE_NAME): next(
+                (tensor.integer(_ELEMENT_TYPE) or 0 for tensor in value.all(*_VALUE_TENSOR)), 0
+            )
+            for side in (_GRAPH_INPUT, _GRAPH_OUTPUT)
+            for value in model.all(_MODEL_GRAPH, side)
+        }
+    return {name: _TYPES.get(number, f"{number} of ONNX") for name, number in numbers.items()}
 
 
 def axis_names(path: Path) -> list[tuple[int, str]]:

@@ -7,11 +7,13 @@ from tests.serving.models.support import ask, serving
 from tests.serving.repository.support import parameters, read
 from trt_async import InvalidModel
 
+BUCKETS = '{"axis": 1, "sizes": [3, 6], "fill": {"x": 0, "z": 0}}'
 
-def model(tmp_path, axes, dims, texts):
+
+def model(tmp_path, axes, dims, texts, more=""):
     graph = f"g (float[{axes}] x, float[{axes}] z) => (float[{axes}] y) {{ y = Add(x, z) }}"
     inputs = (f'input {{ name: "{name}" data_type: TYPE_FP32 dims: [{dims}] }}' for name in "xz")
-    return read(tmp_path, " ".join(["max_batch_size: 8", *inputs, parameters(texts)]), graph)
+    return read(tmp_path, " ".join(["max_batch_size: 8", *inputs, parameters(texts), more]), graph)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,7 @@ def model(tmp_path, axes, dims, texts):
         ("rows, width", "4", {"axes": "rows:1,2,8"}, ((1, 4), (2, 4), (8, 4))),
         ("?, ?", "-1", {"minShapes": "*:1x2", "maxShapes": "*:8x5"}, ((1, 2), (8, 5), (8, 5))),
         ("a, b", "-1", {"minShapes": "x:1x2", "maxShapes": "x:8x5"}, ((1, 2), (8, 5), (8, 5))),
+        ("rows, width", "-1", {"lengths": BUCKETS}, ((1, 1), (8, 6), (8, 6))),
         ("rows, width", "-1", {"shapes": "x:1x6"}, ((1, 6), (1, 6), (8, 6))),
     ],
 )
@@ -37,9 +40,9 @@ async def test_parameters_come_first_and_then_the_dims(dry, tmp_path, axes, dims
 @pytest.mark.parametrize(
     ("axes", "remedy"), [("rows, width", '"width:MIN,OPT,MAX"'), ("rows, ?", "minShapes")]
 )
-def test_an_axis_with_no_range_is_refused_with_the_parameter_to_add(tmp_path, axes, remedy):
+def test_sequences_with_an_open_axis_are_refused_with_the_parameter_to_add(tmp_path, axes, remedy):
     with pytest.raises(InvalidModel, match=rf"\['x', 'z'\].*{remedy}"):
-        model(tmp_path, axes, "-1", {})
+        model(tmp_path, axes, "-1", {}, "sequence_batching {}")
 
 
 async def test_a_file_with_no_configuration_is_served_unjoined_if_its_rows_mix(dry, tmp_path):

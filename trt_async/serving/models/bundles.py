@@ -79,7 +79,9 @@ class Bundles:
             return
         try:
             adapter.wanted(tuple(outputs))
-            self._rows, shapes = adapter.input_shapes({n: p.shape for n, p in inputs.items()})
+            if version.wider_ranges(shapes := {n: p.shape for n, p in inputs.items()}):
+                return
+            self._rows, shapes = adapter.input_shapes(shapes)
             outputs = {
                 name: place._replace(shape=adapter.output_for_engine(name, place.shape))
                 for name, place in outputs.items()

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 
 from trt_async.cache.keys import digest
 from trt_async.errors import Closed, Error, InvalidInput, OutOfMemory, Unavailable
+from trt_async.models.signature import Profile
 from trt_async.serving.interface import NotFound, still_starting
 from trt_async.serving.models.catalog import Catalog
 from trt_async.serving.models.fingerprints import fingerprint
@@ -103,6 +104,10 @@ class Control:
         self._check_explicit("unload", name)
         if name in self._turns or name in self._rollouts.failures or self._catalog.versions(name):
             await self._in_turn(name, self._unload)
+
+    async def rebuild(self, version: Version, ranges: Profile) -> None:
+        """Replace a version by one with other ranges, unless it has been replaced by then."""
+        await self._in_turn(version.spec.name, partial(self._rebuild, version, ranges))
 
     async def poll(self) -> list[Error]:
         """Look at the repository once, and return what went wrong."""
@@ -219,15 +224,37 @@ class Control:
         found = await self._read(name, polling=polling)
         stamps = {(name, spec.version): stamp for spec, stamp in found}
         new = [spec for spec, stamp in found if self._stamps.get((name, spec.version)) != stamp]
-        versions = await self._load_versions(new)
+        versions = await self._load_versions([self._with_served_ranges(spec) for spec in new])
         self._rollouts.failures.pop(name, None)
         kept = {spec.version for spec, _ in found} - {spec.version for spec in new}
         versions += [each for each in self._catalog.versions(name) if each.spec.version in kept]
         if new or len(kept) < len(self._catalog.versions(name)):
-            if self.tasks is None:
-                raise _stopped(name)
-            for retired in self._switch(name, versions, stamps):
-                self.tasks.start_soon(self._drain, retired, False)
+            self._roll_out(name, versions, stamps)
+
+    def _with_served_ranges(self, spec: ModelSpec) -> ModelSpec:
+        """So a new version is built, and may fail, before it takes the old one's requests."""
+        for served in reversed(self._catalog.versions(spec.name)):
+            if spec.open_axes and spec.open_axes == served.spec.open_axes:
+                return spec.with_ranges(served.spec.open_ranges)
+        return spec
+
+    async def _rebuild(self, old: Version, ranges: Profile, name: str) -> None:
+        if old.is_retired:
+            return
+        stamp = self._stamps[name, old.spec.version]
+        if stamp is not None and stamp != await anyio.to_thread.run_sync(_stamp, old.spec):
+            raise Unavailable("its files have changed since it was loaded, so load it again")
+        (new,) = await self._loader.load([old.spec.with_ranges(ranges)])
+        others = [each for each in self._catalog.versions(name) if each is not old]
+        self._roll_out(name, [new, *others], self._stamps.copy())
+
+    def _roll_out(
+        self, name: str, versions: list[Version], stamps: Mapping[tuple[str, int], object]
+    ) -> None:
+        if self.tasks is None:
+            raise _stopped(name)
+        for retired in self._switch(name, versions, stamps):
+            self.tasks.start_soon(self._drain, retired, False)
 
     async def _load_versions(self, specs: Sequence[ModelSpec]) -> list[Version]:
         for spec in specs:

@@ -9,9 +9,9 @@ import numpy as np
 
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
-from trt_async.models.signature import Signature, TensorSpec
+from trt_async.models.signature import Profile, Signature, TensorSpec
 from trt_async.serving.interface import ModelInfo
-from trt_async.serving.models.servable import Servable
+from trt_async.serving.models.servable import Described
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
 from trt_async.serving.protocol import DATATYPES
 
@@ -21,17 +21,17 @@ _ANY_ROWS = 64 << 20
 _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
 
 
-def sequence_batching_of(spec: ModelSpec, engine: Servable) -> SequenceBatching | None:
+def sequence_batching_of(spec: ModelSpec, engine: Described) -> SequenceBatching | None:
     return spec.sequence_batching or (_UNCONFIGURED if engine.state else None)
 
 
-def batch_size_of(spec: ModelSpec, engine: Servable) -> int:
+def batch_size_of(spec: ModelSpec, engine: Described) -> int:
     if spec.max_batch_size is None:
         return inferred_batch(engine.signature, engine.max_batch)
     return spec.max_batch_size
 
 
-def describe(spec: ModelSpec, engine: Servable, backend: str) -> ModelInfo:
+def describe(spec: ModelSpec, engine: Described, backend: str) -> ModelInfo:
     signature, batching = engine.signature, sequence_batching_of(spec, engine)
     batch = batch_size_of(spec, engine)
     if spec.max_batch_size:
@@ -77,7 +77,7 @@ def _check_batch(batch: int, signature: Signature, max_batch: int | None) -> Non
         raise InvalidModel(f"max_batch_size is {batch}, but the engine takes at most {most} rows")
 
 
-def _check_sequence_tensors(batching: SequenceBatching, engine: Servable, batched: bool) -> None:
+def _check_sequence_tensors(batching: SequenceBatching, engine: Described, batched: bool) -> None:
     states = [DeclaredTensor(state.input, state.dtype, state.dims) for state in batching.states]
     _as_declared("state", states, engine.all_inputs, batched)
     inputs = engine.signature.inputs
@@ -140,7 +140,7 @@ def _agree(one: Shape, other: Shape) -> bool:
 
 
 def _largest_request(
-    spec: ModelSpec, engine: Servable, signature: Signature, inputs: Mapping[str, TensorSpec]
+    spec: ModelSpec, engine: Described, signature: Signature, inputs: Mapping[str, TensorSpec]
 ) -> int:
     rows = spec.max_batch_size
 
@@ -152,16 +152,20 @@ def _largest_request(
             return (rows or 1) * math.prod(seen)
         return math.prod((rows, *shape[1:]) if rows else shape)
 
-    largest = max(
-        sum(size(name, ranges[name][2]) * tensor.dtype.itemsize for name, tensor in inputs.items())
-        for ranges in signature.profiles
-    )
+    def total(ranges: Profile) -> int:
+        return sum(size(n, ranges[n][2]) * inputs[n].dtype.itemsize for n in inputs if n in ranges)
+
+    largest = max(map(total, signature.profiles))
+    if spec.open_axes:  # A request may be far beyond the ranges that this engine has.
+        widest = spec.open_axes.widest()
+        largest -= total({name: signature.profiles[0][name] for name in widest})
+        largest += min(total(widest), spec.open_axes.max_range_bytes)
     splits = engine.max_batch and not engine.state
     return max(largest, _ANY_ROWS) if splits and not rows else largest
 
 
 def _completed(
-    spec: ModelSpec, info: ModelInfo, engine: Servable, batching: SequenceBatching | None
+    spec: ModelSpec, info: ModelInfo, engine: Described, batching: SequenceBatching | None
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"version_policy": {"latest": {"num_versions": 1}}, **spec.config}
     config |= {"name": info.name, "max_batch_size": info.max_batch_size}

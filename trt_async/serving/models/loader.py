@@ -1,15 +1,20 @@
 """From descriptions to versions that are loaded on every harness, checked and warm."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from trt_async.errors import Error, InvalidInput, InvalidModel
+import anyio
+
+from trt_async.cache.store import Store
+from trt_async.errors import Error, InvalidInput, InvalidModel, OutOfMemory
+from trt_async.models.signature import Profile
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
 from trt_async.runtime.servable import EngineServable
+from trt_async.serving.models import last_ranges
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.description import inferred_batch
 from trt_async.serving.models.errors import about, named
@@ -33,12 +38,37 @@ class Loader:
         async with AsyncExitStack() as engines:
             for spec in specs:
                 with about(spec):
-                    loaded.append(await self._version(spec, engines))
+                    load = self._with_open_axes if spec.open_axes else self._version
+                    loaded.append(await load(spec, engines))
             for version, replicas in loaded:  # Last, as graphs take what memory is left.
                 with about(version.spec):
                     await self._warm(version, replicas)
+            for version, replicas in loaded:
+                if version.spec.open_axes and replicas:
+                    await anyio.to_thread.run_sync(last_ranges.write, self._store, version.spec)
             engines.pop_all()
         return [version for version, _ in loaded]
+
+    @property
+    def _store(self) -> Store | None:
+        return self.harnesses[0]._device.cache
+
+    async def _with_open_axes(
+        self, spec: ModelSpec, stack: AsyncExitStack
+    ) -> tuple[Version, list[Engine]]:
+        """With no ranges, no samples and nothing from an earlier run, it is left unbuilt."""
+        unbuilt = await anyio.to_thread.run_sync(Version, spec, [], self.harnesses[0].backend)
+        if not spec.open_ranges and (
+            last := await anyio.to_thread.run_sync(last_ranges.read, self._store, spec)
+        ):
+            # The file or the GPU may have changed since, and a cache must not stop a start.
+            with suppress(InvalidInput, InvalidModel, OutOfMemory):
+                async with AsyncExitStack() as attempt:
+                    loaded = await self._version(_for_samples(unbuilt, last), attempt)
+                    await stack.enter_async_context(attempt.pop_all())
+                    return loaded
+        spec = _for_samples(unbuilt, spec.open_ranges)
+        return await self._version(spec, stack) if spec.open_ranges else (unbuilt, [])
 
     async def _version(
         self, spec: ModelSpec, stack: AsyncExitStack
@@ -74,6 +104,16 @@ class Loader:
                     await self.warm_engine(engine, spec)
                 else:
                     await engine.warmup(outputs=outputs)
+
+
+def _for_samples(version: Version, ranges: Profile) -> ModelSpec:
+    """Its spec, with these ranges widened for its warm-up samples and its example."""
+    spec = version.spec
+    assert spec.open_axes is not None
+    samples = [version.adapter.inputs(dict(sample.inputs))[1] for sample in spec.warmup]
+    for inputs in filter(None, [*samples, spec.options.get("example")]):
+        ranges = spec.open_axes.widened(ranges, {name: x.shape for name, x in inputs.items()})
+    return spec.with_ranges(ranges)
 
 
 async def _first_engine(spec: ModelSpec, load: Load) -> Engine:

@@ -15,6 +15,11 @@ class Terms(Struct, frozen=True, gc=False):
     delay: bool  # If it is late, it waits on with the next priority instead of expiring.
     max_queue_size: int
 
+    def after(self, seconds: float) -> "Terms":
+        """The terms of a request that has already waited for this long."""
+        left = self.timeout and max(self.timeout - seconds, 1e-6)
+        return Terms(self.priority, left, self.delay, self.max_queue_size)
+
 
 def terms_of(spec: ModelSpec, level: int, timeout_us: int) -> Terms:
     if spec.priority_levels or spec.queue_policy:

@@ -19,6 +19,8 @@ from trt_async.serving.models.spec import ModelSpec
 
 def check_spec(spec: ModelSpec) -> None:
     """Only TensorRT can read a plan, so of a plan this checks just the options."""
+    if spec.open_axes:
+        spec = spec.with_ranges(spec.open_axes.widest())
     with about(spec):
         parameters = inspect.signature(Harness.load).parameters
         defaults = {field.name: parameters[field.name].default for field in fields(Options)}

@@ -28,15 +28,20 @@ class OpenSequence(Runner, Protocol):
     def close(self) -> None: ...
 
 
-class Servable(Runner, Protocol):
-    """One replica of one version of a model."""
+class Described(Protocol):
+    """What clients are told of a model follows from this."""
 
     signature: Signature  # As callers see it, so without any state.
     all_inputs: Mapping[str, TensorSpec]  # With the state.
     state: State | None
     max_batch: int | None  # With None, it does not join requests.
-    max_sequences: int
     metadata: Mapping[str, Any]
+
+
+class Servable(Described, Runner, Protocol):
+    """One replica of one version of a model."""
+
+    max_sequences: int
     foreign_code: list[str]  # Where it has plugins from, other than TensorRT's own.
     pool: Pool  # It pins the shared memory for a bundler.
 

@@ -22,6 +22,7 @@ from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.rollouts import Rollouts
 from trt_async.serving.models.spec import ModelSpec, Source
 from trt_async.serving.models.version import Version
+from trt_async.serving.models.widening import Widening
 from trt_async.serving.refusal_counts import RefusalCounts, count_refusal
 from trt_async.serving.trace_context import continuing_trace, uses_opentelemetry
 
@@ -73,6 +74,7 @@ class ServedModels:
         emit = harnesses[0]._recording.journal.emit
         self._rollouts = rollouts = Rollouts(emit)
         self._control = Control(catalog, Loader(harnesses, load, warm), rollouts, source, mode)
+        self._widening = Widening(catalog, self._control)
         self._metrics = Metrics(harnesses, catalog, rollouts)
         self._refusals = RefusalCounts(emit)
         self._expectations = Expectations(self.output_shapes)
@@ -156,10 +158,13 @@ class ServedModels:
                 version = self._catalog.find_for_step(request)
             else:
                 version = self._catalog.find(request.model, request.version)
+            waited = 0.0
+            if version.spec.open_axes:
+                version, waited = await self._widening.version_for(request, version)
             if request.trace and uses_opentelemetry():
                 with continuing_trace(request.trace):
-                    return await version.infer(request)
-            return await version.infer(request)
+                    return await version.infer(request, waited)
+            return await version.infer(request, waited)
         except Error as error:
             if not request.submitted:
                 count_refusal(self.refused, error)

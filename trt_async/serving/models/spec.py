@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidModel
+from trt_async.models.signature import Profile
+from trt_async.serving.models.open_axes import OpenAxes
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,18 @@ class ModelSpec:
     warm_lanes: bool = True  # Whether ``Engine.warmup`` runs before it is served.
     config: Mapping[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as in JSON.
     config_file: Path | None = None  # For errors to name.
+    open_axes: OpenAxes | None = None  # Those of an ONNX file that were given no range.
+
+    @property
+    def open_ranges(self) -> Profile:
+        """The ranges of the inputs that have open axes. There are none until a shape is seen."""
+        shapes = self.options.get("shapes") or {}
+        names = self.open_axes.inputs if self.open_axes else ()
+        return {name: shapes[name] for name in names if name in shapes}
+
+    def with_ranges(self, ranges: Profile) -> Self:
+        shapes = {**self.options.get("shapes", {}), **ranges}
+        return replace(self, options={**self.options, "shapes": shapes})
 
 
 class Unreadable(InvalidModel):

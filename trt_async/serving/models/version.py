@@ -1,6 +1,6 @@
 """One version of a model, on all its engines. Requests come by ``infer``, or in ``Bundles``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -11,6 +11,7 @@ from structlog.contextvars import bind_contextvars, reset_contextvars
 
 from trt_async.errors import Error, Expired, InvalidInput, Overloaded
 from trt_async.events import Shape
+from trt_async.models.signature import Profile
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.answers import learn
 from trt_async.serving.interface import Answer, Inference
@@ -24,34 +25,41 @@ from trt_async.serving.models.sequences import Sequences
 from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.statistics import Counts, as_triton
+from trt_async.serving.models.unbuilt import Unbuilt
 
+_REMEMBERED_SHAPES = 1024
 _DRAIN_INTERVAL = 0.02  # Seconds between polls. A notification would slow every request.
 
 
 class Version:
-    """Its engines are ``shared`` if the application may also call them itself."""
+    """Its engines are ``shared`` if the application may also call them itself.
+
+    A version with open axes has no engines until it has seen shapes to build them for.
+    """
 
     def __init__(
         self, spec: ModelSpec, engines: Sequence[Servable], backend: str, *, shared: bool = False
     ) -> None:
-        batched = bool(batch_size_of(spec, engines[0]))
-        completed = with_tensors(spec, engines[0].signature, batched)
+        first = engines[0] if engines else Unbuilt(spec)
+        batched = bool(batch_size_of(spec, first))
+        completed = with_tensors(spec, first.signature, batched)
         self.spec = spec
         self.engines = engines
-        self.info = info = describe(completed, engines[0], backend)
-        self.adapter = Adapter(completed, info, len(engines[0].signature.outputs))
+        self.info = describe(completed, first, backend)
+        self.adapter = Adapter(completed, self.info, len(first.signature.outputs))
         self.tally = Counts()
         self._shared = shared
         # An engine that does not join requests takes each for one row, whatever its shape.
-        self._by_size = bool(engines[0].max_batch) == bool(info.max_batch_size)
+        self._by_size = bool(first.max_batch) == batched
         self.is_retired = False
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
-        if batching := sequence_batching_of(spec, engines[0]):
+        if batching := sequence_batching_of(spec, first):
             reshape = self.adapter.reshape_outputs
             self.sequences = Sequences(batching, self.replicas, batched, reshape)
         self.only = self.replicas[0] if len(engines) == 1 else None
         self._usual = terms_of(spec, 0, 0)
+        self._fitting: set[object] = set()  # Sets of shapes that need no wider ranges.
 
     @property
     def ready(self) -> bool:
@@ -61,9 +69,24 @@ class Version:
     def in_use(self) -> bool:
         return bool(self.sequences) or any(replica.requests for replica in self.replicas)
 
+    def wider_ranges(self, shapes: Mapping[str, Shape]) -> Profile | None:
+        """The ranges that its open axes need for a client's shapes, unless they have them."""
+        if self.spec.open_axes is None or (key := tuple(shapes.items())) in self._fitting:
+            return None
+        ranges = self.spec.open_ranges
+        wider = self.spec.open_axes.widened(ranges, self.adapter.input_shapes(shapes)[1])
+        if wider != ranges:
+            return wider
+        if len(self._fitting) >= _REMEMBERED_SHAPES:
+            self._fitting.clear()
+        self._fitting.add(key)
+        return None
+
     async def output_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
         """As clients see them, for inputs of these shapes. What cannot be told is left out."""
         try:
+            if self.wider_ranges(shapes):
+                return {}
             _, shapes = self.adapter.input_shapes(shapes)
         except InvalidInput:  # The request will be told so.
             return {}
@@ -71,9 +94,12 @@ class Version:
             await least_busy(self.replicas).engine.output_shapes(shapes)
         )
 
-    async def infer(self, request: Inference) -> Answer:
-        """The version is ``in_use`` before this first waits, so a drain cannot miss a request."""
-        started, adapter, counts = perf_counter(), self.adapter, self.tally
+    async def infer(self, request: Inference, waited: float = 0) -> Answer:
+        """The version is ``in_use`` before this first waits, so a drain cannot miss a request.
+
+        The seconds for which the request has ``waited`` for this version count towards its timeout.
+        """
+        started, adapter, counts = perf_counter() - waited, self.adapter, self.tally
         tokens = bind_contextvars(request_id=request.id) if request.id else None
         try:
             rows, inputs = adapter.inputs(request.inputs)
@@ -81,6 +107,8 @@ class Version:
             if request.outputs is not None:
                 wanted = adapter.wanted(request.outputs)
             terms = self.terms(request.priority, request.timeout_us)
+            if waited:
+                terms = terms.after(waited)
             if self.sequences is None:
                 replica = self.only or least_busy(self.replicas)
                 outputs = await self._run(request, wanted, terms, replica, None, inputs)

@@ -24,6 +24,7 @@ from trt_async.serving.repository.tensors import Allowance
 from trt_async.tensors.length_flag import parse_lengths
 
 _SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
+_LIMITS: tuple[str, ...] = ("max_axis", "max_range_bytes")
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -31,12 +32,19 @@ class Parameters(NamedTuple):
     options: dict[str, Any]  # For ``Harness.load``.
     shapes: ShapeFlags
     warm_lanes: bool
+    limits: dict[str, int]  # For ``OpenAxes``.
 
 
 def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise InvalidInput("it must be a whole number")
     return int(text)
+
+
+def _axis_size(text: str) -> int:
+    if not 0 < (size := _count(text)) < 2**31:
+        raise InvalidInput("it must be above 0 and below 2**31")
+    return size
 
 
 def _positive(text: str) -> float:
@@ -76,6 +84,8 @@ _OURS: _Readers = {
     "bf16": ("precision", lambda text: "bf16" if _truth(text) else None),
     "maxerror": ("max_error", _positive),
     "maxbatch": ("max_batch", _count),
+    "maxaxis": ("max_axis", _axis_size),
+    "maxrangebytes": ("max_range_bytes", parse_size),
     "maxqueue": ("max_queue", _count),
     "maxqueuebytes": ("max_queue_bytes", parse_size),
     "maxsequences": ("max_sequences", _count),
@@ -126,7 +136,8 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
         path = files.inside(folder, options["example"], "parameter 'example'")
         options["example"] = _example(path, allowance)
     shapes = ShapeFlags.parse(*(options.pop(key, "").splitlines() for key in _SHAPES))
-    return Parameters(options, shapes, options.pop("warmup", True))
+    limits = {key: options.pop(key) for key in _LIMITS if key in options}
+    return Parameters(options, shapes, options.pop("warmup", True), limits)
 
 
 def _bare(key: str) -> str:

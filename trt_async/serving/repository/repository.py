@@ -46,8 +46,9 @@ class Repository:
             config = read_config(config_file)
             if not self._auto_complete:
                 check_complete(config)
+            versions = versions_of(folder, config)
             checksums.verify(folder, config)
-            for version in versions_of(folder, config):
+            for version in versions:
                 specs.append(spec_of(folder, version, config, config_file))
         except (InvalidInput, InvalidModel) as error:
             message = f"model {name!r}, in {config_file or folder}: {error}"

@@ -79,8 +79,8 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
         if (wanted := max(candidates, config.max_batch_size)) > DEFAULT_MAX_SEQUENCES:
             options.setdefault("max_sequences", wanted)
     if file.is_onnx:
-        return ranges.with_ranges(spec, parameters.shapes)
-    if any(parameters.shapes) or "precision" in options:
+        return ranges.with_ranges(spec, parameters.shapes, parameters.limits)
+    if any(parameters.shapes) or parameters.limits or "precision" in options:
         raise InvalidModel(
             f"{file.path} is a plan, whose shapes and precision were fixed when it was built. "
             "Remove the parameters for those."
