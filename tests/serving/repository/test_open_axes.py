@@ -193,7 +193,7 @@ def test_the_check_accepts_an_open_axis(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_both_transports_admit_requests_up_to_the_limit(tmp_path, workers):
-    longest = 1 << 19  # Its request is larger than any that the first engine would let in.
+    longest = 1 << 19  # With this budget, that is over the least limit on a message.
     source = write(tmp_path, OPEN + parameters({"max-axis": str(longest)}), NEGATE)
     flags = (f"--workers={workers}", "--grpc-port=0", "--budget=24MiB")
     with started(f"--model-repository={source.path}", *flags) as server:

@@ -159,6 +159,8 @@ class Link(Channel[FromFrontEnd]):
         try:
             if call.method in ("metrics", "verdicts"):  # So that they count every request so far.
                 await self._settle()
+            if shapes := call.arguments.get("shapes"):  # MessagePack has no tuples.
+                call.arguments["shapes"] = {name: tuple(shape) for name, shape in shapes.items()}
             value = await getattr(self._models, call.method)(**call.arguments)
             if call.method in ("load", "unload"):  # Every front end must see the change first.
                 await self._settle()
