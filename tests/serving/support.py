@@ -135,7 +135,7 @@ class Echo:
         self.calls.append(("index", ready_only))
         return []
 
-    async def load(self, name):
+    async def load(self, name, config=""):
         self.calls.append(("load", name))
 
     async def unload(self, name):

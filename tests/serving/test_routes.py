@@ -67,10 +67,8 @@ async def test_each_route_asks_the_models_its_own_question(app, models, path, bo
     assert models.calls == [asked]
 
 
-@pytest.mark.parametrize(
-    "parameters", [{"config": "{}"}, {"file:1/model.plan": "AA=="}, {"file:1/a": "A" * 100_000}]
-)
-async def test_a_load_takes_nothing_from_the_client(app, models, parameters):
+@pytest.mark.parametrize("parameters", [{"file:1/model.plan": "AA=="}, {"file:1/a": "A" * 100_000}])
+async def test_a_load_takes_no_file_from_the_client(app, models, parameters):
     body = json.dumps({"parameters": parameters}).encode()
     answer = await call(app, "/v2/repository/models/m/load", body)
     assert "model 'm' loads only from the repository" in answer.json["error"]

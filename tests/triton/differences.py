@@ -34,7 +34,7 @@ DIFFERENCES = {
         "generate": NO_ROUTE,
         "an unknown region of shared memory": INVALID,
     },
-    "A model loads only from the repository.": {"load with a configuration": INVALID},
+    "A load request cannot choose the Python backend.": {"load with a configuration": INVALID},
     "TensorRT takes only the shapes within a model's ranges.": {"infer beyond the range": INVALID},
     "Text is refused as the id of a sequence whose model is given that id as a number.": {
         "text for an id that is a number": INVALID,

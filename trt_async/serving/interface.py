@@ -134,8 +134,11 @@ class Models(Protocol):
     async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
         """The repository's models, each with its name and any version, state and reason."""
 
-    async def load(self, name: str) -> None:
-        """When this returns, ``find`` in this process gives the new versions."""
+    async def load(self, name: str, config: str = "") -> None:
+        """When this returns, ``find`` in this process gives the new versions.
+
+        ``config`` is Triton's ModelConfig in JSON, to be used in place of the repository's.
+        """
 
     async def unload(self, name: str) -> None: ...
 

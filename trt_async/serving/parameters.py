@@ -49,14 +49,15 @@ def check_tensor(parameters: Parameters) -> None:
         )
 
 
-def check_load(model: str, parameters: Parameters) -> None:
-    """A model comes from the repository as it stands there, and never from a client."""
-    for name, value in (parameters or {}).items():
-        if name.startswith("file:") or (name == "config" and value):
+def load_config(model: str, parameters: Parameters) -> str:
+    """The configuration that a load request brings, if any. Files never come from a client."""
+    for name in parameters or ():
+        if name.startswith("file:"):
             raise InvalidInput(
                 f"model {model!r} loads only from the repository, so the parameter {name!r} is "
-                "refused. Put its files and its config.pbtxt there."
+                "refused. Put its files there."
             )
+    return get(parameters, "config", str) or ""
 
 
 def get(parameters: Parameters, name: str, kind: type[T]) -> T | None:

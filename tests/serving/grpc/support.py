@@ -84,7 +84,7 @@ class Echoes:
         ready = [{"name": "FP32", "version": "3", "state": "READY"}]
         return ready if ready_only else [*ready, {"name": "other"}]
 
-    async def load(self, name):
+    async def load(self, name, config=""):
         self.controlled.append(("load", name))
 
     async def unload(self, name):

@@ -61,7 +61,7 @@ class Shelf(dict):
     def names(self):
         return list(self)
 
-    def read(self, name):
+    def read(self, name, override=""):
         if isinstance(self[name], Error):
             raise self[name]
         return self[name]

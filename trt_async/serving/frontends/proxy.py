@@ -128,8 +128,8 @@ class Proxy(Channel[FromEngine]):
     async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
         return list(await self._call("index", ready_only=ready_only))
 
-    async def load(self, name: str) -> None:
-        await self._call("load", name=name)
+    async def load(self, name: str, config: str = "") -> None:
+        await self._call("load", name=name, config=config)
 
     async def unload(self, name: str) -> None:
         await self._call("unload", name=name)

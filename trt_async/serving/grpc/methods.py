@@ -49,8 +49,8 @@ async def _repository_index(models: Models, request: Any) -> Fields:
 
 async def _load(models: Models, request: Any) -> Fields:
     _check_repository(request)
-    parameters.check_load(request.model_name, plain(request.parameters))
-    await models.load(_named(request))
+    config = parameters.load_config(request.model_name, plain(request.parameters))
+    await models.load(_named(request), config)
     return {}
 
 

@@ -54,10 +54,10 @@ class Endpoints:
 
     async def load(self, exchange: Exchange, model: str, version: int) -> Reply:
         try:
-            parameters.check_load(model, (await _control(exchange)).parameters)
+            config = parameters.load_config(model, (await _control(exchange)).parameters)
         except TooLarge as error:
             raise TooLarge(f"model {model!r} loads only from the repository, and {error}") from None
-        await self._models.load(model)
+        await self._models.load(model, config)
         return 200, (), ()
 
     async def unload(self, exchange: Exchange, model: str, version: int) -> Reply:

@@ -94,10 +94,10 @@ class Control:
         self._catalog.started()
         return errors
 
-    async def load(self, name: str) -> None:
+    async def load(self, name: str, config: str = "") -> None:
         self._check_explicit("load", name)
         await self._check_listed(name)  # A client's mistake is not a failed rollout.
-        await self._in_turn(name, partial(self._load, polling=False))
+        await self._in_turn(name, partial(self._load, polling=False, config=config))
 
     async def unload(self, name: str) -> None:
         """As in Triton, to unload a model that is not loaded does nothing."""
@@ -177,18 +177,23 @@ class Control:
         if name not in await self._names():
             raise NotFound(f"cannot load model {name!r}: it is not in the repository")
 
-    async def _read(self, name: str, *, polling: bool) -> list[tuple[ModelSpec, object]]:
+    async def _read(
+        self, name: str, *, polling: bool, config: str = ""
+    ) -> list[tuple[ModelSpec, object]]:
         source = self._source
         assert source is not None
 
         def read() -> tuple[str, list[tuple[ModelSpec, object]]]:
             # The fingerprint comes first, so that a change during the reading is seen later.
-            return source.fingerprint(name), [(spec, _stamp(spec)) for spec in source.read(name)]
+            current = source.fingerprint(name)
+            return current, [(spec, _stamp(spec)) for spec in source.read(name, config)]
 
         try:
             await self._check_listed(name)
             self._tried[name], found = await anyio.to_thread.run_sync(read)
         except Error as error:
+            if config:  # A client's mistake is not a failed rollout.
+                raise
             # Reading is cheap, and a disk may recover, so each poll tries again.
             self._tried.pop(name, None)
             version = error.version if isinstance(error, Unreadable) else 0
@@ -219,9 +224,9 @@ class Control:
         if failure is not None:
             raise failure
 
-    async def _load(self, name: str, *, polling: bool) -> None:
+    async def _load(self, name: str, *, polling: bool, config: str = "") -> None:
         """Versions whose files have not changed stay as they are."""
-        found = await self._read(name, polling=polling)
+        found = await self._read(name, polling=polling, config=config)
         stamps = {(name, spec.version): stamp for spec, stamp in found}
         new = [spec for spec, stamp in found if self._stamps.get((name, spec.version)) != stamp]
         versions = await self._load_versions([self._with_served_ranges(spec) for spec in new])

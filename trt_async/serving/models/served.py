@@ -211,8 +211,8 @@ class ServedModels:
         entries = await self._control.index()
         return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
 
-    async def load(self, name: str) -> None:
-        await self._control.load(name)
+    async def load(self, name: str, config: str = "") -> None:
+        await self._control.load(name, config)
 
     async def unload(self, name: str) -> None:
         await self._control.unload(name)

@@ -140,8 +140,8 @@ class Source(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def read(self, name: str) -> list[ModelSpec]:
-        """Return a spec for each version to serve."""
+    def read(self, name: str, override: str = "") -> list[ModelSpec]:
+        """Return a spec for each version to serve. ``override`` is a client's configuration."""
 
     def fingerprint(self, name: str) -> str:
         """A cheap value that changes whenever the result of ``read`` or a model's file may have."""

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
 from trt_async.errors import InvalidModel
@@ -30,6 +30,16 @@ def parse(text: str) -> Message:
         raise InvalidModel(_explained(error, text)) from error
     except (ValueError, OverflowError) as error:  # The parser lets a few of these through.
         raise InvalidModel(f"a value cannot be read: {error}") from error
+    check_fields(config)
+    return config
+
+
+def parse_json(text: str) -> Message:
+    config = model_config_pb2.ModelConfig()
+    try:
+        json_format.Parse(text, config)
+    except (json_format.ParseError, RecursionError) as error:
+        raise InvalidModel(f"it is not a ModelConfig in JSON: {error}") from error
     check_fields(config)
     return config
 

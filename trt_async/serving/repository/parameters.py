@@ -140,6 +140,11 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
     return Parameters(options, shapes, options.pop("warmup", True), limits)
 
 
+def example_files(config: Message) -> list[str]:
+    values = (value for key, value in config.parameters.items() if _bare(key) == "example")
+    return [value.string_value.strip() for value in values]
+
+
 def _bare(key: str) -> str:
     return key.strip().lower().replace("-", "").replace("_", "")
 

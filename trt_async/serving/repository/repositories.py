@@ -17,13 +17,13 @@ class Repositories:
     def names(self) -> list[str]:
         return sorted({name for each in self._each for name in each.names()})
 
-    def read(self, name: str) -> list[ModelSpec]:
+    def read(self, name: str, override: str = "") -> list[ModelSpec]:
         first, *others = self._holders(name)
         if others:
             raise Unreadable(
                 f"model {name!r} is in both {first.path} and {others[0].path}. Rename one."
             )
-        return first.read(name)
+        return first.read(name, override)
 
     def fingerprint(self, name: str) -> str:
         return " ".join(each.fingerprint(name) for each in self._holders(name))

@@ -10,6 +10,7 @@ from trt_async.serving.models.fingerprints import fingerprint
 from trt_async.serving.models.spec import ModelSpec, Unreadable
 from trt_async.serving.repository import checksums, files
 from trt_async.serving.repository.config import CONFIG_FILE, read_config
+from trt_async.serving.repository.overrides import overridden
 from trt_async.serving.repository.specs import check_complete, spec_of, versions_of
 
 _DEEPEST = 4  # Enough for 1/model.onnx/weights/file.
@@ -37,13 +38,16 @@ class Repository:
         folders = files.folders_in(self.path)
         return [name for name in folders if name.isprintable() and name not in _NOT_MODELS]
 
-    def read(self, name: str) -> list[ModelSpec]:
+    def read(self, name: str, override: str = "") -> list[ModelSpec]:
         """Return a spec for each version to serve, in ascending order."""
         folder = self._folder(name)
         config_file = folder / CONFIG_FILE if os.path.lexists(folder / CONFIG_FILE) else None
-        specs, version = [], 0
+        specs, version, place = [], 0, str(config_file or folder)
         try:
             config = read_config(config_file)
+            if override:
+                place, config_file = "the load request's configuration", None
+                config = overridden(folder, config, override)
             if not self._auto_complete:
                 check_complete(config)
             versions = versions_of(folder, config)
@@ -51,7 +55,7 @@ class Repository:
             for version in versions:
                 specs.append(spec_of(folder, version, config, config_file))
         except (InvalidInput, InvalidModel) as error:
-            message = f"model {name!r}, in {config_file or folder}: {error}"
+            message = f"model {name!r}, in {place}: {error}"
             raise Unreadable(_presentable(message), version) from error
         if self._auto_complete:
             return specs
