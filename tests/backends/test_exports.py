@@ -95,6 +95,12 @@ async def test_each_placeholder_is_no_name(dry, tmp_path, placeholder):
     assert path.read_bytes() == before
 
 
+def test_two_inputs_may_give_one_name_two_sizes(tmp_path):
+    text = "g (float[w] x, float[w] z) => (float[?] y) { y = Concat<axis=0>(x, z) }"
+    shapes = {"x": ((1,), (1,), (1,)), "z": ((2,), (2,), (2,))}
+    assert build(save(tmp_path, text), shapes)[1:4] == b"trt"
+
+
 async def test_axes_that_share_a_real_name_must_be_equal(dry, tmp_path):
     path = transposing(tmp_path, "side")
     with pytest.raises(InvalidInput, match="the axes named 'side' must be equal"):

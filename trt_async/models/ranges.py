@@ -64,7 +64,7 @@ def given_profiles(shapes: Shapes | Sequence[Shapes] | None) -> list[object]:
 
 
 def unequal_axes(axis_names: AxisNames, shapes: Shapes | Sequence[Shapes] | None) -> set[str]:
-    """The names whose axes have different opt sizes in one profile.
+    """The names to which two inputs give different opt sizes in one profile.
 
     TensorRT requires axes of one name to be equal, and ONNX Runtime does not. So a backend must
     take these for axes that have no name.
@@ -74,7 +74,7 @@ def unequal_axes(axis_names: AxisNames, shapes: Shapes | Sequence[Shapes] | None
         sizes: dict[str, int] = {}
         with suppress(InvalidInput, TypeError, ValueError):  # ``resolve_profiles`` will say why.
             for name, (_, best, _) in by_input("shapes", cast(Shapes, ranges), axis_names).items():
-                for axis, size in zip(axis_names[name], best, strict=True):
+                for axis, size in dict(zip(axis_names[name], best, strict=True)).items():
                     if sizes.setdefault(axis, size) != size:
                         unequal.add(axis)
     return unequal - {""}

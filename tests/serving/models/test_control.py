@@ -154,7 +154,7 @@ async def test_the_server_can_stop_while_a_load_reads_the_repository(dry, tmp_pa
     shelf = Shelf(m=[kept := spec_of(tmp_path), spec_of(tmp_path, SQUARE, 2)])
     reading, stopping = threading.Event(), threading.Event()
 
-    def read(name):
+    def read(name, override):
         reading.set()
         stopping.wait(60)
         return [kept]

@@ -97,7 +97,7 @@ COSTLY = {
     "a deep unknown field": "a { " * 200_000,
     "one endless number": "max_batch_size: " + "1" * 1_000_000,
     "one endless name": "a" * 1_000_000,
-    "an endless name of a tensor": f'input {{ name: "{"a" * 100_000}" }}',
+    "an endless name of a tensor": f'input {{ name: "{"a" * 100_000}" dims: -2 }}',
     "many axes": PLAIN.replace("dims: 4", "dims: [" + "1," * 5_000 + "4]"),
     "a vast sample": PLAIN + warmup("zero_data: true", 8, "2147483647, 2147483647"),
     "a vast empty sample": PLAIN + warmup("zero_data: true", 8, "2147483647, " * 7 + "0"),

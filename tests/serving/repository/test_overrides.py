@@ -45,6 +45,15 @@ def test_a_refusal_names_the_cause(tmp_path, cause):
         source.read("m", REFUSALS[cause])
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["5", "null", "[1]", '"a"', '{"name": "\\ud800"}', '{"input": 5}', '{"max_batch_size": 1e999}'],
+)
+def test_json_of_the_wrong_form_is_refused(tmp_path, text):
+    with pytest.raises(InvalidModel, match="not a ModelConfig in JSON"):
+        write(tmp_path, PLAIN).read("m", text)
+
+
 def test_it_may_name_the_files_that_the_repository_does(tmp_path):
     config = PLAIN.replace('"y"', '"y" label_filename: "labels"')
     (spec,) = write(tmp_path, config, files={"labels": "a\nb"}).read(

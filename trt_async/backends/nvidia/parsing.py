@@ -16,7 +16,7 @@ _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\]")
 
 def parse(parser: Any, path: Path, shapes: Shapes | Sequence[Shapes] | None) -> bool:
     """TensorRT requires axes of one name to be equal, even if that is a placeholder such as ``?``,
-    or if ``shapes`` gives them different sizes.
+    or if ``shapes`` gives them different sizes in two inputs.
 
     Renaming them in the network is too late, as its shapes are by then in terms of the old names.
     So the parser reads a private mapping of the file, in which those axes have no name. Either way
