@@ -8,9 +8,11 @@ import pytest
 
 from tests.backends.conftest import compile_library  # noqa: F401
 from tests.serving.models.support import SUM, ask, serving, step
-from tests.serving.repository.support import X, Y, parameters, write
+from tests.serving.repository.support import X, Y, parameters, tensor, write
+from tests.serving.repository.test_config import warmup
 from tests.support import gather
-from trt_async import InvalidModel
+from trt_async import InvalidInput, InvalidModel
+from trt_async.serving.interface import Inference
 
 
 def batching(*fields):
@@ -83,6 +85,62 @@ async def test_a_range_that_leaves_out_the_first_element_is_refused(dry, tmp_pat
     with pytest.raises(InvalidModel, match=r"'before' starts with one position.*begins at 2"):
         async with serving(dry, source=repository):
             pass
+
+
+async def test_state_may_also_be_an_output(harness, tmp_path):
+    config = "max_batch_size: 2 " + X + Y + tensor("output", "after", 4) + batching(state(4))
+    source = write(tmp_path, config + warmup("zero_data: true"), SUM)
+    async with serving(harness, source=source) as served:
+        assert list(served.find("m").inputs) == ["x"]
+        first = (step(served, key, "start", x=key, outputs=("y",)) for key in (1, 10))
+        assert await gather(*first) == [1, 10]
+        with pytest.raises(InvalidInput):
+            await ask(served, np.ones((1, 5), "f"), sequence_id=10)
+        answer = await served.infer(Inference("m", 0, {"x": np.ones((1, 4), "f")}, sequence_id=10))
+        assert answer.outputs["after"].tolist() == [[11] * 4]
+        assert await step(served, 10, "start") == 1
+
+
+WIDE = """m (float[n, 1] x, float[n, width] before) => (float[n, 1] y, float[n, width] after)
+    <int64[1] one = {1}> { after = Add(before, x)  y = ReduceSum(after, one) }"""
+
+
+@pytest.mark.parametrize("texts", [{}, {"axes": "width:1,4,8"}], ids=["no range", "a range"])
+async def test_an_initial_state_gives_an_open_axis_its_size(harness, tmp_path, texts):
+    config = "max_batch_size: 2 " + tensor("input", "x", 1) + batching(state(-1, THREE))
+    async with serving(harness, source=write(tmp_path, config + parameters(texts), WIDE)) as served:
+        assert list(served.find("m").outputs) == ["y"]
+        for start, total in (True, 3), (False, 6):
+            y = await ask(served, np.ones((1, 1), "f"), sequence_id=1, sequence_start=start)
+            assert y.tolist() == [[total]]
+
+
+@pytest.mark.parametrize("axis", ["t", "kept"], ids=["by its name", "by what the model does"])
+async def test_the_shape_of_state_may_follow_the_input(harness, tmp_path, axis):
+    graph = f"""m (float[n, t] x, float[n, {axis}] before) => (float[n, t] y, float[n, t] after)
+        <int64[1] one = {{1}}> {{
+        most = ReduceMax(before, one)  after = Add(most, x)  y = Identity(after) }}"""
+    axes = parameters({"axes": ",".join({"t:1,4,8", f"{axis}:1,4,8"})})
+    config = "max_batch_size: 2 " + tensor("input", "x", -1) + batching(state(-1)) + axes
+    async with serving(harness, source=write(tmp_path, config, graph)) as served:
+        for total in 1, 2, 3:
+            for size in 2, 5:
+                x = np.ones((1, size), "f")
+                y = await ask(served, x, sequence_id=size, sequence_start=total == 1)
+                assert y.tolist() == [[total] * size]
+
+
+async def test_state_that_grows_needs_a_range_beside_its_initial_state(dry, tmp_path):
+    source = write(tmp_path, "max_batch_size: 2 " + X + batching(state(-1, THREE)), HISTORY)
+    with pytest.raises(InvalidModel, match="'before' grows on axis 1"):
+        async with serving(dry, source=source):
+            pass
+
+
+def test_state_on_the_host_cannot_go_with_a_mask(tmp_path):
+    config = SUMMING + tensor("output", "after", 4) + batching(state(4)) + parameters({"mask": "x"})
+    with pytest.raises(InvalidModel, match="kept on the host"):
+        write(tmp_path, config, SUM).read("m")
 
 
 SUMMING = "max_batch_size: 2 " + X + Y

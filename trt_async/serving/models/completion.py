@@ -10,7 +10,10 @@ from trt_async.serving.models.spec import DeclaredTensor, ModelSpec
 def with_tensors(spec: ModelSpec, signature: Signature, batched: bool) -> ModelSpec:
     if not spec.config:
         return spec
-    outputs = spec.outputs or [DeclaredTensor(name, None, ()) for name in signature.outputs]
+    hidden = {state.output for state in spec.host_states}
+    outputs = spec.outputs or [
+        DeclaredTensor(name, None, ()) for name in signature.outputs if name not in hidden
+    ]
     return replace(
         spec,
         inputs=tuple(_completed(tensor, signature.inputs, batched) for tensor in spec.inputs),

@@ -38,8 +38,9 @@ def describe(spec: ModelSpec, engine: Described, backend: str) -> ModelInfo:
         _check_batch(batch, signature, engine.max_batch)
     if batching:
         _check_sequence_tensors(batching, engine, bool(batch))
-    controls = {control.name for control in batching.controls} if batching else set()
-    from_clients = {n: tensor for n, tensor in signature.inputs.items() if n not in controls}
+    supplied = {control.name for control in batching.controls} if batching else set()
+    supplied |= {state.input for state in spec.host_states}
+    from_clients = {n: tensor for n, tensor in signature.inputs.items() if n not in supplied}
 
     inputs = _as_declared("input", spec.inputs, from_clients, bool(batch))
     inputs |= _undeclared(from_clients, inputs, bool(batch))
@@ -80,6 +81,8 @@ def _check_batch(batch: int, signature: Signature, max_batch: int | None) -> Non
 def _check_sequence_tensors(batching: SequenceBatching, engine: Described, batched: bool) -> None:
     states = [DeclaredTensor(state.input, state.dtype, state.dims) for state in batching.states]
     _as_declared("state", states, engine.all_inputs, batched)
+    next_states = [DeclaredTensor(s.output, s.dtype, s.dims) for s in batching.host_states]
+    _as_declared("the output of a state", next_states, engine.signature.outputs, batched)
     inputs = engine.signature.inputs
     for control in batching.controls:
         tensor = _find("control input", control.name, inputs)

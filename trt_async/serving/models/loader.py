@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from trt_async.serving.models import last_ranges
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.description import inferred_batch
 from trt_async.serving.models.errors import about, named
+from trt_async.serving.models.host_state import first_state
 from trt_async.serving.models.servable import Servable
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
 from trt_async.serving.models.version import Version
@@ -38,8 +39,12 @@ class Loader:
         async with AsyncExitStack() as engines:
             for spec in specs:
                 with about(spec):
-                    load = self._with_open_axes if spec.open_axes else self._version
-                    loaded.append(await load(spec, engines))
+                    if spec.open_axes:
+                        loaded.append(await self._with_open_axes(spec, engines))
+                    elif _has_open_state(spec):
+                        loaded.append(await self._with_open_state(spec, engines))
+                    else:
+                        loaded.append(await self._version(spec, engines))
             for version, replicas in loaded:  # Last, as graphs take what memory is left.
                 with about(version.spec):
                     await self._warm(version, replicas)
@@ -69,6 +74,27 @@ class Loader:
                     return loaded
         spec = _for_samples(unbuilt, spec.open_ranges)
         return await self._version(spec, stack) if spec.open_ranges else (unbuilt, [])
+
+    async def _with_open_state(
+        self, spec: ModelSpec, stack: AsyncExitStack
+    ) -> tuple[Version, list[Engine]]:
+        """Only a load shows whether the state grows. If it changes otherwise, the host keeps it."""
+        refusal = None
+        try:
+            async with AsyncExitStack() as attempt:
+                version, engines = await self._version(spec, attempt)
+                state = version.engines[0].state
+                if (state and state.longest) or not _state_can_vary(version, engines[0]):
+                    await stack.enter_async_context(attempt.pop_all())
+                    return version, engines
+        except (InvalidInput, InvalidModel) as error:
+            refusal = error
+        assert spec.sequence_batching is not None
+        spec = replace(spec, sequence_batching=replace(spec.sequence_batching, on_host=True))
+        version, engines = await self._version(spec, stack)
+        if refusal and not _state_can_vary(version, engines[0]):
+            raise refusal
+        return version, engines
 
     async def _version(
         self, spec: ModelSpec, stack: AsyncExitStack
@@ -140,9 +166,38 @@ def options_of(spec: ModelSpec) -> dict[str, Any]:
     options = dict(spec.options)
     if spec.joined and spec.max_batch_size and not options.get("max_batch"):
         options["max_batch"] = spec.max_batch_size
-    if spec.sequence_batching and (states := spec.sequence_batching.states):
+    if (
+        (batching := spec.sequence_batching)
+        and (states := batching.states)
+        and not batching.on_host
+    ):
         options["state"] = {s.input: s.output for s in states} | dict(options.get("state") or {})
     return options
+
+
+def _has_open_state(spec: ModelSpec) -> bool:
+    """Whether it has implicit state with an axis of -1, which either side could carry."""
+    batching = spec.sequence_batching
+    if not batching or batching.on_host or spec.options.keys() & {"state", "mask"}:
+        return False
+    return any(-1 in state.dims for state in batching.states)
+
+
+def _state_can_vary(version: Version, engine: Engine) -> bool:
+    """Whether an open axis of its state has a range that holds its first size and others."""
+    assert version.spec.sequence_batching is not None
+    batched = bool(version.info.max_batch_size)
+    return any(
+        size == -1 and low <= first <= high and low < high
+        for state in version.spec.sequence_batching.states
+        for ranges in engine.profiles
+        for size, first, low, _, high in zip(
+            state.dims,
+            state.first_dims,
+            *(bound[batched:] for bound in ranges[state.input]),
+            strict=True,
+        )
+    )
 
 
 def _check_strategy(batching: SequenceBatching, engine: Servable) -> None:
@@ -177,4 +232,5 @@ def _example(version: Version, sample: WarmupSample) -> Arrays:
         return version.adapter.inputs(given)[1]
     if version.info.max_batch_size:
         given = {name: array[:1] for name, array in given.items()}
-    return version.adapter.inputs(given)[1] | version.sequences.controls(1, start=True, end=False)
+    step = version.adapter.inputs(given)[1] | version.sequences.controls(1, start=True, end=False)
+    return step | first_state(version.spec.host_states, step, bool(version.info.max_batch_size))

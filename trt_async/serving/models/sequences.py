@@ -15,6 +15,7 @@ from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Overload
 from trt_async.serving import clock
 from trt_async.serving.interface import Inference
 from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.host_state import HostSequence
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import Control, SequenceBatching
@@ -60,6 +61,8 @@ class Sequences:
         self._controls = batching.controls
         self._tensors = engine.signature.inputs
         self._initial = _initial_state(batching, engine, batched)
+        self._host_states = batching.host_states
+        self._batched = batched
         self._by_id: dict[int | str, _Turns] = {}
 
     def __bool__(self) -> bool:
@@ -153,6 +156,8 @@ class Sequences:
         replica.sequences += 1
 
     def new_state(self, replica: Replica) -> OpenSequence | None:
+        if self._host_states:
+            return HostSequence(replica.engine, self._host_states, self._batched)
         return replica.engine.sequence(self._initial) if replica.engine.state else None
 
     def end_idle(self, *, at_once: bool = False) -> None:

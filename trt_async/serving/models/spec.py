@@ -67,6 +67,14 @@ class ImplicitState:
     dtype: np.dtype[Any]
     dims: tuple[int, ...]
     initial: NDArray[Any] | None = None
+    #: For an axis of ``dims``, the input and the axis of that which the file says it is equal to.
+    follows: Mapping[int, tuple[str, int]] = field(default_factory=dict)
+
+    @property
+    def first_dims(self) -> tuple[int, ...]:
+        if self.initial is not None:
+            return self.initial.shape
+        return tuple(1 if size == -1 else size for size in self.dims)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,11 @@ class SequenceBatching:
     controls: tuple[Control, ...] = ()
     states: tuple[ImplicitState, ...] = ()  # They are added to the ``state`` of the load.
     direct: bool = False  # Whether the configuration has Triton's direct strategy.
+    on_host: bool = False  # Whether the server carries ``states``, and the load gets none of them.
+
+    @property
+    def host_states(self) -> tuple[ImplicitState, ...]:
+        return self.states if self.on_host else ()
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,11 @@ class ModelSpec:
         shapes = self.options.get("shapes") or {}
         names = self.open_axes.inputs if self.open_axes else ()
         return {name: shapes[name] for name in names if name in shapes}
+
+    @property
+    def host_states(self) -> tuple[ImplicitState, ...]:
+        batching = self.sequence_batching
+        return batching.host_states if batching else ()
 
     def with_ranges(self, ranges: Profile) -> Self:
         shapes = {**self.options.get("shapes", {}), **ranges}

@@ -99,7 +99,7 @@ def _spans(spec: ModelSpec, name: str, shape: Shape, rows: int | None) -> Iterat
     controls = spec.sequence_batching.controls if spec.sequence_batching else ()
     declared = (
         {t.name: t.for_shape(shape).engine_dims for t in spec.inputs if t.dims}
-        | {state.input: state.dims for state in states}
+        | {s.input: s.dims if s.initial is None else s.initial.shape for s in states}
         | {control.name: (1,) * (len(shape) - bool(spec.max_batch_size)) for control in controls}
     )
     dims = (-1,) * len(shape)

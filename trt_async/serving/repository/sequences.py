@@ -1,5 +1,6 @@
 """The control inputs and implicit state of ``sequence_batching``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
+from trt_async.models import outline
+from trt_async.models.ranges import axis_name
 from trt_async.serving.models.spec import Control, ImplicitState, SequenceBatching
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
@@ -36,8 +39,9 @@ def is_direct(config: Message) -> bool:
 
 
 def sequence_batching(
-    folder: Path, config: Message, allowance: Allowance, *, direct: bool
+    folder: Path, config: Message, allowance: Allowance, *, direct: bool, onnx: Path | None
 ) -> SequenceBatching:
+    """``onnx`` is the model's file, unless that is a plan."""
     batching = config.sequence_batching
     controls = tuple(map(_control, batching.control_input))
     states = tuple(_state(folder, state, allowance) for state in batching.state)
@@ -45,7 +49,31 @@ def sequence_batching(
     check_names("input, control input or state", supplied + [i.name for i in config.input])
     check_names("output of a state", (state.output for state in states))
     check_names("kind of control", (control.kind for control in controls))
-    return SequenceBatching(batching.max_sequence_idle_microseconds, controls, states, direct)
+    if onnx:
+        states = _following(states, onnx, supplied, bool(config.max_batch_size))
+    is_read = {state.output for state in states} & {output.name for output in config.output}
+    on_host = bool(is_read) or any(state.follows for state in states)
+    idle = batching.max_sequence_idle_microseconds
+    return SequenceBatching(idle, controls, states, direct, on_host)
+
+
+def _following(
+    states: tuple[ImplicitState, ...], onnx: Path, supplied: list[str], batched: bool
+) -> tuple[ImplicitState, ...]:
+    """Note the open axes that have the name of an axis of an input that clients send."""
+    names = outline.input_axis_names(onnx)
+    sent = {
+        written: (name, axis)
+        for name in outline.declared_inputs(onnx)
+        for axis, written in enumerate(names[name])
+        if name not in supplied and axis >= batched and axis_name(written)
+    }
+
+    def follows(state: ImplicitState) -> dict[int, tuple[str, int]]:
+        axes = zip(state.dims, names.get(state.input, ())[batched:], strict=False)
+        return {i: sent[name] for i, (size, name) in enumerate(axes) if size == -1 and name in sent}
+
+    return tuple(replace(state, follows=follows(state)) for state in states)
 
 
 def _control(tensor: Message) -> Control:

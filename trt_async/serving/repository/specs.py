@@ -73,7 +73,13 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
     if scheduler == "dynamic_batching":
         spec = with_queues(spec, config.dynamic_batching)
     if scheduler == "sequence_batching":
-        batching = sequence_batching(folder, config, allowance, direct=direct)
+        onnx = file.path if file.is_onnx else None
+        batching = sequence_batching(folder, config, allowance, direct=direct, onnx=onnx)
+        if batching.on_host and options.keys() & {"state", "mask"}:
+            raise InvalidModel(
+                "state that is also an output, or whose shape follows an input's, is kept on the "
+                "host. It cannot go with the parameters 'state' and 'mask'."
+            )
         spec = replace(spec, sequence_batching=batching)
         candidates = config.sequence_batching.oldest.max_candidate_sequences
         if (wanted := max(candidates, config.max_batch_size)) > DEFAULT_MAX_SEQUENCES:
