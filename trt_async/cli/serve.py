@@ -27,6 +27,7 @@ _METRICS_PORT = 8002
 def serve(
     models: own.Models = None,
     model_repository: own.Repositories = None,
+    allow_python_models: own.AllowPythonModels = False,
     check: own.Check = False,
     model_control_mode: own.ControlMode = own.Mode.none,
     load_model: own.LoadModels = None,
@@ -102,9 +103,11 @@ def serve(
     auto_complete = _auto_complete(disable_auto_complete_config, strict_model_config)
     for_repository = {
         f"--model-control-mode {mode}": mode != "none",
+        "--allow-python-models": allow_python_models,
         "--exit-on-error=false": not exit_on_error,
         "--disable-auto-complete-config": not auto_complete,
     }
+    reading = {"auto_complete": auto_complete, "allow_python": allow_python_models}
     _check_source(models, model_repository, given, for_repository)
     _check_control(mode, load_model, repository_poll_secs)
     devices = parse_devices(device)
@@ -132,7 +135,7 @@ def serve(
             read_access(None, None, api_key_file)
         checklist.check_plugins(plugin or ())
         if model_repository:
-            found = _repositories(model_repository, auto_complete, checklist.checking)
+            found = _repositories(model_repository, reading, checklist.checking)
             wanted = [name for name in load_model or () if name != "*"]
             checklist.check_models([*found.names(), *wanted], found.read)
         else:
@@ -141,7 +144,7 @@ def serve(
         checklist.conclude()
 
     access = read_access(tls_cert, tls_key, api_key_file)
-    source = _repositories(model_repository, auto_complete) if model_repository else None
+    source = _repositories(model_repository, reading) if model_repository else None
 
     async def load(harness: Harness, file: Path, **options: Any) -> Engine:
         options["plugins"] = [*(plugin or ()), *options.get("plugins", ())]
@@ -253,7 +256,7 @@ def _port_if(allow: int | None, port: int | None, usual: int) -> int | None:
 
 def _repositories(
     paths: list[Path],
-    auto_complete: bool,
+    reading: dict[str, bool],
     opening: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> "Repositories":
     """``opening`` may suppress the error of one, which is then left out."""
@@ -262,7 +265,7 @@ def _repositories(
     opened = []
     for path in paths:
         with opening():
-            opened.append(Repository(path, auto_complete=auto_complete))
+            opened.append(Repository(path, **reading))
     return Repositories(opened)
 
 

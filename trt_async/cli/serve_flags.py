@@ -27,6 +27,9 @@ Repositories = Annotated[
     list[Path] | None,
     Option("--model-repository", "--model-store", help="A Triton model repository, or several."),
 ]
+AllowPythonModels = Annotated[
+    bool, Option("--allow-python-models", help="Run model.py files, with all the server's rights.")
+]
 Check = Annotated[
     bool, Option("--check", help="List what cannot be served, and exit. It loads nothing.")
 ]

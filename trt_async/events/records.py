@@ -27,6 +27,8 @@ Level = Literal["debug", "info", "warning", "error"]
 Refusal = Literal[
     "invalid", "unauthorized", "not-found", "too-large", "too-slow", "overloaded", "closed"
 ]
+#: What runs a served model.
+Kind = Literal["engine", "python", "ensemble"]
 
 # The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -462,6 +464,16 @@ class Rollout(_Info, frozen=True, tag="trt.server.rollout"):
     diagnostic: str = ""
 
 
+class InstanceChanged(_Info, frozen=True, tag="trt.python.instance"):
+    """A process of a Python model is ready, has been stopped, or has ended by itself."""
+
+    name: str
+    version: Count
+    instance: Count  # From 0. A replacement has the same number.
+    outcome: Literal["ready", "stopped", "crashed"]
+    diagnostic: str = ""
+
+
 # Sequences. A slot is one allocation that holds all of one sequence's state.
 
 
@@ -670,6 +682,7 @@ AnyEvent = (
     | Dropped
     | ServerRefused
     | Rollout
+    | InstanceChanged
     | SlotCleared
     | Stepped
     | OutputRequested

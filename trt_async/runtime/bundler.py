@@ -12,7 +12,7 @@ import numpy as np
 
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.execution.pool import Lease
+from trt_async.execution.pool import Lease, Pool
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.front import Front
 from trt_async.runtime.served import Served
@@ -40,10 +40,12 @@ class Bundler:
         dispatcher: Dispatcher,
         front: Front,
         served: Served,
+        pool: Pool,
         form: Form,
         inputs: Sequence[Place],
         outputs: Mapping[str, Place],
     ) -> None:
+        self.pool = pool  # It pins the shared memory.
         self._dispatcher = dispatcher
         self._front = front
         self._served = served

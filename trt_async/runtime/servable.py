@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Collection, Mapping
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from trt_async._outcome import Outcome
 from trt_async.backends.preloaded import preloaded_plugins
@@ -19,6 +19,20 @@ from trt_async.tensors.layout import Layout
 
 _REMEMBERED = 256
 
+Outputs = Awaitable[dict[str, Any]]
+
+
+class Request(Protocol):
+    device_outputs: tuple[str, ...]
+
+
+class EngineSequence:
+    def __init__(self, sequence: Sequence) -> None:
+        self._step, self.close = sequence.infer, sequence.close
+
+    def infer(self, inputs: Mapping[str, Any], request: Request, **options: Any) -> Outputs:
+        return self._step(inputs, device_outputs=request.device_outputs or False, **options)
+
 
 class EngineServable:
     """Its methods are described by the server's ``Servable``."""
@@ -34,9 +48,9 @@ class EngineServable:
         self.max_batch = options.max_batch
         self.max_sequences = options.max_sequences
         self.metadata = engine.metadata
+        #: Where it has plugins from, other than TensorRT's own.
         self.foreign_code = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
         self.foreign_code += ["the plan's own host code"] * options.allow_host_code
-        self.pool = engine._device.pool
         self._served = engine._served
         self._measured: dict[Layout, dict[str, Shape]] = {}  # Empty if that failed, or is not over.
         self._measuring: Outcome | None = None
@@ -114,9 +128,8 @@ class EngineServable:
         ):
             return None
         places = [inputs[name] for name in specs]
-        return Bundler(
-            engine._dispatcher, engine._front, self._served, example.form, places, outputs
-        )
+        parts = (engine._dispatcher, engine._front, self._served, engine._device.pool)
+        return Bundler(*parts, example.form, places, outputs)
 
     def _example(self, shapes: Mapping[str, Shape], outputs: Collection[str] | None) -> Call | None:
         """A call with zeros of these shapes, unless they are wrong or are not all that matters."""
@@ -128,11 +141,11 @@ class EngineServable:
         except (InvalidInput, InvalidType):
             return None
 
-    def infer(self, inputs: Mapping[str, Any], **options: Any) -> Awaitable[dict[str, Any]]:
-        return self.engine.infer(inputs, **options)
+    def infer(self, inputs: Mapping[str, Any], request: Request, **options: Any) -> Outputs:
+        return self.engine.infer(inputs, device_outputs=request.device_outputs or False, **options)
 
-    def sequence(self, initial: Mapping[str, Any]) -> Sequence:
-        return self.engine.sequence(initial)
+    def sequence(self, initial: Mapping[str, Any]) -> EngineSequence | None:
+        return EngineSequence(self.engine.sequence(initial)) if self.state else None
 
     async def aclose(self) -> None:
         await self.engine.aclose()

@@ -13,9 +13,19 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from trt_async.errors import Error, Unavailable
-from trt_async.events import Refusal, Shape
+from trt_async.events import Kind, Refusal, Shape
 from trt_async.models.signature import TensorSpec
+from trt_async.serving.strings import Strings
 from trt_async.serving.trace_context import TraceHeaders
+
+Tensor = NDArray[Any] | Strings
+#: Those of a request or of a response that mean something only to a Python model and its clients.
+CustomParameters = dict[str, bool | int | float | str]
+
+#: The bytes of one request's decoupled responses that may be on their way before its model waits.
+#: Each counts ``RESPONSE_OVERHEAD`` more than its tensors, and one that is larger goes alone.
+RESPONSE_WINDOW = 256 << 10
+RESPONSE_OVERHEAD = 1 << 10
 
 
 class NotFound(Error):
@@ -28,6 +38,22 @@ class TooLarge(Error):
 
 class TooSlow(Error):
     """The client took too long to send a message."""
+
+
+class Unsupported(Error):
+    """Triton has this method, and we do not. Or a Python model has given this code."""
+
+
+class AlreadyExists(Error):
+    """A Python model has given this code."""
+
+
+class Cancelled(Error):
+    """A Python model has given this code."""
+
+
+class Unknown(Error):
+    """A Python model has given this code."""
 
 
 def unknown_model(name: str, served: Iterable[str]) -> NotFound:
@@ -54,6 +80,9 @@ class ModelInfo(Struct, frozen=True):
     max_input_bytes: int  # The total size of the tensors in the largest valid request.
     labels: dict[str, tuple[str, ...]]  # By output, for classification.
     config: dict[str, Any]  # Triton's ModelConfig, as its HTTP endpoint gives it.
+    kind: Kind = "engine"  # Only an engine has no use for a request's custom parameters.
+    optional: frozenset[str] = frozenset()  # The inputs that a request may leave out.
+    decoupled: bool = False  # Whether a request gets any number of responses.
 
 
 class Expected(Struct, eq=False, gc=False):
@@ -70,7 +99,7 @@ class Inference(Struct, gc=False):
 
     model: str
     version: int  # 0 is the latest, whichever that is when it arrives.
-    inputs: dict[str, NDArray[Any]]
+    inputs: dict[str, Tensor]
     outputs: tuple[str, ...] | None = None  # None is all of them.
     id: str = ""
     priority: int = 0  # As in Triton: 1 is the most urgent, and 0 is the model's default.
@@ -82,16 +111,30 @@ class Inference(Struct, gc=False):
     #: For a step: whether its client is still there to be answered. It is asked once the step has
     #: run. If not, the sequence ends, because the client may send the same step again.
     client_waits: Callable[[], Awaitable[bool]] | None = None
+    parameters: CustomParameters | None = None
+    #: A decoupled model needs this. It is awaited for each response but the last, in order.
+    respond: "Callable[[Answer | Error], Awaitable[None]] | None" = None
+
+    # These are for a request that another model makes, in the engine's process.
+    #: The requests that wait for this one: an ensemble's, or those of a Python model's batch.
+    callers: "tuple[Inference, ...]" = ()
+    device_outputs: tuple[str, ...] = ()  # An engine leaves these on the GPU.
 
     # The models set these.
     expected: Expected | None = None
     submitted: bool = False  # An engine has it, and so will record its end.
+    started: float = 0.0  # When an instance of a Python model began on it, by ``perf_counter``.
+    answer_parameters: CustomParameters | None = None
 
 
 class Answer(Struct, gc=False):
+    """A Python model, and so an ensemble, may leave an output out, or give it another type or shape
+    than it has declared. A decoupled model's last answer is empty if it only ends the responses."""
+
     version: int  # The version that ran the request.
-    outputs: dict[str, NDArray[Any]]
+    outputs: dict[str, Tensor]
     labels: dict[str, tuple[str, ...]] | None = None  # That version's, if it has been replaced.
+    parameters: CustomParameters | None = None
 
 
 class Models(Protocol):

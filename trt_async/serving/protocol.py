@@ -7,17 +7,25 @@ from importlib import metadata
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.models.signature import DTYPES, TensorSpec
 from trt_async.serving.interface import Expected, ModelInfo, Models, NotFound
+from trt_async.serving.strings import BYTES
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
 
-DATATYPES = {
-    dtype: {"HALF": "FP16", "FLOAT": "FP32"}.get(name, name) for name, dtype in DTYPES.items()
+DATATYPES: dict[np.dtype[Any], str] = {
+    **{dtype: {"HALF": "FP16", "FLOAT": "FP32"}.get(name, name) for name, dtype in DTYPES.items()},
+    # No engine has the rest.
+    **{np.dtype(name): name.upper() for name in ("int16", "uint16", "uint32", "uint64")},
+    np.dtype(np.float64): "FP64",
+    BYTES: "BYTES",
 }
+#: As a model's configuration has them.
+CONFIG_TYPES = {dtype: f"TYPE_{name}" for dtype, name in DATATYPES.items()} | {BYTES: "TYPE_STRING"}
 EXTENSIONS = (
     "classification",
     "sequence",

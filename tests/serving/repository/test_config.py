@@ -241,7 +241,7 @@ def test_a_checksum_is_verified(tmp_path):
 
 REFUSALS = {
     "ensemble_scheduling is refused": 'platform: "ensemble" ensemble_scheduling { step {} }',
-    "backend 'python' is refused": 'backend: "python"',
+    "backend 'vllm' is refused": 'backend: "vllm"',
     "platform 'pytorch_libtorch' is refused": 'platform: "pytorch_libtorch"',
     "is not of backend": 'platform: "tensorrt_plan" backend: "onnxruntime"',
     "input[0].allow_ragged_batch is refused": with_x("allow_ragged_batch: true"),

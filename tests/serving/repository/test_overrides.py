@@ -29,7 +29,7 @@ OTHER_FILES = {
     },
 }
 REFUSALS = {f"would read {name},": json.dumps(config) for name, config in OTHER_FILES.items()} | {
-    "backend 'python' is refused": '{"backend": "python"}',
+    "backend 'vllm' is refused": '{"backend": "vllm"}',
     "cannot ask for code": '{"parameters": {"plugin": {"string_value": "a.so"}}}',
     "op_library_filename is refused": '{"model_operations": {"op_library_filename": ["a.so"]}}',
     "not a ModelConfig in JSON": "max_batch_size: 8",

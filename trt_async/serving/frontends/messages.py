@@ -14,11 +14,11 @@ from msgspec import Struct
 
 from trt_async import errors
 from trt_async.events import Refusal
-from trt_async.models.signature import DTYPES
 from trt_async.serving.interface import ModelInfo
+from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.trace_context import TraceHeaders
 
-TYPES = tuple(DTYPES.values())  # A type is sent as its index here.
+TYPES = tuple(DATATYPES)  # A type is sent as its index here.
 CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
 #: A name, a type, a shape, and either the data or its offset in the request's block.

@@ -6,8 +6,7 @@ from typing import Any
 from trt_async.errors import InvalidInput
 from trt_async.serving import parameters
 from trt_async.serving.grpc.messages import plain
-from trt_async.serving.grpc.statuses import Unsupported
-from trt_async.serving.interface import Models, NotFound
+from trt_async.serving.interface import Models, NotFound, Unsupported
 from trt_async.serving.protocol import model_metadata, server_metadata, version_of
 
 Fields = dict[str, Any]

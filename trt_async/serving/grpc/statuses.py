@@ -4,12 +4,7 @@ from grpc import StatusCode
 
 from trt_async import errors
 from trt_async.serving.access import Unauthorized
-from trt_async.serving.interface import NotFound, TooLarge, TooSlow
-
-
-class Unsupported(errors.Error):
-    """Triton has this method, and we do not."""
-
+from trt_async.serving.interface import NotFound, TooLarge, TooSlow, Unsupported
 
 _CODES = {
     errors.InvalidInput: StatusCode.INVALID_ARGUMENT,

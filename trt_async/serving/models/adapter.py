@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from numpy.typing import NDArray
-
-from trt_async.errors import InferenceError, InvalidInput
+from trt_async.errors import InferenceError, InvalidInput, InvalidType
 from trt_async.events import Shape
 from trt_async.serving.interface import ModelInfo
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec
+from trt_async.serving.protocol import DATATYPES
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, Any]  # Each is a ``Tensor`` or, between two engines, a ``DeviceArray``.
 
 _REMEMBERED_SHAPES = 1024
 
@@ -36,6 +35,15 @@ class Adapter:
         if reshapes:
             return rows, given | {name: given[name].reshape(to) for name, to in reshapes.items()}
         return rows, given
+
+    def check_types(self, given: Arrays) -> None:
+        """A transport does this for a client's request."""
+        for name, tensor in given.items():
+            if (spec := self._info.inputs.get(name)) and tensor.dtype != spec.dtype:
+                raise InvalidType(
+                    f"input {name!r} has the datatype {DATATYPES[tensor.dtype]!r}, expected "
+                    f"{DATATYPES[spec.dtype]!r}"
+                )
 
     def input_shapes(self, given: Mapping[str, Shape]) -> tuple[int, dict[str, Shape]]:
         """The same for shapes alone."""
@@ -88,7 +96,7 @@ class Adapter:
 
     def _check(self, given: Mapping[str, Shape]) -> tuple[int, dict[str, Shape]]:
         expected = self._info.inputs
-        if given.keys() != expected.keys():
+        if not expected.keys() - self._info.optional <= given.keys() <= expected.keys():
             raise InvalidInput(f"the inputs are {list(given)[:16]}, expected {list(expected)}")
         reshapes = {}
         for name, shape in given.items():

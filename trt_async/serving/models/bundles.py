@@ -115,9 +115,9 @@ class Bundles:
         ):
             return None
         replica = version.only or least_busy(self._bundlers)
-        if (memory := pinned_in(replica.engine.pool)) is None:
-            return None
         bundler, on_end = self._bundlers[replica], partial(self._ended, replica, reply)
+        if (memory := pinned_in(bundler.pool)) is None:
+            return None
         bundles = bundler.submit(memory, offsets, labels, terms.priority, terms.timeout, on_end)
         if not bundles:
             return None

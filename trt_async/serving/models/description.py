@@ -13,10 +13,13 @@ from trt_async.models.signature import Profile, Signature, TensorSpec
 from trt_async.serving.interface import ModelInfo
 from trt_async.serving.models.servable import Described
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec, SequenceBatching
-from trt_async.serving.protocol import DATATYPES
+from trt_async.serving.protocol import CONFIG_TYPES
+from trt_async.serving.strings import BYTES
 
 #: The limit on a request's bytes, for an engine that splits any number of rows into batches.
 _ANY_ROWS = 64 << 20
+#: And for a model that has no engine, and takes BYTES or has an axis of any size.
+_ANY_SIZE = 256 << 20
 #: For an engine with state whose idle timeout nobody has set.
 _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
 
@@ -34,7 +37,7 @@ def batch_size_of(spec: ModelSpec, engine: Described) -> int:
 def describe(spec: ModelSpec, engine: Described, backend: str) -> ModelInfo:
     signature, batching = engine.signature, sequence_batching_of(spec, engine)
     batch = batch_size_of(spec, engine)
-    if spec.max_batch_size:
+    if spec.max_batch_size and spec.kind == "engine":
         _check_batch(batch, signature, engine.max_batch)
     if batching:
         _check_sequence_tensors(batching, engine, bool(batch))
@@ -47,10 +50,13 @@ def describe(spec: ModelSpec, engine: Described, backend: str) -> ModelInfo:
     outputs = _as_declared("output", spec.outputs, signature.outputs, bool(batch))
     outputs = outputs or _undeclared(signature.outputs, {}, bool(batch))
     platform = "tensorrt_plan" if backend == "tensorrt" else backend
-    largest = _largest_request(spec, engine, signature, inputs)
-    info = ModelInfo(
-        spec.name, spec.version, platform, batch, inputs, outputs, largest, dict(spec.labels), {}
-    )
+    if spec.kind == "engine":
+        largest = _largest_request(spec, engine, signature, inputs)
+    else:
+        platform, largest = spec.kind, _largest_declared(inputs, batch)
+    optional = frozenset([tensor.name for tensor in spec.inputs if tensor.optional])
+    about = (platform, batch, inputs, outputs, largest, dict(spec.labels))
+    info = ModelInfo(spec.name, spec.version, *about, {}, spec.kind, optional, spec.decoupled)
     info.config.update(_completed(spec, info, engine, batching))
     return info
 
@@ -167,13 +173,21 @@ def _largest_request(
     return max(largest, _ANY_ROWS) if splits and not rows else largest
 
 
+def _largest_declared(inputs: Mapping[str, TensorSpec], batch: int) -> int:
+    shapes = {name: tensor.shape[bool(batch) :] for name, tensor in inputs.items()}
+    if any(inputs[name].dtype == BYTES or -1 in shape for name, shape in shapes.items()):
+        return _ANY_SIZE
+    return (batch or 1) * sum(math.prod(shapes[n]) * inputs[n].dtype.itemsize for n in shapes)
+
+
 def _completed(
     spec: ModelSpec, info: ModelInfo, engine: Described, batching: SequenceBatching | None
 ) -> dict[str, Any]:
     config: dict[str, Any] = {"version_policy": {"latest": {"num_versions": 1}}, **spec.config}
     config |= {"name": info.name, "max_batch_size": info.max_batch_size}
-    config["platform"] = config.get("platform") or info.platform
-    config["backend"] = config.get("backend") or "tensorrt"
+    if spec.kind == "engine":
+        config["platform"] = config.get("platform") or info.platform
+        config["backend"] = config.get("backend") or "tensorrt"
     for key, tensors in (("input", info.inputs), ("output", info.outputs)):
         given = {entry.get("name"): entry for entry in config.get(key, ())}
         for each in spec.inputs if key == "input" else spec.outputs:
@@ -207,7 +221,7 @@ def _entry(key: str, tensor: TensorSpec, batched: bool, given: dict[str, Any]) -
         "name": tensor.name,
         **defaults,
         **given,
-        "data_type": f"TYPE_{DATATYPES[tensor.dtype]}",
+        "data_type": CONFIG_TYPES[tensor.dtype],
         **({"dims": dims} if dims or key == "output" else {"dims": [1], "reshape": {"shape": []}}),
         "is_shape_tensor": tensor.is_shape_tensor,
         "is_non_linear_format_io": False,

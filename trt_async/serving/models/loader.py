@@ -14,12 +14,13 @@ from trt_async.models.signature import Profile
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
 from trt_async.runtime.servable import EngineServable
+from trt_async.serving.interface import Models
 from trt_async.serving.models import last_ranges
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.description import inferred_batch
 from trt_async.serving.models.errors import about, named
 from trt_async.serving.models.host_state import first_state
-from trt_async.serving.models.servable import Servable
+from trt_async.serving.models.servable import PythonHost
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
 from trt_async.serving.models.version import Version
 
@@ -32,14 +33,18 @@ class Loader:
     harnesses: Sequence[Harness]
     load_engine: Load
     warm_engine: Warm | None
+    python: PythonHost | None
+    models: Models
 
     async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
         """Load all of the versions or, if one fails or this is cancelled, none."""
-        loaded = []
+        loaded: list[tuple[Version, list[Engine]]] = []
         async with AsyncExitStack() as engines:
             for spec in specs:
                 with about(spec):
-                    if spec.open_axes:
+                    if spec.python:
+                        loaded.append((await self._python_version(spec, engines), []))
+                    elif spec.open_axes:
                         loaded.append(await self._with_open_axes(spec, engines))
                     elif _has_open_state(spec):
                         loaded.append(await self._with_open_state(spec, engines))
@@ -57,6 +62,12 @@ class Loader:
     @property
     def _store(self) -> Store | None:
         return self.harnesses[0]._device.cache
+
+    async def _python_version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
+        assert self.python is not None  # The repository has refused it otherwise.
+        spec, servable = await self.python.load(spec, self.models)
+        stack.push_async_callback(servable.aclose)
+        return Version(spec, [servable], self.harnesses[0].backend)
 
     async def _with_open_axes(
         self, spec: ModelSpec, stack: AsyncExitStack
@@ -200,7 +211,7 @@ def _state_can_vary(version: Version, engine: Engine) -> bool:
     )
 
 
-def _check_strategy(batching: SequenceBatching, engine: Servable) -> None:
+def _check_strategy(batching: SequenceBatching, engine: EngineServable) -> None:
     """Refuse a model whose plugins may count on Triton to keep each sequence in one place.
 
     Here a step may run in any row of any context. TensorRT's own layers and plugins remember

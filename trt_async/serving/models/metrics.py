@@ -24,6 +24,7 @@ from trt_async.runtime.engine import EngineStatistics
 from trt_async.runtime.harness import Harness
 from trt_async.serving.models.catalog import Catalog
 from trt_async.serving.models.rollouts import Rollouts
+from trt_async.serving.models.servable import PythonHost
 from trt_async.serving.models.statistics import REASONS, Counts, executions
 from trt_async.serving.models.version import Version
 
@@ -73,12 +74,19 @@ def report_of(harnesses: Iterable[Harness]) -> Report:
 class Metrics:
     """Each instance has its own registry, so that two apps can share a process."""
 
-    def __init__(self, harnesses: Sequence[Harness], catalog: Catalog, rollouts: Rollouts) -> None:
+    def __init__(
+        self,
+        harnesses: Sequence[Harness],
+        catalog: Catalog,
+        rollouts: Rollouts,
+        python: PythonHost | None,
+    ) -> None:
         self._harnesses = harnesses
         self._catalog = catalog
         self._rollouts = rollouts
         self._http: dict[tuple[str, int], _Histogram] = {}
         self._registry = CollectorRegistry()
+        self._python = python
         self._registry.register(self)
 
     def observe(self, model: str, status: int, seconds: Iterable[float]) -> None:
@@ -101,6 +109,8 @@ class Metrics:
         yield from self._of_rollouts()
         yield self._of_memory()
         yield from self._of_gates()
+        if self._python:
+            yield from self._python.collect()
 
     def _of_http(self) -> Metric:
         family = HistogramMetricFamily(

@@ -19,6 +19,8 @@ from trt_async.serving.models.spec import ModelSpec
 
 def check_spec(spec: ModelSpec) -> None:
     """Only TensorRT can read a plan, so of a plan this checks just the options."""
+    if spec.python:  # Its tensors may be known only to its code, which is not run.
+        return
     if spec.open_axes:
         spec = spec.with_ranges(spec.open_axes.widest())
     with about(spec):

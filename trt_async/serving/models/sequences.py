@@ -158,7 +158,7 @@ class Sequences:
     def new_state(self, replica: Replica) -> OpenSequence | None:
         if self._host_states:
             return HostSequence(replica.engine, self._host_states, self._batched)
-        return replica.engine.sequence(self._initial) if replica.engine.state else None
+        return replica.engine.sequence(self._initial)
 
     def end_idle(self, *, at_once: bool = False) -> None:
         now = float("inf") if at_once else clock.now()

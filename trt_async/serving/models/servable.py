@@ -1,14 +1,17 @@
 """The one interface for whatever can be served. An engine has it through ``EngineServable``."""
 
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Awaitable, Collection, Iterable, Mapping
 from typing import Any, Protocol
 
+from prometheus_client.core import Metric
+
 from trt_async.events import Shape
-from trt_async.execution.pool import Pool
 from trt_async.models.signature import Signature, TensorSpec
 from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.sequences.state import State
+from trt_async.serving.interface import Inference, Models
+from trt_async.serving.models.spec import ModelSpec
 
 
 class Runner(Protocol):
@@ -17,11 +20,16 @@ class Runner(Protocol):
     def infer(
         self,
         inputs: Mapping[str, Any],
+        request: Inference,
         *,
         outputs: Collection[str] | None = None,
         priority: int = 0,
         timeout: float | None = None,
-    ) -> Awaitable[dict[str, Any]]: ...
+    ) -> Awaitable[dict[str, Any]]:
+        """The inputs and the options are the request's, in the servable's own terms.
+
+        A decoupled model awaits ``request.respond``, and leaves the version of each answer as 0.
+        """
 
 
 class OpenSequence(Runner, Protocol):
@@ -42,8 +50,6 @@ class Servable(Described, Runner, Protocol):
     """One replica of one version of a model."""
 
     max_sequences: int
-    foreign_code: list[str]  # Where it has plugins from, other than TensorRT's own.
-    pool: Pool  # It pins the shared memory for a bundler.
 
     @property
     def ready(self) -> bool: ...
@@ -65,6 +71,17 @@ class Servable(Described, Runner, Protocol):
     def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
         """The way to submit requests that lie so in shared memory, other than ``infer``."""
 
-    def sequence(self, initial: Mapping[str, Any]) -> OpenSequence: ...
+    def sequence(self, initial: Mapping[str, Any]) -> OpenSequence | None:
+        """None if it keeps nothing between steps."""
 
     async def aclose(self) -> None: ...
+
+
+class PythonHost(Protocol):
+    """Runs Python models. A server has one only if it allows them."""
+
+    async def load(self, spec: ModelSpec, models: Models) -> tuple[ModelSpec, Servable]:
+        """Return the spec as its code has completed it. That code may call ``models``."""
+
+    def collect(self) -> Iterable[Metric]:
+        """The metrics that the models' code has made."""

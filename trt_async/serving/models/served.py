@@ -20,6 +20,7 @@ from trt_async.serving.models.control import Control, Mode
 from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.rollouts import Rollouts
+from trt_async.serving.models.servable import PythonHost
 from trt_async.serving.models.spec import ModelSpec, Source
 from trt_async.serving.models.version import Version
 from trt_async.serving.models.widening import Widening
@@ -62,6 +63,7 @@ class ServedModels:
         load: Load = Harness.load,
         warm: Warm | None = None,
         catalog: Catalog | None = None,
+        python: PythonHost | None = None,
     ) -> None:
         self._harnesses = harnesses
         self._at_start = (specs, load_models)
@@ -73,9 +75,10 @@ class ServedModels:
         self._catalog = catalog = catalog or Catalog()
         emit = harnesses[0]._recording.journal.emit
         self._rollouts = rollouts = Rollouts(emit)
-        self._control = Control(catalog, Loader(harnesses, load, warm), rollouts, source, mode)
+        loader = Loader(harnesses, load, warm, python, self)
+        self._control = Control(catalog, loader, rollouts, source, mode)
         self._widening = Widening(catalog, self._control)
-        self._metrics = Metrics(harnesses, catalog, rollouts)
+        self._metrics = Metrics(harnesses, catalog, rollouts, python)
         self._refusals = RefusalCounts(emit)
         self._expectations = Expectations(self.output_shapes)
         self._started = anyio.Event()

@@ -1,6 +1,6 @@
 """A plain description of one version of a model to serve, from a repository or from flags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidModel
+from trt_async.events import Kind
 from trt_async.models.signature import Profile
 from trt_async.serving.models.open_axes import OpenAxes
 
@@ -24,6 +25,7 @@ class DeclaredTensor:
     dtype: np.dtype[Any] | None
     dims: tuple[int, ...]  # As clients see it.
     reshape: tuple[int, ...] | None = None  # As the engine sees it, if that differs.
+    optional: bool = False
 
     @property
     def engine_dims(self) -> tuple[int, ...]:
@@ -99,6 +101,17 @@ class WarmupSample:
 
 
 @dataclass(frozen=True)
+class PythonSettings:
+    instances: tuple[tuple[str, str], ...]  # The name and the kind of each, as Triton has them.
+    environment: Path | None
+    ragged: frozenset[str]  # The inputs whose shapes may differ within a batch.
+    sequences: int  # The most that one instance may have open.
+    #: Gives the spec for the configuration, in JSON, that ``auto_complete_config`` has returned.
+    #: It is None if that is not to be run.
+    completed: "Callable[[str], ModelSpec] | None" = None
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """Only the first three fields are needed. Whatever is left out is completed from the engine.
 
@@ -127,6 +140,9 @@ class ModelSpec:
     config: Mapping[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as in JSON.
     config_file: Path | None = None  # For errors to name.
     open_axes: OpenAxes | None = None  # Those of an ONNX file that were given no range.
+    kind: Kind = "engine"
+    decoupled: bool = False
+    python: PythonSettings | None = None
 
     @property
     def open_ranges(self) -> Profile:

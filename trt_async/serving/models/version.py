@@ -14,7 +14,7 @@ from trt_async.events import Shape
 from trt_async.models.signature import Profile
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.answers import learn
-from trt_async.serving.interface import Answer, Inference
+from trt_async.serving.interface import Answer, CustomParameters, Inference
 from trt_async.serving.models.adapter import Adapter, Arrays
 from trt_async.serving.models.completion import with_tensors
 from trt_async.serving.models.description import batch_size_of, describe, sequence_batching_of
@@ -102,6 +102,10 @@ class Version:
         started, adapter, counts = perf_counter() - waited, self.adapter, self.tally
         tokens = bind_contextvars(request_id=request.id) if request.id else None
         try:
+            if request.callers:
+                adapter.check_types(request.inputs)
+            if self.spec.decoupled:
+                self._adapt_responses(request)
             rows, inputs = adapter.inputs(request.inputs)
             wanted = adapter.default_outputs
             if request.outputs is not None:
@@ -135,7 +139,27 @@ class Version:
         counts.count_success(rows, started, perf_counter())
         if request.expected and not request.expected.exact:
             learn(request.expected, outputs)
-        return Answer(self.spec.version, outputs, self.info.labels if self.is_retired else None)
+        return self._answer(outputs, request.answer_parameters)
+
+    def _answer(self, outputs: Arrays, parameters: CustomParameters | None) -> Answer:
+        labels = self.info.labels if self.is_retired else None
+        return Answer(self.spec.version, outputs, labels, parameters)
+
+    def _adapt_responses(self, request: Inference) -> None:
+        if (respond := request.respond) is None:
+            raise InvalidInput(
+                "it has the decoupled transaction policy, so it must be called on a gRPC stream "
+                "or, from another model, with decoupled=True"
+            )
+
+        async def adapted(response: Answer | Error) -> None:
+            if isinstance(response, Error):
+                await respond(named(response, f"model {self.spec.name!r}"))
+            else:
+                self.adapter.reshape_outputs(response.outputs)
+                await respond(self._answer(response.outputs, response.parameters))
+
+        request.respond = adapted
 
     async def _run(
         self,
@@ -154,12 +178,12 @@ class Version:
         try:
             try:
                 return await infer(
-                    inputs, outputs=wanted, priority=terms.priority, timeout=terms.timeout
+                    inputs, request, outputs=wanted, priority=terms.priority, timeout=terms.timeout
                 )
             except Expired:
                 if not terms.delay:
                     raise
-            return await infer(inputs, outputs=wanted, priority=terms.priority + 1)
+            return await infer(inputs, request, outputs=wanted, priority=terms.priority + 1)
         finally:
             replica.requests -= 1
 

@@ -18,7 +18,7 @@ IMPLEMENTED = {
     "ModelVersionPolicy": "latest all specific",
     "ModelVersionPolicy.Latest": "num_versions",
     "ModelVersionPolicy.Specific": "versions",
-    "ModelInput": "name data_type dims reshape is_shape_tensor",
+    "ModelInput": "name data_type dims reshape is_shape_tensor optional allow_ragged_batch",
     "ModelOutput": "name data_type dims reshape is_shape_tensor label_filename",
     "ModelTensorReshape": "shape",
     "ModelOptimizationPolicy": "execution_accelerators",
@@ -37,6 +37,8 @@ IMPLEMENTED = {
     "ModelSequenceBatching.InitialState": "data_type dims zero_data data_file",
     "ModelRepositoryAgents": "agents",
     "ModelRepositoryAgents.Agent": "name parameters",
+    "ModelTransactionPolicy": "decoupled",
+    "ModelInstanceGroup": "name kind count gpus",
     "ModelParameter": "string_value",
     "ModelWarmup": "name batch_size inputs",
     "ModelWarmup.Input": "data_type dims zero_data random_data input_data_file",
@@ -55,31 +57,26 @@ HINTS = {
     "preserve_ordering",
     "ModelSequenceBatching.State": "use_same_buffer_for_input_output use_growable_memory",
     "ModelSequenceBatching.InitialState": "name",
-    "ModelInstanceGroup": "name kind count rate_limiter gpus profile passive host_policy",
+    "ModelInstanceGroup": "rate_limiter profile passive host_policy",
     "ModelWarmup": "count",
 }
 
-_RAGGED = "ragged batches are not supported. Pad the inputs, or set the parameter 'lengths'"
+RAGGED = "ragged batches are not supported. Pad the inputs, or set the parameter 'lengths'"
 _LINEAR = "only tensors in the linear format are supported. Build the plan with those"
 
 REFUSED = {
     "ModelConfig": {
         "ensemble_scheduling": "ensembles are not supported. Call each model from the client",
         "runtime": "only plans and ONNX files are served, and TensorRT runs both",
-        "batch_input": _RAGGED,
-        "batch_output": _RAGGED,
+        "batch_input": RAGGED,
+        "batch_output": RAGGED,
         "cc_model_filenames": "no file is chosen by GPU. Name one in default_model_filename",
     },
-    "ModelInput": {
-        "allow_ragged_batch": _RAGGED,
-        "optional": "an engine needs every input in every request",
-        "is_non_linear_format_io": _LINEAR,
-    },
+    "ModelInput": {"is_non_linear_format_io": _LINEAR},
     "ModelOutput": {"is_non_linear_format_io": _LINEAR},
     "ModelSequenceBatching": {"iterative_sequence": "a request is one step, with one response"},
     "ModelInstanceGroup": {"secondary_devices": "models run on the GPU alone"},
     "ModelOperations": {"op_library_filename": "give TensorRT plugins to --plugin"},
-    "ModelTransactionPolicy": {"decoupled": "each request has exactly one response"},
 }
 
 

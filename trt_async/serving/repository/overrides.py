@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trt_async.errors import InvalidModel
-from trt_async.serving.repository import files, versions
+from trt_async.serving.repository import files, python, versions
 from trt_async.serving.repository.config import CONFIG_FILE, Message, parse_json
 from trt_async.serving.repository.parameters import example_files
 from trt_async.serving.repository.specs import versions_of
@@ -22,6 +22,8 @@ def overridden(folder: Path, own: Message, text: str) -> Message:
             f"it would read {min(others).relative_to(folder)}, which the model's {CONFIG_FILE} "
             "does not. A load request cannot change which files are read."
         )
+    if python.environment_text(config) != python.environment_text(own):
+        raise InvalidModel(f"a load request cannot change {python.ENVIRONMENT}")
     agents = config.model_repository_agents.agents
     for agent in own.model_repository_agents.agents:
         if agent not in agents:

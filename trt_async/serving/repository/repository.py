@@ -24,7 +24,14 @@ class Repository:
     batched only if it says so.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, auto_complete: bool = True) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        auto_complete: bool = True,
+        allow_python: bool = False,
+    ) -> None:
+        self._allow_python = allow_python
         self._auto_complete = auto_complete
         self.path = Path(path).absolute()
         self.names()
@@ -54,12 +61,17 @@ class Repository:
             checksums.verify(folder, config)
             for version in versions:
                 specs.append(spec_of(folder, version, config, config_file))
+                if specs[-1].python and not self._allow_python:
+                    raise InvalidModel(
+                        "it is a Python model, whose code would run with all of the server's "
+                        "rights. If you trust the repository, pass --allow-python-models."
+                    )
         except (InvalidInput, InvalidModel) as error:
             message = f"model {name!r}, in {place}: {error}"
             raise Unreadable(_presentable(message), version) from error
         if self._auto_complete:
             return specs
-        return [replace(spec, joined=bool(spec.joined)) for spec in specs]
+        return [_as_it_stands(spec) for spec in specs]
 
     def fingerprint(self, name: str) -> str:
         """A value that changes when any of the model's files does. The files are not read."""
@@ -70,6 +82,11 @@ class Repository:
         if name not in self.names():
             raise NotFound(f"the repository has no model {name[:200]!r}")
         return self.path / name
+
+
+def _as_it_stands(spec: ModelSpec) -> ModelSpec:
+    python = spec.python and replace(spec.python, completed=None)
+    return replace(spec, joined=bool(spec.joined), python=python)
 
 
 def _presentable(message: str) -> str:

@@ -21,6 +21,7 @@ from trt_async.serving.repository.tensors import (
     read_array,
     shape_of,
 )
+from trt_async.serving.strings import BYTES
 
 _KINDS: dict[str, Literal["start", "end", "ready", "corrid"]] = {
     "CONTROL_SEQUENCE_START": "start",
@@ -87,8 +88,10 @@ def _control(tensor: Message) -> Control:
         if given:
             raise InvalidModel(f"{about} holds the sequence's id, so it cannot have {given[0]}")
         dtype = dtype_of(control, about)
-        if dtype not in (np.int32, np.int64):
-            raise InvalidModel(f"the data_type of {about} must be TYPE_INT32 or TYPE_INT64")
+        if dtype not in (np.int32, np.int64, np.uint32, np.uint64, BYTES):
+            raise InvalidModel(
+                f"the data_type of {about} must be TYPE_STRING, or whole numbers of 32 or 64 bits"
+            )
         return Control(tensor.name, kind, dtype)
     if len(given) != 1 or len(getattr(control, given[0])) != 2:
         raise InvalidModel(f"{about} needs two values, in just one of {', '.join(_PAIRS)}")
@@ -99,6 +102,8 @@ def _control(tensor: Message) -> Control:
 def _state(folder: Path, state: Message, allowance: Allowance) -> ImplicitState:
     about = f"state {state.input_name!r}"
     dtype, dims = dtype_of(state, about), shape_of(state.dims, about)
+    if dtype == BYTES:
+        raise InvalidModel(f"data_type TYPE_STRING of {about} is refused: state must be numbers")
     if len(state.initial_state) > 1:
         raise InvalidModel(f"{about} has more than one initial_state")
     initial = None

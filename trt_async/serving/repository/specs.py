@@ -7,7 +7,7 @@ from pathlib import Path
 from trt_async.errors import InvalidModel
 from trt_async.models.files import ModelFile, identify
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching
-from trt_async.serving.repository import ranges, tensors, versions
+from trt_async.serving.repository import python, ranges, tensors, versions
 from trt_async.serving.repository.config import Message, as_json
 from trt_async.serving.repository.parameters import Parameters, parameters_of
 from trt_async.serving.repository.queues import with_queues
@@ -48,10 +48,13 @@ def spec_of(folder: Path, version: int, config: Message, config_file: Path | Non
     backend = versions.backend_of(config)
     path = versions.model_file(folder / str(version), backend, config.default_model_filename)
     spec = ModelSpec(folder.name, version, path, config_file=config_file)
+    if backend == "python" or (backend is None and path.suffix == ".py"):
+        return python.configured(spec, folder, copy.deepcopy(config))
     return _configured(spec, folder, identify(path), copy.deepcopy(config))
 
 
 def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message) -> ModelSpec:
+    tensors.check_for_engine(config)
     allowance = tensors.Allowance()
     parameters = parameters_of(folder, config, file.is_onnx, allowance)
     asked, direct = config.HasField("dynamic_batching"), is_direct(config)

@@ -13,14 +13,16 @@ from tritonclient.grpc import model_config_pb2
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.events.vocabulary import MAX_RANK
+from trt_async.models.signature import DTYPES
 from trt_async.serving.models.spec import DeclaredTensor
-from trt_async.serving.protocol import DATATYPES
+from trt_async.serving.protocol import CONFIG_TYPES
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
+from trt_async.serving.repository.fields import RAGGED
 
 MAX_LABELS = 64 << 20
 
-_DTYPES = {f"TYPE_{name}": dtype for dtype, name in DATATYPES.items()}
+_DTYPES = {name: dtype for dtype, name in CONFIG_TYPES.items()}
 
 
 def dtype_of(message: Message, about: str) -> np.dtype[Any]:
@@ -28,10 +30,44 @@ def dtype_of(message: Message, about: str) -> np.dtype[Any]:
     if not message.data_type:
         raise InvalidModel(f"{about} has no data_type")
     if name not in _DTYPES:
-        raise InvalidModel(
-            f"data_type {name} of {about} is refused: the types are {', '.join(_DTYPES)}"
-        )
+        raise InvalidModel(f"data_type {name} of {about} is newer than this release")
     return _DTYPES[name]
+
+
+def check_for_engine(config: Message) -> None:
+    """Refuse what only a Python model or an ensemble can have."""
+    batching, known = config.sequence_batching, [CONFIG_TYPES[each] for each in DTYPES.values()]
+    typed = [
+        *[(f"input {each.name!r}", each) for each in config.input],
+        *[(f"output {each.name!r}", each) for each in config.output],
+        *[
+            (f"control_input {i.name!r}", each)
+            for i in batching.control_input
+            for each in i.control
+        ],
+        *[(f"state {each.input_name!r}", each) for each in batching.state],
+        *[
+            (f"{name!r} of model_warmup {sample.name!r}", given)
+            for sample in config.model_warmup
+            for name, given in sample.inputs.items()
+        ],
+    ]
+    for about, tensor in typed:
+        if tensor.data_type and (name := CONFIG_TYPES[dtype_of(tensor, about)]) not in known:
+            raise InvalidModel(
+                f"data_type {name} of {about} is refused: an engine's types are {', '.join(known)}"
+            )
+    for index, tensor in enumerate(config.input):
+        if tensor.optional:
+            raise InvalidModel(
+                f"input[{index}].optional is refused: an engine needs every input in every request."
+            )
+        if tensor.allow_ragged_batch:
+            raise InvalidModel(f"input[{index}].allow_ragged_batch is refused: {RAGGED}.")
+    if config.model_transaction_policy.decoupled:
+        raise InvalidModel(
+            "model_transaction_policy.decoupled is refused: an engine gives exactly one response."
+        )
 
 
 def shape_of(dims: Iterable[int], about: str, *, fixed: bool = False) -> Shape:
@@ -73,7 +109,7 @@ def _tensor(tensor: Message, about: str, max_batch_size: int) -> DeclaredTensor:
         if _runs(dims) != _runs(reshape):
             raise InvalidModel(f"{about} cannot be reshaped from {list(dims)} to {list(reshape)}")
     dtype = dtype_of(tensor, about) if tensor.data_type else None
-    return DeclaredTensor(tensor.name, dtype, dims, reshape)
+    return DeclaredTensor(tensor.name, dtype, dims, reshape, getattr(tensor, "optional", False))
 
 
 def _runs(shape: Shape) -> list[int]:

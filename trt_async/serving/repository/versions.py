@@ -12,6 +12,7 @@ from trt_async.serving.repository.config import Message
 BACKENDS = {
     "tensorrt": ("tensorrt_plan", "model.plan"),
     "onnxruntime": ("onnxruntime_onnx", "model.onnx"),
+    "python": ("", "model.py"),
 }
 
 
@@ -23,11 +24,11 @@ _EXPORTS = {
 
 def backend_of(config: Message) -> str | None:
     """The backend that the configuration names as ``backend`` or ``platform``, if any."""
-    platforms = {platform: backend for backend, (platform, _) in BACKENDS.items()}
+    platforms = {platform: backend for backend, (platform, _) in BACKENDS.items() if platform}
     for field, known in (("backend", BACKENDS), ("platform", platforms)):
         if (asked := getattr(config, field)) and asked not in known:
             raise InvalidModel(
-                f"{field} {asked!r} is refused: only {' and '.join(known)} are supported. "
+                f"{field} {asked!r} is refused: only {', '.join(known)} are supported. "
                 + _how_to_export(asked)
             )
     backend: str | None = platforms.get(config.platform)
@@ -38,10 +39,11 @@ def backend_of(config: Message) -> str | None:
 
 def _how_to_export(backend_or_platform: str) -> str:
     if (command := _EXPORTS.get(backend_or_platform.partition("_")[0])) is None:
-        return "Export the model to ONNX."
+        return "Export the model to ONNX, or wrap it in a Python model."
     return (
         f"Export the model to ONNX with `{command}`, put that file in the version's folder, and "
-        'set backend: "onnxruntime" with no platform.'
+        'set backend: "onnxruntime" with no platform. Or call it from a model.py, with '
+        'backend: "python" and --allow-python-models.'
     )
 
 
@@ -77,6 +79,6 @@ def model_file(folder: Path, backend: str | None, filename: str) -> Path:
         if os.path.lexists(path):
             return path / "model.onnx" if os.path.isdir(path) else path
     raise InvalidModel(
-        f"{folder} has no {' or '.join(wanted)}. Only plans and ONNX files are served, and one "
-        "with another name needs default_model_filename."
+        f"{folder} has no {' or '.join(wanted)}. Only plans, ONNX files and Python models are "
+        "served, and one with another name needs default_model_filename."
     )
