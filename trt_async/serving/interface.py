@@ -119,6 +119,7 @@ class Inference(Struct, gc=False):
     #: The requests that wait for this one: an ensemble's, or those of a Python model's batch.
     callers: "tuple[Inference, ...]" = ()
     device_outputs: tuple[str, ...] = ()  # An engine leaves these on the GPU.
+    device: int | None = None  # The index of the harness that an engine has to run it on, if any.
 
     # The models set these.
     expected: Expected | None = None

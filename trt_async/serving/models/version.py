@@ -52,6 +52,7 @@ class Version:
         # An engine that does not join requests takes each for one row, whatever its shape.
         self._by_size = bool(first.max_batch) == batched
         self.is_retired = False
+        self.holders = 0  # The requests to ensembles that may yet have a step for it.
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, first):
@@ -67,7 +68,8 @@ class Version:
 
     @property
     def in_use(self) -> bool:
-        return bool(self.sequences) or any(replica.requests for replica in self.replicas)
+        busy = any(replica.requests for replica in self.replicas)
+        return busy or bool(self.sequences or self.holders)
 
     def wider_ranges(self, shapes: Mapping[str, Shape]) -> Profile | None:
         """The ranges that its open axes need for a client's shapes, unless they have them."""
@@ -114,7 +116,7 @@ class Version:
             if waited:
                 terms = terms.after(waited)
             if self.sequences is None:
-                replica = self.only or least_busy(self.replicas)
+                replica = self.only or self._replica_for(request)
                 outputs = await self._run(request, wanted, terms, replica, None, inputs)
                 if adapter.reshaped_outputs:
                     adapter.reshape_outputs(outputs)
@@ -140,6 +142,10 @@ class Version:
         if request.expected and not request.expected.exact:
             learn(request.expected, outputs)
         return self._answer(outputs, request.answer_parameters)
+
+    def _replica_for(self, request: Inference) -> Replica:
+        device = request.device
+        return least_busy(self.replicas) if device is None else self.replicas[device]
 
     def _answer(self, outputs: Arrays, parameters: CustomParameters | None) -> Answer:
         labels = self.info.labels if self.is_retired else None
