@@ -1,0 +1,70 @@
+"""The shared memory in which one end of a channel writes its large messages."""
+
+import mmap
+import os
+from itertools import count
+from time import monotonic
+
+KEPT = 5.0  # Seconds for which a block that is not in use is kept.
+_MOST_KEPT = 64 << 20  # Bytes of such blocks.
+
+
+class Block:
+    """A file with no name, which ends with the last process that has it."""
+
+    def __init__(self, number: int, size: int) -> None:
+        self.number = number
+        self.released = 0.0
+        self.file: int | None = os.memfd_create("trt-async-block")  # Until the other end has it.
+        try:
+            os.ftruncate(self.file, size)
+            self.memory = mmap.mmap(self.file, size)
+        except BaseException:
+            self.close_file()
+            raise
+
+    def close_file(self) -> None:
+        if self.file is not None:
+            os.close(self.file)
+            self.file = None
+
+
+class Blocks:
+    """Each holds one message, from ``take`` until the other end has released it."""
+
+    def __init__(self) -> None:
+        self._numbers = count(1)
+        self._taken: dict[int, Block] = {}
+        self._free: list[Block] = []  # The one that was released longest ago is first.
+
+    def take(self, size: int) -> Block:
+        size = 1 << (size - 1).bit_length()
+        block = next((each for each in reversed(self._free) if len(each.memory) == size), None)
+        if block:
+            self._free.remove(block)
+        else:
+            block = Block(next(self._numbers), size)
+        self._taken[block.number] = block
+        return block
+
+    def release(self, number: int) -> None:
+        block = self._taken.pop(number)
+        block.released = monotonic()
+        self._free.append(block)
+
+    def drop(self, number: int) -> None:
+        self._taken.pop(number).close_file()
+
+    def trim(self) -> list[int]:
+        """Give up the free blocks that are old or too many, and return their numbers."""
+        dropped, free, oldest = [], self._free, monotonic() - KEPT
+        excess = sum([len(block.memory) for block in free]) - _MOST_KEPT
+        while free and (excess > 0 or free[0].released < oldest):
+            excess -= len(free[0].memory)
+            dropped.append(free.pop(0).number)
+        return dropped
+
+    def close(self) -> None:
+        while self._taken:
+            self._taken.popitem()[1].close_file()
+        self._free.clear()

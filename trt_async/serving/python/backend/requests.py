@@ -1,0 +1,139 @@
+"""Triton's ``InferenceRequest``: one that the model is given, or one that it makes."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from operator import index
+from typing import Any
+
+from . import calls, messages, tensors
+from .channel import Buffer
+from .errors import TritonModelException
+from .link import link
+from .responses import checked_parameters
+from .senders import Sender
+from .tensors import Tensor
+
+RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
+
+
+class MemoryType(Enum):
+    GPU = 0
+    CPU = 1
+
+
+@dataclass
+class PreferredMemory:
+    """It has no effect, as every tensor is on the host."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    """The server joins a call to its caller's trace by itself, so this holds nothing."""
+
+    def get_context(self) -> None:
+        return None
+
+
+class InferenceRequest:
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] | None = None,
+        requested_output_names: Iterable[str] | None = None,
+        model_name: str | None = None,
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        if inputs is None or requested_output_names is None or model_name is None:
+            raise TypeError("a request needs model_name, inputs and requested_output_names")
+        self._inputs = tensors.checked(inputs)
+        self._outputs = tuple(map(str, requested_output_names))
+        self._id = str(request_id)
+        is_text = isinstance(correlation_id, str)
+        self._sequence = str(correlation_id) if is_text else _unsigned(correlation_id)
+        self._flags = _unsigned(flags)
+        self._timeout = _unsigned(timeout)
+        self._parameters = checked_parameters(parameters)
+        self._model = (str(model_name), max(index(model_version), 0))
+        self._sender: Sender | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    def requested_output_names(self) -> list[str]:
+        return sorted(self._outputs)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._sequence
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = _unsigned(flags)
+
+    def timeout(self) -> int:
+        return self._timeout
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters or {}, separators=(",", ":"), ensure_ascii=False)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._sender is not None and self._sender.cancelled
+
+    def get_response_sender(self) -> Sender:
+        if self._sender is None:
+            raise TritonModelException("only a request that execute was given has a sender")
+        self._sender.is_lent = True
+        return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != RELEASE_ALL:
+            raise TritonModelException("trt-async does not reschedule requests")
+
+    def exec(self, decoupled: bool = False) -> Any:
+        """Return the response or, if ``decoupled``, an iterator of them. A failure is one too."""
+        return self._call(decoupled).result()
+
+    def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
+        loop = asyncio.get_running_loop()
+        return asyncio.wrap_future(self._call(decoupled), loop=loop)
+
+    def _call(self, decoupled: bool) -> calls.Outcome:
+        buffers: list[Buffer] = []
+        inputs = tensors.pack(self._inputs, buffers)
+        about = (self._id, self._sequence, self._flags, self._timeout, self._parameters)
+        request = (next(link.numbers), inputs, self._outputs, *about)
+        return calls.call(request, buffers, *self._model, bool(decoupled))
+
+
+def unpack(
+    packed: messages.Request, buffers: list[Buffer], sender: Sender, model: tuple[str, int]
+) -> InferenceRequest:
+    request = InferenceRequest.__new__(InferenceRequest)
+    request._inputs, request._outputs = tensors.unpack(packed[1], buffers), packed[2]
+    request._id, request._sequence, request._flags, request._timeout = packed[3:7]
+    request._parameters, request._sender, request._model = packed[7], sender, model
+    return request
+
+
+def _unsigned(value: Any) -> int:
+    if not 0 <= (number := int(index(value))) < 2**64:
+        raise TritonModelException(f"expected an unsigned number of 64 bits, got {value}")
+    return number

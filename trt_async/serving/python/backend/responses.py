@@ -1,0 +1,84 @@
+"""Triton's ``InferenceResponse``."""
+
+import json
+from collections.abc import Container, Iterable
+from typing import Any
+
+from . import messages, tensors
+from .channel import Buffer
+from .errors import ErrorCode, TritonError, TritonModelException
+from .tensors import Tensor
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        if not isinstance(error, TritonError | None):
+            raise TritonModelException(f"error must be a TritonError, got {type(error).__name__}")
+        self._tensors = tensors.checked(output_tensors)
+        self._error = error
+        self._parameters = checked_parameters(parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters) if self._parameters else ""
+
+
+def checked_parameters(given: dict[str, Any] | str | None) -> messages.Parameters:
+    """They may be given as JSON, which is how a request and a response give theirs."""
+    if not given:
+        return None
+    parameters = json.loads(given) if isinstance(given, str) else given
+    if not isinstance(parameters, dict):
+        raise TritonModelException(f"parameters must be a dict, got {type(parameters).__name__}")
+    for name, value in parameters.items():
+        if type(name) is not str or type(value) not in (bool, int, float, str):
+            raise TritonModelException(
+                f"a parameter's name is a str, and its value a bool, int, float or str, got "
+                f"{name!r}: {value!r}"
+            )
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise TritonModelException(f"the parameter {name!r} does not fit in 64 bits")
+        f"{name}{value}".encode()  # This refuses text that is not Unicode.
+    return dict(parameters)
+
+
+def pack(
+    response: InferenceResponse | None,
+    number: int,
+    unwanted: Container[str],
+    final: bool,
+    buffers: list[Buffer],
+) -> messages.Response:
+    if response is None:
+        return number, None, None, None, final
+    if error := response._error:
+        return failure(number, error.message(), error.code(), final)
+    wanted = [tensor for tensor in response._tensors if tensor._name not in unwanted]
+    return number, tensors.pack(wanted, buffers), response._parameters, None, final
+
+
+def failure(
+    number: int, text: str, code: ErrorCode = ErrorCode.INTERNAL, final: bool = True
+) -> messages.Response:
+    return number, [], None, (code.name, text), final
+
+
+def unpack(packed: messages.Response, buffers: list[Buffer]) -> InferenceResponse:
+    _, outputs, parameters, failed, _ = packed
+    error = TritonError(failed[1], ErrorCode[failed[0]]) if failed else None
+    response = InferenceResponse(tensors.unpack(outputs or (), buffers), error)
+    response._parameters = parameters
+    return response

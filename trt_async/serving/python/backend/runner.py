@@ -1,0 +1,218 @@
+"""The instance's main thread, which takes a ``TritonPythonModel`` through its life."""
+
+import asyncio
+import faulthandler
+import importlib
+import inspect
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from functools import cache, partial
+from typing import Any
+
+from . import calls, messages, requests, responses, utils
+from .channel import Buffer
+from .config import ModelConfig
+from .errors import Explainer, TritonModelException
+from .link import link
+from .logger import Logger
+from .responses import InferenceResponse
+from .senders import Sender, Senders
+
+READINESS_INTERVAL = 1.0  # Seconds.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def main(work_file: int, control_file: int, crash_file: int, verbose: int) -> None:
+    # A service manager signals every process, but the server drains before it stops this one.
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=_restore_signals)
+    faulthandler.enable(crash_file, all_threads=False)
+    for file in (work_file, control_file, crash_file):
+        os.set_inheritable(file, False)
+    sys.argv[1:] = []  # Some libraries parse it as they are imported.
+    sys.modules["triton_python_backend_utils"] = utils
+    Logger._verbose = bool(verbose)
+    link.open(control_file)
+
+    work = socket.socket(fileno=work_file)
+    order, _ = link.receive(work)
+    runner = Runner(order.file)
+    runner.prepare(partial(runner.import_model, order.config))
+    while True:
+        order, buffers = link.receive(work)
+        if isinstance(order, messages.Execute):
+            runner.execute(order.requests, buffers)
+        elif isinstance(order, messages.Initialize):
+            runner.prepare(partial(runner.initialize, order))
+        else:
+            runner.finalize()
+            return
+        del order, buffers
+
+
+def _restore_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+class Runner:
+    def __init__(self, file: str) -> None:
+        self._folder, self._file = os.path.split(file)
+        self._explain = Explainer(os.path.dirname(self._folder)).explain
+        self._model: Any = None
+
+    def prepare(self, step: Any) -> None:
+        try:
+            reply = messages.Prepared("", step() or "")
+        except BaseException as error:
+            reply = messages.Prepared(self._explain(error))
+        link.send(reply)
+
+    def import_model(self, config: str) -> str:
+        above, version = os.path.split(self._folder)
+        Logger._source = os.path.basename(above)
+        utils._model_dir = self._folder
+        sys.path += [self._folder, above]
+        # Its bytecode would look like a change to the repository, and so cause a reload.
+        sys.dont_write_bytecode = True
+        module = importlib.import_module(f"{version}.{self._file.removesuffix('.py')}")
+        if not hasattr(module, "TritonPythonModel"):
+            raise TritonModelException(f"{self._file} has no class TritonPythonModel")
+        self._kind = module.TritonPythonModel
+        if not (config and hasattr(self._kind, "auto_complete_config")):
+            return ""
+        completed = self._kind.auto_complete_config(ModelConfig(config))
+        if not isinstance(completed, ModelConfig):
+            raise TritonModelException("auto_complete_config must return the config that it got")
+        return json.dumps(completed.as_dict())
+
+    def initialize(self, order: messages.Initialize) -> None:
+        arguments = order.arguments
+        outputs = [each["name"] for each in json.loads(arguments["model_config"])["output"]]
+        self._senders = Senders(order, outputs)
+        self._decoupled = order.decoupled
+        self._name = (arguments["model_name"], int(arguments["model_version"]))
+        model = self._kind()
+        if not hasattr(model, "execute"):
+            raise TritonModelException("TritonPythonModel has no method execute")
+        if hasattr(model, "initialize"):
+            _awaited(model.initialize(dict(arguments)))
+        self._model = model
+        if hasattr(model, "is_ready"):
+            self._report_readiness()
+            threading.Thread(target=self._keep_reporting, name="trt-async", daemon=True).start()
+
+    def finalize(self) -> None:
+        model, self._model = self._model, None
+        try:
+            if hasattr(model, "finalize"):
+                _awaited(model.finalize())
+        except BaseException as error:
+            self._explain(error)
+
+    def execute(self, packed: list[messages.Request], buffers: list[Buffer]) -> None:
+        started = time.perf_counter()
+        senders = [self._senders.open(request, started) for request in packed]
+        calls.callers.set(tuple([sender.number for sender in senders]))
+        try:
+            given = [
+                requests.unpack(request, buffers, sender, self._name)
+                for request, sender in zip(packed, senders, strict=True)
+            ]
+            result = self._model.execute(given)
+            if self._decoupled and inspect.iscoroutine(result):
+                _start(result).add_done_callback(partial(self._ended, senders, started))
+                result = None
+            outputs: list[Buffer] = []
+            answers = self._answers(_awaited(result), senders, outputs)
+            link.send(messages.Responded(started, answers, time.perf_counter() - started), outputs)
+        except BaseException as error:
+            self._fail(senders, error, started, time.perf_counter() - started)
+
+    def _answers(
+        self, result: Any, senders: list[Sender], buffers: list[Buffer]
+    ) -> list[messages.Response]:
+        if self._decoupled:
+            if result is not None:
+                raise TritonModelException("a decoupled model's execute must return None")
+            for sender in senders:
+                sender.is_lent = True
+            return []
+        if result is None:
+            result = [None] * len(senders)
+        if not isinstance(result, list) or len(result) != len(senders):
+            got = f"{len(result)}" if isinstance(result, list) else f"a {type(result).__name__}"
+            raise TritonModelException(
+                f"execute must return a list with a response for each of its {len(senders)} "
+                f"requests, got {got}"
+            )
+        answers = []
+        for response, sender in zip(result, senders, strict=True):
+            if isinstance(response, InferenceResponse) and not sender.has_sent:
+                answers.append(sender.pack(response, True, buffers))
+                sender.closed = True
+            elif response is not None or not sender.is_lent:
+                raise TritonModelException(
+                    "execute must return an InferenceResponse for each request, or None if its "
+                    f"sender answers it, got {type(response).__name__}"
+                )
+        return answers
+
+    def _ended(self, senders: list[Sender], started: float, task: "Future[Any]") -> None:
+        try:
+            self._answers(task.result(), senders, [])
+        except BaseException as error:
+            self._fail(senders, error, started, None)
+
+    def _fail(
+        self, senders: list[Sender], error: BaseException, started: float, seconds: float | None
+    ) -> None:
+        """The server ignores the failure of a request that has been answered."""
+        text = self._explain(error)
+        for sender in senders:
+            sender.closed = True
+        failures = [responses.failure(sender.number, text) for sender in senders]
+        link.send(messages.Responded(started, failures, seconds))
+
+    def _keep_reporting(self) -> None:
+        while self._model is not None:
+            time.sleep(READINESS_INTERVAL)
+            self._report_readiness()
+
+    def _report_readiness(self) -> None:
+        try:
+            ready = self._model is not None and _awaited(self._model.is_ready()) is True
+        except BaseException as error:
+            self._explain(error)
+            ready = False
+        link.send(messages.Readiness(ready))
+
+
+def _awaited(result: Any) -> Any:
+    return _start(result).result() if inspect.iscoroutine(result) else result
+
+
+def _start(coroutine: Coroutine[Any, Any, Any]) -> "Future[Any]":
+    async def run() -> Any:
+        try:
+            return await coroutine
+        except (SystemExit, KeyboardInterrupt) as error:  # Either would stop the loop for good.
+            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
+
+    return asyncio.run_coroutine_threadsafe(run(), _loop())
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """It has a thread of its own, so that a model's tasks go on between executions."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="trt-async", daemon=True).start()
+    return loop

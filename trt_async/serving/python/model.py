@@ -1,0 +1,215 @@
+"""One version of a Python model, as a ``Servable``."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+from time import perf_counter
+from typing import Any
+
+from trt_async.errors import (
+    Closed,
+    Error,
+    Expired,
+    InferenceError,
+    Overloaded,
+    Unavailable,
+    copy_of,
+)
+from trt_async.runtime.engine import EngineStatistics
+from trt_async.serving.interface import RESPONSE_OVERHEAD, RESPONSE_WINDOW, Answer, Inference
+from trt_async.serving.models.declared import Declared
+from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.python.backend import messages
+from trt_async.serving.python.dispatch import Dispatcher
+from trt_async.serving.python.instance import Instance
+from trt_async.serving.python.jobs import Job, Queue, Response
+from trt_async.serving.python.services import Services
+from trt_async.serving.python.slots import Slot, by_slot
+from trt_async.serving.python.supervisor import Supervisor
+
+MAX_QUEUE = 4096  # Requests, as for an engine.
+
+
+class PythonModel(Declared):
+    """Its instances share one queue. With sequences, each has its own."""
+
+    def __init__(self, spec: ModelSpec, services: Services) -> None:
+        super().__init__(spec)
+        assert spec.python is not None
+        self.supervisor = supervisor = Supervisor(spec, services, self._instance_changed)
+        self.max_sequences = supervisor.count * spec.python.sequences
+        self.closed = False
+        self._spec = spec
+        self._services = services
+        self._arrivals = count()
+        self._counts: Counter[str] = Counter()
+        self._queue_seconds = self._run_seconds = 0.0
+        self._slots: dict[Instance, set[int]] = {}  # Those that are taken.
+        batching = spec.sequence_batching
+        arrange = partial(by_slot, batching) if batching and batching.direct else list
+        self._dispatchers = [
+            Dispatcher(Queue(spec.python.ragged), self.max_batch or 0, arrange)
+            for _ in range(supervisor.count if batching else 1)
+        ]
+
+    @property
+    def ready(self) -> bool:
+        """A replacement that is on its way counts, so that one crash does not fail a probe."""
+        serving = self.supervisor.serving.values()
+        return not self._refusal() and all(instance.ready for instance in serving)
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Any],
+        request: Inference,
+        *,
+        outputs: Collection[str] | None = None,
+        priority: int = 0,
+        timeout: float | None = None,  # noqa: ASYNC109 (it bounds the wait to start, not the call)
+        index: int = 0,
+        slot: int = 0,
+    ) -> dict[str, Any]:
+        arrived, dispatcher = perf_counter(), self._dispatchers[index]
+        if refusal := self._refusal():
+            raise refusal
+        if len(dispatcher.queue.jobs) >= MAX_QUEUE:
+            self._counts["overloaded"] += 1
+            raise Overloaded(f"{MAX_QUEUE} requests are waiting. Try again later.")
+        rows = next((x.shape[0] for x in inputs.values()), 1) if self._spec.max_batch_size else 1
+        wanted = tuple(self.signature.outputs if outputs is None else outputs)
+        order = (priority, next(self._arrivals))
+        job = Job(request, dict(inputs), wanted, rows, order, dispatcher.queue, slot)
+        with self._services.waits.waiting_for(request) if request.callers else nullcontext():
+            dispatcher.queue.add(job)
+            dispatcher.dispatch_soon()
+            expire = partial(self._expire, job, dispatcher, timeout)
+            timer = asyncio.get_running_loop().call_later(timeout, expire) if timeout else None
+            try:
+                found = await self._answer(job)
+            except BaseException as error:
+                self._counts[_outcome_of(error)] += 1
+                if not self._withdraw(job, dispatcher) and job.instance:
+                    job.instance.cancel(job)
+                raise
+            finally:
+                job.inputs = {}  # Its batch may go on for long.
+                if timer:
+                    timer.cancel()
+        self._counts["answered"] += 1
+        self._queue_seconds += request.started - arrived
+        self._run_seconds += perf_counter() - request.started
+        return found
+
+    async def _answer(self, job: Job) -> dict[str, Any]:
+        request, untold = job.request, 0
+        while True:
+            outputs, parameters, is_last, size = await job.next_response()
+            if isinstance(outputs, dict) and not outputs.keys() <= self.signature.outputs.keys():
+                stranger = min(outputs.keys() - self.signature.outputs.keys())
+                raise InferenceError(f"it gave the output {stranger!r}, which it does not declare")
+            if is_last:
+                if isinstance(outputs, Error):
+                    raise copy_of(outputs)
+                request.answer_parameters = parameters
+                return outputs
+            assert request.respond is not None
+            await request.respond(
+                outputs if isinstance(outputs, Error) else Answer(0, outputs, None, parameters)
+            )
+            del outputs
+            if (untold := untold + size + RESPONSE_OVERHEAD) >= RESPONSE_WINDOW // 2:
+                job.instance.connection.send(messages.Taken(job.number, untold))
+                untold = 0
+
+    def _withdraw(self, job: Job, dispatcher: Dispatcher) -> bool:
+        """Return whether it had not begun. It never will, then."""
+        if (instance := job.instance) and job.number in instance.open and not job.request.started:
+            instance.take_back()
+            dispatcher.dispatch_soon()
+        return dispatcher.queue.remove(job)
+
+    def _expire(self, job: Job, dispatcher: Dispatcher, timeout: float | None) -> None:
+        if self._withdraw(job, dispatcher):
+            job.respond(Response(Expired(f"the request could not start within {timeout:g} s")))
+
+    def _refusal(self) -> Error | None:
+        if self._services.stopping:
+            return Closed("it has been closed")
+        if len(failures := self.supervisor.failures) == self.supervisor.count:
+            return Unavailable(f"none of its instances could be started again: {failures[0]}")
+        return None
+
+    def _instance_changed(self, index: int, instance: Instance | None) -> None:
+        dispatcher = self._dispatchers[index if self._spec.sequence_batching else 0]
+        if instance is None:
+            if refusal := self._refusal():
+                dispatcher.queue.fail_all(refusal)
+        elif index in self.supervisor.serving:
+            self._slots[instance] = set()
+            dispatcher.add(instance)
+        else:
+            del self._slots[instance]
+            dispatcher.remove(instance)
+            if self._spec.sequence_batching:
+                dispatcher.queue.fail_all(Closed("this sequence is over, as its process has ended"))
+
+    def sequence(self, initial: Mapping[str, Any]) -> Slot:
+        if refusal := self._refusal():
+            raise refusal
+        serving, each = self.supervisor.serving, self.max_sequences // self.supervisor.count
+        index = min(serving, key=lambda index: len(self._slots[serving[index]]), default=None)
+        if index is None or len(taken := self._slots[serving[index]]) >= each:
+            raise Overloaded("no instance has room for another sequence. Try again later.")
+        return Slot(serving[index], taken, partial(self.infer, index=index))
+
+    def waiting(self, priorities: Collection[int], most: int) -> int:
+        queues = [dispatcher.queue.jobs for dispatcher in self._dispatchers]
+        return sum(
+            jobs.bisect_left((priority + 1, 0)) - jobs.bisect_left((priority, 0))
+            for jobs in queues
+            for priority in priorities
+        )
+
+    def statistics(self) -> EngineStatistics:
+        counts, serving = self._counts, self.supervisor.serving.values()
+        batches: dict[int, tuple[int, float]] = {}
+        for dispatcher in self._dispatchers:
+            for rows, (number, seconds) in dispatcher.executions.items():
+                before = batches.get(rows, (0, 0.0))
+                batches[rows] = (before[0] + number, before[1] + seconds)
+        return EngineStatistics(
+            counts["answered"] + counts["failed"],
+            sum(number for number, _ in batches.values()),
+            0,
+            *(counts["failed"], counts["cancelled"], counts["expired"], counts["overloaded"]),
+            self._queue_seconds,
+            self._run_seconds,
+            batches,
+            queued=sum(len(dispatcher.queue.jobs) for dispatcher in self._dispatchers),
+            running=sum(len(instance.open) for instance in serving),
+            lanes=len(serving),
+            graphs=0,
+            sequences=sum(map(len, self._slots.values())),
+        )
+
+    async def aclose(self) -> None:
+        """Requests that have not begun fail. The others have a few seconds to end."""
+        self._services.stopping = True
+        for instance in self.supervisor.serving.values():
+            instance.take_back()
+        for dispatcher in self._dispatchers:
+            dispatcher.queue.fail_all(Closed("it was closed before the request could start"))
+        try:
+            await self.supervisor.aclose()
+        finally:
+            self._services.registry.forget(self._services)
+            self.closed = True
+
+
+def _outcome_of(error: BaseException) -> str:
+    if isinstance(error, Expired):
+        return "expired"
+    return "failed" if isinstance(error, Exception) else "cancelled"

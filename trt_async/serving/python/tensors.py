@@ -1,0 +1,58 @@
+"""Between the server's tensors and errors, and those of the channel to an instance."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from trt_async import errors
+from trt_async.serving import interface
+from trt_async.serving.interface import Tensor
+from trt_async.serving.protocol import DATATYPES
+from trt_async.serving.python.backend import messages
+from trt_async.serving.python.backend.channel import Buffer
+from trt_async.serving.strings import Strings
+
+_DTYPES = {name: dtype for dtype, name in DATATYPES.items()}
+
+#: For each of Triton's codes, the error that it becomes and then the others that become it.
+_CODES: dict[str, tuple[type[errors.Error], ...]] = {
+    "UNKNOWN": (interface.Unknown,),
+    "INTERNAL": (errors.InferenceError,),
+    "NOT_FOUND": (interface.NotFound,),
+    "INVALID_ARG": (errors.InvalidInput, errors.InvalidType, errors.InvalidModel),
+    "UNAVAILABLE": (
+        *(errors.Unavailable, errors.Overloaded, errors.Expired, errors.Closed),
+        *(errors.OutOfMemory, errors.DeviceFault),
+    ),
+    "UNSUPPORTED": (interface.Unsupported,),
+    "ALREADY_EXISTS": (interface.AlreadyExists,),
+    "CANCELLED": (interface.Cancelled,),
+}
+
+
+def pack(tensors: Mapping[str, Tensor], buffers: list[Buffer]) -> list[messages.Tensor]:
+    """Describe the tensors, and add their data to ``buffers``."""
+    packed = []
+    for name, tensor in tensors.items():
+        packed.append((name, DATATYPES[tensor.dtype], tensor.shape, len(buffers)))
+        buffers.append(tensor.data if isinstance(tensor, Strings) else tensor.ravel().view("B"))
+    return packed
+
+
+def unpack(packed: Iterable[messages.Tensor], buffers: list[Buffer]) -> dict[str, Tensor]:
+    return {
+        name: Strings(shape, buffers[index])
+        if datatype == "BYTES"
+        else np.ndarray(shape, _DTYPES[datatype], buffers[index])
+        for name, datatype, shape, index in packed
+    }
+
+
+def error_of(failure: messages.Failure) -> errors.Error:
+    code, text = failure
+    return _CODES[code][0](text.encode(errors="backslashreplace").decode())
+
+
+def failure_of(error: errors.Error) -> messages.Failure:
+    codes = (code for code, kinds in _CODES.items() if isinstance(error, kinds))
+    return next(codes, "INTERNAL"), str(error)
