@@ -156,7 +156,7 @@ async def test_a_client_that_leaves_cancels_its_request_with_no_round_of_the_wat
 
 
 async def test_a_load_goes_on_when_its_client_leaves(models, server, client):
-    async def load(name):
+    async def load(name, config):
         client.writer.transport.abort()
         for _ in range(3):  # Meanwhile the server learns of that.
             await (await server.connect()).ask(LIVE)

@@ -93,6 +93,7 @@ def serve(
         from trt_async.serving.frontends.processes import default_workers
         from trt_async.serving.frontends.settings import Settings
         from trt_async.serving.models import ServedModels
+        from trt_async.serving.python import PythonModels
 
     given = ModelFlags(
         ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
@@ -154,16 +155,20 @@ def serve(
     async def open_models() -> AsyncIterator[ServedModels]:
         specs = given.specs(models or ())
         warm = None if source else partial(given.warm_up, [spec.name for spec in specs])
-        async with open_harnesses(
-            devices,
-            logs,
-            logger=logger_for(log_verbose),
-            backend=backend,
-            memory_limit=memory_limit,
-            pinned_limit=pinned_limit,
-            cache=cache,
-            nvtx=nvtx,
-        ) as harnesses:
+        gpus = devices if backend == "tensorrt" else ()
+        async with (
+            open_harnesses(
+                devices,
+                logs,
+                logger=logger_for(log_verbose),
+                backend=backend,
+                memory_limit=memory_limit,
+                pinned_limit=pinned_limit,
+                cache=cache,
+                nvtx=nvtx,
+            ) as harnesses,
+            PythonModels(harnesses[0], gpus, verbose=bool(log_verbose)) as python,
+        ):
             yield ServedModels(
                 harnesses,
                 specs,
@@ -178,6 +183,7 @@ def serve(
                 on_error=_warn,
                 load=load,
                 warm=warm if warmup else _leave_cold,
+                python=python,
             )
 
     def announce(served: ServedModels, bound: server.Ports) -> None:

@@ -12,13 +12,15 @@ import anyio
 import numpy as np
 
 from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Overloaded
+from trt_async.events import Shape
 from trt_async.serving import clock
-from trt_async.serving.interface import Inference
+from trt_async.serving.interface import Inference, Tensor
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.host_state import HostSequence
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import Control, SequenceBatching
+from trt_async.serving.strings import BYTES, Strings
 
 #: Runs a step's inputs on a replica, and in one of its sequences if the model has state.
 Step = Callable[[Replica, OpenSequence | None, Arrays], Awaitable[Arrays]]
@@ -83,11 +85,12 @@ class Sequences:
         flags, arrays = {"start": start, "end": end, "ready": True}, {}
         for control in self._controls:
             tensor = self._tensors[control.name]
+            shape = (1,) * len(tensor.shape)
             if control.kind == "corrid":
-                value: float = _checked_id(sequence_id, control, tensor.dtype)
+                arrays[control.name] = _id_tensor(sequence_id, control, shape, tensor.dtype)
             else:
                 value = control.false_true[flags[control.kind]]
-            arrays[control.name] = np.full((1,) * len(tensor.shape), value, tensor.dtype)
+                arrays[control.name] = np.full(shape, value, tensor.dtype)
         return arrays
 
     async def take_step(self, request: Inference, inputs: Arrays, step: Step) -> Arrays:
@@ -194,11 +197,15 @@ def _initial_state(batching: SequenceBatching, engine: Servable, batched: bool) 
     return initial
 
 
-def _checked_id(sequence_id: int | str, control: Control, dtype: np.dtype[Any]) -> int:
+def _id_tensor(
+    sequence_id: int | str, control: Control, shape: Shape, dtype: np.dtype[Any]
+) -> Tensor:
+    if dtype == BYTES:
+        return Strings.of([str(sequence_id).encode()], shape)
     most = np.iinfo(dtype).max
     if isinstance(sequence_id, str) or not 0 < sequence_id <= most:
         raise InvalidInput(
             f"the sequence_id goes into input {control.name!r}, so it is a number from 1 to "
             f"{most}, got {sequence_id!r}"
         )
-    return sequence_id
+    return np.full(shape, sequence_id, dtype)

@@ -102,7 +102,9 @@ class WarmupSample:
 
 @dataclass(frozen=True)
 class PythonSettings:
-    instances: tuple[tuple[str, str], ...]  # The name and the kind of each, as Triton has them.
+    instances: tuple[
+        tuple[str, str, int], ...
+    ]  # The name, kind and GPU of each, once it is loaded.
     environment: Path | None
     ragged: frozenset[str]  # The inputs whose shapes may differ within a batch.
     sequences: int  # The most that one instance may have open.

@@ -102,7 +102,7 @@ class Instance:
 
     def take_back(self) -> None:
         """Return the batches that it has not begun to their queue."""
-        labels = set(self.connection.take_back())
+        labels = set(self.connection.take_back()) if self.batches else ()
         for batch in [batch for batch in self.batches if batch[0] in labels]:
             self.batches.remove(batch)
             for job in batch[1]:

@@ -1,4 +1,4 @@
-"""A Python model keeps a sequence's state itself, so a sequence stays in one slot of one process."""
+"""A Python model keeps its sequences' state itself, so each stays in one slot of one process."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace

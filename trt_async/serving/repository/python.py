@@ -20,17 +20,15 @@ MAX_INSTANCES = 256
 def configured(spec: ModelSpec, folder: Path, config: Message) -> ModelSpec:
     """``parameters`` are all for the model's own code, so none of them is one of our options."""
     files.read_bytes(spec.file, 0)
-    if spec.file.suffix != ".py":
-        raise InvalidModel(f"the file of a Python model must end in .py, got {spec.file.name!r}")
+    if spec.file.suffixes != [".py"] or spec.file.parent.parent != folder:
+        raise InvalidModel(f"{spec.file} must be a module, as NAME.py, in its version's folder")
     allowance, direct = tensors.Allowance(), is_direct(config)
     _complete(config)
+    _check_instances(config)
     inputs, outputs = tensors.declared(config, "input"), tensors.declared(config, "output")
-    for tensor in (*inputs, *outputs):
-        if tensor.dtype is None or not tensor.dims:
-            raise InvalidModel(f"{tensor.name!r} needs dims and a data_type in a Python model")
     scheduler, batching = config.WhichOneof("scheduling_choice"), config.sequence_batching
     settings = PythonSettings(
-        _instances(config),
+        (),
         _environment(folder, config),
         frozenset(tensor.name for tensor in config.input if tensor.allow_ragged_batch),
         max(0 if direct else batching.oldest.max_candidate_sequences, config.max_batch_size, 1),
@@ -75,27 +73,20 @@ def _complete(config: Message) -> None:
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
         group.count = group.count or 1
-        if group.kind == group.KIND_AUTO:
-            group.kind = group.KIND_GPU if group.gpus else group.KIND_CPU
     if config.HasField("sequence_batching"):
         batching = config.sequence_batching
         idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
         batching.max_sequence_idle_microseconds = idle
 
 
-def _instances(config: Message) -> tuple[tuple[str, str], ...]:
+def _check_instances(config: Message) -> None:
     groups = [group for group in config.instance_group if not group.passive]
-    counts = [group.count for group in groups]
+    counts = [group.count * (len(group.gpus) or 1) for group in groups]
     if min(counts, default=0) < 1 or sum(counts) > MAX_INSTANCES:
         raise InvalidModel(
             f"instance_group must ask for 1 to {MAX_INSTANCES} instances that are not passive, "
             f"got the counts {counts}"
         )
-    return tuple(
-        (f"{group.name}_{index}", group.Kind.Name(group.kind).removeprefix("KIND_"))
-        for group in groups
-        for index in range(group.count)
-    )
 
 
 def _environment(folder: Path, config: Message) -> Path | None:

@@ -37,6 +37,10 @@ class Blocks:
         self._taken: dict[int, Block] = {}
         self._free: list[Block] = []  # The one that was released longest ago is first.
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._free
+
     def take(self, size: int) -> Block:
         size = 1 << (size - 1).bit_length()
         block = next((each for each in reversed(self._free) if len(each.memory) == size), None)

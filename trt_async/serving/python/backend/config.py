@@ -6,7 +6,7 @@ from typing import Any
 Config = dict[str, Any]
 
 _REQUIRED = ("name", "data_type", "dims")
-_UNSET = ("TYPE_INVALID", [], None)
+_UNSET: tuple[object, ...] = ("TYPE_INVALID", [], None)
 
 
 def get_input_config_by_name(model_config: Config, name: str) -> Config | None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from functools import cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES, SOURCE_SUFFIXES, ExtensionFileLoader, FileFinder, SourceFileLoader
 from typing import Any
 
 from . import calls, messages, requests, responses, utils
@@ -63,6 +64,20 @@ def _restore_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
+class _Uncached(SourceFileLoader):
+    """Bytecode would look like a change to the repository, and could hide a quick edit to it."""
+
+    def path_stats(self, path: str) -> dict[str, Any]:
+        raise OSError
+
+
+def _finder_within(folder: str, path: str) -> FileFinder:
+    if not f"{path}/".startswith(f"{folder}/") or "/lib/python" in path.removeprefix(folder):
+        raise ImportError  # The usual hooks take it. A model's folder may hold its environment.
+    loaders = [(ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, SOURCE_SUFFIXES)]
+    return FileFinder(path, *loaders)
+
+
 class Runner:
     def __init__(self, file: str) -> None:
         self._folder, self._file = os.path.split(file)
@@ -81,8 +96,7 @@ class Runner:
         Logger._source = os.path.basename(above)
         utils._model_dir = self._folder
         sys.path += [self._folder, above]
-        # Its bytecode would look like a change to the repository, and so cause a reload.
-        sys.dont_write_bytecode = True
+        sys.path_hooks.insert(0, partial(_finder_within, above))
         module = importlib.import_module(f"{version}.{self._file.removesuffix('.py')}")
         if not hasattr(module, "TritonPythonModel"):
             raise TritonModelException(f"{self._file} has no class TritonPythonModel")

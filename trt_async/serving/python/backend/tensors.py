@@ -39,7 +39,7 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes:
-    parts = []
+    parts: list[bytes] = []
     for element in input_tensor.ravel().tolist():
         data = element if isinstance(element, bytes) else str(element).encode()
         parts += (len(data).to_bytes(4, "little"), data)
