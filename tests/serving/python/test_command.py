@@ -35,7 +35,9 @@ def test_no_process_outlives_a_server_that_is_killed(repository):
 
 
 def test_a_signal_to_every_process_lets_requests_finish(repository):
-    held = "    (SIGNALS / 'pid').write_text(str(os.getpid())); tell('held'); wait('go')\n    return"
+    held = (
+        "    (SIGNALS / 'pid').write_text(str(os.getpid())); tell('held'); wait('go')\n    return"
+    )
     repository.add("m", DOUBLE.replace("    return", held))
     answers = []
     with serving(repository) as server:

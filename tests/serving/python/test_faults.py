@@ -53,7 +53,9 @@ async def test_a_crash_fails_only_the_request_that_was_running(dry, repository, 
     assert outcomes == ["ready", "crashed", "ready", "stopped"]
 
 
-async def test_replacements_back_off_and_requests_do_not_wait_for_them(dry, repository, monkeypatch):
+async def test_replacements_back_off_and_requests_do_not_wait_for_them(
+    dry, repository, monkeypatch
+):
     delays = []
 
     async def sleep(seconds):
@@ -80,7 +82,9 @@ class Timeless:
         self.sleep, self.now = sleep, lambda: 0
 
 
-async def test_killing_instances_under_load_gives_no_wrong_answer_and_leaks_nothing(dry, repository):
+async def test_killing_instances_under_load_gives_no_wrong_answer_and_leaks_nothing(
+    dry, repository
+):
     repository.add("m", FRAGILE, "instance_group { count: 2 }")
     repository.add("other")
     gc.collect()

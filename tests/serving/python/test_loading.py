@@ -119,8 +119,13 @@ async def test_each_instance_is_told_who_it_is_and_is_finalized(dry, repository)
         **dict.fromkeys(["c_0@0", "c_1@0"], "CPU"),
     }
     assert told.keys() == {file.stem for file in repository.path.parent.glob("*.over")}
-    assert json.loads(told["c_1@0"]["model_config"])["input"][0]["name"] == config["input"][0]["name"]
-    assert (told["c_1@0"]["model_repository"], told["c_1@0"]["model_version"]) == (str(folder.parent), "1")
+    assert (
+        json.loads(told["c_1@0"]["model_config"])["input"][0]["name"] == config["input"][0]["name"]
+    )
+    assert (told["c_1@0"]["model_repository"], told["c_1@0"]["model_version"]) == (
+        str(folder.parent),
+        "1",
+    )
 
 
 async def test_an_edit_to_a_module_beside_it_is_reloaded(dry, repository):
@@ -140,7 +145,9 @@ async def test_an_environment_needs_nothing_but_numpy(dry, repository):
         "import only_here, importlib.util as util\nassert not util.find_spec('msgspec')\n" + DOUBLE,
         environment("$$TRITON_MODEL_DIRECTORY/env"),
     )
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder.parent / "env"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", folder.parent / "env"], check=True
+    )
     (packages,) = folder.parent.glob("env/lib/*/site-packages")
     (packages / "only_here.py").touch()
     for part in Path(np.__file__).parents[1].glob("numpy*"):

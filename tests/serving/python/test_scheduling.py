@@ -51,7 +51,9 @@ async def once_queued(served, repository, *requests):
     ],
     ids=["batched", "ragged", "alone"],
 )
-async def test_a_batch_has_like_shapes_and_few_enough_rows(dry, repository, config, ragged, expected):
+async def test_a_batch_has_like_shapes_and_few_enough_rows(
+    dry, repository, config, ragged, expected
+):
     tensors = f"""input {{ name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: {ragged} }}
                   output {{ name: "y" data_type: TYPE_FP32 dims: -1 }}"""
     repository.add("m", COUNTING, config, tensors)
@@ -98,11 +100,11 @@ async def test_a_model_sees_that_its_request_is_cancelled(dry, repository):
             time.sleep(0.001)
         return [answer(x_of(requests[0]))]
     """
-    repository.add("m", methods)
+    repository.add("m", methods, "max_batch_size: 1")
     async with repository.serving(dry) as served:
         async with held(served, repository) as tasks:
             tasks.cancel_scope.cancel()
-        assert await ask(served, [5]) == [5]
+        assert await ask(served, [[5]]) == [[5]]
 
 
 @pytest.mark.parametrize("size", [1, 20_000])
@@ -189,4 +191,6 @@ async def test_implicit_state_and_an_id_of_text(dry, repository):
             for key in ("a", "abc"):
                 fields = {"sequence_id": key, "sequence_start": first}
                 found = await served.infer(Inference("m", 0, {"x": np.float32([1])}, **fields))
-                assert {n: y.tolist() for n, y in found.outputs.items()} == {"y": [expected * len(key)]}
+                assert {n: y.tolist() for n, y in found.outputs.items()} == {
+                    "y": [expected * len(key)]
+                }

@@ -321,7 +321,8 @@ def _stopped(name: str) -> Closed:
 def _stamp(spec: ModelSpec) -> object:
     """A value that stays equal for as long as the version's files and configuration do."""
     # A model may keep its weights under any name, so hidden files count too.
-    files = fingerprint(spec.file.parent, _DEEPEST, hidden=True)
+    # A Python model also imports from the folder above its version's.
+    files = fingerprint(spec.file.parents[bool(spec.python)], _DEEPEST, hidden=True)
     states = spec.sequence_batching.states if spec.sequence_batching else ()
     initial = [state.initial.tobytes() for state in states if state.initial is not None]
     config = {key: value for key, value in spec.config.items() if key != "version_policy"}

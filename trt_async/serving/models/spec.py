@@ -97,7 +97,7 @@ class WarmupSample:
     """Its inputs are as a client would send them, so with the batch axis if the model has one."""
 
     name: str
-    inputs: Mapping[str, NDArray[Any]]
+    inputs: Mapping[str, Any]  # Arrays or, for a Python model, also ``Strings``.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ no one request goes all the way round: one client's has A call B, while another'
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from trt_async.errors import InvalidInput
@@ -22,8 +22,9 @@ class Waits:
         """Hold this around a request to a Python model that another model has made."""
         callee, callers = request.model, _callers_of(request)
         if path := self._path(callee, callers, set()):
+            names = [*path, *callers[path[-1]]]
             raise InvalidInput(
-                f"the calls {' -> '.join(map(repr, [*path, callee]))} form a cycle, in which each "
+                f"the calls {' -> '.join(map(repr, names))} form a cycle, in which each "
                 "model could wait for ever for the next"
             )
         for caller in callers:
@@ -36,7 +37,7 @@ class Waits:
                 if not waits[callee]:
                     del waits[callee]
 
-    def _path(self, start: str, ends: set[str], seen: set[str]) -> list[str]:
+    def _path(self, start: str, ends: Container[str], seen: set[str]) -> list[str]:
         if start in ends:
             return [start]
         seen.add(start)
@@ -46,12 +47,16 @@ class Waits:
         return []
 
 
-def _callers_of(request: Inference) -> set[str]:
-    """The models of the requests that wait for this one, however remotely."""
-    names, seen, unvisited = set(), set(), list(request.callers)
+def _callers_of(request: Inference) -> dict[str, tuple[str, ...]]:
+    """For each model that waits for this request, the models that it does so through."""
+    found: dict[str, tuple[str, ...]] = {}
+    seen = set()
+    unvisited: list[tuple[Inference, tuple[str, ...]]] = [(request, (request.model,))]
     while unvisited:
-        if id(caller := unvisited.pop()) not in seen:
-            seen.add(id(caller))
-            names.add(caller.model)
-            unvisited += caller.callers
-    return names
+        callee, through = unvisited.pop()
+        for caller in callee.callers:
+            if id(caller) not in seen:
+                seen.add(id(caller))
+                found[caller.model] = through
+                unvisited.append((caller, (caller.model, *through)))
+    return found

@@ -14,7 +14,13 @@ import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from functools import cache, partial
-from importlib.machinery import EXTENSION_SUFFIXES, SOURCE_SUFFIXES, ExtensionFileLoader, FileFinder, SourceFileLoader
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    SOURCE_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    SourceFileLoader,
+)
 from typing import Any
 
 from . import calls, messages, requests, responses, utils
