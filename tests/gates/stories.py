@@ -8,6 +8,7 @@ from trt_async.events import (
     CacheUsed,
     Converted,
     HostSampled,
+    InstanceChanged,
     Leased,
     LeaseEnded,
     Pinned,
@@ -462,6 +463,11 @@ def full_cache(s):
 @breaks("cache/stalled")
 def locked_cache(s):
     s.emit(CacheUsed(1, "plan", "stalled", "whoever holds it has stopped"))
+
+
+@breaks("python/crash")
+def crashed_instance(s):
+    s.emit(InstanceChanged("tokenise", 1, 0, "crashed", "killed by SIGKILL", level="warning"))
 
 
 @breaks("growth/host-growth")

@@ -21,6 +21,10 @@ FORMAT = 3
 SLOT_ORIGIN = "sequence slot"
 #: The ``origin`` of the inputs from which a graph is made. They live for as long as that takes.
 SAMPLE_ORIGIN = "sample"
+#: In the ``context`` of an engine's request that another model made, the ``id`` of its ``Stage``.
+STAGE_KEY = "trt_stage"
+#: The most stages that are listed for one pipeline. A model that loops can make any number.
+MAX_STAGES = 64
 
 Level = Literal["debug", "info", "warning", "error"]
 #: Why a request was turned away, by an engine or by the server in front of it.
@@ -29,6 +33,8 @@ Refusal = Literal[
 ]
 #: What runs a served model.
 Kind = Literal["engine", "python", "ensemble"]
+#: How a pipeline or one of its stages ended. The last two are refusals.
+Ending = Literal["answered", "failed", "cancelled", "expired", "overloaded", "closed"]
 
 # The bounds hold on reading, so that a damaged number is a damaged line and not an overflow later.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -474,6 +480,33 @@ class InstanceChanged(_Info, frozen=True, tag="trt.python.instance"):
     diagnostic: str = ""
 
 
+class Stage(Struct, frozen=True, gc=False, omit_defaults=True):
+    """One request to one model, within a pipeline. Its times are in microseconds."""
+
+    model: str
+    version: Count
+    kind: Kind
+    outcome: Ending | None  # None if it outlived the pipeline. Its times then stop at that end.
+    parent: Count = 0  # The index of the stage that made it. The first stage has none.
+    start_us: Count = 0  # From the start of the pipeline.
+    total_us: Count = 0
+    wait_us: Count = 0  # For a Python model, the part until an instance began. It ran for the rest.
+    turn_us: Count = 0  # The part for which the earlier steps of its sequence were not over.
+    instances: Count = 0  # Those that a Python model is configured with.
+    id: Count = 0  # For an engine, whose own events split its time. See ``STAGE_KEY``.
+    omitted: Count = 0  # The requests that it made after the list was full.
+
+
+class PipelineEnded(Event, frozen=True, tag="trt.pipeline.finished"):
+    """A client's request to a Python model or an ensemble ends. That is the first of its stages,
+    and the rest are what it asked of other models, in the order that they began."""
+
+    request: int
+    stages: Annotated[tuple[Stage, ...], Meta(min_length=1, max_length=MAX_STAGES)]
+    context: dict[str, Any] = {}
+    diagnostic: str = ""
+
+
 # Sequences. A slot is one allocation that holds all of one sequence's state.
 
 
@@ -630,6 +663,7 @@ class Earlier(Struct, frozen=True, gc=False):
     refusals: dict[Refusal, Count]
     failed_loads: Count
     findings: tuple[EarlierFinding, ...]
+    crashes: dict[str, Count] = {}  # Of instances, by Python model.
 
 
 class Checkpoint(_Info, frozen=True, tag="trt.log.checkpoint"):
@@ -683,6 +717,7 @@ AnyEvent = (
     | ServerRefused
     | Rollout
     | InstanceChanged
+    | PipelineEnded
     | SlotCleared
     | Stepped
     | OutputRequested

@@ -8,7 +8,9 @@ _OWNER = {
 }
 
 #: Reported, but no verdict rests on them.
-WARNINGS = frozenset({"arrival", "host-growth", "conversion", "untrusted", "unwritable", "stalled"})
+WARNINGS = frozenset(
+    {"arrival", "host-growth", "conversion", "untrusted", "unwritable", "stalled", "crash"}
+)
 
 REMEDIES: dict[str, dict[str, str]] = {
     "ledger": {
@@ -76,5 +78,9 @@ REMEDIES: dict[str, dict[str, str]] = {
         "unwritable": "Set TRT_ASYNC_CACHE to a folder that can be written and has room, or the "
         "next load will do this work again.",
         "stalled": "Resume or end the suspended process. Until then, each such load waits first.",
+    },
+    "python": {
+        "crash": "The requests that it was running failed. Look in the server's standard error for "
+        "its last words, and in the kernel's log if it was killed for its memory.",
     },
 }

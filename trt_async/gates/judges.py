@@ -125,6 +125,7 @@ class RunJudge:
             {kind: self._usage(kind, gates[GATE_OF[kind]]) for kind in Interface},
             dict(self._outcomes.tally.refusals),
             self._earlier,
+            dict(self._outcomes.crashes),
         )
 
     def earlier(self) -> Earlier:
@@ -141,6 +142,7 @@ class RunJudge:
             report.refusals,
             report.failed_loads,
             tuple(filter(None, map(_for_checkpoint, report.findings))),
+            report.crashes,
         )
 
     def _usage(self, interface: Interface, gate: Result) -> Usage:

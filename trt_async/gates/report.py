@@ -36,6 +36,7 @@ class RunReport(Record, frozen=True):
     #: If the log lacks the run's start, what its first checkpoint has instead: a ``summary`` of the
     #: counts and findings until then, or ``nothing``.
     earlier: Literal["summary", "nothing"] | None
+    crashes: dict[str, int]  # Of instances, by Python model.
 
     @property
     def peak_bytes(self) -> int:

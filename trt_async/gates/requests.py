@@ -2,6 +2,8 @@
 
 Every request ends in exactly one event, although those that the server refuses share theirs. Log
 format 1 broke that rule, and had no event for a failed load. Both are made up for here.
+
+A pipeline is one request. What an engine runs for another model is a stage, and is not counted.
 """
 
 from collections import Counter, OrderedDict
@@ -12,13 +14,17 @@ from typing import Self
 from msgspec.structs import asdict, astuple
 
 from trt_async.events import (
+    STAGE_KEY,
     Dropped,
     Earlier,
+    Ending,
     EngineClosed,
     EngineLoaded,
     EngineOpened,
     Inferred,
+    InstanceChanged,
     LoadFailed,
+    PipelineEnded,
     Refusal,
     RunStarted,
     ServerRefused,
@@ -63,12 +69,21 @@ def format_refusals(refusals: Mapping[Refusal, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in commonest_first)
 
 
-class Tally:
-    """Counts requests as they end. With ``relists``, a failed execution may list requests that
-    went on to run again, as in format 1, and each counts by its last listing."""
+def describe_crash(event: InstanceChanged) -> str:
+    cause = f": {event.diagnostic.rstrip().removesuffix('.')}" if event.diagnostic else ""
+    return f"instance {event.instance} of {event.name}, version {event.version}, crashed{cause}"
 
-    def __init__(self, relists: bool = False) -> None:
+
+class Tally:
+    """Counts requests as they end. With ``stages``, what an engine runs for other models counts.
+
+    With ``relists``, a failed execution may list requests that went on to run again, as in format
+    1, and each counts by its last listing.
+    """
+
+    def __init__(self, relists: bool = False, *, stages: bool = False) -> None:
         self.relists = relists
+        self._stages = stages
         self.refusals: Counter[Refusal] = Counter()
         self._ends: Counter[str] = Counter()  # All but the refusals.
         self._recent_failures: OrderedDict[int, None] = OrderedDict()
@@ -84,6 +99,8 @@ class Tally:
         if self._recent_failures:
             self._retract(event.requests)
         ended = len(event.requests) or (0 if event.others else 1)
+        if event.context and not self._stages:
+            ended -= sum([STAGE_KEY in context for context in event.context[:ended]])
         if event.status is Status.OK:
             self._ends["answered"] += ended
         else:
@@ -93,14 +110,21 @@ class Tally:
 
     def dropped(self, event: Dropped) -> None:
         self._retract([event.request])
-        match event.reason:
-            case "overloaded" | "invalid" | "closed":
-                self.refusals[event.reason] += 1
-            case _:
-                self._ends[event.reason] += 1
+        if self._stages or STAGE_KEY not in event.context:
+            self._count(event.reason)
+
+    def pipeline_ended(self, event: PipelineEnded) -> None:
+        self._count(event.stages[0].outcome or "failed")
 
     def server_refused(self, event: ServerRefused) -> None:
         self.refusals.update(event.counts)
+
+    def _count(self, end: Ending | Refusal) -> None:
+        match end:
+            case "answered" | "failed" | "cancelled" | "expired":
+                self._ends[end] += 1
+            case _:
+                self.refusals[end] += 1
 
     def _remember(self, requests: Iterable[int]) -> None:
         self._recent_failures.update(dict.fromkeys(requests))
@@ -115,12 +139,13 @@ class Tally:
 
 
 class Outcomes:
-    """The requests and loads of one run."""
+    """The requests, loads and crashes of one run."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self.tally = Tally()
         self.failed_loads = 0
+        self.crashes: Counter[str] = Counter()  # Of instances, by Python model.
         self._infers_failed_loads = False
         self._loading: set[int] = set()
 
@@ -130,6 +155,8 @@ class Outcomes:
             Inferred: self.tally.inferred,
             Dropped: self.tally.dropped,
             ServerRefused: self.tally.server_refused,
+            PipelineEnded: self.tally.pipeline_ended,
+            InstanceChanged: self._instance_changed,
             LoadFailed: self._load_failed,
             EngineOpened: self._opened,
             EngineLoaded: lambda event: self._loading.discard(event.engine),
@@ -153,6 +180,7 @@ class Outcomes:
     def recall(self, earlier: Earlier) -> None:
         self.tally.recall(earlier)
         self.failed_loads += earlier.failed_loads
+        self.crashes.update(earlier.crashes)
 
     def forget_loads(self) -> None:
         """A checkpoint carries an engine's opening, and does not say whether it has loaded."""
@@ -165,6 +193,11 @@ class Outcomes:
 
     def _load_failed(self, event: LoadFailed) -> None:
         self.failed_loads += 1
+
+    def _instance_changed(self, event: InstanceChanged) -> None:
+        if event.outcome == "crashed":
+            self.crashes[event.name] += 1
+            self._run.warn("python", "crash", describe_crash(event), event.seq)
 
     def _opened(self, event: EngineOpened) -> None:
         if self._infers_failed_loads:

@@ -19,47 +19,54 @@ from trt_async.tensors.call import Call
 API = "opentelemetry.trace"
 
 
+class Tracing:
+    """OpenTelemetry's ``api`` and our ``tracer``, from when ``is_on`` first says so."""
+
+    def __init__(self) -> None:
+        self.api: Any = None
+        self.tracer: Any = None
+
+    def is_on(self) -> bool:
+        if self.tracer is None and API in sys.modules:
+            with contextlib.suppress(Exception):
+                # Another thread may be half-way through the import.
+                self.api = self.api or importlib.import_module(API)
+                provider = self.api.get_tracer_provider()
+                if type(provider) is not self.api.ProxyTracerProvider:
+                    self.tracer = provider.get_tracer("trt_async")
+        return self.tracer is not None
+
+
 class Spans:
     """For one engine."""
 
     def __init__(self, run: str, engine: str) -> None:
         self._name = f"infer {engine}"
         self._about = {"trt_async.run": run, "trt_async.engine": engine}
-        self._trace: Any = None
-        self._tracer: Any = None
+        self._tracing = Tracing()
 
     def record(self, call: Call, error: BaseException | None) -> None:
         """On the caller's task or thread, when the request is over. So it delays no launch."""
         # A broken exporter is the application's affair, and must not cost it the answer.
         with contextlib.suppress(Exception):
-            if self._tracer or self._find_tracer():
+            if self._tracing.is_on():
                 for request in call.ids:
                     self._record(call, request, error)
 
-    def _find_tracer(self) -> bool:
-        if self._trace is None:
-            if API not in sys.modules:
-                return False
-            self._trace = importlib.import_module(API)  # Another thread may be half-way through.
-        provider = self._trace.get_tracer_provider()
-        if type(provider) is not self._trace.ProxyTracerProvider:
-            self._tracer = provider.get_tracer("trt_async")
-        return self._tracer is not None
-
     def _record(self, call: Call, request: int, error: BaseException | None) -> None:
-        end = time.time_ns()
+        trace, tracer, end = self._tracing.api, self._tracing.tracer, time.time_ns()
         start = end - int((time.perf_counter() - call.arrived) * 1e9)
-        span = self._tracer.start_span(self._name, attributes=self._about, start_time=start)
+        span = tracer.start_span(self._name, attributes=self._about, start_time=start)
         if span.is_recording():
             span.set_attributes(_attributes(call, request))
             if isinstance(error, Exception):
                 span.set_attribute("error.type", type(error).__name__)
-                span.set_status(self._trace.StatusCode.ERROR, str(error))
-            parent = self._trace.set_span_in_context(span)
+                span.set_status(trace.StatusCode.ERROR, str(error))
+            parent = trace.set_span_in_context(span)
             for name, us in asdict(_parts(call, request)).items():
                 if us:
                     span.set_attribute(f"trt_async.{name}_us", us)
-                    part = self._tracer.start_span(name, parent, start_time=start)
+                    part = tracer.start_span(name, parent, start_time=start)
                     part.end(start := start + 1000 * us)
         span.end(max(start, end))
 

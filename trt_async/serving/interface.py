@@ -126,6 +126,7 @@ class Inference(Struct, gc=False):
     submitted: bool = False  # An engine has it, and so will record its end.
     started: float = 0.0  # When an instance of a Python model began on it, by ``perf_counter``.
     answer_parameters: CustomParameters | None = None
+    stage: Any = None  # Its ``OpenStage``, if it is a pipeline or another model made it.
 
 
 class Answer(Struct, gc=False):

@@ -22,6 +22,7 @@ from trt_async.serving.models.errors import about, named
 from trt_async.serving.models.host_state import first_state
 from trt_async.serving.models.servable import PythonHost
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
+from trt_async.serving.models.stages import Recorder
 from trt_async.serving.models.version import Version
 
 Load = Callable[..., Awaitable[Engine]]
@@ -57,6 +58,9 @@ class Loader:
                 if version.spec.open_axes and replicas:
                     await anyio.to_thread.run_sync(last_ranges.write, self._store, version.spec)
             engines.pop_all()
+        recording = self.harnesses[0]._recording
+        for version, _ in loaded:
+            version.recorder = Recorder(version.spec, recording.journal, recording.run)
         return [version for version, _ in loaded]
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -38,9 +39,9 @@ _OF_ENGINES = {
     "cancelled": (CounterMetricFamily, "Requests whose callers left."),
     "expired": (CounterMetricFamily, "Requests that could not start within their timeouts."),
     "overloaded": (CounterMetricFamily, "Requests refused because the queue was full."),
-    "queued": (GaugeMetricFamily, "Requests that wait for a lane."),
-    "running": (GaugeMetricFamily, "Requests that have a lane."),
-    "lanes": (GaugeMetricFamily, "Open lanes."),
+    "queued": (GaugeMetricFamily, "Requests that wait for a lane or an instance."),
+    "running": (GaugeMetricFamily, "Requests that have a lane or an instance."),
+    "lanes": (GaugeMetricFamily, "Open lanes, or a Python model's live instances."),
     "graphs": (GaugeMetricFamily, "Cached CUDA graphs."),
 }
 
@@ -108,7 +109,9 @@ class Metrics:
         yield from _as_triton(figures)
         yield from self._of_rollouts()
         yield self._of_memory()
-        yield from self._of_gates()
+        report = report_of(self._harnesses)
+        yield from self._of_gates(report)
+        yield self._of_crashes(report)
         if self._python:
             yield from self._python.collect()
 
@@ -153,8 +156,20 @@ class Metrics:
                 family.add_metric([which], sum(sizes))
         return family
 
-    def _of_gates(self) -> Iterator[Metric]:
-        report = report_of(self._harnesses)
+    def _of_crashes(self, report: Report) -> Metric:
+        family = CounterMetricFamily(
+            "trt_async_instance_crashes",
+            "Processes of a Python model that ended without being told to.",
+            labels=["model"],
+        )
+        crashes = Counter({each.spec.name: 0 for each in self._catalog.all() if each.spec.python})
+        for run in report.runs:
+            crashes.update(run.crashes)
+        for model, count in crashes.items():
+            family.add_metric([model], count)
+        return family
+
+    def _of_gates(self, report: Report) -> Iterator[Metric]:
         verdicts = GaugeMetricFamily(
             "trt_async_verdict", "1 for each gate's verdict so far.", labels=["gate", "verdict"]
         )

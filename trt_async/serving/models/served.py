@@ -169,7 +169,7 @@ class ServedModels:
                     return await version.infer(request, waited)
             return await version.infer(request, waited)
         except Error as error:
-            if not request.submitted:
+            if not (request.submitted or request.callers):  # Otherwise it ends in another event.
                 count_refusal(self.refused, error)
             raise
 

@@ -1,6 +1,6 @@
 """One version of a model, on all its engines. Requests come by ``infer``, or in ``Bundles``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -24,6 +24,7 @@ from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.sequences import Sequences
 from trt_async.serving.models.servable import OpenSequence, Servable
 from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.models.stages import OpenStage, Recorder
 from trt_async.serving.models.statistics import Counts, as_triton
 from trt_async.serving.models.unbuilt import Unbuilt
 
@@ -48,6 +49,8 @@ class Version:
         self.info = describe(completed, first, backend)
         self.adapter = Adapter(completed, self.info, len(first.signature.outputs))
         self.tally = Counts()
+        self.recorder: Recorder | None = None  # It gets one once it is warm, and can be served.
+        self._is_pipeline = spec.kind != "engine"
         self._shared = shared
         # An engine that does not join requests takes each for one row, whatever its shape.
         self._by_size = bool(first.max_batch) == batched
@@ -103,6 +106,9 @@ class Version:
         """
         started, adapter, counts = perf_counter() - waited, self.adapter, self.tally
         tokens = bind_contextvars(request_id=request.id) if request.id else None
+        stage = None
+        if (request.callers or self._is_pipeline) and self.recorder:
+            stage = request.stage = OpenStage(self.recorder, request, started)
         try:
             if request.callers:
                 adapter.check_types(request.inputs)
@@ -121,11 +127,13 @@ class Version:
                 if adapter.reshaped_outputs:
                     adapter.reshape_outputs(outputs)
             elif rows == 1:
-                step = partial(self._run, request, wanted, terms)
+                step = partial(self._step, request, wanted, terms)
                 outputs = await self.sequences.take_step(request, inputs, step)
             else:
                 raise InvalidInput(f"a step of a sequence must specify batch-size 1, got {rows}")
         except BaseException as error:
+            if stage:
+                stage.failed(error)
             by_engine = self._shared and request.submitted
             counts.count_failure(error, perf_counter() - started, by_engine=by_engine)
             if isinstance(error, Error):
@@ -136,6 +144,8 @@ class Version:
                 self.engines[0].record_cancelled()
             raise
         finally:
+            if stage:
+                stage.end()
             if tokens:
                 reset_contextvars(**tokens)
         counts.count_success(rows, started, perf_counter())
@@ -160,12 +170,19 @@ class Version:
 
         async def adapted(response: Answer | Error) -> None:
             if isinstance(response, Error):
+                if request.stage:
+                    request.stage.failed(response)
                 await respond(named(response, f"model {self.spec.name!r}"))
             else:
                 self.adapter.reshape_outputs(response.outputs)
                 await respond(self._answer(response.outputs, response.parameters))
 
         request.respond = adapted
+
+    def _step(self, request: Inference, *how: Any) -> Awaitable[Arrays]:
+        if request.stage:
+            request.stage.had_turn()
+        return self._run(request, *how)
 
     async def _run(
         self,
