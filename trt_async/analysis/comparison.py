@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
+from trt_async.analysis.measures import Histogram
 from trt_async.analysis.profile import Activity, profile_logs
 from trt_async.errors import InvalidInput
 from trt_async.events import Refusal
@@ -78,22 +79,23 @@ class Comparison(Record, frozen=True):
 
 def compare(first: LogPath, second: LogPath, limits: Limits) -> Comparison:
     """Compare the latest run of each log."""
-    (a, engines_a), (b, engines_b) = _latest(first), _latest(second)
+    (a, engines_a, pipelines_a), (b, engines_b, pipelines_b) = _latest(first), _latest(second)
     verdicts = {"overall": (a.verdict, b.verdict)}
     verdicts |= {gate: (a.gates[gate].verdict, b.gates[gate].verdict) for gate in a.gates}
     figures = [_figure("peak_bytes", None, a.peak_bytes, b.peak_bytes, limits)]
     tactics: list[Tactic] = []
     notes = [f"B has a warning: {it}" for it in b.findings if it.verdict is Verdict.PASSED]
     layers = 0
+    for name in pipelines_a | pipelines_b:
+        times = [side.get(name, Histogram()) for side in (pipelines_a, pipelines_b)]
+        figures += _latencies(name, times, limits)
     for name, old, new in _pairs(engines_a, engines_b):
         sides = old.latencies, new.latencies
         alike = old.latencies.split == new.latencies.split or not all(sides)
         times = [side.total if alike else side.queued_and_running for side in sides]
         if not alike:
             notes.append(f"one log does not split the time of {name}, so {_LIKE_WITH_LIKE}")
-        for measure, percent in _PERCENTILES.items() if any(times) else ():
-            before, after = (side.percentile(percent) if side else None for side in times)
-            figures.append(_figure(measure, name, before, after, limits))
+        figures += _latencies(name, times, limits)
         for layer in old.tactics | new.tactics if old.tactics and new.tactics else ():
             layers += 1
             if old.tactics.get(layer) != new.tactics.get(layer):
@@ -136,10 +138,20 @@ def describe(figure: Figure) -> str:
     return "peak memory" if figure.engine is None else latency
 
 
-def _latest(path: LogPath) -> tuple[RunReport, dict[str, Activity]]:
+def _latest(path: LogPath) -> tuple[RunReport, dict[str, Activity], dict[str, Histogram]]:
+    """The run, its engines, and the latency of its pipelines."""
     report, profiles = profile_logs([path], last=True)
     [run] = report.runs
-    return run, profiles[run.run].engines if profiles else {}
+    if not profiles:
+        return run, {}, {}
+    profile = profiles[run.run]
+    return run, profile.engines, {name: it.latency for name, it in profile.pipelines.items()}
+
+
+def _latencies(name: str, times: list[Histogram], limits: Limits) -> Iterator[Figure]:
+    for measure, percent in _PERCENTILES.items() if any(times) else ():
+        before, after = (side.percentile(percent) if side else None for side in times)
+        yield _figure(measure, name, before, after, limits)
 
 
 def _pairs(

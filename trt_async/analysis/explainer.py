@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from trt_async.analysis.explanation import Explanation, SlowGroup, SlowRequest
 from trt_async.analysis.measures import clip, counted
+from trt_async.analysis.pipelines import Served
+from trt_async.analysis.slow_pipelines import PipelineGroup, SlowPipeline
 from trt_async.analysis.tail import Tail
 from trt_async.analysis.timing import Timing
 from trt_async.analysis.verdicts import judge_logs
@@ -53,17 +55,27 @@ def explain(
         raise InvalidInput("no request ends in this log, so there is nothing to explain")
     chosen = [timings[each.run] for each in runs]
     tails: defaultdict[str, list[Tail]] = defaultdict(list)
+    served: defaultdict[str, list[Served]] = defaultdict(list)
     for timing in chosen:
         timing.finish()
+        for model, requests in timing.pipelines.models.items() if request is None else ():
+            served[model].append(requests)
         for engine, tail in timing.tails.items():
             tails[engine].append(tail)
 
     engines = {engine: Tail.of(each) for engine, each in tails.items()}
-    if request is None:
+    pipelines = {model: PipelineGroup.of(model, each) for model, each in served.items()}
+    matches = [SlowPipeline.of(it) for timing in chosen if (it := timing.pipelines.found)]
+    matches.sort(key=lambda match: -match.seconds)
+    if request is None or (matches and not any(timing.found for timing in chosen)):
         group = SlowGroup.of(Tail.of(engines.values()))
     else:
         group = _matches(request, chosen, runs)
-        runs = [each for each in runs if timings[each.run].found]
+    if request is not None:
+        runs = [it for it in runs if timings[it.run].found or timings[it.run].pipelines.found]
+    if not group.count and (instead := [*matches, *pipelines.values()]):
+        first = instead[0]
+        group = replace(group, summary=first.summary, evidence=first.evidence, remedy=first.remedy)
     doubts = [
         doubt
         for each in runs
@@ -75,9 +87,18 @@ def explain(
         **asdict(group),
         engines={engine: SlowGroup.of(tail) for engine, tail in engines.items()},
         requests=counts,
-        unanswered={reason: n for timing in chosen for reason, n in timing.examples.items()},
+        unanswered={
+            reason: n
+            for timing in chosen
+            for reason, n in (timing.examples | timing.pipelines.examples).items()
+        },
         runs=[each.run for each in runs],
         unknown=[*dict.fromkeys(doubts), *report.damage],
+        pipelines=pipelines,
+        matches=matches,
+        crashes=[
+            clip(it.message, 600) for run in runs for it in run.findings if it.check == "crash"
+        ],
     )
 
 

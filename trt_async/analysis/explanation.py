@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from trt_async.analysis.causes import ENDINGS, REFUSALS, REMEDIES, blame, in_seconds, seconds
 from trt_async.analysis.measures import clip, counted, format_us
+from trt_async.analysis.slow_pipelines import PipelineGroup, SlowPipeline
 from trt_async.analysis.tail import FEW, Tail
 from trt_async.analysis.times import UNDIVIDED, Request, main_cause
 from trt_async.events import Dropped, Status
@@ -113,6 +114,10 @@ class Explanation(SlowGroup, frozen=True):
     For one request, ``slowest`` has each run's request of that id, and the rest is of the first.
     ``unanswered`` has the id of one request for each reason that some got no answer, and
     ``unknown`` says what could not be told.
+
+    Those figures are the engines', and include the stages that they ran. ``pipelines`` has the
+    requests to each Python model and ensemble. If the one request is a pipeline, then it is in
+    ``matches``, and the summary, the evidence and the remedy are its own.
     """
 
     engines: dict[str, SlowGroup]
@@ -120,3 +125,6 @@ class Explanation(SlowGroup, frozen=True):
     unanswered: dict[str, int]
     runs: list[str]
     unknown: list[str]
+    pipelines: dict[str, PipelineGroup]
+    matches: list[SlowPipeline]
+    crashes: list[str]

@@ -46,6 +46,10 @@ def format_us(us: float) -> str:
     return f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:,.2f} s"
 
 
+def format_seconds(seconds: float | None) -> str:
+    return "unknown" if seconds is None else format_us(round(seconds * 1e6))
+
+
 def format_context(context: Mapping[str, object]) -> str:
     return clip(" ".join(f"{key}={value}" for key, value in context.items()))
 
@@ -82,6 +86,10 @@ class Histogram:
         self.largest = max(self.largest, int(values.max(initial=0)))
         middles, counts = np.unique(bucketed(values), return_counts=True)
         self.counts.update(dict(zip(map(int, middles.tolist()), counts.tolist(), strict=True)))
+
+    def merge(self, other: "Histogram") -> None:
+        self.largest = max(self.largest, other.largest)
+        self.counts.update(other.counts)
 
     def percentile(self, percent: float) -> int:
         """By nearest rank."""

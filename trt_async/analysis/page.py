@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trt_async.analysis import charts
-from trt_async.analysis.measures import clip, counted, format_context, format_us
+from trt_async.analysis.measures import clip, counted, format_context, format_seconds, format_us
 from trt_async.analysis.profile import Profile
 from trt_async.analysis.verdicts import setting, shown_verdict
 from trt_async.gates import Report, Verdict
@@ -32,7 +32,7 @@ _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _templates.filters |= {
     "bytes": format_bytes,
     "us": format_us,
-    "seconds": lambda seconds: format_us(round(seconds * 1e6)),
+    "seconds": format_seconds,
     "counted": counted,
     "context": format_context,
     "number": "{:,}".format,

@@ -18,6 +18,8 @@ from trt_async.analysis.measures import (
     entry,
     fit,
 )
+from trt_async.analysis.pipelines import Served
+from trt_async.analysis.slow_pipelines import PipelineGroup
 from trt_async.analysis.times import Table
 from trt_async.analysis.timing import Timing
 from trt_async.analysis.verdicts import judge_logs, shown_verdict
@@ -39,10 +41,12 @@ from trt_async.events import (
     GraphCaptured,
     HostSampled,
     Inferred,
+    InstanceChanged,
     LayerTimed,
     LoadFailed,
     LoopStalled,
     MemorySampled,
+    PipelineEnded,
     Refused,
     Released,
     Resumed,
@@ -58,7 +62,7 @@ from trt_async.gates import Report, Requests, Verdict
 from trt_async.gates.growth import origin_of
 from trt_async.gates.judges import Judge, RunJudge
 from trt_async.gates.names import SHARED
-from trt_async.gates.requests import Tally
+from trt_async.gates.requests import Tally, describe_crash
 from trt_async.gates.results import Finding
 
 # Past these, older runs keep only their verdicts, and further names are counted together.
@@ -98,11 +102,11 @@ class Origin:
 
 @dataclass
 class Activity:
-    """What one engine did."""
+    """What one engine did, for its own callers and as a stage of pipelines."""
 
     name: str = ""  # As it was given, so other engines may share it.
     engine: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: Tally = field(default_factory=lambda: Tally(stages=True))
     latencies: Latencies = field(default_factory=Latencies)
     batches: Histogram = field(default_factory=Histogram)
     lanes: dict[str, Lane] = field(default_factory=dict)
@@ -141,6 +145,10 @@ def incident(event: Event) -> str:
             return f"{event.name} failed to load: {event.diagnostic}"
         case Rollout(outcome="failed"):
             return f"A rollout of {event.name} failed: {event.diagnostic}"
+        case InstanceChanged(outcome="crashed"):
+            return f"Python {describe_crash(event)}"
+        case PipelineEnded() if event.stages[0].outcome == "failed":
+            return f"A request to {event.stages[0].model} failed: {event.diagnostic}"
         case Inferred() if event.status is not Status.OK:
             return f"An inference failed: {event.diagnostic}"
     return ""
@@ -188,6 +196,15 @@ class Profile:
         """The slowest 1% of each engine's answered requests."""
         return {name: SlowGroup.of(tail) for name, tail in self._timing.tails.items()}
 
+    @property
+    def pipelines(self) -> dict[str, Served]:
+        return self._timing.pipelines.models
+
+    def slow_pipelines(self) -> dict[str, PipelineGroup]:
+        """The requests to each Python model and ensemble, with the busiest first."""
+        groups = {name: PipelineGroup.of(name, [it]) for name, it in self.pipelines.items()}
+        return dict(sorted(groups.items(), key=lambda it: -it[1].requests.total))
+
     def origins(self) -> list[tuple[str, Origin]]:
         """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
         origins = {name: replace(origin) for name, origin in self._origins.items()}
@@ -213,7 +230,8 @@ class Profile:
         if name not in self.engines:
             filed = fit(name, self.engines, MAX_ENGINES)
             given = OTHERS if filed == OTHERS else self._names.given(engine)
-            return self.engines.setdefault(filed, Activity(given, engine, Tally(self._relists)))
+            tally = Tally(self._relists, stages=True)
+            return self.engines.setdefault(filed, Activity(given, engine, tally))
         return self.engines[name]
 
     def _started(self, event: RunStarted) -> None:
@@ -297,6 +315,7 @@ class Profile:
 
     def _dropped(self, event: Dropped) -> None:
         self._activity(event.engine).tally.dropped(event)
+        self._time(event)
 
     def _timed(self, event: LayerTimed) -> None:
         layer = entry(self._activity(event.engine).layers, event.layer, Layer, MAX_LAYERS)
@@ -313,6 +332,11 @@ class Profile:
         if event.outcome == "failed":
             self._incident(event)
 
+    def _python_or_ensemble(self, event: PipelineEnded | InstanceChanged) -> None:
+        self._time(event)
+        if incident(event):
+            self._incident(event)
+
     def _incident(self, event: Event) -> None:
         self.incidents[fit(incident(event), self.incidents, MAX_INCIDENTS)] += 1
 
@@ -325,6 +349,7 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
         Profile._incident,
     ),
     **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
+    **dict.fromkeys([PipelineEnded, InstanceChanged], Profile._python_or_ensemble),
     RunStarted: Profile._started,
     Rollout: Profile._rollout,
     RunEnded: lambda profile, event: profile.finish(),

@@ -16,15 +16,19 @@ from msgspec.structs import replace
 from trt_async.analysis.evidence import evidence_for
 from trt_async.analysis.history import History, Page
 from trt_async.analysis.measures import MAX_ENGINES, clip, entry
+from trt_async.analysis.pipelines import Pipelines
 from trt_async.analysis.tail import Tail
 from trt_async.analysis.times import Request, Table, dropped
 from trt_async.events import (
+    STAGE_KEY,
     Delayed,
     Dropped,
     EngineClosed,
     EngineOpened,
     Inferred,
+    InstanceChanged,
     LoopStalled,
+    PipelineEnded,
     Refused,
     Resumed,
     RunStarted,
@@ -60,6 +64,7 @@ class Timing:
         self._room = _PAGE
         self._late: dict[tuple[int, ...], tuple[int, ...]] = {}  # By an execution's requests.
         self._seen: set[Request] = set()  # Those that were among the slowest a page ago.
+        self.pipelines = Pipelines(wanted, self._late)
 
     def handlers(self) -> Handlers:
         return {
@@ -69,7 +74,9 @@ class Timing:
             Inferred: self.inferred,
             Resumed: self._resumed,
             Dropped: self._dropped,
-            LoopStalled: lambda event: self._history.note("", event),
+            LoopStalled: self._stalled,
+            PipelineEnded: self.pipelines.ended,
+            InstanceChanged: self.pipelines.instance_changed,
             Delayed: self._hindered,
             Refused: self._hindered,
         }
@@ -77,6 +84,8 @@ class Timing:
     def inferred(self, event: Inferred) -> None:
         self.names.inferred(event)
         self._page[self.names[event.engine]].append(event)
+        if event.context:
+            self.pipelines.engine_ended(self.names[event.engine], event)
         self._room -= _EXECUTION + len(event.requests)
         if self._room <= 0:
             self._turn_page()
@@ -90,6 +99,7 @@ class Timing:
         self._seen = set(self._kept())
         self._investigate()
         self._history.clear()
+        self.pipelines.forget()
         self._late.clear()
 
     def _started(self, event: RunStarted) -> None:
@@ -101,14 +111,22 @@ class Timing:
         self._late[event.requests] = event.late_us
 
     def _dropped(self, event: Dropped) -> None:
-        self.examples.setdefault(event.reason, event.request)
+        if STAGE_KEY in event.context:
+            self.pipelines.engine_ended(self.names[event.engine], event)
+        else:
+            self.examples.setdefault(event.reason, event.request)
         if event.request == self._wanted:
             self._find(dropped(self.names[event.engine], event))
+
+    def _stalled(self, event: LoopStalled) -> None:
+        self._history.note("", event)
+        self.pipelines.stalled(event)
 
     def _hindered(self, event: Delayed | Refused) -> None:
         self._history.note(self.names[event.engine], event)
 
     def _turn_page(self) -> None:
+        self.pipelines.settle()  # They need the lateness that is about to be used up.
         self._history.add(self._page)
         ready = self._waiting.popleft() if len(self._waiting) >= _PATIENCE else defaultdict(list)
         waiting: Page = defaultdict(list)
@@ -166,7 +184,7 @@ class Timing:
 
     def _kept(self) -> list[Request]:
         slowest = [request for tail in self.tails.values() for request in tail.kept()]
-        return [self.found] if self.found else slowest
+        return [*([self.found] if self.found else slowest), *self.pipelines.engine_requests()]
 
     def _investigate(self) -> None:
         kept = self._kept()

@@ -1,7 +1,7 @@
 """A trace for Perfetto, in Chrome's JSON trace format, written as the events arrive.
 
 Each run is a process and each lane a thread. Slices on one thread must nest, so waits in the
-queue, loads, delays and stalls, which overlap freely, are asynchronous slices.
+queue, stages, loads, delays and stalls, which overlap freely, are asynchronous slices.
 """
 
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from trt_async.events import (
     Inferred,
     LoopStalled,
     MemorySampled,
+    PipelineEnded,
     Released,
     Rollout,
     RunStarted,
@@ -68,6 +69,8 @@ class Trace:
             case Dropped():
                 facts = {"request": event.request, "queued_us": event.queued_us, "seq": event.seq}
                 self._write(run, "i", f"request dropped: {event.reason}", now, s="p", args=facts)
+            case PipelineEnded():
+                self._pipeline(run, event, now)
             case ServerRefused():
                 self._write(run, "i", "requests refused", now, s="p", args=event.counts)
             case Rollout():
@@ -131,6 +134,16 @@ class Trace:
         for request, queued in zip(event.requests, event.queued_us, strict=False):
             if queued:
                 self._span(run, f"{name}, queued", start - queued, start, request=request)
+
+    def _pipeline(self, run: _Process, event: PipelineEnded, now: int) -> None:
+        began = now - event.stages[0].total_us
+        for index, stage in enumerate(event.stages):
+            name, start = (
+                f"{'stage' if index else 'pipeline'} {stage.model}",
+                began + stage.start_us,
+            )
+            facts = {"request": event.request, "outcome": stage.outcome, "wait_us": stage.wait_us}
+            self._span(run, name, start, start + stage.total_us, **facts)
 
     def _span(self, run: _Process, name: str, start: int, end: int, **args: object) -> None:
         key = {"local": self._new_id()}

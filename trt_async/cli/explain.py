@@ -5,9 +5,10 @@ import typer
 
 from trt_async.analysis import explainer
 from trt_async.analysis.explanation import Explanation, SlowGroup, SlowRequest
-from trt_async.analysis.measures import clip, format_context, format_us
+from trt_async.analysis.measures import clip, format_context, format_seconds
+from trt_async.cli.stages import print_pipeline, print_pipelines
 from trt_async.cli.terminal import console, plain
-from trt_async.cli.verdicts import print_table, table
+from trt_async.cli.verdicts import print_advice, print_table, say, table
 
 _MOST_SHOWN = 10
 
@@ -33,23 +34,43 @@ def explain(
         typer.echo(explanation.to_json().encode())  # UTF-8, whatever the locale.
         return
     if request is None:
-        _print_slowest(explanation)
+        _print_run(explanation)
     else:
+        for match in explanation.matches[:_MOST_SHOWN]:
+            print_pipeline(match)
         _print_matches(explanation.slowest)
-    if explanation.unknown:
-        console.print("What cannot be told:", style="bold")
-        for doubt in explanation.unknown[:_MOST_SHOWN]:
-            _say(doubt, "yellow", indent=2)
-        if len(explanation.unknown) > _MOST_SHOWN:
-            _say(f"--json has all {len(explanation.unknown):,} of these.", indent=2)
+    _print_list("Crashes in the run:", explanation.crashes)
+    _print_list("What cannot be told:", explanation.unknown)
 
 
 def print_group(group: SlowGroup, engine: str = "") -> None:
-    _say(f"{engine}: {group.summary}" if engine else group.summary, "bold")
+    say(f"{engine}: {group.summary}" if engine else group.summary, "bold")
     _print_causes(group)
     if group.example and group.evidence:
-        _say(f"The evidence is from {_title(group.example)}:")
-    _print_advice(group)
+        say(f"The evidence is from {_title(group.example)}:")
+    print_advice(group.evidence, group.remedy)
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    if lines:
+        console.print(title, style="bold")
+    for line in lines[:_MOST_SHOWN]:
+        say(line, "yellow", indent=2)
+    if len(lines) > _MOST_SHOWN:
+        say(f"--json has all {len(lines):,} of these.", indent=2)
+
+
+def _print_run(explanation: Explanation) -> None:
+    for group in explanation.pipelines.values():
+        print_pipelines(group, runs=len(explanation.runs) > 1)
+    if explanation.pipelines and explanation.count:
+        say("What follows is about the engines, for which each stage is a request.")
+    if explanation.count or not explanation.pipelines:
+        _print_slowest(explanation)
+    say(f"Requests: {explanation.requests}.")
+    if explanation.unanswered:
+        examples = ", ".join(f"{n} ({reason})" for reason, n in explanation.unanswered.items())
+        say(f"Only answered requests are ranked. For others, try --request with {examples}.")
 
 
 def _print_slowest(explanation: Explanation) -> None:
@@ -59,30 +80,28 @@ def _print_slowest(explanation: Explanation) -> None:
     slowest = table("Request", *["Run"] * several, "Engine", "Cause", "Context", numbers=["Time"])
     for it in explanation.slowest:
         cells = [it.id or "-", *[clip(it.run)] * several, it.engine, it.cause or "unknown"]
-        slowest.add_row(*map(plain, [*cells, format_context(it.context)]), _time(it.seconds))
+        slowest.add_row(
+            *map(plain, [*cells, format_context(it.context)]), format_seconds(it.seconds)
+        )
     print_table(slowest)
     if len(explanation.engines) > 1:
         for engine, group in explanation.engines.items():
             if group.slowest == explanation.slowest and group.causes == explanation.causes:
-                _say(f"{engine}: {group.summary}", "bold")
+                say(f"{engine}: {group.summary}", "bold")
                 console.print()
             else:
                 print_group(group, engine)
-    _say(f"Requests: {explanation.requests}.")
-    if explanation.unanswered:
-        examples = ", ".join(f"{n} ({reason})" for reason, n in explanation.unanswered.items())
-        _say(f"Only answered requests are ranked. For others, try --request with {examples}.")
 
 
 def _print_matches(matches: list[SlowRequest]) -> None:
     for match in matches[:_MOST_SHOWN]:
-        _say(match.summary, "bold")
+        say(match.summary, "bold")
         facts = {"Engine": match.engine, "run": clip(match.run), "event": match.event}
         facts |= {"rows": match.rows, "priority": match.priority}
         known = [f"{name} {value}" for name, value in facts.items() if value is not None]
-        _say(", ".join(filter(None, [*known, format_context(match.context)])))
+        say(", ".join(filter(None, [*known, format_context(match.context)])))
         _print_causes(match)
-        _print_advice(match)
+        print_advice(match.evidence, match.remedy)
 
 
 def _print_causes(blamed: SlowGroup | SlowRequest) -> None:
@@ -93,26 +112,9 @@ def _print_causes(blamed: SlowGroup | SlowRequest) -> None:
     whole = sum(filter(None, times.values()))
     causes = table("Cause", numbers=["Time", "Share"])
     for cause, time in sorted(times.items(), key=lambda it: -(it[1] or 0)) if whole else ():
-        causes.add_row(cause, _time(time), "" if time is None else f"{time / whole:.0%}")
+        causes.add_row(cause, format_seconds(time), "" if time is None else f"{time / whole:.0%}")
     print_table(causes)
 
 
-def _print_advice(blamed: SlowGroup | SlowRequest) -> None:
-    for sentence in blamed.evidence:
-        _say(sentence, indent=2)
-    if blamed.remedy:
-        _say(f"Remedy: {blamed.remedy}")
-    if blamed.evidence or blamed.remedy:
-        console.print()
-
-
-def _say(text: str, style: str = "", indent: int = 0) -> None:
-    console.print(plain(" " * indent + text, style), soft_wrap=True)
-
-
 def _title(request: SlowRequest) -> str:
-    return f"request {request.id} to {request.engine}, which took {_time(request.seconds)}"
-
-
-def _time(seconds: float | None) -> str:
-    return "unknown" if seconds is None else format_us(round(seconds * 1e6))
+    return f"request {request.id} to {request.engine}, which took {format_seconds(request.seconds)}"

@@ -11,12 +11,14 @@ from trt_async.analysis.profile import Profile, profile_logs
 from trt_async.analysis.trace import Trace
 from trt_async.cli.explain import print_group
 from trt_async.cli.files import PAGE, TRACE, replacing
+from trt_async.cli.stages import print_pipelines
 from trt_async.cli.terminal import console, plain
 from trt_async.cli.verdicts import print_report, print_table, table
 from trt_async.errors import InvalidInput, Unavailable
 from trt_async.gates.results import format_bytes
 
 _ROWS = 8
+_ENDS = ["Answered", "Failed", "Cancelled", "Expired", "Refused"]
 
 
 def report(
@@ -77,7 +79,7 @@ def _print_profile(profile: Profile) -> None:
         ends = map(format_bytes, (host[0], host[-1], max(host)))
         console.print("Host memory went from {} to {}, and peaked at {}.\n".format(*ends))
 
-    requests = table("Engine", numbers=["Answered", "Failed", "Cancelled", "Expired", "Refused"])
+    requests = table("Engine", numbers=_ENDS)
     batches = table("Engine", numbers=["Median batch", "Lanes"])
     latency = table("Engine", "Latency", numbers=["Median", "p99", "Longest"])
     priorities = table("Engine", "Priority", numbers=["Answered", "Median", "p99", "Longest"])
@@ -93,6 +95,15 @@ def _print_profile(profile: Profile) -> None:
             priorities.add_row(plain("" if row else name), priority, answered, *_spread(times))
         for row, (layer, spent) in enumerate(engine.slowest_layers()[:_ROWS]):
             layers.add_row(plain("" if row else name), plain(layer), format_us(spent.mean_us))
+    groups = profile.slow_pipelines()
+    pipelines = table("Pipeline", numbers=_ENDS)
+    for name, served in groups.items():
+        pipelines.add_row(plain(name), *(f"{count:,}" for count in astuple(served.requests)))
+    print_table(pipelines)
+    for served in groups.values():
+        print_pipelines(served)
+    if groups and profile.engines:
+        console.print("What follows is about the engines, for which each stage is a request.\n")
     for each in (requests, batches, latency, priorities, layers):
         print_table(each)
     for name, group in profile.slow().items():

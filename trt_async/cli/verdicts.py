@@ -40,6 +40,19 @@ def print_table(rows: Table) -> None:
         console.print()
 
 
+def say(text: str, style: str = "", indent: int = 0) -> None:
+    console.print(plain(" " * indent + text, style), soft_wrap=True)
+
+
+def print_advice(evidence: Sequence[str], remedy: str) -> None:
+    for sentence in evidence:
+        say(sentence, indent=2)
+    if remedy:
+        say(f"Remedy: {remedy}")
+    if evidence or remedy:
+        console.print()
+
+
 def print_report(report: Report, *, overview: bool = False) -> None:
     several, few = len(report.runs) > 1, len(report.runs) <= _FULL_RUNS
     notable = [
