@@ -54,6 +54,8 @@ def bottleneck(models: Mapping[str, StageTimes], whose: str) -> Bottleneck:
         f"The slowest stage is {_KINDS[times.kind]} {name}: {times.critical / whole:.0%} of "
         f"{whose} {listed}time was spent {how}."
     )
+    if cause is None:
+        return Bottleneck(name, sentence=sentence)
     evidence = tuple(_evidence(name, times))
     add_instances, remedy = _remedy(name, models)
     return Bottleneck(name, cause, add_instances, sentence, evidence, remedy)

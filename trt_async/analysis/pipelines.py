@@ -129,7 +129,7 @@ class Pipelines:
         waits = list(map(_wait_us, stages, requests))
         shares = critical_path(stages, [wait or 0 for wait in waits])
         began = event.timestamp - stages[0].total_us / 1e6
-        excused = [self._excused(stage, began) if stage.wait_us else {} for stage in stages]
+        excused = [self._excused(stage, began) for stage in stages]
         return Pipeline(event, list(map(Placed, stages, waits, shares, requests, excused)))
 
     def _request(self, stage: Stage) -> Request | None:
@@ -146,6 +146,8 @@ class Pipelines:
         return Request(engine, event, index, times, late[index])
 
     def _excused(self, stage: Stage, began: float) -> dict[str, float]:
+        if not stage.wait_us:
+            return {}
         start = began + (stage.start_us + stage.turn_us) / 1e6
         end = began + (stage.start_us + stage.wait_us) / 1e6
         down = [
@@ -173,10 +175,10 @@ def costliest_request(stages: Iterable[Placed]) -> Request | None:
 
 
 def _wait_us(stage: Stage, request: Request | None) -> int | None:
-    if stage.kind != "engine":
+    if stage.wait_us is not None:
         return min(stage.wait_us, stage.total_us)
     if request is None:
-        return None
+        return 0 if stage.kind == "ensemble" else None
     event = request.event
     queued = event.queued_us if isinstance(event, Dropped) else event.queued_us[request.index]
     return min(stage.turn_us + queued, stage.total_us)

@@ -16,7 +16,7 @@ class Placed(NamedTuple):
     """A stage, with what the rest of the log says about it."""
 
     stage: Stage
-    wait_us: int | None  # None for an engine's, if its own event was not found.
+    wait_us: int | None  # None if the log does not split its time.
     share: Share
     request: Request | None  # An engine's.
     #: Parts of a Python model's wait that more instances would not have saved, by their cause.
@@ -66,7 +66,7 @@ class StageTimes:
         self.ran += share.ran
         self.unlisted += share.unlisted
         for cause, us in placed.excused.items():
-            self.excused[cause] += int(us * share.waited / stage.wait_us)
+            self.excused[cause] += int(us * share.waited / (stage.wait_us or 1))
         if placed.request and (share.waited or share.ran):
             for cause, us in zip(CAUSES, placed.request.times, strict=False):
                 self.causes[cause] += int(us)

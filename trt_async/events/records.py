@@ -490,7 +490,9 @@ class Stage(Struct, frozen=True, gc=False, omit_defaults=True):
     parent: Count = 0  # The index of the stage that made it. The first stage has none.
     start_us: Count = 0  # From the start of the pipeline.
     total_us: Count = 0
-    wait_us: Count = 0  # For a Python model, the part until an instance began. It ran for the rest.
+    #: For a Python model, the part until an instance began on it. It ran for the rest. An instance
+    #: tells this with its response, so it is None if none came.
+    wait_us: Count | None = None
     turn_us: Count = 0  # The part for which the earlier steps of its sequence were not over.
     instances: Count = 0  # Those that a Python model is configured with.
     id: Count = 0  # For an engine, whose own events split its time. See ``STAGE_KEY``.

@@ -57,7 +57,7 @@ class StageSpan:
 
 def _attributes(stage: Stage) -> dict[str, Any]:
     about = {name: getattr(stage, name) for name in ("model", "version", "kind", "outcome")}
-    if stage.kind == "python":
+    if stage.wait_us is not None:
         run_us = stage.total_us - stage.wait_us
         about |= {"wait_us": stage.wait_us, "run_us": run_us, "instances": stage.instances}
     return about

@@ -129,11 +129,9 @@ class OpenStage:
 
     def _as_stage(self, parent: int, omitted: int, origin: float, now: float) -> Stage:
         recorder, arrived, ended = self._recorder, self._arrived, self._ended or now
-        waited = 0.0
-        if recorder.kind == "python":
-            waited = (
-                (self._request.started if self._request else self._started) or ended
-            ) - arrived
+        started = self._request.started if self._request else self._started
+        if recorder.kind == "python" and self._outcome in _TURNED_AWAY.values():
+            started = ended
         return Stage(
             recorder.model,
             recorder.version,
@@ -142,7 +140,7 @@ class OpenStage:
             parent,
             int((arrived - origin) * 1e6),
             int((ended - arrived) * 1e6),
-            int(waited * 1e6),
+            max(int((started - arrived) * 1e6), 0) if started else None,
             int((self._had_turn - arrived) * 1e6),
             recorder.instances,
             self._id,

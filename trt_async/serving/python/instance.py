@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from time import perf_counter
 from typing import Any
 
 import anyio
@@ -190,7 +189,6 @@ class Instance:
         kind = Closed if self._services.stopping else InferenceError
         while self.open:
             _, job = self.open.popitem()
-            job.request.started = job.request.started or perf_counter()
             job.respond(Response(kind(f"the process that ran the request {self.ending}")))
         self.batches.clear()
         self.ended.set()
