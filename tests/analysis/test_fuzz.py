@@ -110,6 +110,7 @@ def invent(kind, random):
             return invent(random.choice(kind.types), random)
         case inspect.VarTupleType():
             length = random.choice([0, 1, 1, 1, 2])  # Often equal, as an execution's should be.
+            length = max(length, kind.min_length or 0) * (3 if kind.max_length else 1)
             return tuple(invent(kind.item_type, random) for _ in range(length))
         case inspect.IntType():
             return random.choice(

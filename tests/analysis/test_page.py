@@ -3,7 +3,17 @@ import shutil
 
 import pytest
 
-from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
+from tests.logs.samples import (
+    EPOCH,
+    allocated,
+    inferred,
+    made,
+    pipeline,
+    released,
+    save,
+    split,
+    stage,
+)
 from trt_async import events as ev
 from trt_async.analysis.profile import profile_logs
 
@@ -111,6 +121,22 @@ def test_the_page_has_causes_priorities_stalls_and_host_memory(view, log, width)
         "Host memory",
     ]:
         assert words in text
+
+
+@pytest.mark.parametrize("width", [1280, 320])
+def test_the_page_shows_a_pipelines_stages_as_text(view, log, width):
+    stages = [stage(MARKUP, 0, 900, wait=700), stage("aside", 0, 9), stage("post", 900, 100)]
+    whole = stage("whole", 0, 1000, kind="ensemble")
+    crash = ev.InstanceChanged(MARKUP, 1, 0, "crashed", MARKUP)
+    save(log, made(pipeline(whole, *stages, context={MARKUP: MARKUP}), crash))
+    tab = view(width)
+    assert tab.locator("img, a").count() == 0
+    assert f"Add instances of {MARKUP}" in tab.inner_text(".remedy")
+    assert "python / crash" in tab.inner_text("article")
+    assert words_of(tab.locator(".stages .aside")) == "aside 9 µs"
+    bar = tab.locator(".stages div").nth(1)
+    waiting = bar.locator("i").nth(1).bounding_box()["width"] / bar.bounding_box()["width"]
+    assert waiting == pytest.approx(0.7, abs=0.01)
 
 
 def test_a_watched_run_that_was_killed_says_what_it_cannot_show(view, log):

@@ -79,6 +79,15 @@ def split(*requests, late=None, before=(), engine=1, lane=1, queued=0, shapes=No
     return [execution, *([] if late is None else [ev.Resumed(engine, requests, (late,) * size)])]
 
 
+def stage(model, start, total, wait=0, kind="python", outcome="answered", **more):
+    more |= {"wait_us": wait, "instances": 1} if kind == "python" else {}
+    return ev.Stage(model, 1, kind, outcome, start_us=start, total_us=total, **more)
+
+
+def pipeline(*stages, request=1, **more):
+    return ev.PipelineEnded(request, stages, **more)
+
+
 def save(path, *runs):
     path.write_bytes(b"".join(map(encode, runs)))
     return path

@@ -2,7 +2,7 @@
 
 More instances shorten only the wait for an instance. So they are advised for a Python model only if
 it has most of the critical path, a good part of that was such a wait, and its instances were busy
-with work of their own.
+with work of their own, rather than waiting for another model or for the server.
 """
 
 from collections.abc import Iterator, Mapping
@@ -63,7 +63,7 @@ def bottleneck(models: Mapping[str, StageTimes], whose: str) -> Bottleneck:
 
 def _evidence(name: str, times: StageTimes) -> Iterator[str]:
     if times.kind == "python":
-        wait, run = times.wait_us / times.calls, (times.total_us - times.wait_us) / times.calls
+        wait, run = times.wait_us / times.calls, times.run_us / times.calls
         each = "Its request" if times.calls == 1 else f"On average its {times.calls:,} requests"
         yield (
             f"{name} has {counted(times.instances, 'instance')}. "
@@ -72,6 +72,9 @@ def _evidence(name: str, times: StageTimes) -> Iterator[str]:
         for cause, us in times.excused.items():
             if us > _NOTABLE * times.waited:
                 yield f"{min(us / times.waited, 1):.0%} of that wait was {_EXCUSES[cause][0]}."
+        if times.late_us > _NOTABLE * times.run_us > 0:
+            late = min(times.late_us / times.run_us, 1)
+            yield f"{late:.0%} of its run was after execute had returned, waiting for the server."
         if (calls := times.callees.total()) > _NOTABLE * times.ran:
             yield f"{calls / (calls + times.ran):.0%} of its run went on calls to other models."
     elif own := times.causes.total():
@@ -92,6 +95,11 @@ def _remedy(name: str, models: Mapping[str, StageTimes]) -> tuple[str | None, st
     for cause, us in times.excused.most_common(1):
         if us > max(for_an_instance, times.ran):
             return None, _EXCUSES[cause][1]
+    if 2 * times.late_us > times.run_us:
+        return None, (
+            f"The limit is the server's event loop and not {name}, so more instances would not "
+            "help. Let it take batches, send larger requests, or run more servers."
+        )
     if for_an_instance < _NOTABLE * times.critical:
         return None, (
             f"Profile the execute of {name}, and make it faster or move its work into an engine. "

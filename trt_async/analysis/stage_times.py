@@ -35,7 +35,7 @@ class Pipeline:
 
 @dataclass(slots=True)
 class StageTimes:
-    """Microseconds. ``total_us`` and ``wait_us`` are of whole stages, and the rest are on the
+    """Microseconds. Those that end in ``_us`` are of whole stages, and the rest are on the
     critical path."""
 
     kind: Kind = "engine"
@@ -44,6 +44,7 @@ class StageTimes:
     split: int = 0  # The calls whose wait is known.
     total_us: int = 0
     wait_us: int = 0
+    late_us: int = 0
     waited: int = 0
     ran: int = 0
     unlisted: int = 0
@@ -55,6 +56,10 @@ class StageTimes:
     def critical(self) -> int:
         return self.waited + self.ran
 
+    @property
+    def run_us(self) -> int:
+        return self.total_us - self.wait_us
+
     def add(self, placed: Placed) -> None:
         stage, share = placed.stage, placed.share
         self.kind, self.instances = stage.kind, stage.instances
@@ -62,6 +67,7 @@ class StageTimes:
         self.split += placed.wait_us is not None
         self.total_us += stage.total_us
         self.wait_us += placed.wait_us or 0
+        self.late_us += stage.late_us
         self.waited += share.waited
         self.ran += share.ran
         self.unlisted += share.unlisted

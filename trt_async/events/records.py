@@ -493,6 +493,7 @@ class Stage(Struct, frozen=True, gc=False, omit_defaults=True):
     #: For a Python model, the part until an instance began on it. It ran for the rest. An instance
     #: tells this with its response, so it is None if none came.
     wait_us: Count | None = None
+    late_us: Count = 0  # The part from the end of ``execute`` until the server had gone on.
     turn_us: Count = 0  # The part for which the earlier steps of its sequence were not over.
     instances: Count = 0  # Those that a Python model is configured with.
     id: Count = 0  # For an engine, whose own events split its time. See ``STAGE_KEY``.

@@ -125,6 +125,7 @@ class Inference(Struct, gc=False):
     expected: Expected | None = None
     submitted: bool = False  # An engine has it, and so will record its end.
     started: float = 0.0  # When an instance of a Python model began on it, by ``perf_counter``.
+    executed: float = 0.0  # The seconds for which it ran there, if its response ended the batch.
     answer_parameters: CustomParameters | None = None
     stage: Any = None  # Its ``OpenStage``, if it is a pipeline or another model made it.
 

@@ -53,14 +53,14 @@ class OpenStage:
 
     __slots__ = (
         *("_arrived", "_ended", "_error", "_had_turn", "_id", "_outcome", "_own"),
-        *("_places", "_recorder", "_request", "_span", "_started", "_tokens"),
+        *("_places", "_recorder", "_request", "_span", "_executed", "_started", "_tokens"),
     )
 
     def __init__(self, recorder: Recorder, request: Inference, arrived: float) -> None:
         self._recorder = recorder
         self._request: Inference | None = request
         self._arrived = self._had_turn = arrived
-        self._started = self._ended = 0.0
+        self._started = self._executed = self._ended = 0.0
         self._outcome: Ending | None = None
         self._error: BaseException | None = None
         self._own = None if request.callers else _Pipeline(next(recorder.requests), self)
@@ -88,6 +88,7 @@ class OpenStage:
         request, error = self._request, self._error
         assert request is not None
         self._ended, self._started = perf_counter(), request.started
+        self._executed = request.executed
         self._outcome = _ending(error, request)
         # The request refers to this, and the collector does not look for cycles through requests.
         self._request, self._error, self._places = None, None, ()
@@ -141,6 +142,7 @@ class OpenStage:
             int((arrived - origin) * 1e6),
             int((ended - arrived) * 1e6),
             max(int((started - arrived) * 1e6), 0) if started else None,
+            max(int((ended - started - self._executed) * 1e6), 0) if self._executed else 0,
             int((self._had_turn - arrived) * 1e6),
             recorder.instances,
             self._id,

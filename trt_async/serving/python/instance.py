@@ -141,7 +141,7 @@ class Instance:
         match message:
             case messages.Responded(started, responses, seconds):
                 for response in responses:
-                    self._responded(started, response, buffers)
+                    self._responded(started, seconds or 0.0, response, buffers)
                 if seconds is not None:
                     _, jobs = self.batches.popleft()
                     self.on_executed(sum([job.rows for job in jobs]), seconds)
@@ -155,10 +155,12 @@ class Instance:
             case _:
                 self._calls.received(message)
 
-    def _responded(self, started: float, packed: messages.Response, buffers: list[Buffer]) -> None:
+    def _responded(
+        self, started: float, seconds: float, packed: messages.Response, buffers: list[Buffer]
+    ) -> None:
         number, outputs, parameters, failure, is_last = packed
         if job := self.open.pop(number, None) if is_last else self.open.get(number):
-            job.request.started = started
+            job.request.started, job.request.executed = started, seconds
             if failure:
                 job.respond(Response(tensors.error_of(failure), None, is_last))
             else:
