@@ -77,7 +77,7 @@ def top(count):
         (b'{"inputs": [], "id": "\xff"}', "not an inference request"),
         (b'{"inputs": [{"data": [1, 2, 3] x}]}', r"JSON is malformed: [^0-9]*$"),
         ({"inputs": [{**GOOD, "data": [1, 2, 3, None]}]}, "Expected `float`, got `null`"),
-        ({"inputs": [{**GOOD, "data": ["a"]}]}, "numbers or booleans"),
+        ({"inputs": [{**GOOD, "data": ["a"]}]}, "does not fit float32: it is a string"),
         *(
             ({"inputs": [GOOD], "parameters": {name: value}}, f"the parameter '{name}'")
             for name, value in [

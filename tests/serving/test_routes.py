@@ -134,11 +134,14 @@ async def test_tritons_client_reads_classes_with_their_labels(app, binary):
         (np.array([-128, 127], np.int8), 9, [b"127:1", b"-128:0"]),
         (np.array([np.nan, -np.inf, 0.5], np.float16), 3, [b"0.500000:2", b"-inf:1", b"nan:0"]),
         (np.array([np.nan, 1], np.float32), 1, [b"1.000000:1"]),
+        (np.array([0, 2**64 - 1, 2**63], np.uint64), 1, [b"18446744073709551615:1"]),
+        (np.array([1e9, 1e9 + 1], np.float64), 1, [b"1000000001.000000:1"]),
         (np.zeros(0, np.float32), 2, []),
     ],
 )
 def test_without_a_batch_axis_the_whole_output_is_ranked(values, count, classes):
-    assert classification.classify(model_info({}, {}), "y", values, count).tolist() == classes
+    ranked = classification.classify(model_info({}, {}), "y", values, count)
+    assert (ranked.shape, list(ranked.elements())) == ((len(classes),), classes)
 
 
 def test_more_classes_than_can_be_written_quickly_are_refused():

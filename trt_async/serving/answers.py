@@ -6,17 +6,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import anyio
-from numpy.typing import NDArray
+import numpy as np
 
 from trt_async.errors import Error
 from trt_async.events import Shape
-from trt_async.serving.interface import Expected, Inference, ModelInfo
+from trt_async.serving.interface import Estimate, Expected, Inference, ModelInfo, Tensor
+from trt_async.serving.strings import BYTES
 
 #: ``Models.output_shapes``.
 Ask = Callable[[str, int, dict[str, Shape]], Awaitable[dict[str, Shape]]]
 
 _REMEMBERED = 4096
 _PATIENCE = 1.0  # Seconds for which a request waits for the engine to say, before it is queued.
+_SHORT = 1 << 10  # Bytes. Requests up to this size are all alike to an estimate.
+_RECENT = 256  # Answers, after which an estimate forgets those before them.
 
 
 class Expectations:
@@ -25,6 +28,10 @@ class Expectations:
     A model's own description is often enough, and otherwise its engine is asked. An axis that
     follows the data, or a sequence's past, is first taken to be as long as the request's longest,
     and from then on as the longest that it has been.
+
+    Nothing can be asked about a Python model or an ensemble, and texts and images rarely have the
+    same size twice. So their requests share an estimate if they have the same number of rows, and
+    their bytes round up to the same power of two.
     """
 
     def __init__(self, ask: Ask) -> None:
@@ -36,6 +43,9 @@ class Expectations:
         self._known = {}
 
     async def expect(self, info: ModelInfo, request: Inference) -> Expected:
+        if info.kind != "engine":
+            request.expected = self._estimate(info, request)
+            return request.expected
         inputs, known = request.inputs, self._known
         key = (
             info.name,
@@ -60,6 +70,19 @@ class Expectations:
         request.expected = expected
         return expected
 
+    def _estimate(self, info: ModelInfo, request: Inference) -> Expected:
+        rows, size = 1, _SHORT - 1
+        for tensor in request.inputs.values():
+            size += tensor.nbytes
+            if info.max_batch_size and tensor.shape:
+                rows = min(tensor.shape[0], info.max_batch_size)
+        key = (info.name, info.version, request.outputs, rows, size.bit_length())
+        if (estimate := self._known.get(key)) is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            estimate = self._known[key] = _first_estimate(info, request.outputs, rows, size)
+        return estimate
+
     async def _ask_briefly(
         self, info: ModelInfo, given: dict[str, Shape], seconds: float
     ) -> dict[str, Shape] | None:
@@ -69,13 +92,56 @@ class Expectations:
         return None
 
 
-def learn(expected: Expected, outputs: Mapping[str, NDArray[Any]]) -> None:
+def learn(expected: Expected, outputs: Mapping[str, Tensor]) -> None:
     """Expect from now on at least as much as these outputs have."""
+    if type(expected) is Estimate:
+        _revise(expected, outputs)
+        return
     for name, tensor in outputs.items():
         same = expected.dtypes.get(name) is tensor.dtype  # Another version may have answered.
         if same and tensor.size > math.prod(shape := expected.shapes[name]):
             expected.shapes[name] = tensor.shape
-            expected.nbytes += tensor.nbytes - math.prod(shape) * tensor.itemsize
+            expected.nbytes += tensor.nbytes - math.prod(shape) * tensor.dtype.itemsize
+
+
+def _first_estimate(
+    info: ModelInfo, wanted: tuple[str, ...] | None, rows: int, size: int
+) -> Estimate:
+    """The outputs that may have any size are together taken to be as large as the request."""
+    specs = {name: info.outputs[name] for name in wanted or info.outputs if name in info.outputs}
+    dtypes = {name: spec.dtype for name, spec in specs.items()}
+    estimate = Estimate(dict.fromkeys(specs, (0,)), 0, dtypes, exact=False)
+    for name, spec in specs.items():
+        row = spec.shape[bool(info.max_batch_size) :]
+        least = rows * abs(math.prod(row)) * _unit(spec.dtype)
+        is_open = spec.dtype == BYTES or -1 in row
+        _resize(estimate, name, max(least, size // len(specs)) if is_open else least)
+    return estimate
+
+
+def _revise(estimate: Estimate, outputs: Mapping[str, Tensor]) -> None:
+    """It rises at once. It falls only at its first answer and then now and again, to the most that
+    it has seen meanwhile, so one vast answer does not crowd the model's requests for ever."""
+    recent, falls = estimate.recent, estimate.answers % _RECENT == 0
+    estimate.answers += 1
+    for name, dtype in estimate.dtypes.items():
+        size = outputs[name].nbytes if name in outputs else 0
+        recent[name] = max(recent.get(name, 0), size)
+        if falls:
+            _resize(estimate, name, recent.pop(name))
+        elif size > estimate.shapes[name][0] * _unit(dtype):
+            _resize(estimate, name, size)
+
+
+def _resize(estimate: Estimate, name: str, size: int) -> None:
+    unit = _unit(estimate.dtypes[name])
+    count = -(-size // unit)
+    estimate.nbytes += (count - estimate.shapes[name][0]) * unit
+    estimate.shapes[name] = (count,)
+
+
+def _unit(dtype: np.dtype[Any]) -> int:
+    return 1 if dtype == BYTES else dtype.itemsize
 
 
 def _described(

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
-from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound
+from trt_async.serving.interface import Answer, ModelInfo, Models, NotFound, Tensor
+from trt_async.serving.strings import BYTES, Strings
 
 # The limit for one output. Each class is formatted in Python, while other requests wait.
 MAX_CLASSES = 1 << 18
@@ -28,7 +29,9 @@ def answered_by(models: Models, asked: ModelInfo, answer: Answer) -> ModelInfo:
 
 
 def check_step(info: ModelInfo, output: str, count: int) -> None:
-    """Check the number of classes before a step runs, since it cannot be refused afterwards."""
+    """Check what is asked of an output before a step runs, as it cannot be refused after."""
+    if count and info.outputs[output].dtype == BYTES:
+        raise _not_numbers(output)
     shape = info.outputs[output].shape[1 if info.max_batch_size else 0 :]
     if count > MAX_CLASSES and (-1 in shape or math.prod(shape) > MAX_CLASSES):
         raise InvalidInput(
@@ -36,12 +39,14 @@ def check_step(info: ModelInfo, output: str, count: int) -> None:
         )
 
 
-def classify(info: ModelInfo, output: str, tensor: NDArray[Any], count: int) -> NDArray[np.object_]:
+def classify(info: ModelInfo, output: str, tensor: Tensor, count: int) -> Strings:
     """The ``count`` highest, or all if there are fewer, as ``b"value:index"`` and any ``:label``.
 
     The shape is ``(rows, count)`` if the model has a batch axis, and otherwise ``(count,)``. An
     index is into the flattened row. Equal values keep their order, and NaN comes last.
     """
+    if isinstance(tensor, Strings):
+        raise _not_numbers(output)
     batch = tensor.shape[: 1 if info.max_batch_size else 0]
     rows = tensor.reshape(math.prod(batch), math.prod(tensor.shape[len(batch) :]))
     count = min(count, rows.shape[1])
@@ -53,20 +58,19 @@ def classify(info: ModelInfo, output: str, tensor: NDArray[Any], count: int) -> 
     if rows.dtype.kind in "biu":
         form, descending = b"%d:%d", ~rows  # Unlike negation, this cannot overflow.
     else:
-        rows = rows.astype(np.float32, copy=False)
+        rows = rows if rows.itemsize >= 4 else rows.astype(np.float32)
         form, descending = b"%f:%d", -rows
     labels = info.labels.get(output, ())
-    classes = np.empty((len(rows), count), object)
-    for row, (values, keys) in enumerate(zip(rows, descending, strict=True) if count else ()):
-        for rank, index in enumerate(_lowest(keys, count).tolist()):
+    classes = []
+    for values, keys in zip(rows, descending, strict=True) if count else ():
+        for index in _lowest(keys, count).tolist():
             label = b":" + labels[index].encode() if index < len(labels) and labels[index] else b""
-            classes[row, rank] = form % (values[index].item(), index) + label
-    return classes.reshape(*batch, count)
+            classes.append(form % (values[index].item(), index) + label)
+    return Strings.of(classes, (*batch, count))
 
 
-def serialize(classes: NDArray[np.object_]) -> bytes:
-    """A BYTES tensor in binary: each element follows its length."""
-    return b"".join(len(text).to_bytes(4, "little") + text for text in classes.ravel().tolist())
+def _not_numbers(output: str) -> InvalidInput:
+    return InvalidInput(f"output {output!r} is BYTES, and only numbers can be classified")
 
 
 def _lowest(keys: NDArray[Any], count: int) -> NDArray[np.intp]:

@@ -23,7 +23,7 @@ Tensor = NDArray[Any] | Strings
 CustomParameters = dict[str, bool | int | float | str]
 
 #: The bytes of one request's decoupled responses that may be on their way before its model waits.
-#: Each counts ``RESPONSE_OVERHEAD`` more than its tensors, and one that is larger goes alone.
+#: Each counts ``RESPONSE_OVERHEAD`` more than its tensors, and the last may go past the limit.
 RESPONSE_WINDOW = 256 << 10
 RESPONSE_OVERHEAD = 1 << 10
 
@@ -41,7 +41,7 @@ class TooSlow(Error):
 
 
 class Unsupported(Error):
-    """Triton has this method, and we do not. Or a Python model has given this code."""
+    """We lack this method, or it cannot serve this model. Or a Python model has given this code."""
 
 
 class AlreadyExists(Error):
@@ -94,6 +94,13 @@ class Expected(Struct, eq=False, gc=False):
     exact: bool = True  # Otherwise an axis is a guess.
 
 
+class Estimate(Expected, eq=False, gc=False):
+    """For a model that is no engine. Its shapes are flat, and that of BYTES counts the bytes."""
+
+    answers: int = 0  # How many it has learnt from.
+    recent: dict[str, int] = {}  # The most bytes that each output has had lately.
+
+
 class Inference(Struct, gc=False):
     """A request, in the protocol's own terms. Its inputs have their model's names and types."""
 
@@ -111,9 +118,9 @@ class Inference(Struct, gc=False):
     #: For a step: whether its client is still there to be answered. It is asked once the step has
     #: run. If not, the sequence ends, because the client may send the same step again.
     client_waits: Callable[[], Awaitable[bool]] | None = None
-    parameters: CustomParameters | None = None
+    parameters: CustomParameters | None = None  # Requests may share these, so never change them.
     #: A decoupled model needs this. It is awaited for each response but the last, in order.
-    respond: "Callable[[Answer | Error], Awaitable[None]] | None" = None
+    respond: "Respond | None" = None
 
     # These are for a request that another model makes, in the engine's process.
     #: The requests that wait for this one: an ensemble's, or those of a Python model's batch.
@@ -140,6 +147,9 @@ class Answer(Struct, gc=False):
     parameters: CustomParameters | None = None
 
 
+Respond = Callable[[Answer | Error], Awaitable[None]]
+
+
 class Models(Protocol):
     """The served models. Every method raises only ``Error``s, whose messages name the model.
 
@@ -157,7 +167,7 @@ class Models(Protocol):
     async def expect(self, request: Inference) -> Expected:
         """Call this before ``infer``, and take room for the answer beside that for the inputs.
 
-        It waits only at the first request of its shapes, and never for a step.
+        It waits only for an engine, at the first request of its shapes, and never for a step.
         """
 
     async def infer(self, request: Inference) -> Answer:

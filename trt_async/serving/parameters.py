@@ -1,12 +1,13 @@
 """Triton's parameters of a request and of its tensors, which mean the same in HTTP and gRPC.
 
-Those that are not known here are ignored, as Triton's TensorRT backend ignores them.
+Those that are not known here are custom. An engine ignores them, as Triton's TensorRT backend does.
 """
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from trt_async.errors import InvalidInput
+from trt_async.serving.interface import CustomParameters, ModelInfo
 
 T = TypeVar("T")
 
@@ -14,9 +15,11 @@ Parameters = Mapping[str, Any] | None
 
 MAX_SEQUENCE_ID = 128  # Characters, as in Triton.
 
+_SCHEDULING = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
-def scheduling(parameters: Parameters) -> dict[str, Any]:
-    """A request's parameters as fields: ``Inference(name, version, inputs, **scheduling(p))``."""
+
+def of_request(info: ModelInfo, parameters: Parameters, own: str) -> dict[str, Any]:
+    """A request's parameters as fields of an ``Inference``. The transport reads ``own`` itself."""
     if not parameters:
         return {}
     fields: dict[str, Any] = {}
@@ -31,6 +34,8 @@ def scheduling(parameters: Parameters) -> dict[str, Any]:
             fields[name] = _sequence_id(value)
         elif name in ("sequence_start", "sequence_end"):
             fields[name] = get(parameters, name, bool)
+    if info.kind != "engine" and (custom := _custom(parameters, own)):
+        fields["parameters"] = custom
     return fields
 
 
@@ -65,6 +70,20 @@ def get(parameters: Parameters, name: str, kind: type[T]) -> T | None:
     if value is not None and type(value) is not kind:
         raise InvalidInput(f"the parameter {name!r} must be {kind.__name__}, got {value!r}")
     return value
+
+
+def _custom(parameters: Mapping[str, Any], own: str) -> CustomParameters:
+    custom = {n: value for n, value in parameters.items() if n != own and n not in _SCHEDULING}
+    for name, value in custom.items():
+        if name.startswith("triton_"):
+            raise InvalidInput(f"the parameter {name!r} is reserved, as it begins with 'triton_'")
+        fits = type(value) is int and -(1 << 63) <= value < 1 << 64
+        if not (fits or type(value) in (bool, float, str)):
+            raise InvalidInput(
+                f"the parameter {name!r} must be a boolean, a number of up to 64 bits or a string, "
+                f"got {value!r}"
+            )
+    return custom
 
 
 def _unsigned(name: str, value: object) -> int:

@@ -8,11 +8,21 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput, InvalidType
+from trt_async.events import Shape
 from trt_async.models.signature import DTYPES, TensorSpec
-from trt_async.serving.interface import Expected, ModelInfo, Models, NotFound
-from trt_async.serving.strings import BYTES
+from trt_async.serving.interface import (
+    Estimate,
+    Expected,
+    ModelInfo,
+    Models,
+    NotFound,
+    Tensor,
+    Unsupported,
+)
+from trt_async.serving.strings import BYTES, Strings
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
@@ -68,13 +78,39 @@ def input_spec(info: ModelInfo, name: str, datatype: str, seen: Container[str]) 
     return spec
 
 
-def room_for_answer(expected: Expected, forms: Mapping[str, Form]) -> int:
-    """The bytes to take for an answer. An output that has no form is binary."""
+def check_one_response(info: ModelInfo) -> None:
+    if info.decoupled:
+        raise Unsupported(
+            f"model {info.name!r} has the decoupled transaction policy, so it can be called only "
+            "on a gRPC stream"
+        )
+
+
+def view_of(data: Any, offset: int, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
+    """A client's binary data as a tensor of numbers."""
+    tensor = np.ndarray(shape, dtype, data, offset)  # TensorRT's hosts are all little-endian.
+    if dtype.kind == "b" and tensor.view(np.uint8).max(initial=0) > 1:
+        raise InvalidInput("a value does not fit bool, whose bytes are 0 or 1")
+    return tensor
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Its binary data, which is copied only if it is not in one piece."""
+    return (tensor.data if isinstance(tensor, Strings) else tensor.ravel().view(np.uint8)).data
+
+
+def room_for_answer(expected: Expected, forms: Mapping[str, Form], free: int) -> int:
+    """The bytes to take for an answer, of a budget that has ``free`` beside the request's inputs.
+
+    An output that has no form is binary. An estimate never makes a request too large to run,
+    because only another answer could correct it.
+    """
     size = expected.nbytes
     for name, form in forms.items():
         if not (form.binary or form.classes):
-            size += math.prod(expected.shapes.get(name, ())) * TEXT_OUT
-    return size
+            each = 1 if expected.dtypes.get(name) == BYTES else TEXT_OUT
+            size += math.prod(expected.shapes.get(name, ())) * each
+    return min(size, max(free // 2, 0)) if type(expected) is Estimate else size
 
 
 @cache

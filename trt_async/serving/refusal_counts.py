@@ -12,11 +12,12 @@ from starlette.exceptions import HTTPException
 from trt_async import errors
 from trt_async.events import Event, Refusal, ServerRefused
 from trt_async.serving.access import Unauthorized
-from trt_async.serving.interface import NotFound, TooLarge, TooSlow
+from trt_async.serving.interface import NotFound, TooLarge, TooSlow, Unsupported
 
 _BY_KIND: dict[type, Refusal] = {
     errors.InvalidInput: "invalid",
     errors.InvalidType: "invalid",
+    Unsupported: "invalid",
     Unauthorized: "unauthorized",
     NotFound: "not-found",
     TooLarge: "too-large",

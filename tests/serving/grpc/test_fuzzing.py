@@ -2,7 +2,9 @@
 
 import math
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,13 +19,19 @@ from trt_async.serving.grpc import messages
 from trt_async.serving.interface import NotFound, TooLarge
 
 
+def request_in(message, decoder):
+    with ThreadPoolExecutor() as thread:  # This one has the package's loop.
+        arguments = (message, messages.Heading(), lambda size, model: None)
+        return thread.submit(anyio.run, decoder.decode, *arguments).result()
+
+
 def decode(message):
     """The input, or None if the message is refused."""
     message = message if isinstance(message, bytes) else message.SerializeToString()
     models = Echoes()
     tracemalloc.start()
     try:
-        decoded = messages.Decoder(models).decode(message, messages.Heading())
+        decoded = request_in(message, messages.Decoder(models))
         return decoded.inference.inputs.get("x")
     except (InvalidInput, InvalidType, NotFound, TooLarge):
         return None
@@ -130,7 +138,7 @@ def test_a_remembered_envelope_is_checked_against_its_contents_and_its_present_m
     decoder = messages.Decoder(models)
 
     def decoded(message):
-        return decoder.decode(message.SerializeToString(), messages.Heading()).inference
+        return request_in(message.SerializeToString(), decoder).inference
 
     for number in range(3):
         got = decoded(request(x := np.full((1, 4), number, np.float32), id=str(number)))

@@ -9,10 +9,9 @@ import numpy as np
 
 from trt_async.events import Shape
 from trt_async.serving.frontends.arena import block_size
-from trt_async.serving.frontends.messages import CODES, TYPES
+from trt_async.serving.frontends.messages import CODES, TYPES, Packed
+from trt_async.serving.frontends.packing import aligned
 from trt_async.serving.interface import Expected, Inference
-
-_ALIGNMENT = 64
 
 
 class Placed(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -26,9 +25,17 @@ class Placed(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def dtype(self) -> np.dtype[Any]:
         return TYPES[self.code]
 
+    @property
+    def packed(self) -> Packed:
+        return self.name, self.code, self.shape, (self.offset, self.offset + self.size)
+
 
 class Format(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Like requests share one. It is sent already encoded, and is known again by those bytes."""
+    """Like requests share one. It is sent already encoded, and is known again by those bytes.
+
+    That of a Python model or an ensemble places no tensors, so requests of all shapes and lengths
+    share it if their blocks have one size. Their tensors are packed, first inputs and then outputs.
+    """
 
     model: str
     version: int
@@ -52,7 +59,7 @@ def _place(
 ) -> tuple[list[Placed], int]:
     placed = []
     for name, dtype, shape in tensors:
-        offset, size = end + -end % _ALIGNMENT, math.prod(shape) * dtype.itemsize
+        offset, size = aligned(end), math.prod(shape) * dtype.itemsize
         placed.append(Placed(name, CODES[dtype], shape, offset, size))
         end = offset + size
     return placed, end

@@ -80,6 +80,9 @@ class Link(Channel[FromFrontEnd]):
                     self._calls[message.number] = self.loop.create_task(self._call(message))
                 case messages.Cancel():
                     self._cancel(message.number, message.offset)
+                case messages.Acknowledged():
+                    if responding := self._submissions.get(message.number):
+                        responding.acknowledge(message.size)
                 case messages.Share():
                     self._map(message)
                 case messages.Unshare():

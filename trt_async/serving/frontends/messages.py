@@ -1,28 +1,28 @@
 """What a front end and the engine's process say to each other.
 
 A front end numbers its calls. Each gets exactly one reply, even if it is cancelled, and so does
-each request of a ``Submit``.
+each request of a ``Submit``. A decoupled model's other responses come before that reply.
 """
 
-import contextlib
+import traceback
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-import structlog
 from msgspec import Struct
 
 from trt_async import errors
 from trt_async.events import Refusal
-from trt_async.serving.interface import ModelInfo
+from trt_async.serving.complaints import complain
+from trt_async.serving.interface import CustomParameters, ModelInfo
 from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.trace_context import TraceHeaders
 
 TYPES = tuple(DATATYPES)  # A type is sent as its index here.
 CODES = {dtype: code for code, dtype in enumerate(TYPES)}
 
-#: A name, a type, a shape, and either the data or its offset in the request's block.
-Tensor = tuple[str, int, tuple[int, ...], bytes | int]
+#: A name, a type, a shape, and either the data or where it starts and ends in the request's block.
+Packed = tuple[str, int, tuple[int, ...], bytes | tuple[int, int]]
 Method = Literal[
     "is_live",
     "is_ready",
@@ -57,6 +57,10 @@ class Submit(Message, tag=0):
     # and whether to ask after its client.
     step: tuple[int | str, bool, bool, bool] | None
     trace: TraceHeaders | None
+    # These are for a Python model or an ensemble.
+    parameters: CustomParameters | None = None
+    responds: bool = False  # Whether this lone request takes decoupled responses.
+    inputs: list[list[Packed]] | None = None  # Those of each request, since the format has none.
 
 
 class Call(Message, tag=1):
@@ -108,6 +112,13 @@ class ClientWaits(Message, tag=10):
     waits: bool
 
 
+class Acknowledged(Message, tag=17):
+    """The client has taken so many more bytes of a request's responses."""
+
+    number: int
+    size: int
+
+
 FromFrontEnd = (
     Submit
     | Call
@@ -120,6 +131,7 @@ FromFrontEnd = (
     | Share
     | Unshare
     | ClientWaits
+    | Acknowledged
 )
 
 
@@ -157,7 +169,8 @@ class Done(Message, tag=20):
 
 
 class Answered(Done, tag=21):
-    outputs: list[Tensor]
+    outputs: list[Packed]
+    parameters: CustomParameters | None = None
 
 
 class Failed(Message, tag=22):
@@ -167,6 +180,17 @@ class Failed(Message, tag=22):
 
 
 Reply = Done | Answered | Failed
+
+
+class Responded(Message, tag=25):
+    """One of a decoupled model's responses, but never the last. Its data is in the message."""
+
+    number: int
+    failure: Failure | None
+    outputs: list[Packed]
+    version: int = 0
+    labels: dict[str, tuple[str, ...]] | None = None
+    parameters: CustomParameters | None = None
 
 
 class DoesClientWait(Message, tag=23):
@@ -204,15 +228,17 @@ class Stop(Message, tag=16):
     at_once: bool  # Otherwise it drains.
 
 
-FromEngine = Reply | DoesClientWait | Unusable | Returned | Raised | Table | Ping | Listen | Stop
+FromEngine = (
+    Reply | Responded | DoesClientWait | Unusable | Returned | Raised | Table | Ping | Listen | Stop
+)
 
 
 def as_error(model: str, error: Exception) -> errors.Error:
     """An exception of any other kind is a bug of ours, and is logged with its traceback."""
     if isinstance(error, errors.Error):
         return error
-    with contextlib.suppress(OSError):  # The call gets its reply even if the log is closed.
-        structlog.get_logger("trt_async").error("trt.server_error", model=model, exc_info=error)
+    trace = "".join(traceback.format_exception(error))  # The error would keep its request alive.
+    complain("error", "trt.server_error", model=model, exception=trace)
     return errors.Error(f"the server failed on a request for model {model!r}: {error!r}")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections import defaultdict
 from collections.abc import Callable, MutableSequence
+from functools import partial
 from typing import Any, cast
 
 import msgspec
@@ -16,6 +17,7 @@ from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel
 from trt_async.serving.frontends.messages import Failure, FromEngine
 from trt_async.serving.frontends.requests import Requests, encode_for
+from trt_async.serving.frontends.responses import Inbox
 from trt_async.serving.interface import (
     Answer,
     Expected,
@@ -46,6 +48,7 @@ class Proxy(Channel[FromEngine]):
         self.told_to_listen: asyncio.Future[bool] = self.loop.create_future()
         self._requests = Requests(self, files, budget, spare, own)
         self.arena = self._requests.arena
+        self._budget = budget
         self._on_stop = on_stop
         self._replies: dict[int, asyncio.Future[messages.Returned | messages.Raised]] = {}
         self._table: dict[str, dict[int, ModelInfo]] = {}
@@ -82,11 +85,12 @@ class Proxy(Channel[FromEngine]):
 
     async def infer(self, request: Inference) -> Answer:
         """This empties ``request.inputs``, so that the budget need not cover two copies."""
+        inbox = Inbox(self._budget, request.model) if request.respond else None
         try:
             expected = request.expected or await self.expect(request)
             if self.closed.is_set():
                 raise _engine_is_gone()
-            reply, number, offset = self._requests.send(request, expected)
+            reply, number, offset = self._requests.send(request, expected, inbox)
         except Error as error:
             count_refusal(self.refused, error)
             raise
@@ -95,8 +99,11 @@ class Proxy(Channel[FromEngine]):
             size += request.inputs.popitem()[1].nbytes
         self._shared_bytes += size
         try:
+            if inbox and request.respond:
+                await inbox.pass_on(request.respond, partial(self._acknowledge, number), reply)
             answer = await reply
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Exception):
+            reply.cancel()
             self.send(messages.Cancel(number, offset))
             raise
         finally:
@@ -106,6 +113,9 @@ class Proxy(Channel[FromEngine]):
         if not expected.exact:
             learn(expected, answer.outputs)
         return answer
+
+    def _acknowledge(self, number: int, size: int) -> None:
+        self.send(messages.Acknowledged(number, size))
 
     def observe(self, model: str, status: int, seconds: float) -> None:
         observed = self._observed[model, status]
@@ -150,6 +160,8 @@ class Proxy(Channel[FromEngine]):
             match message:
                 case messages.Done() | messages.Answered() | messages.Failed():
                     self._requests.received(message)
+                case messages.Responded():
+                    self._requests.responded(message)
                 case messages.Unusable():
                     self.arena.avoid(message.segment)
                 case messages.DoesClientWait():

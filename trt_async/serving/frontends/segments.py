@@ -7,11 +7,10 @@ import os
 from collections import Counter
 from functools import lru_cache, partial
 
-import structlog
-
 from trt_async._worker import janitor
 from trt_async.errors import Error
 from trt_async.execution.pool import Lease, Pool
+from trt_async.serving.complaints import complain
 from trt_async.serving.frontends.channel import call_soon
 
 PINNED_AFTER = 2  # Uses. Pinning holds up launches, and a rare size of request would not repay it.
@@ -64,5 +63,4 @@ class SharedSegment:
 @lru_cache(16)
 def _warn_once(reason: str) -> None:
     """Its requests are copied instead, which is slower."""
-    with contextlib.suppress(OSError):  # Nobody reads our output, but we still serve.
-        structlog.get_logger("trt_async").warning("trt.shared_memory_not_pinned", reason=reason)
+    complain("warning", "trt.shared_memory_not_pinned", reason=reason)

@@ -6,20 +6,22 @@ A reply lets the front end reuse the request's block, so it is sent only once no
 
 import asyncio
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from trt_async.errors import Closed, Error
 from trt_async.serving.frontends import messages
-from trt_async.serving.frontends.channel import call_soon
+from trt_async.serving.frontends.channel import call_soon, encoded
 from trt_async.serving.frontends.formats import Format
-from trt_async.serving.frontends.messages import CODES, Submit, Tensor
+from trt_async.serving.frontends.messages import CODES, Failure, Packed, Responded, Submit
+from trt_async.serving.frontends.packing import aligned, inline, pack, span_of, unpack
+from trt_async.serving.frontends.responses import Window
 from trt_async.serving.frontends.segments import SharedSegment
-from trt_async.serving.interface import Inference, TooLarge
+from trt_async.serving.interface import Answer, Inference, Tensor, TooLarge
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.bundles import Accepted, Bundles
@@ -31,13 +33,24 @@ class Sender(Protocol):
     loop: asyncio.AbstractEventLoop
     largest_answer: int
 
+    def send(self, message: msgspec.Raw, at_once: bool = True) -> None: ...
+
     def reply(self, message: messages.Reply, *, last: bool) -> None: ...
 
     async def client_waits(self, number: int) -> bool: ...
 
 
 class Submission:
-    __slots__ = ("_accepted", "_form", "_left", "_message", "_segment", "_sender", "_tasks")
+    __slots__ = (
+        "_accepted",
+        "_form",
+        "_left",
+        "_message",
+        "_segment",
+        "_sender",
+        "_tasks",
+        "_window",
+    )
 
     def __init__(
         self, sender: Sender, message: Submit, form: Format, segment: SharedSegment
@@ -49,6 +62,7 @@ class Submission:
         self._left = len(message.offsets)
         self._accepted: Accepted | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._window = Window() if message.responds else None
 
     def start(self, models: ServedModels, bundles: Bundles | None) -> None:
         message = self._message
@@ -62,8 +76,7 @@ class Submission:
                 return
         # Tasks start in the order of their creation, as a sequence's steps must.
         for index, offset in enumerate(message.offsets):
-            label = message.labels[index] if message.labels else ""
-            self._tasks[offset] = self._sender.loop.create_task(self._infer(models, offset, label))
+            self._tasks[offset] = self._sender.loop.create_task(self._infer(models, index))
 
     def cancel(self, offset: int | None = None) -> None:
         if self._accepted is not None:
@@ -72,6 +85,10 @@ class Submission:
             if offset in (None, own):  # Later, since a task that has not begun would send no reply.
                 self._sender.loop.call_soon(task.cancel)
 
+    def acknowledge(self, size: int) -> None:
+        if self._window:
+            self._window.acknowledge(size)
+
     # Replies
 
     def done(self, offsets: Sequence[int], version: Version) -> None:
@@ -79,7 +96,7 @@ class Submission:
         self._reply(messages.Done(number, offsets, version.spec.version, labels))
 
     def answered(self, offset: int, version: Version, misfits: Arrays) -> None:
-        in_place = {p.name: (p.name, p.code, p.shape, p.offset) for p in self._form.outputs}
+        in_place = {p.name: p.packed for p in self._form.outputs}
         try:
             outputs = in_place | self._place(offset, misfits)
         except TooLarge as error:
@@ -99,40 +116,48 @@ class Submission:
             self._accepted.close()
         self._sender.reply(message, last=not self._left)
 
-    def _place(self, offset: int, outputs: Arrays) -> dict[str, Tensor]:
+    def _place(self, offset: int, outputs: Mapping[str, Tensor]) -> dict[str, Packed]:
         """Copy each output into its place. One that is too large goes through the socket."""
-        places, tensors = {place.name: place for place in self._form.outputs}, {}
+        self._check_sizes(outputs)
+        places = {place.name: place for place in self._form.outputs}
+        packed: dict[str, Packed] = {}
         for name, array in outputs.items():
-            data: Any
-            if (place := places.get(name)) and array.nbytes <= place.size:
-                data = place.offset
-                np.ndarray(array.shape, array.dtype, self._segment.memory, offset + data)[...] = (
-                    array
-                )
-            elif array.nbytes > (most := self._sender.largest_answer):
+            place = places.get(name)
+            if place and isinstance(array, np.ndarray) and array.nbytes <= place.size:
+                start = offset + place.offset
+                np.ndarray(array.shape, array.dtype, self._segment.memory, start)[...] = array
+                span = (place.offset, place.offset + array.nbytes)
+                packed[name] = (name, CODES[array.dtype], array.shape, span)
+            else:
+                packed[name] = inline(name, array)
+        return packed
+
+    def _check_sizes(self, outputs: Mapping[str, Tensor]) -> None:
+        for name, tensor in outputs.items():
+            if tensor.nbytes > (most := self._sender.largest_answer):
                 raise TooLarge(
-                    f"model {self._form.model!r}: output {name!r} has {array.nbytes:,} bytes, and "
+                    f"model {self._form.model!r}: output {name!r} has {tensor.nbytes:,} bytes, and "
                     f"the server can give at most {most:,}"
                 )
-            else:  # The encoder takes any buffer for bytes.
-                data = array.ravel().view(np.uint8).data
-            tensors[name] = (name, CODES[array.dtype], array.shape, data)
-        return tensors
 
     # One request at a time
 
-    async def _infer(self, models: ServedModels, offset: int, label: str) -> None:
+    async def _infer(self, models: ServedModels, index: int) -> None:
         message, form = self._message, self._form
+        offset = message.offsets[index]
         block = np.frombuffer(self._segment.memory, np.uint8, form.block, offset)
+        given = message.inputs[index] if message.inputs else [p.packed for p in form.inputs]
         request = Inference(
             form.model,
             form.version,
-            {p.name: np.ndarray(p.shape, p.dtype, block, p.offset) for p in form.inputs},
+            unpack(given, block),
             form.wanted,
-            label,
+            message.labels[index] if message.labels else "",
             message.priority,
             message.timeout_us,
             trace=message.trace,
+            parameters=message.parameters,
+            respond=self._respond if self._window else None,
         )
         if step := message.step:
             request.sequence_id, request.sequence_start, request.sequence_end, asks = step
@@ -140,23 +165,47 @@ class Submission:
                 request.client_waits = partial(self._sender.client_waits, message.number)
         try:
             answer = await models.infer(request)
-            placed = self._place(offset, answer.outputs)
+            if message.inputs:
+                self._check_sizes(answer.outputs)
+                outputs = pack(answer.outputs, block.data, aligned(span_of(given)[1]))
+            else:
+                placed = self._place(offset, answer.outputs)
+                outputs = [placed.pop(p.name) for p in form.outputs if p.name in placed]
+                outputs += placed.values()
+            if answer.parameters:  # A value that failed later would spoil the whole frame.
+                msgspec.msgpack.encode(answer.parameters)
         except asyncio.CancelledError:
-            self._fail_once_unread(offset, list(request.inputs.values()))
+            # A batch that has started may still read the inputs, each of which refers to the block.
+            fail = partial(self.failed, [offset], Closed("the request was cancelled"))
+            weakref.finalize(block, call_soon, self._sender.loop, fail)
             request.inputs.clear()
+            del block
         except Exception as error:
             self.failed([offset], messages.as_error(form.model, error))
         else:
-            outputs = [placed.pop(p.name) for p in form.outputs if p.name in placed]
-            about = (answer.version, answer.labels, [*outputs, *placed.values()])
+            about = (answer.version, answer.labels, outputs, answer.parameters)
             self._reply(messages.Answered(message.number, [offset], *about))
         finally:
             del self._tasks[offset]
+            if self._window:
+                self._window.close()
 
-    def _fail_once_unread(self, offset: int, inputs: list[NDArray[Any]]) -> None:
-        """A batch that has started may still read a cancelled request's inputs."""
-        fail = partial(self.failed, [offset], Closed("the request was cancelled"))
-        if inputs:
-            weakref.finalize(inputs[0].base, call_soon, self._sender.loop, fail)
-        else:
-            fail()
+    async def _respond(self, response: Answer | Error) -> None:
+        if not (self._window and self._tasks):  # The request has ended.
+            return
+        number = self._message.number
+        try:
+            if isinstance(response, Error):
+                message = Responded(number, Failure.of(response), [])
+            else:
+                self._check_sizes(response.outputs)
+                outputs = [inline(name, tensor) for name, tensor in response.outputs.items()]
+                about = (response.version, response.labels, response.parameters)
+                message = Responded(number, None, outputs, *about)
+            data = encoded(message)
+        except Exception as error:
+            message = Responded(number, Failure.of(messages.as_error(self._form.model, error)), [])
+            data = encoded(message)
+        self._sender.send(data, at_once=False)
+        del data
+        await self._window.sent(message)

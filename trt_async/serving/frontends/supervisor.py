@@ -5,16 +5,15 @@ end lives as long as its channel: when that closes, each side assumes that the o
 """
 
 import asyncio
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Self
 
 import anyio
 import anyio.to_thread
-import structlog
 
 from trt_async.errors import Error, Unavailable
+from trt_async.serving.complaints import complain
 from trt_async.serving.frontends import counters, messages
 from trt_async.serving.frontends.link import Link
 from trt_async.serving.frontends.processes import Spawned, spawn
@@ -112,9 +111,7 @@ class Supervisor:
         del self._links[index], self._children[index]
         self._counters.clear(index)
         if not self._shutdown.draining.is_set():
-            logger = structlog.get_logger("trt_async")
-            with contextlib.suppress(OSError):  # Nobody reads our output, but we still serve.
-                logger.warning("trt.front_end_ended", pid=process.pid, status=status)
+            complain("warning", "trt.front_end_ended", pid=process.pid, status=status)
         if failure:
             raise failure
 

@@ -1,6 +1,7 @@
 """What each request holds of the budget."""
 
 from trt_async.serving.budget import Budget
+from trt_async.serving.interface import Estimate, Expected
 
 
 class Room:
@@ -8,9 +9,9 @@ class Room:
 
     __slots__ = ("_budget", "_model", "size")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, model: str = "") -> None:
         self._budget = budget
-        self._model = ""
+        self._model = model
         self.size = 0
 
     def take(self, size: int, model: str) -> None:
@@ -19,12 +20,16 @@ class Room:
         self._model = model
         self.size += size
 
-    def take_for_answer(self, size: int) -> None:
+    def take_for_answer(self, expected: Expected) -> None:
         """An answer is there three times: as tensors, as our message, and as gRPC's copy of that.
 
         By then the request's own message has gone, so its room serves for one of them. A vast
-        answer counts only twice, since there is no room for many like it anyway.
+        answer counts only twice, since there is no room for many like it anyway. An estimate
+        never makes a request too large to run, because only another answer could correct it.
         """
+        size = expected.nbytes
+        if type(expected) is Estimate:
+            size = min(size, (self._budget.limit - self.size) // 4)
         thrice = min(3 * size, self._budget.limit // 2)
         self.take(max(2 * size, thrice - self.size), self._model)
 

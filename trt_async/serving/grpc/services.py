@@ -25,7 +25,7 @@ from trt_async.serving.grpc.methods import METHODS, Method
 from trt_async.serving.grpc.statuses import status_of
 from trt_async.serving.grpc.streams import Stream
 from trt_async.serving.interface import Models, TooLarge
-from trt_async.serving.protocol import MAX_ENVELOPE
+from trt_async.serving.protocol import MAX_ENVELOPE, check_one_response
 from trt_async.serving.refusal_counts import count_refusal
 
 _INFERENCE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -107,12 +107,17 @@ class Services:
 
     async def _infer(self, call: Call) -> bytes:
         try:
-            request = self._decoder.decode(await self._calls.read_request(call), messages.Heading())
+            message = await self._calls.read_request(call)
+            request = await self._decoder.decode(message, messages.Heading(), call.room.take)
+            del message
+            check_one_response(request.info)
             self._calls.count(call, request.inference.model)
         except BaseException as error:
             count_refusal(self._models.refused, call.cause_of(error))
             raise
-        return await inference.respond(self._models, request, call, call.room, call.client_waits)
+        answer = await inference.run(self._models, request, call, call.room, call.client_waits)
+        call.room.hold_response(response := messages.encode(request, answer, self._models))
+        return response
 
     async def _infer_stream(self, call: Call) -> None:
         await Stream(self._models, self._decoder, self._calls, call).run()

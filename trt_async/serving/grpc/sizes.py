@@ -26,11 +26,18 @@ class Sizes:
         slack = min(max(budget.limit // 16, _LEAST_SLACK), _MOST_SLACK) + MAX_ENVELOPE
         #: The limit on a message. It never falls, so a model that is unloaded ends no stream.
         self.limit = min(max_body or slack, self.ceiling)
+        #: The same, but for the engines alone. A Python model that takes any size nearly always
+        #: gets little, and room for its limit would leave room for no other message.
+        self.likely = self.limit
         self.update()
 
     def update(self) -> None:
         """Raise the limit to the largest valid request for any model that is served now."""
-        self.limit = min(max([self.limit, *map(size_limit, self._models.table())]), self.ceiling)
+        for info in self._models.table():
+            size = min(size_limit(info), self.ceiling)
+            self.limit = max(self.limit, size)
+            if info.kind == "engine":
+                self.likely = max(self.likely, size)
 
     async def unpack(self, message: bytes) -> bytes:
         """Decompress the message if need be, and check its size."""

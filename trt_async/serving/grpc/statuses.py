@@ -4,7 +4,15 @@ from grpc import StatusCode
 
 from trt_async import errors
 from trt_async.serving.access import Unauthorized
-from trt_async.serving.interface import NotFound, TooLarge, TooSlow, Unsupported
+from trt_async.serving.interface import (
+    AlreadyExists,
+    Cancelled,
+    NotFound,
+    TooLarge,
+    TooSlow,
+    Unknown,
+    Unsupported,
+)
 
 _CODES = {
     errors.InvalidInput: StatusCode.INVALID_ARGUMENT,
@@ -15,6 +23,9 @@ _CODES = {
     TooLarge: StatusCode.RESOURCE_EXHAUSTED,
     TooSlow: StatusCode.DEADLINE_EXCEEDED,
     Unsupported: StatusCode.UNIMPLEMENTED,
+    AlreadyExists: StatusCode.ALREADY_EXISTS,
+    Cancelled: StatusCode.CANCELLED,
+    Unknown: StatusCode.UNKNOWN,
     errors.Closed: StatusCode.UNAVAILABLE,
     errors.DeviceFault: StatusCode.UNAVAILABLE,
     errors.Expired: StatusCode.UNAVAILABLE,

@@ -3,7 +3,7 @@
 Until we ask for a message, flow control lets its client send one window of it. Once we have asked,
 gRPC takes in all of it, up to the limit, and tells us neither its size nor its progress. So:
 
-1. A read waits for its *turn*, which comes with room for the largest message that it may bring.
+1. A read waits for its *turn*, which comes with room for the largest message that is likely.
    Turns may fill half of the budget. A process that has none may always have one with no room, so
    that nothing can keep it from reading.
 2. A turn ends when the message arrives, or else after two rounds. The reads that go on longer may
@@ -86,7 +86,7 @@ class Uploads:
 
     async def read(self, call: Call) -> Any:
         """The call's next message as it was sent, or gRPC's ``EOF``."""
-        size = self.sizes.limit if call.last_size is None else call.last_size
+        size = self.sizes.likely if call.last_size is None else call.last_size
         try:
             if size > self.window and (self._waiters or not self._begin_turn(call, size)):
                 await self._wait_for_turn(call, size)

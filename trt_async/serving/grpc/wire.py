@@ -16,7 +16,7 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def cut(message: bytes, *numbers: int) -> tuple[bytes, dict[int, list[memoryview]]]:
+def cut(message: Piece, *numbers: int) -> tuple[bytes, dict[int, list[memoryview]]]:
     """The message without its delimited fields of those numbers, and views of their contents."""
     view, at, length = memoryview(message), 0, len(message)
     kept: list[memoryview] = []
@@ -24,24 +24,30 @@ def cut(message: bytes, *numbers: int) -> tuple[bytes, dict[int, list[memoryview
     for _ in range(MAX_FIELDS + 1):
         if at == length:
             return b"".join(kept), contents
-        tag, start = _read_varint(message, at)
-        if (kind := tag & 7) == _DELIMITED:
-            size, start = _read_varint(message, start)
-            end = start + size
-        elif kind == _VARINT:
-            _, end = _read_varint(message, start)
-        elif kind in _FIXED_SIZES:
-            end = start + _FIXED_SIZES[kind]
-        else:
-            raise InvalidInput(f"the request is not protobuf: it has the wire type {kind}")
-        if end > length:
-            raise InvalidInput("the request is cut short")
-        if kind == _DELIMITED and tag >> 3 in contents:
+        tag, start, end = field_at(message, at)
+        if tag & 7 == _DELIMITED and tag >> 3 in contents:
             contents[tag >> 3].append(view[start:end])
         else:
             kept.append(view[at:end])
         at = end
     raise InvalidInput(f"the request has over {MAX_FIELDS} fields")
+
+
+def field_at(message: Piece, at: int) -> tuple[int, int, int]:
+    """A field's tag, and where its value starts and ends."""
+    tag, start = _read_varint(message, at)
+    if (kind := tag & 7) == _DELIMITED:
+        size, start = _read_varint(message, start)
+        end = start + size
+    elif kind == _VARINT:
+        _, end = _read_varint(message, start)
+    elif kind in _FIXED_SIZES:
+        end = start + _FIXED_SIZES[kind]
+    else:
+        raise InvalidInput(f"the request is not protobuf: it has the wire type {kind}")
+    if end > len(message):
+        raise InvalidInput("the request is cut short")
+    return tag, start, end
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +56,7 @@ def prefix(number: int, size: int) -> bytes:
     return _varint(number << 3 | _DELIMITED) + _varint(size)
 
 
-def _read_varint(message: bytes, at: int) -> tuple[int, int]:
+def _read_varint(message: Piece, at: int) -> tuple[int, int]:
     if at < len(message) and (value := message[at]) < 0x80:  # Nearly all are this short.
         return value, at + 1
     value = 0

@@ -140,6 +140,9 @@ class Exchange(ABC):
         self.budget.charge(size - self.held, self.model)
         self.held = size
 
+    def hold_more(self, size: int) -> None:
+        self.hold(self.held + size)
+
     def drop(self, status: int, reason: str) -> None:
         """End the request with this refusal, and then its connection."""
         if self.dropped is None:

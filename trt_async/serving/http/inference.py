@@ -6,6 +6,7 @@ from trt_async.serving.http import bodies, compression, messages
 from trt_async.serving.http.exchanges import BUSY, INFERRING, Exchange, Reply
 from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, TooLarge
 from trt_async.serving.protocol import TEXT_OUT, room_for_answer
+from trt_async.serving.strings import BYTES
 from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
@@ -23,11 +24,13 @@ async def infer(
     exchange.enter(INFERRING)
     info = models.find(model, version)
     while True:  # The model may be replaced during the upload, or at any wait in this loop.
+        protocol.check_one_response(info)
         envelope, inputs = await messages.decode(body, json_size, info, exchange.take)
-        request = Inference(model, version, inputs, envelope.named, **envelope.scheduling)
+        request = Inference(model, version, inputs, envelope.named, **envelope.fields)
         # JSON text is larger than its tensors, and need not wait in the queue.
         given = exchange.held - (len(body) if json_size is None else 0)
-        room = room_for_answer(await models.expect(request), envelope.outputs)
+        expected = await models.expect(request)
+        room = room_for_answer(expected, envelope.outputs, exchange.budget.limit - given)
         if (needed := given + room) > exchange.budget.limit:
             raise TooLarge(
                 f"it needs {given:,} bytes for its inputs and {room:,} for its answer, "
@@ -58,7 +61,7 @@ async def infer(
     info = answered_by(models, info, answer)
     if envelope.has_text:  # That is written over several turns of the loop, so it counts now.
         exchange.hold(_size_of(answer, envelope))
-    about, parts = await messages.encode(info, envelope, answer)
+    about, parts = await messages.encode(info, envelope, answer, exchange.hold_more)
     if accepted := headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
         if coding := compression.choose(accepted, size, text=about is messages.JSON):
@@ -93,5 +96,7 @@ def _size_of(answer: Answer, envelope: messages.Envelope) -> int:
     size = 0
     for name, tensor in answer.outputs.items():
         form = envelope.outputs.get(name, envelope.usual)
-        size += tensor.nbytes + (0 if form.binary or form.classes else tensor.size * TEXT_OUT)
+        size += tensor.nbytes
+        if not (form.binary or form.classes or tensor.dtype == BYTES):
+            size += tensor.size * TEXT_OUT
     return size

@@ -42,7 +42,7 @@ def size_of(span: range, dtype: np.dtype[Any], shape: Shape) -> int:
     """The bytes that ``read`` allocates. A shape that the text is too short to fill is refused."""
     count = math.prod(shape)
     if count > len(span) // 2:
-        raise _mismatch(shape)
+        raise mismatch(shape)
     return count * dtype.itemsize
 
 
@@ -66,11 +66,11 @@ async def read(body: bytes, span: range, dtype: np.dtype[Any], shape: Shape) -> 
             text = text.removeprefix(b"[").removesuffix(b"]")
         values = _values(text if count else text.replace(b",", b""), dtype)
         if filled + len(values) > count or (count and not len(values)):
-            raise _mismatch(shape)
+            raise mismatch(shape)
         tensor[filled : filled + len(values)] = values
         filled += len(values)
     if filled != count:
-        raise _mismatch(shape)
+        raise mismatch(shape)
     return tensor
 
 
@@ -122,8 +122,12 @@ def _values(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         if dtype.kind in "biu":
             decoder = _BOOLEANS if dtype.kind == "b" else _INTEGERS
-            whole = np.array(decoder.decode(b"[%b]" % text), np.int64)
-            return _narrowed(whole, dtype)
+            numbers = decoder.decode(b"[%b]" % text)
+            if dtype != np.uint64:
+                return _narrowed(np.array(numbers, np.int64), dtype)
+            if (least := min(numbers, default=0)) < 0:  # NumPy 1 would wrap it.
+                raise OverflowError(least)
+            return np.array(numbers, dtype)
         if b"N" in text or b"I" in text:
             quoted = _NOT_FINITE.sub(rb'"\g<0>"', text)
             wide = np.array(_FLOATS.decode(b"[%b]" % quoted), np.float64)
@@ -154,7 +158,7 @@ def _narrowed(whole: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
     return narrow
 
 
-def _mismatch(shape: Shape) -> InvalidInput:
+def mismatch(shape: Shape) -> InvalidInput:
     return InvalidInput(
         f"its data does not match the shape {list(shape)}: expected {math.prod(shape)} values"
     )

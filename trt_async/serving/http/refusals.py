@@ -7,15 +7,26 @@ from starlette.responses import Response
 from trt_async import errors
 from trt_async.serving.access import Unauthorized
 from trt_async.serving.http.exchanges import Reply
-from trt_async.serving.interface import NotFound, TooLarge
+from trt_async.serving.interface import (
+    AlreadyExists,
+    Cancelled,
+    NotFound,
+    TooLarge,
+    Unknown,
+    Unsupported,
+)
 
 _STATUS: dict[type, int] = {
     errors.InvalidInput: 400,
     errors.InvalidType: 400,
     errors.InvalidModel: 400,
+    AlreadyExists: 400,
+    Cancelled: 400,
+    Unknown: 400,
     Unauthorized: 401,
     NotFound: 404,
     TooLarge: 413,
+    Unsupported: 501,
     errors.Overloaded: 503,
     errors.Expired: 503,
     errors.OutOfMemory: 503,
