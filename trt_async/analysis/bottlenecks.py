@@ -121,7 +121,9 @@ def _remedy(name: str, models: Mapping[str, StageTimes]) -> tuple[str | None, st
 
 
 def _remedy_elsewhere(times: StageTimes) -> str:
-    """For an engine, or for an ensemble, which has nothing to wait for but the event loop."""
     if times.kind == "ensemble":
-        return REMEDIES["loop"]
+        return (
+            "Between steps, a request waits for the server's event loop, for its sequence's earlier"
+            " requests, for room under max_inflight_requests, or for its client to read a stream."
+        )
     return REMEDIES[times.causes.most_common(1)[0][0]] if times.causes.total() else ""
