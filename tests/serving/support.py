@@ -34,6 +34,15 @@ TYPES = {
     "BF16": ("bfloat16", np.array([-3e38, 0.1, 1e-30], ml_dtypes.bfloat16)),
     "FP32": ("float", np.array([-3.4028235e38, 0.1, 1e-45], np.float32)),
 }
+#: With those that no engine has.
+NUMBERS = {name: values for name, (_, values) in TYPES.items()} | {
+    "INT16": np.array([-(2**15), 7, 2**15 - 1], np.int16),
+    "UINT16": np.array([0, 7, 2**16 - 1], np.uint16),
+    "UINT32": np.array([0, 7, 2**32 - 1], np.uint32),
+    "UINT64": np.array([0, 2**63 + 1, 2**64 - 1], np.uint64),
+    "FP64": np.array([-1.7976931348623157e308, 1 / 3, 5e-324]),
+}
+DTYPES = {name: values.dtype for name, values in NUMBERS.items()} | {"BYTES": np.dtype(object)}
 
 
 def tensor(data, shape=(1, 4), datatype="FP32", name="x"):
@@ -73,7 +82,7 @@ async def decode(body, json_size=None, datatype="FP32", shape=(-1, -1), max_batc
     async def take(size):
         assert size <= 4 * len(body)
 
-    spec = (TYPES[datatype][1].dtype, shape)
+    spec = (DTYPES[datatype], shape)
     info = model_info({"x": spec}, {"y": spec, "z": spec}, max_batch_size)
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     envelope, inputs = await messages.decode(body, json_size, info, take)

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from tests.serving import support
-from tests.serving.support import TYPES, in_binary, tensor
+from tests.serving.support import NUMBERS, in_binary, tensor
 from trt_async import InvalidInput, InvalidType
-from trt_async.serving.http import json_data
+from trt_async.serving.http import json_data, json_strings
+from trt_async.serving.strings import Strings
 
 MIB = 1 << 20
 
@@ -43,7 +44,7 @@ def flattened(data):
     return [value for each in data for value in flattened(each)] if type(data) is list else [data]
 
 
-datatypes = st.sampled_from(list(TYPES))
+datatypes = st.sampled_from(list(NUMBERS))
 shapes = array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
 anything = st.recursive(
@@ -61,7 +62,7 @@ def test_random_bytes_are_refused(body, json_size):
 @settings(max_examples=300)
 @given(datatypes, st.data())
 def test_any_value_in_any_field_is_refused_or_gives_the_declared_tensor(datatype, data):
-    x = tensor(TYPES[datatype][1].tolist(), [3], datatype)
+    x = tensor(NUMBERS[datatype].tolist(), [3], datatype)
     request = {"inputs": [x]}
     places = [(x, key) for key in (*x, "parameters")]
     places += [(request, key) for key in ("inputs", "outputs", "id", "parameters")]
@@ -97,7 +98,7 @@ def test_damaged_json_is_refused_or_read_as_the_standard_library_reads_it(
 @settings(max_examples=300)
 @given(datatypes, shapes, st.tuples(*[st.sampled_from([0, 0, 0, -1, 1])] * 3), st.data())
 def test_binary_data_is_accepted_just_when_every_size_agrees(datatype, shape, slips, data):
-    size = int(np.prod(shape)) * TYPES[datatype][1].itemsize
+    size = int(np.prod(shape)) * NUMBERS[datatype].itemsize
     length = max(size + slips[0], 0)
     blob = data.draw(st.binary(min_size=length, max_size=length))
     body, json_size = in_binary(blob, shape, datatype, size + slips[1])
@@ -105,6 +106,55 @@ def test_binary_data_is_accepted_just_when_every_size_agrees(datatype, shape, sl
     if (length, *slips[1:]) == (size, 0, 0) and (datatype != "BOOL" or set(blob) <= {0, 1}):
         assert (decoded.shape, decoded.tobytes()) == (shape, blob)
     elif not (slips[2] == 1 and blob[:1].isspace()):  # Which JSON may end with.
+        assert decoded is None
+
+
+tricky = st.sampled_from([*'"\\[]{},: \0\né😀', '"data":[', "\\u", "a" * 30])
+texts = st.lists(tricky | st.characters(codec="utf-8"), max_size=6).map("".join)
+pieces = st.sampled_from([16, json_strings.PIECE])
+
+
+@settings(max_examples=600)
+@given(shapes, st.booleans(), st.booleans(), st.sampled_from([None, 1]), pieces, st.data())
+def test_damaged_strings_are_refused_or_read_as_the_standard_library_reads_them(
+    shape, nested, escaped, indent, piece, data
+):
+    count = int(np.prod(shape := shape[:2]))
+    x = np.array(data.draw(st.lists(texts, min_size=count, max_size=count)), object)
+    values = (x.reshape(shape) if nested and shape else x).tolist()
+    request = {"inputs": [{"data": 0, **tensor(values, shape, "BYTES")}], "id": data.draw(texts)}
+    whole = json.dumps(request, ensure_ascii=escaped, indent=indent).encode()
+    body = bytearray(whole)
+    for _ in range(data.draw(st.integers(0, 2))):
+        at = data.draw(st.integers(0, whole.rindex(b'"name"')))
+        body[at : at + data.draw(st.integers(0, 1))] = data.draw(tokens)
+    with mock.patch.object(json_strings, "PIECE", piece):
+        decoded = decode(bytes(body), datatype="BYTES")
+    assert decoded is not None or body != whole
+    if decoded is not None:
+        (expected,) = json.loads(body.decode("utf-8", "surrogateescape"))["inputs"]
+        assert decoded.shape == shape
+        assert [each.decode() for each in decoded.elements()] == flattened(expected["data"])
+
+
+@settings(max_examples=200)
+@given(st.lists(texts), pieces)
+def test_strings_are_written_as_json_and_counted(values, piece):
+    strings, sizes = Strings.of(map(str.encode, values), (len(values),)), []
+    with mock.patch.object(json_strings, "PIECE", piece):
+        text = b"".join(anyio.run(json_strings.write, strings, sizes.append))
+    assert (json.loads(b"[%b]" % text), sum(sizes)) == (values, len(text))
+
+
+@settings(max_examples=300)
+@given(st.lists(st.binary(max_size=5), max_size=4), st.sampled_from([0, 0, -1, 1]), st.data())
+def test_binary_strings_are_accepted_just_when_they_fill_their_shape_and_size(values, slip, data):
+    whole = b"".join(len(each).to_bytes(4, "little") + each for each in values)
+    blob = data.draw(st.sampled_from([whole, whole, whole[:-1], whole + b"\0"]))
+    decoded = decode(*in_binary(blob, [len(values) + slip], "BYTES"), "BYTES")
+    if blob == whole and not slip:
+        assert list(decoded.elements()) == values
+    else:
         assert decoded is None
 
 
@@ -123,6 +173,8 @@ COSTLY = {
     "a vast shape": lambda: around(b"[1]", [2**31 - 1] * 8),
     "a vast empty shape": lambda: around(b"[[]]", [2**31 - 1, 2**31 - 1, 0]),
     "one endless number": lambda: around(b"[" + b"1" * 8 * MIB + b"]"),
+    "an endless string": lambda: around(b'["' + b"\\n" * MIB),
+    "deep strings": lambda: around(b"[" * MIB + b'""' + b"]" * MIB),
     "nothing but commas": lambda: around(b"[" + b"," * 8 * MIB + b"]", [4 * MIB]),
 }
 

@@ -54,6 +54,8 @@ async def test_data_that_is_not_four_numbers_in_a_square_is_refused(text):
         *(("BOOL", "1"), ("UINT8", "256"), ("UINT8", "-1"), ("INT8", "128"), ("INT8", "true")),
         *(("INT32", "2147483648"), ("INT32", "1.5"), ("INT64", str(2**63)), ("INT64", "NaN")),
         *(("FP16", "65520"), ("BF16", "1e39"), ("FP32", "-1e39"), ("FP32", "1e999")),
+        *(("INT16", "32768"), ("UINT16", "65536"), ("UINT32", "-1"), ("FP64", "1e999")),
+        *(("UINT64", "-1"), ("UINT64", str(2**64)), ("UINT64", "1.0")),
         pytest.param("FP32", "9" * 400, id="a-long-float"),
         pytest.param("INT64", "9" * 9000, id="a-long-integer"),
     ],

@@ -1,6 +1,7 @@
 """The two ends of a front end's channel, in one process and over models that a test plays."""
 
 import asyncio
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -14,7 +15,18 @@ from tests.support import until
 from trt_async import Closed, Error, Expired, InvalidInput, Overloaded, TensorSpec
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel
-from trt_async.serving.interface import Answer, Expected, Inference, ModelInfo, NotFound, TooLarge
+from trt_async.serving.interface import (
+    RESPONSE_OVERHEAD,
+    RESPONSE_WINDOW,
+    Answer,
+    Estimate,
+    Expected,
+    Inference,
+    ModelInfo,
+    NotFound,
+    TooLarge,
+)
+from trt_async.serving.strings import Strings
 
 
 @pytest.fixture
@@ -47,6 +59,79 @@ def expecting(inputs, room=None, **fields):
 
 def filled(value, **fields):
     return expecting({"x": np.full(10_000, value)}, **fields)
+
+
+def text(value, size=10_000, room=0, **fields):
+    """A request for a model that is no engine."""
+    x = Strings.of([bytes([value]) * size], (1,))
+    return Inference("m", 1, {"x": x}, expected=Estimate({}, room), **fields)
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20])
+@pytest.mark.parametrize("size", [0, 9, 200_000])
+async def test_strings_cross_whatever_room_was_left_for_them(ends, size, room):
+    answer = await ends.proxy.infer(text(7, size, room))
+    await ends.proxy.infer(text(8, size, room))
+    assert list(answer.outputs["x"].elements()) == [b"\7" * size]
+    del answer
+    await until(lambda: not taken(ends) and not ends.budget.used)
+
+
+async def test_short_texts_share_a_message_unless_their_parameters_differ(ends):
+    async def infer(request):
+        return Answer(1, request.inputs, None, request.parameters)
+
+    ends.models.infer = infer
+    sent = [text(n, n, 500, parameters={"a": [1, True][n % 2]}) for n in range(40)]
+    answers = await asyncio.gather(*map(ends.proxy.infer, sent))
+    assert (next(ends.proxy.numbers), len(ends.link._formats)) == (2, 1)
+    for n, answer in enumerate(answers):
+        assert list(answer.outputs["x"].elements()) == [bytes([n]) * n]
+        assert repr(answer.parameters["a"]) == ["1", "True"][n % 2]
+
+
+@pytest.mark.parametrize("size", [0, 2 * RESPONSE_WINDOW])
+async def test_a_model_runs_a_window_ahead_of_its_reader_and_no_further(ends, size):
+    async def flood(request):
+        for number in range(count):
+            sent.append(number)
+            await request.respond(Answer(1, {"y": np.zeros(size, np.uint8)}, None, {"n": number}))
+        return Answer(1, {})
+
+    async def respond(response):
+        await reading.wait()
+        seen.append(response.parameters["n"])
+
+    sent, seen, reading, ends.models.infer = [], [], asyncio.Event(), flood
+    ahead = RESPONSE_WINDOW // (RESPONSE_OVERHEAD + size) + 1
+    count = 4 * ahead
+    caller = asyncio.create_task(ends.proxy.infer(text(1, respond=respond)))
+    await until(lambda: sent)
+    await ends.link.ping().wait()
+    assert ahead - 1 <= len(sent) <= ahead
+    assert ends.budget.used >= size - RESPONSE_WINDOW
+    reading.set()
+    await caller
+    assert (seen, ends.budget.used) == (list(range(count)), 0)
+
+
+async def test_a_log_that_nobody_reads_holds_up_no_request(ends, monkeypatch):
+    async def fail(request):
+        raise KeyError
+
+    def write(event, **fields):
+        threads.append(threading.current_thread())
+        read.wait(60)
+
+    read, threads, ends.models.infer = threading.Event(), [], fail
+    monkeypatch.setattr("structlog.get_logger", lambda name: SimpleNamespace(error=write))
+    try:
+        with pytest.raises(Error, match="the server failed"):
+            await ends.proxy.infer(filled(1))
+        await until(lambda: threads)
+        assert threading.current_thread() not in threads
+    finally:
+        read.set()
 
 
 @pytest.mark.parametrize("room", [None, (1,), (6000, 3)], ids=["exact", "small", "large"])
@@ -108,11 +193,13 @@ async def test_a_request_that_cannot_be_sent_fails_alone(ends, field):
     assert ends.models.refusals == ["invalid"]
 
 
-async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_read(ends):
+@pytest.mark.parametrize("make", [filled, text])
+async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_read(ends, make):
     batch, begun, cancelled, echo = [], asyncio.Event(), asyncio.Event(), ends.models.infer
 
     async def wait(request):
-        batch.append(request.inputs["x"][5:])
+        x = request.inputs["x"]
+        batch.append((x.data if make is text else x)[5:])
         begun.set()
         try:
             await asyncio.Event().wait()
@@ -120,14 +207,14 @@ async def test_a_cancelled_requests_inputs_stay_intact_for_as_long_as_they_are_r
             cancelled.set()
 
     ends.models.infer = wait
-    caller = asyncio.create_task(ends.proxy.infer(filled(1)))
+    caller = asyncio.create_task(ends.proxy.infer(make(1)))
     await begun.wait()
     caller.cancel()
     await cancelled.wait()
     ends.models.infer = echo
-    await ends.proxy.infer(filled(2))  # Any reply to the cancelled request comes before this one's.
+    await ends.proxy.infer(make(2))  # Any reply to the cancelled request comes before this one's.
     # Together these take every block that has been given back, whichever is handed out first.
-    await asyncio.gather(*(ends.proxy.infer(filled(value)) for value in range(3, 7)))
+    await asyncio.gather(*(ends.proxy.infer(make(value)) for value in range(3, 7)))
     assert (batch.pop() == 1).all()
     await until(lambda: not taken(ends))
 

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import aio, service_pb2, service_pb2_grpc
 
-from tests.serving.support import TYPES
+from tests.serving.support import DTYPES
 from tests.support import until
 from trt_async import TensorSpec
 from trt_async.serving.answers import Expectations
@@ -35,10 +35,10 @@ class Echoes:
         self.width = -1  # What it declares for its output.
 
     def find(self, name, version=0):
-        if name not in TYPES or version not in (0, 3):
+        if name not in DTYPES or version not in (0, 3):
             raise NotFound(f"unknown model {name!r}")
         widths = {"x": -1, "y": self.width}
-        x, y = ({n: TensorSpec(n, TYPES[name][1].dtype, (-1, widths[n]))} for n in "xy")
+        x, y = ({n: TensorSpec(n, DTYPES[name], (-1, widths[n]))} for n in "xy")
         config = {"name": name, "input": [{"name": "x", "data_type": f"TYPE_{name}", "dims": [-1]}]}
         labels = {"y": ("a", "b")}
         return ModelInfo(name, 3, "tensorrt_plan", 8, x, y, self.max_input_bytes, labels, config)

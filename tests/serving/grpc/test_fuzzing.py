@@ -3,6 +3,7 @@
 import math
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import anyio
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis.extra.numpy import array_shapes
 from tritonclient.grpc.service_pb2 import InferTensorContents, ModelInferRequest
 
 from tests.serving.grpc.support import MIB, Echoes, of_size, request
-from tests.serving.support import TYPES
+from tests.serving.support import DTYPES, NUMBERS
 from trt_async import InvalidInput, InvalidType
 from trt_async.serving.grpc import messages
 from trt_async.serving.interface import NotFound, TooLarge
@@ -46,17 +47,18 @@ def message_of(datatype, shape, raw=(), **contents):
     return ModelInferRequest(model_name=datatype, inputs=[x], raw_input_contents=raw)
 
 
-datatypes = st.sampled_from(list(TYPES))
+datatypes = st.sampled_from(list(NUMBERS))
 shapes = array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 slips = st.sampled_from([0, 0, 0, -1, 1])
 FIELDS = {
     "bool_contents": (["BOOL"], st.booleans()),
-    "int_contents": (["INT8", "INT32"], st.integers(-130, 130) | st.just(-(2**31))),
+    "int_contents": (["INT8", "INT16", "INT32"], st.integers(-130, 130) | st.just(-(2**31))),
     "int64_contents": (["INT64"], st.integers(-(2**63), 2**63 - 1)),
-    "uint_contents": (["UINT8"], st.integers(0, 260)),
+    "uint_contents": (["UINT8", "UINT16", "UINT32"], st.integers(0, 260) | st.just(2**32 - 1)),
+    "uint64_contents": (["UINT64"], st.integers(0, 2**64 - 1)),
     "fp32_contents": (["FP32"], st.floats(width=32)),
-    "fp64_contents": ([], st.floats()),
-    "bytes_contents": ([], st.binary(max_size=2)),
+    "fp64_contents": (["FP64"], st.floats()),
+    "bytes_contents": (["BYTES"], st.binary(max_size=40)),
 }
 
 
@@ -92,7 +94,7 @@ def test_a_damaged_message_is_refused_or_read_as_protobuf_reads_it(shape, raw, d
 @settings(max_examples=300)
 @given(datatypes, shapes, slips, st.sampled_from([1, 1, 1, 2]), st.data())
 def test_raw_contents_are_accepted_just_when_every_size_agrees(datatype, shape, slip, count, data):
-    size = math.prod(shape) * TYPES[datatype][1].itemsize
+    size = math.prod(shape) * DTYPES[datatype].itemsize
     length = max(size + slip, 0)
     blob = data.draw(st.binary(min_size=length, max_size=length))
     decoded = decode(message_of(datatype, shape, [blob] * count))
@@ -103,16 +105,25 @@ def test_raw_contents_are_accepted_just_when_every_size_agrees(datatype, shape, 
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(list(FIELDS)), st.integers(1, 3), slips, st.data())
-def test_typed_contents_are_accepted_just_when_they_fit(field, count, slip, data):
+@given(
+    st.sampled_from(list(FIELDS)),
+    st.integers(1, 9),
+    slips,
+    st.sampled_from([16, 1 << 13]),
+    st.data(),
+)
+def test_typed_contents_are_accepted_just_when_they_fit(field, count, slip, piece, data):
     takers, elements = FIELDS[field]
-    datatype = data.draw(st.sampled_from([*takers * 8, *TYPES]))
+    datatype = data.draw(st.sampled_from([*takers * 8, *DTYPES]))
     values = data.draw(st.lists(elements, min_size=count + slip, max_size=count + slip))
-    decoded = decode(message_of(datatype, [count], **{field: values}))
-    dtype, fits = TYPES[datatype][1].dtype, datatype in takers and not slip
+    with mock.patch("trt_async.serving.grpc.contents.PIECE", piece):
+        decoded = decode(message_of(datatype, [count], **{field: values}))
+    dtype, fits = DTYPES[datatype], datatype in takers and not slip
     if fits and dtype.kind in "iu":
         fits = np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
-    if fits:
+    if fits and datatype == "BYTES":
+        assert list(decoded.elements()) == values
+    elif fits:
         np.testing.assert_array_equal(decoded, np.array(values, dtype), strict=True)
     else:
         assert decoded is None
@@ -164,6 +175,9 @@ COSTLY = {
     "a vast shape": lambda: message_of("FP32", [2**31 - 1] * 8, fp32_contents=[1]),
     "a vast empty shape": lambda: message_of("FP32", [2**31 - 1] * 7 + [0]),
     "an open axis": lambda: message_of("FP32", [-1, -1], fp32_contents=[1]),
+    "many empty strings": lambda: message_of("BYTES", [1], bytes_contents=[b""] * 200_000),
+    "a vast shape of strings": lambda: message_of("BYTES", [2**31 - 1] * 8, [bytes(8)]),
+    "a vast empty shape of strings": lambda: message_of("BYTES", [2**31 - 1] * 7 + [0], [b""]),
     "both kinds of contents": lambda: message_of("FP32", [1], [bytes(4)], fp32_contents=[1]),
 }
 

@@ -1,15 +1,19 @@
 """A message is read when there is room for it, and an idle stream is left alone."""
 
 import asyncio
+from unittest.mock import Mock
 
 import grpc
 import pytest
+from msgspec.structs import replace
 from tritonclient.grpc.service_pb2 import ServerLiveRequest
 
 from tests.serving.grpc.http2 import framed, raw_call
-from tests.serving.grpc.support import INFER, MIB, of_size, refusal, request, serving
+from tests.serving.grpc.support import INFER, MIB, Echoes, of_size, refusal, request, serving
 from tests.support import until
-from trt_async.serving.grpc.uploads import ROUND, SLOW
+from trt_async.serving.budget import Budget
+from trt_async.serving.grpc.sizes import Sizes
+from trt_async.serving.grpc.uploads import ROUND, SLOW, Uploads
 from trt_async.serving.heap import allocated
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -286,3 +290,17 @@ def test_malloc_tells_what_is_allocated():
     before = allocated()
     block = bytes(256 * MIB)
     assert allocated() - before == pytest.approx(len(block), rel=0.25)
+
+
+async def test_a_model_that_takes_any_size_leaves_room_to_read_other_messages():
+    (models := Echoes()).max_input_bytes = 256 * MIB
+    models.table = lambda: [replace(models.find("BYTES"), kind="python")]
+    sizes = Sizes(models, budget := Budget(), None)
+    uploads, arrived = Uploads(budget, sizes, None, 60), asyncio.Future()
+    calls = [Mock(last_size=None, context=Mock(read=lambda: arrived)) for _ in range(7)]
+    reads = asyncio.gather(*map(uploads.read, calls))
+    await asyncio.sleep(0)
+    assert len(uploads._reads) == 7
+    arrived.set_result(b"")
+    await reads
+    assert sizes.limit > 256 * MIB
