@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from trt_async.errors import InvalidModel
-from trt_async.serving.models.spec import ModelSpec, PythonSettings, SequenceBatching
-from trt_async.serving.repository import files, tensors
+from trt_async.serving.models.spec import ModelSpec, PythonSettings
+from trt_async.serving.repository import defaults, files, tensors
 from trt_async.serving.repository.config import Message, as_json, parse_json
 from trt_async.serving.repository.queues import with_queues
 from trt_async.serving.repository.sequences import is_direct, sequence_batching
@@ -69,14 +69,11 @@ def _complete(config: Message) -> None:
     config.backend = "python"
     config.default_model_filename = config.default_model_filename or "model.py"
     if not config.instance_group:
-        config.instance_group.add()
+        config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
         group.count = group.count or 1
-    if config.HasField("sequence_batching"):
-        batching = config.sequence_batching
-        idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
-        batching.max_sequence_idle_microseconds = idle
+    defaults.fill_in(config)
 
 
 def _check_instances(config: Message) -> None:

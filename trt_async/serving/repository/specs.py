@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trt_async.errors import InvalidModel
 from trt_async.models.files import ModelFile, identify
-from trt_async.serving.models.spec import ModelSpec, SequenceBatching
-from trt_async.serving.repository import python, ranges, tensors, versions
+from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.repository import defaults, python, ranges, tensors, versions
 from trt_async.serving.repository.config import Message, as_json
 from trt_async.serving.repository.parameters import Parameters, parameters_of
 from trt_async.serving.repository.queues import with_queues
@@ -104,10 +104,6 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
     config.platform = config.platform or platform
     config.default_model_filename = config.default_model_filename or filename
 
-    for side in ("input", "output"):
-        if not config.optimization.HasField(f"{side}_pinned_memory"):
-            getattr(config.optimization, f"{side}_pinned_memory").enable = True
-
     if "state" in parameters.options:
         if config.HasField("dynamic_batching"):
             raise InvalidModel("a model with state needs sequence_batching, not dynamic_batching")
@@ -117,14 +113,7 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
             config.max_batch_size = _default_rows(file, parameters)
         if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
-    for owner, name in ((config, "dynamic_batching"), (config.sequence_batching, "oldest")):
-        sizes = getattr(owner, name).preferred_batch_size
-        if owner.HasField(name) and config.max_batch_size and not sizes:
-            sizes.append(config.max_batch_size)
-    if config.HasField("sequence_batching"):
-        batching = config.sequence_batching
-        idle = batching.max_sequence_idle_microseconds or SequenceBatching.idle_timeout_us
-        batching.max_sequence_idle_microseconds = idle
+    defaults.fill_in(config)
 
 
 def _joined(config: Message, file: ModelFile, *, asked: bool) -> bool | None:
