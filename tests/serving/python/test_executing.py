@@ -103,6 +103,8 @@ async def test_what_a_request_and_a_response_carry(dry, repository):
         assert (await run(served, code)).outputs["y"].tolist() == [1, 4]
         code = "[answer(np.negative(x := x_of(requests[0]), out=x))]"
         assert (await run(served, code)).outputs["y"].tolist() == [-1, -2]
+        undeclared = "[pb.InferenceResponse([pb.Tensor('w', np.ones(1))])]"
+        assert (await run(served, undeclared)).outputs == {}
 
 
 async def test_a_mistake_fails_its_request_and_no_later_one(dry, repository):
@@ -115,7 +117,6 @@ async def test_a_mistake_fails_its_request_and_no_later_one(dry, repository):
         ("answer([1])", InferenceError, "got a InferenceResponse"),
         ("None", InferenceError, "got NoneType"),
         ("[3]", InferenceError, "got int"),
-        ("[pb.InferenceResponse([pb.Tensor('w', np.ones(1))])]", InferenceError, "output 'w'"),
         ("pb.Tensor('', np.ones(1))", InferenceError, "name cannot be ''"),
         ("pb.Tensor('y', np.ones(1, complex))", InferenceError, "complex128"),
         ("pb.Tensor.from_dlpack('y', np.ones((2, 2)).T)", InferenceError, "contiguous"),

@@ -13,7 +13,6 @@ from trt_async.errors import (
     Closed,
     Error,
     Expired,
-    InferenceError,
     Overloaded,
     Unavailable,
     copy_of,
@@ -107,9 +106,6 @@ class PythonModel(Declared):
         request, untold = job.request, 0
         while True:
             outputs, parameters, is_last, size = await job.next_response()
-            if isinstance(outputs, dict) and not outputs.keys() <= self.signature.outputs.keys():
-                stranger = min(outputs.keys() - self.signature.outputs.keys())
-                raise InferenceError(f"it gave the output {stranger!r}, which it does not declare")
             if is_last:
                 if isinstance(outputs, Error):
                     raise copy_of(outputs)

@@ -58,7 +58,7 @@ def checked_parameters(given: dict[str, Any] | str | None) -> messages.Parameter
 def pack(
     response: InferenceResponse | None,
     number: int,
-    unwanted: Container[str],
+    wanted: Container[str],
     final: bool,
     buffers: list[Buffer],
 ) -> messages.Response:
@@ -66,8 +66,8 @@ def pack(
         return number, None, None, None, final
     if error := response._error:
         return failure(number, error.message(), error.code(), final)
-    wanted = [tensor for tensor in response._tensors if tensor._name not in unwanted]
-    return number, tensors.pack(wanted, buffers), response._parameters, None, final
+    kept = [tensor for tensor in response._tensors if tensor._name in wanted]
+    return number, tensors.pack(kept, buffers), response._parameters, None, final
 
 
 def failure(

@@ -116,8 +116,7 @@ class Runner:
 
     def initialize(self, order: messages.Initialize) -> None:
         arguments = order.arguments
-        outputs = [each["name"] for each in json.loads(arguments["model_config"])["output"]]
-        self._senders = Senders(order, outputs)
+        self._senders = Senders(order)
         self._decoupled = order.decoupled
         self._name = (arguments["model_name"], int(arguments["model_version"]))
         model = self._kind()

@@ -16,10 +16,9 @@ FINAL = 1
 class Senders:
     """Passes cancellations and room on to the senders that are open."""
 
-    def __init__(self, policy: messages.Initialize, outputs: Collection[str]) -> None:
+    def __init__(self, policy: messages.Initialize) -> None:
         self.policy = policy
         self.changed = threading.Condition()
-        self._outputs = frozenset(outputs)
         self._open: weakref.WeakValueDictionary[int, Sender] = weakref.WeakValueDictionary()
         self._early: set[int] = set()  # Cancellations that have overtaken their requests.
         self._last = 0  # Requests are numbered in the order in which they are sent.
@@ -27,7 +26,7 @@ class Senders:
 
     def open(self, request: messages.Request, started: float) -> "Sender":
         number = request[0]
-        sender = Sender(self, number, self._outputs.difference(request[2]), started)
+        sender = Sender(self, number, request[2], started)
         with self.changed:
             self._open[number], self._last = sender, max(number, self._last)
             if self._early:
@@ -54,7 +53,7 @@ class Sender:
     """Triton's ``InferenceResponseSender``. It also carries what ``execute`` returns."""
 
     def __init__(
-        self, senders: Senders, number: int, unwanted: frozenset[str], started: float
+        self, senders: Senders, number: int, wanted: Collection[str], started: float
     ) -> None:
         self.number = number
         self.cancelled = False
@@ -63,7 +62,7 @@ class Sender:
         self.has_sent = False
         self.is_lent = False  # The model has it, or is expected to take it.
         self._senders = senders
-        self._unwanted = unwanted
+        self._wanted = wanted
         self._started = started
         self._turn = threading.Lock()  # No response may follow the last.
 
@@ -105,4 +104,4 @@ class Sender:
     def pack(
         self, response: InferenceResponse | None, final: bool, buffers: list[Buffer]
     ) -> messages.Response:
-        return responses.pack(response, self.number, self._unwanted, final, buffers)
+        return responses.pack(response, self.number, self._wanted, final, buffers)
