@@ -237,3 +237,18 @@ async def test_chaining_and_sharing_on_the_default_stream_never_wait_for_the_who
     await harness.trim()
     waits = logged(harness, log, Synchronized) + logged(harness, log, Released)
     assert None not in {event.stream for event in waits}
+
+
+async def test_a_reshaped_device_output_shares_its_memory_and_keeps_it_alive(harness, double):
+    engine = await harness.load(double, ROWS, graphs=0)
+    await engine.infer({"x": rows(3)})
+    before = harness.statistics().live_bytes
+    y = (await engine.infer({"x": rows(3)}, device_outputs=True))["y"].reshape((2, 6)).reshape((12,))
+    await harness.trim()
+    assert harness.statistics().live_bytes == before + 48
+    np.testing.assert_array_equal(y.numpy(), 2 * rows(3).ravel())
+    with pytest.raises(trt_async.InvalidInput, match=r"cannot reshape \[12\] to \[-3, -4\]"):
+        y.reshape((-3, -4))
+    del y
+    await harness.trim()
+    assert harness.statistics().live_bytes == before

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import typer
@@ -33,13 +34,14 @@ class Checklist:
                     raise InvalidInput(f"--plugin: {path} is not a file")
 
     def check_models(self, names: Sequence[str], read: Callable[[str], list[ModelSpec]]) -> None:
+        read = cache(read)  # An ensemble asks for its members.
         for name in dict.fromkeys(names):
             specs = []
             with self.checking():
                 specs = read(name)
             for spec in specs:
                 with self.checking():
-                    check_spec(spec)
+                    check_spec(spec, read)
                     line = plain(f"model {name!r}, version {spec.version}")
                     console.print("[green]ok:[/]", line, soft_wrap=True)
 

@@ -51,6 +51,12 @@ class EngineServable:
         #: Where it has plugins from, other than TensorRT's own.
         self.foreign_code = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
         self.foreign_code += ["the plan's own host code"] * options.allow_host_code
+        # The host reads a shape tensor and a position, and compares settings to form a batch.
+        forms = stepping.forms if stepping else engine._admission.forms
+        inputs = [name for name, spec in self.signature.inputs.items() if not spec.is_shape_tensor]
+        on_host = {self.state and self.state.position, *[inputs[i] for i in forms.settings]}
+        outputs = [n for n, spec in self.signature.outputs.items() if not spec.is_shape_tensor]
+        self.on_device = frozenset([name for name in (*inputs, *outputs) if name not in on_host])
         self._served = engine._served
         self._measured: dict[Layout, dict[str, Shape]] = {}  # Empty if that failed, or is not over.
         self._measuring: Outcome | None = None

@@ -31,7 +31,7 @@ class Stepping:
         self._specs = loaded.model.signature.inputs
         self._slot_size = loaded.slot_layout.size
         self.state = state = loaded.slot_layout.state
-        self._forms = forms = StepForms(loaded.model.signature, max_batch, state)
+        self.forms = forms = StepForms(loaded.model.signature, max_batch, state)
         self._admit = Admission(device, forms).admit
         self.signature = forms.signature
         self.inputs = forms.signature.inputs
@@ -85,8 +85,8 @@ class Stepping:
             raise too_long(state, position, added)
         call.position = position
         if self._exact:
-            call.form = form = self._forms.at_length(call.form, length)
-            by_settings = self._forms.settings and self._forms.group_by_settings(form, call.tensors)
+            call.form = form = self.forms.at_length(call.form, length)
+            by_settings = self.forms.settings and self.forms.group_by_settings(form, call.tensors)
             call.group = by_settings or form.group
         elif self._grows:
             if length > group.longest:

@@ -129,6 +129,7 @@ class Inference(Struct, gc=False):
     device: int | None = None  # The index of the harness that an engine has to run it on, if any.
 
     # The models set these.
+    warm_up: bool = False  # It is a sample from the configuration, and is not counted.
     expected: Expected | None = None
     submitted: bool = False  # An engine has it, and so will record its end.
     started: float = 0.0  # When an instance of a Python model began on it, by ``perf_counter``.

@@ -1,10 +1,12 @@
 """An output that stays on the GPU."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from trt_async.errors import InvalidInput
 from trt_async.events import Shape
 from trt_async.owners.allocator import Block
 from trt_async.tensors import dlpack
@@ -33,20 +35,37 @@ class DeviceArray:
     streams that imported it has finished.
     """
 
-    __slots__ = ("__weakref__", "_block", "_consumers", "_keeper", "_purpose", "dtype", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_block",
+        "_consumers",
+        "_keeper",
+        "_purpose",
+        "dtype",
+        "shape",
+    )
 
     def __init__(
-        self, keeper: Keeper, block: Block, purpose: object, dtype: np.dtype[Any], shape: Shape
+        self,
+        keeper: Keeper,
+        block: Block,
+        purpose: object,
+        dtype: np.dtype[Any],
+        shape: Shape,
+        base: "DeviceArray | None" = None,
     ) -> None:
         self.dtype = dtype
         self.shape = shape
+        self._base = base  # The array that this is a view of, and that gives the memory back.
         self._keeper = keeper
         self._block = block
         self._purpose = purpose
         self._consumers: set[int] = set()  # The streams on which other libraries have imported it.
 
     def __del__(self) -> None:
-        self._keeper.dropped(self._block, self._purpose, tuple(self._consumers))
+        if self._base is None:
+            self._keeper.dropped(self._block, self._purpose, tuple(self._consumers))
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)}, allocation {self._block.id}>"
@@ -56,6 +75,14 @@ class DeviceArray:
 
     def __reduce__(self) -> Any:
         raise TypeError("a DeviceArray cannot be pickled or deep-copied; use its numpy() instead")
+
+    def reshape(self, shape: Shape) -> "DeviceArray":
+        """The same memory with another shape, in which no axis may be -1."""
+        if min(shape, default=0) < 0 or math.prod(shape) != math.prod(self.shape):
+            raise InvalidInput(f"cannot reshape {list(self.shape)} to {list(shape)}")
+        view = DeviceArray(self._keeper, self._block, self._purpose, self.dtype, tuple(shape), self)
+        view._consumers = self._consumers
+        return view
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. This blocks."""

@@ -240,7 +240,7 @@ def test_a_checksum_is_verified(tmp_path):
 
 
 REFUSALS = {
-    "ensemble_scheduling is refused": 'platform: "ensemble" ensemble_scheduling { step {} }',
+    "ensemble_scheduling needs platform": "ensemble_scheduling { step {} }",
     "backend 'vllm' is refused": 'backend: "vllm"',
     "platform 'pytorch_libtorch' is refused": 'platform: "pytorch_libtorch"',
     "is not of backend": 'platform: "tensorrt_plan" backend: "onnxruntime"',

@@ -36,16 +36,26 @@ class Catalog:
                 return version
         raise unknown_version(name, [version.spec.version for version in versions])
 
-    def find_for_step(self, request: Inference) -> Version:
-        """A sequence stays with the version that it started on, even once another is the latest."""
+    def find_for_step(self, request: Inference, held: Version | None = None) -> Version:
+        """A sequence stays with the version that it started on, even once another is the latest.
+
+        Any other request is for the version that an ensemble has ``held`` for it, if there is one.
+        """
         name, number = request.model, request.version
         for holder in (*self.versions(name), *self.retired):
             if holder.spec.name == name and holder.sequences and holder.sequences.holds(request):
                 if not request.sequence_start:
                     return holder
-                if holder is not self.find(name, number):
+                if holder is not (held or self.find(name, number)):
                     holder.sequences.disown(request)
-        return self.find(name, number)
+        return held or self.find(name, number)
+
+    def end_sequence(self, request: Inference) -> None:
+        """End the sequence that this request belongs to, if it is open."""
+        name = request.model
+        for holder in (*self.versions(name), *self.retired):
+            if holder.spec.name == name and holder.sequences and holder.sequences.holds(request):
+                holder.sequences.disown(request)
 
     def replace(self, name: str, versions: Iterable[Version]) -> list[Version]:
         """Serve these versions from now on, and return the versions that they retire."""
@@ -63,7 +73,7 @@ class Catalog:
         self._changed()
 
     def _changed(self) -> None:
-        for callback in self.on_change:
+        for callback in self.on_change.copy():
             callback()
 
     def tidy(self) -> None:

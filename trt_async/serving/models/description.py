@@ -110,7 +110,7 @@ def _as_declared(
         tensor = _find(kind, each.name, found)
         _check_type(kind, each.dtype, tensor)
         shape = (*rows, *each.engine_dims)
-        if not _agree(shape, tensor.shape):
+        if not agree(shape, tensor.shape):
             raise InvalidModel(
                 f"{kind} {each.name!r} is declared with the shape {list(shape)}"
                 f"{', counting the batch axis' * batched}, but the engine has {list(tensor.shape)}"
@@ -142,7 +142,7 @@ def _check_type(kind: str, dtype: np.dtype[Any] | None, tensor: TensorSpec) -> N
         )
 
 
-def _agree(one: Shape, other: Shape) -> bool:
+def agree(one: Shape, other: Shape) -> bool:
     return len(one) == len(other) and all(
         a == b or -1 in (a, b) for a, b in zip(one, other, strict=True)
     )

@@ -9,21 +9,22 @@ from typing import Any
 import anyio
 
 from trt_async.cache.store import Store
-from trt_async.errors import Error, InvalidInput, InvalidModel, OutOfMemory
+from trt_async.errors import InvalidInput, InvalidModel, OutOfMemory
 from trt_async.models.signature import Profile
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness
 from trt_async.runtime.servable import EngineServable
 from trt_async.serving.interface import Models
 from trt_async.serving.models import last_ranges
-from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.description import inferred_batch
-from trt_async.serving.models.errors import about, named
-from trt_async.serving.models.host_state import first_state
+from trt_async.serving.models.ensembles.ensemble import Ensemble
+from trt_async.serving.models.ensembles.members import Members
+from trt_async.serving.models.errors import about
 from trt_async.serving.models.servable import PythonHost
-from trt_async.serving.models.spec import ModelSpec, SequenceBatching, WarmupSample
+from trt_async.serving.models.spec import ModelSpec, SequenceBatching
 from trt_async.serving.models.stages import Recorder
 from trt_async.serving.models.version import Version
+from trt_async.serving.models.warmup import warm_engine, warm_python_model
 
 Load = Callable[..., Awaitable[Engine]]
 Warm = Callable[[Engine, ModelSpec], Awaitable[None]]
@@ -36,8 +37,13 @@ class Loader:
     warm_engine: Warm | None
     python: PythonHost | None
     models: Models
+    members: Members
 
-    async def load(self, specs: Sequence[ModelSpec]) -> list[Version]:
+    async def load(
+        self,
+        specs: Sequence[ModelSpec],
+        before_warming: Callable[[], Awaitable[object]] | None = None,
+    ) -> list[Version]:
         """Load all of the versions or, if one fails or this is cancelled, none."""
         loaded: list[tuple[Version, list[Engine]]] = []
         async with AsyncExitStack() as engines:
@@ -45,12 +51,16 @@ class Loader:
                 with about(spec):
                     if spec.python:
                         loaded.append((await self._python_version(spec, engines), []))
+                    elif spec.steps:
+                        loaded.append((self._ensemble_version(spec, engines), []))
                     elif spec.open_axes:
                         loaded.append(await self._with_open_axes(spec, engines))
                     elif _has_open_state(spec):
                         loaded.append(await self._with_open_state(spec, engines))
                     else:
                         loaded.append(await self._version(spec, engines))
+            if before_warming:
+                await before_warming()
             for version, replicas in loaded:  # Last, as graphs take what memory is left.
                 with about(version.spec):
                     await self._warm(version, replicas)
@@ -72,6 +82,11 @@ class Loader:
         spec, servable = await self.python.load(spec, self.models)
         stack.push_async_callback(servable.aclose)
         return Version(spec, [servable], self.harnesses[0].backend)
+
+    def _ensemble_version(self, spec: ModelSpec, stack: AsyncExitStack) -> Version:
+        ensemble = Ensemble(spec, self.members)
+        stack.push_async_callback(ensemble.aclose)
+        return Version(ensemble.spec, [ensemble], self.harnesses[0].backend)
 
     async def _with_open_axes(
         self, spec: ModelSpec, stack: AsyncExitStack
@@ -134,12 +149,10 @@ class Loader:
 
     async def _warm(self, version: Version, engines: list[Engine]) -> None:
         spec, outputs = version.spec, version.adapter.default_outputs
+        if spec.python:
+            await warm_python_model(version)
         for engine in engines:
-            for sample in spec.warmup:
-                try:
-                    await engine.warmup(_example(version, sample), outputs=outputs)
-                except Error as error:
-                    raise named(error, f"warm-up sample {sample.name!r}") from error
+            await warm_engine(version, engine)
             if spec.warm_lanes and not spec.warmup:
                 if self.warm_engine:
                     await self.warm_engine(engine, spec)
@@ -236,16 +249,3 @@ def _check_strategy(batching: SequenceBatching, engine: EngineServable) -> None:
             "no CORRID control. Otherwise make what it remembers an input and an output, and "
             "declare them as state too."
         )
-
-
-def _example(version: Version, sample: WarmupSample) -> Arrays:
-    """Triton wants a sample to have the state and the control inputs, which are ours to supply."""
-    if strangers := [name for name in sample.inputs if name not in version.engines[0].all_inputs]:
-        raise InvalidInput(f"it has the unknown inputs {strangers}")
-    given = {name: array for name, array in sample.inputs.items() if name in version.info.inputs}
-    if version.sequences is None:
-        return version.adapter.inputs(given)[1]
-    if version.info.max_batch_size:
-        given = {name: array[:1] for name, array in given.items()}
-    step = version.adapter.inputs(given)[1] | version.sequences.controls(1, start=True, end=False)
-    return step | first_state(version.spec.host_states, step, bool(version.info.max_batch_size))

@@ -12,13 +12,21 @@ from trt_async.models.files import identify
 from trt_async.models.ranges import axis_name, by_input, resolve_profiles
 from trt_async.models.signature import TensorSpec
 from trt_async.runtime.harness import Harness
+from trt_async.serving.models.ensembles.preflight import Read, check_ensemble
 from trt_async.serving.models.errors import about
 from trt_async.serving.models.loader import options_of
 from trt_async.serving.models.spec import ModelSpec
 
 
-def check_spec(spec: ModelSpec) -> None:
-    """Only TensorRT can read a plan, so of a plan this checks just the options."""
+def check_spec(spec: ModelSpec, read: Read) -> None:
+    """Only TensorRT can read a plan, so of a plan this checks just the options.
+
+    ``read`` gives the versions of any model that an ensemble names.
+    """
+    if spec.steps:
+        with about(spec):
+            check_ensemble(spec, read)
+        return
     if spec.python:  # Its tensors may be known only to its code, which is not run.
         return
     if spec.open_axes:

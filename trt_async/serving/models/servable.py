@@ -50,6 +50,7 @@ class Servable(Described, Runner, Protocol):
     """One replica of one version of a model."""
 
     max_sequences: int
+    on_device: frozenset[str]  # The inputs and outputs that are as good on the GPU as on the host.
 
     @property
     def ready(self) -> bool: ...

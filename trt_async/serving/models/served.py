@@ -1,6 +1,6 @@
 """The implementation of ``Models`` in the process that has the GPU."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -17,6 +17,8 @@ from trt_async.serving.answers import Expectations
 from trt_async.serving.interface import Answer, Expected, Inference, ModelInfo, NotFound
 from trt_async.serving.models.catalog import Catalog, LiveCatalog
 from trt_async.serving.models.control import Control, Mode
+from trt_async.serving.models.ensembles.members import Members
+from trt_async.serving.models.inventory import Inventory
 from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.rollouts import Rollouts
@@ -75,8 +77,10 @@ class ServedModels:
         self._catalog = catalog = catalog or Catalog()
         emit = harnesses[0]._recording.journal.emit
         self._rollouts = rollouts = Rollouts(emit)
-        loader = Loader(harnesses, load, warm, python, self)
-        self._control = Control(catalog, loader, rollouts, source, mode)
+        members = Members(catalog, rollouts, harnesses, self._infer_held)
+        loader = Loader(harnesses, load, warm, python, self, members)
+        self._inventory = Inventory(catalog, loader, rollouts, source)
+        self._control = Control(self._inventory, mode)
         self._widening = Widening(catalog, self._control)
         self._metrics = Metrics(harnesses, catalog, rollouts, python)
         self._refusals = RefusalCounts(emit)
@@ -91,14 +95,14 @@ class ServedModels:
 
         A server that answers while the models load passes ``start=False``, and calls ``start``.
         """
-        if start:
-            await self.start()
         async with unwrapping_task_group() as tasks:
             self._control.tasks = tasks
             tasks.start_soon(self._keep_tidy)
             if self._poll_seconds is not None:
                 tasks.start_soon(self._keep_polling, self._poll_seconds)
             try:
+                if start:
+                    await self.start()
                 yield
             finally:
                 self._control.tasks = None
@@ -173,6 +177,16 @@ class ServedModels:
                 count_refusal(self.refused, error)
             raise
 
+    def _infer_held(self, request: Inference, version: Version) -> Awaitable[Answer]:
+        """For a step of an ensemble, which has chosen the version and continued the trace."""
+        if version.spec.open_axes:
+            return self._infer_widened(request, version)
+        return version.infer(request)
+
+    async def _infer_widened(self, request: Inference, version: Version) -> Answer:
+        version, waited = await self._widening.version_for(request, version)
+        return await version.infer(request, waited)
+
     def refused(self, reason: Refusal) -> None:
         self._refusals.add(reason)
 
@@ -196,7 +210,9 @@ class ServedModels:
             missing = self._rollouts.failures.keys() - self._catalog.names()
             if missing and self._strict_readiness:
                 return False
-            return await self.is_live() and all(each.ready for each in self._catalog.all())
+            # To unload the member of an ensemble is not to take the server out of service.
+            counted = [v for v in self._catalog.all() if self._strict_readiness or not v.spec.steps]
+            return await self.is_live() and all(each.ready for each in counted)
         try:
             return self._catalog.find(name, version).ready
         except NotFound:
@@ -211,7 +227,7 @@ class ServedModels:
         ]
 
     async def index(self, *, ready_only: bool = False) -> list[dict[str, str]]:
-        entries = await self._control.index()
+        entries = await self._inventory.index()
         return [entry for entry in entries if not ready_only or entry.get("state") == "READY"]
 
     async def load(self, name: str, config: str = "") -> None:

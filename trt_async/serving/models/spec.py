@@ -113,6 +113,20 @@ class PythonSettings:
     completed: "Callable[[str], ModelSpec] | None" = None
 
 
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Each map is from the names of the member's tensors to those of the ensemble's."""
+
+    index: int  # Its place in the configuration.
+    model: str
+    version: int  # 0 is the latest.
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"step[{self.index}] (model {self.model!r})"
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """Only the first three fields are needed. Whatever is left out is completed from the engine.
@@ -145,6 +159,8 @@ class ModelSpec:
     kind: Kind = "engine"
     decoupled: bool = False
     python: PythonSettings | None = None
+    steps: tuple[Step, ...] = ()  # An ensemble's. Each comes after those whose outputs it reads.
+    max_inflight_requests: int = 0  # For each of those steps. 0 is no limit.
 
     @property
     def open_ranges(self) -> Profile:

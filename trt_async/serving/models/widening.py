@@ -6,7 +6,6 @@ own, so it is finished even if the request that needed it has left.
 
 from time import perf_counter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import anyio
 
@@ -36,7 +35,8 @@ class Widening:
         self._catalog = catalog
         self._control = control
         self._rebuilds: dict[Version, anyio.Event] = {}
-        self._failures: WeakKeyDictionary[Version, list[_Failure]] = WeakKeyDictionary()
+        self._failures: dict[Version, list[_Failure]] = {}
+        catalog.on_change.append(self._let_go_of_retired)
 
     async def version_for(self, request: Inference, version: Version) -> tuple[Version, float]:
         """The version that takes the request's shapes, and the seconds that it was waited for."""
@@ -47,7 +47,8 @@ class Widening:
                 terms = version.terms(request.priority, request.timeout_us)
                 patience = terms.timeout - waited if terms.timeout and not terms.delay else None
                 with anyio.move_on_after(patience) as scope:
-                    await self._rebuild_of(version, ranges).wait()
+                    if not version.is_retired:  # An ensemble may have held it for the request.
+                        await self._rebuild_of(version, ranges).wait()
                 if scope.cancelled_caught:
                     raise Expired(
                         f"the request's timeout passed while an engine was being built for the "
@@ -87,6 +88,15 @@ class Widening:
             await self._control.rebuild(version, ranges)
         except Error as error:
             cause = named(error, f"no engine could be built for the ranges {ranges}")
-            self._failures[version].append(_Failure(ranges, cause, clock.now()))
+            if not version.is_retired:
+                self._failures[version].append(_Failure(ranges, cause, clock.now()))
         finally:
             self._rebuilds.pop(version).set()
+
+    def _let_go_of_retired(self) -> None:
+        """An unload keeps the model's turn until its requests have ended. So a request that went on
+        waiting for a rebuild, which needs that turn, could be waiting for itself."""
+        for version, rebuilt in self._rebuilds.items():
+            if version.is_retired:
+                rebuilt.set()
+        self._failures = {v: failures for v, failures in self._failures.items() if not v.is_retired}

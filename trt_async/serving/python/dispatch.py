@@ -74,8 +74,9 @@ class Dispatcher:
             self._watch = self._watch or self._loop.call_later(_AHEAD, self._check_ahead)
 
     def _executed(self, pace: _Pace, rows: int, seconds: float) -> None:
-        number, total = self.executions[rows]
-        self.executions[rows] = (number + 1, total + seconds)
+        if rows:  # A warm-up has none that count.
+            number, total = self.executions[rows]
+            self.executions[rows] = (number + 1, total + seconds)
         pace.depth = 1 + int(_AHEAD / max(seconds, _AHEAD / _MOST_AHEAD))
         pace.since = perf_counter()
         self.dispatch_soon()

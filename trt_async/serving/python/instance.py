@@ -144,7 +144,8 @@ class Instance:
                     self._responded(started, seconds or 0.0, response, buffers)
                 if seconds is not None:
                     _, jobs = self.batches.popleft()
-                    self.on_executed(sum([job.rows for job in jobs]), seconds)
+                    rows = sum([job.rows for job in jobs if not job.request.warm_up])
+                    self.on_executed(rows, seconds)
             case messages.Call():
                 callers = self._callers(message.callers)
                 self._calls.start(message, buffers, callers)

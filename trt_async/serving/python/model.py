@@ -97,9 +97,10 @@ class PythonModel(Declared):
                 job.inputs = {}  # Its batch may go on for long.
                 if timer:
                     timer.cancel()
-        self._counts["answered"] += 1
-        self._queue_seconds += request.started - arrived
-        self._run_seconds += perf_counter() - request.started
+        if not request.warm_up:
+            self._counts["answered"] += 1
+            self._queue_seconds += request.started - arrived
+            self._run_seconds += perf_counter() - request.started
         return found
 
     async def _answer(self, job: Job) -> dict[str, Any]:

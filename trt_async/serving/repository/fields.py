@@ -14,7 +14,10 @@ from trt_async.errors import InvalidModel
 IMPLEMENTED = {
     "ModelConfig": "name platform backend version_policy max_batch_size input output optimization "
     "dynamic_batching sequence_batching instance_group default_model_filename parameters "
-    "model_warmup model_operations model_transaction_policy model_repository_agents",
+    "model_warmup model_operations model_transaction_policy model_repository_agents "
+    "ensemble_scheduling",
+    "ModelEnsembling": "step max_inflight_requests",
+    "ModelEnsembling.Step": "model_name model_version input_map output_map",
     "ModelVersionPolicy": "latest all specific",
     "ModelVersionPolicy.Latest": "num_versions",
     "ModelVersionPolicy.Specific": "versions",
@@ -66,12 +69,12 @@ _LINEAR = "only tensors in the linear format are supported. Build the plan with 
 
 REFUSED = {
     "ModelConfig": {
-        "ensemble_scheduling": "ensembles are not supported. Call each model from the client",
         "runtime": "only plans and ONNX files are served, and TensorRT runs both",
         "batch_input": RAGGED,
         "batch_output": RAGGED,
         "cc_model_filenames": "no file is chosen by GPU. Name one in default_model_filename",
     },
+    "ModelEnsembling.Step": {"model_namespace": "all repositories share one set of names"},
     "ModelInput": {"is_non_linear_format_io": _LINEAR},
     "ModelOutput": {"is_non_linear_format_io": _LINEAR},
     "ModelSequenceBatching": {"iterative_sequence": "a request is one step, with one response"},

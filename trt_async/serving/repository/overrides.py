@@ -34,7 +34,8 @@ def overridden(folder: Path, own: Message, text: str) -> Message:
 def _files_read(folder: Path, config: Message) -> Iterator[Path]:
     backend, filename = versions.backend_of(config), config.default_model_filename
     for version in versions_of(folder, config):
-        yield versions.model_file(folder / str(version), backend, filename)
+        if backend != versions.ENSEMBLE:
+            yield versions.model_file(folder / str(version), backend, filename)
     checksums = [key for agent in config.model_repository_agents.agents for key in agent.parameters]
     names = {
         folder: [

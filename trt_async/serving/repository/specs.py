@@ -7,8 +7,8 @@ from pathlib import Path
 from trt_async.errors import InvalidModel
 from trt_async.models.files import ModelFile, identify
 from trt_async.serving.models.spec import ModelSpec
-from trt_async.serving.repository import defaults, python, ranges, tensors, versions
-from trt_async.serving.repository.config import Message, as_json
+from trt_async.serving.repository import defaults, ensembles, python, ranges, tensors, versions
+from trt_async.serving.repository.config import CONFIG_FILE, Message, as_json
 from trt_async.serving.repository.parameters import Parameters, parameters_of
 from trt_async.serving.repository.queues import with_queues
 from trt_async.serving.repository.sequences import is_direct, sequence_batching
@@ -41,11 +41,14 @@ def versions_of(folder: Path, config: Message) -> list[int]:
     config.name = folder.name
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
-    return versions.versions_to_serve(folder, config.version_policy)
+    return versions.versions_to_serve(folder, config)
 
 
 def spec_of(folder: Path, version: int, config: Message, config_file: Path | None) -> ModelSpec:
     backend = versions.backend_of(config)
+    if backend == versions.ENSEMBLE:
+        spec = ModelSpec(folder.name, version, folder / CONFIG_FILE, config_file=config_file)
+        return ensembles.configured(spec, folder, config)
     path = versions.model_file(folder / str(version), backend, config.default_model_filename)
     spec = ModelSpec(folder.name, version, path, config_file=config_file)
     if backend == "python" or (backend is None and path.suffix == ".py"):

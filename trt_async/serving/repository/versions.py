@@ -14,6 +14,7 @@ BACKENDS = {
     "onnxruntime": ("onnxruntime_onnx", "model.onnx"),
     "python": ("", "model.py"),
 }
+ENSEMBLE = "ensemble"  # A platform, which has neither a backend nor a file.
 
 
 _EXPORTS = {
@@ -25,6 +26,7 @@ _EXPORTS = {
 def backend_of(config: Message) -> str | None:
     """The backend that the configuration names as ``backend`` or ``platform``, if any."""
     platforms = {platform: backend for backend, (platform, _) in BACKENDS.items() if platform}
+    platforms[ENSEMBLE] = ENSEMBLE
     for field, known in (("backend", BACKENDS), ("platform", platforms)):
         if (asked := getattr(config, field)) and asked not in known:
             raise InvalidModel(
@@ -34,6 +36,8 @@ def backend_of(config: Message) -> str | None:
     backend: str | None = platforms.get(config.platform)
     if backend and config.backend not in ("", backend):
         raise InvalidModel(f"platform {config.platform!r} is not of backend {config.backend!r}")
+    if config.HasField("ensemble_scheduling") and backend != ENSEMBLE:
+        raise InvalidModel(f'ensemble_scheduling needs platform: "{ENSEMBLE}"')
     return backend or config.backend or None
 
 
@@ -47,10 +51,16 @@ def _how_to_export(backend_or_platform: str) -> str:
     )
 
 
-def versions_to_serve(folder: Path, policy: Message) -> list[int]:
+def versions_to_serve(folder: Path, config: Message) -> list[int]:
     """As in Triton, a specific version that has no folder is passed over."""
     folders = files.folders_in(folder)
     present = sorted(int(name) for name in folders if re.fullmatch(r"0|[1-9][0-9]{0,17}", name))
+    policy = config.version_policy
+    if not present and config.platform == ENSEMBLE:
+        raise InvalidModel(
+            f"there is no version. An ensemble needs a folder for one, though it is empty: make "
+            f"{folder / '1'}. Git keeps such a folder only if it has a file in it."
+        )
     if not present:
         raise InvalidModel(
             "there is no version. Put the model's file in a folder that is named by a number "

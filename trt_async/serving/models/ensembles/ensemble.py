@@ -1,0 +1,260 @@
+"""An ensemble as a servable. It has no queue, and forms no batches: its members do that.
+
+It is bound to the versions of its members that are being served, and is checked against them again
+after any change to those. A request keeps the binding that it began with, and holds its versions.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from trt_async.errors import Error, InvalidModel, Unavailable
+from trt_async.runtime.engine import EngineStatistics
+from trt_async.serving.interface import Inference
+from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.declared import Declared
+from trt_async.serving.models.ensembles.fit import Outline, check_fit, check_nesting
+from trt_async.serving.models.ensembles.members import Members
+from trt_async.serving.models.ensembles.plan import Member, Plan, plan_for, read_on_host
+from trt_async.serving.models.ensembles.run import Run, on_host
+from trt_async.serving.models.spec import ModelSpec, Step
+from trt_async.serving.models.version import Version
+
+_REMEMBERED_PLANS = 256
+
+
+@dataclass
+class _Binding:
+    members: dict[Step, Member]
+    held: frozenset[Version]
+    takes_sequences: bool
+    device_inputs: frozenset[str]
+    plans: dict[object, Plan] = field(default_factory=dict)
+
+
+class Ensemble(Declared):
+    """Its methods are described by ``Servable``. Its ``spec`` says whether it is decoupled."""
+
+    max_sequences = 0
+
+    def __init__(self, spec: ModelSpec, members: Members) -> None:
+        super().__init__(spec)
+        catalog = members.catalog
+
+        def members_of(name: str) -> list[str]:
+            specs = [spec] if name == spec.name else [v.spec for v in catalog.versions(name)]
+            return [step.model for each in specs for step in each.steps]
+
+        check_nesting(spec.name, members_of)
+        if check_fit(spec, {step: Outline.of(members.find(step).info) for step in spec.steps}):
+            config = {**spec.config, "model_transaction_policy": {"decoupled": True}}
+            spec = replace(spec, decoupled=True, config=config)
+        self.spec = spec
+        self.closed = False
+        self._members = members
+        self._binding: _Binding | None = self._bind()
+        most = spec.max_inflight_requests
+        self._limits = {s: anyio.Semaphore(most, fast_acquire=True) for s in spec.steps if most}
+        self._ended = Counter[str]()
+        self._seconds = 0.0  # Of the requests that were answered.
+        self._running = 0
+        catalog.on_change.append(self._unbind)
+
+    @property
+    def problem(self) -> str:
+        """Why it is not ready, or nothing if it is."""
+        try:
+            members = self._bound().members
+        except Error as error:
+            return str(error)
+        unready = [step for step, member in members.items() if not member.version.ready]
+        return f"{unready[0]} cannot run, as that model is not ready" if unready else ""
+
+    @property
+    def fits(self) -> bool:
+        """Whether its members are all being served, with the tensors that it needs."""
+        try:
+            self._bound()
+        except Error:
+            return False
+        return True
+
+    @property
+    def ready(self) -> bool:
+        return not (self.closed or self.problem)
+
+    def _unbind(self) -> None:
+        self._binding = None
+
+    def _bound(self) -> _Binding:
+        if self._binding is None:
+            try:
+                self._binding = self._bind()
+            except InvalidModel as error:
+                raise Unavailable(f"a member has changed, and no longer fits: {error}") from error
+        return self._binding
+
+    def _bind(self) -> _Binding:
+        spec = self.spec
+        versions = {step: self._members.find(step) for step in spec.steps}
+        if check_fit(spec, {s: Outline.of(v.info) for s, v in versions.items()}) != spec.decoupled:
+            raise InvalidModel(
+                f"the ensemble would {'cease to be' if spec.decoupled else 'become'} decoupled. "
+                "Load it again."
+            )
+        members = {step: self._member(step, version) for step, version in versions.items()}
+        on_host_anyway = read_on_host(members).union(self.signature.outputs)
+        return _Binding(
+            members,
+            frozenset(versions.values()),
+            any(member.takes_sequences for member in members.values()),
+            frozenset(self.signature.inputs) - on_host_anyway,
+        )
+
+    def _member(self, step: Step, version: Version) -> Member:
+        if inner := ensemble_of(version):
+            try:
+                binding = inner._bound()
+            except Error as error:
+                raise Unavailable(f"{step} cannot run: {error}") from error
+            outputs = frozenset(step.outputs)
+            return Member(version, binding.takes_sequences, binding.device_inputs, outputs)
+        takes_sequences, on_device = version.sequences is not None, frozenset[str]()
+        # An engine with open axes may be yet to be built. A sequence chooses its own device.
+        if version.engines and not (takes_sequences and len(version.engines) > 1):
+            kept = {state.output for state in version.spec.host_states}
+            on_device = version.engines[0].on_device - kept
+        return Member(version, takes_sequences, on_device, on_device)
+
+    def infer(
+        self,
+        inputs: Mapping[str, Any],
+        request: Inference,
+        *,
+        outputs: Collection[str] | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Awaitable[Arrays]:
+        """Each member reads the request's own priority and timeout by its own policy."""
+        limits = {} if self._limits and _is_reentrant(request) else self._limits
+        run = Run(self._members, request, limits)
+        wanted = tuple(self.signature.outputs if outputs is None else outputs)
+        if request.sequence_id and self._bound().takes_sequences:
+            return self._in_turn(run, inputs, request, wanted)
+        return self._run(run, inputs, request, wanted)
+
+    async def _in_turn(
+        self, run: Run, inputs: Mapping[str, Any], request: Inference, wanted: tuple[str, ...]
+    ) -> Arrays:
+        """A client that gets no answer may send the request again. So if a member's state may have
+        moved on by then, the sequence ends."""
+        end = partial(self._members.end_sequence, self.spec.steps, request.sequence_id)
+        async with self._members.turns.taken((self.spec.name, request.sequence_id), end):
+            goes_on = False
+            try:
+                outputs = await self._run(run, inputs, request, wanted)
+            except Error:
+                goes_on = not run.has_stepped
+                raise
+            else:
+                waits = request.client_waits
+                goes_on = request.sequence_end or waits is None or await waits()
+            finally:
+                if not goes_on:
+                    end()
+        return outputs
+
+    async def _run(
+        self, run: Run, inputs: Mapping[str, Any], request: Inference, wanted: tuple[str, ...]
+    ) -> Arrays:
+        binding, placed, started = self._bound(), self._members.placed, perf_counter()
+        plan = self._plan(binding, wanted, request.device_outputs)
+        device = request.device
+        if chooses := device is None and plan.uses_device and len(placed) > 1:
+            device = self._members.least_busy_device()
+            placed[device] += 1
+        for version in binding.held:
+            version.holders += 1
+        self._running += 1
+        ending = "cancelled"
+        try:
+            if request.callers:  # An outer ensemble's plan may be older than this binding.
+                inputs = await on_host(inputs, binding.device_inputs)
+            answer = await run.through(plan.first, inputs, device)
+            ending = "answered"
+            self._seconds += perf_counter() - started
+        except Error:
+            ending = "failed"
+            raise
+        finally:
+            self._ended[ending] += 1
+            self._running -= 1
+            for version in binding.held:
+                version.holders -= 1
+            if chooses and device is not None:
+                placed[device] -= 1
+        request.answer_parameters = answer.parameters
+        return answer.outputs
+
+    def _plan(self, binding: _Binding, wanted: tuple[str, ...], on_device: tuple[str, ...]) -> Plan:
+        plans = binding.plans
+        if (plan := plans.get((wanted, on_device))) is None:
+            if len(plans) >= _REMEMBERED_PLANS:
+                plans.clear()
+            plan = plan_for(self.spec, self.signature, binding.members, wanted, on_device)
+            plans[wanted, on_device] = plan
+        return plan
+
+    def statistics(self) -> EngineStatistics:
+        """As in Triton, each request that is answered counts as one execution."""
+        answered, failed = self._ended["answered"], self._ended["failed"]
+        return EngineStatistics(
+            requests=answered + failed,
+            executions=answered + failed,
+            replays=0,
+            failed=failed,
+            cancelled=self._ended["cancelled"],
+            expired=0,
+            overloaded=0,
+            queue_seconds=0.0,
+            run_seconds=self._seconds,
+            batches={1: (answered, self._seconds)} if answered else {},
+            queued=0,
+            running=self._running,
+            lanes=0,
+            graphs=0,
+            sequences=0,
+        )
+
+    def waiting(self, priorities: Collection[int], most: int) -> int:
+        return 0
+
+    def sequence(self, initial: Mapping[str, Any]) -> None:
+        return None
+
+    async def aclose(self) -> None:
+        if not self.closed:
+            self.closed, self._binding = True, None
+            self._members.catalog.on_change.remove(self._unbind)
+
+
+def ensemble_of(version: Version) -> Ensemble | None:
+    first = version.engines[0] if version.engines else None
+    return first if isinstance(first, Ensemble) else None
+
+
+def _is_reentrant(request: Inference) -> bool:
+    """Whether a step of the same ensemble is waiting for it. That step would never make room."""
+    callers, seen = list(request.callers), set[int]()
+    while callers:
+        if (caller := callers.pop()).model == request.model:
+            return True
+        if id(caller) not in seen:
+            seen.add(id(caller))
+            callers += caller.callers
+    return False
