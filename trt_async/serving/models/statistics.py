@@ -29,10 +29,21 @@ class Counts:
         self.last = now
 
     def count_failure(
-        self, error: BaseException, seconds: float, count: int = 1, *, by_engine: bool = False
+        self,
+        error: BaseException,
+        seconds: float,
+        count: int = 1,
+        *,
+        by_engine: bool = False,
+        by_python: bool = False,
     ) -> None:
-        """With ``by_engine``, leave to ``with_all_of`` whatever an engine's statistics have."""
-        if isinstance(error, Overloaded | Expired):
+        """With ``by_engine``, leave to ``with_all_of`` whatever an engine's statistics have.
+
+        With ``by_python``, a model's code has run the request, and may have given any error.
+        """
+        if by_python and isinstance(error, Error):
+            reason = "BACKEND"
+        elif isinstance(error, Overloaded | Expired):
             reason = "REJECTED"
         elif isinstance(error, InferenceError | OutOfMemory):
             reason = "BACKEND"

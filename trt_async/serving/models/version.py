@@ -135,7 +135,8 @@ class Version:
             if stage:
                 stage.failed(error)
             by_engine = self._shared and request.submitted
-            counts.count_failure(error, perf_counter() - started, by_engine=by_engine)
+            seconds, by_python = perf_counter() - started, bool(request.started)
+            counts.count_failure(error, seconds, by_engine=by_engine, by_python=by_python)
             if isinstance(error, Error):
                 raise named(error, f"model {self.spec.name!r}") from error
             if isinstance(error, GeneratorExit):  # The collector is not in the caller's context.
