@@ -6,7 +6,7 @@ import pytest
 import trt_async
 from tests import models
 from tests.runtime.test_tracing import children, telemetry  # noqa: F401
-from tests.serving.python.support import ask, statistics
+from tests.serving.python.support import TENSORS, ask, statistics
 from tests.serving.python.test_calls import DECOUPLED, forwarding, stream
 from tests.serving.support import traceparent
 from tests.support import gather, logged, until
@@ -99,6 +99,7 @@ async def test_a_failure_within_is_not_also_a_refusal(dry, repository, log):
                 await ask(served, x)
         await stream(served, [1], "d")
         report = served.report()
+        assert served.version("m", 0).tally.failed == {"BACKEND": 1, "OTHER": 1}
     assert str(report.requests) == "0 answered, 2 failed, 0 cancelled, 0 expired, 1 refused"
     assert report.verdict == "inconclusive"
     called, streamed = logged(dry, log, PipelineEnded)
@@ -133,6 +134,35 @@ async def test_a_crash_is_a_warning_and_a_metric(dry, repository, log):
     assert logged(dry, log, PipelineEnded)[0].stages[0].wait_us is None
     [crash] = trt_async.explain(log).crashes
     assert crash.startswith("instance 0 of m, version 1, crashed: ")
+
+
+async def test_a_slow_step_of_an_ensemble_gets_the_advice_to_add_instances(dry, repository, log):
+    slow = "def execute(self, requests): time.sleep(0.1); return [answer(x_of(requests[0]))]"
+    repository.add("slow", slow)
+    repository.add("quick")
+    steps = [("slow", "x", "a"), ("engine", "a", "b"), ("quick", "b", "y")]
+    scheduling = " ".join(
+        f'step {{ model_name: "{model}" model_version: -1 input_map {{ key: "x" value: "{x}" }} '
+        f'output_map {{ key: "y" value: "{y}" }} }}'
+        for model, x, y in steps
+    )
+    (repository.path / "m" / "1").mkdir(parents=True)
+    config = f'platform: "ensemble" {TENSORS} ensemble_scheduling {{ {scheduling} }}'
+    (repository.path / "m" / "config.pbtxt").write_text(config)
+    async with repository.serving(dry) as served:
+        assert await gather(*[ask(served, [1, 2]) for _ in range(8)]) == [[-2, -4]] * 8
+        assert served.report().requests.total == 8
+        [figures] = await served.statistics("m")
+        assert figures["inference_count"] == figures["execution_count"] == 8
+    logged(dry, log, PipelineEnded)
+    [(name, group)] = trt_async.explain(log).pipelines.items()
+    assert (name, group.stage, group.cause, group.add_instances) == ("m", "slow", "waited", "slow")
+    assert [(stage.model, stage.calls) for stage in group.stages] == [
+        (model, 8) for model in ("m", "slow", "engine", "quick")
+    ]
+    [last] = trt_async.explain(log, request=group.slowest[0].id).matches
+    assert last.stages[2].request
+    assert "instance_group { count } from 1" in last.remedy
 
 
 async def test_each_pipeline_has_a_span_under_its_clients(dry, repository, telemetry):  # noqa: F811
