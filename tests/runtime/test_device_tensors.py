@@ -243,7 +243,11 @@ async def test_a_reshaped_device_output_shares_its_memory_and_keeps_it_alive(har
     engine = await harness.load(double, ROWS, graphs=0)
     await engine.infer({"x": rows(3)})
     before = harness.statistics().live_bytes
-    y = (await engine.infer({"x": rows(3)}, device_outputs=True))["y"].reshape((2, 6)).reshape((12,))
+    y = (
+        (await engine.infer({"x": rows(3)}, device_outputs=True))["y"]
+        .reshape((2, 6))
+        .reshape((12,))
+    )
     await harness.trim()
     assert harness.statistics().live_bytes == before + 48
     np.testing.assert_array_equal(y.numpy(), 2 * rows(3).ravel())

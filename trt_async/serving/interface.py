@@ -135,6 +135,7 @@ class Inference(Struct, gc=False):
     started: float = 0.0  # When an instance of a Python model began on it, by ``perf_counter``.
     executed: float = 0.0  # The seconds for which it ran there, if its response ended the batch.
     answer_parameters: CustomParameters | None = None
+    answer_labels: dict[str, tuple[str, ...]] | None = None  # If they are not the model's own.
     stage: Any = None  # Its ``OpenStage``, if it is a pipeline or another model made it.
 
 

@@ -13,7 +13,8 @@ from tests.serving.repository import test_open_axes
 from tests.serving.repository.support import RELU, tensor
 from tests.support import gather, until
 from trt_async import InvalidModel, Unavailable
-from trt_async.serving.interface import NotFound
+from trt_async.serving.classification import answered_by
+from trt_async.serving.interface import Inference, NotFound
 
 pytestmark = pytest.mark.both_loops
 
@@ -196,3 +197,23 @@ async def test_one_failure_ends_the_start_without_waiting_for_the_rest(dry, repo
     with anyio.fail_after(60), pytest.raises(InvalidModel, match=r"model 'b'.*broken"):
         async with repository.serving(dry):
             pass
+
+
+async def test_an_output_has_the_labels_that_its_member_has_now(dry, repository):
+    labelled = 'output { name: "y" data_type: TYPE_FP32 dims: 4 label_filename: "labels" }'
+    repository.function("last", config=ROWS + tensor("input", "x", 4) + labelled)
+    repository.ensemble(*chain("last"), name="z")
+    repository.ensemble(*chain("z"))
+    (repository.path / "last/labels").write_text("cat\ndog")
+
+    async def labels():
+        answer = await served.infer(Inference("m", 0, {"x": X}))
+        return answered_by(served, served.find("m", 0), answer).labels
+
+    async with repository.serving(dry, **EXPLICIT) as served:
+        assert await labels() == {"y": ("cat", "dog")}
+        await served.load("m")
+        assert (await served.statistics("m"))[0]["inference_count"] == 1  # It was not replaced.
+        (repository.path / "last/labels").write_text("ant\nbee")
+        await served.load("last")
+        assert await labels() == {"y": ("ant", "bee")}

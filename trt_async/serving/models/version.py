@@ -152,14 +152,18 @@ class Version:
         counts.count_success(rows, started, perf_counter())
         if request.expected and not request.expected.exact:
             learn(request.expected, outputs)
-        return self._answer(outputs, request.answer_parameters)
+        return self._answer(outputs, request.answer_parameters, request)
 
     def _replica_for(self, request: Inference) -> Replica:
         device = request.device
         return least_busy(self.replicas) if device is None else self.replicas[device]
 
-    def _answer(self, outputs: Arrays, parameters: CustomParameters | None) -> Answer:
-        labels = self.info.labels if self.is_retired else None
+    def _answer(
+        self, outputs: Arrays, parameters: CustomParameters | None, request: Inference
+    ) -> Answer:
+        labels = request.answer_labels
+        if labels is None and self.is_retired:
+            labels = self.info.labels
         return Answer(self.spec.version, outputs, labels, parameters)
 
     def _adapt_responses(self, request: Inference) -> None:
@@ -176,7 +180,7 @@ class Version:
                 await respond(named(response, f"model {self.spec.name!r}"))
             else:
                 self.adapter.reshape_outputs(response.outputs)
-                await respond(self._answer(response.outputs, response.parameters))
+                await respond(self._answer(response.outputs, response.parameters, request))
 
         request.respond = adapted
 

@@ -34,6 +34,7 @@ class _Binding:
     held: frozenset[Version]
     takes_sequences: bool
     device_inputs: frozenset[str]
+    labels: dict[str, tuple[str, ...]] | None  # If they have changed since the ensemble loaded.
     plans: dict[object, Plan] = field(default_factory=dict)
 
 
@@ -51,10 +52,11 @@ class Ensemble(Declared):
             return [step.model for each in specs for step in each.steps]
 
         check_nesting(spec.name, members_of)
-        if check_fit(spec, {step: Outline.of(members.find(step).info) for step in spec.steps}):
-            config = {**spec.config, "model_transaction_policy": {"decoupled": True}}
-            spec = replace(spec, decoupled=True, config=config)
-        self.spec = spec
+        versions = {step: members.find(step) for step in spec.steps}
+        decoupled = check_fit(spec, {step: Outline.of(v.info) for step, v in versions.items()})
+        config = {**spec.config, "model_transaction_policy": {"decoupled": decoupled}}
+        self._own_labels = spec.labels
+        self.spec = replace(spec, decoupled=decoupled, config=config, labels=self._labels(versions))
         self.closed = False
         self._members = members
         self._binding: _Binding | None = self._bind()
@@ -114,7 +116,19 @@ class Ensemble(Declared):
             frozenset(versions.values()),
             any(member.takes_sequences for member in members.values()),
             frozenset(self.signature.inputs) - on_host_anyway,
+            None if (labels := self._labels(versions)) == spec.labels else labels,
         )
+
+    def _labels(self, versions: Mapping[Step, Version]) -> dict[str, tuple[str, ...]]:
+        """An output with no labels of its own has those of the member that gives it."""
+        labels = {}
+        for step, version in versions.items():
+            inner = ensemble_of(version)
+            newer = inner._binding.labels if inner and inner._binding else None
+            for output, names in (version.info.labels if newer is None else newer).items():
+                if (tensor := step.outputs.get(output)) in self.signature.outputs:
+                    labels[tensor] = names
+        return {**labels, **self._own_labels}
 
     def _member(self, step: Step, version: Version) -> Member:
         if inner := ensemble_of(version):
@@ -174,7 +188,7 @@ class Ensemble(Declared):
     ) -> Arrays:
         binding, placed, started = self._bound(), self._members.placed, perf_counter()
         plan = self._plan(binding, wanted, request.device_outputs)
-        device = request.device
+        device, request.answer_labels = request.device, binding.labels
         if chooses := device is None and plan.uses_device and len(placed) > 1:
             device = self._members.least_busy_device()
             placed[device] += 1
