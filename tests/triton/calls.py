@@ -1,7 +1,4 @@
-"""One script of client calls, right and wrong. They run in this order, on one server.
-
-Each returns what a client saw, as plain data, less what differs from run to run.
-"""
+"""The calls to the server itself and to the twins, which are the first part of the script."""
 
 import gzip
 import json

@@ -13,6 +13,16 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 X = np.array([[1, -2, 3.5, 0.25]], np.float32)
 
 
+def over(topic, calls, transports=("http", "grpc")):
+    """Each of the calls on each transport, by its full name."""
+    return {f"{t}: {topic}: {name}": call for t in transports for name, call in calls.items()}
+
+
+def _text(value):
+    """Bytes that are not UTF-8 stay apart from any text."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
 def outcome(call, *arguments, **options):
     """Of a refusal only the status is kept, for each server has its own words."""
     try:
@@ -87,7 +97,7 @@ class Client:
         outputs = {}
         for output in fields.get("outputs", ()):
             array = result.as_numpy(output["name"])
-            values = [v.decode() if isinstance(v, bytes) else v for v in array.ravel().tolist()]
+            values = list(map(_text, array.ravel().tolist()))
             outputs[output["name"]] = output | {"values": values}
         fields.pop("raw_output_contents", None)
         return fields | {"outputs": outputs}
@@ -97,7 +107,7 @@ class Client:
         url = f"http://{self.server.http}{path}"
         answer = httpx.request(method, url, timeout=60, trust_env=False, **options)
         size = int(answer.headers.get("Inference-Header-Content-Length", len(answer.content)))
-        body = json.loads(answer.content[:size]) if size else None
+        body = json.loads(_text(answer.content[:size])) if size else None
         if answer.is_error:
             return {"refused": str(answer.status_code), "fields": list(body or ())}
         if isinstance(body, dict) and "outputs" in body:

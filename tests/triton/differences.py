@@ -15,6 +15,7 @@ class Refused(NamedTuple):
 INVALID = Refused(400, "INVALID_ARGUMENT")
 NOT_FOUND = Refused(404, "NOT_FOUND")
 NO_ROUTE = Refused(404, "UNIMPLEMENTED")
+UNAVAILABLE = Refused(503, "UNAVAILABLE")
 ANSWERED = object()  # In whatever way: our own tests check how.
 
 DIFFERENCES = {
@@ -51,18 +52,49 @@ DIFFERENCES = {
         "damaged gzip": INVALID,
         "an unknown encoding": Refused(415, ""),
         "load a broken model": INVALID,
+        "Python: only an optional input": INVALID,
+        "BYTES: a number in JSON": INVALID,
+        "BYTES: null in JSON": INVALID,
+        "BYTES: half a character in JSON": INVALID,
+        "ensemble: load no_steps": INVALID,
+        "ensemble: load unused_input": INVALID,
+        "ensemble: load unreached_output": INVALID,
+        "ensemble: load unread_tensor": INVALID,
+        "ensemble: load with_instances": INVALID,
+        "ensemble: load circle": INVALID,
     },
     "A model or version that is not served is not found, where Triton has other statuses too.": {
         "infer the replaced version": NOT_FOUND,
         "load an unknown model": NOT_FOUND,
         "readiness of an unknown model": NOT_FOUND,
     },
+    "An ensemble that lacks a member is unavailable.": {
+        "ensemble: load unknown_member": UNAVAILABLE,
+        "ensemble: a member that was unloaded": UNAVAILABLE,
+    },
+    "An ensemble adds no sequence parameters to its answers.": {
+        "ensemble: an answer's parameters": [],
+    },
+    "Bytes that are not UTF-8 are refused in an answer that is JSON.": {
+        "BYTES: JSON out that is not UTF-8": INVALID,
+    },
+    "An empty final response names the version that ran.": {
+        "decoupled: no responses and no version": [
+            {
+                "id": " ",
+                "model_name": "split",
+                "model_version": "1",
+                "outputs": {},
+                "parameters": {"triton_final_response": {"bool_param": True}},
+            }
+        ],
+    },
     "Some requests that Triton refuses are answered.": {
         "classes of halves": ANSWERED,
         "JSON of halves": ANSWERED,
         "a reserved parameter": ANSWERED,
     },
-    "Every error in a stream names its model and is marked as final.": {
+    "A refusal in a stream names its model and is marked as final.": {
         "a refusal in a stream": {
             "id": "a",
             "modelName": "nobody",
@@ -73,7 +105,9 @@ DIFFERENCES = {
     "The index says why a model's configuration cannot be read.": {
         "index of a broken model": [{"name": "broken", "state": "UNAVAILABLE", "reason": True}],
     },
-    "No instance group is added to a configuration.": {"configuration of instances": False},
+    "No instance group is added to an engine's configuration.": {
+        "configuration of instances": False
+    },
     "The time of the copies is part of compute_infer.": {
         "statistics that have times": [True, "compute_infer", "success"],
     },

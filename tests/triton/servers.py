@@ -1,4 +1,4 @@
-"""Starts Triton, or us, on the twins, and runs the script against either."""
+"""Starts Triton, or us, on the twins and the pipelines, and runs the script against either."""
 
 import json
 import os
@@ -9,8 +9,10 @@ import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from tests.triton.calls import CALLS
+from benchmarks import triton_environment
+from tests.triton import pipelines
 from tests.triton.clients import Client, outcome
+from tests.triton.script import CALLS
 from tests.triton.twins import AT_START, Twins
 
 CONTROL = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in AT_START)]
@@ -44,8 +46,10 @@ class Server:
 def _running(folder, command, for_triton):
     twins, log = Twins(folder / "models", for_triton), folder / "output.txt"
     command = [*command, f"--model-repository={twins.path}", *CONTROL]
+    pipelines.add_to(twins.path)
+    variables = triton_environment.variables(folder / "environment") if for_triton else None
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=variables)
     try:
         yield Server(process, log, twins)
     finally:
@@ -59,7 +63,8 @@ def _running(folder, command, for_triton):
 @contextmanager
 def ours(folder):
     command = [sys.executable, "-m", "trt_async", "serve", "--backend=dry-run"]
-    with _running(folder, [*command, "--port=0", "--grpc-port=0"], for_triton=False) as server:
+    command += ["--allow-python-models", "--port=0", "--grpc-port=0"]
+    with _running(folder, command, for_triton=False) as server:
         announced = r"at http://(\S+), gRPC at ([\d.:]+)\s"
         found = server.wait_until(lambda: re.search(announced, server.log.read_text()))
         server.http, server.grpc = found.groups()

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from benchmarks import triton_environment
 from tests.triton import record, servers
-from tests.triton.calls import CALLS
 from tests.triton.differences import OURS, is_as_listed, listed_as
+from tests.triton.script import CALLS
 
 TRITON = record.read()
 
@@ -34,6 +35,7 @@ def test_our_answer_is_tritons_or_a_listed_difference(answers, call):
 
 
 @pytest.mark.skipif(not shutil.which("tritonserver"), reason="needs tritonserver on PATH")
+@pytest.mark.skipif(not triton_environment.numpy_folder(), reason=triton_environment.ADVICE)
 def test_real_triton_still_answers_as_recorded(tmp_path):
     with servers.triton(tmp_path) as server:
         assert server.run_script() == {call: TRITON[call] for call in CALLS}

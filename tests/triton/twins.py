@@ -1,6 +1,5 @@
 """Tiny models, each both as an ONNX file for us and in NumPy for Triton's Python backend."""
 
-import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -172,11 +171,10 @@ TWINS = {
 }
 AT_START = [name for name in TWINS if name not in ("http", "grpc", "broken")]
 
-#: Tensors go by DLPack, since the backend of Triton 2.51 garbles the arrays of NumPy 2. It is
-#: given a sequence's initial state but cannot store the next, so the model keeps that itself.
+#: Triton's Python backend is given a sequence's initial state but cannot store the next, so the
+#: model keeps that itself.
 _PYTHON = """
-import sys, time
-sys.path += {path!r}
+import time
 import numpy as np
 import triton_python_backend_utils as triton
 
@@ -187,14 +185,14 @@ class TritonPythonModel:
         return [self.answer(request) for request in requests]
 
     def answer(self, request):
-        inputs = {{tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()}}
+        inputs = {{tensor.name(): tensor.as_numpy() for tensor in request.inputs()}}
         starts = request.flags() & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
         if "before" in inputs and not starts:
             inputs["before"] = states[request.correlation_id()]
         outputs = eval({outputs!r}, globals() | inputs)
         states[request.correlation_id()] = outputs.pop("after", None)
         return triton.InferenceResponse(
-            [triton.Tensor.from_dlpack(name, array.copy()) for name, array in outputs.items()]
+            [triton.Tensor(name, array.copy()) for name, array in outputs.items()]
         )
 """
 
@@ -218,6 +216,6 @@ class Twins:
         folder.mkdir(parents=True)
         if self._for_triton:
             outputs = twin.outputs.replace("VERSION", str(version))
-            (folder / "model.py").write_text(_PYTHON.format(path=sys.path, outputs=outputs))
+            (folder / "model.py").write_text(_PYTHON.format(outputs=outputs))
         else:
             models.save(folder, twin.graph.replace("VERSION", str(version)))
