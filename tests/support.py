@@ -6,6 +6,7 @@ import sys
 import time
 
 import anyio
+import numpy as np
 import pytest
 
 import trt_async
@@ -57,6 +58,23 @@ def reference_session(model):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(model, options)
+
+
+def minilm_embeddings(texts):
+    """What ONNX Runtime says of each text alone, with no padding."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer, Truncation
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    session = reference_session(hf_hub_download(name, "onnx/model.onnx"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
+    embeddings = []
+    for text in texts:
+        ids = np.array([tokenizer.encode(text, padding=None, truncation=Truncation(128)).ids])
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        mean = session.run(None, feed)[0][0].mean(axis=0)
+        embeddings.append(mean / np.linalg.norm(mean))
+    return embeddings
 
 
 def python(*arguments, **options):

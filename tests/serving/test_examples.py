@@ -18,7 +18,7 @@ import pytest
 import trt_async
 from tests import models
 from tests.serving.support import as_json, fetch, listening, logged, running, wait_for
-from tests.support import command, python, reference_session
+from tests.support import command, minilm_embeddings, python
 from trt_async.events import Dropped, EngineLoaded, Inferred
 
 ROOT = Path(__file__).parents[2]
@@ -38,20 +38,8 @@ def start(listener, log, *arguments, **variables):
 
 @pytest.fixture(scope="module")
 def embeddings():
-    """For texts of many lengths, what ONNX Runtime says of each alone, with no padding."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer, Truncation
-
-    name = "Xenova/all-MiniLM-L6-v2"
-    session = reference_session(hf_hub_download(name, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
-    expected = {}
-    for text in ["", "word " * 500, *(f"{n} cats" + " sit on a mat" * (n % 8) for n in range(46))]:
-        ids = np.array([tokenizer.encode(text, padding=None, truncation=Truncation(128)).ids])
-        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        mean = session.run(None, feed)[0][0].mean(axis=0)
-        expected[text] = mean / np.linalg.norm(mean)
-    return expected
+    texts = ["", "word " * 500, *(f"{n} cats" + " sit on a mat" * (n % 8) for n in range(46))]
+    return dict(zip(texts, minilm_embeddings(texts), strict=True))
 
 
 @needs("fastapi", "uvicorn", "huggingface_hub", "tokenizers")
