@@ -3,6 +3,7 @@
 import numpy as np
 
 VOCABULARY, POSITIONS, LAYERS, WIDTH, HEADS, INNER = 30522, 512, 6, 384, 12, 1536
+SHORT = 32  # A short text is padded to this many tokens.
 
 #: Each of a layer's products: its name in transformers, and the widths that it takes and gives.
 _PRODUCTS = {
@@ -63,24 +64,36 @@ def twin():
 
 def network():
     """The text of the ONNX graph, and its weights."""
-    text = f"""encoder (int64[rows, length] input_ids, int64[rows, length] attention_mask)
-    => (float[rows, {WIDTH}] y)
+    signature = f"""(int64[rows, length] input_ids, int64[rows, length] attention_mask)
+    => (float[rows, {WIDTH}] y)"""
+    pooling = f"""hidden = Cast<to = 1>(h{LAYERS})
+        flags = Cast<to = 1>(attention_mask)  real = Unsqueeze(flags, third)
+        kept = Mul(hidden, real)  total = ReduceSum<keepdims = 0>(kept, second)
+        count = ReduceSum(flags, second)  divisor = Max(count, one)  y = Div(total, divisor)"""
+    return _network(signature, "input_ids", "attention_mask", pooling)
+
+
+def unpooled_network():
+    """It gives each token's state, for short texts whose padding is the token 0."""
+    signature = f"(int64[rows, {SHORT}] x) => (float[rows, {SHORT}, {WIDTH}] y)"
+    return _network(signature, "x", "x", f"y = Cast<to = 1>(h{LAYERS})")
+
+
+def _network(signature, ids, mask, ending):
+    text = f"""encoder {signature}
     <int64[1] first = {{0}}, int64[1] second = {{1}}, int64[1] third = {{2}},
      int64[2] middle = {{1, 2}}, int64[4] apart = {{0, 0, {HEADS}, {WIDTH // HEADS}}},
      int64[3] together = {{0, 0, {WIDTH}}}, float one = {{1}}> {{
-        size = Shape<start = 1>(input_ids)
+        size = Shape<start = 1>({ids})
         places = Slice("embeddings.position_embeddings.weight", first, size, first)
         placed = Unsqueeze(places, first)
-        words = Gather("embeddings.word_embeddings.weight", input_ids)
+        words = Gather("embeddings.word_embeddings.weight", {ids})
         embedded = Add(words, placed)
         h0 = {_norm("embedded", "embeddings")}
-        keys = Unsqueeze(attention_mask, middle)  visible = Cast<to = 9>(keys)
+        keys = Unsqueeze({mask}, middle)  visible = Cast<to = 9>(keys)
         bias = Where(visible, zero, masked)
         {" ".join(map(_layer, range(LAYERS)))}
-        hidden = Cast<to = 1>(h{LAYERS})
-        flags = Cast<to = 1>(attention_mask)  real = Unsqueeze(flags, third)
-        kept = Mul(hidden, real)  total = ReduceSum<keepdims = 0>(kept, second)
-        count = ReduceSum(flags, second)  divisor = Max(count, one)  y = Div(total, divisor)
+        {ending}
     }}"""
     scalars = {"zero": 0, "masked": -30000, "scale": (WIDTH // HEADS) ** -0.5}
     return text, {name: np.array(value, np.float16) for name, value in scalars.items()} | {

@@ -27,6 +27,7 @@ TEXTS = {
     "recommender": networks.recommender,
     "speech": networks.speech,
     "encoder": encoder.network,
+    "encoder-unpooled": encoder.unpooled_network,
 }
 
 
@@ -48,6 +49,7 @@ SHAPES = {
     "recommender": {name: _rows(256, width) for name, (_, width) in networks.FEATURES.items()},
     "speech": {"x": ((1, 4000), (16, 32000), (16, 64000))},
     "encoder": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (128, 128), (128, 256))),
+    "encoder-unpooled": {"x": _rows(32, encoder.SHORT)},
 }
 
 

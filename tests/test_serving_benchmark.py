@@ -16,7 +16,8 @@ import pytest
 from benchmarks.serving import answers, models
 from benchmarks.serving.clients import HOST, Endpoint
 from benchmarks.serving.measurement import Measurement
-from benchmarks.serving.models import MODELS, samples, stand_in
+from benchmarks.serving.models import MODELS, stand_in
+from benchmarks.serving.pipelines import stand_in_answers
 from benchmarks.serving.rows import Row
 from benchmarks.serving.servers import ROOT, Ours
 
@@ -25,12 +26,8 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on PATH")
 
 
-def right_answers(model):
-    return [stand_in(model, x) for x in samples(model)]
-
-
 def measure(endpoint, in_flight, folder, expected=None):
-    expected = expected or right_answers(endpoint.model)
+    expected = expected or stand_in_answers(endpoint.model)
     measurement = Measurement(endpoint, in_flight, expected, 2, folder / "load")
     measurement.run(1)
     return measurement.result()
@@ -62,6 +59,28 @@ def test_it_gives_figures_for_each_row_and_checks_each_log(tmp_path):
             assert len(result["runs"]) == 1
     verdicts = {name: log["passed"] for name, log in found["logs"].items()}
     assert verdicts == {ours: True, "InferenceApp": True}
+
+
+@needs("wrk")
+def test_the_pipelines_give_the_answers_that_numpy_does(tmp_path):
+    rows = ["http-py_embed-128", "http-py_classify-128", "http-py_echo-1"]
+    process, found = benchmark(tmp_path, "--rows", *rows, "--peers")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert list(found["rows"]) == rows
+    assert all(row["servers"]["trt-async"]["checked"] for row in found["rows"].values())
+
+
+@pytest.mark.parametrize(
+    ("scores", "classes", "right"),
+    [
+        ([9, 8, 7, 6, 5.1], [2, 1, 3, 4, 6], True),
+        ([9, 8, 7, 6, 4], [1, 2, 3, 4, 5], False),
+        ([9, 8, 7, 6, 5], [1, 2, 7, 8, 9], False),
+    ],
+)
+def test_the_best_five_may_differ_only_as_rounding_would_make_them(scores, classes, right):
+    expected = np.array([[[9, 8, 7, 6, 5], [1, 2, 3, 4, 5]]])
+    assert answers.agree_on_the_best(np.array([[scores, classes]]), expected) == right
 
 
 @needs("wrk")
@@ -106,7 +125,7 @@ def honest(number, y):
 
 
 def mixes_up_one(number, y):
-    others = (other for other in right_answers("small") if not answers.agree(y, other))
+    others = (other for other in stand_in_answers("small") if not answers.agree(y, other))
     return 200, next(others) if number == 3 else y
 
 
@@ -115,7 +134,7 @@ def gives_one_nan(number, y):
 
 
 def repeats_itself(number, y):
-    return 200, right_answers("small")[0]
+    return 200, stand_in_answers("small")[0]
 
 
 def negates(number, y):
@@ -159,7 +178,7 @@ def test_answers_and_refusals_are_noticed_over_grpc(tmp_path):
         server.wait_until_ready(time.monotonic() + 120)
         endpoint = server.endpoint("grpc", "small")
         right = measure(endpoint, 4, tmp_path / "right")
-        wrong = measure(endpoint, 4, tmp_path / "wrong", right_answers("small")[::-1])
+        wrong = measure(endpoint, 4, tmp_path / "wrong", stand_in_answers("small")[::-1])
         refused = measure(server.endpoint("grpc", "small", "-missing"), 4, tmp_path / "refused")
     finally:
         server.stop(10)
@@ -171,9 +190,9 @@ def test_answers_and_refusals_are_noticed_over_grpc(tmp_path):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_samples_have_answers_that_can_be_told_apart(model):
-    right = right_answers(model)
+    right = stand_in_answers(model)
     assert right[0].shape == (1, *MODELS[model].y.shape)
-    assert answers.are_distinct(right)
+    assert answers.are_distinct(right, answers.rule_for(model))
     assert not answers.are_distinct([*right, right[0]])
     assert not answers.are_distinct([right[0] * np.nan, right[1]])
 

@@ -2,6 +2,7 @@
 
     python -m benchmarks.serving --json serving.json
     python -m benchmarks.serving --rows 'grpc-*' --peers triton --serve='' --serve='--workers 4'
+    TRITON_NUMPY=numpy-1 python -m benchmarks.serving --rows '*-py_*'
 
 ``wrk``, ``perf_analyzer`` and ``tritonserver`` must be on PATH, as far as the rows and peers need
 them, with Triton's Python backend in ``TRITON_BACKENDS``. Take ``perf_analyzer`` from tritonclient
@@ -19,8 +20,10 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
+from benchmarks import triton_environment
 from benchmarks.serving.comparison import Comparison
 from benchmarks.serving.generators import GENERATORS
+from benchmarks.serving.pipelines import PIPELINES
 from benchmarks.serving.rows import ROWS
 
 PEERS = ("triton", "nothing", "app")
@@ -63,6 +66,8 @@ def parse():
     programs = {GENERATORS[row.protocol].PROGRAM for row in rows}
     if {"triton", "nothing"} & {*options.peers}:
         programs.add("tritonserver")
+        if any(row.model in PIPELINES for row in rows) and not triton_environment.numpy_folder():
+            parser.error(f"Triton needs NumPy 1 for the rows *-py_*. {triton_environment.ADVICE}")
     if missing := sorted(program for program in programs if not shutil.which(program)):
         parser.error(f"not on PATH: {', '.join(missing)}. --rows and --peers can do without them.")
     return options, rows

@@ -21,17 +21,28 @@ def agree(answer, expected):
     return bool(np.abs(answer - expected).max() <= TOLERANCE * np.abs(expected).max())
 
 
-def are_distinct(answers):
+def agree_on_the_best(answer, expected):
+    """Each is five scores and then their classes. Rounding may reorder those that nearly tie."""
+    if answer.shape != expected.shape:
+        return False
+    return agree(answer[:, 0], expected[:, 0]) and len({*answer[0, 1]} & {*expected[0, 1]}) >= 3
+
+
+def rule_for(model):
+    return agree_on_the_best if model == "py_classify" else agree
+
+
+def are_distinct(answers, rule=agree):
     """If they were not, an answer that went to the wrong client could pass."""
     finite = all(np.isfinite(answer).all() for answer in answers)
-    return finite and not any(agree(*pair) for pair in itertools.permutations(answers, 2))
+    return finite and not any(rule(*pair) for pair in itertools.permutations(answers, 2))
 
 
 class Checker:
     """``expected`` has the right output for each sample."""
 
-    def __init__(self, expected):
-        self._expected = expected
+    def __init__(self, expected, rule):
+        self._expected, self._rule = expected, rule
         self.checked, self.wrong, self.errors = 0, 0, []
 
     @property
@@ -41,7 +52,7 @@ class Checker:
 
     def check(self, index, answer, times=1):
         self.checked += times
-        if not agree(answer, self._expected[index]):
+        if not self._rule(answer, self._expected[index]):
             self.wrong += times
 
     @contextmanager

@@ -37,10 +37,21 @@ def http_requests(protocol, model):
     if protocol == "json":
         messages = [{"inputs": [given | {"data": row.ravel().tolist()}]} for row in samples(model)]
         return {"Content-Type": "application/json"}, [json.dumps(m).encode() for m in messages]
-    given["parameters"] = {"binary_data_size": x.nbytes}
-    head = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}}).encode()
-    bodies = [head + row.tobytes() for row in samples(model)]
-    return {"Inference-Header-Content-Length": len(head)}, bodies
+
+    def head(data):
+        sized = given | {"parameters": {"binary_data_size": len(data)}}
+        return json.dumps({"inputs": [sized], "parameters": {"binary_data_output": True}}).encode()
+
+    rows = list(map(_binary, samples(model)))
+    length = max(len(head(row)) for row in rows)
+    bodies = [head(row).ljust(length) + row for row in rows]
+    return {"Inference-Header-Content-Length": length}, bodies
+
+
+def _binary(x):
+    if x.dtype != object:
+        return x.tobytes()
+    return b"".join(len(each).to_bytes(4, "little") + each for each in x.flat)
 
 
 def output_of(endpoint, body):
@@ -90,7 +101,7 @@ def _over_grpc(endpoint):
         x = samples(endpoint.model)[index]
         given = {"name": "x", "datatype": model.x.datatype, "shape": x.shape}
         request = service_pb2.ModelInferRequest(
-            model_name=endpoint.name, inputs=[given], raw_input_contents=[x.tobytes()]
+            model_name=endpoint.name, inputs=[given], raw_input_contents=[_binary(x)]
         )
         try:
             response = stub.ModelInfer(request, timeout=PATIENCE)

@@ -10,13 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.serving import answers, clients, generators, models, table
+from benchmarks.serving import answers, clients, generators, models, pipelines, table
 from benchmarks.serving.measurement import Measurement
-from benchmarks.serving.models import MODELS, SAMPLES, samples, stand_in
+from benchmarks.serving.models import MODELS, SAMPLES
 from benchmarks.serving.servers import INSTANCES, NOTHING, App, Logged, Ours, Triton
 
 TRITON, IDLE, APP = "Triton", "Triton, doing nothing", "InferenceApp"
 DRAIN, LOG_CHECK = 40, 180  # These are the seconds that a server gets to stop, and its log's check.
+INCONCLUSIVE = 3  # The exit code of ``trt-async check`` for that verdict.
 
 say = partial(print, flush=True)
 
@@ -31,10 +32,11 @@ class Comparison:
 
     def run(self):
         names = sorted({row.model for row in self._rows})
-        servers = list(self._servers(models.files(names, self._dry_run, self._folder)))
+        files = models.files(pipelines.engines(names), self._dry_run, self._folder)
+        servers = list(self._servers(files, [n for n in names if n in pipelines.PIPELINES]))
         if self._dry_run:
             say("This is a dry run, with stand-ins on the CPU. It shows nothing about a GPU.")
-        if any(isinstance(server, Triton) for server in servers):
+        if files and any(isinstance(server, Triton) for server in servers):
             work = "NumPy" if self._dry_run else "CUDA graphs of the same plans"
             say(f"Triton runs its Python backend: {INSTANCES} instances, dynamic batching, {work}.")
         say(f"The load comes from {' and '.join(self._generators)}.")
@@ -56,16 +58,16 @@ class Comparison:
             self._save()
         say(f"It took {self._elapsed():.0f} s.")
 
-    def _servers(self, files):
+    def _servers(self, files, piped):
         options = self._options
         for number, flags in enumerate(options.serve or [""]):
             name = f"trt-async {flags}".strip()
-            yield Ours(name, self._folder / f"ours-{number}", files, shlex.split(flags))
+            yield Ours(name, self._folder / f"ours-{number}", files, shlex.split(flags), piped)
         for_app = {row.model: files[row.model] for row in self._rows if row.app}
         if "app" in options.peers and for_app:
             yield App(APP, self._folder / "app", for_app)
         if {"triton", "nothing"} & {*options.peers}:
-            yield Triton(TRITON, self._folder / "triton", files, shlex.split(options.triton))
+            yield Triton(TRITON, self._folder / "triton", files, shlex.split(options.triton), piped)
 
     def _start(self, server):
         """Return it if it got ready."""
@@ -81,8 +83,8 @@ class Comparison:
 
     def _expected(self, model, servers):
         """NumPy's answers if it has the model, and otherwise Triton's to each sample alone."""
-        if self._dry_run or model == "small":
-            source, outputs = "NumPy", [stand_in(model, x) for x in samples(model)]
+        if self._dry_run or model in ("small", pipelines.ECHO):
+            source, outputs = "NumPy", pipelines.stand_in_answers(model)
         else:
             for server in sorted(servers, key=lambda server: isinstance(server, Logged)):
                 try:
@@ -95,7 +97,7 @@ class Comparison:
                 return None
         say(f"Answers of {model} are checked against those of {source}.")
         self._references[model] = source
-        if not answers.are_distinct(outputs):
+        if not answers.are_distinct(outputs, answers.rule_for(model)):
             self._fault(f"answers of {model} are alike or not finite, so a mix-up could pass")
         return outputs
 
@@ -109,7 +111,7 @@ class Comparison:
                 continue
             if "triton" in peers:
                 yield TRITON, server, "", expected
-            if "nothing" in peers:
+            if "nothing" in peers and row.model not in pipelines.PIPELINES:
                 yield IDLE, server, NOTHING, [np.ones((1, *y.shape), y.dtype)] * SAMPLES
 
     def _measure(self, row, servers, expected):
@@ -159,8 +161,10 @@ class Comparison:
         except subprocess.TimeoutExpired:
             self._fault(f"the log of {server.name} was not checked in time")
             return
-        self._logs[server.name] = {"passed": not check.returncode, "report": check.stdout}
-        if check.returncode:
+        # With no engine no gate applies, so the log need only show no failure.
+        passed = check.returncode in ((0,) if server.files else (0, INCONCLUSIVE))
+        self._logs[server.name] = {"passed": passed, "report": check.stdout}
+        if not passed:
             self._fault(f"the log of {server.name} did not pass\n{check.stdout}{check.stderr}")
         else:
             say(f"The log of {server.name} passes.", "; ".join(check.stdout.splitlines()[-2:]))

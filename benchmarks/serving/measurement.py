@@ -3,7 +3,7 @@
 import time
 from statistics import median
 
-from benchmarks.serving.answers import Checker
+from benchmarks.serving.answers import Checker, rule_for
 from benchmarks.serving.generators import GENERATORS, LoadFailed, Run
 
 FULL = 0.9  # A generator whose threads are busy for this share of the time may be the limit.
@@ -14,7 +14,7 @@ class Measurement:
 
     def __init__(self, endpoint, in_flight, expected, threads, folder, cpu_seconds=dict):
         self._generator = GENERATORS[endpoint.protocol](endpoint, in_flight, threads, folder)
-        self._checker, self._cpu_seconds = Checker(expected), cpu_seconds
+        self._checker, self._cpu_seconds = Checker(expected, rule_for(endpoint.model)), cpu_seconds
         self._runs, self._failures = [], []
 
     @property

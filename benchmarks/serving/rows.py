@@ -32,6 +32,10 @@ ROWS = [
     Row("http", "small", 1, 4, app=True),
     Row("grpc", "resnet50", 128, 1.4),
     Row("http", "detector", 32, 1.5),
+    Row("http", "py_embed", 128, 2),
+    Row("http", "py_classify", 128, 1.3),
+    Row("http", "py_echo", 128, 1.5),
+    Row("http", "py_echo", 1, 1.3),
     Row("json", "small", 128),
     Row("json", "resnet50fp32", 16),
 ]

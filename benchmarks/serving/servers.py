@@ -10,11 +10,14 @@ import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
 
+from benchmarks import triton_environment
+from benchmarks.serving import pipelines
 from benchmarks.serving.clients import HOST, Endpoint
-from benchmarks.serving.models import configuration
+from benchmarks.serving.models import MODELS, configuration
 
 ROOT = Path(__file__).resolve().parents[2]
 INSTANCES = 3
@@ -33,18 +36,18 @@ def _free_port():
 
 
 class Server:
-    """It has a session of its own, so that all its processes can be measured and stopped."""
+    """It has a session of its own, so that its processes can be stopped together."""
 
-    def __init__(self, name, folder, files, flags=()):
+    def __init__(self, name, folder, files, flags=(), pipelines=()):
         self.name, self.folder, self.files, self.flags = name, folder, files, flags
-        self.process = None
+        self.pipelines, self.process = pipelines, None
         folder.mkdir(parents=True)
         self.repository, self.output = folder / "repository", folder / "output.txt"
         self.ports = {"http": _free_port(), "grpc": _free_port()}
 
     @property
     def served(self):
-        return list(self.files)
+        return [*self.files, *self.pipelines]
 
     def endpoint(self, protocol, model, suffix=""):
         port = self.ports["grpc" if protocol == "grpc" else "http"]
@@ -56,11 +59,17 @@ class Server:
         (version.parent / "config.pbtxt").write_text(config)
         return version
 
-    def start(self, *command):
+    def start(self, *command, env=None):
+        for name in self.pipelines:
+            pipelines.install(name, self.add)
         with self.output.open("w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.process = subprocess.Popen(
-                [str(word) for word in command], cwd=ROOT, start_new_session=True, **streams
+                [str(word) for word in command],
+                cwd=ROOT,
+                env=env,
+                start_new_session=True,
+                **streams,
             )
 
     def wait_until_ready(self, deadline):
@@ -72,15 +81,17 @@ class Server:
             time.sleep(0.2)
 
     def cpu_seconds(self):
-        """By process."""
-        seconds = {}
+        """For its process, and for each that descends from it."""
+        children, ticks = defaultdict(list), {}
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError, IndexError):  # It has exited.
                 fields = stat.read_text().rpartition(")")[2].split()
-                if int(fields[3]) == self.process.pid:
-                    ticks = int(fields[11]) + int(fields[12])
-                    seconds[stat.parent.name] = ticks / os.sysconf("SC_CLK_TCK")
-        return seconds
+                ticks[int(stat.parent.name)] = int(fields[11]) + int(fields[12])
+                children[int(fields[1])].append(int(stat.parent.name))
+        family = [self.process.pid]
+        for pid in family:
+            family += children[pid]
+        return {pid: ticks[pid] / os.sysconf("SC_CLK_TCK") for pid in family if pid in ticks}
 
     def stop(self, timeout):
         """Return its exit code, or None if it had to be killed."""
@@ -127,11 +138,12 @@ class Logged(Server):
 class Ours(Logged):
     def launch(self, backend):
         for name, file in self.files.items():
-            shutil.copy(file, self.add(name, configuration(name)) / f"model{file.suffix}")
+            shutil.copy(file, self.add(name, configuration(MODELS[name])) / f"model{file.suffix}")
         self.start(
             *(sys.executable, "-m", "trt_async", "serve", "--model-repository", self.repository),
             *("--host", HOST, "--port", self.ports["http"], "--grpc-port", self.ports["grpc"]),
-            *("--backend", backend, "--log", self.log, "--log-total-bytes", 0, *self.flags),
+            *("--backend", backend, "--log", self.log, "--log-total-bytes", 0),
+            *("--allow-python-models", *self.flags),
         )
 
 
@@ -148,7 +160,7 @@ class App(Logged):
 class Triton(Server):
     @property
     def served(self):
-        return [name + suffix for name in self.files for suffix in ("", NOTHING)]
+        return [*super().served, *(name + NOTHING for name in self.files)]
 
     def launch(self, backend):
         for name, file in self.files.items():
@@ -162,16 +174,17 @@ class Triton(Server):
             *("--grpc-address", HOST, "--grpc-port", self.ports["grpc"]),
             *("--allow-metrics", "false", "--exit-timeout-secs", "5"),
             *("--model-load-thread-count", len(self.served), *self.flags),
+            env=triton_environment.variables(self.folder / "python") if self.pipelines else None,
         )
 
     def _add_python(self, name, model, file):
-        config = f"""{configuration(model)}
+        config = f"""{configuration(MODELS[model])}
             backend: "python"
             instance_group {{ kind: KIND_CPU count: {INSTANCES} }}
             parameters {{ key: "model" value {{ string_value: "{model}" }} }}
             parameters {{ key: "file" value {{ string_value: {json.dumps(str(file))} }} }}
         """
-        # The backend's interpreter does not read PYTHONPATH.
+        # The backend's interpreter does not read PYTHONPATH. An engine gets our own NumPy.
         (self.add(name, config) / "model.py").write_text(
             f"import sys\nsys.path[:0] = {[str(ROOT), *filter(None, sys.path)]!r}\n"
             "from benchmarks.triton_model import TritonPythonModel\n"
