@@ -99,8 +99,11 @@ async def test_it_is_described_as_triton_describes_it(dry, repository):
     repository.function("stream", config=DECOUPLED)
     repository.ensemble(*chain("stream"), name="inner")
     repository.ensemble(*chain("inner"))
+    repository.function("f")
+    repository.ensemble(*chain("f"), name="claims", config=DECOUPLED)
     async with repository.serving(dry) as served:
         info = served.find("m")
+        assert served.find("claims").config["model_transaction_policy"] == {"decoupled": False}
     assert (info.platform, info.decoupled, info.inputs["x"].shape) == ("ensemble", True, (-1, 4))
     assert (info.config["backend"], info.config["instance_group"]) == ("", [])
     assert info.config["model_transaction_policy"] == {"decoupled": True}
