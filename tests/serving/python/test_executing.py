@@ -79,14 +79,8 @@ async def test_large_tensors_keep_their_values_while_others_pass(dry, repository
 
 async def test_what_a_request_and_a_response_carry(dry, repository):
     scripted(repository, config='output { name: "z" data_type: TYPE_STRING dims: 1 }')
-    about = [
-        "request_id",
-        "correlation_id",
-        "flags",
-        "timeout",
-        "requested_output_names",
-        "is_cancelled",
-    ]
+    about = ["request_id", "correlation_id", "flags", "timeout"]
+    about += ["requested_output_names", "is_cancelled"]
     code = f"""[answer([0], parameters={{
         "n": 1, "about": json.dumps(list(map(lambda m, r=requests[0]: getattr(r, m)(), {about})))
     }})]"""

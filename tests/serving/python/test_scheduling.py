@@ -183,7 +183,8 @@ async def test_implicit_state_and_an_id_of_text(dry, repository):
     """
     config = """sequence_batching { oldest { max_candidate_sequences: 2 }
         max_sequence_idle_microseconds: 600000000
-        control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } }
+        control_input { name: "id"
+                        control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } }
         state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 1 } }"""
     repository.add("m", methods, config)
     async with repository.serving(dry) as served:

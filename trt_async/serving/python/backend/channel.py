@@ -24,6 +24,7 @@ HEADER = struct.Struct("<4Q")
 _FILE = struct.Struct("i")
 _INLINE = 32 << 10  # Bytes.
 _ALIGNMENT = 16
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _TAGS = {kind: tag for tag, kind in enumerate(KINDS)}
 
 
@@ -76,7 +77,7 @@ class Channel(ABC):
         )
         if not data:
             raise EOFError
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise OSError("there is no file descriptor left for a block of shared memory")
         _, block, size, end = HEADER.unpack_from(data)
         if files:
