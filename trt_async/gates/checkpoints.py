@@ -26,7 +26,9 @@ from trt_async.events import (
     OwnerCreated,
     OwnerStepped,
     Pinned,
+    PipelineEnded,
     Released,
+    Resumed,
     Returned,
     RunStarted,
     SlotCleared,
@@ -82,10 +84,11 @@ class CheckpointBuilder:
             elif type(event) is Stepped:
                 for slot in event.slots:
                     self._steps[slot] = event
-            elif type(event) is not Inferred:
+            elif type(event) is Inferred:
+                if self._foreign:
+                    self._foreign.difference_update(-n for n in (*event.requests, *event.others))
+            elif type(event) not in (Resumed, PipelineEnded):  # These are many, and none is kept.
                 self._file(event)
-            elif self._foreign:
-                self._foreign.difference_update(-n for n in (*event.requests, *event.others))
 
     def checkpoint(self, earlier: Earlier | None = None) -> Checkpoint:
         self._forget_what_is_over()
