@@ -9,7 +9,7 @@ from contextlib import suppress
 from tests.serving.processes import started
 from tests.serving.python.support import DOUBLE, is_running
 from tests.serving.python.test_faults import STUCK, stuck
-from tests.serving.support import fetch, tensor, wait_for
+from tests.serving.support import connect, fetch, tensor, wait_for
 
 BODY = json.dumps({"inputs": [tensor([1], (1,))]})
 
@@ -53,3 +53,16 @@ def test_a_signal_to_every_process_lets_requests_finish(repository):
         assert answers[0].json["outputs"][0]["data"] == [2]
         assert server.process.wait(60) == 0
         assert not is_running(pid)
+
+
+def test_a_standard_error_that_nobody_reads_holds_up_only_those_that_print(repository):
+    chatty = "def execute(self, requests):\n    while True: print('.' * 99999)"
+    repository.add("chatty", chatty)
+    repository.add("m", "def execute(self, requests): pb.Logger.log_info('.' * 99999); 1 / 0")
+    with serving(repository) as server, connect(server.port) as held:
+        held.request("POST", "/v2/models/chatty/infer", BODY)
+        for _ in range(20):
+            assert (
+                "ZeroDivisionError" in fetch(server.port, "/v2/models/m/infer", BODY).json["error"]
+            )
+        server.process.kill()

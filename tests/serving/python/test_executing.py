@@ -80,7 +80,7 @@ async def test_large_tensors_keep_their_values_while_others_pass(dry, repository
 async def test_what_a_request_and_a_response_carry(dry, repository):
     scripted(repository, config='output { name: "z" data_type: TYPE_STRING dims: 1 }')
     about = ["request_id", "correlation_id", "flags", "timeout"]
-    about += ["requested_output_names", "is_cancelled"]
+    about += ["is_cancelled"]
     code = f"""[answer([0], parameters={{
         "n": 1, "about": json.dumps(list(map(lambda m, r=requests[0]: getattr(r, m)(), {about})))
     }})]"""
@@ -88,7 +88,9 @@ async def test_what_a_request_and_a_response_carry(dry, repository):
         fields = {"id": "é", "sequence_id": "s", "sequence_end": True, "timeout_us": 10**8}
         answer = await run(served, code, outputs=("z",), **fields)
         assert answer.outputs == {}
-        assert json.loads(answer.parameters["about"]) == ["é", "s", 2, 10**8, ["z"], False]
+        assert json.loads(answer.parameters["about"]) == ["é", "s", 2, 10**8, False]
+        code = "[answer([requests[0].requested_output_names() == {'y'}])]"
+        assert (await run(served, code, outputs=("y",))).outputs["y"] == 1
         for array, text in [("[3]", b"3"), ("['é']", "é".encode()), (r"[b'\xff']", b"\xff")]:
             kind = "object" if array == "[3]" else None
             code = f"[pb.InferenceResponse([pb.Tensor('z', np.array({array}, {kind}))])]"
@@ -213,3 +215,41 @@ async def test_an_output_may_be_on_the_gpu(dry, repository, tmp_path):
     repository.add("m", methods)
     async with repository.serving(dry) as served:
         assert await ask(served, [1, 2, 3, 4]) == [[2, 4, 6, 8]]
+
+
+async def test_subclasses_of_text_and_numbers_count_as_their_values(dry, repository):
+    methods = """
+    Name = __import__("enum").Enum("Name", {"X": "x", "Y": "y", "CALLEE": "double"}, type=str)
+    def execute(self, requests):
+        name, x = self.Name, x_of(requests[0])
+        made = pb.InferenceRequest(name.X, name.X, [pb.Tensor(name.X, x)], [name.Y], name.CALLEE)
+        assert (made.request_id(), made.correlation_id()) == ("x", "x")
+        assert made.requested_output_names() == {"y"}
+        assert pb.is_model_ready(name.CALLEE) and pb.TritonError(name.X).message() == "x"
+        y = made.exec().output_tensors()[0].as_numpy()
+        about = {name.X: np.str_("a"), "b": np.float64(0.5), "c": pb.TritonError.NOT_FOUND}
+        return [pb.InferenceResponse([pb.Tensor(name.Y, y), pb.Tensor("y", x)], parameters=about)]
+    """
+    repository.add("m", methods)
+    repository.add("double")
+    async with repository.serving(dry) as served:
+        found = await served.infer(Inference("m", 0, {"x": np.float32([1])}))
+        assert found.outputs["y"].tolist() == [2]  # Triton's clients take the first of a name.
+        assert found.parameters == {"x": "a", "b": 0.5, "c": 2}
+
+
+async def test_any_exception_is_told_briefly_with_its_place(dry, repository):
+    methods = """
+    class Mute(pb.TritonModelException):
+        def __str__(self): 1 / 0
+    def execute(self, requests):
+        noted = KeyError("noted")
+        noted.__notes__ = ["a note"]
+        __import__("sys").stderr.close()
+        raise [noted, ValueError("long" * 10**6), self.Mute()][int(x_of(requests[0])[0])]
+    """
+    repository.add("m", methods)
+    async with repository.serving(dry) as served:
+        for index, start in enumerate(["KeyError: 'noted'", "ValueError: long", "Mute"]):
+            with pytest.raises(InferenceError, match=rf"(?s){start}.{{0,20000}}line 17\)$"):
+                await ask(served, [index])

@@ -50,7 +50,7 @@ def unpack(packed: Iterable[messages.Tensor], buffers: list[Buffer]) -> dict[str
 
 def error_of(failure: messages.Failure) -> errors.Error:
     code, text = failure
-    return _CODES[code][0](text.encode(errors="backslashreplace").decode())
+    return _CODES[code][0](text)
 
 
 def failure_of(error: errors.Error) -> messages.Failure:

@@ -30,12 +30,16 @@ class Block:
 
 
 class Blocks:
-    """Each holds one message, from ``take`` until the other end has released it."""
+    """Each holds one message, from ``take`` until the other end has released it.
+
+    Any thread may use this, and so may a finalizer or a signal handler that has interrupted one.
+    That rules out a lock. A free block belongs to whoever pops it.
+    """
 
     def __init__(self) -> None:
         self._numbers = count(1)
         self._taken: dict[int, Block] = {}
-        self._free: list[Block] = []  # The one that was released longest ago is first.
+        self._free: dict[int, Block] = {}  # The one that was released longest ago is first.
 
     @property
     def is_empty(self) -> bool:
@@ -43,32 +47,35 @@ class Blocks:
 
     def take(self, size: int) -> Block:
         size = 1 << (size - 1).bit_length()
-        block = next((each for each in reversed(self._free) if len(each.memory) == size), None)
-        if block:
-            self._free.remove(block)
-        else:
-            block = Block(next(self._numbers), size)
+        fitting = (
+            each for each in reversed(self._free.copy().values()) if len(each.memory) == size
+        )
+        block = next(filter(self._pop, fitting), None) or Block(next(self._numbers), size)
         self._taken[block.number] = block
         return block
 
     def release(self, number: int) -> None:
         block = self._taken.pop(number)
         block.released = monotonic()
-        self._free.append(block)
+        self._free[number] = block
 
     def drop(self, number: int) -> None:
         self._taken.pop(number).close_file()
 
     def trim(self) -> list[int]:
         """Give up the free blocks that are old or too many, and return their numbers."""
-        dropped, free, oldest = [], self._free, monotonic() - KEPT
+        dropped, free, oldest = [], self._free.copy().values(), monotonic() - KEPT
         excess = sum([len(block.memory) for block in free]) - _MOST_KEPT
-        while free and (excess > 0 or free[0].released < oldest):
-            excess -= len(free[0].memory)
-            dropped.append(free.pop(0).number)
+        for block in free:
+            if (excess > 0 or block.released < oldest) and self._pop(block):
+                excess -= len(block.memory)
+                dropped.append(block.number)
         return dropped
 
     def close(self) -> None:
         while self._taken:
             self._taken.popitem()[1].close_file()
         self._free.clear()
+
+    def _pop(self, block: Block) -> bool:
+        return self._free.pop(block.number, None) is not None

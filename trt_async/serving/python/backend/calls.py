@@ -2,26 +2,24 @@
 
 import queue
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import Any
 
 from . import messages, responses
 from .channel import Buffer
 from .link import link
 from .responses import InferenceResponse
 
-Outcome = Future[Any]
 _Arrival = tuple[messages.Response, list[Buffer]]
+Deliver = Callable[[_Arrival], object]
 
 #: The numbers of the requests of the execution. A thread that the model starts has none.
 callers: ContextVar[tuple[int, ...]] = ContextVar("callers", default=())
 
-_open: dict[int, Callable[[_Arrival], object]] = {}
+_open: dict[int, Deliver] = {}
 
 
 class Responses(Iterator[InferenceResponse]):
-    """Those of a decoupled call. The other model waits while these are not read."""
+    """Those of one call. A decoupled model waits while these are not read."""
 
     def __init__(self, number: int) -> None:
         self.arrivals: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
@@ -31,7 +29,7 @@ class Responses(Iterator[InferenceResponse]):
     def __next__(self) -> InferenceResponse:
         if self._has_ended:
             raise StopIteration
-        packed, buffers = self.arrivals.get()
+        packed, buffers = link.wait(self.arrivals)
         if packed[-1]:
             self._has_ended = True
         else:
@@ -46,22 +44,14 @@ class Responses(Iterator[InferenceResponse]):
             link.later.append(messages.Cancel(self._number))
 
 
-def call(
-    request: messages.Request, buffers: list[Buffer], model: str, version: int, decoupled: bool
-) -> Outcome:
-    number, outcome = request[0], Outcome()
-    outcome.set_running_or_notify_cancel()  # A cancelled future would refuse its result.
-    if decoupled:
-        outcome.set_result(stream := Responses(number))
-        _open[number] = stream.arrivals.put
-    else:
-        _open[number] = lambda arrival: outcome.set_result(responses.unpack(*arrival))
+def call(message: messages.Call, buffers: list[Buffer], deliver: Deliver) -> None:
+    """The reading thread gives each response to ``deliver``."""
+    _open[number := message.request[0]] = deliver
     try:
-        link.send(messages.Call(request, model, version, decoupled, callers.get()), buffers)
+        link.send(message, buffers)
     except BaseException:
         del _open[number]
         raise
-    return outcome
 
 
 def _called(called: messages.Called, buffers: list[Buffer]) -> None:

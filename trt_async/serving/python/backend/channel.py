@@ -5,6 +5,7 @@ the first packet that names it. So a packet is always small, and is read whole o
 """
 
 import marshal
+import os
 import socket
 import struct
 from abc import ABC, abstractmethod
@@ -35,10 +36,15 @@ class Packet(NamedTuple):
     def send(self, through: socket.socket) -> None:
         if (block := self.block) is None or block.file is None:
             through.send(self.data, socket.MSG_NOSIGNAL)
-        else:
-            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, _FILE.pack(block.file))
+            return
+        file, block.file = block.file, None  # Once it is sent, another thread may have the block.
+        try:
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, _FILE.pack(file))
             through.sendmsg([self.data], [rights], socket.MSG_NOSIGNAL)
-            block.close_file()
+        except OSError:
+            block.file = file
+            raise
+        os.close(file)
 
 
 class Channel(ABC):

@@ -1,17 +1,17 @@
 """Triton's two kinds of error, and how any exception of a model's is told to its clients."""
 
-import contextlib
 import os
-import sys
 import traceback
-from enum import Enum
+from enum import IntEnum
+
+from .texts import brief, plain, write_lines
 
 
 class TritonModelException(Exception):
     pass
 
 
-class ErrorCode(Enum):
+class ErrorCode(IntEnum):
     UNKNOWN = 0
     INTERNAL = 1
     NOT_FOUND = 2
@@ -29,7 +29,7 @@ class TritonError:
     UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = tuple(ErrorCode)[4:]
 
     def __init__(self, message: str, code: ErrorCode = ErrorCode.INTERNAL) -> None:
-        self._message = str(message)
+        self._message = plain(message)
         self._code = ErrorCode(code)
 
     def __repr__(self) -> str:
@@ -53,11 +53,8 @@ class Explainer:
     def explain(self, error: BaseException) -> str:
         """Name the last line of the model's own that led to it. Print its traceback once."""
         places = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
-        text = traceback.format_exception_only(error)[-1].strip()
         if isinstance(error, SyntaxError):
             places.append((error.filename or "", error.lineno))
-        elif isinstance(error, TritonModelException):
-            text = f"TritonModelException: {error}"
         where = ""
         for file, line in places:
             if file.startswith(self._folder):
@@ -65,11 +62,11 @@ class Explainer:
         if (type(error), where) not in self._printed:
             self._printed.add((type(error), where))
             write_lines("".join(traceback.format_exception(error)))
-        return text + where
+        return brief(_summary(error) + where)
 
 
-def write_lines(text: str) -> None:
-    """Write to the server's standard error. The text may quote a request, so it is escaped."""
-    plain = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    with contextlib.suppress(OSError):  # Nobody reads it, but we still serve.
-        sys.stderr.write(plain.rstrip("\n") + "\n")
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # Its own __str__ raised.
+        return type(error).__name__

@@ -1,22 +1,29 @@
-"""The instance's end of its channel. Any of the model's threads may use it."""
+"""The instance's end of its channel. Any of the model's threads may use it.
+
+So may its finalizers, which the collector can run at any line of ours. So nothing here takes a
+lock, and a reply comes through a ``SimpleQueue``, which is reentrant.
+"""
 
 import mmap
 import os
+import signal
 import socket
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from itertools import count
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import numpy as np
 
 from . import messages
 from .channel import Buffer, Channel
 from .errors import TritonModelException
+
+_Reply = TypeVar("_Reply")
 
 _TICK = 0.5  # Seconds.
 
@@ -33,29 +40,36 @@ class Link(Channel):
             messages.Released: self._released,
             messages.Dropped: self._dropped,
         }
-        #: A finalizer may run while its thread is sending, so it leaves its message here.
+        #: Our own finalizers leave their messages here, as they also run in children and at exit.
         self.later: deque[Any] = deque()
         self._theirs: dict[int, mmap.mmap] = {}
-        self._asked: dict[int, Future[Any]] = {}
-        self._lock = threading.Lock()  # For ``blocks``, and for the order of the packets.
+        self._asked: dict[int, SimpleQueue[messages.Told]] = {}
+        self._pid = 0  # The instance's.
+        self._reader = threading.Thread(target=self._keep_reading, name="trt-async", daemon=True)
 
     def open(self, control: int) -> None:
         self._control = socket.socket(fileno=control)
         self._pid = os.getpid()
-        for loop in (self._keep_reading, self._keep_tidy):
-            threading.Thread(target=loop, name="trt-async", daemon=True).start()
+        self._reader.start()
+        threading.Thread(target=self._keep_tidy, name="trt-async", daemon=True).start()
 
     def send(self, message: Any, buffers: Sequence[Buffer] = ()) -> None:
         if os.getpid() != self._pid:  # It would write into the blocks of its parent.
-            raise TritonModelException("a process that a model has forked cannot reach the server")
-        with self._lock:
-            self.pack(message, buffers).send(self._control)
+            raise TritonModelException("a process that a model has started cannot reach the server")
+        self.pack(message, buffers).send(self._control)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         number = next(self.numbers)
-        self._asked[number] = told = Future[Any]()
+        self._asked[number] = replies = SimpleQueue[messages.Told]()
         self.send(messages.Ask(number, method, arguments))
-        return told.result()
+        if (told := self.wait(replies)).failure:
+            raise TritonModelException(told.failure)
+        return told.value
+
+    def wait(self, replies: SimpleQueue[_Reply]) -> _Reply:
+        if threading.current_thread() is self._reader:
+            raise TritonModelException("a finalizer cannot wait for the server on this thread")
+        return replies.get()
 
     def adopt(self, block: int, file: int) -> None:
         self._theirs[block] = mmap.mmap(file, 0)
@@ -73,7 +87,7 @@ class Link(Channel):
                 message, buffers = self.receive(self._control)
                 self.handlers[type(message)](message, buffers)
         except (EOFError, ConnectionError):
-            pass
+            end_with_server()
         except BaseException:
             traceback.print_exc()
         finally:  # The model would wait for ever for what nobody reads.
@@ -87,25 +101,25 @@ class Link(Channel):
             self._trim()
 
     def _trim(self) -> None:
-        with self._lock:
-            dropped = self.blocks.trim()
-        if dropped:
+        if dropped := self.blocks.trim():
             self.send(messages.Dropped(dropped))
 
     def _told(self, told: messages.Told, buffers: list[Buffer]) -> None:
-        if told.failure:
-            self._asked.pop(told.number).set_exception(TritonModelException(told.failure))
-        else:
-            self._asked.pop(told.number).set_result(told.value)
+        self._asked.pop(told.number).put(told)
 
     def _released(self, released: messages.Released, buffers: list[Buffer]) -> None:
-        with self._lock:
-            self.blocks.release(released.block)
+        self.blocks.release(released.block)
         self._trim()
 
     def _dropped(self, dropped: messages.Dropped, buffers: list[Buffer]) -> None:
         for block in dropped.blocks:
             self._theirs.pop(block, None)
+
+
+def end_with_server() -> None:
+    """A dying server's sockets may close before its pipe. Were we just to exit, nobody would have
+    that pipe open any more, and the kernel would not kill our children."""
+    os.killpg(0, signal.SIGKILL)
 
 
 link = Link()

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from .errors import write_lines
+from .texts import write_lines
 
 
 class LogLevel(Enum):

@@ -6,6 +6,7 @@ from enum import Enum
 from . import messages
 from .errors import TritonModelException
 from .link import link
+from .texts import plain
 
 
 class MetricKind(Enum):
@@ -18,15 +19,15 @@ class MetricFamily:
     COUNTER, GAUGE, HISTOGRAM = MetricKind
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        self._name, self._kind = str(name), MetricKind(kind)
-        link.ask("add_family", self._name, str(description), self._kind.value)
+        self._name, self._kind = plain(name), MetricKind(kind)
+        link.ask("add_family", self._name, plain(description), self._kind.value)
 
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Iterable[float] | None = None
     ) -> "Metric":
         if (buckets is None) == (self._kind is MetricKind.HISTOGRAM):
             raise TritonModelException("a histogram needs buckets, and no other metric has any")
-        named = {str(name): str(value) for name, value in (labels or {}).items()}
+        named = {plain(name): plain(value) for name, value in (labels or {}).items()}
         bounds = [] if buckets is None else [float(bound) for bound in buckets]
         return Metric(link.ask("add_series", self._name, named, bounds), self._kind)
 

@@ -3,18 +3,20 @@
 import asyncio
 import json
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
 from operator import index
 from typing import Any
 
-from . import calls, messages, tensors
+from . import calls, messages, responses, tensors
 from .channel import Buffer
 from .errors import TritonModelException
 from .link import link
 from .responses import checked_parameters
 from .senders import Sender
 from .tensors import Tensor
+from .texts import plain
 
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 
@@ -57,21 +59,21 @@ class InferenceRequest:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("a request needs model_name, inputs and requested_output_names")
         self._inputs = tensors.checked(inputs)
-        self._outputs = tuple(map(str, requested_output_names))
-        self._id = str(request_id)
+        self._outputs = tuple(map(plain, requested_output_names))
+        self._id = plain(request_id)
         is_text = isinstance(correlation_id, str)
-        self._sequence = str(correlation_id) if is_text else _unsigned(correlation_id)
+        self._sequence = plain(correlation_id) if is_text else _unsigned(correlation_id)
         self._flags = _unsigned(flags)
         self._timeout = _unsigned(timeout)
         self._parameters = checked_parameters(parameters)
-        self._model = (str(model_name), max(index(model_version), 0))
+        self._model = (plain(model_name), max(int(index(model_version)), 0))
         self._sender: Sender | None = None
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
 
-    def requested_output_names(self) -> list[str]:
-        return sorted(self._outputs)
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
 
     def request_id(self) -> str:
         return self._id
@@ -109,18 +111,27 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> Any:
         """Return the response or, if ``decoupled``, an iterator of them. A failure is one too."""
-        return self._call(decoupled).result()
+        stream = calls.Responses(number := next(link.numbers))
+        self._call(number, bool(decoupled), stream.arrivals.put)
+        return stream if decoupled else next(stream)
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Future[Any]":
-        loop = asyncio.get_running_loop()
-        return asyncio.wrap_future(self._call(decoupled), loop=loop)
+        loop, outcome = asyncio.get_running_loop(), Future[Any]()
+        outcome.set_running_or_notify_cancel()  # A cancelled future would refuse its result.
+        if decoupled:
+            outcome.set_result(self.exec(decoupled))
+        else:
+            number = next(link.numbers)
+            self._call(number, False, lambda given: outcome.set_result(responses.unpack(*given)))
+        return asyncio.wrap_future(outcome, loop=loop)
 
-    def _call(self, decoupled: bool) -> calls.Outcome:
+    def _call(self, number: int, decoupled: bool, deliver: calls.Deliver) -> None:
         buffers: list[Buffer] = []
         inputs = tensors.pack(self._inputs, buffers)
         about = (self._id, self._sequence, self._flags, self._timeout, self._parameters)
-        request = (next(link.numbers), inputs, self._outputs, *about)
-        return calls.call(request, buffers, *self._model, bool(decoupled))
+        request = (number, inputs, self._outputs, *about)
+        message = messages.Call(request, *self._model, decoupled, calls.callers.get())
+        calls.call(message, buffers, deliver)
 
 
 def unpack(

@@ -8,6 +8,7 @@ from . import messages, tensors
 from .channel import Buffer
 from .errors import ErrorCode, TritonError, TritonModelException
 from .tensors import Tensor
+from .texts import brief, plain
 
 
 class InferenceResponse:
@@ -43,16 +44,22 @@ def checked_parameters(given: dict[str, Any] | str | None) -> messages.Parameter
     parameters = json.loads(given) if isinstance(given, str) else given
     if not isinstance(parameters, dict):
         raise TritonModelException(f"parameters must be a dict, got {type(parameters).__name__}")
-    for name, value in parameters.items():
-        if type(name) is not str or type(value) not in (bool, int, float, str):
-            raise TritonModelException(
-                f"a parameter's name is a str, and its value a bool, int, float or str, got "
-                f"{name!r}: {value!r}"
-            )
-        if type(value) is int and not -(2**63) <= value < 2**63:
-            raise TritonModelException(f"the parameter {name!r} does not fit in 64 bits")
-        f"{name}{value}".encode()  # This refuses text that is not Unicode.
-    return dict(parameters)
+    return {plain(name): _checked_value(name, value) for name, value in parameters.items()}
+
+
+def _checked_value(name: object, value: object) -> object:
+    if not (isinstance(name, str) and isinstance(value, int | float | str)):
+        raise TritonModelException(
+            f"a parameter's name is a str, and its value a bool, int, float or str, got "
+            f"{name!r}: {value!r}"
+        )
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, int):
+        return plain(value) if isinstance(value, str) else float(value)
+    if not -(2**63) <= value < 2**63:
+        raise TritonModelException(f"the parameter {name!r} does not fit in 64 bits")
+    return int(value)
 
 
 def pack(
@@ -65,9 +72,12 @@ def pack(
     if response is None:
         return number, None, None, None, final
     if error := response._error:
-        return failure(number, error.message(), error.code(), final)
-    kept = [tensor for tensor in response._tensors if tensor._name in wanted]
-    return number, tensors.pack(kept, buffers), response._parameters, None, final
+        return failure(number, brief(error.message()), error.code(), final)
+    kept: dict[str, Tensor] = {}
+    for tensor in response._tensors:
+        if tensor._name in wanted:
+            kept.setdefault(tensor._name, tensor)  # Triton's clients take the first of a name.
+    return number, tensors.pack(kept.values(), buffers), response._parameters, None, final
 
 
 def failure(

@@ -1,6 +1,7 @@
 """The instance's main thread, which takes a ``TritonPythonModel`` through its life."""
 
 import asyncio
+import contextlib
 import faulthandler
 import importlib
 import inspect
@@ -27,7 +28,7 @@ from . import calls, messages, requests, responses, utils
 from .channel import Buffer
 from .config import ModelConfig
 from .errors import Explainer, TritonModelException
-from .link import link
+from .link import end_with_server, link
 from .logger import Logger
 from .responses import InferenceResponse
 from .senders import Sender, Senders
@@ -45,11 +46,16 @@ def main(work_file: int, control_file: int, crash_file: int, verbose: int) -> No
     for file in (work_file, control_file, crash_file):
         os.set_inheritable(file, False)
     sys.argv[1:] = []  # Some libraries parse it as they are imported.
-    sys.modules["triton_python_backend_utils"] = utils
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # For its children. See ``_Uncached``.
     Logger._verbose = bool(verbose)
     link.open(control_file)
+    try:
+        _serve(socket.socket(fileno=work_file))
+    except (EOFError, ConnectionError):
+        end_with_server()
 
-    work = socket.socket(fileno=work_file)
+
+def _serve(work: socket.socket) -> None:
     order, _ = link.receive(work)
     runner = Runner(order.file)
     runner.prepare(partial(runner.import_model, order.config))
@@ -78,7 +84,8 @@ class _Uncached(SourceFileLoader):
 
 
 def _finder_within(folder: str, path: str) -> FileFinder:
-    if not f"{path}/".startswith(f"{folder}/") or "/lib/python" in path.removeprefix(folder):
+    is_within = f"{path}/".startswith(f"{folder}/") and os.path.isdir(path)
+    if not is_within or "/lib/python" in path.removeprefix(folder):
         raise ImportError  # The usual hooks take it. A model's folder may hold its environment.
     loaders = [(ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, SOURCE_SUFFIXES)]
     return FileFinder(path, *loaders)
@@ -100,7 +107,7 @@ class Runner:
     def import_model(self, config: str) -> str:
         above, version = os.path.split(self._folder)
         Logger._source = os.path.basename(above)
-        utils._model_dir = self._folder
+        os.environ[utils._MODEL_DIR] = self._folder
         sys.path += [self._folder, above]
         sys.path_hooks.insert(0, partial(_finder_within, above))
         module = importlib.import_module(f"{version}.{self._file.removesuffix('.py')}")
@@ -197,7 +204,7 @@ class Runner:
         """The server ignores the failure of a request that has been answered."""
         text = self._explain(error)
         for sender in senders:
-            sender.closed = True
+            sender.abandon()
         failures = [responses.failure(sender.number, text) for sender in senders]
         link.send(messages.Responded(started, failures, seconds))
 
@@ -220,18 +227,18 @@ def _awaited(result: Any) -> Any:
 
 
 def _start(coroutine: Coroutine[Any, Any, Any]) -> "Future[Any]":
-    async def run() -> Any:
-        try:
-            return await coroutine
-        except (SystemExit, KeyboardInterrupt) as error:  # Either would stop the loop for good.
-            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
-
-    return asyncio.run_coroutine_threadsafe(run(), _loop())
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     """It has a thread of its own, so that a model's tasks go on between executions."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="trt-async", daemon=True).start()
+
+    def keep_running() -> None:
+        while True:  # A task may stop it, or exit.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=keep_running, name="trt-async", daemon=True).start()
     return loop

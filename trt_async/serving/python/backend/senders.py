@@ -99,7 +99,15 @@ class Sender:
                 self.untaken += policy.overhead + sum([buffer.size for buffer in buffers])
             if not (self.cancelled or self.is_answered):
                 link.send(messages.Responded(self._started, [packed], None), buffers)
-            self.has_sent, self.closed = True, bool(flags)
+            self.has_sent = True
+            if flags:
+                self.closed = True
+
+    def abandon(self) -> None:
+        """Its request has failed, so a thread that waits for room would never be told of any."""
+        with self._senders.changed:
+            self.closed = self.cancelled = True
+            self._senders.changed.notify_all()
 
     def pack(
         self, response: InferenceResponse | None, final: bool, buffers: list[Buffer]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import dlpack, messages
 from .channel import Buffer
 from .errors import TritonModelException
+from .texts import plain
 
 #: By the protocol's names. Triton numbers them in this order, from 1.
 _TYPES: dict[str, Any] = {
@@ -72,7 +73,7 @@ class Tensor:
             array = array.astype(array.dtype.newbyteorder())
         if not (datatype := _datatype_of(array.dtype)):
             raise TritonModelException(f"tensor {name!r} is of {array.dtype}, which Triton lacks")
-        self._name, self._array, self._datatype = str(name), array, datatype
+        self._name, self._array, self._datatype = plain(name), array, datatype
 
     @classmethod
     def from_dlpack(cls, name: str, dlpack_tensor: Any) -> "Tensor":

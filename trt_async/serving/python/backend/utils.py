@@ -1,5 +1,6 @@
 """What a model imports as ``triton_python_backend_utils``."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ from .tensors import (
     triton_string_to_numpy,
     triton_to_numpy_type,
 )
+from .texts import plain
 
 __all__ = [
     "TRITONSERVER_MEMORY_CPU",
@@ -69,7 +71,8 @@ TRITONSERVER_REQUEST_RELEASE_ALL = requests.RELEASE_ALL
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = requests.RELEASE_RESCHEDULE
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = senders.FINAL
 
-_model_dir = ""
+#: The variable that names the version's folder. The processes that a model starts inherit it.
+_MODEL_DIR = "TRITON_MODEL_DIR"
 
 
 def __getattr__(name: str) -> Any:
@@ -88,23 +91,23 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
 
 def get_model_dir() -> str:
     """The version's folder."""
-    return _model_dir
+    return os.environ[_MODEL_DIR]
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(link.ask("is_ready", str(model_name), int(model_version or 0)))
+    return bool(link.ask("is_ready", plain(model_name), int(model_version or 0)))
 
 
 def load_model(model_name: str, config: str = "", files: object = None) -> None:
     if files:
         raise TritonModelException("a model loads only from the repository, so files is refused")
-    link.ask("load", str(model_name), str(config))
+    link.ask("load", plain(model_name), plain(config))
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     if unload_dependents:
         raise TritonModelException("trt-async has no unload_dependents. Unload each by its name.")
-    link.ask("unload", str(model_name))
+    link.ask("unload", plain(model_name))
 
 
 def _named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
