@@ -91,7 +91,7 @@ async def test_a_cycle_is_an_error(dry, repository):
         # Each is executing before the other calls it, so neither call is behind its own caller.
         for error in await gather(ask(served, model="a"), ask(served, model="b")):
             assert "form a cycle" in str(error)
-        with pytest.raises(InvalidInput, match="'a' -> 'b' -> 'a' form a cycle"):
+        with pytest.raises(InvalidInput, match="'b' -> 'a' -> 'b' form a cycle"):
             await ask(served, model="a")
 
 
@@ -100,7 +100,7 @@ async def test_a_model_may_load_another_but_not_itself(dry, repository):
     repository.add("double")
     async with repository.serving(dry, mode="explicit", load_models=["m"]) as served:
         assert await ask(served, id="double") == [2]
-        with pytest.raises(InferenceError, match="cannot load itself"):
+        with pytest.raises(InferenceError, match="'m' -> 'm' form a cycle"):
             await ask(served, id="m")
 
 

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextlib import AbstractContextManager
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trt_async.errors import Error, InvalidInput, Overloaded
+from trt_async.errors import Error, Overloaded
 from trt_async.serving.frontends.messages import as_error
 from trt_async.serving.interface import (
     RESPONSE_OVERHEAD,
@@ -92,7 +93,8 @@ class Calls:
 
     async def _call(self, number: int, request: Inference) -> None:
         try:
-            self._reply(number, await self._services.models.infer(request), True)
+            with self._waiting_for(request.model):
+                self._reply(number, await self._services.models.infer(request), True)
         except asyncio.CancelledError:
             self._reply(number, Cancelled("the call was cancelled"), True)
         except Exception as error:
@@ -132,6 +134,10 @@ class Calls:
             return getattr(registry, method)(self._services, *arguments)
         if method == "value":
             return registry.value(*arguments)
-        if method != "is_ready" and arguments[0] == self._spec.name:
-            raise InvalidInput(f"a model cannot {method} itself, as that would wait for this call")
-        return await getattr(models, method)(*arguments)
+        if method == "is_ready":
+            return await models.is_ready(*arguments)
+        with self._waiting_for(arguments[0]):
+            return await getattr(models, method)(*arguments)
+
+    def _waiting_for(self, model: str) -> AbstractContextManager[None]:
+        return self._services.waits.waiting(self._spec.name, model, self._services.models)

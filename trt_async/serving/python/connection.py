@@ -21,6 +21,7 @@ from trt_async.serving.python.backend.channel import HEADER, Buffer, Channel, Pa
 from trt_async.serving.python.processes import Process
 
 _READS = 32  # Messages in one turn of the loop, so that a flood of them holds up no other model.
+_MOST_BORROWED = 64  # Blocks. Each takes two of the server's descriptors, so any more are copied.
 
 
 class Connection(Channel):
@@ -35,14 +36,17 @@ class Connection(Channel):
         self._process = process
         self._received = received
         self._theirs: dict[int, SharedSegment] = {}
-        self._unsent: deque[Packet] = deque()
+        self._borrowed = 0
+        # Only the first has been packed, as each packet may take a block and its descriptors.
+        self._unsent: deque[tuple[Any, Sequence[Buffer]]] = deque()
+        self._packet: Packet | None = None
         self._trimming: asyncio.TimerHandle | None = None
         self._is_open = True
         self._loop.add_reader(process.control.fileno(), self._read)
 
     def send(self, message: Any, buffers: Sequence[Buffer] = ()) -> None:
         if self._is_open:
-            self._unsent.append(self.pack(message, buffers))
+            self._unsent.append((message, buffers))
             if len(self._unsent) == 1 and not self._write():
                 self._loop.add_writer(self._process.control.fileno(), self._go_on_writing)
 
@@ -89,13 +93,21 @@ class Connection(Channel):
 
     def borrow(self, block: int, size: int) -> Buffer:
         segment = self._theirs[block]
+        if self._borrowed >= _MOST_BORROWED:
+            copy = np.frombuffer(segment.memory, np.uint8, size).copy()
+            self.send(messages.Released(block))
+            return copy
         if self.pool and (lease := segment.pinned_in(self.pool)):
             memory = np.asarray(lease.tensor(np.dtype(np.uint8), (size,), 0, size))
         else:
             memory = np.frombuffer(segment.memory, np.uint8, size)
-        release = partial(self.send, messages.Released(block))
-        weakref.finalize(memory, call_soon, self._loop, release)
+        self._borrowed += 1
+        weakref.finalize(memory, call_soon, self._loop, partial(self._release, block))
         return memory
+
+    def _release(self, block: int) -> None:
+        self._borrowed -= 1
+        self.send(messages.Released(block))
 
     def _read(self) -> bool:
         """Return whether there may be more."""
@@ -117,21 +129,24 @@ class Connection(Channel):
         except EOFError:  # It is exiting, and ``Process`` will say how.
             self._stop()
         except Exception as error:
-            self.fault = f"was killed, because its channel failed: {error!r}"
-            self._stop()
-            self._process.kill()
+            self._fail(error)
         return self._is_open
 
     def _write(self) -> bool:
         """Return whether all is sent."""
         try:
             while self._unsent:
-                self._unsent[0].send(self._process.control)
+                self._packet = self._packet or self.pack(*self._unsent[0])
+                self._packet.send(self._process.control)
+                self._packet = None
                 self._unsent.popleft()
-        except ConnectionError:
-            self._unsent.clear()
-        except OSError:
+        except BlockingIOError:
             return False
+        except ConnectionError:
+            self._packet = None
+            self._unsent.clear()
+        except Exception as error:
+            self._fail(error)
         return True
 
     def _go_on_writing(self) -> None:
@@ -150,9 +165,15 @@ class Connection(Channel):
             self._trimming.cancel()
         self._trimming = None if self.blocks.is_empty else self._loop.call_later(KEPT, self._trim)
 
+    def _fail(self, error: Exception) -> None:
+        self.fault = f"was killed, because its channel failed: {error!r}"
+        self._stop()
+        self._process.kill()
+
     def _stop(self) -> None:
         if self._is_open:
             self._is_open = False
             self._loop.remove_reader(self._process.control.fileno())
             self._loop.remove_writer(self._process.control.fileno())
+            self._packet = None
             self._unsent.clear()

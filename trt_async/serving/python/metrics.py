@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, count, pairwise
@@ -11,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from trt_async.errors import InvalidInput
 
-MAX_SERIES = 10_000  # Of all models together. Each of a histogram's buckets is one.
+MAX_SERIES = 10_000  # Of one version of a model. Each of a histogram's buckets is one.
 
 _NAME = re.compile(r"(?!trt_async_|nv_inference_)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__|le$)[a-zA-Z_][a-zA-Z0-9_]*")
@@ -39,17 +40,16 @@ class Registry:
         self._families: dict[str, _Family] = {}
         self._series: dict[int, _Series] = {}
         self._numbers = count()
-        self._size = 0
+        self._sizes: Counter[object] = Counter()  # By owner.
 
     def add_family(self, owner: object, name: str, description: str, kind: str) -> None:
         if not _NAME.fullmatch(name):
             raise InvalidInput(f"{name!r} is not a metric's name, or it begins as the server's do")
-        if name not in self._families:
-            self._make_room(1)
-            self._families[name] = _Family(_text(description), kind)
-        if (family := self._families[name]).kind != kind:
+        family = self._families.get(name) or _Family(description, kind)
+        if family.kind != kind:
             raise InvalidInput(f"the metric {name!r} is a {family.kind} already")
-        family.owners.add(owner)
+        self._join(owner, family.owners, 1)
+        self._families[name] = family
 
     def add_series(
         self, owner: object, name: str, labels: dict[str, str], bounds: list[float]
@@ -60,12 +60,10 @@ class Registry:
             raise InvalidInput(f"a histogram's buckets must ascend, got {bounds}")
         bounds = [bound for bound in bounds if bound < float("inf")]
         known = self._families[name].series
-        key = frozenset((label, _text(value)) for label, value in labels.items())
-        if (series := known.get(key)) is None:
-            self._make_room(len(bounds) + 1)
+        if (series := known.get(key := frozenset(labels.items()))) is None:
             series = _Series(next(self._numbers), bounds, [0] * (len(bounds) + 1))
-            known[key] = self._series[series.number] = series
-        series.owners.add(owner)
+        self._join(owner, series.owners, len(series.counts))
+        known[key] = self._series[series.number] = series
         return series.number
 
     def change(self, method: str, number: int, value: float) -> None:
@@ -83,17 +81,16 @@ class Registry:
                 series.owners.discard(owner)
                 if not series.owners:
                     del family.series[key], self._series[series.number]
-                    self._size -= len(series.counts)
             family.owners.discard(owner)
             if not family.owners:
                 del self._families[name]
-                self._size -= 1
+        del self._sizes[owner]
 
     def collect(self) -> Iterator[Metric]:
         for name, family in self._families.items():
             stem, kind = name, family.kind
             if kind == "counter":  # The client library would rename one that lacks this suffix.
-                stem = name.removesuffix("_total")
+                stem = name.removesuffix("_total") or name
                 kind = "unknown" if stem == name else kind
             metric = Metric(stem, family.description, kind)
             for key, series in family.series.items():
@@ -108,11 +105,9 @@ class Registry:
                 metric.add_sample(f"{name}_sum", labels, series.value)
             yield metric
 
-    def _make_room(self, size: int) -> None:
-        if self._size + size > MAX_SERIES:
-            raise InvalidInput(f"Python models may make {MAX_SERIES:,} series of metrics in all")
-        self._size += size
-
-
-def _text(given: str) -> str:
-    return given.encode(errors="backslashreplace").decode()
+    def _join(self, owner: object, owners: set[object], size: int) -> None:
+        if owner not in owners:
+            if self._sizes[owner] + size > MAX_SERIES:
+                raise InvalidInput(f"a model may make {MAX_SERIES:,} series of metrics")
+            self._sizes[owner] += size
+            owners.add(owner)

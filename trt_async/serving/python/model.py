@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -81,22 +80,21 @@ class PythonModel(Declared):
         wanted = tuple(self.signature.outputs if outputs is None else outputs)
         order = (priority, next(self._arrivals))
         job = Job(request, dict(inputs), wanted, rows, order, dispatcher.queue, slot)
-        with self._services.waits.waiting_for(request) if request.callers else nullcontext():
-            dispatcher.queue.add(job)
-            dispatcher.dispatch_soon()
-            expire = partial(self._expire, job, dispatcher, timeout)
-            timer = asyncio.get_running_loop().call_later(timeout, expire) if timeout else None
-            try:
-                found = await self._answer(job)
-            except BaseException as error:
-                self._counts[_outcome_of(error)] += 1
-                if not self._withdraw(job, dispatcher) and job.instance:
-                    job.instance.cancel(job)
-                raise
-            finally:
-                job.inputs = {}  # Its batch may go on for long.
-                if timer:
-                    timer.cancel()
+        dispatcher.queue.add(job)
+        dispatcher.dispatch_soon()
+        expire = partial(self._expire, job, dispatcher, timeout)
+        timer = asyncio.get_running_loop().call_later(timeout, expire) if timeout else None
+        try:
+            found = await self._answer(job)
+        except BaseException as error:
+            self._counts[_outcome_of(error)] += 1
+            if not self._withdraw(job, dispatcher) and job.instance:
+                job.instance.cancel(job)
+            raise
+        finally:
+            job.inputs = {}  # Its batch may go on for long.
+            if timer:
+                timer.cancel()
         if not request.warm_up:
             self._counts["answered"] += 1
             self._queue_seconds += request.started - arrived

@@ -43,6 +43,8 @@ class Process:
                 env=_variables(environment),
                 start_new_session=True,
             )
+            ours.callback(self._process.wait)
+            ours.callback(self.kill)
             _kill_with_writer(lifeline, self._process.pid)
             threading.Thread(target=self._wait, args=(on_exit,), daemon=True).start()
             self._close = ours.pop_all().close

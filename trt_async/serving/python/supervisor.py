@@ -33,7 +33,7 @@ class Supervisor:
     ) -> None:
         assert spec.python is not None
         self.serving: dict[int, Instance] = {}
-        self.failures: dict[int, Error] = {}  # Where the last replacement could not start.
+        self.failures: dict[int, str] = {}  # Where the last replacement could not start.
         self.count = len(spec.python.instances)
         self._spec = spec
         self._services = services
@@ -94,8 +94,8 @@ class Supervisor:
             delay = min(2 * delay, _LONGEST_DELAY)
             try:
                 await self._start(index)
-            except Error as error:
-                self.failures[index] = error
+            except Exception as error:  # It may be for want of threads or descriptors.
+                self.failures[index] = str(error)
                 self._record(index, "crashed", f"it could not start again: {error}")
                 self._on_change(index, None)
                 await self._processes[index].aclose()

@@ -155,8 +155,7 @@ class Ensemble(Declared):
         timeout: float | None = None,
     ) -> Awaitable[Arrays]:
         """Each member reads the request's own priority and timeout by its own policy."""
-        limits = {} if self._limits and _is_reentrant(request) else self._limits
-        run = Run(self._members, request, limits)
+        run = Run(self._members, request, self._limits)
         wanted = tuple(self.signature.outputs if outputs is None else outputs)
         if request.sequence_id and self._bound().takes_sequences:
             return self._in_turn(run, inputs, request, wanted)
@@ -260,15 +259,3 @@ class Ensemble(Declared):
 def ensemble_of(version: Version) -> Ensemble | None:
     first = version.engines[0] if version.engines else None
     return first if isinstance(first, Ensemble) else None
-
-
-def _is_reentrant(request: Inference) -> bool:
-    """Whether a step of the same ensemble is waiting for it. That step would never make room."""
-    callers, seen = list(request.callers), set[int]()
-    while callers:
-        if (caller := callers.pop()).model == request.model:
-            return True
-        if id(caller) not in seen:
-            seen.add(id(caller))
-            callers += caller.callers
-    return False
