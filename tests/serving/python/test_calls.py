@@ -18,7 +18,7 @@ COUNTER = """
 def execute(self, requests):
     sender = requests[0].get_response_sender()
     for number in range(int(x_of(requests[0])[0])):
-        (SIGNALS / "sent").write_text(f"{number} ")
+        with (SIGNALS / "sent").open("a") as file: file.write(".")
         if sender.is_cancelled():
             tell("cancelled")
             break
@@ -82,6 +82,22 @@ async def test_an_engine_reads_a_large_tensor_where_the_instance_wrote_it(harnes
                     break
 
 
+async def test_an_instance_may_have_only_so_many_calls_open(dry, repository, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.python.calls.MAX_CALLS", 2)
+    methods = """
+    async def execute(self, requests):
+        *held, refused = [call("held", x_of(requests[0])).async_exec() for _ in range(3)]
+        assert (await refused).error().message() == "this instance has 2 calls open"
+        tell("go")
+        return [answer([(await each).has_error() for each in held])]
+    """
+    repository.add("m", methods)
+    repository.add("held", "def execute(self, requests): return [wait('go') or answer([0])]")
+    async with repository.serving(dry) as served:
+        with anyio.fail_after(60):
+            assert await ask(served) == [0, 0]
+
+
 async def test_a_cycle_is_an_error(dry, repository):
     for name, callee in {"a": "b", "b": "a", "m": "m"}.items():
         repository.add(name, forwarding(callee, f"tell({name!r}); wait({callee!r})"))
@@ -135,7 +151,7 @@ async def test_coroutines_answer_together_and_may_fail(dry, repository):
 
 def sent(repository):
     path = repository.path.parent / "sent"
-    return int((path.exists() and path.read_text()) or 0)
+    return path.stat().st_size if path.exists() else 0
 
 
 @pytest.mark.parametrize("model", ["m", "relay"])
@@ -162,7 +178,7 @@ async def test_a_model_waits_for_a_slow_reader_until_that_leaves(dry, repository
             await until(lambda: sent(repository) >= window - 2)
             for _ in range(300):
                 assert await ask(served, model="other") == [2]
-            assert sent(repository) <= (3 if model == "relay" else 1) * window
+            assert sent(repository) <= (3 if model == "relay" else 1) * (window + 1)
             tasks.cancel_scope.cancel()
         await repository.wait("cancelled")
         assert await stream(served, [2], model) == [0, 1]

@@ -1,4 +1,6 @@
 import contextlib
+import gc
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -8,6 +10,8 @@ from tests.serving.python.support import ask, statistics
 from tests.support import gather, until
 from trt_async import Closed, Expired, InferenceError, Overloaded
 from trt_async.serving.interface import Inference
+from trt_async.serving.python.backend import messages
+from trt_async.serving.python.backend.senders import Senders
 
 #: It waits at a negative value. It answers with the number of the execution, and its size.
 COUNTING = """
@@ -107,8 +111,23 @@ async def test_a_model_sees_that_its_request_is_cancelled(dry, repository):
         assert await ask(served, [[5]]) == [[5]]
 
 
+def test_a_cancellation_may_overtake_its_request_on_the_other_socket():
+    senders = Senders(messages.Initialize({}, False, 0, 0))
+    senders._cancel(messages.Cancel(2), [])
+    opened = [senders.open((number, [], ()), 0) for number in (1, 2, 3)]
+    assert [sender.is_cancelled() for sender in opened] == [False, True, False]
+
+
+def mapped_blocks():
+    return Path("/proc/self/maps").read_text().count("trt-async-block")
+
+
 @pytest.mark.parametrize("size", [1, 20_000])
-async def test_nothing_waits_behind_an_instance_that_is_stuck(dry, repository, size):
+async def test_nothing_waits_behind_an_instance_that_is_stuck(dry, repository, monkeypatch, size):
+    for module in ("connection", "backend.blocks"):
+        monkeypatch.setattr(f"trt_async.serving.python.{module}.KEPT", 0.01)
+    gc.collect()
+    before = mapped_blocks()
     methods = """
     def execute(self, requests):
         if x_of(requests[0])[0] < 0:
@@ -129,6 +148,7 @@ async def test_nothing_waits_behind_an_instance_that_is_stuck(dry, repository, s
             repository.tell("go")
         assert sorted(found) == list(range(-1, 100))
         assert statistics(served).executions == 101
+        await until(lambda: mapped_blocks() <= before)  # Including those that were taken back.
 
 
 CONTROLS = """
