@@ -147,8 +147,8 @@ class Echo:
     async def load(self, name, config=""):
         self.calls.append(("load", name))
 
-    async def unload(self, name):
-        self.calls.append(("unload", name))
+    async def unload(self, name, dependents):
+        self.calls.append(("unload", name, dependents))
 
 
 class Answer(NamedTuple):

@@ -59,7 +59,12 @@ async def test_a_request_that_expires_gets_503(app, models):
         ("/v2/repository/index", b'{"ready": true}', ("index", True)),
         ("/v2/repository/models/new/load", b"", ("load", "new")),
         ("/v2/repository/models/m/load", b'{"parameters": {}}', ("load", "m")),
-        ("/v2/repository/models/m/unload", b'{"parameters": {"a": false}}', ("unload", "m")),
+        ("/v2/repository/models/m/unload", b'{"parameters": {"a": false}}', ("unload", "m", False)),
+        (
+            "/v2/repository/models/m/unload",
+            b'{"parameters": {"unload_dependents": true}}',
+            ("unload", "m", True),
+        ),
     ],
 )
 async def test_each_route_asks_the_models_its_own_question(app, models, path, body, asked):

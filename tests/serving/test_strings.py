@@ -77,19 +77,21 @@ async def test_a_custom_parameter_may_be_named_like_a_size():
         assert (await messages.decode(*body, TEXT, None))[0].fields == {"parameters": parameters}
 
 
-async def test_the_size_of_answers_is_learnt_and_a_vast_one_is_forgotten():
+async def test_the_size_of_answers_is_learnt_and_a_rare_vast_one_is_ignored():
     expectations = Expectations(None)  # It must never ask, or steps could change places.
 
     async def expected(size):
         return await expectations.expect(TEXT, Inference("m", 0, {"x": text(size)}))
 
-    learn(await expected(5), {"y": text(96)})
-    assert (await expected(700)).nbytes == 100
-    learn(await expected(5), {"y": np.zeros(1 << 20, np.uint8)})
-    assert (await expected(9)).nbytes == 1 << 20
+    async def after(*sizes):
+        for size in sizes:
+            learn(await expected(5), {"y": np.zeros(size, np.uint8)})
+        return (await expected(700)).nbytes
+
+    assert await after(1 << 20) < 2000
+    assert await after(*[100] * 16, 1 << 20, 1 << 20) == 100
+    assert await after(*[1 << 20] * 3) == 1 << 20
     assert room_for_answer(await expected(9), {"y": Form(binary=False)}, 1 << 30) == 2 << 20
     assert room_for_answer(await expected(9), {}, 1 << 20) == 1 << 19
     assert 50_000 <= (await expected(50_000)).nbytes < 1 << 20
-    for _ in range(512):
-        learn(await expected(5), {"y": text(96)})
-    assert (await expected(5)).nbytes == 100
+    assert await after(*[100] * 16) == 100

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ Ask = Callable[[str, int, dict[str, Shape]], Awaitable[dict[str, Shape]]]
 _REMEMBERED = 4096
 _PATIENCE = 1.0  # Seconds for which a request waits for the engine to say, before it is queued.
 _SHORT = 1 << 10  # Bytes. Requests up to this size are all alike to an estimate.
-_RECENT = 256  # Answers, after which an estimate forgets those before them.
+_RECENT = 16  # The answers that an estimate remembers.
 
 
 class Expectations:
@@ -93,7 +94,7 @@ class Expectations:
 
 
 def learn(expected: Expected, outputs: Mapping[str, Tensor]) -> None:
-    """Expect from now on at least as much as these outputs have."""
+    """Of an engine, expect from now on at least as much as these outputs have."""
     if type(expected) is Estimate:
         _revise(expected, outputs)
         return
@@ -115,22 +116,18 @@ def _first_estimate(
         row = spec.shape[bool(info.max_batch_size) :]
         least = rows * abs(math.prod(row)) * _unit(spec.dtype)
         is_open = spec.dtype == BYTES or -1 in row
-        _resize(estimate, name, max(least, size // len(specs)) if is_open else least)
+        guess = max(least, size // len(specs)) if is_open else least
+        estimate.recent[name] = deque([guess], _RECENT)
+        _resize(estimate, name, guess)
     return estimate
 
 
 def _revise(estimate: Estimate, outputs: Mapping[str, Tensor]) -> None:
-    """It rises at once. It falls only at its first answer and then now and again, to the most that
-    it has seen meanwhile, so one vast answer does not crowd the model's requests for ever."""
-    recent, falls = estimate.recent, estimate.answers % _RECENT == 0
-    estimate.answers += 1
-    for name, dtype in estimate.dtypes.items():
-        size = outputs[name].nbytes if name in outputs else 0
-        recent[name] = max(recent.get(name, 0), size)
-        if falls:
-            _resize(estimate, name, recent.pop(name))
-        elif size > estimate.shapes[name][0] * _unit(dtype):
-            _resize(estimate, name, size)
+    """It is the upper quartile. Were it the most, then after one vast answer ordinary requests
+    would take so much room that they were refused."""
+    for name, recent in estimate.recent.items():
+        recent.append(outputs[name].nbytes if name in outputs else 0)
+        _resize(estimate, name, sorted(recent)[(len(recent) - 1) * 3 // 4])
 
 
 def _resize(estimate: Estimate, name: str, size: int) -> None:

@@ -5,6 +5,7 @@ the real thing, in the process that has the GPU, or a front end's proxy for it. 
 can be sent between processes, and a transport cannot tell which of the two it has.
 """
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
@@ -97,8 +98,7 @@ class Expected(Struct, eq=False, gc=False):
 class Estimate(Expected, eq=False, gc=False):
     """For a model that is no engine. Its shapes are flat, and that of BYTES counts the bytes."""
 
-    answers: int = 0  # How many it has learnt from.
-    recent: dict[str, int] = {}  # The most bytes that each output has had lately.
+    recent: dict[str, deque[int]] = {}  # The bytes of each output in the last few answers.
 
 
 class Inference(Struct, gc=False):
@@ -126,6 +126,9 @@ class Inference(Struct, gc=False):
     #: The requests that wait for this one: an ensemble's, or those of a Python model's batch.
     callers: "tuple[Inference, ...]" = ()
     device_outputs: tuple[str, ...] = ()  # An engine leaves these on the GPU.
+    binding: Any = None  # For a nested ensemble, the members that the outer one holds for it.
+    #: Whether it may wait for room in an ensemble, as its callers cannot be keeping that from it.
+    may_wait: bool = False
     device: int | None = None  # The index of the harness that an engine has to run it on, if any.
 
     # The models set these.
@@ -198,7 +201,8 @@ class Models(Protocol):
         ``config`` is Triton's ModelConfig in JSON, to be used in place of the repository's.
         """
 
-    async def unload(self, name: str) -> None: ...
+    async def unload(self, name: str, dependents: bool = False) -> None:
+        """It does not wait for requests in progress. ``dependents`` is Triton's parameter."""
 
     async def verdicts(self) -> str:
         """The gates' report so far, as JSON."""

@@ -65,6 +65,10 @@ def load_config(model: str, parameters: Parameters) -> str:
     return get(parameters, "config", str) or ""
 
 
+def unloads_dependents(parameters: Parameters) -> bool:
+    return bool(get(parameters, "unload_dependents", bool))
+
+
 def get(parameters: Parameters, name: str, kind: type[T]) -> T | None:
     value = parameters.get(name) if parameters else None
     if value is not None and type(value) is not kind:

@@ -76,6 +76,10 @@ class DeviceArray:
     def __reduce__(self) -> Any:
         raise TypeError("a DeviceArray cannot be pickled or deep-copied; use its numpy() instead")
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def reshape(self, shape: Shape) -> "DeviceArray":
         """The same memory with another shape, in which no axis may be -1."""
         if min(shape, default=0) < 0 or math.prod(shape) != math.prod(self.shape):

@@ -116,13 +116,15 @@ async def test_it_is_not_ready_while_a_member_is_gone_or_does_not_fit(dry, repos
         assert (await served.is_ready("m"), served.find("m").decoupled) == (True, True)
 
 
-async def test_a_request_keeps_the_versions_that_it_arrived_with(dry, repository):
+@pytest.mark.parametrize("second", ["e", "inner"])
+async def test_a_request_keeps_the_versions_that_it_arrived_with(dry, repository, second):
     async def gets(y):
         np.testing.assert_array_equal(await ask(served, X), y)
 
     repository.function("first", first := Gate())
     repository.engine("e")
-    repository.ensemble(*chain("first", "e"))
+    repository.ensemble(*chain("e"), name="inner")
+    repository.ensemble(*chain("first", second))
     async with repository.serving(dry, **EXPLICIT) as served, anyio.create_task_group() as tasks:
         tasks.start_soon(gets, -X)
         await until(lambda: first.requests)
@@ -133,7 +135,53 @@ async def test_a_request_keeps_the_versions_that_it_arrived_with(dry, repository
         tasks.start_soon(served.unload, "e")
         await until(lambda: not served.versions("e"))
         first.open.set()
-    assert dry.statistics().engines == {}
+        await until(lambda: not dry.statistics().engines)
+
+
+@pytest.mark.parametrize("name", ["e", "m"])
+async def test_a_step_may_unload_and_load_what_its_own_request_holds(dry, repository, name):
+    async def first(inputs, request):
+        await served.unload(name)
+        await served.load(name)
+        return {"y": inputs["x"]}
+
+    repository.function("first", first)
+    repository.engine("e")
+    repository.ensemble(*chain("first", "e"))
+    async with repository.serving(dry, **EXPLICIT) as served:
+        with anyio.fail_after(2):
+            np.testing.assert_array_equal(await ask(served, X), -X)
+        await until(lambda: not served._catalog.retired)
+
+
+async def test_a_request_that_hangs_does_not_hold_up_polling(dry, repository):
+    repository.function("m", stuck := Gate())
+    async with repository.serving(dry, mode="poll") as served, anyio.create_task_group() as tasks:
+        tasks.start_soon(ask, served, X)
+        await until(lambda: stuck.requests)
+        repository.remove("m")
+        repository.function("new")
+        with anyio.fail_after(2):
+            assert await served._control.poll() == []
+        assert [entry["state"] for entry in await served.index()] == ["READY"]
+        stuck.open.set()
+
+
+async def test_unload_dependents_spares_what_was_asked_for_or_is_still_used(dry, repository):
+    for name in "asked", "deep", "shared":
+        repository.function(name)
+    repository.ensemble(*chain("deep"), name="inner")
+    repository.ensemble(*chain("shared"), name="other")
+    repository.ensemble(*chain("deep", "asked", "inner", "shared"))
+    async with repository.serving(dry, **EXPLICIT) as served:
+        await gather(served.load("asked"), served.load("other"))
+        await served.unload("m", dependents=True)
+        assert names(served) == ["asked", "other", "shared"]
+        await served.unload("other", dependents=True)
+        await served.unload("asked")
+        await served.load("m")
+        await served.unload("m", dependents=True)
+        assert names(served) == []
 
 
 async def test_a_step_may_name_a_version(dry, repository):
@@ -156,7 +204,7 @@ async def test_members_with_open_axes_are_rebuilt_and_lose_no_request(dry, repos
 
 
 async def test_an_unload_does_not_wait_for_a_request_that_waits_for_a_rebuild(dry, repository):
-    """The rebuild needs the model's turn, which the unload keeps while the model is held."""
+    """The rebuild needs the model's turn, which the unload gets first."""
 
     async def is_told():
         with pytest.raises(NotFound, match="unknown model 'a'"):

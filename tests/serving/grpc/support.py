@@ -87,8 +87,8 @@ class Echoes:
     async def load(self, name, config=""):
         self.controlled.append(("load", name))
 
-    async def unload(self, name):
-        self.controlled.append(("unload", name))
+    async def unload(self, name, dependents):
+        self.controlled.append(("unload", name, dependents))
 
 
 def channel_to(port):

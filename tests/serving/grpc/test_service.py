@@ -69,10 +69,10 @@ async def test_the_server_describes_itself_and_its_models(server):
 
 async def test_a_model_loads_only_from_the_repository(server):
     await server.client.load_model("a")
-    await server.client.unload_model("a")
+    await server.client.unload_model("a", unload_dependents=True)
     with pytest.raises(InferenceServerException, match="'b' loads only from the repository"):
         await server.client.load_model("b", config="{}", files={"file:1/model.plan": b"plan"})
-    assert server.models.controlled == [("load", "a"), ("unload", "a")]
+    assert server.models.controlled == [("load", "a"), ("unload", "a", True)]
 
 
 async def test_what_we_lack_is_unimplemented(server):

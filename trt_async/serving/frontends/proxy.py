@@ -141,8 +141,8 @@ class Proxy(Channel[FromEngine]):
     async def load(self, name: str, config: str = "") -> None:
         await self._call("load", name=name, config=config)
 
-    async def unload(self, name: str) -> None:
-        await self._call("unload", name=name)
+    async def unload(self, name: str, dependents: bool = False) -> None:
+        await self._call("unload", name=name, dependents=dependents)
 
     async def verdicts(self) -> str:
         return str(await self._call("verdicts"))

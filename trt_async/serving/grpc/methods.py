@@ -55,7 +55,7 @@ async def _load(models: Models, request: Any) -> Fields:
 
 async def _unload(models: Models, request: Any) -> Fields:
     _check_repository(request)
-    await models.unload(_named(request))
+    await models.unload(_named(request), parameters.unloads_dependents(plain(request.parameters)))
     return {}
 
 

@@ -61,8 +61,8 @@ class Endpoints:
         return 200, (), ()
 
     async def unload(self, exchange: Exchange, model: str, version: int) -> Reply:
-        await _control(exchange)  # Its one parameter is about ensembles, and there are none.
-        await self._models.unload(model)
+        given = (await _control(exchange)).parameters
+        await self._models.unload(model, parameters.unloads_dependents(given))
         return 200, (), ()
 
     async def verdicts(self, exchange: Exchange, model: str, version: int) -> Reply:

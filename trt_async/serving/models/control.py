@@ -3,10 +3,11 @@
 A change runs in a task of its own, so it is finished even if whoever asked for it leaves. Changes
 to one model take turns. Each either switches to all of its new versions, or leaves all as it was.
 No change waits for one model's turn while it has another's, so ensembles cannot cause a deadlock.
+Nor does one wait for a request, which may hang, or may itself have asked for the change.
 """
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -34,6 +35,7 @@ class Control:
         self._rollouts = inventory.rollouts
         self._mode = mode
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._asked_for: set[str] = set()  # The other models were loaded only as members.
 
     async def start(
         self, specs: Sequence[ModelSpec], names: Sequence[str], *, exit_on_error: bool
@@ -44,18 +46,20 @@ class Control:
         """
         if self._mode != "explicit" or "*" in names:
             names = await self._inventory.names()
+        self._asked_for.update(names, [spec.name for spec in specs])
         return await Startup(self._inventory, exit_on_error=exit_on_error).run(specs, names)
 
     async def load(self, name: str, config: str = "") -> None:
         self._check_explicit("load", name)
         await self._inventory.check_listed(name)  # A client's mistake is not a failed rollout.
+        self._asked_for.add(name)
         await self._detached(name, partial(self._load, name, config))
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, name: str, dependents: bool = False) -> None:
         """As in Triton, to unload a model that is not loaded does nothing."""
         self._check_explicit("unload", name)
         if name in self._turns or name in self._rollouts.failures or self._catalog.versions(name):
-            await self._detached(name, partial(self._unload, name))
+            await self._detached(name, partial(self._unload, name, dependents))
 
     async def rebuild(self, version: Version, ranges: Profile) -> None:
         """Replace a version by one with other ranges, unless it has been replaced by then."""
@@ -187,9 +191,22 @@ class Control:
         for retired in self._inventory.switch(name, versions, stamps):
             self.tasks.start_soon(self._inventory.drain, retired, False)
 
-    async def _unload(self, name: str) -> None:
+    async def _unload(self, name: str, dependents: bool = False) -> None:
         async with self._turns[name]:
-            await self._inventory.unload(name)
+            members = _members_of(self._catalog.versions(name)) if dependents else set()
+            self._asked_for.discard(name)
+            for retired in self._inventory.unload(name):
+                if retired.in_use and self.tasks is not None:
+                    self.tasks.start_soon(self._inventory.drain, retired, True)
+                else:
+                    await self._inventory.drain(retired, True)
+        for member in sorted(members):
+            if member not in self._asked_for | _members_of(self._catalog.all()):
+                await self._unload(member, dependents)
+
+
+def _members_of(versions: Iterable[Version]) -> set[str]:
+    return {step.model for version in versions for step in version.spec.steps}
 
 
 def _stopped(name: str) -> Closed:

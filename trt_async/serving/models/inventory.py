@@ -141,14 +141,17 @@ class Inventory:
         if states.get(number) == ("UNLOADING", ""):
             states[number] = ("UNAVAILABLE", "unloaded")
 
-    async def unload(self, name: str) -> None:
-        """No step could reach the model's open sequences any more, so they are not waited for."""
+    def unload(self, name: str) -> list[Version]:
+        """Return the versions to drain. No step could reach their open sequences any more."""
         self.rollouts.failures.pop(name, None)
         self._tried.pop(name, None)
         self.members.pop(name, None)
         self.switch(name, [], {})
-        for retired in [each for each in self.catalog.retired if each.spec.name == name]:
-            await self.drain(retired, True)
+        retired = [each for each in self.catalog.retired if each.spec.name == name]
+        for version in retired:
+            if version.sequences:
+                version.sequences.end_idle(at_once=True)
+        return retired
 
     async def index(self) -> list[dict[str, str]]:
         entries = []

@@ -233,8 +233,8 @@ class ServedModels:
     async def load(self, name: str, config: str = "") -> None:
         await self._control.load(name, config)
 
-    async def unload(self, name: str) -> None:
-        await self._control.unload(name)
+    async def unload(self, name: str, dependents: bool = False) -> None:
+        await self._control.unload(name, dependents)
 
     def report(self) -> Report:
         """The verdicts on every harness so far or, once they have closed, on their whole runs."""

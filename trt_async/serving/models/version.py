@@ -147,6 +147,7 @@ class Version:
         finally:
             if stage:
                 stage.end()
+            request.respond = None  # It may refer to the request, and no collector sees that cycle.
             if tokens:
                 reset_contextvars(**tokens)
         counts.count_success(rows, started, perf_counter())

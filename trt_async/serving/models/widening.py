@@ -94,9 +94,4 @@ class Widening:
             self._rebuilds.pop(version).set()
 
     def _let_go_of_retired(self) -> None:
-        """An unload keeps the model's turn until its requests have ended. So a request that went on
-        waiting for a rebuild, which needs that turn, could be waiting for itself."""
-        for version, rebuilt in self._rebuilds.items():
-            if version.is_retired:
-                rebuilt.set()
         self._failures = {v: failures for v, failures in self._failures.items() if not v.is_retired}

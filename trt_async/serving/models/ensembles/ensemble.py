@@ -1,4 +1,4 @@
-"""An ensemble as a servable. It has no queue, and forms no batches: its members do that.
+"""An ensemble as a servable. It orders no requests and forms no batches: its members do that.
 
 It is bound to the versions of its members that are being served, and is checked against them again
 after any change to those. A request keeps the binding that it began with, and holds its versions.
@@ -18,10 +18,11 @@ from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.interface import Inference
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.declared import Declared
+from trt_async.serving.models.ensembles.admission import Admission
 from trt_async.serving.models.ensembles.fit import Outline, check_fit, check_nesting
 from trt_async.serving.models.ensembles.members import Members
 from trt_async.serving.models.ensembles.plan import Member, Plan, plan_for, read_on_host
-from trt_async.serving.models.ensembles.run import Run, on_host
+from trt_async.serving.models.ensembles.run import Run
 from trt_async.serving.models.spec import ModelSpec, Step
 from trt_async.serving.models.version import Version
 
@@ -31,7 +32,7 @@ _REMEMBERED_PLANS = 256
 @dataclass
 class _Binding:
     members: dict[Step, Member]
-    held: frozenset[Version]
+    held: frozenset[Version]  # With the members of its members.
     takes_sequences: bool
     device_inputs: frozenset[str]
     labels: dict[str, tuple[str, ...]] | None  # If they have changed since the ensemble loaded.
@@ -62,6 +63,7 @@ class Ensemble(Declared):
         self._binding: _Binding | None = self._bind()
         most = spec.max_inflight_requests
         self._limits = {s: anyio.Semaphore(most, fast_acquire=True) for s in spec.steps if most}
+        self._admission = Admission()
         self._ended = Counter[str]()
         self._seconds = 0.0  # Of the requests that were answered.
         self._running = 0
@@ -111,9 +113,10 @@ class Ensemble(Declared):
             )
         members = {step: self._member(step, version) for step, version in versions.items()}
         on_host_anyway = read_on_host(members).union(self.signature.outputs)
+        nested = [each._bound().held for each in map(ensemble_of, versions.values()) if each]
         return _Binding(
             members,
-            frozenset(versions.values()),
+            frozenset(versions.values()).union(*nested),
             any(member.takes_sequences for member in members.values()),
             frozenset(self.signature.inputs) - on_host_anyway,
             None if (labels := self._labels(versions)) == spec.labels else labels,
@@ -137,7 +140,7 @@ class Ensemble(Declared):
             except Error as error:
                 raise Unavailable(f"{step} cannot run: {error}") from error
             outputs = frozenset(step.outputs)
-            return Member(version, binding.takes_sequences, binding.device_inputs, outputs)
+            return Member(version, binding.takes_sequences, binding.device_inputs, outputs, binding)
         takes_sequences, on_device = version.sequences is not None, frozenset[str]()
         # An engine with open axes may be yet to be built. A sequence chooses its own device.
         if version.engines and not (takes_sequences and len(version.engines) > 1):
@@ -155,9 +158,9 @@ class Ensemble(Declared):
         timeout: float | None = None,
     ) -> Awaitable[Arrays]:
         """Each member reads the request's own priority and timeout by its own policy."""
-        run = Run(self._members, request, self._limits)
+        run = Run(self._members, request, self._admission, self._limits)
         wanted = tuple(self.signature.outputs if outputs is None else outputs)
-        if request.sequence_id and self._bound().takes_sequences:
+        if request.sequence_id and (request.binding or self._bound()).takes_sequences:
             return self._in_turn(run, inputs, request, wanted)
         return self._run(run, inputs, request, wanted)
 
@@ -185,7 +188,8 @@ class Ensemble(Declared):
     async def _run(
         self, run: Run, inputs: Mapping[str, Any], request: Inference, wanted: tuple[str, ...]
     ) -> Arrays:
-        binding, placed, started = self._bound(), self._members.placed, perf_counter()
+        binding: _Binding = request.binding or self._bound()
+        placed, started = self._members.placed, perf_counter()
         plan = self._plan(binding, wanted, request.device_outputs)
         device, request.answer_labels = request.device, binding.labels
         if chooses := device is None and plan.uses_device and len(placed) > 1:
@@ -194,10 +198,11 @@ class Ensemble(Declared):
         for version in binding.held:
             version.holders += 1
         self._running += 1
-        ending = "cancelled"
+        ending, is_admitted = "cancelled", False
         try:
-            if request.callers:  # An outer ensemble's plan may be older than this binding.
-                inputs = await on_host(inputs, binding.device_inputs)
+            if run.may_wait:
+                await self._admission.enter(run)
+                is_admitted = True
             answer = await run.through(plan.first, inputs, device)
             ending = "answered"
             self._seconds += perf_counter() - started
@@ -207,6 +212,8 @@ class Ensemble(Declared):
         finally:
             self._ended[ending] += 1
             self._running -= 1
+            if is_admitted:
+                self._admission.leave(run)
             for version in binding.held:
                 version.holders -= 1
             if chooses and device is not None:
@@ -237,8 +244,8 @@ class Ensemble(Declared):
             queue_seconds=0.0,
             run_seconds=self._seconds,
             batches={1: (answered, self._seconds)} if answered else {},
-            queued=0,
-            running=self._running,
+            queued=(queued := self._admission.waiting),
+            running=self._running - queued,
             lanes=0,
             graphs=0,
             sequences=0,

@@ -26,6 +26,7 @@ class Member(NamedTuple):
     takes_sequences: bool
     device_inputs: frozenset[str]
     device_outputs: frozenset[str]
+    binding: object = None  # Its own members, if it is an ensemble.
 
 
 class Feed(NamedTuple):
@@ -40,6 +41,7 @@ class Feed(NamedTuple):
 class Node:
     step: Step
     member: Version
+    binding: object
     takes_sequences: bool
     feeds: list[Feed]
     outputs: tuple[str, ...]  # The member's names for all that it is asked for.
@@ -88,11 +90,12 @@ def plan_for(
         )
 
     def node(step: Step) -> Node:
-        version, takes_sequences, _, able = members[step]
+        version, takes_sequences, _, able, binding = members[step]
         inputs, rows = version.info.inputs, version.info.max_batch_size
         return Node(
             step,
             version,
+            binding,
             takes_sequences,
             [feed(name, tensor, inputs[name].shape, rows) for name, tensor in step.inputs.items()],
             tuple(step.outputs),

@@ -2,17 +2,21 @@
 
 A step runs in the task of the last step that it waited for, so only a fork starts a task. The first
 error keeps any further step from starting, and is raised once the running ones have ended.
+
+A decoupled member keeps its room while its responses go through the later steps. So those never
+wait for room in another ensemble, which might be the same one. Nor does a Python model's own call.
 """
 
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from trt_async.errors import Error
+from trt_async.errors import Error, copy_of
 from trt_async.serving.interface import Answer, CustomParameters, Inference, Respond
 from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.ensembles.admission import Admission
 from trt_async.serving.models.ensembles.members import Members
 from trt_async.serving.models.ensembles.plan import Feed, Node, Stage
 from trt_async.serving.models.errors import named
@@ -57,19 +61,26 @@ class _Tensors:
 
 
 class Run:
-    __slots__ = ("_callers", "_device", "_error", "_limits", "_members", "_request", "has_stepped")
+    __slots__ = (
+        *("_admission", "_callers", "_device", "_error", "_is_streaming", "_limits", "_members"),
+        *("_request", "has_stepped", "may_wait"),
+    )
 
     def __init__(
         self,
         members: Members,
         request: Inference,
+        admission: Admission,
         limits: Mapping[Step, anyio.Semaphore],
     ) -> None:
+        self.may_wait = request.may_wait or not request.callers
+        self._admission = admission
+        self._is_streaming = False
         self._members = members
         self._request = request
         self._callers = (request,)
         self._device: int | None = None
-        self._limits = limits
+        self._limits = limits if self.may_wait else {}
         self._error: Error | None = None
         self.has_stepped = False  # Whether a member's sequence may have moved on.
 
@@ -90,7 +101,7 @@ class Run:
             async with anyio.create_task_group() as tasks:
                 await self._follow(ready, tensors, waits, tasks)
             if self._error:
-                raise self._error
+                raise copy_of(self._error)
         results, parameters = tensors.take(stage.results)
         if stage.decoupled and stage.next:
             return await self._stream(stage.decoupled, results, parameters, stage.next)
@@ -107,14 +118,22 @@ class Run:
             try:
                 await self._step(node, tensors)
             except Error as error:
-                self._error = self._error or error
+                self._fail(error)
             for follower in node.followers:
                 waits[follower] -= 1
             ready = [follower for follower in node.followers if not waits[follower]]
 
+    def _fail(self, error: Error) -> None:
+        """A traceback would form a cycle with this, and keep the tensors until a collection."""
+        if self._error is None:
+            self._error = copy_of(error)
+            self._error.__cause__ = None
+
     async def _step(self, node: Node, tensors: _Tensors) -> None:
         inputs, parameters = tensors.take(node.feeds)
-        tensors.put(node, await self._call(node, inputs, parameters), parameters)
+        answer = await self._call(node, inputs, parameters)
+        self._admission.note(answer.outputs.values())
+        tensors.put(node, answer, parameters)
 
     async def _stream(
         self, node: Node, inputs: Arrays, parameters: CustomParameters, then: Stage
@@ -125,26 +144,27 @@ class Run:
         assert deliver is not None  # The ensemble's version has checked that.
 
         def go_on(response: Answer) -> Awaitable[Answer]:
-            tensors = _Tensors(then, {})
+            self._is_streaming, tensors = True, _Tensors(then, {})
+            self._admission.note(response.outputs.values())
             tensors.put(node, response, parameters)
             return self._stage(then, tensors)
 
         async def respond(response: Answer | Error) -> None:
             if isinstance(response, Error):
-                self._error = self._error or _of_step(response, node)
+                self._fail(_of_step(response, node))
             elif not self._error:
                 try:
                     if (answer := await go_on(response)).outputs:
                         await deliver(answer)
                 except Error as error:
-                    self._error = self._error or error
+                    self._fail(error)
             if self._error:
                 scope.cancel()  # It might never end by itself, and nothing will be read any more.
 
         with anyio.CancelScope() as scope:
             last = await self._call(node, inputs, parameters, respond)
         if self._error:
-            raise self._error
+            raise copy_of(self._error)
         return await go_on(last) if last.outputs else Answer(0, {})
 
     async def _call(
@@ -171,6 +191,8 @@ class Run:
             respond=respond,
             callers=self._callers,
             device_outputs=node.device_outputs,
+            binding=node.binding,
+            may_wait=self.may_wait and not self._is_streaming,
             device=self._device,
         )
         try:
@@ -196,7 +218,7 @@ class Run:
         member.holders += 1
         try:
             if member is not node.member:  # The sequence began on an older version, of any kind.
-                call.inputs, call.device_outputs = await on_host(call.inputs, ()), ()
+                call.inputs, call.device_outputs = await _on_host(call.inputs), ()
             answer = await self._members.infer(call, member)
         finally:
             member.holders -= 1
@@ -204,10 +226,10 @@ class Run:
         return answer
 
 
-async def on_host(inputs: Mapping[str, Any], except_for: Collection[str]) -> Arrays:
+async def _on_host(inputs: Mapping[str, Any]) -> Arrays:
     return {
         name: await anyio.to_thread.run_sync(tensor.numpy)
-        if type(tensor) is DeviceArray and name not in except_for
+        if type(tensor) is DeviceArray
         else tensor
         for name, tensor in inputs.items()
     }
