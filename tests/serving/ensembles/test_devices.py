@@ -1,17 +1,19 @@
 """Which tensors stay on the GPU between two steps, as the log has it."""
 
+import anyio
 import numpy as np
 import pytest
 
 from tests.serving.ensembles.support import ADD, PLAIN, ROWS, X, chain, step
+from tests.serving.ensembles.test_control import EXPLICIT
+from tests.serving.ensembles.test_requests import Gate
 from tests.serving.ensembles.test_sequences import SUMMING
 from tests.serving.models import support
 from tests.serving.models.support import SUM, ask
 from tests.serving.repository.support import parameters, tensor
-from tests.support import gather, logged
+from tests.support import gather, logged, until
 from trt_async import check, open_harness
 from trt_async.events import Allocated, EngineOpened, Submitted
-from trt_async.serving.interface import Inference
 
 BATCHED = ROWS + "dynamic_batching {}"
 ANY_LENGTH = ROWS + tensor("input", "x", -1) + tensor("output", "y", -1)
@@ -148,15 +150,29 @@ async def test_it_goes_into_and_out_of_an_inner_ensemble(harness, log, repositor
     assert on_device(harness, log) == {"a.y", "b.y"}
 
 
-async def test_an_inner_ensemble_copies_what_it_can_no_longer_take_there(dry, repository):
-    repository.function("f")
-    repository.ensemble(*chain("f"))
+async def test_an_inner_engine_may_be_replaced_by_python_meanwhile(dry, log, repository):
+    """The first request's plan has a tensor on the GPU, which Python could not read."""
+
+    async def gets(y):
+        answer = await ask(served, X)
+        np.testing.assert_array_equal(answer, y, strict=True)
+        assert type(answer) is np.ndarray
+
+    repository.function("first", first := Gate())
     repository.engine("a")
-    async with repository.serving(dry) as served:
-        tensor = await ask(served, X, model="a", device_outputs=("y",))
-        y = await ask(served, tensor, callers=(Inference("outer", 0, {}),))
-    np.testing.assert_array_equal(y, -X, strict=True)
-    assert type(y) is np.ndarray
+    repository.engine("b")
+    repository.ensemble(*chain("b"), name="inner")
+    repository.ensemble(*chain("first", "a", "inner"))
+    async with repository.serving(dry, **EXPLICIT) as served, anyio.create_task_group() as tasks:
+        tasks.start_soon(gets, X)
+        await until(lambda: first.requests)
+        repository.remove("b")
+        repository.function("b")
+        await served.load("b")
+        tasks.start_soon(gets, -X)
+        await until(lambda: first.requests[1:])
+        first.open.set()
+    assert on_device(dry, log) == {"a.y"}
 
 
 async def test_with_several_devices_a_request_keeps_to_one(backend, tmp_path, repository):

@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 import pytest
 
-from tests.serving.ensembles.support import DECOUPLED, ROWS, X, chain, step
+from tests.serving.ensembles.support import DECOUPLED, ROWS, XY, X, chain, step
 from tests.serving.ensembles.test_requests import Gate, count
 from tests.serving.models.support import ask
 from tests.serving.repository.support import tensor
@@ -34,7 +34,7 @@ def no_collector():
 
 
 @pytest.mark.parametrize("ending", ["answered", "failed", "cancelled"])
-@pytest.mark.parametrize("model", ["count", "chain", "fork", "stream", "nested"])
+@pytest.mark.parametrize("model", ["count", "chain", "fork", "branch", "stream", "nested"])
 async def test_a_requests_tensors_go_when_it_ends(dry, repository, no_collector, model, ending):
     """A front end gets a cancelled request's block back only when nothing refers to its inputs."""
 
@@ -42,7 +42,8 @@ async def test_a_requests_tensors_go_when_it_ends(dry, repository, no_collector,
         if ending == "failed":
             raise InferenceError("no")
         if ending == "cancelled":
-            tasks.cancel_scope.cancel()
+            await anyio.lowlevel.checkpoint()  # The other branch begins meanwhile.
+            scope.cancel()
             await anyio.sleep_forever()
         return {"y": X}
 
@@ -52,17 +53,20 @@ async def test_a_requests_tensors_go_when_it_ends(dry, repository, no_collector,
 
     async def call():
         seen.append(weakref.ref(x := X.copy()))
-        with suppress(Error):
+        with scope, suppress(Error):
             await served.infer(Inference(model, 0, {"x": x}, respond=ignore))
+            assert ending == "answered"
 
-    seen = []
+    seen, scope = [], anyio.CancelScope()
     repository.function("count", talk, DECOUPLED)
     repository.function("f")
     repository.function("last", last)
     repository.function("join", config=JOIN)
     repository.ensemble(*chain("f", "last"), name="chain")
-    branches = step("last", "x", "l"), step("f", "x", "r")
+    branches = step("last", "x", "l"), step("last", "x", "r")
     repository.ensemble(*branches, step("join", "l z=r", "y"), name="fork")
+    both = ROWS + XY + tensor("output", "z", 4)
+    repository.ensemble(step("f", "x", "z"), step("last", "x", "y"), name="branch", config=both)
     repository.ensemble(*chain("count", "last"), name="stream")
     repository.ensemble(*chain("stream", "fork"), name="nested")
     async with repository.serving(dry) as served:
@@ -73,29 +77,63 @@ async def test_a_requests_tensors_go_when_it_ends(dry, repository, no_collector,
 
 
 @pytest.mark.parametrize("model", ["m", "outer"])
-@pytest.mark.parametrize(("size", "running"), [(16, 500), (8 * MIB, 64), (4096 * MIB, 64)])
-async def test_large_intermediates_make_requests_wait(dry, repository, model, size, running):
+@pytest.mark.parametrize(
+    ("size", "is_first", "running"),
+    [(16, False, 500), (16 * MIB, False, 32), (4096 * MIB, False, 2), (8 * MIB, True, 64)],
+)
+async def test_large_intermediates_make_requests_wait(
+    dry, repository, model, size, is_first, running
+):
+    """The small tensor of the first step must not be taken for the largest."""
+
     async def decode(inputs, request):
         await anyio.lowlevel.checkpoint()
         return {"y": np.broadcast_to(np.float32(0), (1, size // 4))}
 
     async def slow(inputs, request):
-        await gate(inputs, request)
+        await gate({"x": X}, request)
         return {"y": X}
 
-    gate = Gate()
+    gate = Gate(is_open=True)
+    repository.function("small", config=ANY_LENGTH)
     repository.function("decode", decode, ANY_LENGTH)
     repository.function("slow", slow, ANY_LENGTH)
-    repository.ensemble(*chain("decode", "slow"), config=ANY_LENGTH)
+    repository.ensemble(*chain("small", "decode", "slow"), config=ANY_LENGTH)
     repository.ensemble(*chain("m"), config=ANY_LENGTH, name="outer")
     async with repository.serving(dry) as served, anyio.create_task_group() as tasks:
+        if not is_first:
+            await ask(served, X, 0, model)
+        gate = Gate()
         for _ in range(500):
             tasks.start_soon(ask, served, X, 0, model)
         await anyio.wait_all_tasks_blocked()
-        figures = served.version("m", 0).engines[0].statistics()
-        assert (len(gate.requests), figures.queued) == (running, 500 - running)
+        queued = sum(served.version(m, 0).engines[0].statistics().queued for m in ("m", "outer"))
+        assert (len(gate.requests), queued) == (running, 500 - running)
         gate.open.set()
     assert len(gate.requests) == 500
+
+
+async def test_requests_that_end_together_make_no_more_room_than_they_had(dry, repository):
+    async def decode(inputs, request):
+        await anyio.lowlevel.checkpoint()
+        return {"y": np.broadcast_to(np.float32(0), (1, 2 * MIB))}
+
+    async def slow(inputs, request):
+        return await gate({"x": X}, request)
+
+    gate, batches = Gate(), []
+    repository.function("decode", decode, ANY_LENGTH)
+    repository.function("slow", slow, ANY_LENGTH)
+    repository.ensemble(*chain("decode", "slow"), config=ANY_LENGTH)
+    async with repository.serving(dry) as served, anyio.create_task_group() as tasks:
+        for _ in range(4 * 64):
+            tasks.start_soon(ask, served, X)
+        while sum(batches) < 4 * 64:
+            await anyio.wait_all_tasks_blocked()
+            batches.append(len(gate.requests))
+            full, gate = gate, Gate()
+            full.open.set()
+    assert batches == [64] * 4
 
 
 async def test_one_vast_intermediate_is_forgotten(dry, repository):

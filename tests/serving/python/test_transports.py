@@ -43,6 +43,7 @@ def talk(self, request):
         if word == "say": sender.send(answer([number]))
         if word == "fail": sender.send(pb.InferenceResponse(error=pb.TritonError("no")))
         if word == "last": return sender.send(answer([number]), FINAL)
+        if word == "blank": return sender.send(pb.InferenceResponse([]), FINAL)
         if word.startswith("wait"): wait(word)
         while word.startswith("flood") and not request.is_cancelled():
             sender.send(answer(np.zeros(1 << 14)))
@@ -198,6 +199,7 @@ def test_a_decoupled_model_needs_a_stream(server):
     ("script", "opted_in", "responses"),
     [
         ("say say", False, [(0, False), (1, False)]),
+        ("say blank", False, [(0, False), (None, True)]),
         ("say", True, [(0, False), (None, True)]),
         ("say last", True, [(0, False), (1, True)]),
         ("say fail last", False, [(0, False), ("error", False), (2, True)]),

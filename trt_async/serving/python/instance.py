@@ -167,6 +167,8 @@ class Instance:
             else:
                 size = 0 if is_last else sum([buffer.size for buffer in buffers])
                 found = tensors.unpack(outputs or (), buffers)
+                if outputs is not None and not found:  # It is a response, and no mere final flag.
+                    parameters = parameters or {}
                 job.respond(Response(found, parameters, is_last, size))
 
     def _callers(self, numbers: tuple[int, ...]) -> tuple[Inference, ...]:

@@ -4,22 +4,18 @@ A 10 KB image may become 5 MB in the first step, and then queue for the second. 
 late to wait. So requests wait before their first step, and fewer run at once if steps give more.
 """
 
-import math
-from collections.abc import Iterable
-from typing import Any
-
 import anyio
 
 _BYTES = 512 << 20  # For the largest step's outputs, over all of the requests that run.
-_AT_FIRST = 64  # Requests, until a step has ended.
+_AT_FIRST = 64  # Requests, until there has been an answer.
 _FEWEST = 2  # So that two steps can still overlap.
-_FADING = 0.95  # At the end of each request, so that one vast tensor is soon forgotten.
+_FADING = 0.95  # With each answer, so that one vast tensor is soon forgotten.
 
 
 class Admission:
     def __init__(self) -> None:
         self._limiter = anyio.CapacityLimiter(_AT_FIRST)
-        self._largest = 0
+        self._largest = 1
 
     @property
     def waiting(self) -> int:
@@ -34,15 +30,18 @@ class Admission:
         await self._limiter.acquire_on_behalf_of(run)
 
     def leave(self, run: object) -> None:
-        if self._largest:
-            self._expect(math.ceil(self._largest * _FADING))
         self._limiter.release_on_behalf_of(run)
 
-    def note(self, outputs: Iterable[Any]) -> None:
-        """A step has given these."""
-        if (size := max(sum([tensor.nbytes for tensor in outputs]), 1)) > self._largest:
-            self._expect(size)
+    def note_step(self, size: int) -> None:
+        """The limit can only fall here, since a later step may give more."""
+        if size > self._largest:
+            self._largest = size
+            self._limiter.total_tokens = min(self._limiter.total_tokens, self._room())
 
-    def _expect(self, size: int) -> None:
-        self._largest = size
-        self._limiter.total_tokens = max(_BYTES // size, _FEWEST)
+    def note_answer(self, largest: int) -> None:
+        """``largest`` is the most that any step of its request gave."""
+        self._largest = max(int(self._largest * _FADING), largest, 1)
+        self._limiter.total_tokens = self._room()
+
+    def _room(self) -> int:
+        return max(_BYTES // self._largest, _FEWEST)

@@ -8,10 +8,12 @@ wait for room in another ensemble, which might be the same one. Nor does a Pytho
 """
 
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from trt_async.errors import Error, copy_of
 from trt_async.serving.interface import Answer, CustomParameters, Inference, Respond
@@ -62,8 +64,8 @@ class _Tensors:
 
 class Run:
     __slots__ = (
-        *("_admission", "_callers", "_device", "_error", "_is_streaming", "_limits", "_members"),
-        *("_request", "has_stepped", "may_wait"),
+        *("_admission", "_callers", "_device", "_error", "_is_streaming", "_largest", "_limits"),
+        *("_members", "_request", "has_stepped", "may_wait"),
     )
 
     def __init__(
@@ -76,6 +78,7 @@ class Run:
         self.may_wait = request.may_wait or not request.callers
         self._admission = admission
         self._is_streaming = False
+        self._largest = 0  # The most bytes that one of its steps has given.
         self._members = members
         self._request = request
         self._callers = (request,)
@@ -100,11 +103,13 @@ class Run:
             waits, ready = stage.waits.copy(), [n for n in stage.nodes if not stage.waits[n]]
             async with anyio.create_task_group() as tasks:
                 await self._follow(ready, tensors, waits, tasks)
+            await checkpoint_if_cancelled()  # A branch does not pass that on.
             if self._error:
                 raise copy_of(self._error)
         results, parameters = tensors.take(stage.results)
         if stage.decoupled and stage.next:
             return await self._stream(stage.decoupled, results, parameters, stage.next)
+        self._admission.note_answer(self._largest)
         return Answer(0, results, None, parameters or None)
 
     async def _follow(
@@ -114,7 +119,7 @@ class Run:
         while ready and not self._error:
             node, *others = ready
             for other in others:
-                tasks.start_soon(self._follow, [other], tensors, waits, tasks)
+                tasks.start_soon(self._branch, other, tensors, waits, tasks)
             try:
                 await self._step(node, tensors)
             except Error as error:
@@ -122,6 +127,14 @@ class Run:
             for follower in node.followers:
                 waits[follower] -= 1
             ready = [follower for follower in node.followers if not waits[follower]]
+
+    async def _branch(
+        self, first: Node, tensors: _Tensors, waits: dict[Node, int], tasks: TaskGroup
+    ) -> None:
+        # If this task ended as cancelled, anyio would keep its frames in a reference cycle,
+        # and the request's room would not be given back until a collection.
+        with suppress(anyio.get_cancelled_exc_class()):
+            await self._follow([first], tensors, waits, tasks)
 
     def _fail(self, error: Error) -> None:
         """A traceback would form a cycle with this, and keep the tensors until a collection."""
@@ -132,8 +145,13 @@ class Run:
     async def _step(self, node: Node, tensors: _Tensors) -> None:
         inputs, parameters = tensors.take(node.feeds)
         answer = await self._call(node, inputs, parameters)
-        self._admission.note(answer.outputs.values())
+        self._note_step(answer)
         tensors.put(node, answer, parameters)
+
+    def _note_step(self, answer: Answer) -> None:
+        if (size := sum([tensor.nbytes for tensor in answer.outputs.values()])) > self._largest:
+            self._largest = size
+            self._admission.note_step(size)
 
     async def _stream(
         self, node: Node, inputs: Arrays, parameters: CustomParameters, then: Stage
@@ -145,7 +163,7 @@ class Run:
 
         def go_on(response: Answer) -> Awaitable[Answer]:
             self._is_streaming, tensors = True, _Tensors(then, {})
-            self._admission.note(response.outputs.values())
+            self._note_step(response)
             tensors.put(node, response, parameters)
             return self._stage(then, tensors)
 
