@@ -49,7 +49,8 @@ def fork(repository, **members):
 async def test_a_chain_runs_in_the_callers_task_and_its_steps_inherit_its_fields(dry, repository):
     repository.function("f", member := Gate(is_open=True))
     repository.ensemble(*reversed(chain("f", "f", "f")))
-    fields = {"id": "a", "priority": 2, "timeout_us": 5, "parameters": {"k": 1}, "trace": ("", "")}
+    fields = {"id": "a", "priority": 2, "timeout_us": 5, "parameters": {"k": 1}}
+    fields["trace"] = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
     fields |= {"sequence_id": "s", "sequence_start": True, "sequence_end": True}
     async with repository.serving(dry) as served:
         await served.infer(request := Inference("m", 0, {"x": X}, **fields))
