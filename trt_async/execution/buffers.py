@@ -48,30 +48,29 @@ class Growing(Generic[T]):
     def __init__(self, shared: Shared[T]) -> None:
         self._shared: Shared[T] = shared
         self.current: T | None = None
-        self._baked: list[T] = []
+        self._baked: dict[T, None] = {}  # An ordered set.
         self.size = 0
 
     def reserve(self, size: int, *, bake: bool = False) -> T:
         """The lane must be idle. With ``bake``, the buffer stays where it is until ``close``."""
         if self.current is None or size > self.size:
             old, self.current = self.current, None
-            if old is not None and not self._is_baked(old):
+            if old is not None and old not in self._baked:
                 self._shared.give_back(old)
             elif old is not None:  # Doubling keeps the outgrown ones smaller than the current one.
                 size = max(size, 2 * self.size)
             self.size = 0
             self.current = self._shared.take(max(size, _SMALLEST))
             self.size = self.current.size
-        if bake and not self._is_baked(self.current):
-            self._baked.append(self.current)
+            if self.current in self._baked:  # After a refusal, it can be one that is held already.
+                self._shared.give_back(self.current)
+        if bake:
+            self._baked[self.current] = None
         return self.current
 
-    def _is_baked(self, buffer: T) -> bool:
-        return bool(self._baked) and self._baked[-1] is buffer
-
     def close(self) -> None:
-        if self.current is not None and not self._is_baked(self.current):
+        if self.current is not None and self.current not in self._baked:
             self._shared.give_back(self.current)
         self.current, self.size = None, 0
         while self._baked:
-            self._shared.give_back(self._baked.pop())
+            self._shared.give_back(self._baked.popitem()[0])
