@@ -161,6 +161,13 @@ class Answer(NamedTuple):
         return json.loads(self.body[: int(self.headers.get(JSON_SIZE, len(self.body)))])
 
     @property
+    def events(self):
+        assert self.headers["content-type"] == "text/event-stream; charset=utf-8", self.body
+        *texts, rest = self.body.split(b"\n\n")
+        assert not rest
+        return [event_in(text) for text in texts]
+
+    @property
     def y(self):
         assert self.status == 200, self.body
         (output,) = self.json["outputs"]
@@ -168,6 +175,13 @@ class Answer(NamedTuple):
             return np.array(output["data"], np.float32).reshape(output["shape"])
         offset = int(self.headers[JSON_SIZE])
         return np.frombuffer(self.body, np.float32, offset=offset).reshape(output["shape"])
+
+
+def event_in(text):
+    """It must be one line, by the widest idea of a line that a client may have."""
+    (line,) = text.decode().rstrip("\n").splitlines()
+    assert line.startswith("data: ")
+    return json.loads(line.removeprefix("data: "))
 
 
 async def call(app, path, body=None, headers=(), gone=None):

@@ -256,16 +256,18 @@ async def test_its_router_honours_the_dependencies_of_fastapi(make, reads_body):
     api.include_router(app.api_router(), prefix="/gpu")
     body, key = as_json(X), {"x-key": "open"}
     async with api.router.lifespan_context(api):
-        for path, (methods, _) in ROUTES.items():
+        for path, (methods, name) in ROUTES.items():
             path = "/gpu" + path.format(model="double", version=1)
             given = body if "POST" in methods else None
+            if name.startswith("generate"):
+                given = b'{"x": [1, 2, 3, 4]}'
             assert (await call(api, path, given)).status == 401
             assert (await call(api, path, given, key)).status in (200, 503)  # No model control.
         np.testing.assert_array_equal((await call(api, "/gpu" + INFER, body, key)).y, 2 * X)
         assert afterwards[-1] == (body if reads_body else None)
         answer = await call(api, "/gpu/v2/models/triple/infer", body, key)
         assert (answer.status, list(answer.json)) == (404, ["error"])
-        assert app.engines["double"].statistics().requests == 3
+        assert app.engines["double"].statistics().requests == 7
 
 
 @pytest.mark.both_loops

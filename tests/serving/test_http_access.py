@@ -50,7 +50,7 @@ async def test_only_health_is_answered_without_the_key(given):
             else:
                 assert (answer.status, answer.headers["www-authenticate"]) == (401, "Bearer")
                 assert b"sesam" not in answer.body
-        assert (models.calls, models.refusals) == ([], ["unauthorized"] * 2)
+        assert (models.calls, models.refusals) == ([], ["unauthorized"] * 6)
         np.testing.assert_array_equal((await client.ask(binary(X, KEY))).y, X)
         assert (await client.ask(binary(X, headers))).status == 401  # Each request needs it.
 

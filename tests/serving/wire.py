@@ -51,8 +51,23 @@ class Client(NamedTuple):
 
     async def answer(self, *, has_body=True):
         status, headers = parse_head(await self.reader.readuntil(b"\r\n\r\n"))
+        if has_body and headers.get("transfer-encoding") == "chunked":
+            return Answer(status, headers, await self.chunks())
         size = int(headers.get("content-length", 0)) if has_body else 0
         return Answer(status, headers, await self.reader.readexactly(size))
+
+    async def chunk(self):
+        size = int(await self.reader.readuntil(b"\r\n"), 16)
+        chunk = await self.reader.readexactly(size)
+        assert await self.reader.readexactly(2) == b"\r\n"
+        return chunk
+
+    async def chunks(self):
+        """The rest of a chunked body."""
+        body = bytearray()
+        while chunk := await self.chunk():
+            body += chunk
+        return bytes(body)
 
     async def ask(self, request, **options):
         self.writer.write(request)

@@ -19,7 +19,7 @@ UNAVAILABLE = Refused(503, "UNAVAILABLE")
 ANSWERED = object()  # In whatever way: our own tests check how.
 
 DIFFERENCES = {
-    "There is no shared memory, tracing, log setting or generate route.": {
+    "There is no shared memory, tracing or log setting route.": {
         "extensions": [
             "binary_tensor_data",
             "classification",
@@ -32,7 +32,6 @@ DIFFERENCES = {
         "trace settings": NO_ROUTE,
         "log settings": NO_ROUTE,
         "http: shared memory status": NO_ROUTE,
-        "generate": NO_ROUTE,
         "an unknown region of shared memory": INVALID,
     },
     "A load request cannot choose the Python backend.": {"load with a configuration": INVALID},

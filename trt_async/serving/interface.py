@@ -151,6 +151,10 @@ class Answer(Struct, gc=False):
     labels: dict[str, tuple[str, ...]] | None = None  # That version's, if it has been replaced.
     parameters: CustomParameters | None = None
 
+    @property
+    def is_only_the_end(self) -> bool:
+        return not self.outputs and self.parameters is None
+
 
 Respond = Callable[[Answer | Error], Awaitable[None]]
 

@@ -82,7 +82,7 @@ def check_one_response(info: ModelInfo) -> None:
     if info.decoupled:
         raise Unsupported(
             f"model {info.name!r} has the decoupled transaction policy, so it can be called only "
-            "on a gRPC stream"
+            "on a gRPC stream or by the route generate_stream"
         )
 
 

@@ -13,7 +13,16 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tests.serving.grpc.test_fuzzing import FIELDS
 from tests.serving.processes import started
 from tests.serving.python.support import Folder
-from tests.serving.support import JSON_SIZE, NUMBERS, fetch, in_binary, tensor, wait_for
+from tests.serving.support import (
+    JSON_SIZE,
+    NUMBERS,
+    connect,
+    event_in,
+    fetch,
+    in_binary,
+    tensor,
+    wait_for,
+)
 from trt_async.serving.strings import Strings
 
 MIB = 1 << 20
@@ -211,6 +220,51 @@ def test_decoupled_responses(server, script, opted_in, responses):
     got = list(server.stub.ModelStreamInfer(iter([talk(script, parameters=parameters)])))
     assert list(map(summary, got)) == responses
     assert {each.infer_response.id for each in got} == {script}
+
+
+def generate(server, route, model="talk", **fields):
+    return fetch(server.port, f"/v2/models/{model}/{route}", json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "said"),
+    [
+        ("quiet", 200, []),
+        ("say say", 200, [0, 1]),
+        ("say blank", 200, [0, None]),
+        ("say fail last", 200, [0, "model 'talk': no", 2]),
+        ("fail say", 500, ["model 'talk': no", 1]),
+        pytest.param("say " * 1000, 200, [*range(1000)], id="many windows"),
+    ],
+)
+def test_decoupled_responses_as_events(server, script, status, said):
+    answer = generate(server, "generate_stream", id=script, x=1)
+    assert answer.status == status
+    assert [event.get("error", event.get("y")) for event in answer.events] == said
+
+
+def test_generate_takes_a_decoupled_model_only_for_one_response(server):
+    assert generate(server, "generate", id="quiet say", x=1).json["y"] == 1
+    answer = generate(server, "generate", id="flood2", x=1)
+    assert (answer.status, "several responses" in answer.json["error"]) == (400, True)
+    wait_for((server.folder.path.parent / "ended flood2").exists)
+
+
+def test_text_and_parameters_cross_the_generate_routes(server):
+    text = 'a\n\ndata: {"error":"é"}\r\u2028\x85😀'
+    fields = {"model": "raw", "BYTES": text, "top": 1, "parameters": {"inner": "x"}}
+    (event,) = generate(server, "generate_stream", **fields).events
+    assert event == generate(server, "generate", **fields).json
+    assert json.loads(event.pop("got")) == {"top": 1, "inner": "x"}
+    assert event == {"model_name": "raw", "model_version": "1", "bytes": text, "n": -1, "b": True}
+
+
+def test_a_client_that_leaves_its_events_cancels_the_model(server):
+    with connect(server.port) as connection:
+        connection.request("POST", "/v2/models/talk/generate_stream", '{"id":"flood3","x":1}')
+        with connection.getresponse() as response:
+            assert event_in(response.readline())["y"] == [0] * (1 << 14)
+    wait_for((server.folder.path.parent / "ended flood3").exists)
 
 
 def test_a_client_may_ask_that_an_error_end_the_stream(server):

@@ -50,6 +50,8 @@ _BUFFER = memoryview(bytearray(_LONGEST_READ))
 _VERSION = b"HTTP/1.1 "  # Every response begins with this.
 _CLOSE = ((b"connection", b"close"),)
 _KEEP_ALIVE = ((b"connection", b"keep-alive"),)
+_CHUNKED = ((b"transfer-encoding", b"chunked"),)
+_COMMENT = b":\n"  # A reader of events ignores it.
 
 _FIRST_CHECK, _RAREST_CHECK = 0.002, 0.5  # Seconds between checks for a reset.
 _GRACE = 1.0  # In a drain, the seconds that a client has to begin its first request, or to close.
@@ -107,7 +109,8 @@ class Connection(asyncio.BufferedProtocol):
         """A client that has closed only its own half still wants its answers.
 
         It looks just like one that has left, until it is sent something, to which only that one
-        replies with a reset. So it is sent the first word of its next response now.
+        replies with a reset. So it is sent the first word of its next response now or, between
+        two events, a comment.
         """
         assert self._transport is not None
         self.has_ended = True
@@ -116,9 +119,11 @@ class Connection(asyncio.BufferedProtocol):
             return False
         requests, exchange = self.parser.requests, self._exchange
         if requests and requests[0].complete and requests[0].chunks is not None:
-            if exchange is None or exchange.phase is not WRITING:
+            if exchange is None or not exchange.has_begun:
                 self._transport.write(self._version)
                 self._version = b""
+            elif exchange.phase is not WRITING:
+                self._transport.writelines(exchange.framed([_COMMENT], len(_COMMENT)))
             self._check_for_reset(self._transport, _FIRST_CHECK)
         return True
 
@@ -197,9 +202,11 @@ class Connection(asyncio.BufferedProtocol):
         poller.register(self._transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
         return bool(poller.poll(0))
 
-    def head(self, status: int, headers: Headers, size: int) -> bytes:
+    def head(self, status: int, headers: Headers, size: int | None) -> bytes:
         version, self._version = self._version, _VERSION
         rest = _head(status, headers, int(time()))
+        if size is None:
+            return b"%b%b\r\n" % (version, rest)
         return b"%b%bcontent-length: %d\r\n\r\n" % (version, rest, size)
 
     async def _serve(self, transport: asyncio.Transport) -> None:
@@ -227,7 +234,7 @@ class Connection(asyncio.BufferedProtocol):
             await self.service.answer(exchange)
         except Exception as error:
             self._loop.call_exception_handler({"message": "A request failed", "exception": error})
-            if exchange.phase is not WRITING:
+            if not exchange.has_begun:
                 self._refuse(transport, Error("the server has failed, and has logged why"))
             return False
         finally:
@@ -301,6 +308,11 @@ class _Exchange(Exchange):
         self._request = request
         self._received = 0
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether any of the answer has been sent."""
+        return self.is_streaming or self.phase is WRITING
+
     def __enter__(self) -> None:
         pass
 
@@ -336,9 +348,32 @@ class _Exchange(Exchange):
         return chunk, bool(chunks) or not request.complete
 
     async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
-        request, connection, transport = self._request, self._connection, self._transport
-        if status == CLIENT_LEFT or transport.is_closing():
+        if status == CLIENT_LEFT or self._transport.is_closing():
             return
+        head = self._head(status, headers, size)
+        if self._request.method == "HEAD":
+            await self._write([head], 0)
+        else:
+            await self._write((head, *parts), size)
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        if status == CLIENT_LEFT:
+            self.abort()
+            return
+        if self._request.is_modern:
+            headers += _CHUNKED
+        else:  # HTTP/1.0 has no chunks, so the answer ends with the connection.
+            self._request.keep_alive = False
+        await self._write([self._head(status, headers, None)], 0)
+
+    async def send_more(self, parts: Parts, size: int) -> None:
+        await self._write(self.framed(parts, size), size)
+
+    def framed(self, parts: Parts, size: int) -> Parts:
+        return (b"%x\r\n" % size, *parts, b"\r\n") if self._request.is_modern else parts
+
+    def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
+        request, connection = self._request, self._connection
         # A client that was never told to continue may send its body or not, and we cannot tell.
         doubtful = not request.complete and (request.expects_continue or connection.parser.error)
         if connection.is_last or doubtful or not request.keep_alive:
@@ -346,13 +381,16 @@ class _Exchange(Exchange):
             headers = headers if _CLOSE[0] in headers else headers + _CLOSE
         elif b"connection" in self.headers:  # HTTP/1.0 has to be told.
             headers += _KEEP_ALIVE
-        head = connection.head(status, headers, size)
-        if request.method == "HEAD":
-            transport.write(head)
-        elif size <= SMALL:
-            transport.write(b"".join((head, *parts)))
+        return connection.head(status, headers, size)
+
+    async def _write(self, parts: Parts, size: int) -> None:
+        connection, transport = self._connection, self._transport
+        if transport.is_closing():
+            return
+        if size <= SMALL:
+            transport.write(b"".join(parts))
         else:
-            for pieces in slices((head, *parts), _TLS_BUFFER if connection.is_tls else SLICE):
+            for pieces in slices(parts, _TLS_BUFFER if connection.is_tls else SLICE):
                 while connection.is_full:
                     await connection.wait()
                 if transport.is_closing():

@@ -157,7 +157,7 @@ class Stream:
             last = copy_of(error)
         finally:
             request.inference.respond = None  # It refers to the request, which would linger.
-        is_empty = isinstance(last, Answer) and not last.outputs and last.parameters is None
+        is_empty = isinstance(last, Answer) and last.is_only_the_end
         if request.wants_empty_final or not is_empty:
             await self._send(self._encoded(request, heading, last, room, final=True))
         self._finish(room)

@@ -84,8 +84,7 @@ class AsgiExchange(Exchange):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        if self._listener is not None:
-            self._listener.cancel()
+        self._stop_listening()
         return self._scope.__exit__(kind, error, traceback)
 
     def cancel(self) -> None:
@@ -98,18 +97,26 @@ class AsgiExchange(Exchange):
         return message.get("body", b""), message.get("more_body", False)
 
     async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
-        if self._listener is not None:  # The end of the answer also counts as a disconnect.
-            self._listener.cancel()
+        self._stop_listening()
         send, fields = self._send, [*headers, (b"content-length", b"%d" % size)]
         await send({"type": "http.response.start", "status": status, "headers": fields})
         if size <= SMALL:
             await send({"type": "http.response.body", "body": b"".join(parts)})
             return
         # A server waits for a slow reader before a message, not after, so the last one is empty.
+        await self.send_more(parts, size)
+        await self.send_more((), 0)
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        await self._send({"type": "http.response.start", "status": status, "headers": [*headers]})
+
+    async def send_more(self, parts: Parts, size: int) -> None:
         for chunk in map(b"".join, slices(parts)):
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
             self.moved += len(chunk)
-        await send({"type": "http.response.body", "body": b""})
+        if not size:
+            self._stop_listening()
+            await self._send({"type": "http.response.body", "body": b""})
 
     def watch(self) -> None:
         if self._listener is None:
@@ -118,6 +125,11 @@ class AsgiExchange(Exchange):
 
     def abort(self) -> None:
         """ASGI has no way to. A server closes the connection when the answer is left short."""
+
+    def _stop_listening(self) -> None:
+        """The end of the answer also counts as a disconnect."""
+        if self._listener is not None:
+            self._listener.cancel()
 
     async def _listen(self, own: anyio.CancelScope) -> None:
         # One middleware's broken receive must not end the task group, and with it the app.

@@ -21,6 +21,10 @@ Reply = tuple[int, Headers, Parts]  # The status, the headers and the body.
 
 CLIENT_LEFT = 499  # As in nginx. Only the metrics see it.
 
+_EVENTS: Headers = ((b"content-type", b"text/event-stream; charset=utf-8"),)
+#: JSON allows these in a string, but some clients take them for the ends of lines.
+_LINE_ENDS = [(chr(code).encode(), b"\\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
+
 SMALL = 1 << 16  # Bytes. A request or an answer of more than this is large.
 SLICE = 1 << 18
 WAIT = 0.5  # The most seconds that a request waits for room, while slow clients are dropped.
@@ -64,6 +68,8 @@ class Exchange(ABC):
         self.moved = 0  # Bytes read or written since the watchdog's last round.
         self.lag = 0.0  # Seconds by which the transfer is behind its pace.
         self.dropped: HTTPException | None = None
+        self.has_events = False  # The answer is a stream of events, and so any error is one too.
+        self.is_streaming = False  # The head of such an answer has been sent.
 
     @abstractmethod
     def __enter__(self) -> None: ...
@@ -89,12 +95,33 @@ class Exchange(ABC):
         """Return once the body, which has ``size`` bytes, is no longer needed."""
 
     @abstractmethod
+    async def begin(self, status: int, headers: Headers) -> None:
+        """Begin an answer whose size is not known."""
+
+    @abstractmethod
+    async def send_more(self, parts: Parts, size: int) -> None:
+        """Return once these are no longer needed. With a ``size`` of 0, end the answer."""
+
+    @abstractmethod
     def watch(self) -> None:
         """From now on, drop the exchange if its client leaves. The body has been read."""
 
     @abstractmethod
     def abort(self) -> None:
         """Give up an answer that has been begun."""
+
+    async def send_event(self, status: int, parts: Parts) -> None:
+        """Send JSON, if there is any, as a server-sent event. The first gives its ``status``.
+
+        No part may end within a character. Each event has the whole of the write timeout.
+        """
+        self.enter(WRITING)
+        if not self.is_streaming:
+            self.is_streaming = True
+            await self.begin(status, _EVENTS)
+        if parts:
+            event = [b"data: ", *map(_in_one_line, parts), b"\n\n"]
+            await self.send_more(event, sum(map(len, event)))
 
     async def client_waits(self) -> bool:
         """Whether the client is still there, as far as can be known. Call ``watch`` first."""
@@ -148,6 +175,13 @@ class Exchange(ABC):
         if self.dropped is None:
             self.dropped = HTTPException(status, reason, {"connection": "close"})
             self.cancel()
+
+
+def _in_one_line(part: bytes | memoryview) -> bytes:
+    if not (text := bytes(part)).isascii():
+        for character, escaped in _LINE_ENDS:
+            text = text.replace(character, escaped)
+    return text
 
 
 def slices(parts: Parts, size: int = SLICE) -> Iterator[list[memoryview]]:

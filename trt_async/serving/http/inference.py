@@ -1,20 +1,36 @@
 """The inference endpoint. This is the hot path."""
 
+from collections.abc import Awaitable, Callable
+
 from trt_async.serving import protocol
 from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.http import bodies, compression, messages
 from trt_async.serving.http.exchanges import BUSY, INFERRING, Exchange, Reply
-from trt_async.serving.interface import Answer, Inference, ModelInfo, Models, TooLarge
+from trt_async.serving.interface import (
+    RESPONSE_WINDOW,
+    Answer,
+    Inference,
+    ModelInfo,
+    Models,
+    Tensor,
+    TooLarge,
+)
 from trt_async.serving.protocol import TEXT_OUT, room_for_answer
 from trt_async.serving.strings import BYTES
 from trt_async.serving.trace_context import TraceHeaders, trace_headers
 
 _TEXT_IN = 64  # Bytes of JSON that a value may take: every digit of a double, deeply indented.
 
+_Decode = Callable[
+    [bytes, int | None, ModelInfo, messages.Take],
+    Awaitable[tuple[messages.Envelope, dict[str, Tensor]]],
+]
 
-async def infer(
-    models: Models, max_body: int, exchange: Exchange, model: str, version: int
-) -> Reply:
+
+async def read(
+    decode: _Decode, models: Models, max_body: int, exchange: Exchange, model: str, version: int
+) -> tuple[messages.Envelope, Inference]:
+    """Read a request, and take room for its answer. Pass it to ``Models.infer`` at once."""
     info = models.find(model, version)
     exchange.model = model
     headers = exchange.headers
@@ -24,13 +40,14 @@ async def infer(
     exchange.enter(INFERRING)
     info = models.find(model, version)
     while True:  # The model may be replaced during the upload, or at any wait in this loop.
-        protocol.check_one_response(info)
-        envelope, inputs = await messages.decode(body, json_size, info, exchange.take)
+        envelope, inputs = await decode(body, json_size, info, exchange.take)
         request = Inference(model, version, inputs, envelope.named, **envelope.fields)
         # JSON text is larger than its tensors, and need not wait in the queue.
         given = exchange.held - (len(body) if json_size is None else 0)
         expected = await models.expect(request)
         room = room_for_answer(expected, envelope.outputs, exchange.budget.limit - given)
+        if info.decoupled:
+            room += RESPONSE_WINDOW
         if (needed := given + room) > exchange.budget.limit:
             raise TooLarge(
                 f"it needs {given:,} bytes for its inputs and {room:,} for its answer, "
@@ -39,7 +56,7 @@ async def infer(
         if needed > exchange.held:
             await exchange.take(needed - exchange.held)
         read_for, info = info, models.find(model, version)
-        if info is read_for or (info.inputs, info.outputs) == (read_for.inputs, read_for.outputs):
+        if info is read_for or _reads_alike(info, read_for):
             break
         exchange.hold(len(body))
     del body
@@ -54,15 +71,23 @@ async def infer(
         exchange.watch()
         request.client_waits = exchange.client_waits
     exchange.uncounted = False
+    return envelope, request
+
+
+async def infer(
+    models: Models, max_body: int, exchange: Exchange, model: str, version: int
+) -> Reply:
+    envelope, request = await read(messages.decode, models, max_body, exchange, model, version)
+    info = models.find(model, version)
     answer = await models.infer(request)
 
     exchange.enter(BUSY)
-    inputs.clear()
+    request.inputs.clear()
     info = answered_by(models, info, answer)
     if envelope.has_text:  # That is written over several turns of the loop, so it counts now.
-        exchange.hold(_size_of(answer, envelope))
+        exchange.hold(size_of(answer, envelope))
     about, parts = await messages.encode(info, envelope, answer, exchange.hold_more)
-    if accepted := headers.get(b"accept-encoding"):
+    if accepted := exchange.headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
         if coding := compression.choose(accepted, size, text=about is messages.JSON):
             del answer
@@ -83,6 +108,11 @@ def body_limit(info: ModelInfo, json_size: int | None) -> int:
     return text if json_size is None else min(text, json_size + binary)
 
 
+def _reads_alike(one: ModelInfo, other: ModelInfo) -> bool:
+    same_tensors = (one.inputs, one.outputs) == (other.inputs, other.outputs)
+    return same_tensors and one.decoupled == other.decoupled
+
+
 def _trace_of(exchange: Exchange) -> TraceHeaders | None:
     """This reads the fields, because ``exchange.headers`` has only one of a repeated header."""
     return trace_headers(
@@ -92,7 +122,7 @@ def _trace_of(exchange: Exchange) -> TraceHeaders | None:
     )
 
 
-def _size_of(answer: Answer, envelope: messages.Envelope) -> int:
+def size_of(answer: Answer, envelope: messages.Envelope) -> int:
     size = 0
     for name, tensor in answer.outputs.items():
         form = envelope.outputs.get(name, envelope.usual)

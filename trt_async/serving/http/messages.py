@@ -21,7 +21,15 @@ from trt_async.serving.http import json_data, json_strings
 from trt_async.serving.http.bodies import JSON_SIZE
 from trt_async.serving.http.exchanges import SMALL, Headers, Parts
 from trt_async.serving.interface import Answer, ModelInfo, Tensor
-from trt_async.serving.protocol import DATATYPES, MAX_ENVELOPE, Form, bytes_of, input_spec, view_of
+from trt_async.serving.protocol import (
+    DATATYPES,
+    MAX_ENVELOPE,
+    Form,
+    bytes_of,
+    check_one_response,
+    input_spec,
+    view_of,
+)
 from trt_async.serving.strings import BYTES, Strings
 
 NOT_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -101,6 +109,7 @@ async def decode(
     A binary input is a view of the body. ``take`` is called with the size of each tensor that is
     read from JSON, before it is allocated or, for strings, piece by piece.
     """
+    check_one_response(info)
     if json_size == 0:
         return await _decode_raw(body, info, take)
     offset = len(body) if json_size is None else json_size
@@ -115,7 +124,7 @@ async def decode(
         try:
             if given.size is None:
                 data = arrays.pop(given.index, None)
-                tensors[given.name] = await _from_json(body, data, given, take)
+                tensors[given.name] = await from_json(body, data, given.dtype, given.shape, take)
                 continue
             size = sizes.pop(0) if sizes else given.size
             if sizes is not None:
@@ -165,7 +174,7 @@ async def encode(
             blobs.append(tensor.tobytes() if is_small else bytes_of(tensor))  # type: ignore[union-attr]
             text.append(b',"parameters":{"binary_data_size":%d}}' % size)
         else:
-            text += (b',"data":[', *await _as_json(name, tensor, count), b"]}")
+            text += (b',"data":[', *await as_json(name, tensor, count), b"]}")
     text.append(b"]}")
     if not blobs:
         return JSON, text
@@ -182,7 +191,7 @@ def _about(name: str, dtype: np.dtype[Any], shape: Shape) -> bytes:
     return msgspec.json.encode({"name": name, "datatype": DATATYPES[dtype], "shape": shape})[:-1]
 
 
-async def _as_json(name: str, tensor: Tensor, count: Callable[[int], None]) -> list[bytes]:
+async def as_json(name: str, tensor: Tensor, count: Callable[[int], None]) -> list[bytes]:
     if not isinstance(tensor, Strings):
         return await json_data.write(tensor)
     try:
@@ -190,12 +199,13 @@ async def _as_json(name: str, tensor: Tensor, count: Callable[[int], None]) -> l
     except UnicodeDecodeError:
         raise InvalidInput(
             f"output {name!r} has bytes that are not UTF-8, which JSON cannot hold. "
-            'Ask for it with the parameter "binary_data".'
+            'Ask infer for it with the parameter "binary_data", or use gRPC.'
         ) from None
 
 
-async def _from_json(body: bytes, data: _Data | None, given: _Layout, take: Take) -> Tensor:
-    dtype, shape = given.dtype, given.shape
+async def from_json(
+    body: bytes, data: _Data | None, dtype: np.dtype[Any], shape: Shape, take: Take
+) -> Tensor:
     if data is None:
         raise InvalidInput(_NOT_AN_ARRAY)
     if isinstance(data, json_strings.Read):

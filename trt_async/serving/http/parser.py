@@ -22,6 +22,7 @@ class Request(Struct, gc=False):
     path: str
     fields: list[tuple[bytes, bytes]]
     keep_alive: bool
+    is_modern: bool  # It is HTTP/1.1, and not 1.0.
     expects_continue: bool
     missing: int  # The bytes of Content-Length that are still to come. It is 0 if there is none.
     chunks: list[bytes] | None  # The body that has come and is not yet taken. None discards it.
@@ -106,7 +107,8 @@ class Parser:
             self._last_path,
             fields,
             parser.should_keep_alive(),
-            self._unusual and self._check(fields),
+            modern := parser.get_http_version() == "1.1",
+            self._unusual and self._check(fields, modern),
             self._length,
             [],
         )
@@ -130,9 +132,8 @@ class Parser:
         self.is_between_requests = True
         self._fields.clear()
 
-    def _check(self, fields: list[tuple[bytes, bytes]]) -> bool:
+    def _check(self, fields: list[tuple[bytes, bytes]], modern: bool) -> bool:
         """Refuse doubtful framing, and return whether the client waits for ``100 Continue``."""
-        modern = self._parser.get_http_version() == "1.1"
         codings = [value.strip().lower() for name, value in fields if name == b"transfer-encoding"]
         if codings and (codings != [b"chunked"] or not modern):
             raise InvalidInput("Transfer-Encoding can only be 'chunked', and needs HTTP/1.1")

@@ -15,7 +15,7 @@ from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Error, InvalidInput, InvalidType
 from trt_async.serving.access import OPEN, Access
 from trt_async.serving.budget import Budget
-from trt_async.serving.http import inference
+from trt_async.serving.http import generate, inference
 from trt_async.serving.http.endpoints import Endpoints
 from trt_async.serving.http.exchanges import WRITING, Exchange, Reply
 from trt_async.serving.http.refusals import refusal
@@ -31,10 +31,15 @@ _Endpoint = Callable[[Exchange, str, int], Awaitable[Reply]]
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 _MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+_INFERENCE = {
+    "infer": inference.infer,
+    "generate": generate.generate,
+    "generate_stream": generate.generate_stream,
+}
 
 #: The methods and the endpoint of each path. The first that matches is taken.
 ROUTES = {
-    **{f"{path}/infer": (_POST, "infer") for path in _MODELS},
+    **{f"{path}/{name}": (_POST, name) for name in _INFERENCE for path in _MODELS},
     "/v2/health/live": (_GET, "live"),
     "/v2/health/ready": (_GET, "ready"),
     "/v2/models/stats": (_GET, "statistics"),
@@ -90,10 +95,12 @@ class Service:
         self._access = access
         self._only_metrics = only_metrics
         self._watchdog = Watchdog(budget, read_timeout, write_timeout)
-        infer = partial(inference.infer, models, min(max_body or budget.limit, budget.limit))
-        others = Endpoints(models)
+        most, others = min(max_body or budget.limit, budget.limit), Endpoints(models)
         self._endpoints: dict[str, _Endpoint] = {
-            name: infer if name == "infer" else getattr(others, name) for _, name in ROUTES.values()
+            name: partial(_INFERENCE[name], models, most)
+            if name in _INFERENCE
+            else getattr(others, name)
+            for _, name in ROUTES.values()
         }
 
     @asynccontextmanager
@@ -138,7 +145,7 @@ class Service:
         methods, name, model, version = match(path)
         if self._only_metrics and name != "metrics":
             raise NotFound("this port serves only /metrics")
-        exchange.uncounted = name == "infer" and exchange.method in methods
+        exchange.uncounted = name in _INFERENCE and exchange.method in methods
         if self._access.api_key is not None and name not in ("live", "ready"):
             self._access.check(exchange.headers.get(b"authorization"))
         if not name:
@@ -173,8 +180,12 @@ async def _write(exchange: Exchange, reply: Reply) -> int:
     status, headers, parts = reply
     size = sum(map(len, parts))
     exchange.hold(size)
-    exchange.enter(WRITING)
-    await exchange.send(status, headers, parts, size)
+    if exchange.has_events:
+        await exchange.send_event(status, parts)
+        await exchange.send_more((), 0)
+    else:
+        exchange.enter(WRITING)
+        await exchange.send(status, headers, parts, size)
     return status
 
 

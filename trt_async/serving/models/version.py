@@ -170,7 +170,7 @@ class Version:
     def _adapt_responses(self, request: Inference) -> None:
         if (respond := request.respond) is None:
             raise InvalidInput(
-                "it has the decoupled transaction policy, so it must be called on a gRPC stream "
+                "it has the decoupled transaction policy, so it must be called on a stream "
                 "or, from another model, with decoupled=True"
             )
 
