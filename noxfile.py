@@ -66,6 +66,16 @@ def tests(session: nox.Session) -> None:
     session.run(*PYTEST, *session.posargs, env=env)
 
 
+@nox.session
+def exports(session: nox.Session) -> None:
+    """The tests that need PyTorch and transformers, which the other environments do without."""
+    session.install("-e", ".[dry-run,rtx]", *nox.project.dependency_groups(PROJECT, "exports"))
+    # pip can be configured to find a CPU build, where uv would fetch gigabytes of CUDA libraries.
+    session.run_install("python", "-m", "pip", "install", "-q", "--no-compile", "torch==2.13.0")
+    tests = "tests/sequences/test_encoder_decoders.py"
+    session.run("pytest", tests, *session.posargs, env=ENVIRONMENT)
+
+
 @nox.session(venv_backend="uv", reuse_venv=False)
 def oldest(session: nox.Session) -> None:
     """The chief tests again, with each dependency at its lower bound."""
