@@ -56,6 +56,7 @@ from trt_async.events import (
     RunStarted,
     ServerRefused,
     Status,
+    Unbatched,
 )
 from trt_async.events.reader import LogPath
 from trt_async.gates import Report, Requests, Verdict
@@ -133,6 +134,8 @@ def incident(event: Event) -> str:
             return f"Events were lost: {event.reason}"
         case Declined():
             return f"Did without a {event.what}: {event.reason}"
+        case Unbatched():
+            return f"Sequences run apart: {event.reason}"
         case Refused():
             return f"An allocation was refused: {event.diagnostic}"
         case CallbackFailed():
@@ -345,7 +348,7 @@ class Profile:
 FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
     **dict.fromkeys([Rotated, EngineLoaded, GraphCaptured, ServerRefused]),
     **dict.fromkeys(
-        [Gap, Declined, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
+        [Gap, Declined, Unbatched, CallbackFailed, DeviceFailed, ErrorReported, LoadFailed],
         Profile._incident,
     ),
     **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),

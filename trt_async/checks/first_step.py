@@ -1,6 +1,6 @@
 """Runs a sequence's first step, before anything is known of its state or its mask."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,11 +38,18 @@ def positions_from(like: NDArray[Any], first: Any) -> NDArray[Any]:
 
 class FirstSteps:
     def __init__(
-        self, probe: Probe, pairs: Mapping[str, str], mask: str | None, max_batch: int | None
+        self,
+        probe: Probe,
+        pairs: Mapping[str, str],
+        mask: str | None,
+        constants: Collection[str],
+        max_batch: int | None,
     ) -> None:
+        """In trials the constants are inputs of each step, and so have values of all kinds."""
         self.probe = probe
         self.pairs = pairs
         self.mask = mask
+        self.constants = constants
         self.signature = step = step_signature(probe.signature, pairs, mask)
         self.joined = row_inputs(step.inputs, step.profiles) if max_batch else frozenset()
         self.failure = "no length of the mask is in its range"  # Why the last trial did not run.
@@ -94,21 +101,30 @@ class FirstSteps:
         return shapes
 
     def run(
-        self, ranges: Profile, step: dict[str, Shape], instead: Arrays | None = None
+        self,
+        ranges: Profile,
+        step: dict[str, Shape],
+        instead: Arrays | None = None,
+        lengths: Mapping[Carried, int] | None = None,
     ) -> FirstStep | None:
         """Run one step from a state of zeros, and return None if the model refuses it.
 
         ``instead`` may give other values for the state, and the first position for a position
-        input.
+        input. ``lengths`` may give growing state another past than the shortest that is not empty.
         """
         probe, specs, rows = self.probe, self.probe.signature.inputs, max(self._batch(ranges)[0], 1)
         shapes, given = split_extents(specs, step)
-        shapes |= (state := {n: self.carried(ranges, n).shape_for(rows, 0) for n in self.pairs})
+        state = {n: self.carried(ranges, n).shape_for(rows, 0) for n in self.pairs}
+        pasts = {shape[axis] for name, shape in state.items() for axis in self.dynamic_axes(name)}
+        if lengths:
+            state |= {tensor.input: tensor.shape_for(rows, n) for tensor, n in lengths.items()}
+            pasts = {max(lengths.values())}
+        shapes |= state
         for name, value in (dict.fromkeys(state, np.zeros(())) | (instead or {})).items():
             x = np.full(shapes[name], value, specs[name].dtype)
             given[name] = x if name in state else positions_from(x, value)
         for drawn in probe.samples.typical({n: s for n, s in shapes.items() if n not in state}):
-            for mask in self._masks(ranges, rows, step, state):
+            for mask in self._masks(ranges, rows, step, pasts):
                 try:
                     inputs = drawn | given | mask
                     return FirstStep(ranges, step, inputs, probe.run(inputs))
@@ -117,14 +133,16 @@ class FirstSteps:
         return None
 
     def _masks(
-        self, ranges: Profile, rows: int, step: dict[str, Shape], state: dict[str, Shape]
+        self, ranges: Profile, rows: int, step: dict[str, Shape], pasts: Collection[int]
     ) -> Iterator[Arrays]:
         """The mask covers the past and the step. Their axes are unknown, so each sum is tried."""
         if self.mask is None:
             yield {}
             return
-        pasts = {shape[axis] for name, shape in state.items() for axis in self.dynamic_axes(name)}
-        steps = {1, *(size for shape in step.values() for size in shape)}
+        steps = {
+            1,
+            *(size for n, shape in step.items() if n not in self.constants for size in shape),
+        }
         least, most = span(ranges[self.mask], -1)
         sums = sorted({past + added for past in pasts for added in steps}, reverse=True)
         shape = self.carried(ranges, self.mask).shape_for(rows, 0)[:-1]

@@ -6,7 +6,8 @@ positions are added.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations, islice
 
@@ -14,8 +15,8 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from trt_async.checks.first_step import FirstStep, FirstSteps, positions_from, span
-from trt_async.checks.probe import Probe
 from trt_async.checks.samples import Arrays, is_float
+from trt_async.checks.sliding import check_windows, find_windows, shortest_step
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.models.signature import Profile, Signature
@@ -26,14 +27,12 @@ _UNWRITTEN = 0.375  # What a cache holds in a trial, so that a write of zeros sh
 _MOST_TRIALS = 64  # The most longer steps to try. TensorRT refuses most of them before it compiles.
 
 
-def find_state(
-    probe: Probe, pairs: Mapping[str, str], mask: str | None, max_batch: int | None
-) -> tuple[State, Signature, int]:
+def find_state(steps: FirstSteps, max_batch: int | None) -> tuple[State, Signature, int]:
     """Return the state, a step's signature, and the shortest past that the signature allows.
 
     The signature has one profile, whose opt shapes are the ones to use in trials.
     """
-    steps = FirstSteps(probe, pairs, mask, max_batch)
+    probe, pairs, mask = steps.probe, steps.pairs, steps.mask
     ranges = max(probe.signature.profiles, key=lambda r: sum(math.prod(r[n][2]) for n in pairs))
     tensors = [steps.carried(ranges, name) for name in pairs]
     in_place = {
@@ -91,15 +90,23 @@ def _classified(steps: FirstSteps, tensor: Carried, first: FirstStep, in_place: 
 
 
 def _with_growth(steps: FirstSteps, state: State, first: FirstStep) -> State:
+    state = find_windows(steps, state, first)
     growing = [(t, t.length_axis) for t in state.tensors if t.length_axis is not None]
+    if slides := any(tensor.window for tensor in state.tensors):
+        first = shortest_step(steps, state, first)
 
-    def growth(run: FirstStep) -> int:
+    def growth(run: FirstStep) -> int | None:
+        """It is None if every window is full, and may have dropped some of the step."""
         lengths = {
-            (run.inputs[t.input].shape[axis], run.outputs[t.output].shape[axis])
+            (run.inputs[t.input].shape[axis], total)
             for t, axis in growing
+            if (total := run.outputs[t.output].shape[axis]) != t.window or not t.window
         }
         if len(lengths) > 1:
             raise InvalidModel(f"growing state must keep one length, but it went {sorted(lengths)}")
+        if not lengths:
+            past = max(run.inputs[t.input].shape[axis] for t, axis in growing)
+            return run.inputs[state.mask.input].shape[-1] - past if state.mask else None
         ((past, total),) = lengths
         if state.mask and run.inputs[state.mask.input].shape[-1] != total:
             raise InvalidModel(
@@ -108,14 +115,19 @@ def _with_growth(steps: FirstSteps, state: State, first: FirstStep) -> State:
             )
         return int(total - past)
 
-    state, ends, starts = changed(state, added=_added(steps, first, growth, {})), [], []
+    runs = _shapes_tried(steps, first, {})
+    state, ends, starts = changed(state, added=_added(steps, runs, growth) or state.window), [], []
     for ranges in steps.probe.signature.profiles:
         spans = [span(ranges[tensor.input], axis) for tensor, axis in growing]
         least = max(state.added_by({name: bounds[0] for name, bounds in ranges.items()}), 1)
-        end = min(most for _, most in spans) + least
+        limits = [most for (t, _), (_, most) in zip(growing, spans, strict=True) if not t.window]
+        end = min(limits) + least if limits else sys.maxsize if state.mask else state.window
         ends.append(min(end, span(ranges[state.mask.input], -1)[1]) if state.mask else end)
         starts.append(max(low for low, _ in spans))
-    return changed(state, longest=max(ends), shortest=min(starts))
+    state = changed(state, longest=max(ends), shortest=min(starts))
+    if slides:
+        check_windows(steps, state, runs)
+    return state
 
 
 def _with_position(steps: FirstSteps, state: State, first: FirstStep) -> State:
@@ -127,7 +139,8 @@ def _with_position(steps: FirstSteps, state: State, first: FirstStep) -> State:
         for position, axis in _places(steps, state, cache, first):
             if size in (None, cache.shape[axis]):
                 start |= {position: np.array(0)} if position else {}
-                added = _added(steps, first, _counting_writes(cache, axis), start)
+                runs = _shapes_tried(steps, first, start)
+                added = _added(steps, runs, _counting_writes(cache, axis))
                 return changed(state, longest=cache.shape[axis], added=added, position=position)
     if state.mask:
         raise InvalidModel(
@@ -151,6 +164,7 @@ def _places(
         name
         for name, spec in steps.signature.inputs.items()
         if spec.dtype.kind in "iu" and not spec.is_shape_tensor and inputs[name].size
+        if name not in steps.constants
     ]
     for name in (*movers, None):
         at_start = inputs | ({name: positions_from(inputs[name], 0)} if name else {})
@@ -174,20 +188,29 @@ def _counting_writes(cache: Carried, axis: int) -> Callable[[FirstStep], int]:
     return lambda run: len(_written(cache, run.inputs, run.outputs)[axis])
 
 
-def _added(
-    steps: FirstSteps, first: FirstStep, measure: Callable[[FirstStep], int], start: Arrays
-) -> tuple[str, int] | int:
-    """The axis of a step that says how many positions it adds, unless that is constant."""
-    axes = [
+def _step_axes(steps: FirstSteps) -> list[tuple[str, int]]:
+    return [
         (name, axis)
         for name, spec in steps.signature.inputs.items()
         for axis in ([] if spec.is_shape_tensor else steps.dynamic_axes(name))
-        if axis or name not in steps.joined
+        if (axis or name not in steps.joined) and name not in steps.constants
     ]
+
+
+def _shapes_tried(steps: FirstSteps, first: FirstStep, start: Arrays) -> list[FirstStep]:
+    axes = _step_axes(steps)
     for_start = steps.run(first.ranges, first.step, start) if start else first
-    runs = [for_start or first, *(_other_shapes(steps, first, axes, start) if axes else ())]
-    seen = [(run.step, measure(run)) for run in runs]
-    following = [(n, a) for n, a in axes if all(step[n][a] == added for step, added in seen)]
+    return [for_start or first, *(_other_shapes(steps, first, axes, start) if axes else ())]
+
+
+def _added(
+    steps: FirstSteps, runs: list[FirstStep], measure: Callable[[FirstStep], int | None]
+) -> tuple[str, int] | int:
+    """The axis of a step that says how many positions it adds, unless that is constant."""
+    seen = [(run.step, added) for run in runs if (added := measure(run)) is not None]
+    if not seen:
+        return 0
+    following = [(n, a) for n, a in _step_axes(steps) if all(s[n][a] == added for s, added in seen)]
     # Prefer an axis to a constant: the model may just have refused the axis's other sizes.
     if following:
         return following[0]

@@ -59,7 +59,7 @@ class Stepper:
     def inputs(self, step: Arrays, last: Arrays | None, padding: int = 0) -> Arrays:
         """All the inputs of a first step or, given its outputs as ``last``, of the second."""
         state, inputs = self.state, dict(step)
-        batched = state.tensors[0].batch_axis is not None
+        batched = any(tensor.batch_axis is not None for tensor in state.tensors)
         rows = len(step[min(row_inputs(self.step.inputs, self.step.profiles))]) if batched else 1
         added = state.added_by({name: x.shape for name, x in step.items()})
         past, start = self.past, np.full((rows, 1), 0 if last is None else added)
@@ -71,7 +71,8 @@ class Stepper:
                 else last[tensor.output]
             )
             if axis is not None and padding:
-                x = np.pad(x, [(padding * (each == axis), 0) for each in range(x.ndim)])
+                more = tensor.kept_of(x.shape[axis] + padding) - x.shape[axis]
+                x = np.pad(x, [(more * (each == axis), 0) for each in range(x.ndim)])
             inputs[tensor.input] = x
         if name := state.position:
             x = step[name]
@@ -80,7 +81,9 @@ class Stepper:
             inputs[name], start = positions_from(x, first), np.reshape(first, (-1, 1))
         if mask := state.mask:
             if state.grows:
-                real = np.arange(padding + past + start[0, 0] + added) >= padding + past
+                length = padding + past + start[0, 0]
+                length = min(length, state.window or length)
+                real = np.arange(length + added) >= length - start[0, 0]
             else:
                 real = np.arange(state.longest) < start + added
             real = np.broadcast_to(real, (rows, real.shape[-1]))
@@ -93,6 +96,8 @@ class Stepper:
     def _room(self, step: Arrays) -> float:
         """The positions that are left after two such steps."""
         added = self.state.added_by({name: x.shape for name, x in step.items()})
+        if window := self.state.window:
+            return math.inf if not self.state.mask or window + added <= self.state.longest else -1
         return (self.state.longest or math.inf) - self.past - 2 * added
 
     def _run(self, step: Arrays) -> Arrays:
@@ -117,16 +122,17 @@ class Stepper:
             typical, _ = probe.typical("state", best)
             if self._room(typical) < bool(state.grows and state.mask):
                 raise probe.cannot_check("state", "two steps leave no room in the past's range")
-            runs = self._first_steps([step | values for step in _plausible(probe, best)])
+            runs = self._first_steps([step | values for step in plausible(probe, best)])
             # Each trial continues from another's state. Otherwise its past would look just like its
             # new positions.
             trials = [self._try(step, runs[i - 1][1]) for i, (step, _) in enumerate(runs)]
             if state.mask:
                 self._compare(trials)
-        if state.tensors[0].batch_axis is not None and (state.mask or not state.grows):
+        batched = any(tensor.batch_axis is not None for tensor in state.tensors)
+        if batched and (state.mask or not state.grows):
             for name in row_inputs(specs, self.step.profiles):
                 best[name] = resized(best[name], 0, min(max(best[name][0], 4), ranges[name][2][0]))
-            for step in _plausible(probe, best)[:2]:
+            for step in plausible(probe, best)[:2]:
                 self._check_mixed(step | values)
 
     def _check_mixed(self, step: Arrays) -> None:
@@ -165,16 +171,21 @@ class Stepper:
         junk that the mask should hide."""
         state, inputs = self.state, self.inputs(step, first)
         second = other = self.probe.run(inputs)
+        added = state.added_by({name: x.shape for name, x in step.items()})
         for tensor in state.tensors:
-            if (axis := tensor.length_axis) is not None:
-                past = inputs[tensor.input]
-                kept = np.take(second[tensor.output], range(past.shape[axis]), axis)
+            # A window is copied whole, so unless it holds padding the model may do as it likes.
+            if (axis := tensor.length_axis) is not None and (state.mask or not tensor.window):
+                count = max(second[tensor.output].shape[axis] - added, 0)
+                past = np.take(inputs[tensor.input], range(-count, 0), axis)
+                kept = np.take(second[tensor.output], range(count), axis)
                 if distance(kept, past) > tolerance(past, 0, self.probe.epsilon):
                     raise InvalidModel(
                         f"output {tensor.output!r} does not begin with input {tensor.input!r}. "
                         "Growing state may only be appended to."
                     )
-        if state.mask and state.grows:
+        if state.mask and 0 < state.window <= self.past + added:  # Only a first step has padding.
+            second, other = (self.probe.run(self.inputs(step, None, n)) for n in (0, _PADDING))
+        elif state.mask and state.grows:
             other = self.probe.run(self.inputs(step, first, int(min(_PADDING, self._room(step)))))
         elif state.mask:
             other = self.probe.run(self._with_litter(inputs))
@@ -222,7 +233,7 @@ class Stepper:
             )
 
 
-def _plausible(probe: Probe, shapes: dict[str, Shape]) -> list[Arrays]:
+def plausible(probe: Probe, shapes: dict[str, Shape]) -> list[Arrays]:
     samples = (each for each in probe.samples.spanning(shapes, by_row=False) if each.plausible)
     return [trial.inputs for trial in probe.trials("state", samples)]
 

@@ -10,7 +10,9 @@ from msgspec import Struct
 
 from trt_async.backends.base import Compute, Model
 from trt_async.cache.entries import Entries
+from trt_async.checks.constants import can_be_padded, find_constants
 from trt_async.checks.fill import Strides, check_buckets, check_fill
+from trt_async.checks.first_step import FirstSteps
 from trt_async.checks.precision import OutputError, check_precision
 from trt_async.checks.probe import Probe, Unsound
 from trt_async.checks.rows import Batching, check_rows
@@ -31,13 +33,19 @@ from trt_async.owners import Journal, Trace
 from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.scope import Scope
 from trt_async.sequences.slots import SlotLayout
-from trt_async.sequences.state import State, pairs_of
+from trt_async.sequences.state import Constants, State, constants_of, pairs_of, step_signature
 from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import LengthBuckets, Padding
 
 _MOST_STATE = 64 << 20  # Bytes in a trial's batch, whose state passes through the host.
+_MERGED = (
+    "This is a merged decoder, whose branches give different state. Load its "
+    "decoder_with_past_model.onnx instead, with the encoder's cache as constants, and give each "
+    "sequence the outputs of decoder_model.onnx as initial. Or export one decoder for every step, "
+    "as examples/encoder_decoders/export.py does."
+)
 
 
 class Checked(Struct, frozen=True):
@@ -75,12 +83,24 @@ def run_checks(
     ``bare`` is the model as loaded from ``file`` with ``load_options``. Only a pass is kept in the
     cache, so a refusal is always worked out afresh.
     """
-    asked = (options.lengths, example, options.state, options.mask, options.max_error)
+    asked = (
+        options.lengths,
+        example,
+        options.state,
+        options.mask,
+        options.constants,
+        options.max_error,
+    )
     entry = load_options.entry("checks", *asked)
     with entry.locked():
         if (stored := entry.read()) is not None:
             return msgspec.json.decode(stored, type=Checked)
-        checked = _check(device, bare, options, example, file, load_options)
+        try:
+            checked = _check(device, bare, options, example, file, load_options)
+        except InvalidModel as error:
+            if options.has_sequences and "use_cache_branch" in bare.model.signature.inputs:
+                error.args = (f"{error}\n{_MERGED}",)
+            raise
         # With more memory, a later load may be able to try larger batches.
         if checked.batching is None or checked.batching.rows == options.max_batch:
             entry.write(msgspec.json.encode(checked))
@@ -98,13 +118,16 @@ def _check(
     errors: tuple[OutputError, ...] = ()
     samples = _samples(bare.model, file, options, example)
     with closing(_Runner(device, bare, load_options.cancel)) as runner:
-        probe, state, stepper = runner.probe(samples), None, None
+        probe, stepper, constants = runner.probe(samples), None, Constants()
         if options.lengths:
             check_buckets(probe.signature, options.lengths)
-        if options.state:
-            pairs = pairs_of(probe.signature, options.state, options.mask)
-            state, step, past = find_state(probe, pairs, options.mask, options.max_batch)
-            stepper = Stepper(probe, state, step, past)
+        if options.has_sequences:
+            pairs = pairs_of(probe.signature, options.state or {}, options.mask)
+            step = step_signature(probe.signature, pairs, options.mask)
+            names = constants_of(step, options.constants)
+            steps = FirstSteps(probe, pairs, options.mask, names, options.max_batch)
+            constants = find_constants(steps)
+            stepper = Stepper(probe, *find_state(steps, options.max_batch))
         # This goes first, because the other checks would misreport an overflow.
         if options.precision:
             others = _OtherBuilds(device, bare.engine, file, load_options, samples, stepper)
@@ -112,13 +135,19 @@ def _check(
             converted = stepper.as_probe() if stepper else probe
             errors = check_precision(converted, others, *asked, batched=bool(options.max_batch))
         try:
-            batching, strides = _check_sharing(probe, stepper, options)
+            batching, strides = _check_sharing(probe, stepper, constants, options)
         except Unsound as error:
             compute = device.backend.reference(file, load_options)
-            if compute and _passes(runner.like(probe, compute), stepper, options):
+            if compute and _passes(runner.like(probe, compute), stepper, constants, options):
                 raise _library_fault(error, device.backend.header.tensorrt, options) from None
             raise InvalidModel(str(error)) from None
-    return Checked(strides, errors, batching, state)
+        if stepper and can_be_padded(stepper.as_probe(), constants):
+            constants = msgspec.structs.replace(constants, padded=True)
+    return Checked(strides, errors, batching, _with(stepper.state, constants) if stepper else None)
+
+
+def _with(state: State, constants: Constants) -> State:
+    return msgspec.structs.replace(state, constants=constants)
 
 
 def _samples(model: Model, file: ModelFile, options: Options, example: Arrays | None) -> Samples:
@@ -136,12 +165,13 @@ def _samples(model: Model, file: ModelFile, options: Options, example: Arrays | 
 
 
 def _check_sharing(
-    probe: Probe, stepper: Stepper | None, options: Options
+    probe: Probe, stepper: Stepper | None, constants: Constants, options: Options
 ) -> tuple[Batching | None, Strides]:
     """Show that requests can share a batch, and a length."""
     batching, affordable = None, None
     if stepper:
-        affordable = max(_MOST_STATE // SlotLayout(probe.signature, stepper.state).size, 4)
+        slot = SlotLayout(probe.signature, _with(stepper.state, constants))
+        affordable = max(_MOST_STATE // slot.size, 4)
         stepper = replace(stepper, probe=probe)
         stepper.check()
         probe = stepper.as_probe()
@@ -151,9 +181,9 @@ def _check_sharing(
     return batching, strides
 
 
-def _passes(probe: Probe, stepper: Stepper | None, options: Options) -> bool:
+def _passes(probe: Probe, stepper: Stepper | None, constants: Constants, options: Options) -> bool:
     try:
-        _check_sharing(probe, stepper, options)
+        _check_sharing(probe, stepper, constants, options)
     except (InvalidModel, InferenceError):
         return False
     return True

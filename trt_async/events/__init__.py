@@ -71,6 +71,7 @@ from trt_async.events.records import (
     Synchronized,
     TensorLayout,
     TensorSeen,
+    Unbatched,
     Unpinned,
     Waited,
 )
@@ -163,6 +164,7 @@ __all__ = [
     "Synchronized",
     "TensorLayout",
     "TensorSeen",
+    "Unbatched",
     "Unpinned",
     "Waited",
     "supports",

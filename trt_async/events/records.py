@@ -376,6 +376,13 @@ class Declined(_Info, frozen=True, tag="trt.engine.declined"):
     reason: str
 
 
+class Unbatched(_Warning, frozen=True, tag="trt.engine.unbatched"):
+    """The engine's sequences will seldom share a batch. It says why, and what to do."""
+
+    engine: int
+    reason: str
+
+
 class Parts(Struct, frozen=True, gc=False, omit_defaults=True):
     """A stretch of time, in microseconds, split by what it was spent on."""
 
@@ -713,6 +720,7 @@ AnyEvent = (
     | CacheUsed
     | Converted
     | Declined
+    | Unbatched
     | Delayed
     | Inferred
     | Resumed

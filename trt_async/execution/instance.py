@@ -17,6 +17,7 @@ from trt_async.execution.capture import Replay, capture
 from trt_async.execution.contexts import Loaded, PlainContexts, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
+from trt_async.execution.feedback import LaterSteps
 from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane, Lanes
 from trt_async.execution.state import StateBatch, StateRoute, blank
@@ -76,7 +77,10 @@ class Instance:
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
             job.launched = perf_counter()
             writes = (*replay.writes, *job.writes, *job.slots)
-            job.stream.submit("replay", (*replay.uses, *job.uses, *writes), writes)
+            job.stream.submit("replay", uses := (*replay.uses, *job.uses, *writes), writes)
+            if job.steps > 1:
+                assert self._state is not None
+                self._later.launch(job, replay, self._state, uses, writes)
             if job.copies_out or job.parts_out:
                 replay.transfers.copy_out(job)
         return True
@@ -86,6 +90,10 @@ class Instance:
         if on_worker:
             self._device.stager.finish(job.parts)
         elif not (transfers.is_quick(job) and self._need_not_wait(job)):
+            return False
+        if route and self._state:
+            self._state.seat(job, route)
+        if job.steps > 1 and not self._later.prepare(job, transfers.table, may_pin=on_worker):
             return False
         copied = transfers.address_outputs(job, may_pin=on_worker)
         job.slow_to_collect = copied is None or copied > job.allowance
@@ -120,9 +128,9 @@ class Instance:
         on_worker: bool,
     ) -> None:
         """Do all that has to come before the gather."""
+        transfers.wait_for_producers(job)
         entries = self._state.begin(job, route) if route and self._state else []
         transfers.address_inputs(job, entries, on_worker=on_worker)
-        transfers.wait_for_producers(job)
         if job.copies_in:
             transfers.copy_in(job, inputs.id)
 
@@ -149,6 +157,8 @@ class Instance:
             job.stream.confirm()
             self._timer.charge(job, replay.transfers.table.read_clock())
             replay.transfers.collect(job)
+            if job.steps > 1:
+                self._later.collect(job)
             if replay.state and self._state:
                 self._state.end(job, replay.state)
 
@@ -164,7 +174,7 @@ class Instance:
         layout, call, spent, stream = job.layout, job.parts[0][0], job.spent, job.stream
         if not self._is_open:
             raise Closed(_TORN_DOWN)
-        laps = Laps(spent, self._allocating)
+        laps, job.steps = Laps(spent, self._allocating), 1
         plain = self._plain.for_layout(layout, self._scratch, self.lane.stream)
         routine = layout.shape in plain.recent
         if not routine:
@@ -342,6 +352,7 @@ class Instance:
                 self.replays.popitem()[1].close()
             for buffer in (self._inputs, self._outputs, self._table, *self._staging):
                 buffer.close()
+            self._later.close()
             if self._state:
                 self._state.close()
             self._plain.close(holding_over=-1 if closing else WORTH_EVICTING)
@@ -359,6 +370,7 @@ class Instance:
         self._inputs, self._outputs = Growing(lane.inputs), Growing(lane.outputs)
         self._staging = Staging(Growing(lane.staged_inputs), Growing(lane.staged_outputs))
         self._table = Growing(lane.table)
+        self._later = LaterSteps(Growing(lane.pinned()))
         if self._loaded.slot_layout:
             self._state = StateBatch(device, self._loaded, lane)
         self._is_open = True

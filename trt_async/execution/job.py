@@ -60,6 +60,7 @@ class Job(Struct, eq=False, gc=False):
     compiling: bool = False  # It is in a call that waits for kernels.
 
     # For a batch of steps.
+    steps: int = 1  # The launches of its graph.
     slots: tuple[int, ...] = ()  # The allocations that hold their state, until they take effect.
     final: bool = False  # They may have taken effect.
 

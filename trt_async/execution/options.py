@@ -37,6 +37,7 @@ class Options:
     max_error: float | None
     state: Mapping[str, str] | None
     mask: str | None
+    constants: tuple[str, ...]
     max_sequences: int
     max_workspace: int | None
 
@@ -64,6 +65,12 @@ class Options:
             raise InvalidInput(f"mask names an input of a model with state=, got {self.mask!r}")
         if self.state and self.lengths:
             raise InvalidInput("lengths cannot go with state, for its padding would be kept")
+        if self.constants and self.lengths:
+            raise InvalidInput("lengths cannot go with constants, which a mask of theirs can pad")
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self.state or self.constants)
 
     @property
     def why_no_graphs(self) -> str | None:

@@ -19,8 +19,9 @@ from trt_async.execution.lane import Lane
 from trt_async.execution.streams import RecordedStream
 from trt_async.owners.allocator import Block
 from trt_async.sequences.layouts import StepLayout
-from trt_async.sequences.slots import COLUMNS, SlotLayout
+from trt_async.sequences.slots import COLUMNS, Row, SlotLayout
 from trt_async.tensors.call import Call, Slot
+from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.layout import Layout
 
 
@@ -63,7 +64,7 @@ class StateBatch:
         self.batch = Growing(lane.on_device("state", shared=False))
         self._initial = Growing(lane.pinned())
         #: The route of the last job, if that went well, and the sequence and step that each of its
-        #: rows is now ready for. A cache that comes back to the same row need not be moved in.
+        #: rows is now ready for. In the same row, its constants and cache need not be moved in.
         self._last: tuple[StateRoute, list[tuple[int, int]]] | None = None
 
     def route(self, layout: Layout, *, bake: bool = False) -> StateRoute:
@@ -71,6 +72,16 @@ class StateBatch:
         assert isinstance(layout, StepLayout)
         self._last = None
         return StateRoute(self._slots, layout, self.batch.reserve(layout.state.size, bake=bake))
+
+    def seat(self, job: Job, route: StateRoute) -> None:
+        """Order a job's calls, so that each sequence has the row that it last had, if it can."""
+        if not (self._slots.keeps_rows and self._last and self._last[0] is route):
+            return
+        others = {(p[0].slot.sequence, p[0].step): p for p in job.parts if p[0].slot}
+        if others:
+            seated = [others.pop(ready, None) for ready in self._last[1][: len(job.parts)]]
+            seated += [None] * (len(job.parts) - len(seated))
+            job.parts = [part or others.popitem()[1] for part in seated]
 
     def begin(self, job: Job, route: StateRoute) -> list[int]:
         """Return the table's entries for a job. To make the slot of a first step can block."""
@@ -86,48 +97,85 @@ class StateBatch:
             assert slot is not None
             if step == 1:
                 self._clear(call, slot, job.stream)
+            call.taken = min(call.steps, job.steps)
             resident = index < len(ready) and ready[index] == (slot.sequence, step)
-            rows.append(slots.row(slot.address, step, call.position, resident=resident))
+            rows.append(
+                slots.row(slot, step, call.position, resident=resident, staying=call.taken > 1)
+            )
             allocations.append(slot.allocation)
         spare = slots.spare_row(rows[-1], resident=same and slots.spare_rows_keep)
         rows += [spare] * (route.layout.rows - len(rows))
         job.slots = tuple(allocations)
         return [entry for column in zip(*rows, strict=True) for entry in column]
 
+    def later_rows(self, job: Job, route: StateRoute, done: int, leader: int) -> list[Row]:
+        """The table's rows once a job has taken so many steps. Any spare one follows the leader."""
+        slots, moved = self._slots, done * route.layout.added
+        rows = [
+            slots.row(c.slot, c.step + done, c.position + moved, resident=True, staying=left > 1)
+            if c.slot and (left := c.taken - done) > 0
+            else None
+            for c, _, _ in job.parts
+        ]
+        like = rows[leader]
+        assert like is not None
+        spare = slots.spare_row(like, resident=slots.spare_rows_keep)
+        return [row or spare for row in rows] + [spare] * (route.layout.rows - len(rows))
+
     def _clear(self, call: Call, slot: Slot, stream: RecordedStream) -> None:
         loaded, size = self._loaded, self._slots.size
         if slot.memory is None:  # It has some if this step has been tried before.
             slot.memory = self._device.outputs.take_slot(loaded.engine, call.id, size, stream)
             slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
-        if slot.initial:
+        writes = (slot.allocation,)
+        given = [
+            (self._slots.place_of(tensor, value.shape), value)
+            for tensor in self._slots.state.supplied
+            if (value := slot.initial.get(tensor.input)) is not None and value.nbytes
+        ]
+        if on_host := [(place, x) for place, x in given if isinstance(x, np.ndarray)]:
             host = self._initial.reserve(size)
             host.bytes[:size] = 0
-            self._slots.write(host.bytes, slot.initial)
-            raw = stream.submit("copy", (slot.allocation, host.id), (slot.allocation,))
-            raw.copy_in(slot.address, host.host, size)
+            for (offset, pitch, width, pieces), x in on_host:
+                target = np.ndarray((pieces, width), np.uint8, host.bytes, offset, (pitch, 1))
+                target[...] = x.reshape(-1).view(np.uint8).reshape(pieces, width)
+            stream.submit("copy", (*writes, host.id), writes).copy_in(slot.address, host.host, size)
             stream.synchronize()  # Another row of the batch may need the same pinned memory.
         else:
-            raw = stream.submit("copy", (slot.allocation,), (slot.allocation,))
-            raw.fill(slot.address, bytes(4), size // 4)
+            stream.submit("copy", writes, writes).fill(slot.address, bytes(4), size // 4)
+        if on_device := [(place, x) for place, x in given if isinstance(x, Borrowed)]:
+            sources = {x.allocation for _, x in on_device} - {0}
+            produced = (-call.id,) if call.producers else ()
+            raw = stream.submit("copy", (*writes, *sources, *produced), writes)
+            for (offset, pitch, width, pieces), tensor in on_device:
+                if pitch == width:
+                    raw.copy(slot.address + offset, tensor.address, tensor.nbytes)
+                else:
+                    raw.copy_rows(
+                        slot.address + offset, pitch, tensor.address, width, width, pieces
+                    )
         if ones := self._slots.ones():
             offset, one, count = ones
-            raw = stream.submit("copy", (slot.allocation,), (slot.allocation,))
-            raw.fill(slot.address + offset, one, count)
+            stream.submit("copy", writes, writes).fill(slot.address + offset, one, count)
         self._device.journal.emit(SlotCleared(loaded.engine, slot.sequence, slot.allocation))
 
     def before_writing(self, job: Job) -> None:
         """Call this before the work that writes the job's slots is submitted."""
-        if self._slots.overwrites:
+        if self._slots.overwrites or job.steps > 1:
             _make_final(job)
 
     def end(self, job: Job, route: StateRoute) -> None:
         """The job is over, and its steps have taken effect."""
-        if job.slots:
-            _make_final(job)
-            steps = [(call.slot.sequence, call.step) for call, _, _ in job.parts if call.slot]
-            sequences, numbers = zip(*steps, strict=True)
-            self._device.journal.emit(Stepped(self._loaded.engine, sequences, job.slots, numbers))
-            self._last = route, [(sequence, step + 1) for sequence, step in steps]
+        if not job.slots:
+            return
+        _make_final(job)
+        calls = [(call, call.slot) for call, _, _ in job.parts if call.slot]
+        for done in range(job.steps):
+            steps = [(s.sequence, s.allocation, c.step + done) for c, s in calls if c.taken > done]
+            self._device.journal.emit(Stepped(self._loaded.engine, *zip(*steps, strict=True)))
+        # A row that its sequence left early has been a spare one since.
+        ready = [(s.sequence, c.step + c.taken if c.taken == job.steps else 0) for c, s in calls]
+        self._last = route, ready
 
     def close(self) -> None:
         self._last = None

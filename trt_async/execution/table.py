@@ -162,12 +162,21 @@ class Table:
             self._bytes, _CLOCK.size + self._input_entries.size, *entries
         )
 
+    @property
+    def address(self) -> int:
+        """Where the GPU finds the entries."""
+        return self._clock + _CLOCK.size
+
+    @property
+    def size(self) -> int:
+        return 8 * self._columns * self.layout.rows
+
     def clear(self) -> None:
         """Have every row skipped, for a run that is nobody's."""
-        self.restore(bytes(8 * self._columns * self.layout.rows))
+        self.restore(bytes(self.size))
 
     def save(self) -> bytes:
-        return self._bytes[_CLOCK.size :][: 8 * self._columns * self.layout.rows].tobytes()
+        return self._bytes[_CLOCK.size :][: self.size].tobytes()
 
     def restore(self, entries: bytes) -> None:
         self._bytes[_CLOCK.size : _CLOCK.size + len(entries)] = entries
@@ -179,11 +188,11 @@ class Table:
     # The GPU's side
 
     def gather(self, raw: Stream) -> None:
-        raw.move(self._inward, self._clock + _CLOCK.size, self.layout.rows, self._clock)
+        raw.move(self._inward, self.address, self.layout.rows, self._clock)
 
     def scatter(self, raw: Stream, state: Sequence[Move] = (), *, outputs: bool = True) -> None:
         moves = [*state, *self._outward] if outputs else state
-        raw.move(moves, self._clock + _CLOCK.size, self.layout.rows, self._clock + 16)
+        raw.move(moves, self.address, self.layout.rows, self._clock + 16)
 
     def mark_end(self, raw: Stream) -> None:
         """Take the last reading again, after copies that follow the scatter."""

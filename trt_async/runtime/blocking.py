@@ -17,6 +17,7 @@ from trt_async.owners.allocator import AllocationHandler
 from trt_async.recording.subscription import Subscription
 from trt_async.runtime import interrupts, reentry
 from trt_async.runtime.engine import Engine, EngineStatistics
+from trt_async.runtime.generation import Generation
 from trt_async.runtime.harness import Harness, HarnessStatistics, Opening, Settings
 from trt_async.runtime.map import Results
 from trt_async.runtime.sequence import Sequence
@@ -70,20 +71,56 @@ def _blocking(
     return blocking
 
 
+def _was_interrupted(sequence: Sequence, before: int, error: BaseException) -> bool:
+    """Ctrl-C that was held back until a step was over loses its outputs, and so its sequence."""
+    if lost := sequence.steps != before and not isinstance(error, Error):
+        sequence._end(f"ended when step {sequence.steps} was interrupted")
+    return lost
+
+
 def _blocking_step(
     infer: Callable[Concatenate[Sequence, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
-    """Ctrl-C that was held back until a step was over loses its outputs, and so its sequence."""
-
     @functools.wraps(infer)
     def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         before = (sequence := self._inner).steps
         try:
             return _finish(infer(sequence, *args, **kwargs))
         except BaseException as error:
-            if sequence.steps != before and not isinstance(error, Error):
-                sequence._end(f"ended when step {sequence.steps} was interrupted")
+            _was_interrupted(sequence, before, error)
             raise
+
+    return blocking
+
+
+class BlockingGeneration:
+    """Made by ``BlockingSequence.generate``. Use it in ``for``, on one thread."""
+
+    def __init__(self, sequence: Sequence, generation: Generation) -> None:
+        self._sequence = sequence
+        self._inner = generation
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        before = self._sequence.steps
+        try:
+            return _finish(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+        except BaseException as error:
+            if _was_interrupted(self._sequence, before, error):
+                self._inner.leave()
+            raise
+
+
+def _blocking_generate(
+    generate: Callable[Concatenate[Sequence, P], Generation],
+) -> Callable[Concatenate[Any, P], BlockingGeneration]:
+    @functools.wraps(generate)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> BlockingGeneration:
+        return BlockingGeneration(self._inner, generate(self._inner, *args, **kwargs))
 
     return blocking
 
@@ -112,6 +149,7 @@ class BlockingSequence:
         return self._inner.closed
 
     infer = _blocking_step(Sequence.infer)
+    generate = _blocking_generate(Sequence.generate)
 
     def close(self) -> None:
         """Give up its slot. This never waits, and a step that is under way still ends."""

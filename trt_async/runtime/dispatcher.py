@@ -267,7 +267,7 @@ class Dispatcher:
         has_time = (self._calls == 1 and call.rows == rows) or layout.rows < call.group.capacity
         allowance = 2 * CALLER_COPIES if has_time else CALLER_COPIES
         job = served.jobs[batch] = Job(layout, parts, stream, replayed, batch.started, allowance)
-        job.unmeasured = not layout.seconds
+        job.unmeasured, job.steps = not layout.seconds, batch.steps
         if served.reporter.paused and not served.schedule.paused:
             served.reporter.unpaused(batch.started)
         if self.ranges:

@@ -145,10 +145,11 @@ class Engine:
         return Results(self._front, self._dispatcher, self._waiters, self._served, admit, requests)
 
     def sequence(self, initial: Mapping[str, Any] | None = None) -> Sequence:
-        """Open a stream of steps, on an engine that was loaded with ``state``.
+        """Open a stream of steps, on an engine that was loaded with ``state`` or ``constants``.
 
         Its state starts as zeros, or as short as its range allows, except for the state inputs in
-        ``initial``. Past the limit on open sequences, this raises ``Overloaded``.
+        ``initial``, which also gives its constants. Tensors on the GPU are read at its first step.
+        Past the limit on open sequences, this raises ``Overloaded``.
         """
         self._front.check_ready()
         if self._stepping is None:

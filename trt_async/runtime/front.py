@@ -21,6 +21,7 @@ class Front:
     ) -> None:
         self.numbers = journal.counter("request")
         self.number = self.numbers.__next__
+        self.checkpoint = waiters.checkpoint
         self._served = served
         self._spans = spans.Spans(run, served.replica.name)
         self._journal = journal
@@ -49,6 +50,27 @@ class Front:
         finally:
             if end_range:
                 end_range()
+
+    def submit(self, call: Call) -> None:
+        """For a call that nobody waits for yet. It is outside the queue's limits."""
+        self._dispatcher.submit_all(self._served, [call])
+
+    async def wait(self, call: Call) -> None:
+        """Return when a submitted call has its outputs, or raise. To cancel this cancels it."""
+        self._waiters.check_current()
+        try:
+            await self._dispatcher.wait(self._served, call)
+        except BaseException as error:
+            call.wakeup = None
+            # The collector may be closing this coroutine, on a thread that holds the lock.
+            self._dispatcher.cancel_all(self._served, [call], soon=isinstance(error, GeneratorExit))
+            raise
+        self.trace(call)
+        if call.error is not None:
+            try:
+                raise call.error
+            finally:  # Its traceback leads back to the call, and to the caller's inputs.
+                call.error = None
 
     def trace(self, call: Call) -> None:
         """Record the span of a call that ``run`` did not wait for."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from trt_async._arguments import check_count
+from trt_async._arguments import check_count, listed
 from trt_async._outcome import Outcome
 from trt_async._worker import Worker
 from trt_async.backends import open_backend
@@ -149,6 +149,7 @@ class Harness:
         example: Mapping[str, Any] | None = None,
         state: Mapping[str, str] | None = None,
         mask: str | None = None,
+        constants: Sequence[str] = (),
         max_sequences: int = 256,
         lanes: int | None = None,
         graphs: int | None = None,
@@ -184,6 +185,7 @@ class Harness:
             max_error=max_error,
             state=state,
             mask=mask,
+            constants=listed("constants", constants, str),
             max_sequences=max_sequences,
             max_workspace=max_workspace,
         )

@@ -91,7 +91,7 @@ class Jobs:
         device, job = self._device, flight.job
         in_the_way = self._preparing or device.stager.is_busy
         return (
-            job.layout.seconds <= (BRIEF if in_the_way else POLL)
+            job.layout.seconds * job.steps <= (BRIEF if in_the_way else POLL)
             and flight.schedule.state is SERVING  # A close must not depend on a loop that may go.
             and perf_counter() < job.launched + (POLL if in_the_way else PATIENCE)
             and not device.driver_busy

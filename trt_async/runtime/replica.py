@@ -25,6 +25,7 @@ from trt_async.events import (
     EngineLoaded,
     EngineOpened,
     LaneOpened,
+    Unbatched,
 )
 from trt_async.execution.capture import Replay
 from trt_async.execution.contexts import Loaded
@@ -128,7 +129,7 @@ class Replica:
             signature = step_signature(signature, pairs, options.mask)
         if options.example is not None:
             self.example = self._checked_example(signature, options.example)
-        if options.max_batch or options.lengths or options.precision or options.state:
+        if options.max_batch or options.lengths or options.precision or options.has_sequences:
             bare = Loaded(self.id, model, weights)
             checked = run_checks(device, bare, options, self.example, file, load_options)
             checked.emit(device.journal, self.id)
@@ -151,7 +152,13 @@ class Replica:
         )
         model.end_trials()
         if checked.state:
+            # The example has constants for the trials' sake, and no step takes them.
+            signature = step_signature(signature, {}, *(t.input for t in checked.state.supplied))
+            self.example = self.example and {n: self.example[n] for n in signature.inputs}
             self.first_inputs = first_steps(signature, checked.state, options, self.example)
+            if (max_batch or 1) > 1:
+                for reason in checked.state.why_steps_run_apart():
+                    device.journal.emit(Unbatched(self.id, scrub(reason)))
         else:
             self.first_inputs = first_inputs(signature, options, self.example)
         instance = self.open_instance((size_class(model.scratch_size), 0), None)

@@ -204,7 +204,8 @@ class Reporter:
             else:
                 frozen += max(min(ended, now) - max(began, start), 0)
         if frozen:
-            usual = 0 if job.unmeasured else job.layout.seconds  # Its own time has the freeze.
+            # Its own time has the freeze.
+            usual = 0 if job.unmeasured else job.layout.seconds * job.steps
             parts = with_freeze(parts, int(frozen * 1e6), int(usual * 1e6))
         for cause in ("compile", "memory", "loop"):  # They held up its lane, too.
             if (us := getattr(parts, cause)) >= (STALL * 1e6 if cause == "loop" else 1000):

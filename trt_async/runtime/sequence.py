@@ -9,9 +9,12 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+from trt_async._arguments import check_count
 from trt_async.errors import Closed, Error, InvalidInput, copy_of
+from trt_async.runtime.feedback import Rules
+from trt_async.runtime.generation import Generation
 from trt_async.runtime.steps import Stepping
-from trt_async.tensors.call import Slot
+from trt_async.tensors.call import Call, Slot
 
 
 class Sequence:
@@ -20,12 +23,13 @@ class Sequence:
     def __init__(self, stepping: Stepping, slot: Slot, length: int) -> None:
         self.id = slot.sequence  # As the log has it.
         self.steps = 0  # Those that have taken effect.
-        self.length = length  # The positions that it holds, or 0 if its state has none.
-        self.max_length = stepping.longest  # Or 0, likewise.
+        self.length = length  # The positions so far, or 0 if its state has none.
+        self.max_length = stepping.longest  # Or 0, if there is no limit.
         self._stepping = stepping
         self._slot: Slot | None = slot
         self._refusal: Closed | None = None  # What any further step gets.
         self._turn = threading.Lock()  # Nobody waits for it.
+        self._ahead: Call | None = None  # The step that ``generate`` has submitted.
 
     def __repr__(self) -> str:
         return f"<Sequence {self.id}, {self.steps} steps{', closed' if self.closed else ''}>"
@@ -51,21 +55,17 @@ class Sequence:
         """
         stepping = self._stepping
         number = stepping.front.number()
-        if not self._turn.acquire(blocking=False):
-            error = InvalidInput("this sequence has a step under way. Wait for that one first.")
-            stepping.front.turned_away(number, error)
-            raise error
+        self._take_turn(number)
         try:
             try:
                 stepping.front.check_ready()
-                if (slot := self._slot) is None:
-                    raise copy_of(self._refusal or Closed())
-                given = (inputs, outputs, device_outputs, priority, timeout)
-                call, length = stepping.admit(self.length, number, *given)
+                slot, given = self._open_slot(), (outputs, device_outputs, priority, timeout)
+                call, length = stepping.step(
+                    slot, self.steps + 1, self.length, number, inputs, *given
+                )
             except Error as error:
                 stepping.front.turned_away(number, error)
                 raise
-            call.slot, call.step = slot, self.steps + 1
             try:
                 await stepping.front.run(call)
                 self.steps, self.length = call.step, length
@@ -82,7 +82,30 @@ class Sequence:
                 slot.initial = {}
             return call.take_outputs()
         finally:
-            self._turn.release()
+            self._give_turn()
+
+    def generate(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        feedback: Mapping[str, str],
+        steps: int,
+        positions: str | None = None,
+        stop: Mapping[str, Any] | None = None,
+        outputs: Collection[str] | None = None,
+        priority: int = 0,
+        timeout: float | None = None,
+    ) -> Generation:
+        """Take up to so many steps, of which the first has these inputs. Use it in ``async for``.
+
+        For later steps, ``feedback`` names the output that each input is taken from, and the input
+        ``positions`` counts up. The others stay the same. It gives the outputs of every step, up to
+        the first at which an output holds one of its values in ``stop``. If it stops, or is left
+        before its last step, the sequence ends.
+        """
+        check_count("steps", steps, 1)
+        rules = Rules(self._stepping.signature, feedback, positions, stop, outputs)
+        return Generation(self, self._stepping, rules, inputs, int(steps), priority, timeout)
 
     def close(self) -> None:
         """Give up its slot. This never waits, and a step that is under way still ends."""
@@ -100,8 +123,22 @@ class Sequence:
     def __del__(self) -> None:
         self.close()
 
+    def _take_turn(self, number: int) -> None:
+        if not self._turn.acquire(blocking=False):
+            error = InvalidInput("this sequence has a step under way. Wait for that one first.")
+            self._stepping.front.turned_away(number, error)
+            raise error
+
+    def _give_turn(self) -> None:
+        self._turn.release()
+
+    def _open_slot(self) -> Slot:
+        if (slot := self._slot) is None:
+            raise copy_of(self._refusal or Closed())
+        return slot
+
     def _end(self, how: str) -> None:
         """It takes no lock, so a finalizer can call it."""
         self._refusal = self._refusal or Closed(f"this sequence {how}")
-        self._slot = None
+        self._slot = self._ahead = None
         self._stepping.open.discard(self.id)

@@ -41,7 +41,7 @@ from trt_async.scheduling.states import (
     EngineState,
     Move,
 )
-from trt_async.scheduling.steps import Pacing
+from trt_async.scheduling.steps import Pacing, steps_to_take
 from trt_async.scheduling.work import Bucket, Limits, Part, Request
 
 _MOVES: dict[Reason, Move] = {
@@ -120,6 +120,8 @@ class EngineScheduler:
         """
         for request in requests:
             request.patient, request.nbytes = True, 0
+            if self._pacing.returning and request.group.has_state:
+                self._pacing.arrived(now)
             if self.refusal is not None or self.instances.unclaimed is not None:
                 self._turn_away(request, now)
             else:
@@ -258,7 +260,8 @@ class EngineScheduler:
             own = [b for b in self.running if b.parts[0][0].group is group]
             running = sum([len(b.parts) for b in own if b.bucket in b.instance.graphs])
             if running or self._pacing.returning:
-                return self._pacing.is_due(group, self.queue.groups[group].rows, running)
+                waiting = self.queue.groups[group].rows
+                return self._pacing.is_due(group, waiting, running, head.steps)
         return batches.has_room((b.parts[0][0].group, b.bucket) for b in self.running)
 
     def _overtakes(self, request: Request) -> bool:
@@ -327,6 +330,8 @@ class EngineScheduler:
             self.instances.pad(batch)
         elif batch.bucket.alternatives:
             batches.move_to_fastest(batch)
+        if batch.parts[0][0].steps > 1 and batch.bucket in batch.instance.graphs:
+            batch.steps = steps_to_take(batch)
         self._actions.append(batch)
 
     # Ending
@@ -360,7 +365,7 @@ class EngineScheduler:
             if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
             if count > 1 and seconds:
-                on_host = max(now - batch.started - seconds, 0)
+                on_host = max(now - batch.started - seconds * batch.steps, 0)
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
             self._failed(batch, error, now)

@@ -1,4 +1,4 @@
-"""When a batch of steps starts.
+"""When a batch of steps starts, and how many steps it takes.
 
 The callers of a batch of steps come straight back with their next ones. Without pacing, sequences
 that once ran in separate batches would stay separate, and each batch would cost a whole execution.
@@ -6,9 +6,16 @@ So steps wait for the batch that is running, and for its callers, and then all g
 
 If Python takes about as long to submit them as the GPU takes to run them, each would then idle
 while the other works. In that case they go in two halves, which take turns.
+
+Sequences that generate need no caller between steps, so a batch of only those takes several.
 """
 
+from trt_async.scheduling.actions import Run
 from trt_async.scheduling.work import Group
+
+#: Seconds of the GPU's time that a batch may queue. A step that arrives meanwhile waits for them.
+AHEAD = 12e-3
+MOST_STEPS = 32  # In one batch. It bounds the outputs that wait for a slow reader.
 
 _WORTH_OVERLAPPING = 0.5  # The host's time for all the steps, over the GPU's.
 _LONGEST_GAP = 1e-3  # Seconds. A longer one is the loop's other work, and says nothing of steps.
@@ -31,10 +38,29 @@ class Pacing:
             self._seconds += (now - self._last - self._seconds) / 16
         self._last = now
 
-    def is_due(self, group: Group, waiting: int, running: int) -> bool:
-        """Whether a batch that is not full should start, given its group's counts of steps."""
+    def is_due(self, group: Group, waiting: int, running: int, steps: int = 1) -> bool:
+        """Whether a batch that is not full should start, given its group's counts of requests and
+        the steps that the first would take."""
         everyone = waiting + running + self.returning
-        on_gpu = group.buckets[-1].seconds
+        seconds = group.buckets[-1].seconds
+        on_gpu = seconds * min(steps, _affordable(seconds))
         return everyone == waiting or (
             2 * waiting >= everyone and everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
         )
+
+
+def steps_to_take(batch: Run) -> int:
+    """For a batch that has a graph. A sequence that wants fewer leaves its row early, but a caller
+    that waits for one step is not kept waiting for the others' later ones."""
+    bucket, requests = batch.bucket, [request for request, _, _ in batch.parts]
+    if any(request.steps == 1 for request in requests):
+        return 1
+    steps = min(max([request.steps for request in requests]), _affordable(bucket.seconds))
+    for request in requests:
+        if (room := bucket.steps_from(request.length)) < min(request.steps, steps):
+            steps = int(room)
+    return steps
+
+
+def _affordable(seconds: float) -> int:
+    return max(int(min(AHEAD / seconds, MOST_STEPS)), 1) if seconds else 1

@@ -32,6 +32,10 @@ class Bucket:
         # Larger buckets that are used instead if they are faster.
         self.alternatives: tuple[Bucket, ...] = ()
 
+    def steps_from(self, length: int) -> float:
+        """How many steps in a row it can hold, of a sequence whose past has this length."""
+        return 1
+
     def measured(self, seconds: float, *, alone: bool) -> None:
         """Other work can only slow a batch down, so only one that ran alone raises the figure."""
         known = self.seconds
@@ -108,7 +112,7 @@ class StepGroup(Group):
 
 
 class Request(Struct, eq=False, gc=False):
-    """The caller sets the first nine fields. The others belong to the scheduler."""
+    """The caller sets the first ten fields. The others belong to the scheduler."""
 
     id: int
     group: Group
@@ -120,6 +124,7 @@ class Request(Struct, eq=False, gc=False):
     length: int = 0  # For a step, the past that its bucket has to hold.
     #: It may stand for several like requests, which then have equal shares of its rows and bytes.
     count: int = 1
+    steps: int = 1  # For a step, the most that one batch may take of its sequence, with this one.
 
     patient: bool = False  # It came by ``submit_all``, and so is outside the queue's limits.
     state: RequestState = NEW

@@ -3,30 +3,32 @@
 A step must leave no trace if it fails, so it writes only where the present state is not:
 
 - State of a fixed shape has two places, and each step reads one and writes the other.
-- Growing state gets only its new positions, which count once the length has been advanced.
+- So has state that slides. It lies at the end of its window, with its padding before it.
+- Other growing state gets only its new positions, which count once the length has been advanced.
 - State that is updated in place is too large to have twice. It alone is overwritten.
 
-The mask is read from a run of ones in the slot, at an offset that follows from the length.
+The mask is read from a run of ones in the slot, at an offset that follows from the length. A
+constant lies as it was given, and is padded as it is read.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from itertools import filterfalse
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trt_async.backends.moves import LARGEST_ROW, Move
 from trt_async.errors import InvalidModel
 from trt_async.events import Shape
 from trt_async.models.signature import Signature
 from trt_async.sequences.state import Carried, State
+from trt_async.tensors.call import Slot
 from trt_async.tensors.layout import ALIGNMENT
 
 #: The first columns of a batch's table, which say where each sequence's state is.
-COLUMNS = _FIXED_IN, _FIXED_OUT, _IN, _IN_PLACE_IN, _OUT, _SHIFT = range(1, 7)
+COLUMNS = _FIXED_IN, _FIXED_OUT, _IN, _KEPT_IN, _OUT, _KEPT_OUT, _SHIFT, _LENGTH = range(1, 9)
 
-Row = tuple[int, int, int, int, int, int]
+Row = tuple[int, int, int, int, int, int, int, int]
 
 
 class _Axes(NamedTuple):
@@ -40,10 +42,21 @@ class _Axes(NamedTuple):
     strides: tuple[int, int, int, int]
 
 
+class Place(NamedTuple):
+    """A dense tensor's place in a slot: ``pieces`` of ``width`` bytes, a ``pitch`` apart."""
+
+    offset: int
+    pitch: int
+    width: int
+    pieces: int
+
+
 class SlotLayout:
     def __init__(self, signature: Signature, state: State) -> None:
         self.state = state
         self.overwrites = any(tensor.kind == "in place" for tensor in state.tensors)
+        #: Whether a batch keeps anything of a sequence's in its row, from one step to the next.
+        self.keeps_rows = self.overwrites or bool(state.constants.tensors)
         self._dtypes = {each.input: signature.inputs[each.input].dtype for each in state.supplied}
         #: A padding row may keep the cache that it last held, unless that could hold an index.
         self.spare_rows_keep = all(
@@ -51,13 +64,13 @@ class SlotLayout:
             for each in state.tensors
             if each.kind == "in place"
         )
-        self._grows = state.grows
+        self._grows, self._window = state.grows, state.window
         self._offsets: dict[str, int] = {}
         self.size = 0
-        for tensor in (each for each in state.supplied if each.kind == "fixed"):
+        for tensor in filter(_has_two_places, state.supplied):
             self._place(tensor)
         self._half, self.size = self.size, 2 * self.size
-        for tensor in (each for each in state.supplied if each.kind != "fixed"):
+        for tensor in filterfalse(_has_two_places, state.supplied):
             self._place(tensor)
         self.size = max(self.size, ALIGNMENT)
 
@@ -75,6 +88,10 @@ class SlotLayout:
     def _positions(self, tensor: Carried) -> int:
         if tensor.length_axis is None:
             return 1
+        if tensor.kind == "constant":
+            return self.state.constants.longest
+        if tensor.window:
+            return tensor.window
         return self.state.longest * (1 if self._grows else 2)  # A cache's mask ends in zeros.
 
     def _axes(self, tensor: Carried, shape: Shape) -> _Axes:
@@ -97,46 +114,53 @@ class SlotLayout:
 
     # Moves
 
-    def row(self, address: int, step: int, position: int, *, resident: bool) -> Row:
-        """The row for a step. Steps count from 1. A ``resident`` cache is already in the batch."""
-        first, second = address, address + self._half
-        source, target = (first, second) if step % 2 else (second, first)
-        shift = position if self._grows else -position
-        return source, target, address, 0 if resident else address, address, shift
+    def row(
+        self, slot: Slot, step: int, position: int, *, resident: bool, staying: bool = False
+    ) -> Row:
+        """The row for a step. Steps count from 1.
+
+        The constants and the in-place cache of a ``resident`` sequence are already in the batch.
+        One that is ``staying`` takes its next step in the same job, so its cache is not copied out.
+        """
+        first = slot.address
+        source, target = (first, first + self._half) if step % 2 else (first + self._half, first)
+        shift = min(position, self._window or position) if self._grows else -position
+        kept_in, kept_out = 0 if resident else first, 0 if staying else first
+        return source, target, first, kept_in, first, kept_out, shift, slot.constants
 
     def spare_row(self, like: Row, *, resident: bool) -> Row:
         """The row for padding. It reads a real row's state, which is valid, and writes nothing."""
-        source, _, address, _, _, shift = like
-        return source, 0, address, 0 if resident else address, 0, shift
+        source, _, address, _, _, _, shift, length = like
+        return source, 0, address, 0 if resident else address, 0, 0, shift, length
 
     def inward(self, tensor: Carried, shape: Shape, address: int, past: int, added: int) -> Move:
         """Padding comes before the past, so that distances between real positions stay true."""
-        column = {"fixed": _FIXED_IN, "in place": _IN_PLACE_IN}.get(tensor.kind, _IN)
+        move = self._move(tensor, self._axes(tensor, shape), address, inward=True)
+        if _has_two_places(tensor):
+            return move._replace(address_column=_FIXED_IN, shift=move.length - move.positions)
+        if tensor.kind == "constant" and tensor.length_axis is not None:
+            return move._replace(address_column=_KEPT_IN, length_column=_LENGTH, length=0)
+        if tensor.length_axis is None:
+            return move._replace(address_column=_KEPT_IN)
         first = -past if self._grows else self.state.longest - added
-        return self._move(tensor, self._axes(tensor, shape), address, column, first, inward=True)
+        return move._replace(address_column=_IN, shift_column=_SHIFT, shift=first)
 
     def outward(self, tensor: Carried, shape: Shape, address: int, past: int) -> Move:
-        axes, column = self._axes(tensor, shape), _FIXED_OUT if tensor.kind == "fixed" else _OUT
-        if tensor.kind == "growing":
-            axes = axes._replace(positions=axes.positions - past)
-            address += past * axes.strides[-1]
-        return self._move(tensor, axes, address, column, 0, inward=False)
-
-    def _move(
-        self, tensor: Carried, axes: _Axes, address: int, column: int, shift: int, *, inward: bool
-    ) -> Move:
-        has_length = tensor.length_axis is not None
-        return Move(
-            inward,
-            *axes[:4],
-            address,
-            *axes.strides,
-            address_column=column,
-            shift_column=_SHIFT if has_length else 0,
-            offset=self._offsets[tensor.input],
-            length=self._positions(tensor),
-            shift=shift if has_length else 0,
+        move = self._move(tensor, self._axes(tensor, shape), address, inward=False)
+        if _has_two_places(tensor):
+            return move._replace(address_column=_FIXED_OUT, shift=move.length - move.positions)
+        if tensor.kind == "in place":
+            return move._replace(address_column=_KEPT_OUT)
+        return move._replace(
+            positions=move.positions - past,
+            address=address + past * move.position_stride,
+            address_column=_OUT,
+            shift_column=_SHIFT,
         )
+
+    def _move(self, tensor: Carried, axes: _Axes, address: int, *, inward: bool) -> Move:
+        offset, length = self._offsets[tensor.input], self._positions(tensor)
+        return Move(inward, *axes[:4], address, *axes.strides, offset=offset, length=length)
 
     # What a slot begins with
 
@@ -147,13 +171,13 @@ class SlotLayout:
         one = np.ones((), self._dtypes[mask.input]).tobytes()
         return self._offsets[mask.input], one, self.state.longest
 
-    def write(self, image: NDArray[np.uint8], initial: Mapping[str, NDArray[Any]]) -> None:
-        """Write initial state into ``image``, a host copy of a slot that has had no step."""
-        for tensor in self.state.tensors:
-            if tensor.input in initial and (given := initial[tensor.input]).size:
-                axes = self._axes(tensor, given.shape)
-                data = given.reshape(-1).view(np.uint8)
-                source = np.ndarray(axes[:4], np.uint8, data, strides=(*axes.strides[1:], 1))
-                whole = (axes.outer, axes.inner, self._positions(tensor), axes.width)
-                target = np.ndarray(whole, np.uint8, image, self._offsets[tensor.input])
-                target[:, :, : axes.positions] = source
+    def place_of(self, tensor: Carried, shape: Shape) -> Place:
+        """Where a value of this shape goes, in a slot that has had no step."""
+        outer, inner, positions, width, _ = self._axes(tensor, shape)
+        room = positions if tensor.kind == "constant" else self._positions(tensor)
+        offset = self._offsets[tensor.input] + (room - positions if tensor.window else 0) * width
+        return Place(offset, room * width, positions * width, outer * inner)
+
+
+def _has_two_places(tensor: Carried) -> bool:
+    return tensor.kind == "fixed" or tensor.window > 0

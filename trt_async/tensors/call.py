@@ -44,14 +44,25 @@ class Writers:
 class Slot:
     """One sequence's state. Its memory goes back to the pool with the last reference to it."""
 
-    __slots__ = ("address", "allocation", "initial", "memory", "sequence", "written")
+    __slots__ = ("address", "allocation", "constants", "initial", "memory", "sequence", "written")
 
-    def __init__(self, sequence: int, initial: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(
+        self, sequence: int, initial: Mapping[str, NDArray[Any] | Borrowed], constants: int
+    ) -> None:
         self.sequence = sequence
         self.initial = initial
+        self.constants = constants  # Their length, if they have one.
         self.memory: DeviceArray | None = None  # Its first step takes this.
         self.address = self.allocation = 0
         self.written = 0  # The latest step that cannot be taken back.
+
+
+class Feedback(NamedTuple):
+    """How the inputs of a generated step follow from the step before it."""
+
+    outputs: Mapping[str, str]  # For each input that is fed back, its output.
+    positions: str | None  # The input that counts up.
+    stride: int = 0  # By how much it does.
 
 
 class Signal(Protocol):
@@ -91,9 +102,12 @@ class Call(Request, kw_only=True):
     slot: Slot | None = None
     step: int = 0  # Its number in its sequence, from 1.
     position: int = 0  # The first of those that it adds.
+    feedback: Feedback | None = None  # It needs this to take several steps.
 
     # A lane writes these, while it has a batch that the call is in.
     outputs: dict[str, Any] = {}  # noqa: RUF012 (msgspec makes a new one for each call)
+    taken: int = 1  # Of its steps.
+    later: Mapping[str, NDArray[Any]] | None = None  # The outputs of all but the first, stacked.
     trace: Trace | None = None
     writers: Writers | None = None
 

@@ -1,0 +1,171 @@
+"""The outputs of a sequence that feeds itself, step by step.
+
+Each request stands for as many steps as its batch will take (``execution/feedback.py``). The next
+request is submitted when the reader begins on the outputs of the last. So the GPU works while they
+are read, and a reader that is slow has at most two requests' outputs waiting.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+from trt_async.errors import Error, InvalidInput
+from trt_async.runtime.feedback import Outputs, Rules
+from trt_async.runtime.steps import Stepping
+from trt_async.tensors.call import Call, Feedback, Slot
+
+
+class Fed(Protocol):
+    """What a generation needs of its sequence."""
+
+    steps: int
+    length: int
+    #: The request that has been submitted for it, which lasts no longer than the sequence does.
+    _ahead: Call | None
+
+    def _take_turn(self, number: int) -> None: ...
+
+    def _give_turn(self) -> None: ...
+
+    def _open_slot(self) -> Slot: ...
+
+    def _end(self, how: str) -> None: ...
+
+
+class Generation:
+    """Made by ``Sequence.generate``. Use it in ``async for``."""
+
+    def __init__(
+        self,
+        sequence: Fed,
+        stepping: Stepping,
+        rules: Rules,
+        inputs: Mapping[str, Any],
+        steps: int,
+        priority: int,
+        timeout: float | None,
+    ) -> None:
+        self._has_turn = False
+        self._sequence = sequence
+        self._stepping = stepping
+        self._rules = rules
+        self._options = (rules.outputs, False, priority, timeout)
+        self._inputs = inputs  # Those of the latest request's first step.
+        self._unread = steps  # Or 0, once it has ended in any way.
+        self._ready: deque[Outputs] = deque()
+        self._added = 0  # The positions that each of those steps added.
+        self._first_length = 0  # The sequence's, after the first of them.
+        self._stopped = False  # The last of them stops the sequence.
+        self._refusal: Error | None = None  # Why the step after them was not submitted.
+        self._waiting = False
+        self._has_stepped = False  # A step may have taken effect.
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Outputs:
+        if self._waiting:
+            raise InvalidInput("another task is waiting for this sequence's next step")
+        if not self._unread:
+            raise StopAsyncIteration
+        self._waiting = True
+        try:
+            if not self._ready:
+                await self._fetch()
+            self._sequence._open_slot()
+            return self._take()
+        except BaseException as error:
+            failed = isinstance(error, Error)
+            self.leave(f"failed in generate: {error}" if failed else "ended when generate was left")
+            raise
+        finally:
+            self._waiting = False
+
+    def leave(self, how: str = "ended when generate was left") -> None:
+        """It takes no lock, so a finalizer can call it."""
+        self._unread, self._inputs, self._refusal = 0, {}, None
+        if self._has_turn:
+            if self._has_stepped:
+                self._sequence._end(how)
+            self._has_turn = False
+            self._sequence._give_turn()
+        self._ready.clear()
+
+    def __del__(self) -> None:
+        self.leave()
+
+    def _take(self) -> Outputs:
+        outputs, sequence = self._ready.popleft(), self._sequence
+        sequence.steps += 1
+        sequence.length, self._first_length = self._first_length, self._first_length + self._added
+        self._unread -= 1
+        if self._stopped and not self._ready:
+            self.leave(f"ended when generate stopped at step {sequence.steps}")
+        elif not self._unread:
+            self._has_stepped = False  # Its reader has seen every step, so the sequence can go on.
+            self.leave()
+        return self._rules.for_reader(outputs)
+
+    async def _fetch(self) -> None:
+        sequence, front = self._sequence, self._stepping.front
+        if not self._has_turn:
+            number = front.number()
+            sequence._take_turn(number)
+            self._has_turn = True
+            self._submit(number, sequence.steps, sequence.length, 1)
+        if (call := sequence._ahead) is None:
+            sequence._open_slot()
+            assert self._refusal is not None
+            raise self._refusal
+        try:
+            await front.wait(call)
+        except Error:
+            self._has_stepped |= call.slot is not None and call.slot.written == call.step
+            raise
+        except BaseException as error:
+            # The collector's cancellation is deferred, so the step may start yet.
+            self._has_stepped |= bool(call.started) or isinstance(error, GeneratorExit)
+            raise
+        finally:
+            sequence._ahead = None
+        self._has_stepped = True
+        self._receive(call)
+        await front.checkpoint()  # The others of its batch submit theirs before anybody reads.
+
+    def _receive(self, call: Call) -> None:
+        rules, ready, later = self._rules, self._ready, call.later or {}
+        if call.step == 1 and call.slot:
+            call.slot.initial = {}
+        added = self._stepping.added_by(call)
+        self._added, self._first_length = added, call.position + added
+        ready.append(call.take_outputs())
+        while not (stopped := rules.stops(ready[-1])) and len(ready) < call.taken:
+            ready.append({name: values[len(ready) - 1, ...] for name, values in later.items()})
+        self._stopped = stopped
+        if not stopped and (left := self._unread - call.taken):
+            self._inputs = rules.following(self._inputs, ready[-1], call.taken, added)
+            steps, length = call.step - 1 + call.taken, call.position + call.taken * added
+            self._submit(self._stepping.front.number(), steps, length, left)
+
+    def _submit(self, number: int, steps: int, length: int, most: int) -> None:
+        """Submit the step that comes after so many, and offer to take ``most`` in all."""
+        sequence, stepping, rules = self._sequence, self._stepping, self._rules
+        try:
+            stepping.front.check_ready()
+            slot = sequence._open_slot()
+            call, _ = stepping.step(slot, steps + 1, length, number, self._inputs, *self._options)
+            if not self._has_stepped:
+                self._inputs = inputs = dict(self._inputs)
+                if name := rules.positions:
+                    inputs[name] = stepping.positions(name, inputs[name])
+        except Error as error:
+            stepping.front.turned_away(number, error)
+            self._refusal = error
+            return
+        stride = 0
+        if rules.positions is not None:
+            stride = rules.stride(self._inputs[rules.positions], stepping.added_by(call))
+        call.feedback = Feedback(rules.feedback, rules.positions, stride)
+        call.steps = stepping.steps_in_range(call, most)
+        sequence._ahead = call
+        stepping.front.submit(call)
