@@ -56,6 +56,7 @@ def serve(
     max_queue: own.MaxQueue = None,
     state: own.State = None,
     mask: own.Mask = None,
+    constants: own.Constants = None,
     example: own.Example = None,
     warmup: own.Warmup = True,
     max_body: own.MaxBody = None,
@@ -98,7 +99,7 @@ def serve(
     given = ModelFlags(
         ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
         [*(precision or ()), *["fp16"] * fp16, *["bf16"] * bf16],
-        *(max_batch, max_queue, state, mask, example, max_error, lengths),
+        *(max_batch, max_queue, state, mask, example, max_error, lengths, constants),
     )
     mode = model_control_mode.value
     auto_complete = _auto_complete(disable_auto_complete_config, strict_model_config)

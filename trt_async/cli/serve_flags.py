@@ -78,6 +78,9 @@ State = Annotated[
     Option(metavar="INPUT:OUTPUT", help="An input that the last step's output feeds."),
 ]
 Mask = Annotated[Texts, Option(metavar="INPUT", help="The mask of a state that grows.")]
+Constants = Annotated[
+    Texts, Option(metavar="INPUT", help="An input that only a sequence's first request brings.")
+]
 Example = Annotated[
     Texts,
     Option(

@@ -32,6 +32,7 @@ class ModelFlags:
     example: Texts
     max_error: Texts = None
     lengths: Texts = None
+    constants: Texts = None
 
     def given(self) -> list[str]:
         """The flags that were used."""
@@ -58,6 +59,7 @@ class ModelFlags:
             "max_queue",
             "state",
             "mask",
+            "constants",
             "lengths",
         ):
             _check_models(flag, getattr(self, flag), paths)
@@ -78,9 +80,10 @@ class ModelFlags:
         used = self.shapes.for_model(spec.name, models).used
         wanted = by_input("--shapes", used, engine.inputs)
         examples: list[Any] = []
+        takes_steps = spec.options.get("state") or spec.options.get("constants")
         if example := spec.options.get("example"):
             examples = [example]
-        elif not spec.options.get("state") and (wanted or not spec.options.get("lengths")):
+        elif not takes_steps and (wanted or not spec.options.get("lengths")):
             batching = bool(spec.options.get("max_batch"))
             examples = [workload.usual_extents(engine, each, batching) for each in engine.profiles]
             examples = [examples[0] | wanted] if wanted else examples
@@ -97,6 +100,7 @@ class ModelFlags:
         precision = flags.precision_of(_for_model(self.precision, name), False, False)
         # A limit for every model is for those that are converted.
         limits = (_for_model if precision else _own)(self.max_error, name)
+        constants = _for_model(self.constants, name)
         options = {
             "max_batch": max_batch,
             "precision": precision,
@@ -104,6 +108,7 @@ class ModelFlags:
             "state": parse_pairs(_for_model(self.state, name)) or None,
             "lengths": _one("--lengths", _for_model(self.lengths, name), parse_lengths),
             "mask": _one("--mask", _for_model(self.mask, name), str),
+            "constants": [each.strip() for text in constants for each in text.split(",")],
         }
         declared, shapes = onnx_inputs(path), self.shapes.for_model(name, models)
         return options | {

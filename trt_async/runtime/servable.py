@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from trt_async._outcome import Outcome
@@ -28,7 +29,7 @@ class Request(Protocol):
 
 class EngineSequence:
     def __init__(self, sequence: Sequence) -> None:
-        self._step, self.close = sequence.infer, sequence.close
+        self._step, self.generate, self.close = sequence.infer, sequence.generate, sequence.close
 
     def infer(self, inputs: Mapping[str, Any], request: Request, **options: Any) -> Outputs:
         return self._step(inputs, device_outputs=request.device_outputs or False, **options)
@@ -41,10 +42,17 @@ class EngineServable:
         stepping, options = engine._stepping, engine._options
         self.engine = engine
         self.signature = Signature(dict(engine.inputs), dict(engine.outputs), engine.profiles)
-        if stepping:
-            self.signature = stepping.signature
         self.all_inputs = engine.inputs
         self.state = stepping.state if stepping else None
+        self.constants: tuple[str, ...] = ()
+        if stepping:
+            self.constants = tuple([each.input for each in stepping.state.constants.tensors])
+            given = [*stepping.signature.inputs, *self.constants]
+            self.signature = replace(
+                stepping.signature,
+                inputs={name: engine.inputs[name] for name in given},
+                profiles=tuple({name: each[name] for name in given} for each in engine.profiles),
+            )
         self.max_batch = options.max_batch
         self.max_sequences = options.max_sequences
         self.metadata = engine.metadata

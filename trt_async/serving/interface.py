@@ -20,7 +20,7 @@ from trt_async.serving.strings import Strings
 from trt_async.serving.trace_context import TraceHeaders
 
 Tensor = NDArray[Any] | Strings
-#: Those of a request or of a response that mean something only to a Python model and its clients.
+#: Those of a request or of a response that mean something only to one model and its clients.
 CustomParameters = dict[str, bool | int | float | str]
 
 #: The bytes of one request's decoupled responses that may be on their way before its model waits.
@@ -81,7 +81,7 @@ class ModelInfo(Struct, frozen=True):
     max_input_bytes: int  # The total size of the tensors in the largest valid request.
     labels: dict[str, tuple[str, ...]]  # By output, for classification.
     config: dict[str, Any]  # Triton's ModelConfig, as its HTTP endpoint gives it.
-    kind: Kind = "engine"  # Only an engine has no use for a request's custom parameters.
+    kind: Kind = "engine"
     optional: frozenset[str] = frozenset()  # The inputs that a request may leave out.
     decoupled: bool = False  # Whether a request gets any number of responses.
 

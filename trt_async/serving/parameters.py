@@ -1,6 +1,7 @@
 """Triton's parameters of a request and of its tensors, which mean the same in HTTP and gRPC.
 
-Those that are not known here are custom. An engine ignores them, as Triton's TensorRT backend does.
+Those that are not known here are custom. An engine ignores them, as Triton's TensorRT backend does,
+but for the ``steps`` of one that generates.
 """
 
 from collections.abc import Mapping
@@ -34,7 +35,7 @@ def of_request(info: ModelInfo, parameters: Parameters, own: str) -> dict[str, A
             fields[name] = _sequence_id(value)
         elif name in ("sequence_start", "sequence_end"):
             fields[name] = get(parameters, name, bool)
-    if info.kind != "engine" and (custom := _custom(parameters, own)):
+    if (info.kind != "engine" or info.decoupled) and (custom := _custom(parameters, own)):
         fields["parameters"] = custom
     return fields
 

@@ -57,7 +57,7 @@ class Submit(Message, tag=0):
     # and whether to ask after its client.
     step: tuple[int | str, bool, bool, bool] | None
     trace: TraceHeaders | None
-    # These are for a Python model or an ensemble.
+    # These are for a Python model or an ensemble. An engine that generates has the first two.
     parameters: CustomParameters | None = None
     responds: bool = False  # Whether this lone request takes decoupled responses.
     inputs: list[list[Packed]] | None = None  # Those of each request, since the format has none.

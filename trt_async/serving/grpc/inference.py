@@ -6,6 +6,7 @@ from trt_async.serving.grpc import messages
 from trt_async.serving.grpc.call import Call
 from trt_async.serving.grpc.room import Room
 from trt_async.serving.interface import RESPONSE_WINDOW, Answer, Models
+from trt_async.serving.protocol import room_for_steps
 from trt_async.serving.refusal_counts import count_refusal
 from trt_async.serving.trace_context import trace_headers
 
@@ -23,9 +24,9 @@ async def run(
     """
     inference = request.inference
     try:
+        room.take_for_answer(expected := await models.expect(inference))
         if inference.respond:
-            room.take(RESPONSE_WINDOW, inference.model)
-        room.take_for_answer(await models.expect(inference))
+            room.take(RESPONSE_WINDOW + room_for_steps(request.info, expected), inference.model)
     except BaseException as error:
         count_refusal(models.refused, error)
         raise

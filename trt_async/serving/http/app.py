@@ -16,11 +16,15 @@ from trt_async._arguments import check_count
 from trt_async.errors import Closed, Error, InvalidInput, InvalidType
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
+from trt_async.runtime.servable import EngineServable
 from trt_async.serving.budget import DEFAULT_BUDGET, Budget
 from trt_async.serving.http.asgi import ProtocolApp
 from trt_async.serving.http.refusals import refusal_response
 from trt_async.serving.http.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, check_limits
 from trt_async.serving.models import of_engines
+from trt_async.serving.models.errors import named
+from trt_async.serving.models.generation import check_engine
+from trt_async.serving.models.spec import Generation
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
@@ -33,6 +37,23 @@ def check_name(name: object) -> None:
         raise InvalidInput(
             f"a model's name is part of a URL, so it has only letters, digits and _.-, got {name!r}"
         )
+
+
+def _generations(given: Mapping[str, Mapping[str, Any]]) -> dict[str, Generation]:
+    try:
+        return {name: Generation(**arguments) for name, arguments in dict(given).items()}
+    except (TypeError, ValueError) as error:
+        raise InvalidType(f"generate is {{model: arguments of generate}}: {error}") from None
+
+
+def _check_generations(given: Mapping[str, Generation], engines: Mapping[str, Engine]) -> None:
+    for name, generation in given.items():
+        if name not in engines:
+            raise InvalidInput(f"generate names the model {name!r}, but load gave {list(engines)}")
+        try:
+            check_engine(generation, EngineServable(engines[name]))
+        except Error as error:
+            raise named(error, f"model {name!r}") from error
 
 
 class _Service(NamedTuple):
@@ -51,12 +72,16 @@ class InferenceApp(Starlette):
     It holds at most ``budget`` bytes of requests and answers. A body is refused if it is over its
     model's limit or over ``max_body``. It has ``read_timeout`` seconds to arrive, and an answer has
     ``write_timeout`` to leave.
+
+    A model that is a key of ``generate`` answers each request step by step. Its value has the
+    arguments ``steps``, ``feedback``, ``positions`` and ``stop`` of ``Sequence.generate``.
     """
 
     def __init__(
         self,
         load: Callable[[Harness], Awaitable[Mapping[str, Engine]]],
         *,
+        generate: Mapping[str, Mapping[str, Any]] | None = None,
         max_body: int | None = None,
         budget: int = DEFAULT_BUDGET,
         read_timeout: float = READ_TIMEOUT,
@@ -66,6 +91,7 @@ class InferenceApp(Starlette):
         check_count("budget", budget, 1)
         check_limits(max_body, read_timeout, write_timeout)
         self._load = load
+        self._generations = _generations({} if generate is None else generate)
         self._max_body = max_body
         self._budget = budget
         self._read_timeout = read_timeout
@@ -97,7 +123,8 @@ class InferenceApp(Starlette):
             for name in loaded:
                 check_name(name)
             engines = dict(loaded)
-            models = of_engines(harness, engines)
+            _check_generations(self._generations, engines)
+            models = of_engines(harness, engines, self._generations)
             protocol = ProtocolApp(
                 models,
                 Budget(self._budget),

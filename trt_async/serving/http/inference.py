@@ -47,7 +47,7 @@ async def read(
         expected = await models.expect(request)
         room = room_for_answer(expected, envelope.outputs, exchange.budget.limit - given)
         if info.decoupled:
-            room += RESPONSE_WINDOW
+            room += RESPONSE_WINDOW + protocol.room_for_steps(info, expected)
         if (needed := given + room) > exchange.budget.limit:
             raise TooLarge(
                 f"it needs {given:,} bytes for its inputs and {room:,} for its answer, "

@@ -1,6 +1,6 @@
 """Between a model's tensors as clients see them, and as its engine does."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from trt_async.errors import InferenceError, InvalidInput, InvalidType
@@ -129,6 +129,12 @@ class Adapter:
         rows, rest = shape[: self._batched], shape[self._batched :]
         free = iter([size for size, axis in zip(rest, source, strict=True) if axis == -1])
         return (*rows, *[next(free) if axis == -1 else axis for axis in target])
+
+
+def split(inputs: Arrays, names: Container[str]) -> tuple[Arrays, Arrays]:
+    """The inputs that have these names, and the others."""
+    chosen = {name: tensor for name, tensor in inputs.items() if name in names}
+    return chosen, {name: tensor for name, tensor in inputs.items() if name not in chosen}
 
 
 def _fits(shape: Shape, declared: Shape) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from trt_async.runtime.engine import Engine
 from trt_async.runtime.servable import EngineServable
 from trt_async.serving.interface import Inference, still_starting, unknown_model, unknown_version
-from trt_async.serving.models.spec import ModelSpec
+from trt_async.serving.models.spec import Generation, ModelSpec
 from trt_async.serving.models.version import Version
 
 
@@ -89,12 +89,15 @@ class Catalog:
 class LiveCatalog(Catalog):
     """Follows a dict of engines. Its owner may change it at any time, and closes the engines."""
 
-    def __init__(self, engines: Mapping[str, Engine], backend: str) -> None:
+    def __init__(
+        self, engines: Mapping[str, Engine], backend: str, generations: Mapping[str, Generation]
+    ) -> None:
         super().__init__()
         self.starting = False  # Its owner has loaded the engines.
         self._engines = engines
         self._followed: dict[str, Engine] = {}  # The engine that each version was made from.
         self._backend = backend
+        self._generations = generations
 
     def names(self) -> list[str]:
         return list(self._engines)
@@ -106,8 +109,9 @@ class LiveCatalog(Catalog):
         self._followed.pop(name, None)
         known = []
         if engine is not None:
-            spec, replicas = ModelSpec(name, 1, Path()), [EngineServable(engine)]
-            known = [Version(spec, replicas, self._backend, shared=True)]
+            generation = self._generations.get(name)
+            spec = ModelSpec(name, 1, Path(), decoupled=bool(generation), generation=generation)
+            known = [Version(spec, [EngineServable(engine)], self._backend, shared=True)]
             self._followed[name] = engine
         self.replace(name, known)
         return known

@@ -15,6 +15,7 @@ class Declared:
     """It is described by its configuration alone, and its requests come one at a time."""
 
     state: State | None = None
+    constants: tuple[str, ...] = ()
     on_device = frozenset[str]()
 
     def __init__(self, spec: ModelSpec) -> None:

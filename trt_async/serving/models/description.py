@@ -25,7 +25,10 @@ _UNCONFIGURED = SequenceBatching(idle_timeout_us=60_000_000)
 
 
 def sequence_batching_of(spec: ModelSpec, engine: Described) -> SequenceBatching | None:
-    return spec.sequence_batching or (_UNCONFIGURED if engine.state else None)
+    """The sequences of a model that generates are not its clients' to step."""
+    return spec.sequence_batching or (
+        _UNCONFIGURED if engine.state and not spec.generation else None
+    )
 
 
 def batch_size_of(spec: ModelSpec, engine: Described) -> int:
@@ -55,6 +58,8 @@ def describe(spec: ModelSpec, engine: Described, backend: str) -> ModelInfo:
     else:
         platform, largest = spec.kind, _largest_declared(inputs, batch)
     optional = frozenset([tensor.name for tensor in spec.inputs if tensor.optional])
+    if batching:  # Only the request that starts a sequence brings its constants.
+        optional |= frozenset(engine.constants)
     about = (platform, batch, inputs, outputs, largest, dict(spec.labels))
     info = ModelInfo(spec.name, spec.version, *about, {}, spec.kind, optional, spec.decoupled)
     info.config.update(_completed(spec, info, engine, batching))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import numpy as np
 
 from trt_async.cache.store import Store
 from trt_async.errors import InvalidInput, InvalidModel, OutOfMemory
@@ -20,6 +21,7 @@ from trt_async.serving.models.description import inferred_batch
 from trt_async.serving.models.ensembles.ensemble import Ensemble
 from trt_async.serving.models.ensembles.members import Members
 from trt_async.serving.models.errors import about
+from trt_async.serving.models.generation import check_engine
 from trt_async.serving.models.servable import PythonHost
 from trt_async.serving.models.spec import ModelSpec, SequenceBatching
 from trt_async.serving.models.stages import Recorder
@@ -141,10 +143,14 @@ class Loader:
         servables = [EngineServable(engine) for engine in engines]
         if spec.sequence_batching:
             _check_strategy(spec.sequence_batching, servables[0])
+        if spec.generation:
+            check_engine(spec.generation, servables[0])
         version = Version(spec, servables, self.harnesses[0].backend)
-        sequences = version.sequences
-        if sequences is not None and (trial := sequences.new_state(version.replicas[0])):
-            trial.close()  # A wrong initial state is found now, and not by a client.
+        if (sequences := version.sequences) is not None:
+            # A wrong initial state is found now, and not by a client.
+            constants = _zero_constants(servables[0])
+            if trial := sequences.new_state(version.replicas[0], constants):
+                trial.close()
         return version, engines
 
     async def _warm(self, version: Version, engines: list[Engine]) -> None:
@@ -158,6 +164,16 @@ class Loader:
                     await self.warm_engine(engine, spec)
                 else:
                     await engine.warmup(outputs=outputs)
+
+
+def _zero_constants(engine: EngineServable) -> dict[str, Any]:
+    if engine.state is None:
+        return {}
+    constants, specs = engine.state.constants, engine.all_inputs
+    return {
+        each.input: np.zeros(each.shape_for(1, constants.shortest), specs[each.input].dtype)
+        for each in constants.tensors
+    }
 
 
 def _for_samples(version: Version, ranges: Profile) -> ModelSpec:
@@ -206,7 +222,7 @@ def options_of(spec: ModelSpec) -> dict[str, Any]:
 def _has_open_state(spec: ModelSpec) -> bool:
     """Whether it has implicit state with an axis of -1, which either side could carry."""
     batching = spec.sequence_batching
-    if not batching or batching.on_host or spec.options.keys() & {"state", "mask"}:
+    if not batching or batching.on_host or spec.options.keys() & {"state", "mask", "constants"}:
         return False
     return any(-1 in state.dims for state in batching.states)
 

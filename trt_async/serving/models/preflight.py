@@ -10,10 +10,12 @@ from trt_async.execution.options import Options
 from trt_async.models import outline
 from trt_async.models.files import identify
 from trt_async.models.ranges import axis_name, by_input, resolve_profiles
-from trt_async.models.signature import TensorSpec
+from trt_async.models.signature import Signature, TensorSpec, dtype_of
 from trt_async.runtime.harness import Harness
+from trt_async.sequences.state import constants_of, pairs_of, step_signature
 from trt_async.serving.models.ensembles.preflight import Read, check_ensemble
 from trt_async.serving.models.errors import about
+from trt_async.serving.models.generation import check_step
 from trt_async.serving.models.loader import options_of
 from trt_async.serving.models.spec import ModelSpec
 
@@ -38,6 +40,8 @@ def check_spec(spec: ModelSpec, read: Read) -> None:
         if identify(spec.file).is_onnx:
             _check_names(spec, options)
             _check_ranges(spec, options)
+            if spec.generation or options.constants:
+                _check_steps(spec, options)
 
 
 def _check_names(spec: ModelSpec, options: Options) -> None:
@@ -52,6 +56,19 @@ def _check_names(spec: ModelSpec, options: Options) -> None:
         if strangers := [name for name in names if name not in found]:
             raise InvalidModel(f"there is no {kind} {strangers[0]!r}, but only {list(found)}")
     by_input("state", options.state or {}, inputs)
+
+
+def _check_steps(spec: ModelSpec, options: Options) -> None:
+    types = outline.declared_types(spec.file)
+    inputs, outputs = (  # A file need not give an output's axes, so no tensor is given its own.
+        {name: TensorSpec(name, dtype_of(name, types[name]), (-1,)) for name in names}
+        for names in (outline.declared_inputs(spec.file), outline.declared_outputs(spec.file))
+    )
+    whole = Signature(inputs, outputs, ())
+    step = step_signature(whole, pairs_of(whole, options.state or {}, options.mask), options.mask)
+    constants = constants_of(step, options.constants)
+    if spec.generation:
+        check_step(spec.generation, step_signature(step, {}, *constants))
 
 
 def _check_ranges(spec: ModelSpec, options: Options) -> None:

@@ -15,7 +15,7 @@ from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Overload
 from trt_async.events import Shape
 from trt_async.serving import clock
 from trt_async.serving.interface import Inference, Tensor
-from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.adapter import Arrays, split
 from trt_async.serving.models.host_state import HostSequence
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.servable import OpenSequence, Servable
@@ -61,6 +61,7 @@ class Sequences:
         self._most = engine.max_sequences
         self._idle_timeout = batching.idle_timeout_us / 1e6
         self._controls = batching.controls
+        self._constants = engine.constants
         self._tensors = engine.signature.inputs
         self._initial = _initial_state(batching, engine, batched)
         self._host_states = batching.host_states
@@ -124,8 +125,16 @@ class Sequences:
     async def _in_turn(
         self, turns: _Turns, request: Inference, inputs: Arrays, step: Step
     ) -> Arrays:
+        constants: Arrays = {}
+        if self._constants:
+            constants, inputs = split(inputs, self._constants)
         if request.sequence_start:
-            self._open(turns)
+            self._open(turns, constants)
+        elif constants:
+            raise InvalidInput(
+                f"input {next(iter(constants))!r} is a constant, so only the request that starts a "
+                "sequence brings it"
+            )
         if turns.replica is None:
             raise InvalidInput(
                 f"sequence {request.sequence_id!r} is not open, so this request must specify the "
@@ -147,21 +156,21 @@ class Sequences:
                 turns.end()
         return outputs
 
-    def _open(self, turns: _Turns) -> None:
+    def _open(self, turns: _Turns, constants: Arrays) -> None:
         replica = least_busy(self._replicas)
         if replica.sequences >= self._most:
             raise Overloaded(
                 f"{self._most} sequences are open, which is all that max_sequences allows. "
                 "Try again later."
             )
-        turns.state = self.new_state(replica)
+        turns.state = self.new_state(replica, constants)
         turns.replica = replica
         replica.sequences += 1
 
-    def new_state(self, replica: Replica) -> OpenSequence | None:
+    def new_state(self, replica: Replica, constants: Arrays) -> OpenSequence | None:
         if self._host_states:
             return HostSequence(replica.engine, self._host_states, self._batched)
-        return replica.engine.sequence(self._initial)
+        return replica.engine.sequence(self._initial | constants)
 
     def end_idle(self, *, at_once: bool = False) -> None:
         now = float("inf") if at_once else clock.now()

@@ -39,9 +39,10 @@ class OpenSequence(Runner, Protocol):
 class Described(Protocol):
     """What clients are told of a model follows from this."""
 
-    signature: Signature  # As callers see it, so without any state.
+    signature: Signature  # As callers see it, so with any constants and without any state.
     all_inputs: Mapping[str, TensorSpec]  # With the state.
     state: State | None
+    constants: tuple[str, ...]  # The inputs that a sequence is given once, in ``initial``.
     max_batch: int | None  # With None, it does not join requests.
     metadata: Mapping[str, Any]
 

@@ -23,7 +23,7 @@ from trt_async.serving.models.loader import Load, Loader, Warm
 from trt_async.serving.models.metrics import Metrics, report_of
 from trt_async.serving.models.rollouts import Rollouts
 from trt_async.serving.models.servable import PythonHost
-from trt_async.serving.models.spec import ModelSpec, Source
+from trt_async.serving.models.spec import Generation, ModelSpec, Source
 from trt_async.serving.models.version import Version
 from trt_async.serving.models.widening import Widening
 from trt_async.serving.refusal_counts import RefusalCounts, count_refusal
@@ -249,6 +249,10 @@ class ServedModels:
         return self._metrics.page()
 
 
-def of_engines(harness: Harness, engines: Mapping[str, Engine]) -> ServedModels:
+def of_engines(
+    harness: Harness,
+    engines: Mapping[str, Engine],
+    generations: Mapping[str, Generation] | None = None,
+) -> ServedModels:
     """Serve each engine as version 1 of its key. The mapping may be changed at any time."""
-    return ServedModels([harness], catalog=LiveCatalog(engines, harness.backend))
+    return ServedModels([harness], catalog=LiveCatalog(engines, harness.backend, generations or {}))

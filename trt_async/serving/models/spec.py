@@ -1,6 +1,6 @@
 """A plain description of one version of a model to serve, from a repository or from flags."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
@@ -93,6 +93,16 @@ class SequenceBatching:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """The arguments of ``Sequence.generate``, for a model that runs it for each request."""
+
+    steps: int  # A request may ask for fewer.
+    feedback: Mapping[str, str] = field(default_factory=dict)
+    positions: str | None = None
+    stop: Mapping[str, Sequence[int]] | None = None
+
+
+@dataclass(frozen=True)
 class WarmupSample:
     """Its inputs are as a client would send them, so with the batch axis if the model has one."""
 
@@ -158,6 +168,7 @@ class ModelSpec:
     open_axes: OpenAxes | None = None  # Those of an ONNX file that were given no range.
     kind: Kind = "engine"
     decoupled: bool = False
+    generation: Generation | None = None  # An engine is decoupled if it has this, and only then.
     python: PythonSettings | None = None
     steps: tuple[Step, ...] = ()  # An ensemble's. Each comes after those whose outputs it reads.
     max_inflight_requests: int = 0  # For each of those steps. 0 is no limit.

@@ -33,6 +33,7 @@ class Unbuilt:
         self.signature = Signature(inputs, outputs, profiles)
         self.all_inputs: Mapping[str, TensorSpec] = inputs
         self.state: State | None = None
+        self.constants: tuple[str, ...] = ()
         self.metadata: Mapping[str, Any] = {}
 
 

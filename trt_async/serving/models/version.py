@@ -1,7 +1,7 @@
 """One version of a model, on all its engines. Requests come by ``infer``, or in ``Bundles``."""
 
 from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,10 +15,11 @@ from trt_async.models.signature import Profile
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.answers import learn
 from trt_async.serving.interface import Answer, CustomParameters, Inference
-from trt_async.serving.models.adapter import Adapter, Arrays
+from trt_async.serving.models.adapter import Adapter, Arrays, split
 from trt_async.serving.models.completion import with_tensors
 from trt_async.serving.models.description import batch_size_of, describe, sequence_batching_of
 from trt_async.serving.models.errors import named
+from trt_async.serving.models.generation import Generator
 from trt_async.serving.models.policies import Terms, terms_of
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.sequences import Sequences
@@ -121,7 +122,12 @@ class Version:
             terms = self.terms(request.priority, request.timeout_us)
             if waited:
                 terms = terms.after(waited)
-            if self.sequences is None:
+            if generation := self.spec.generation:
+                replica = self._replica_for(request)
+                constants, inputs = split(inputs, replica.engine.constants)
+                with closing(Generator(generation, replica.engine, request, constants)) as steps:
+                    outputs = await self._run(request, wanted, terms, replica, steps, inputs)
+            elif self.sequences is None:
                 replica = self.only or self._replica_for(request)
                 outputs = await self._run(request, wanted, terms, replica, None, inputs)
                 if adapter.reshaped_outputs:

@@ -7,7 +7,7 @@ from trt_async._tasks import unwrapping_task_group
 from trt_async.errors import Error, InvalidInput
 from trt_async.runtime.engine import Engine
 from trt_async.serving.interface import Answer, Inference
-from trt_async.serving.models.adapter import Arrays
+from trt_async.serving.models.adapter import Arrays, split
 from trt_async.serving.models.errors import named
 from trt_async.serving.models.host_state import first_state
 from trt_async.serving.models.servable import Runner
@@ -19,7 +19,7 @@ async def warm_engine(version: Version, engine: Engine) -> None:
     spec, batched = version.spec, bool(version.info.max_batch_size)
     for sample in spec.warmup:
         with _about(sample):
-            inputs = _inputs(version, sample, 1, end=False)
+            _, inputs = split(_inputs(version, sample, 1, end=False), version.engines[0].constants)
             inputs |= first_state(spec.host_states, inputs, batched)
             await engine.warmup(inputs, outputs=version.adapter.default_outputs)
 
@@ -54,7 +54,7 @@ async def _on_each_instance(version: Version, sample: WarmupSample) -> None:
                 inputs = _inputs(version, sample, number, end=True)
                 request = Inference(spec.name, spec.version, inputs, respond=respond, warm_up=True)
                 runner: Runner = replica.engine
-                if sequences is not None and (state := sequences.new_state(replica)):
+                if sequences is not None and (state := sequences.new_state(replica, {})):
                     open_sequences.callback(state.close)
                     request.sequence_id, runner = number, state
                     request.sequence_start = request.sequence_end = True
@@ -68,10 +68,11 @@ def _inputs(version: Version, sample: WarmupSample, sequence_id: int, *, end: bo
     if strangers := [name for name in sample.inputs if name not in version.engines[0].all_inputs]:
         raise InvalidInput(f"it has the unknown inputs {strangers}")
     given: Arrays = {name: x for name, x in sample.inputs.items() if name in version.info.inputs}
+    takes_steps = version.sequences is not None or version.spec.generation
+    if takes_steps and version.info.max_batch_size:  # A step has one row.
+        given = {name: x if x.shape[:1] == (1,) else x[:1] for name, x in given.items()}
     if version.sequences is None:
         return version.adapter.inputs(given)[1]
-    if version.info.max_batch_size:  # A step has one row.
-        given = {name: x if x.shape[:1] == (1,) else x[:1] for name, x in given.items()}
     controls = version.sequences.controls(sequence_id, start=True, end=end)
     return version.adapter.inputs(given)[1] | controls
 

@@ -5,6 +5,7 @@ to one of ours is taken for a mistake. Any other parameter is for clients or for
 and is only kept in the configuration.
 """
 
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from trt_async._sizes import parse_size
 from trt_async.errors import Error, InvalidInput, InvalidModel
 from trt_async.models.shape_flags import ShapeFlags
 from trt_async.sequences.state import parse_pairs
+from trt_async.serving.models.spec import Generation
 from trt_async.serving.repository import files
 from trt_async.serving.repository.config import Message
 from trt_async.serving.repository.tensors import Allowance
@@ -25,6 +27,8 @@ from trt_async.tensors.length_flag import parse_lengths
 
 _SHAPES = ("shapes", "minshapes", "optshapes", "maxshapes", "axes")  # As ``ShapeFlags`` has them.
 _LIMITS: tuple[str, ...] = ("max_axis", "max_range_bytes")
+_GENERATION = ("steps", "feedback", "positions", "stop")
+_STOP = re.compile(r"('[^']+'|[^:,']+):(-?[0-9]{1,18}(?:,-?[0-9]{1,18})*)(?:,|$)")
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -33,6 +37,7 @@ class Parameters(NamedTuple):
     shapes: ShapeFlags
     warm_lanes: bool
     limits: dict[str, int]  # For ``OpenAxes``.
+    generation: Generation | None
 
 
 def _count(text: str) -> int:
@@ -41,10 +46,28 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _axis_size(text: str) -> int:
+def _above_zero(text: str) -> int:
     if not 0 < (size := _count(text)) < 2**31:
         raise InvalidInput("it must be above 0 and below 2**31")
     return size
+
+
+def _feedback(text: str) -> dict[str, str]:
+    try:
+        return parse_pairs([text])
+    except InvalidInput:
+        raise InvalidInput(
+            "it is spelt input:output, with each input once, and a name that has a colon in ''"
+        ) from None
+
+
+def _stop(text: str) -> dict[str, list[int]]:
+    if not text or _STOP.sub("", text):
+        raise InvalidInput("it is spelt output:value,value, with whole numbers, as next:0,50256")
+    stop: dict[str, list[int]] = {}
+    for name, values in _STOP.findall(text):
+        stop.setdefault(name.strip().strip("'"), []).extend(map(int, values.split(",")))
+    return stop
 
 
 def _positive(text: str) -> float:
@@ -84,7 +107,7 @@ _OURS: _Readers = {
     "bf16": ("precision", lambda text: "bf16" if _truth(text) else None),
     "maxerror": ("max_error", _positive),
     "maxbatch": ("max_batch", _count),
-    "maxaxis": ("max_axis", _axis_size),
+    "maxaxis": ("max_axis", _above_zero),
     "maxrangebytes": ("max_range_bytes", parse_size),
     "maxqueue": ("max_queue", _count),
     "maxqueuebytes": ("max_queue_bytes", parse_size),
@@ -94,6 +117,11 @@ _OURS: _Readers = {
     "graphs": ("graphs", _count),
     "state": ("state", lambda text: parse_pairs([text])),
     "mask": ("mask", str),
+    "constants": ("constants", lambda text: [name.strip() for name in text.split(",")]),
+    "steps": ("steps", _above_zero),
+    "feedback": ("feedback", _feedback),
+    "positions": ("positions", str),
+    "stop": ("stop", _stop),
     "lengths": ("lengths", parse_lengths),
     "example": ("example", str),
     "warmup": ("warmup", _truth),
@@ -137,7 +165,14 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
         options["example"] = _example(path, allowance)
     shapes = ShapeFlags.parse(*(options.pop(key, "").splitlines() for key in _SHAPES))
     limits = {key: options.pop(key) for key in _LIMITS if key in options}
-    return Parameters(options, shapes, options.pop("warmup", True), limits)
+    generating = {key: options.pop(key) for key in _GENERATION if key in options}
+    if generating and "steps" not in generating:
+        raise InvalidModel(
+            f"parameter {next(iter(generating))!r} is for a model that generates, which also needs "
+            "the parameter 'steps': the most that one request may take"
+        )
+    generation = Generation(**generating) if generating else None
+    return Parameters(options, shapes, options.pop("warmup", True), limits, generation)
 
 
 def example_files(config: Message) -> list[str]:

@@ -82,7 +82,7 @@ def with_ranges(spec: ModelSpec, given: ShapeFlags, limits: Mapping[str, int]) -
     spec = replace(spec, options={**spec.options, **{k: v for k, v in ranges.items() if v}})
     if not lacking:
         return spec
-    if spec.sequence_batching:
+    if spec.sequence_batching or spec.generation:
         raise _no_range(lacking, names)
     types = outline.declared_types(spec.file)
     open_inputs = {

@@ -60,6 +60,7 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
     tensors.check_for_engine(config)
     allowance = tensors.Allowance()
     parameters = parameters_of(folder, config, file.is_onnx, allowance)
+    _check_generation(config, parameters)
     asked, direct = config.HasField("dynamic_batching"), is_direct(config)
     _complete(config, file, parameters)
     scheduler = config.WhichOneof("scheduling_choice")
@@ -68,23 +69,25 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
         spec,
         options=options,
         max_batch_size=config.max_batch_size or (0 if config.input or config.output else None),
-        joined=_joined(config, file, asked=asked),
+        joined=_joined(config, file, asked=asked or bool(parameters.generation)),
         inputs=tensors.declared(config, "input"),
         outputs=tensors.declared(config, "output"),
         labels=tensors.labels_of(folder, config),
         warmup=warmup_samples(folder, config, allowance),
         warm_lanes=parameters.warm_lanes,
         config=as_json(config),
+        decoupled=bool(parameters.generation),
+        generation=parameters.generation,
     )
     if scheduler == "dynamic_batching":
         spec = with_queues(spec, config.dynamic_batching)
     if scheduler == "sequence_batching":
         onnx = file.path if file.is_onnx else None
         batching = sequence_batching(folder, config, allowance, direct=direct, onnx=onnx)
-        if batching.on_host and options.keys() & {"state", "mask"}:
+        if batching.on_host and options.keys() & {"state", "mask", "constants"}:
             raise InvalidModel(
                 "state that is also an output, or whose shape follows an input's, is kept on the "
-                "host. It cannot go with the parameters 'state' and 'mask'."
+                "host. It cannot go with the parameters 'state', 'mask' and 'constants'."
             )
         spec = replace(spec, sequence_batching=batching)
         candidates = config.sequence_batching.oldest.max_candidate_sequences
@@ -100,6 +103,30 @@ def _configured(spec: ModelSpec, folder: Path, file: ModelFile, config: Message)
     return spec
 
 
+def _check_generation(config: Message, parameters: Parameters) -> None:
+    if parameters.generation is None:
+        if config.model_transaction_policy.decoupled:
+            raise InvalidModel(
+                "model_transaction_policy.decoupled is refused: an engine gives exactly one "
+                "response, unless the parameter 'steps' makes it generate."
+            )
+        return
+    about = "the parameter 'steps' makes each request a sequence of its own"
+    if config.HasField("sequence_batching"):
+        raise InvalidModel(
+            f"{about}, so it cannot go with sequence_batching. Name the state in the parameter "
+            "'state'."
+        )
+    if not parameters.options.keys() & {"state", "constants"}:
+        raise InvalidModel(f"{about}, so it needs the parameter 'state' or 'constants'")
+    batching = config.dynamic_batching
+    policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
+    if any(policy.timeout_action == policy.DELAY for policy in policies):
+        raise InvalidModel(
+            f"{about}, which cannot be put back in the queue, so timeout_action cannot be DELAY"
+        )
+
+
 def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
     """Fill in what Triton would, apart from the tensors, which need the engine."""
     config.backend = config.backend or ("onnxruntime" if file.is_onnx else "tensorrt")
@@ -107,9 +134,13 @@ def _complete(config: Message, file: ModelFile, parameters: Parameters) -> None:
     config.platform = config.platform or platform
     config.default_model_filename = config.default_model_filename or filename
 
-    if "state" in parameters.options:
+    if parameters.generation:
+        config.model_transaction_policy.decoupled = True
+    elif parameters.options.keys() & {"state", "constants"}:
         if config.HasField("dynamic_batching"):
-            raise InvalidModel("a model with state needs sequence_batching, not dynamic_batching")
+            raise InvalidModel(
+                "a model with state or constants needs sequence_batching, not dynamic_batching"
+            )
         config.sequence_batching.SetInParent()
     if file.is_onnx and not (config.input or config.output) and ranges.has_batch_axis(file.path):
         if not config.max_batch_size:

@@ -64,10 +64,6 @@ def check_for_engine(config: Message) -> None:
             )
         if tensor.allow_ragged_batch:
             raise InvalidModel(f"input[{index}].allow_ragged_batch is refused: {RAGGED}.")
-    if config.model_transaction_policy.decoupled:
-        raise InvalidModel(
-            "model_transaction_policy.decoupled is refused: an engine gives exactly one response."
-        )
 
 
 def shape_of(dims: Iterable[int], about: str, *, fixed: bool = False) -> Shape:

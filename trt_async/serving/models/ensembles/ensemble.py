@@ -146,6 +146,8 @@ class Ensemble(Declared):
         if version.engines and not (takes_sequences and len(version.engines) > 1):
             kept = {state.output for state in version.spec.host_states}
             on_device = version.engines[0].on_device - kept
+            if version.spec.generation:  # The host reads its positions, and each step's outputs.
+                on_device &= frozenset(version.engines[0].constants)
         return Member(version, takes_sequences, on_device, on_device)
 
     def infer(
