@@ -216,6 +216,8 @@ async def test_the_app_generates(tmp_path):
         )
         assert [event["next"] for event in answer.events] == tokens([1, 2], 3, 5)
         assert app.engines["m"].statistics().sequences == 0
+        (found,) = (await call(app, "/v2/models/m/stats")).json["model_stats"]
+        assert found["inference_stats"]["success"]["count"] == 1
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ class Version:
         self.tally = Counts()
         self.recorder: Recorder | None = None  # It gets one once it is warm, and can be served.
         self._is_pipeline = spec.kind != "engine"
-        self._shared = shared
+        # An engine's own counts are of runs of steps, so they cannot stand for whole generations.
+        self._shared = shared and not spec.generation
         # An engine that does not join requests takes each for one row, whatever its shape.
         self._by_size = bool(first.max_batch) == batched
         self.is_retired = False
