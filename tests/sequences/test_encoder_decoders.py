@@ -3,7 +3,10 @@
 ``nox -s exports`` runs these, in an environment that has PyTorch.
 """
 
+import contextlib
 import io
+import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -12,11 +15,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import anyio
 import numpy as np
 import pytest
 
-from tests.sequences.test_voice_activity import RATE
-from tests.support import command, python, reference_session
+import trt_async
+from tests.sequences.test_voice_activity import RATE, write_wav
+from tests.support import command, logged, python, reference_session, until
+from trt_async.events import Stepped
 
 pytestmark = pytest.mark.skipif(
     not all(map(find_spec, ["torch", "transformers", "onnxscript"])),
@@ -25,6 +31,7 @@ pytestmark = pytest.mark.skipif(
 
 ROOT = Path(__file__).parents[2]
 EXPORT = ROOT / "examples" / "encoder_decoders" / "export.py"
+TRANSCRIBE = EXPORT.with_name("transcribe.py")
 WHISPER, T5 = "openai/whisper-tiny", "google-t5/t5-small"
 SPOKEN = [
     "Thank you very much for your help, and I hope to see you again next week.",
@@ -33,9 +40,10 @@ SPOKEN = [
     "Good morning.",
 ]
 WRITTEN = [
-    "translate English to French: When the rain had stopped, the two of them walked down to the "
-    "harbour, where the boats were waiting for the tide, and asked an old man whether he would "
-    "take them to the island before the night came.",
+    "translate English to French: The Commission has presented a report to the European Parliament "
+    "on the protection of the environment, the safety of children, the rights of women, the price "
+    "of energy, the quality of water and the future of agriculture in the Member States of the "
+    "European Union.",
     "translate English to German: The house is small, but the garden is wonderful.",
     "translate English to Romanian: I would like a cup of coffee, please.",
     "translate English to German: Good morning.",
@@ -74,8 +82,8 @@ def whisper(folder):
     import torch
     import transformers
 
-    # In silence, the likeliest tokens are ones that transformers suppresses.
-    recordings = [*map(speech, SPOKEN), np.zeros(RATE, np.float32)]
+    # For a hum, the likeliest token is a bracket, which transformers suppresses.
+    recordings = [*map(speech, SPOKEN), 0.3 * np.sin(0.04 * np.arange(3 * RATE))]
     done = python(EXPORT, WHISPER, "whisper-tiny", cwd=folder)
     assert done.returncode == 0, done.stderr
     processor = transformers.WhisperProcessor.from_pretrained(WHISPER)
@@ -139,6 +147,29 @@ def test_padding_changes_no_token_in_onnx_runtime(model):
         assert tokens == model.prompt + expected
 
 
+def test_whispers_first_token_has_rules_of_its_own_and_fp16_survives_any_mask(whisper):
+    import torch
+    import transformers
+
+    script, (first, second, *_) = runpy.run_path(EXPORT), whisper.expected[0]
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    model.requires_grad_(False).generation_config.begin_suppress_tokens = [first, second]
+    features = {"input_features": torch.tensor(whisper.sources[0]["input_features"])}
+    cross = script["encode"](script["Whisper"](model), features)
+
+    def step(tokens, mask=1):
+        ids, inputs = torch.tensor([tokens]), {n: x.to(model.dtype) for n, x in cross.items()}
+        inputs |= {name.replace("cross", "past"): x[:, :, :0] for name, x in inputs.items()}
+        inputs |= {"input_ids": ids, "position_ids": torch.arange(len(tokens))[None]}
+        inputs["attention_mask"] = torch.full_like(ids, mask)
+        return script["decode"](script["Whisper"](model), inputs)
+
+    assert step(whisper.prompt)["next"].item() not in (first, second)
+    assert step([*whisper.prompt, first])["next"].item() == second
+    model.half()
+    assert all(x.isfinite().all() for x in step(whisper.prompt, mask=0).values())
+
+
 @pytest.mark.parametrize("name", ["encoder", "decoder"])
 def test_tensorrt_builds_the_graph_and_it_has_no_branch(model, name, tmp_path):
     import onnx
@@ -151,3 +182,93 @@ def test_tensorrt_builds_the_graph_and_it_has_no_branch(model, name, tmp_path):
     done = command("build", path, "-o", plan, *flags)
     assert done.returncode == 0, done.stderr
     plan.unlink()
+
+
+@contextlib.contextmanager
+def paused(harness):
+    """Hold up all work on the dry-run device."""
+    (running := harness._device.backend.memory.running).clear()
+    try:
+        yield
+    finally:
+        running.set()
+
+
+async def test_callers_who_arrive_at_different_times_share_batches_and_get_transformers_tokens(
+    model, harness, backend, log
+):
+    encoder = await harness.load(
+        model.folder / "encoder.onnx", axes={"batch": (1, 1, 1)} | model.axes
+    )
+    decoder = await harness.load(
+        model.folder / "decoder.onnx",
+        axes=AXES | model.axes,
+        max_batch=4,
+        lanes=1,
+        state={"past.*": "present.*"},
+        mask="attention_mask",
+        constants=["cross.*"],
+    )
+    texts = [list(model.prompt) for _ in model.sources]
+
+    def step(sequence, text):
+        positions = np.arange(sequence.length, len(text))[None]
+        return {"input_ids": np.array([text[sequence.length :]]), "position_ids": positions}
+
+    def under_way():
+        statistics = decoder.statistics()
+        return statistics.queued + statistics.running
+
+    async def finish(sequence, text):
+        options = {"feedback": {"input_ids": "next"}, "positions": "position_ids", "steps": 100}
+        steps = sequence.generate(step(sequence, text), stop={"next": [model.end]}, **options)
+        text += [outputs["next"].item() async for outputs in steps]
+
+    async with contextlib.AsyncExitStack() as stack:
+        callers = []
+        for source, text in zip(model.sources, texts, strict=True):
+            for caller in callers:  # Those who came earlier get one token further ahead.
+                caller[1].append((await caller[0].infer(step(*caller)))["next"].item())
+            cross = await encoder.infer(source, device_outputs=True)
+            callers.append((await stack.enter_async_context(decoder.sequence(initial=cross)), text))
+        async with anyio.create_task_group() as tasks:
+            for caller in callers:
+                tasks.start_soon(finish, *caller)
+            if backend == "dry-run":  # Steps that all wait for the one lane are sure to be joined.
+                with paused(harness):
+                    await until(lambda: under_way() == len(callers))
+
+    assert texts == [model.prompt + tokens for tokens in model.expected]
+    assert max(decoder.statistics().batches) > 1
+    assert any(len(set(batch.steps)) > 1 for batch in logged(harness, log, Stepped))
+    assert harness.report().verdict != "failed"
+
+
+def test_the_script_prints_what_is_said_in_each_file(whisper, backend, log, tmp_path):
+    files = {tmp_path / f"{n}.wav": text for n, text in enumerate(SPOKEN)}
+    for path, text in files.items():
+        write_wav(path, speech(text))
+    variables = os.environ | {"BACKEND": backend, "LOG": str(log), "PYTHONPATH": str(ROOT)}
+    done = python(TRANSCRIBE, *files, cwd=whisper.folder.parent, env=variables)
+    assert done.returncode == 0, done.stderr
+
+    def words(text):
+        return re.findall(r"\w+", text.lower())
+
+    printed = [words(line) for line in done.stdout.splitlines()]
+    assert printed == [words(f"{path}: {text}") for path, text in files.items()]
+    assert trt_async.check(log).verdict == "passed"
+
+
+@pytest.mark.parametrize(("seconds", "rate"), [(1, 44_100), (31, RATE)])
+def test_the_script_refuses_audio_that_whisper_would_mishear(seconds, rate, tmp_path):
+    write_wav(path := tmp_path / "disc.wav", np.zeros(seconds * rate), rate)
+    with pytest.raises(SystemExit, match=r"disc\.wav must be a 16 kHz .* at most 30 seconds"):
+        runpy.run_path(TRANSCRIBE)["read_wav"](str(path))
+
+
+def test_the_benchmark_runs_and_checks_its_tokens():
+    done = python("-m", "benchmarks.transcribing", "--dry-run", "--rounds", 1, cwd=ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Staggered recordings / transformers' batch" in done.stdout
+    assert "In 2 runs, no token's logit is more than 0.00" in done.stdout
