@@ -206,23 +206,28 @@ class BareGraphs(_BareEngine):
 
 
 class BareDecoder(_BareEngine):
-    """For each batch size, a CUDA graph of one step of the in-place decoder, with no copies."""
+    """For each batch size, a CUDA graph of one step of the decoder, with no copies.
 
-    def __init__(self, plan, sizes):
+    A growing cache has one for each of these ``totals`` of the past and the step.
+    """
+
+    def __init__(self, plan, sizes, totals=(None,)):
         super().__init__(plan)
         self._stream, self._contexts = check(cu.cuStreamCreate(1)), []
-        self._graphs = {rows: self._graph(rows) for rows in sizes}
+        self._graphs = {(n, total): self._graph(n, total) for n in sizes for total in totals}
 
-    def _graph(self, rows):
+    def _graph(self, rows, total):
         engine, addresses = self._engine, {}
         self._contexts.append(context := self.new_context())
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         for name in names:
-            if engine.get_tensor_mode(name).name == "INPUT":  # The only other open axis is length.
+            if engine.get_tensor_mode(name).name == "INPUT":
                 _, *rest = engine.get_tensor_shape(name)
-                assert context.set_input_shape(name, (rows, *(max(size, 1) for size in rest)))
+                length = total if "mask" in name else total - 1 if total and "past" in name else 1
+                shape = (rows, *(length if size < 0 else size for size in rest))
+                assert context.set_input_shape(name, shape)
         for name in names:
-            buffer = name.replace("present", "past_key_values")  # A cache is updated in place.
+            buffer = name if total else name.replace("present", "past_key_values")
             if buffer not in addresses:
                 count = int(np.prod(tuple(context.get_tensor_shape(name))))
                 size = count * engine.get_tensor_dtype(name).itemsize
@@ -237,10 +242,10 @@ class BareDecoder(_BareEngine):
         check(cu.cuStreamSynchronize(self._stream))
         return _capture(enqueue, self._stream)
 
-    def step_seconds(self, rows, steps=60):
+    def step_seconds(self, rows, total=None, steps=60):
         started = time.perf_counter()
         for _ in range(steps):
-            check(cu.cuGraphLaunch(self._graphs[rows], self._stream))
+            check(cu.cuGraphLaunch(self._graphs[rows, total], self._stream))
         check(cu.cuStreamSynchronize(self._stream))
         return (time.perf_counter() - started) / steps
 

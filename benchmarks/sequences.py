@@ -1,7 +1,7 @@
 """Measures a decoder of GPT-2's size, in tokens a second: python -m benchmarks.sequences.
 
-The model is in fp16, and the caller reads the next token at every step. The peers are eager PyTorch
-and the limit, which is the fastest bare CUDA graph of the in-place plan that holds as many rows.
+The model is in fp16. Its callers either take each step themselves, or read from ``generate``. The
+peers are eager PyTorch and the limit, which is the fastest bare CUDA graph that holds as many rows.
 As in ``benchmarks.inference``, the cases prepare side by side and are measured one at a time.
 Prompts are not timed. Afterwards, PyTorch checks every token that was.
 """
@@ -22,6 +22,7 @@ from trt_async.models.options import LoadOptions
 
 FILES = {False: models.FOLDER / "gpt2-growing.onnx", True: models.FOLDER / "gpt2-in-place.onnx"}
 BATCHES = (1, 2, 4, 8, 16, 32)
+TOTALS = (128, 256)  # The lengths of a growing cache with its step, for its limit.
 STEPS = 190  # With the longest prompt, these fill the 256 positions.
 PROMPTS = [np.random.default_rng(n).integers(50257, size=n).tolist() for n in range(66, 2, -2)]
 WANTED = ["next_token"]
@@ -30,13 +31,23 @@ TOLERANCE = 0.25
 
 ROWS = [
     Row("In place, 1 sequence / limit", lambda f: f["in place 1"] / f["limit 1"], ">=", 0.8),
-    Row("In place, 32 sequences / limit", lambda f: f["in place 32"] / f["limit 32"], ">=", 0.6),
+    Row("In place, 32 sequences / limit", lambda f: f["in place 32"] / f["limit 32"], ">=", 0.7),
+    Row("Generating, 1 / limit", lambda f: f["in place 1, generating"] / f["limit 1"], ">=", 0.9),
+    Row(
+        "Generating, 32 / limit", lambda f: f["in place 32, generating"] / f["limit 32"], ">=", 0.9
+    ),
+    Row(
+        "Generating with a growing cache, 32 / its limit",
+        lambda f: f["growing 32, generating"] / f["growing limit 32"],
+        ">=",
+        0.7,
+    ),
     Row("Growing, 1 sequence / PyTorch", lambda f: f["growing 1"] / f["pytorch 1"], ">=", 4),
     Row("Growing, 32 sequences / PyTorch", lambda f: f["growing 32"] / f["pytorch 32"], ">=", 3),
 ]
 
 
-async def _generate(engine, prompts, in_place):
+async def _continue(engine, prompts, in_place, generating=False):
     """Continue the prompts at once. Return the tokens a second, the mean batch and the texts."""
     texts = [list(prompt) for prompt in prompts]
 
@@ -47,6 +58,16 @@ async def _generate(engine, prompts, in_place):
             if position + 1 == len(text):
                 text.append(token)
 
+    async def generate(sequence, text, positions):
+        async for outputs in sequence.generate(
+            decoder.step(text[-1], positions[0], in_place=in_place),
+            feedback={"input_ids": "next_token"},
+            positions="position" if in_place else "position_ids",
+            steps=len(positions),
+            outputs=WANTED,
+        ):
+            text.append(outputs["next_token"].item())
+
     async with AsyncExitStack() as stack:
         pairs = [(await stack.enter_async_context(engine.sequence()), text) for text in texts]
         # Prompts go in token by token, because TensorRT-RTX would compile for each length.
@@ -56,9 +77,8 @@ async def _generate(engine, prompts, in_place):
         before, started = engine.statistics().executions, perf_counter()
         async with anyio.create_task_group() as tasks:
             for sequence, text in pairs:
-                tasks.start_soon(
-                    advance, sequence, text, range(len(text) - 1, len(text) + STEPS - 1)
-                )
+                positions = range(len(text) - 1, len(text) + STEPS - 1)
+                tasks.start_soon(generate if generating else advance, sequence, text, positions)
         seconds, executions = perf_counter() - started, engine.statistics().executions - before
     return len(texts) * STEPS / seconds, len(texts) * STEPS / executions, texts
 
@@ -67,12 +87,17 @@ async def _ours(harness, name, in_place):
     options = decoder.load_options(in_place=in_place)
     engine = await harness.load(FILES[in_place], max_batch=BATCHES[-1], **options)
     await engine.warmup(decoder.step(0, 0, in_place=in_place), outputs=WANTED)
-    await _generate(engine, PROMPTS, in_place)
+    for generating in (False, True):
+        await _continue(engine, PROMPTS, in_place, generating)
     yield
     while True:
         figures, before = {}, engine.statistics()
-        figures[f"{name} 1"], _, alone = await _generate(engine, PROMPTS[:1], in_place)
-        figures[f"{name} 32"], batch, together = await _generate(engine, PROMPTS, in_place)
+        figures[f"{name} 1"], _, alone = await _continue(engine, PROMPTS[:1], in_place)
+        figures[f"{name} 32"], batch, together = await _continue(engine, PROMPTS, in_place)
+        for count in (1, 32):
+            rate, _, texts = await _continue(engine, PROMPTS[:count], in_place, generating=True)
+            figures[f"{name} {count}, generating"] = rate
+            together += texts
         after = engine.statistics()
         replayed = (after.replays - before.replays) / (after.executions - before.executions)
         assert harness.report().verdict == "passed", harness.report()
@@ -102,6 +127,18 @@ async def limit(harness, unlogged):
         yield figures | {"limit 1": 1 / min(seconds.values()), "limit 32": 32 / seconds[32]}
 
 
+async def growing_limit(harness, unlogged):
+    """Each step takes the bare graph of the shortest bucket that holds the longest sequence."""
+    options = LoadOptions(max_batch=BATCHES[-1], axes=decoder.load_options()["axes"])
+    plan = bytes(build_file(FILES[False], options, lambda event: None))
+    bare, longest = peers.BareDecoder(plan, [32], TOTALS), max(map(len, PROMPTS))
+    totals = [min(n for n in TOTALS if n > longest + step) for step in range(STEPS)]
+    yield
+    while True:
+        seconds = {total: bare.step_seconds(32, total) for total in TOTALS}
+        yield {"growing limit 32": 32 * STEPS / sum(seconds[total] for total in totals)}
+
+
 async def pytorch(harness, unlogged):
     """Its prompts are all of the mean length, which spares it a mask."""
     model = models.gpt2(decoder.seeded_weights()).half().cuda()
@@ -113,7 +150,7 @@ async def pytorch(harness, unlogged):
         yield {f"pytorch {n}": peers.eager_decoder(model, prompts[:n], STEPS) for n in (1, 32)}
 
 
-CASES = {case.__name__: case for case in (in_place, growing, limit, pytorch)}
+CASES = {case.__name__: case for case in (in_place, growing, limit, growing_limit, pytorch)}
 
 
 def _save_models(weights):

@@ -1,4 +1,4 @@
-"""Abuses seven engines on one harness. Fails on a wrong answer, on growth, or on a failed gate.
+"""Abuses eight engines on one harness. Fails on a wrong answer, on growth, or on a failed gate.
 
 python -m benchmarks.torture --requests 1000000 [--backend dry-run] [--loop asyncio|trio|threads]
 """
@@ -20,6 +20,7 @@ from benchmarks import torture_frames
 from benchmarks.meters import heap_mib, resident_mib
 from benchmarks.torture_callers import ROWS, Callers, save_negate
 from benchmarks.torture_frames import PINNED_LIMIT, FrameCallers
+from benchmarks.torture_generate import GeneratingCallers, saved_model
 from benchmarks.torture_loops import LOOPS
 from benchmarks.torture_maps import MapCallers
 from benchmarks.torture_sequences import SequenceCallers, saved_models
@@ -100,19 +101,22 @@ async def main(loop, arguments, folder):
         engines += [await load(loop, harness, model, options) for options in (BATCHED, UNBATCHED)]
         callers.negate = await load(loop, harness, negate, CHAINED)
         sequences.engines = [await load(loop, harness, *each) for each in saved_models(folder)]
+        generating = GeneratingCallers(callers, await load(loop, harness, *saved_model(folder)))
         frames = FrameCallers(callers, harness)
         for each in torture_frames.saved_models(folder):
             frames.engines.append(await load(loop, harness, *each))
         await warm(loop, callers)
         await frames.warm()
         await sequences.warm()
+        await generating.warm()
         full = await footprint(loop, harness)
 
         async def stretch(number, turns, meanwhile=None):
-            """Maps are left early in every other one, so the rest can be counted exactly."""
+            """Every other one has no requests that go unseen, and so can be counted exactly."""
             others = sequences.callers(turns // REQUESTS_PER_STEP)
             others += frames.callers(turns // REQUESTS_PER_FRAME)
             others += maps.callers(turns // REQUESTS_PER_MAP, leaving=number % 2 == 0)
+            others += generating.callers(turns // REQUESTS_PER_MAP) if number % 2 == 0 else []
             await callers.stretch(turns, others, meanwhile)
             await until_idle(loop, harness)
             frames.check_hoard()
@@ -144,6 +148,7 @@ async def main(loop, arguments, folder):
     print(dict(callers.outcomes))
     print(f"Sequences: {dict(sequences.outcomes)}")
     print(f"Maps: {dict(maps.outcomes)}")
+    print(f"Generated: {dict(generating.outcomes)}")
     print(f"Frames: {dict(frames.outcomes)}")
     if not loop.concurrent:
         print(f"{callers.displaced:,} were displaced from a queue by more urgent requests")

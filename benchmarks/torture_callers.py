@@ -55,7 +55,9 @@ class Callers:
         self.outcomes = Counter()  # A turn has one outcome, though a chain makes two requests.
         self.ends = Counter()  # These count requests, by the log's names.
         self.sent = self.displaced = 0
-        self._unseen = 0  # Requests that a map had read when it was left. It may have sent them.
+        self._unseen = (
+            0  # Requests that may have been sent, by ``generate`` or a map that was left.
+        )
         self._lock = threading.Lock()
         numbers = np.random.default_rng(0)
 
@@ -71,7 +73,7 @@ class Callers:
         return not self.refusing or self.chance.random() > share
 
     async def infer(self, engine, inputs, **options):
-        """Make one request or step, and count how it ends. Only ``map`` goes round this."""
+        """Make one request or step, and count how it ends. Iterators go round this."""
         with self._lock:
             self.sent = number = self.sent + 1
         end = "cancelled"
@@ -122,8 +124,8 @@ class Callers:
     def compare_with(self, logged):
         """A request that was cancelled just as it ended in another way may be logged as that.
 
-        Call this when nothing is queued or running. The totals are exact unless a map has been left
-        since the last call.
+        Call this when nothing is queued or running. The totals are exact unless a map has been
+        left, or a sequence has generated, since the last call.
         """
         seen = self.ends
         abandoned = min(max(logged.total - self.sent, 0), self._unseen)

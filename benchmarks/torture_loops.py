@@ -50,7 +50,10 @@ class Trio:
         """Gives a function that returns the next result, or None at the end."""
         source = _Awaited(requests) if chance.random() < 0.5 else requests
         async with engine.map(source, **options) as results:
-            yield partial(anext, aiter(results), None)
+            yield self.reader(results)
+
+    def reader(self, results):
+        return partial(anext, aiter(results), None)
 
     async def close(self, engine):
         await engine.aclose()
@@ -105,7 +108,10 @@ class Threads:
     @contextlib.asynccontextmanager
     async def map(self, engine, requests, chance, **options):
         with engine.map(requests, **options) as results:
-            yield partial(self.call, next, iter(results), None)
+            yield self.reader(results)
+
+    def reader(self, results):
+        return partial(self.call, next, iter(results), None)
 
     async def close(self, engine):
         engine.close()

@@ -16,6 +16,7 @@ SEQUENCES = {"right", "expired", "overloaded", "too long", "right after refused 
 SEQUENCES |= {"too many sequences", "closed", "dropped", "left in a cycle"}
 CANCELLED_STEPS = {"right after a cancellation", "ended by a cancellation"}
 MAPS = {"right", "failed in its place", "read to the end", "left early"}
+GENERATED = {"read to the end", "stopped", "left early"}
 FRAMES = {"pageable", "from empty", "from part of empty", "from an output"}
 FRAMES |= {"checked in a full hoard"}
 
@@ -34,6 +35,7 @@ def test_a_short_torture_tries_everything_and_leaves_nothing_behind(loop):
     steps = outcomes_of("Sequences", result.stdout)
     assert steps >= SEQUENCES | (CANCELLED_STEPS if CANCELLATIONS[loop] else set())
     assert outcomes_of("Maps", result.stdout) >= MAPS | CANCELLATIONS[loop]
+    assert outcomes_of("Generated", result.stdout) >= GENERATED
     assert outcomes_of("Frames", result.stdout) >= FRAMES | CANCELLATIONS[loop]
     if loop != "threads":  # A thread cannot tell whether it had a place in the queue.
         assert re.search(r"^[1-9][\d,]* were displaced", result.stdout, re.MULTILINE)

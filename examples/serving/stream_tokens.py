@@ -106,12 +106,19 @@ async def generate(
 
     async def text(token):
         decoder = tokenizer.decode_stream(tokens)  # It holds back a character until it is whole.
-        for count in range(1, max_tokens + 1):
-            if token == END:
-                break
+        if token != END:
             yield decoder.step(token) or ""
-            if count < max_tokens:
-                token = await next_token(sequence, [token])
+        if token != END and max_tokens > 1:
+            async for outputs in sequence.generate(
+                step([token], sequence.length),
+                feedback={"input_ids": "next_token"},
+                positions="position_ids",
+                stop={"next_token": [END]},
+                steps=max_tokens - 1,
+                outputs=OUTPUTS,
+            ):
+                if (token := outputs["next_token"].item()) != END:
+                    yield decoder.step(token) or ""
 
     # The prompt is run before the stream starts, while a refusal can still set the status.
     return StreamingResponse(text(await next_token(sequence, tokens)), media_type="text/plain")

@@ -11,12 +11,17 @@ from trt_async.scheduling.states import RequestState
 from trt_async.scheduling.work import Bucket, Limits, Request, StepGroup
 
 
+class Holding(Bucket):
+    def steps_from(self, length):
+        return self.shape - length + 1
+
+
 class Steps:
     """An engine with two lanes, which have every graph."""
 
     def __init__(self, seconds=1e-3):
         self.by_length = {
-            length: tuple(Bucket(rows, object()) for rows in (1, 4, 32)) for length in (63, 255)
+            length: tuple(Holding(rows, length) for rows in (1, 4, 32)) for length in (63, 255)
         }
         self.group, self.scheduler, self.now = StepGroup(self.by_length, 32), Scheduler(), 1.0
         self.engine = self.scheduler.add_engine(1, Limits(2, 16, 32, 1000, 1 << 30))
@@ -28,9 +33,9 @@ class Steps:
                 instance.graphs.add(bucket)
         self.actions = []
 
-    def submit(self, length=0, timeout=inf):
+    def submit(self, length=0, timeout=inf, steps=1):
         self.now += 30e-6
-        step = Request(1, self.group, 1, 1, 0, self.now, self.now + timeout, length)
+        step = Request(1, self.group, 1, 1, 0, self.now, self.now + timeout, length, steps=steps)
         self.actions += self.scheduler.submit(self.engine, step, self.now)
         return step
 
@@ -101,3 +106,25 @@ def test_a_failed_batch_runs_again_only_if_it_cannot_have_taken_effect(final, st
     steps.batches()[-1].final = final
     steps.finish(InferenceError("it failed"), returning=False)
     assert [step.state for step in joined] == [state] * 2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "wanted", "taken"),
+    [
+        (1e-3, [(0, 200), (9, 200)], 12),
+        (1e-5, [(0, 200), (9, 200)], 32),
+        (0.05, [(0, 200), (9, 200)], 1),
+        (1e-3, [(0, 3), (9, 7)], 7),
+        (1e-3, [(0, 200), (9, 1)], 1),
+        (1e-3, [(0, 200), (60, 200)], 4),
+        (1e-3, [(0, 200), (60, 4)], 12),
+    ],
+    ids=["time", "number", "slow", "all end", "one is stepped", "bucket", "it ends in its bucket"],
+)
+def test_how_many_steps_a_batch_takes(seconds, wanted, taken):
+    steps = Steps(seconds)
+    steps.submit()
+    for length, most in wanted:
+        steps.submit(length, steps=most)
+    steps.finish(returning=False)
+    assert (len(steps.batches()[-1].parts), steps.batches()[-1].steps) == (2, taken)

@@ -1,5 +1,6 @@
 """``sequence.generate``: what it gives, what it leaves of the sequence, and what it refuses."""
 
+import gc
 import random
 
 import anyio
@@ -19,7 +20,8 @@ from tests.sequences.generators import (
     first_step,
 )
 from tests.support import until
-from trt_async import Closed, Expired, InvalidInput, InvalidType
+from trt_async import Closed, Expired, InferenceError, InvalidInput, InvalidType
+from trt_async.execution.feedback import LaterSteps
 from trt_async.scheduling import steps as pacing
 
 every_kind = pytest.mark.parametrize("model", GENERATORS, ids=lambda model: model.name)
@@ -277,3 +279,53 @@ def test_a_thread_generates_in_a_for_loop(tmp_path):
             assert [outputs["next"].item() for outputs in generation] == CROSS.tokens([8, 1], 70, 2)
             assert (sequence.steps, sequence.closed) == (70, False)
     assert harness.report().verdict == "passed"
+
+
+async def test_a_step_that_fails_unread_keeps_no_slot(dry, tmp_path, monkeypatch):
+    def failing(*arguments, **options):
+        raise InferenceError("it broke")
+
+    engine = await FIXED.load(dry, tmp_path)
+    sequence = engine.sequence()
+    monkeypatch.setattr(LaterSteps, "prepare", failing)
+    generation = sequence.generate(first_step([1]), **FED, steps=50)
+    await anext(generation)
+    await until(lambda: engine.statistics().failed)
+    del generation
+
+    def slot_is_free():
+        gc.collect()
+        return not any("slots" in note for note in dry.report().runs[0].gates["ledger"].notes)
+
+    await until(slot_is_free)
+
+
+async def test_a_failure_comes_in_its_place_and_ends_the_sequence(dry, tmp_path, monkeypatch):
+    def failing(*arguments, **options):
+        raise InferenceError("it broke")
+
+    engine = await FIXED.load(dry, tmp_path)
+    monkeypatch.setattr(LaterSteps, "launch", failing)
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=50)
+        assert (await anext(generation))["next"].item() == FIXED.tokens([1], 1)[0]
+        with pytest.raises(InferenceError, match="it broke"):
+            await anext(generation)
+        with pytest.raises(Closed, match="failed in generate: it broke"):
+            await sequence.infer(first_step([1]))
+
+
+@pytest.mark.both_loops
+async def test_closing_wakes_a_reader_that_is_waiting(dry, tmp_path, paused):
+    engine = await FIXED.load(dry, tmp_path)
+    sequence = engine.sequence()
+
+    async def close():
+        await until(lambda: engine.statistics().running)
+        sequence.close()
+
+    with paused():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(close)
+            with pytest.raises(Closed, match="this sequence is closed"):
+                await anext(sequence.generate(first_step([1]), **FED, steps=50))

@@ -77,3 +77,13 @@ def as_error(exception: BaseException) -> Error:
     error = InferenceError(f"unexpected {describe(exception)}")
     error.__cause__ = exception
     return error
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """For an error that may never be raised. Its frames lead back to the call that holds it, and
+    the collector does not look inside a call."""
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -22,7 +22,7 @@ from trt_async._worker import janitor
 from trt_async.errors import Closed, Error, copy_of
 from trt_async.events import Declined, DeviceFailed, GraphEvicted
 from trt_async.execution.device import Device
-from trt_async.execution.job import Job
+from trt_async.execution.job import Job, drop_tracebacks
 from trt_async.execution.lane import size_class
 from trt_async.execution.options import Options
 from trt_async.execution.stager import CALLER_COPIES, WORTH_STAGING
@@ -295,6 +295,8 @@ class Dispatcher:
             if job.layout.inputs.size >= WORTH_STAGING:
                 later.append(partial(self._release_inputs, calls))
         else:
+            if any(call.feedback for call in calls):
+                drop_tracebacks(error)
             for call in calls:
                 self._end(served, call, copy_of(error) if batch.parts[1:] else error)
                 later.append(partial(self._device.stager.forget, call))

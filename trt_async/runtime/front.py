@@ -72,6 +72,11 @@ class Front:
             finally:  # Its traceback leads back to the call, and to the caller's inputs.
                 call.error = None
 
+    def abandon(self, call: Call) -> None:
+        """Cancel a submitted call. A finalizer may do this."""
+        if not self._waiters.forked:
+            self._dispatcher.cancel_all(self._served, [call], soon=True)
+
     def trace(self, call: Call) -> None:
         """Record the span of a call that ``run`` did not wait for."""
         if spans.API in modules:

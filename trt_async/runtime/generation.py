@@ -85,7 +85,7 @@ class Generation:
         """It takes no lock, so a finalizer can call it."""
         self._unread, self._inputs, self._refusal = 0, {}, None
         if self._has_turn:
-            if self._has_stepped:
+            if self._has_stepped or self._sequence._ahead:
                 self._sequence._end(how)
             self._has_turn = False
             self._sequence._give_turn()
@@ -119,6 +119,7 @@ class Generation:
             raise self._refusal
         try:
             await front.wait(call)
+            sequence._open_slot()  # To close the sequence cancels the call.
         except Error:
             self._has_stepped |= call.slot is not None and call.slot.written == call.step
             raise
@@ -169,3 +170,5 @@ class Generation:
         call.steps = stepping.steps_in_range(call, most)
         sequence._ahead = call
         stepping.front.submit(call)
+        if sequence._ahead is None:  # Another thread closed the sequence, too early to cancel this.
+            stepping.front.abandon(call)

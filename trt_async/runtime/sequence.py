@@ -108,7 +108,7 @@ class Sequence:
         return Generation(self, self._stepping, rules, inputs, int(steps), priority, timeout)
 
     def close(self) -> None:
-        """Give up its slot. This never waits, and a step that is under way still ends."""
+        """Give up its slot. This never waits, and a step of ``infer`` under way still ends."""
         self._end("is closed")
 
     async def aclose(self) -> None:
@@ -140,5 +140,8 @@ class Sequence:
     def _end(self, how: str) -> None:
         """It takes no lock, so a finalizer can call it."""
         self._refusal = self._refusal or Closed(f"this sequence {how}")
-        self._slot = self._ahead = None
+        self._slot = None
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            self._stepping.front.abandon(ahead)
         self._stepping.open.discard(self.id)

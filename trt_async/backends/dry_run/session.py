@@ -50,6 +50,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 def open_session(model: onnx.ModelProto, path: Path) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4  # Its errors are raised as well as printed.
+    settings.enable_cpu_mem_arena = False  # It never shrinks, and so would look like a leak.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     tensors = list(filter(_is_external, model.graph.initializer))
     arrays = [_read(path, tensor) for tensor in tensors]
