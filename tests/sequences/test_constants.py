@@ -169,3 +169,15 @@ async def test_a_constant_that_mixes_rows_is_refused(dry, tmp_path):
     text = SCALED.replace("y = Mul(x, scale)", "all = ReduceSum(scale)  y = Mul(x, all)")
     with pytest.raises(InvalidModel, match="depends on"):
         await dry.load(save(tmp_path, text), max_batch=4, constants=["scale"])
+
+
+@pytest.mark.parametrize("largest", ["weights", "flags"])
+async def test_data_of_a_masks_shape_is_not_taken_for_one(dry, tmp_path, largest):
+    text = f"""m (float[n, 1] x, float[n, s] weights, float[n, s] flags) => (float[n, 1] y) {{
+        shown = Mul(weights, flags)  sum = ReduceSum(shown, axis)  most = ReduceMax({largest}, axis)
+        scaled = Mul(x, sum)  y = Add(scaled, most) }}"""
+    path, given = save(tmp_path, text, axis=np.array([1])), np.float32([[-5, -3]])
+    options = {"axes": {"s": (1, 2, 8)}, "max_batch": 2, "constants": ["weights", "flags"]}
+    engine = await dry.load(path, **options)
+    async with engine.sequence({"weights": given, "flags": given}) as sequence:
+        assert (await sequence.infer({"x": ONES[:, :1]}))["y"].item() == 25 + 9 - 3

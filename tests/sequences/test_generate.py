@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import trt_async
+from tests.models import save
 from tests.sequences.generators import (
     CROSS,
     FED,
@@ -329,3 +330,65 @@ async def test_closing_wakes_a_reader_that_is_waiting(dry, tmp_path, paused):
             tasks.start_soon(close)
             with pytest.raises(Closed, match="this sequence is closed"):
                 await anext(sequence.generate(first_step([1]), **FED, steps=50))
+
+
+@pytest.mark.parametrize(
+    ("declared", "first", "expected"),
+    [
+        ("n, t", [[4, 5, 6]], [[4, 5, 6], [7], [8], [9]]),
+        ("n, t", [[0, 0, 1]], [[0, 0, 1], [2], [3], [4]]),
+        ("u", [4, 5, 6], [[4, 5, 6], [7], [8], [9]]),
+        ("n, 2, t", [[[4, 5, 6], [0, 1, 2]]], [[4, 5, 6, 0, 1, 2], [7, 3], [8, 4], [9, 5]]),
+        ("n", [-4], [[-4], [-1], [0], [1]]),
+        ("n, 1", [[4]], [[4], [7], [8], [9]]),
+    ],
+)
+async def test_positions_of_any_shape_follow_a_prompt(harness, tmp_path, declared, first, expected):
+    text = f"""m (int64[n, t] ids, int32[{declared}] at, float[n, 1] old)
+    => (int64[n, 1] next, int32[{declared}] seen, float[n, 1] new) {{
+        next = ReduceMax(ids, axis)  seen = Identity(at)  new = Neg(old) }}"""
+    axes = {"n": (1, 1, 2), "t": (1, 1, 4)} | ({"u": (1, 1, 4)} if declared == "u" else {})
+    engine = await harness.load(
+        save(tmp_path, text, axis=np.array([1])), axes=axes, state={"old": "new"}
+    )
+    async with engine.sequence() as sequence:
+        prompt = {"ids": np.array([[1, 2, 3]]), "at": np.int32(first)}
+        generation = sequence.generate(prompt, **FED, steps=4)
+        assert [y["seen"].ravel().tolist() async for y in generation] == expected
+
+
+async def test_a_lone_position_is_refused_if_nothing_shows_its_stride(dry, tmp_path):
+    text = """m (float[n, 8] x, int64[n] at, float[n, p] past)
+    => (float[n, 8] y, int64[n] seen, float[n, q] present) {
+        all = Concat<axis = 1>(past, x)  present = Slice(all, start, end, axis)
+        y = Neg(x)  seen = Identity(at) }"""
+    path = save(tmp_path, text, start=np.array([-3]), end=np.array([99]), axis=np.array([1]))
+    engine = await dry.load(path, axes={"p": (0, 3, 3)}, max_batch=2, state={"past": "present"})
+    async with engine.sequence() as sequence:
+        first = {"x": np.ones((1, 8), "f"), "at": np.array([0])}
+        with pytest.raises(InvalidInput, match="nothing shows how far 'at' should move on"):
+            await anext(sequence.generate(first, feedback={"x": "y"}, positions="at", steps=3))
+
+
+async def test_inputs_that_are_not_fed_back_stay_as_they_were_given(dry, tmp_path):
+    engine, first = await FIXED.load(dry, tmp_path), first_step([2])
+    async with engine.sequence() as sequence:
+        sums = []
+        async for outputs in sequence.generate(first, feedback={}, steps=80):
+            sums.append(outputs["sum"].item())
+            first["ids"][...] = 9
+    assert sums == [4 * count for count in range(1, 81)]
+
+
+@pytest.mark.parametrize("how", ["dropped", "closed"])
+async def test_to_leave_it_just_before_the_cache_is_full_ends_the_sequence(dry, tmp_path, how):
+    engine = await MASKED.load(dry, tmp_path)
+    sequence = engine.sequence()
+    generation = sequence.generate(first_step([1]), **FED, steps=500)
+    for _ in range(100):
+        await anext(generation)
+    if how == "closed":
+        await generation.aclose()
+    else:
+        del generation
+    assert sequence.closed

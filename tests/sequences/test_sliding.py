@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import trt_async
 from tests.models import save
 from tests.sequences.generators import (
     FED,
@@ -97,14 +98,8 @@ CUTS_FIRST = "old = Slice(cache, start, end, axis)  next = Concat<axis = 1>(old,
         (4, RESETS, 11, "went from 11 positions to 0"),
         (4, RESETS, 15, "where 4 were expected"),
         (4, CUTS_FIRST, 16, "were expected. State keeps its shape, grows, or grows to one length"),
-        (
-            9,
-            "next = Slice(both, start, end, axis)",
-            8,
-            "slides once it has 9 positions, but its range",
-        ),
     ],
-    ids=["emptied", "reset", "cut before the step", "past its range"],
+    ids=["emptied", "reset", "cut before the step"],
 )
 async def test_other_state_is_refused_at_load(dry, tmp_path, window, body, longest, message):
     axes = {"p": (0, 2, longest), "t": (1, 1, 1 if body is RESETS else 4)}
@@ -143,3 +138,45 @@ async def test_a_decoder_with_no_mask_says_once_that_it_will_not_batch(
     said = logged(dry, log, Unbatched)
     assert len(said) == notices
     assert all(each.level == "warning" and "export it with a mask" in each.reason for each in said)
+
+
+async def test_a_window_past_its_range_is_a_limit(dry, tmp_path):
+    axes = {"p": (0, 2, 8), "t": (1, 1, 4)}
+    engine = await dry.load(sliding(tmp_path, 9), axes=axes, max_batch=4, state=STATE)
+    async with engine.sequence() as sequence:
+        sums = [(await sequence.infer({"frames": np.ones((1, 3), "f")}))["y"].item() for _ in "abc"]
+        assert (sums, sequence.max_length) == ([3, 6, 9], 9)
+
+
+async def test_a_masked_window_that_keeps_its_first_positions_is_refused(dry, tmp_path):
+    sinks = """sink = Slice(all, zero, one, one)
+        rest = Slice(all, one, end, one)  recent = Slice(rest, back, end, one)
+        present = Concat<axis = 1>(sink, recent)"""
+    text = SLIDING_MASKED.text.replace("present = Slice(all, back, end, one)", sinks)
+    with pytest.raises(InvalidModel, match="does not begin with the last positions"):
+        await replace(SLIDING_MASKED, text=text).load(dry, tmp_path)
+
+
+async def test_the_size_of_another_input_is_not_taken_for_the_masks(dry, tmp_path):
+    text = SLIDING_MASKED.text.replace("float[n, p] past", "float[n, p] past, float[n, 3] other")
+    text = text.replace("float[n, q] present", "float[n, q] present, float[n, 3] same")
+    text = text.replace("kept = Mul", "same = Identity(other)  kept = Mul")
+    engine = await replace(SLIDING_MASKED, text=text).load(dry, tmp_path)
+    async with engine.sequence() as sequence:
+        first = first_step([3]) | {"other": np.ones((1, 3), "f")}
+        generation = sequence.generate(first, **FED, steps=20)
+        assert [y["next"].item() async for y in generation] == SLIDING_MASKED.tokens([3], 20)
+
+
+async def test_a_range_whose_end_does_not_fit_in_memory_loads(tmp_path):
+    text = """m (float[n, 1, 1024] x, float[n, p, 1024] past)
+    => (float[n, 1024] y, float[n, q, 1024] present) {
+        present = Concat<axis = 1>(past, x)  y = ReduceSum<keepdims = 0>(present, axis) }"""
+    path = save(tmp_path, text, axis=np.array([1]))
+    async with trt_async.open_harness(backend="dry-run", memory_limit=56 << 20) as harness:
+        engine = await harness.load(
+            path, axes={"n": (1, 1, 1), "p": (0, 8, 8191)}, state={"past": "present"}
+        )
+        async with engine.sequence() as sequence:
+            for count in (1, 2, 3):
+                assert (await sequence.infer({"x": np.ones((1, 1, 1024), "f")}))["y"][0, 0] == count

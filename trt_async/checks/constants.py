@@ -55,51 +55,61 @@ def _constant(steps: FirstSteps, ranges: Profile, name: str) -> Carried:
 
 
 def can_be_padded(probe: Probe, constants: Constants) -> bool:
-    """Whether some constants are a mask, whose zeros hide the padding of the others.
+    """Whether one constant is a mask, whose zeros hide the padding of the others.
 
-    ``probe`` takes a step's inputs and the constants. Nothing is padded unless the same trials show
-    that padding would matter if the mask did not hide it.
+    ``probe`` takes a step's inputs and the constants.
     """
-    tensors = {t.input: t.length_axis for t in constants.tensors if t.length_axis is not None}
-    masks = [t.input for t in constants.tensors if math.prod(t.shape_for(1, 2)) == 2]
-    masks = [name for name in masks if name in tensors]
+    axes = {t.input: t.length_axis for t in constants.tensors if t.length_axis is not None}
     length = max(constants.shortest, min(2, constants.longest - 1), 1)
-    if not masks or length >= constants.longest:
+    if len(axes) < 2 or length >= constants.longest:
         return False
     ranges, more = probe.signature.profiles[0], min(_PADDING, constants.longest - length)
     shapes, values = split_extents(probe.signature.inputs, {n: r[1] for n, r in ranges.items()})
-    shapes |= {name: resized(shapes[name], axis, length) for name, axis in tensors.items()}
+    shapes |= {name: resized(shapes[name], axis, length) for name, axis in axes.items()}
     whole = probe.run
     probe = replace(probe, run=lambda step: whole(step | values))
-
-    def padded(step: Arrays, junk: int, mask: int) -> Arrays:
-        wider = dict(step)
-        for name, axis in tensors.items():
-            fill = mask if name in masks else junk * is_float(step[name])
-            widths = [(0, more * (each == axis)) for each in range(step[name].ndim)]
-            wider[name] = np.pad(step[name], widths, constant_values=fill)
-        return probe.run(wider)
-
+    masks = [t.input for t in constants.tensors if t.input in axes and _is_flat(t)]
+    steps = plausible(probe, shapes) if masks else []
     try:
-        real = [s | {n: np.ones_like(s[n]) for n in masks} for s in plausible(probe, shapes)]
-        trials = [
-            (probe.run(s), padded(s, _JUNK, 1), padded(s, _JUNK, 0), padded(s, 0, 0)) for s in real
-        ]
+        return any(_hides(probe, mask, steps, axes, more) for mask in masks)
     except (InferenceError, InvalidInput):
         return False
+
+
+def _is_flat(tensor: Carried) -> bool:
+    return math.prod(tensor.shape_for(1, 1)) == 1
+
+
+def _hides(probe: Probe, mask: str, steps: list[Arrays], axes: dict[str, int], more: int) -> bool:
+    """The same trials must show that the padding would matter, if the mask did not hide it."""
+
+    def padded(step: Arrays, junk: int, flag: int) -> Arrays:
+        wider = dict(step)
+        for name, axis in axes.items():
+            x = step[name]
+            fill = flag if name == mask else junk if is_float(x) else min(junk, 1)
+            widths = [(0, more * (each == axis)) for each in range(x.ndim)]
+            wider[name] = np.pad(x, widths, constant_values=fill)
+        return probe.run(wider)
+
+    shown, hidden = [], []
+    for step in steps:
+        real = step | {mask: np.ones_like(step[mask])}
+        shown.append((answer := probe.run(real), padded(real, _JUNK, 1)))
+        # It may be no mask after all, and so is also tried with the values of any other input.
+        hidden += [(answer, padded(real, _JUNK, 0)), (probe.run(step), padded(step, 0, 0))]
     matters = False
-    for name, y in trials[0][0].items():
-        if any(run[name].shape != y.shape for trial in trials for run in trial):
+    for name, y in shown[0][0].items():
+        if any(run[name].shape != y.shape for pair in (*shown, *hidden) for run in pair):
             return False
-        change = max(signal(y, run[name]) for trial in trials for run in trial[:2])
+        change = max(signal(y, run[name]) for pair in shown for run in pair)
         allowed = tolerance(y, change, probe.epsilon)
-        # Rounding can break a near tie, so only an output that is mostly different counts.
-        shown, *hidden = (
-            2 * sum(distance(trial[0][name], trial[i][name]) > allowed for trial in trials)
-            > len(trials)
-            for i in (1, 2, 3)
+        wrong, moved = (
+            sum(distance(one[name], other[name]) > allowed for one, other in pairs)
+            for pairs in (hidden, shown)
         )
-        if any(hidden):
+        ties = 0 if is_float(y) else len(steps) // 2  # Rounding can break a near tie.
+        if wrong > ties:
             return False
-        matters |= shown
+        matters |= moved > ties
     return matters

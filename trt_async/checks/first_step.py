@@ -53,6 +53,7 @@ class FirstSteps:
         self.signature = step = step_signature(probe.signature, pairs, mask)
         self.joined = row_inputs(step.inputs, step.profiles) if max_batch else frozenset()
         self.failure = "no length of the mask is in its range"  # Why the last trial did not run.
+        self.short_of_memory = False  # With more, a trial might have found out more.
         self._max_batch = max_batch or 1
 
     def dynamic_axes(self, name: str) -> list[int]:

@@ -4,25 +4,34 @@ A sequence's first steps cannot tell it from state that goes on growing. A step 
 past in the range can.
 """
 
+import numpy as np
 from msgspec.structs import replace as changed
 
+from trt_async.checks.comparison import distance, tolerance
 from trt_async.checks.first_step import FirstStep, FirstSteps, span
-from trt_async.errors import InvalidModel
+from trt_async.checks.samples import is_float
+from trt_async.errors import InvalidModel, OutOfMemory
 from trt_async.events import Shape
 from trt_async.sequences.state import Carried, State
+from trt_async.tensors.padding import resized
 
 
 def find_windows(steps: FirstSteps, state: State, first: FirstStep) -> State:
+    """A window that lies past the end of its range only limits the state's ``longest``."""
     growing = _growing(state)
     past = max(span(first.ranges[tensor.input], axis)[1] for tensor, axis in growing)
     least = max(first.inputs[tensor.input].shape[axis] for tensor, axis in growing)
     if state.mask:
         mask = state.mask.input
         past = min(past, span(first.ranges[mask], -1)[1] - first.inputs[mask].shape[-1] + least)
-    # A range can be longer than its model's table of positions, and then the model refuses its end.
-    while past > least and not (late := _run(steps, state, first, first.step, past)):
+    late = None
+    while past > least and late is None:  # The end of a range may be past a table of positions.
+        try:
+            late = _run(steps, state, first, first.step, past)
+        except OutOfMemory:
+            steps.short_of_memory = True
         past //= 2
-    if past <= least or late is None:
+    if late is None:
         return state
     found = {}
     for tensor, axis in growing:
@@ -32,12 +41,10 @@ def find_windows(steps: FirstSteps, state: State, first: FirstStep) -> State:
             continue
         if after < end:
             raise _irregular(tensor, before, after, f"at least {end}")
-        if after > (most := span(first.ranges[tensor.input], axis)[1]):
-            raise InvalidModel(
-                f"state {tensor.input!r} slides once it has {after} positions, but its range ends "
-                f"at {most}. Let the range reach {after}."
-            )
-        found[tensor] = changed(tensor, window=after)
+        if after > span(first.ranges[tensor.input], axis)[1]:
+            state = changed(state, longest=min(after, state.longest or after))
+        else:
+            found[tensor] = changed(tensor, window=after)
     return changed(state, tensors=tuple(found.get(tensor, tensor) for tensor in state.tensors))
 
 
@@ -76,6 +83,21 @@ def check_windows(steps: FirstSteps, state: State, runs: list[FirstStep]) -> Non
                 before, after = _lengths(tensor, axis, run)
                 if after != (expected := tensor.kept_of(before + added)):
                     raise _irregular(tensor, before, after, str(expected))
+                if state.mask and tensor.window:
+                    _check_kept(steps, tensor, axis, run, max(after - added, 0))
+
+
+def _check_kept(steps: FirstSteps, tensor: Carried, axis: int, run: FirstStep, count: int) -> None:
+    """Padding comes first, so a window that kept its first positions would keep that instead."""
+    past = run.inputs[tensor.input]
+    last = np.take(past, range(-count, 0), axis)
+    kept = np.take(run.outputs[tensor.output], range(count), axis)
+    if distance(kept, last) > tolerance(last, 0, steps.probe.epsilon):
+        raise InvalidModel(
+            f"output {tensor.output!r} does not begin with the last positions of input "
+            f"{tensor.input!r}, so its window cannot be padded. Load it without mask, and give "
+            "that with each step."
+        )
 
 
 def _growing(state: State) -> list[tuple[Carried, int]]:
@@ -94,7 +116,13 @@ def _run(
     for tensor, axis in _growing(state):
         least, most = span(like.ranges[tensor.input], axis)
         lengths[tensor] = min(max(tensor.kept_of(past), least), most)
-    return steps.run(like.ranges, step, lengths=lengths)
+    values = {}
+    for tensor, axis in _growing(state) if state.mask else ():
+        if tensor.window:  # Its positions differ, so that it shows which ones are kept.
+            shape = resized((1,) * len(tensor.shape), axis, lengths[tensor])
+            most = 64 if is_float(like.inputs[tensor.input]) else 1
+            values[tensor.input] = np.random.default_rng(0).integers(0, most + 1, shape) / most
+    return steps.run(like.ranges, step, values, lengths)
 
 
 def _irregular(tensor: Carried, before: int, after: int, expected: str) -> InvalidModel:

@@ -92,7 +92,8 @@ def _classified(steps: FirstSteps, tensor: Carried, first: FirstStep, in_place: 
 def _with_growth(steps: FirstSteps, state: State, first: FirstStep) -> State:
     state = find_windows(steps, state, first)
     growing = [(t, t.length_axis) for t in state.tensors if t.length_axis is not None]
-    if slides := any(tensor.window for tensor in state.tensors):
+    slides = any(tensor.window for tensor in state.tensors)
+    if slides and not state.mask:  # A mask's length shows what a step adds.
         first = shortest_step(steps, state, first)
 
     def growth(run: FirstStep) -> int | None:
@@ -124,7 +125,9 @@ def _with_growth(steps: FirstSteps, state: State, first: FirstStep) -> State:
         end = min(limits) + least if limits else sys.maxsize if state.mask else state.window
         ends.append(min(end, span(ranges[state.mask.input], -1)[1]) if state.mask else end)
         starts.append(max(low for low, _ in spans))
-    state = changed(state, longest=max(ends), shortest=min(starts))
+    state = changed(
+        state, longest=min(max(ends), state.longest or sys.maxsize), shortest=min(starts)
+    )
     if slides:
         check_windows(steps, state, runs)
     return state

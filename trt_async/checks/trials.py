@@ -59,6 +59,7 @@ class Checked(Struct, frozen=True):
     errors: tuple[OutputError, ...] = ()
     batching: Batching | None = None
     state: State | None = None
+    short_of_memory: bool = False  # With more, a later load may be able to try more.
 
     def padding(self, lengths: LengthBuckets | None) -> Padding | None:
         if lengths is None:
@@ -101,8 +102,7 @@ def run_checks(
             if options.has_sequences and "use_cache_branch" in bare.model.signature.inputs:
                 error.args = (f"{error}\n{_MERGED}",)
             raise
-        # With more memory, a later load may be able to try larger batches.
-        if checked.batching is None or checked.batching.rows == options.max_batch:
+        if not checked.short_of_memory:
             entry.write(msgspec.json.encode(checked))
     return checked
 
@@ -116,6 +116,7 @@ def _check(
     load_options: LoadOptions,
 ) -> Checked:
     errors: tuple[OutputError, ...] = ()
+    short_of_memory = False
     samples = _samples(bare.model, file, options, example)
     with closing(_Runner(device, bare, load_options.cancel)) as runner:
         probe, stepper, constants = runner.probe(samples), None, Constants()
@@ -128,6 +129,7 @@ def _check(
             steps = FirstSteps(probe, pairs, options.mask, names, options.max_batch)
             constants = find_constants(steps)
             stepper = Stepper(probe, *find_state(steps, options.max_batch))
+            short_of_memory = steps.short_of_memory
         # This goes first, because the other checks would misreport an overflow.
         if options.precision:
             others = _OtherBuilds(device, bare.engine, file, load_options, samples, stepper)
@@ -143,7 +145,9 @@ def _check(
             raise InvalidModel(str(error)) from None
         if stepper and can_be_padded(stepper.as_probe(), constants):
             constants = msgspec.structs.replace(constants, padded=True)
-    return Checked(strides, errors, batching, _with(stepper.state, constants) if stepper else None)
+    short_of_memory |= batching is not None and batching.rows != options.max_batch
+    state = _with(stepper.state, constants) if stepper else None
+    return Checked(strides, errors, batching, state, short_of_memory)
 
 
 def _with(state: State, constants: Constants) -> State:

@@ -21,11 +21,11 @@ from trt_async.execution.pool import Lease
 from trt_async.execution.state import StateBatch
 from trt_async.execution.streams import Allocations
 from trt_async.execution.table import Port, Table
+from trt_async.scheduling.steps import LATER_BYTES
 from trt_async.sequences.slots import COLUMNS
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import ALIGNMENT
 
-_MOST_BYTES = 8 << 20  # Of pinned memory, for all of a job's later steps.
 _HEADER = ALIGNMENT  # The memory begins with its own address, and the clock of the tables' copies.
 
 
@@ -54,7 +54,7 @@ class LaterSteps:
         self._wanted = [port for name, port in outputs.items() if name in wanted]
         ports = [*self._counting, *self._wanted]
         each = table.size + len(calls) * sum(port.row_size for port in ports)
-        job.steps = min(job.steps, 1 + _MOST_BYTES // each)
+        job.steps = min(job.steps, 1 + LATER_BYTES // each)
         by_table = all(port.column for port in (*inputs.values(), *self._wanted))
         if not (by_table and all(_can_feed(call, inputs, outputs, job) for call in calls)):
             job.steps = 1
@@ -116,7 +116,7 @@ class LaterSteps:
             end = start + values.nbytes
         positions = dict(areas[: len(self._counting)])
         self._outputs = dict(areas[len(self._counting) :])
-        inputs = {port.name: (index, port.column - 1) for index, port in table.inputs}
+        inputs = {port.name: port.column - 1 for _, port in table.inputs}
         outputs = {port.name: port.column - 1 for port in self._wanted}
         counts = np.arange(1, job.steps)
         for row, (call, _, _) in enumerate(job.parts):
@@ -124,13 +124,13 @@ class LaterSteps:
             for name in call.form.placement:
                 tables[:, outputs[name], row] = self._outputs[name].addresses[row]
             for name, output in call.feedback.outputs.items():
-                column = inputs[name][1]
+                column = inputs[name]
                 tables[0, column, row] = first[outputs[output], row]
                 tables[1:, column, row] = tables[:-1, outputs[output], row]
             if (counting := call.feedback.positions) is not None:
-                (index, column), (values, addresses) = inputs[counting], positions[counting]
-                values[row] = np.add.outer(counts * call.feedback.stride, call.tensors[index])
-                tables[:, column, row] = addresses[row]
+                values, addresses = positions[counting]
+                values[row] = np.add.outer(counts * call.feedback.stride, call.feedback.first)
+                tables[:, inputs[counting], row] = addresses[row]
 
     def collect(self, job: Job) -> None:
         outputs, self._outputs = self._outputs, {}

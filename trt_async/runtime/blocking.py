@@ -114,6 +114,10 @@ class BlockingGeneration:
                 self._inner.leave()
             raise
 
+    def close(self) -> None:
+        """Leave it now, as dropping it would."""
+        self._inner.leave()
+
 
 def _blocking_generate(
     generate: Callable[Concatenate[Sequence, P], Generation],

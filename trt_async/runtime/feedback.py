@@ -1,6 +1,6 @@
 """The arguments of ``generate``, checked: what each step is given, and which one is the last."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,15 +73,26 @@ class Rules:
             following[name] = value.reshape((1,) * rank) if value.size == 1 else value
         if self.positions is not None:
             old = inputs[self.positions]
-            shape, stride = old.shape, self.stride(old, added)
-            for name in self.feedback:  # A prompt has more positions than the steps that follow it.
-                is_as_long = old.ndim > 1 and inputs[name].shape[: old.ndim] == old.shape
-                if is_as_long and following[name].ndim >= old.ndim:
-                    shape = following[name].shape[: old.ndim]
             last, count = (old[..., -1:], old.shape[-1]) if old.ndim else (old, 1)
-            new = last + (steps * stride - count + 1) + (np.arange(shape[-1]) if shape else 0)
+            stride, new_count = self.stride(old, added), count
+            for before, after in self._resized(inputs, following):  # As after a prompt.
+                can_change = old.ndim and self._specs[self.positions].shape[-1] == -1
+                if before == count and can_change and (count > 1 or old.ndim > 1):
+                    new_count = after
+                elif count == 1 == after and not added:
+                    stride = before
+            new = last + (steps * stride - count + 1) + (np.arange(new_count) if old.ndim else 0)
             following[self.positions] = np.asarray(new, old.dtype)
         return following
+
+    def _resized(
+        self, inputs: Mapping[str, Any], following: Mapping[str, Any]
+    ) -> Iterator[tuple[int, int]]:
+        """The old and the new size of each axis that feedback changes."""
+        for name in self.feedback:
+            for before, after in zip(inputs[name].shape, following[name].shape, strict=False):
+                if before != after:
+                    yield before, after
 
 
 def _named(option: str, name: object, specs: Mapping[str, TensorSpec], side: str) -> TensorSpec:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 from trt_async.errors import Error, InvalidInput
+from trt_async.execution.job import drop_tracebacks
 from trt_async.runtime.feedback import Outputs, Rules
 from trt_async.runtime.steps import Stepping
 from trt_async.tensors.call import Call, Feedback, Slot
@@ -91,6 +92,10 @@ class Generation:
             self._sequence._give_turn()
         self._ready.clear()
 
+    async def aclose(self) -> None:
+        """Leave it now, as dropping it would."""
+        self.leave()
+
     def __del__(self) -> None:
         self.leave()
 
@@ -156,17 +161,15 @@ class Generation:
             slot = sequence._open_slot()
             call, _ = stepping.step(slot, steps + 1, length, number, self._inputs, *self._options)
             if not self._has_stepped:
-                self._inputs = inputs = dict(self._inputs)
-                if name := rules.positions:
-                    inputs[name] = stepping.positions(name, inputs[name])
+                self._inputs = stepping.kept(self._inputs, rules.positions)
         except Error as error:
             stepping.front.turned_away(number, error)
+            drop_tracebacks(error)  # They lead back to this, which must end when it is dropped.
             self._refusal = error
             return
-        stride = 0
-        if rules.positions is not None:
-            stride = rules.stride(self._inputs[rules.positions], stepping.added_by(call))
-        call.feedback = Feedback(rules.feedback, rules.positions, stride)
+        first = None if rules.positions is None else self._inputs[rules.positions]
+        stride = 0 if first is None else rules.stride(first, stepping.added_by(call))
+        call.feedback = Feedback(rules.feedback, rules.positions, first, stride)
         call.steps = stepping.steps_in_range(call, most)
         sequence._ahead = call
         stepping.front.submit(call)

@@ -112,12 +112,25 @@ class Stepping:
     def added_by(self, call: Call) -> int:
         return call.group.buckets[0].added  # type: ignore[attr-defined, no-any-return]
 
-    def positions(self, name: str, given: Any) -> NDArray[Any]:
-        """A copy of an input from which positions will count up."""
-        positions = _on_host(name, self._device.importer.convert(self.inputs[name], given))
-        if not positions.size:
-            raise InvalidInput(f"input {name!r} is empty, so there is no position to count from")
-        return positions.copy()
+    def kept(self, inputs: Mapping[str, Any], positions: str | None) -> dict[str, Any]:
+        """A first step's inputs, for the later ones. Their caller may change those on the host."""
+        kept = {name: inputs[name] for name in self.inputs}
+        if positions is not None:
+            given = self._device.importer.convert(self.inputs[positions], kept[positions])
+            kept[positions] = first = _on_host(positions, given)
+            if not first.size:
+                raise InvalidInput(f"input {positions!r} is empty, so it has no last position")
+            state = self.state
+            if (
+                first.shape[-1:] in ((), (1,))
+                and 0 < state.window == state.added
+                and not state.mask
+            ):
+                raise InvalidInput(
+                    f"each step fills the model's window, so nothing shows how far {positions!r} "
+                    "should move on. Take the steps with infer."
+                )
+        return {name: x.copy() if type(x) is np.ndarray else x for name, x in kept.items()}
 
     def steps_in_range(self, call: Call, most: int) -> int:
         """Of so many steps like this one, those that are known to end within the state's range."""

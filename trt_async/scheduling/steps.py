@@ -15,7 +15,9 @@ from trt_async.scheduling.work import Group
 
 #: Seconds of the GPU's time that a batch may queue. A step that arrives meanwhile waits for them.
 AHEAD = 12e-3
-MOST_STEPS = 32  # In one batch. It bounds the outputs that wait for a slow reader.
+#: These bound the outputs that wait for a slow reader: a batch's steps, and the bytes of all but
+#: its first.
+MOST_STEPS, LATER_BYTES = 32, 8 << 20
 
 _WORTH_OVERLAPPING = 0.5  # The host's time for all the steps, over the GPU's.
 _LONGEST_GAP = 1e-3  # Seconds. A longer one is the loop's other work, and says nothing of steps.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Shape
 from trt_async.models.signature import DTYPES, TensorSpec
-from trt_async.scheduling.steps import MOST_STEPS
+from trt_async.scheduling.steps import LATER_BYTES, MOST_STEPS
 from trt_async.serving.interface import (
     Estimate,
     Expected,
@@ -27,7 +27,6 @@ from trt_async.serving.strings import BYTES, Strings
 
 MAX_ENVELOPE = 1 << 16  # Bytes of JSON, not counting the tensors' data.
 TEXT_OUT = 24  # The most bytes of JSON that we write for one value.
-_LATER_STEPS = 8 << 20  # The most bytes of outputs that a batch gives after its first step.
 
 DATATYPES: dict[np.dtype[Any], str] = {
     **{dtype: {"HALF": "FP16", "FLOAT": "FP32"}.get(name, name) for name, dtype in DTYPES.items()},
@@ -119,7 +118,7 @@ def room_for_steps(info: ModelInfo, expected: Expected) -> int:
     """An engine that generates keeps the outputs of up to two batches for a slow reader."""
     if info.kind != "engine" or not info.decoupled:
         return 0
-    return 2 * min(MOST_STEPS * expected.nbytes, expected.nbytes + _LATER_STEPS)
+    return 2 * min(MOST_STEPS * expected.nbytes, expected.nbytes + LATER_BYTES)
 
 
 @cache

@@ -62,7 +62,8 @@ class Feedback(NamedTuple):
 
     outputs: Mapping[str, str]  # For each input that is fed back, its output.
     positions: str | None  # The input that counts up.
-    stride: int = 0  # By how much it does.
+    first: Any  # Its value at the request's first step.
+    stride: int  # By how much it moves on with each.
 
 
 class Signal(Protocol):
