@@ -392,3 +392,24 @@ async def test_to_leave_it_just_before_the_cache_is_full_ends_the_sequence(dry, 
     else:
         del generation
     assert sequence.closed
+
+
+async def test_a_row_that_was_left_early_is_filled_again(dry, tmp_path, paused):
+    engine = await IN_PLACE.load(dry, tmp_path, lanes=1)
+    await engine.warmup()
+    sequences, texts = [engine.sequence(), engine.sequence()], [[], []]
+
+    async def go_on(index, steps):
+        step = first_step(texts[index][-1:] or [index], len(texts[index]))
+        texts[index] += await tokens_of(sequences[index].generate(step, **FED, steps=steps))
+
+    for counts in ((3, 9), (1, 1)):
+        async with anyio.create_task_group() as tasks:
+            with paused():  # They gather behind a request that belongs to no sequence.
+                whole = first_step([0]) | {"cache": np.zeros((1, 1, 100, 1), "f")}
+                tasks.start_soon(engine.infer, whole)
+                await until(lambda: engine.statistics().running)
+                for index, steps in enumerate(counts):
+                    tasks.start_soon(go_on, index, steps)
+                await until(lambda: engine.statistics().queued == 2)
+    assert texts == [IN_PLACE.tokens([0], 4), IN_PLACE.tokens([1], 10)]
