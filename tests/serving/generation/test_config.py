@@ -5,9 +5,9 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from tests.serving.generation.support import DECODER, generated, inputs, repository, tokens
+from tests.serving.generation.support import DECODER, STEPPED, generated, inputs, repository, tokens
 from tests.serving.models.support import serving
-from tests.serving.repository.support import write
+from tests.serving.repository.support import RELU, write
 from tests.serving.test_check import check
 from trt_async import Error
 from trt_async.serving.interface import Inference
@@ -26,6 +26,8 @@ BROKEN = {
     "parameter 'feedback' cannot be 'ids': it is spelt input:output": {"feedback": "ids"},
     "parameter 'stop' cannot be 'next:end': it is spelt": {"stop": "next:end"},
     "Did you mean 'positions'": {"position": "at"},
+    "Did you mean 'steps'": {"steps": None, "step": "12"},
+    "Did you mean 'constants'": {"constants": None, "constant": "bias"},
     "needs the parameter 'state'": {"state": None, "mask": None, "constants": None},
     "cannot go with sequence_batching": {"config": "sequence_batching {}"},
     "timeout_action cannot be DELAY": {"config": DELAY},
@@ -56,6 +58,21 @@ async def test_a_mistake_is_named_by_the_check_and_by_the_load(dry, tmp_path, ca
     with pytest.raises(Error, match="model 'm'") as caught:
         await serving(dry, source=source).__aenter__()
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {"steps": "50", "stop": "</s>", "positions": "absolute"}),
+        ({}, {"feedback": "ask the vision team"}),
+        ({}, {"step": "2", "top": "5", "position": "left", "constraints": "none"}),
+        (STEPPED, {"stop": "</s>", "step": "2"}),
+    ],
+)
+def test_a_model_that_does_not_generate_keeps_such_keys_for_other_programs(tmp_path, ours, theirs):
+    (spec,) = repository(tmp_path, ours | theirs, DECODER if ours else RELU).read("m")
+    assert (spec.generation, spec.decoupled) == (None, False)
+    assert {key: spec.config["parameters"][key]["string_value"] for key in theirs} == theirs
 
 
 async def test_clients_see_a_decoupled_model_whose_configuration_can_be_saved(dry, tmp_path):

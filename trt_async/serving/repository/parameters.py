@@ -129,6 +129,7 @@ _OURS: _Readers = {
     "plugins": ("", _code),
     "allowhostcode": ("", _code),
 }
+_WITHOUT_GENERATION: _Readers = {key: _OURS[key] for key in _OURS if key not in _GENERATION}
 #: Its other settings, for caches and the like, are hints.
 _ACCELERATOR: _Readers = {
     "precisionmode": _OURS["precision"],
@@ -157,9 +158,10 @@ def parameters_of(folder: Path, config: Message, is_onnx: bool, allowance: Allow
                 "only tensorrt and cuda"
             )
     texts = {key: value.string_value for key, value in config.parameters.items()}
+    readers = _OURS if _is_meant_to_generate(config) else _WITHOUT_GENERATION
     for key in sorted(texts):
-        _check_spelling(key)
-    _read(options, "parameter", texts, _OURS)
+        _check_spelling(key, readers)
+    _read(options, "parameter", texts, readers)
     if "example" in options:
         path = files.inside(folder, options["example"], "parameter 'example'")
         options["example"] = _example(path, allowance)
@@ -184,10 +186,19 @@ def _bare(key: str) -> str:
     return key.strip().lower().replace("-", "").replace("_", "")
 
 
-def _check_spelling(key: str) -> None:
-    if (bare := _bare(key[:200])) in _OURS:
+def _is_meant_to_generate(config: Message) -> bool:
+    """Other programs use words such as "steps" and "stop" too, so one of them is no sign of it."""
+    keys = set(map(_bare, config.parameters))
+    could = bool(keys & {"state", "constants"}) or config.model_transaction_policy.decoupled
+    return could + ("steps" in keys) + ("feedback" in keys) >= 2
+
+
+def _check_spelling(key: str, readers: _Readers) -> None:
+    if (bare := _bare(key[:200])) in readers:
         return
-    settings = [ours for ours, (option, _) in _OURS.items() if option]
+    settings = [ours for ours, (option, _) in readers.items() if option]
+    if "steps" not in readers:  # Words such as "constraints" are too close to this one.
+        settings.remove("constants")
     # One wrong letter in four scores only 0.75. That is enough for "axis", but "task" is a word of
     # its own, and not a misspelt "mask".
     alike = [ours for ours in settings if len(ours) == len(bare) and ours[0] == bare[0]]
