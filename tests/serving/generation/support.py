@@ -28,10 +28,30 @@ COUNTER = """m (float[n, 1] x, float[n, 1] before) => (float[n, 16384] y, float[
     <int64[2] wide = {1, 16384}> { after = Add(before, x)  y = Expand(after, wide) }"""
 ENDLESS = {"state": "before:after", "steps": "1000000000", "max-sequences": "2", "warmup": "false"}
 
+ENSEMBLE = """platform: "ensemble" max_batch_size: 4
+input [{ name: "ids" data_type: TYPE_INT64 dims: -1 },
+       { name: "at" data_type: TYPE_INT64 dims: -1 },
+       { name: "seed" data_type: TYPE_INT64 dims: 1 }]
+output { name: "next" data_type: TYPE_INT64 dims: 1 }
+ensemble_scheduling { step [
+    { model_name: "encoder" model_version: -1
+      input_map { key: "x" value: "seed" } output_map { key: "y" value: "bias" } },
+    { model_name: "m" model_version: -1 output_map { key: "next" value: "next" }
+      input_map [{ key: "ids" value: "ids" }, { key: "at" value: "at" },
+                 { key: "bias" value: "bias" }] } ] }"""
+
 
 def repository(root, given=GENERATING, graph=DECODER, config="", **changes):
     texts = {key: text for key, text in (given | changes).items() if text is not None}
     return write(root, f"max_batch_size: 4 {config} {parameters(texts)}", graph)
+
+
+def with_ensemble(root, config=ENSEMBLE):
+    encoder = "m (int64[n, 1] x) => (int64[n, 1] y) { y = Add(x, x) }"
+    (repository(root, {}, encoder).path / "m").rename(root / "encoder")
+    (root / "both" / "1").mkdir(parents=True)
+    (root / "both" / "config.pbtxt").write_text(config)
+    return repository(root)
 
 
 def tokens(prompt, bias, steps=12, stop=()):

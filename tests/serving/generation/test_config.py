@@ -5,7 +5,16 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from tests.serving.generation.support import DECODER, STEPPED, generated, inputs, repository, tokens
+from tests.serving.generation.support import (
+    DECODER,
+    ENSEMBLE,
+    STEPPED,
+    generated,
+    inputs,
+    repository,
+    tokens,
+    with_ensemble,
+)
 from tests.serving.models.support import serving
 from tests.serving.repository.support import RELU, write
 from tests.serving.test_check import check
@@ -73,6 +82,16 @@ def test_a_model_that_does_not_generate_keeps_such_keys_for_other_programs(tmp_p
     (spec,) = repository(tmp_path, ours | theirs, DECODER if ours else RELU).read("m")
     assert (spec.generation, spec.decoupled) == (None, False)
     assert {key: spec.config["parameters"][key]["string_value"] for key in theirs} == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "verdict"),
+    [("at", 0, "ok: model 'both'"), ("mask", 2, "has no input 'mask'")],
+)
+def test_the_check_knows_what_an_ensemble_must_give_it(tmp_path, name, status, verdict):
+    with_ensemble(tmp_path, ENSEMBLE.replace('key: "at"', f'key: "{name}"'))
+    found, said = check(f"--model-repository={tmp_path}")
+    assert (found, verdict in said) == (status, True), said
 
 
 async def test_clients_see_a_decoupled_model_whose_configuration_can_be_saved(dry, tmp_path):

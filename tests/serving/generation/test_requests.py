@@ -16,6 +16,7 @@ from tests.serving.generation.support import (
     open_sequences,
     repository,
     tokens,
+    with_ensemble,
 )
 from tests.serving.models.support import serving
 from tests.support import gather, until
@@ -135,27 +136,10 @@ async def test_a_retired_version_closes_once_its_requests_have_ended(dry, tmp_pa
         assert open_sequences(old) == 0
 
 
-ENSEMBLE = """platform: "ensemble" max_batch_size: 4
-input [{ name: "ids" data_type: TYPE_INT64 dims: -1 },
-       { name: "at" data_type: TYPE_INT64 dims: -1 },
-       { name: "seed" data_type: TYPE_INT64 dims: 1 }]
-output { name: "next" data_type: TYPE_INT64 dims: 1 }
-ensemble_scheduling { step [
-    { model_name: "encoder" model_version: -1
-      input_map { key: "x" value: "seed" } output_map { key: "y" value: "bias" } },
-    { model_name: "m" model_version: -1 output_map { key: "next" value: "next" }
-      input_map [{ key: "ids" value: "ids" }, { key: "at" value: "at" },
-                 { key: "bias" value: "bias" }] } ] }"""
-
-
 async def test_an_ensemble_gives_an_encoders_output_to_a_decoder(harness, tmp_path):
-    encoder = "m (int64[n, 1] x) => (int64[n, 1] y) { y = Add(x, x) }"
-    (repository(tmp_path, {}, encoder).path / "m").rename(tmp_path / "encoder")
-    (tmp_path / "both" / "1").mkdir(parents=True)
-    (tmp_path / "both" / "config.pbtxt").write_text(ENSEMBLE)
     given = inputs([1, 2], 3)
     given["seed"] = given.pop("bias")
-    async with serving(harness, source=repository(tmp_path)) as served:
+    async with serving(harness, source=with_ensemble(tmp_path)) as served:
         found = await generated(served, given, model="both", parameters={"steps": 5})
     assert found == tokens([1, 2], 6, 5)
 

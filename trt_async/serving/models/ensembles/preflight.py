@@ -7,6 +7,7 @@ from functools import cache
 from trt_async.errors import Error, InvalidModel
 from trt_async.models import outline
 from trt_async.models.files import identify
+from trt_async.models.ranges import by_input
 from trt_async.models.signature import DTYPES
 from trt_async.serving.interface import NotFound
 from trt_async.serving.models.ensembles.fit import Outline, Port, check_fit, check_nesting
@@ -59,6 +60,10 @@ def _outline(spec: ModelSpec, decoupled: bool) -> Outline:
     elif spec.kind == "engine" and identify(spec.file).is_onnx:
         types = outline.declared_types(spec.file)
         in_file = {n: Port(DTYPES.get(types[n]), None) for n in outline.declared_inputs(spec.file)}
+        if spec.generation:  # Its sequence supplies the state and the mask.
+            state = by_input("state", spec.options.get("state") or {}, in_file)
+            supplied = {*state, spec.options.get("mask")}
+            in_file = {name: port for name, port in in_file.items() if name not in supplied}
         inputs = in_file | inputs
         outputs = outputs or {
             name: Port(DTYPES.get(types[name]), None)
