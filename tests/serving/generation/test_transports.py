@@ -37,8 +37,9 @@ WORKERS = pytest.mark.parametrize("workers", [0, 1], ids="{} workers".format)
 def serve(folder, workers, *options):
     (repository(folder, ENDLESS, COUNTER).path / "m").rename(folder / "counter")
     repository(folder, stop=f"next:{STOP}", steps="100")
+    patient = "--write-timeout=600"  # A stalled client must outlast a test on a loaded machine.
     return started(
-        f"--model-repository={folder}", "--grpc-port=0", f"--workers={workers}", *options
+        f"--model-repository={folder}", "--grpc-port=0", f"--workers={workers}", patient, *options
     )
 
 
