@@ -114,6 +114,11 @@ async def test_values_take_the_models_type(values):
     np.testing.assert_array_equal(found, values, strict=True)
 
 
+@pytest.mark.parametrize("name", ["a/b:0", "é", "a\\b", 'a"b', "a\tb"])
+async def test_an_input_may_have_any_name(name):
+    assert (await decode({name: [1, 2]}, name=name)).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("texts", ["", "a,b]", ["[", 'é"\n', ""], []])
 async def test_strings_are_counted_by_reading_them(texts):
     found = await decode({"parameters": texts}, object, name="parameters")

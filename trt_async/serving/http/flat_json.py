@@ -26,6 +26,7 @@ from trt_async.serving.protocol import MAX_ENVELOPE, Form
 _TEXT = Form(binary=False)
 _OBJECT = msgspec.json.Decoder(dict[str, Raw])
 _NESTED = re.compile(rb"\[\s*\[")
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 _EMPTY = re.compile(rb"\[\s*\]")
 
 
@@ -89,7 +90,9 @@ def _split(body: bytes, info: ModelInfo) -> tuple[dict[str, Raw], dict[str, Any]
 
 @lru_cache(maxsize=256)
 def _only_inputs(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
-    rename = {f"input{index}": name for index, name in enumerate(names)}
+    """msgspec refuses a field whose name needs escapes, so that input counts as envelope."""
+    plain = [name for name in names if not _ESCAPED.search(name)]
+    rename = {f"input{index}": name for index, name in enumerate(plain)}
     fields: list[Any] = [(field, Raw, Raw()) for field in rename]
     if "parameters" not in names:
         inner = msgspec.defstruct("Parameters", fields, rename=rename)
