@@ -59,10 +59,13 @@ class Server(NamedTuple):
         return sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE")
 
     def proportional_bytes(self):
-        """The resident memory of all its processes, with each shared page counted once."""
+        """The resident memory of all its processes, with each shared page counted once.
+
+        It leaves out the pages of libraries, whose share changes as other processes come and go.
+        """
         pids = (self.process.pid, *self.front_ends())
         texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-        return sum(int(re.search(r"Pss: +(\d+) kB", text)[1]) for text in texts) << 10
+        return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+) kB", "".join(texts)))) << 10
 
     def metric(self, series):
         page = fetch(self.metrics_port or self.port, "/metrics").body.decode()

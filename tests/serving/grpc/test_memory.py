@@ -15,6 +15,7 @@ from trt_async.serving.heap import allocated
 pytestmark = pytest.mark.skipif(not allocated(), reason="it needs /proc, and glibc's mallinfo2")
 
 BUDGET = 256 * MIB
+ON_DEVICE = 'trt_async_device_bytes{kind="live"}'
 LARGEST = "largest (float[1, n] x) => (float[1, 1] y) { y = ReduceMax(x) }"
 WIDEN = """widen (float[1, 4] x) => (float[262144, 4] y) <int64[2] shape = {262144, 4}> {
     y = Expand(x, shape) }"""
@@ -86,7 +87,7 @@ async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, 
         async with channel_to(server.grpc_port) as channel, asyncio.TaskGroup() as tasks:
             healthy = GRPCInferenceServiceStub(channel)
             await healthy.ModelInfer(request(), wait_for_ready=True)
-            before = server.proportional_bytes()
+            before, on_device = server.proportional_bytes(), server.metric(ON_DEVICE)
             tasks.create_task(watch())
             for _ in range(200):
                 tasks.create_task(misbehave())
@@ -98,4 +99,6 @@ async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, 
                 await asyncio.sleep(0.01)
             peaks.append(server.proportional_bytes())
             leave.set()
-    assert max(peaks) - before < 1.5 * BUDGET  # Their messages come to 800 MiB.
+        # The dry-run's device memory is on the host, and grows with each lane that opens.
+        lanes = server.metric(ON_DEVICE) - on_device
+    assert max(peaks) - before - lanes < 1.5 * BUDGET  # Their messages come to 800 MiB.
