@@ -47,7 +47,10 @@ async def test_an_empty_segment_stays_for_a_while_unless_the_budget_needs_its_ro
     await clock.advance(2)
     blocks.trim()
     assert shared == {new[0]}
-    budget.charge(5 << 20)
+    budget.charge(2 << 20)
+    blocks.trim()
+    assert shared == {new[0]}
+    budget.charge(1)
     blocks.trim()
     assert not shared
 

@@ -90,9 +90,12 @@ class Arena:
                 segment.is_usable &= segment.number != number
 
     def trim(self) -> None:
-        """Give up the empty segments that are old, or that leave no room for what is in use."""
+        """Give up the empty segments that are old, or that leave no room for what is in use.
+
+        The last quarter of the budget is left for the freed bodies that malloc has not given back.
+        """
         for segment in list(self._empty):
-            crowded = self._budget.used + sum(self._spare) > self._budget.limit
+            crowded = self._budget.is_past(3 / 4, sum(self._spare))
             if not crowded and clock.now() < segment.emptied + KEPT:
                 break
             del self._empty[segment]

@@ -13,12 +13,14 @@ import anyio
 import anyio.to_thread
 
 from trt_async.errors import Error, Unavailable
+from trt_async.serving.budget import Budget
 from trt_async.serving.complaints import complain
 from trt_async.serving.frontends import counters, messages
 from trt_async.serving.frontends.link import Link
 from trt_async.serving.frontends.processes import Spawned, spawn
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
+from trt_async.serving.heap import trim_under_pressure
 from trt_async.serving.models import ServedModels
 
 _FIRST_DELAY = 0.1  # Seconds before a replacement starts. It doubles if that soon dies too.
@@ -68,6 +70,9 @@ class Supervisor:
         self._on_listening = on_listening
         async with anyio.create_task_group() as chores:
             chores.start_soon(self._pass_on_stop)
+            # Requests are copied to this process's heap until their segments are pinned.
+            budget = Budget(self._settings.budget, self._counters.held)
+            chores.start_soon(trim_under_pressure, budget)
             async with anyio.create_task_group() as keepers:
                 for index in range(self._workers):
                     keepers.start_soon(self._keep, index)
