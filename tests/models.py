@@ -19,3 +19,13 @@ def save(folder, text, name="model.onnx", opset=21, **weights):
 def rows(count, seed=0):
     """An input for DOUBLE that no other seed shares."""
     return np.random.default_rng(seed).random((count, 4), np.float32)
+
+
+def heavy(folder, number, nbytes, name=None):
+    """It adds ``number`` to ROWS, by way of weights of about ``nbytes`` that no build can fold."""
+    text = """heavy (float[n, 4] x) => (float[n, 4] y) <float low = {0}, float high = {1000}> {
+        near = Clip(x, low, high)  places = Cast <to = 7> (near)  found = Gather(w, places)
+        y = Add(x, found) }"""
+    weights = np.random.default_rng(number).random(nbytes // 4, np.float32)
+    weights[:1001] = number
+    return save(folder, text, name or f"heavy{number}.onnx", w=weights)

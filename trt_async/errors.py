@@ -29,6 +29,13 @@ class OutOfMemory(Error):
     """An allocation was refused: by the device, the memory limit or a handler."""
 
     vetoed = False  # By a handler, so that to free other memory would not help.
+    shortfall = 1  # The bytes of weights to page out, as far as is known. With 0, that is no help.
+
+    @classmethod
+    def lacking(cls, shortfall: int, message: str) -> "OutOfMemory":
+        error = cls(message)
+        error.shortfall = shortfall
+        return error
 
 
 class CallbackError(Error):

@@ -75,6 +75,17 @@ PLANTED = {
             "Its caller resumed 400.00 ms after the execution had ended.",
         ],
     ),
+    "paging": (
+        [
+            *split(2, gpu=50, engine=2),
+            ev.Delayed(1, "paging", 3000),
+            *split(1, before=[ev.Parts(paging=4000)], gpu=200),
+        ],
+        [
+            "Its engine waited 3.00 ms to be paged in (event 37).",
+            "Meanwhile the GPU ran 1 execution of engine 2.",
+        ],
+    ),
 }
 
 

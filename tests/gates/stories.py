@@ -11,6 +11,8 @@ from trt_async.events import (
     InstanceChanged,
     Leased,
     LeaseEnded,
+    PagedIn,
+    PagedOut,
     Pinned,
     SlotCleared,
     Stepped,
@@ -231,6 +233,21 @@ def read_while_another_stream_writes(s):
     s.use(writes=[block], on="copy")
     s.use(block, on="compute")
     s.free(block, on=None)
+
+
+def page_out(s, block):
+    s.emit(PagedOut(s.allocator.id, block.id, block.size, 0))
+
+
+def page_in(s, block):
+    s.emit(PagedIn(s.allocator.id, block.id, block.size, 0))
+
+
+@breaks("ledger/paging")
+def launch_with_no_weights(s):
+    page_out(s, weights := s.allocate(64, on=None))
+    s.use(weights, on="compute")
+    s.free(weights, on=None)
 
 
 @breaks("ledger/slot")

@@ -25,6 +25,7 @@ class Engine:
         self.schedule = SimpleNamespace(
             id=1, paused=False, running={}, instances=instances, queue=queue
         )
+        self.schedule.residence = SimpleNamespace(is_resident=True)
         journal = SimpleNamespace(emit=self.events.append)
         self.reporter = Reporter(journal, self.monitor, self.schedule)
 

@@ -1,14 +1,14 @@
 """The rules that an engine's scheduling must keep, checked against books of our own.
 
 The books are kept from the events and the actions. The scheduler's own state is read only for what
-no action announces: measured times, graphs, a pause, and an instance that is to close. The rules
-that hold between engines are in ``simulation.py``.
+no action announces: measured times, graphs, a pause, and an instance that is to close or an engine
+that is to be paged out. The rules that hold between engines are in ``simulation.py``.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from trt_async.errors import CallbackError, Expired, Overloaded
+from trt_async.errors import CallbackError, Expired, OutOfMemory, Overloaded
 from trt_async.scheduling import batches
 from trt_async.scheduling.actions import TaskKind
 from trt_async.scheduling.work import Request
@@ -62,6 +62,11 @@ class Audit:
         self.last_turn = 0
         self.drafts = set()  # Those that have been sampled, and not discarded.
         self.revisits = 0
+        self.short = False  # A batch has lacked memory since it was last paged in.
+        self.page = None  # The move of its weights that is under way.
+        self.paged_out = self.saved = self.awaited_paging = False
+        self.owed = set()  # The requests that were waiting when it was last paged in.
+        self.stranded = False  # A page-in has just failed, so what waits may fail.
         self.closing = self.draining = self.stopped = self.tearing_down = self.closed = False
         self._newcomer, self._most, self._just_expired = None, 0, []
 
@@ -78,10 +83,14 @@ class Audit:
     def idle(self):
         return [each for each in self.serving() if each.lane not in self.busy]
 
+    @property
+    def held_back(self):
+        return self.engine.paused or not self.engine.residence.is_resident
+
     def rank_for(self, lane, now):
         """Its claim to an idle lane, of which the least should win, or None if it has no claim."""
         waiting = [e for e in self.waiting() if e.started or now <= e.request.deadline]
-        if not waiting or self.engine.paused or all(e.lane is not lane for e in self.serving()):
+        if not waiting or self.held_back or all(e.lane is not lane for e in self.serving()):
             return None
         head = min(waiting, key=lambda entry: entry.rank)
         return None if self._should_fill(head, waiting) else (head.request.priority, self.last_turn)
@@ -108,6 +117,7 @@ class Audit:
             for request, first, rows in batch.parts:
                 self.entries[request].succeeded.update(range(first, first + rows))
         else:
+            self.short |= isinstance(error, OutOfMemory)
             self._put_back(batch)
 
     def _put_back(self, batch):
@@ -126,11 +136,38 @@ class Audit:
         if task.kind is TaskKind.OPEN and error is None:
             self.instances.append(task.instance)
 
+    def paged(self, page, error):
+        assert self.page is page
+        self.page, self.stranded = None, bool(error) and not page.out
+        if error is None:
+            self.paged_out, self.short = page.out, False
+            self.saved |= page.save
+            self.owed = {entry for entry in self.waiting() if not entry.started}
+
     # Actions
+
+    def move(self, page, urgent):
+        """``urgent`` is the priority of the most urgent request of any other engine."""
+        assert not self.stopped
+        assert self.limits.weights
+        assert self.paged_out != page.out
+        self.page = page
+        if page.out:
+            assert self.running == self.tasks == {}, "it is paged out under its own work"
+            assert self.saved or page.save, "what TensorRT may have written is lost"
+            for entry in self.owed & set(self.waiting()):
+                assert entry.started or urgent < entry.request.priority or self.short, "it thrashes"
+        else:
+            assert self.waiting() or self.engine.residence.pending, "nothing needs it"
+
+    def _uses_weights(self):
+        assert (self.paged_out, self.page) == (False, None), "its weights are not there"
 
     def run(self, batch, now):
         assert not self.stopped
         assert batch.instance in self.serving()
+        self._uses_weights()
+        self.saved &= batch.bucket in batch.instance.graphs
         assert self.busy.setdefault(batch.instance.lane, batch) is batch, "a lane has one user"
         if rows_of(batch) < batch.parts[0][0].group.capacity:
             waiting = self.waiting() + self._just_expired
@@ -209,6 +246,9 @@ class Audit:
 
     def task(self, task):
         assert not self.stopped
+        if task.kind not in (TaskKind.RETIRE, TaskKind.EVICT, TaskKind.CLOSE):
+            self._uses_weights()
+            self.saved = False
         if task.kind is TaskKind.OPEN:
             assert all(other.kind is not TaskKind.OPEN for other in self.tasks.values())
             assert len(self.instances) < self.limits.lanes, "too many instances"
@@ -250,7 +290,7 @@ class Audit:
             self._check_refusal(entry)
         elif drop.reason == "closed":
             assert self.draining or self.stopped
-        elif drop.reason == "failed":
+        elif drop.reason == "failed" and not self.stranded:
             assert self.stopped or entry is self._newcomer or entry.patient
             assert self.stopped or isinstance(drop.error, CallbackError)
         self._end(drop.request, drop.reason, drop.error)
@@ -293,7 +333,7 @@ class Audit:
 
     def check(self, *, freeing):
         waiting, bounded, newcomer = self.waiting(), self.bounded(), self._newcomer
-        self._newcomer = None
+        self._newcomer, self.stranded = None, False
         self._just_expired.clear()
         assert self._bytes_fit(bounded), "too many bytes wait"
         assert newcomer not in bounded or count_of(bounded) <= self._most, "too many requests wait"
@@ -316,5 +356,5 @@ class Audit:
             assert entry.waiting or request in in_batches, "a request has been forgotten"
         if waiting and self.idle() and not self.revisits:
             head = min(waiting, key=lambda entry: entry.rank)
-            paused = self.engine.paused and freeing
+            paused = self.held_back and freeing
             assert paused or self._should_fill(head, waiting), "it waits, and a lane could run it"

@@ -36,13 +36,16 @@ class Simulation:
         self.waiters = set()  # Those that have not been notified.
         self.notified = {}
         self.claims = []
+        self.loads = set()  # The numbers of those that are under way.
+        self.refused = False  # Whether anything has ever lacked memory.
         self.faulted = False
+        self._asked = {}  # The waiter of each load's latest request for room.
         self._numbers = count(1)
 
     def add_engine(
-        self, lanes=1, graphs=0, max_batch=8, max_queue=1000, max_queue_bytes=1 << 30, size_class=0
+        self, lanes=1, graphs=0, max_batch=8, max_queue=1000, max_queue_bytes=1 << 30, **more
     ):
-        limits = Limits(lanes, graphs, max_batch, max_queue, max_queue_bytes, size_class)
+        limits = Limits(lanes, graphs, max_batch, max_queue, max_queue_bytes, **more)
         engine = self.scheduler.add_engine(len(self.engines), limits)
         self.engines.append(audit := Audit(engine, limits, self.busy))
         audit.stopped = self.faulted
@@ -61,6 +64,9 @@ class Simulation:
 
     def tasks(self):
         return [task for audit in self.engines for task in audit.tasks.values()]
+
+    def pages(self):
+        return [audit.page for audit in self.engines if audit.page]
 
     def seen(self, kind):
         return [action for action in self.history if isinstance(action, kind)]
@@ -136,7 +142,24 @@ class Simulation:
     def release(self, waiter):
         self.claims.remove(waiter)
         self.waiters.discard(waiter)
-        self._perform(self.scheduler.release(waiter, self.now))
+        self._perform(self.scheduler.release(waiter, self.now), frees_lanes=True)
+
+    def begin_load(self):
+        self.loads.add(load := -next(self._numbers))
+        self._perform(self.scheduler.load_began(load, self.now))
+        return load
+
+    def page_for_load(self, load, shortfall):
+        waiter, error = self._new_waiter(), OutOfMemory.lacking(shortfall, "no memory for weights")
+        self._note(error)
+        self._asked[load] = waiter
+        self._perform(self.scheduler.page_for_load(load, waiter, error, self.now))
+        return waiter
+
+    def end_load(self, load):
+        self._perform(self.scheduler.release(load, self.now), frees_lanes=True)
+        self.loads.remove(load)
+        self._perform(self.scheduler.load_ended(load, self.now), frees_lanes=True)
 
     def freed(self):
         self._perform(self.scheduler.freed(self.now))
@@ -193,9 +216,14 @@ class Simulation:
         answer = self.scheduler.task_ended(task, error, 0.0 if error else seconds, self.now)
         self._perform(answer, frees_lanes=True)
 
+    def end_page(self, page, error=None):
+        self._note(error)
+        self.engines[page.engine].paged(page, error)
+        self._perform(self.scheduler.paged(page, error, self.now), frees_lanes=True)
+
     def torn_down(self):
         """The engines that are being torn down, and whose tasks are over."""
-        return [a for a in self.engines if a.tearing_down and not (a.closed or a.tasks)]
+        return [a for a in self.engines if a.tearing_down and not (a.closed or a.tasks or a.page)]
 
     def report_closed(self, audit):
         assert not audit.unended
@@ -207,6 +235,8 @@ class Simulation:
         self.close(audit, drain=False)
         while audit.tasks:
             self.end_task(next(iter(audit.tasks.values())))
+        if audit.page:
+            self.end_page(audit.page)
         while audit.running:
             del self.busy[audit.running.popitem()[0].lane]
             self.reached.add("closed with a batch running")
@@ -224,8 +254,14 @@ class Simulation:
             elif batches := self.batches():
                 self.now += 1e-3
                 self.finish(batches[0], error)
+            elif pages := self.pages():
+                self.end_page(pages[0], None if pages[0].out else error)
             elif done := self.torn_down():
                 self.report_closed(done[0])
+            elif loads := [load for load in self.loads if not self.load_waits(load)]:
+                self.end_load(loads[0])
+            elif self.waiters and (going := [c for c in self.claims if c not in self.waiters]):
+                self.release(going[0])
             else:
                 break
         else:
@@ -235,6 +271,9 @@ class Simulation:
         assert not any(audit.engine.paused for audit in self.engines if not audit.stopped)
         assert not any(audit.drafts for audit in self.engines)
         assert not any(audit.unended for audit in self.engines)
+
+    def load_waits(self, load):
+        return self._asked.get(load) in self.waiters
 
     def wind_up(self, error=None):
         for audit in self.engines:
@@ -249,6 +288,7 @@ class Simulation:
         return waiter
 
     def _note(self, error):
+        self.refused |= isinstance(error, OutOfMemory)
         if isinstance(error, DeviceFault):
             self.faulted = True
             for audit in self.engines:
@@ -263,6 +303,8 @@ class Simulation:
                 case actions.Task():
                     self.engines[action.engine].task(action)
                     self.reached.add(repr(action.kind))
+                case actions.Page():
+                    self._page(action)
                 case actions.Split():
                     self.engines[action.engine].split(action.bundle, action.part)
                     self.reached.add(
@@ -285,16 +327,30 @@ class Simulation:
         freeing = self._may_free_memory()
         for audit in self.engines:
             audit.check(freeing=freeing)
-            self.reached.add(repr(audit.engine.state))
+            audit.awaited_paging = audit.held_back and self.scheduler.paging.is_busy
+            self.reached |= {repr(audit.engine.state), repr(audit.engine.residence.state)}
             if audit.engine.paused:
                 self.reached.add("a pause for memory")
+        self.reached |= {repr(claim.need) for claim in self.scheduler.paging.claims.values()}
         for lane in self.scheduler.lanes.entries.values():
             self._check_lane(lane)
+
+    def _page(self, page):
+        assert self.refused, "nothing moves while there is room"
+        assert not self.pages(), "one engine moves at a time"
+        audit = self.engines[page.engine]
+        others = [e for other in self.engines if other is not audit for e in other.waiting()]
+        audit.move(page, min((entry.request.priority for entry in others), default=inf))
 
     def _run(self, batch, lane_was_freed):
         audit, lane = self.engines[batch.engine], batch.instance.lane
         for other in self.engines:
-            if other is audit or not (rank := other.rank_for(lane, self.now)):
+            # Paging decides after the lanes have been offered, and may then let an engine go on.
+            if (
+                other is audit
+                or other.awaited_paging
+                or not (rank := other.rank_for(lane, self.now))
+            ):
                 continue
             if lane_was_freed:
                 assert priority_of(batch) <= rank[0], "a lane goes to the most urgent engine"
@@ -325,6 +381,9 @@ class Simulation:
     def _may_free_memory(self):
         queued = [task for lane in self.scheduler.lanes.entries.values() for task in lane.tasks]
         kinds = {task.kind for task in [*self.tasks(), *queued]}
+        goes_on = kinds or self.batches() or self.loads or any(a.revisits for a in self.engines)
+        if self.pages() or (self.scheduler.paging.is_busy and goes_on):
+            return True
         return any(audit.stopped and not audit.closed for audit in self.engines) or bool(
             kinds & {TaskKind.OPEN, TaskKind.COMPILE, TaskKind.EVICT, TaskKind.CLOSE}
         )

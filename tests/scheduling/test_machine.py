@@ -18,7 +18,8 @@ from tests.scheduling.simulation import Simulation, make_group
 from trt_async import errors
 from trt_async.scheduling.actions import TaskKind
 from trt_async.scheduling.instances import WORTH_EVICTING
-from trt_async.scheduling.states import EngineState, JobState, RequestState
+from trt_async.scheduling.paging import Need
+from trt_async.scheduling.states import EngineState, JobState, RequestState, WeightsState
 
 
 def veto(message):
@@ -34,9 +35,10 @@ LIMITS = {
     "max_queue": [40, 6, 1],
     "max_queue_bytes": [10_000, 100],
     "size_class": [0, 0, 0, 1],
+    "weights": [0, 10, 10, 25],
 }
 GOALS = {
-    *map(repr, [*JobState, *EngineState, *TaskKind]),
+    *map(repr, [*JobState, *EngineState, *TaskKind, *WeightsState, *Need]),
     *map(repr, {*RequestState} - {RequestState.NEW, RequestState.QUEUED, RequestState.STARTED}),
     *(f"{kind} behind another engine" for kind in ("open", "close", "evict", "capture")),
     "a split of what had run",
@@ -237,6 +239,19 @@ class Machine(RuleBasedStateMachine):
     @move(2, lambda self: self.sim.claims, which=ANY)
     def release(self, which):
         self.sim.release(pick(self.sim.claims, which))
+
+    @move(20, lambda self: self.sim.pages(), error=[None] * 6 + ERRORS[:3])
+    def end_page(self, error):
+        self.sim.end_page(*self.sim.pages(), error and error("a move failed"))
+
+    @move(0.5, lambda self: len(self.sim.loads) < 2)
+    def begin_load(self):
+        self.sim.begin_load()
+
+    @move(3, lambda self: self.sim.loads, which=ANY, shortfall=[0, 1, 1, 15])
+    def go_on_loading(self, which, shortfall):
+        if not self.sim.load_waits(load := pick(sorted(self.sim.loads), which)):
+            self.sim.page_for_load(load, shortfall) if shortfall else self.sim.end_load(load)
 
     @move(0.5)
     def freed(self):

@@ -13,6 +13,7 @@ ACTIVITIES = {
     "copy": "in the copy of inputs and outputs",
     "gpu": "on the GPU",
     "loop": "waiting for the event loop or the GIL",
+    "paging": "waiting for its engine's weights to be paged in",
 }
 
 REMEDIES = {
@@ -28,6 +29,8 @@ REMEDIES = {
     "layers with profile=True. If not, look for other work on the GPU, or an input's producer.",
     "loop": "Move blocking calls off the event loop, for example with anyio.to_thread.run_sync. "
     "Work that holds the GIL, or more work than one loop can do, needs another process.",
+    "paging": "The engines' weights do not all fit on the GPU. Raise memory_limit, close engines "
+    'that you do not need, or load with precision="fp16". Raise pinned_limit for faster copies.',
 }
 
 #: Each of these follows the name of a request.

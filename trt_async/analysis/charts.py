@@ -25,7 +25,7 @@ _TAIL = 1.1  # The state at the end is drawn for a tenth longer, or it would hav
 _SAMPLED = ("reserved by the pool", "outside the pool")
 _BINS = 48
 
-CAUSE_COLOURS = dict(zip(CAUSES, (_COLOURS[n] for n in (1, 4, 3, 5, 0, 2)), strict=True))
+CAUSE_COLOURS = dict(zip(CAUSES, (_COLOURS[n] for n in (1, 4, 3, 5, 0, 2, 6)), strict=True))
 CAUSE_COLOURS["undivided"] = _GREY
 
 

@@ -135,6 +135,17 @@ class _Case:
             "an on_allocate handler."
         ]
 
+    def paging(self) -> Iterator[str]:
+        waits = [
+            (e.delay_us, f"Its engine waited {format_us(e.delay_us)} to be paged in {_cite(e)}.")
+            for e in self.delays("paging")
+        ]
+        yield from _longest(waits, "wait") or ["It ended before its engine was paged in."]
+        others = Counter(name for name, _ in self.executions if name != self.request.engine)
+        if others:
+            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in others.most_common())
+            yield f"Meanwhile the GPU ran {work}."
+
     def copy(self) -> Iterator[str]:
         yield from self._against_the_usual("copy", "copying")
 

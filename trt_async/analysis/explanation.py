@@ -1,6 +1,6 @@
 """Why requests were slow, as frozen records. Every time in them is in seconds.
 
-In each, ``causes`` has the six causes with the largest first, and None for one that the log cannot
+In each, ``causes`` has every cause with the largest first, and None for one that the log cannot
 tell. ``undivided`` is time on a lane that the log does not split. Together they are all the time.
 """
 

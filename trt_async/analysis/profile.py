@@ -19,6 +19,7 @@ from trt_async.analysis.measures import (
     fit,
 )
 from trt_async.analysis.pipelines import Served
+from trt_async.analysis.residence import Residence
 from trt_async.analysis.slow_pipelines import PipelineGroup
 from trt_async.analysis.times import Table
 from trt_async.analysis.timing import Timing
@@ -46,6 +47,8 @@ from trt_async.events import (
     LoadFailed,
     LoopStalled,
     MemorySampled,
+    PagedIn,
+    PagedOut,
     PipelineEnded,
     Refused,
     Released,
@@ -132,6 +135,8 @@ def incident(event: Event) -> str:
     match event:
         case Gap():
             return f"Events were lost: {event.reason}"
+        case Declined(what="paging"):
+            return f"An engine could not be paged out: {event.reason}"
         case Declined():
             return f"Did without a {event.what}: {event.reason}"
         case Unbatched():
@@ -168,6 +173,7 @@ class Profile:
         self.stalls = Timeline()  # Of the event loop, in microseconds.
         self.stalled = Histogram()
         self.engines: dict[str, Activity] = {}
+        self.paged: dict[str, Residence] = {}  # The engines that were ever paged out.
         self.incidents: Counter[str] = Counter()
         self._ledger = judge.ledger
         self._findings = judge.run.findings
@@ -183,6 +189,7 @@ class Profile:
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
         self._blocks: dict[int, Block] = {}
+        self._paged_out: set[int] = set()
 
     def apply(self, event: Event) -> None:
         if self._first is None:
@@ -246,6 +253,8 @@ class Profile:
         if any(carried is self._first for carried in event.carried):
             self._start, self.seconds, self.memory = event.timestamp, 0, Timeline()
             self._change("", 0)
+            for residence in self.paged.values():
+                residence.restart()
 
     def _allocated(self, event: Allocated) -> None:
         engine = SHARED if event.shared else self._names[event.engine]
@@ -266,7 +275,25 @@ class Profile:
             size, origin = block.event.size, self._origins[block.origin]
             origin.live -= size
             origin.leaked += size * (event.allocation in self._ledger.leaked)
-            self._change(block.series, -size)
+            self._change(block.series, 0 if event.allocation in self._paged_out else -size)
+            self._paged_out.discard(event.allocation)
+            if (residence := self.paged.get(block.engine)) and event.allocation in residence.sizes:
+                residence.closed = self.seconds
+
+    def _paged(self, event: PagedOut | PagedIn) -> None:
+        block, is_out = self._blocks.get(event.allocation), isinstance(event, PagedOut)
+        if block is None or is_out == (event.allocation in self._paged_out):
+            return
+        self._paged_out ^= {event.allocation}
+        self._change(block.series, -block.event.size if is_out else block.event.size)
+        if len(self.paged) < MAX_ENGINES:
+            loaded = max(block.event.timestamp - self._start, 0)
+            self.paged.setdefault(block.engine, Residence(loaded))
+        if residence := self.paged.get(block.engine):
+            if is_out:
+                residence.paged_out(event.allocation, block.event.size, self.seconds)
+            else:
+                residence.paged_in(self.seconds)
 
     def _change(self, series: str, size: int) -> None:
         self.live += size
@@ -362,6 +389,8 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
     LoopStalled: Profile._stalled,
     Allocated: Profile._allocated,
     Released: Profile._released,
+    PagedOut: Profile._paged,
+    PagedIn: Profile._paged,
     MemorySampled: Profile._sampled,
     Inferred: Profile._inferred,
     Dropped: Profile._dropped,

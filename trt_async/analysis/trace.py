@@ -23,6 +23,8 @@ from trt_async.events import (
     Inferred,
     LoopStalled,
     MemorySampled,
+    PagedIn,
+    PagedOut,
     PipelineEnded,
     Released,
     Rollout,
@@ -76,11 +78,11 @@ class Trace:
             case Rollout():
                 rollout = {"versions": event.versions, "diagnostic": event.diagnostic}
                 self._write(run, "i", f"{event.name} {event.outcome}", now, s="p", args=rollout)
-            case Allocated():
+            case Allocated() | PagedIn():
                 run.sizes[event.allocation] = event.size
                 run.live += event.size
                 self._write(run, "C", "live", now, args={"bytes": run.live})
-            case Released(status=Status.OK):
+            case Released(status=Status.OK) | PagedOut():
                 run.live -= run.sizes.pop(event.allocation, 0)
                 self._write(run, "C", "live", now, args={"bytes": run.live})
             case MemorySampled():

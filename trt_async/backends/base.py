@@ -20,6 +20,7 @@ from trt_async.models.options import LoadOptions
 from trt_async.models.signature import Signature
 from trt_async.owners import AllocatorOwner, LoggerOwner, Memory, Owner
 from trt_async.owners.base import Socket
+from trt_async.owners.memory import VirtualMemory
 
 Compute = Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]
 
@@ -63,6 +64,11 @@ class Stream(Protocol):
         """``host`` is an address in pinned memory, here and in ``copy_out``."""
 
     def copy_out(self, address: int, host: int, size: int) -> None: ...
+
+    def read(self, address: int, host: NDArray[np.uint8]) -> None:
+        """Like ``copy_out``, for any array. It may block, and so may ``write``."""
+
+    def write(self, address: int, host: NDArray[np.uint8]) -> None: ...
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
@@ -160,6 +166,10 @@ class Backend(Protocol):
 
     @property
     def memory(self) -> DeviceMemory: ...
+
+    @property
+    def virtual_memory(self) -> VirtualMemory | str:
+        """Memory for weights that can be paged out, or the reason that there is none."""
 
     def attach(self, allocator: AllocatorOwner, logger: LoggerOwner) -> None: ...
 

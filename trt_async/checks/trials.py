@@ -1,9 +1,9 @@
 """Runs the checks on lanes of their own, which are gone again before any request comes."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -118,7 +118,7 @@ def _check(
     errors: tuple[OutputError, ...] = ()
     short_of_memory = False
     samples = _samples(bare.model, file, options, example)
-    with closing(_Runner(device, bare, load_options.cancel)) as runner:
+    with closing(_Runner(device, bare, load_options)) as runner:
         probe, stepper, constants = runner.probe(samples), None, Constants()
         if options.lengths:
             check_buckets(probe.signature, options.lengths)
@@ -206,9 +206,10 @@ def _library_fault(error: Unsound, version: str | None, options: Options) -> Inv
 class _Runner:
     """Runs a model on exactly what it is given. Its lane takes no memory until the first run."""
 
-    def __init__(self, device: Device, loaded: Loaded, cancel: threading.Event) -> None:
+    def __init__(self, device: Device, loaded: Loaded, options: LoadOptions) -> None:
         self._loaded = loaded
-        self._cancel = cancel
+        self._cancel = options.cancel
+        self._with_room = options.with_room
         self._forms = Forms(loaded.model.signature, None, None)
         self._lanes = Lanes(device)  # Its own, since the scheduler knows nothing of trials.
         self._instance = Instance(device, loaded)
@@ -231,11 +232,11 @@ class _Runner:
 
     def run(self, inputs: Arrays) -> Call:
         layout, call = self._trial(inputs)
-        self._instance.try_out(layout, call, "load")
+        self._with_room(partial(self._instance.try_out, layout, call, "load"))
         return call
 
     def _shapes(self, inputs: Arrays) -> dict[str, Shape]:
-        return self._instance.output_shapes(*self._trial(inputs))
+        return self._with_room(partial(self._instance.output_shapes, *self._trial(inputs)))
 
     def _check_wanted(self) -> None:
         if self._cancel.is_set():
@@ -244,13 +245,20 @@ class _Runner:
     def _trial(self, inputs: Arrays) -> tuple[Layout, Call]:
         self._check_wanted()
         if not self._is_open:
-            self._instance.open(self._lanes, 0)
-            self._is_open = True
+            self._with_room(self._open)
         form = self._forms.of_arrays(inputs)
         (layout,) = form.group.buckets
         assert isinstance(layout, Layout)
         tensors = [inputs[slot.name] for slot in layout.inputs.slots]
         return layout, Call(0, form.group, 1, 0, 0, 0, 0, tensors=tensors, form=form)
+
+    def _open(self) -> None:
+        try:
+            self._instance.open(self._lanes, 0)
+        except BaseException:
+            self.close()
+            raise
+        self._is_open = True
 
     def close(self) -> None:
         with Scope(self._loaded.engine, "load"):
@@ -301,7 +309,7 @@ class _OtherBuilds:
                 writers=writers_of(layers),
                 sources=sources_of(layers),
             )
-            yield last_first.enter_context(closing(_Runner(device, loaded, options.cancel)))
+            yield last_first.enter_context(closing(_Runner(device, loaded, options)))
 
     def _unload(self, model: Model) -> None:
         with self.device.occupying_driver(), Scope(self.engine, "load"):

@@ -227,6 +227,24 @@ class Returned(Event, frozen=True, tag="trt.memory.returned"):
     allocation: int
 
 
+class PagedOut(Event, frozen=True, tag="trt.memory.paged_out"):
+    """An engine's weights keep their addresses, but have no device memory. No work may use them."""
+
+    owner: int
+    allocation: int
+    size: Count
+    engine: int
+
+
+class PagedIn(Event, frozen=True, tag="trt.memory.paged_in"):
+    """They have device memory again. The first work that uses it must be the copy that fills it."""
+
+    owner: int
+    allocation: int
+    size: Count
+    engine: int
+
+
 class MemorySampled(Event, frozen=True, tag="trt.memory.sampled"):
     """Device bytes, by the ledger and by the driver. None where the driver does not say."""
 
@@ -256,7 +274,7 @@ class Leased(Event, frozen=True, tag="trt.pool.leased"):
     """A block has a new owner, who may write to it at once."""
 
     block: int
-    purpose: Literal["lane", "inputs", "output", "array", "shared"]
+    purpose: Literal["lane", "inputs", "output", "array", "shared", "weights"]
 
 
 class LeaseEnded(Event, frozen=True, tag="trt.pool.returned"):
@@ -369,10 +387,10 @@ class Converted(_Info, frozen=True, tag="trt.engine.converted"):
 
 
 class Declined(_Info, frozen=True, tag="trt.engine.declined"):
-    """The engine does without a graph or a further lane, and says why."""
+    """The engine does without a graph, a further lane or paging, and says why."""
 
     engine: int
-    what: Literal["graph", "lane"]
+    what: Literal["graph", "lane", "paging"]
     reason: str
 
 
@@ -392,16 +410,18 @@ class Parts(Struct, frozen=True, gc=False, omit_defaults=True):
     copy: Count = 0
     gpu: Count = 0
     loop: Count = 0
+    paging: Count = 0
 
 
 class Delayed(_Info, frozen=True, tag="trt.engine.delayed"):
     """For this long, up to now, an engine that had requests was held up by something else.
 
-    A lane made a graph or warmed up for these ``shapes``, or the engine waited for memory.
+    A lane made a graph or warmed up for these ``shapes``, or the engine waited for memory, or its
+    weights were paged out.
     """
 
     engine: int
-    cause: Literal["compile", "memory"]
+    cause: Literal["compile", "memory", "paging"]
     delay_us: Count
     shapes: dict[str, Shape] = {}
 
@@ -701,6 +721,8 @@ AnyEvent = (
     | Released
     | Held
     | Returned
+    | PagedOut
+    | PagedIn
     | MemorySampled
     | Pinned
     | Unpinned

@@ -8,7 +8,7 @@ from typing import Any
 from trt_async._worker import Worker
 from trt_async.backends.base import Backend
 from trt_async.cache.store import Store
-from trt_async.errors import DeviceFault, Error
+from trt_async.errors import DeviceFault, Error, OutOfMemory
 from trt_async.events import MemorySampled, Submitted, Synchronized
 from trt_async.execution.outputs import OutputPool
 from trt_async.execution.pool import Pool
@@ -18,6 +18,8 @@ from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.tensors.call import Producers
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.inputs import Importer
+
+_OVER_THE_LIMIT = "there is no room under the memory limit"
 
 
 class Device:
@@ -102,17 +104,25 @@ class Device:
         self.journal.emit(Synchronized(0))
         self.backend.memory.trim()
 
-    def lacks_room(self, size: int) -> str | None:
+    def lacks_room(self, size: int, *, may_page: bool = False) -> OutOfMemory | None:
         """Why a lane or a graph, which the engine can do without, should not take this much.
 
-        They leave a quarter of the limit, and most of what the device has free, to the requests.
+        They leave a quarter of the limit, and most of what the device has free, to the requests and
+        to the weights that are paged out. But if those do not all fit anyway, ``may_page`` lets it
+        have their room, and the error then says how much more to page out.
         """
-        allocator = self.allocator
-        taken = allocator.live_bytes + allocator.charged_bytes
-        if allocator.limit is not None and 4 * (taken + size) > 3 * allocator.limit:
-            return "there is no room under the memory limit"
-        if 4 * size > self.backend.memory.available():
-            return "the GPU is nearly full"
+        allocator, limit = self.allocator, self.allocator.limit
+        taken, away = allocator.live_bytes + allocator.charged_bytes, allocator.paged_out_bytes
+        free = self.backend.memory.available()
+        room = free if limit is None else min(free, limit - taken)
+        is_paging = may_page and away > max(room, 0)
+        lasting = taken - allocator.reclaimable_bytes() if is_paging else taken + away
+        if limit is not None and 4 * (lasting + size) > 3 * limit:
+            return OutOfMemory.lacking(0, _OVER_THE_LIMIT)
+        if limit is not None and taken + size > limit:
+            return OutOfMemory.lacking(taken + size - limit, _OVER_THE_LIMIT)
+        if (shortfall := 4 * size - free + (0 if is_paging else away)) > 0:
+            return OutOfMemory.lacking(shortfall if is_paging else 0, "the GPU is nearly full")
         return None
 
     def charge(self, size: int) -> Callable[[], None]:

@@ -31,7 +31,7 @@ class Draft:
     def compile(self) -> None:
         """Run the sample in memory of its own. With no room for that, leave it to the lane."""
         device, model = self._device, self._loaded.model
-        if device.lacks_room(model.scratch_size + model.context_cost):
+        if device.lacks_room(model.scratch_size + model.context_cost, may_page=True):
             return
         with contextlib.suppress(OutOfMemory), device.occupying_driver(), ExitStack() as undo:
             stream = device.new_stream()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from time import perf_counter
 
-from trt_async.errors import Closed, DeviceFault, InferenceError, OutOfMemory
+from trt_async.errors import Closed, DeviceFault, InferenceError
 from trt_async.events import SAMPLE_ORIGIN, GraphCaptured, Shape
 from trt_async.execution.buffers import Growing
 from trt_async.execution.capture import Replay, capture
@@ -266,7 +266,8 @@ class Instance:
             ExitStack() as unless_kept,
             self._working("graph", routine=isinstance(example, Layout)),
         ):
-            self._afford(layout.inputs.size + (layout.state.size if layout.state else 0))
+            size = layout.inputs.size + (layout.state.size if layout.state else 0)
+            self._afford(size, may_page=True)
             if isinstance(example, Layout):
                 source, replay = example, self.replays.get(example)
             else:
@@ -427,9 +428,10 @@ class Instance:
                     stream.synchronize()
                 raise
 
-    def _afford(self, size: int) -> None:
-        if reason := self._device.lacks_room(size + self._loaded.model.context_cost):
-            raise OutOfMemory(reason)
+    def _afford(self, size: int, *, may_page: bool = False) -> None:
+        size += self._loaded.model.context_cost
+        if error := self._device.lacks_room(size, may_page=may_page):
+            raise error
 
 
 def _allocations(results: Mapping[str, Result]) -> set[int]:

@@ -78,7 +78,7 @@ class Options:
             return "a replay would deliver no debug tensors"
         return "a replay would report no layer times" if self.profile else None
 
-    def for_scheduler(self, slots: SlotLayout | None, size_class: int) -> Limits:
+    def for_scheduler(self, slots: SlotLayout | None, size_class: int, weights: int) -> Limits:
         """By default there is room for a graph for every bucket.
 
         A batching engine has fewer lanes, since each has scratch memory for a whole batch. One
@@ -96,6 +96,7 @@ class Options:
             self.max_queue,
             self.max_queue_bytes,
             size_class,
+            weights,
         )
 
     def for_backend(self) -> LoadOptions:

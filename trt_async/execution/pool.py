@@ -28,11 +28,12 @@ from trt_async.execution import forks
 from trt_async.owners import AllocatorOwner
 from trt_async.tensors.dlpack import Borrowed
 
-Purpose = Literal["lane", "inputs", "output", "array", "shared"]
+Purpose = Literal["lane", "inputs", "output", "array", "shared", "weights"]
 Kind = tuple[int, bool]  # The size of a block, and whether many arrays are joined in it.
 
 _SLAB = 4 << 20  # Bytes, unless one block is larger.
 _MOST_IN_A_SLAB = 16
+_SHARES = {"output": 1 / 2, "weights": 3 / 4}  # Of the limit.
 
 
 @dataclass(slots=True, eq=False)
@@ -138,13 +139,17 @@ class Pool:
         """None if the limit allows no such block, or if one would have to be pinned.
 
         Outputs get only half of the limit, so that a caller who keeps them leaves room for inputs.
+        Copies of weights get three quarters.
         """
         step = max(1 << max(size.bit_length() - 3, 0), mmap.PAGESIZE)
         kind = (max(size + -size % step, step), joining)
         with self._lock:
             if self.returned:
                 self._take_back()
-            if purpose == "output" and 2 * (self._leased[purpose] + kind[0]) > self.limit:
+            if (
+                purpose in _SHARES
+                and self._leased[purpose] + kind[0] > _SHARES[purpose] * self.limit
+            ):
                 return None
             if self._free.get(kind):
                 return self._lease(kind, purpose)
@@ -196,7 +201,7 @@ class Pool:
         self.trim(self.size + size - self.limit)
         with self._lock:
             room = (self.limit - self.size) // size
-            most = _MOST_IN_A_SLAB if file is None else 1
+            most = 1 if purpose in ("shared", "weights") else _MOST_IN_A_SLAB
             count = 1 if purpose == "lane" else min(max(_SLAB // size, 1), most, room)
             if count < 1 or self._closed:
                 return None

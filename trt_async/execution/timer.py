@@ -72,5 +72,5 @@ def split_job(job: Job, now: float, total: int) -> Parts:
     if rest >= 0 and copy >= 0 and gpu >= 0:
         return Parts(0, compiling, memory, copy, gpu, rest)
     # Two clocks have measured them, so they can add up to more.
-    parts = astuple(fitted(Parts(0, compiling, memory, max(copy, 0), max(gpu, 0)), total))[:-1]
+    parts = astuple(fitted(Parts(0, compiling, memory, max(copy, 0), max(gpu, 0)), total))[:-2]
     return Parts(*parts, total - sum(parts))  # type: ignore[call-arg]

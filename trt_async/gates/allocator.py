@@ -11,6 +11,8 @@ from trt_async.events import (
     Event,
     Line,
     OwnerStepped,
+    PagedIn,
+    PagedOut,
     Refused,
     Released,
     State,
@@ -68,6 +70,7 @@ class Account:
 
     def __init__(self, owner: int, line: Line) -> None:
         self.live: dict[int, Allocated] = {}
+        self.paged_out: set[int] = set()
         self.now = SimpleNamespace(**asdict(AllocatorState(owner, line)))
 
     def apply(self, event: Event) -> None:
@@ -86,9 +89,18 @@ class Account:
                 if event.status is Status.OK and (block := self.live.pop(event.allocation, None)):
                     now.releases += 1
                     now.last_released = event.allocation
-                    now.live_bytes -= block.size
+                    now.live_bytes -= 0 if block.allocation in self.paged_out else block.size
+                    self.paged_out.discard(block.allocation)
                 trouble = "" if event.status is Status.OK else "that memory is not live"
                 self._did("deallocate", event.status, trouble)
+            case PagedOut() if event.allocation not in self.paged_out:
+                if block := self.live.get(event.allocation):
+                    self.paged_out.add(event.allocation)
+                    now.live_bytes -= block.size
+            case PagedIn() if event.allocation in self.paged_out:
+                self.paged_out.remove(event.allocation)
+                now.live_bytes += self.live[event.allocation].size
+                now.peak_bytes = max(now.peak_bytes, now.live_bytes)
             case Refused():
                 self._asked(event)
                 self._did("allocate", event.status, event.diagnostic)

@@ -25,6 +25,8 @@ from trt_async.events import (
     OutputRequested,
     OwnerCreated,
     OwnerStepped,
+    PagedIn,
+    PagedOut,
     Pinned,
     PipelineEnded,
     Released,
@@ -56,6 +58,7 @@ class CheckpointBuilder:
         #: For each stream, its unfinished work: the latest with each set of uses and writes.
         self._work: dict[int, dict[object, Submitted]] = {}
         self._foreign: set[int] = set()  # What producers wrote, for requests that have not ended.
+        self._unfilled: set[int] = set()  # Weights that are paged in, and not yet copied back.
         self._steps: dict[int, Stepped] = {}  # For each slot, the batch of its latest step.
         self._pinned: dict[int, Pinned] = {}  # By block, while it is in the pool or has an owner.
         self._unpinned: dict[int, Unpinned] = {}  # By block, while it still has an owner.
@@ -70,6 +73,9 @@ class CheckpointBuilder:
                 self._work.setdefault(event.stream, {})[event.uses, event.writes] = event
                 if event.kind == "producer":
                     self._foreign.update(event.writes)
+                elif self._unfilled and event.kind == "copy":
+                    for allocation in self._unfilled.intersection(event.writes):
+                        self._filled(allocation)
             elif type(event) is Synchronized and event.stream is not None:
                 self._work.pop(event.stream, None)
                 self._finished[event.stream] = (event,)
@@ -127,6 +133,12 @@ class CheckpointBuilder:
                         del self._pinned[block]
             case Held():
                 kept["held", event.allocation] = [event]
+            case PagedOut():
+                kept["paged", event.allocation] = [event]
+                self._unfilled.discard(event.allocation)
+            case PagedIn():
+                kept.get(("paged", event.allocation), [])[1:] = [event]
+                self._unfilled.add(event.allocation)
             case SlotCleared():
                 kept["cleared", event.allocation] = [event]
                 self._steps.pop(event.allocation, None)
@@ -152,8 +164,13 @@ class CheckpointBuilder:
             case RunStarted() | DeviceFailed() | Gap():  # After a gap, all of this is in doubt.
                 kept.setdefault((event.event,), [event])
 
+    def _filled(self, allocation: int) -> None:
+        self._unfilled.discard(allocation)
+        self._kept.pop(("paged", allocation), None)
+
     def _let_go(self, allocation: int) -> None:
         self._kept.pop(("held", allocation), None)
+        self._filled(allocation)
         self._kept.pop(("cleared", allocation), None)
         self._steps.pop(allocation, None)
 

@@ -24,6 +24,8 @@ REMEDIES: dict[str, dict[str, str]] = {
         "release-order": "Wait for the stream that uses the memory, or release it on that stream.",
         "use-order": "Wait for the stream that allocated the memory before using it on another.",
         "race": "Make the later stream wait for the earlier one, or give each its own memory.",
+        "paging": "Page weights out only once the work that uses them has finished, and copy them "
+        "back before any more.",
         "slot": "Give a slot to one sequence at a time, clear it before the first step and never "
         "after, and run each step once, in order.",
         "lease": "Lease a block of the pool to one owner at a time, return it once, and let work "

@@ -28,6 +28,7 @@ from trt_async.events import (
     Inferred,
     LaneOpened,
     MemorySampled,
+    PagedOut,
     Released,
     Returned,
     RunEnded,
@@ -95,6 +96,7 @@ class GrowthGate:
         self._outside = Series()
         self._outputs = Outputs()
         self._host = Host()
+        self._copied: set[int] = set()  # The weights of which the host has a copy.
         self._end = 0  # The seq of the run's last event.
 
     def handlers(self) -> Handlers:
@@ -103,6 +105,7 @@ class GrowthGate:
             Held: self._held,
             Returned: lambda event: self._outputs.discard(event.allocation),
             Released: self._released,
+            PagedOut: self._paged_out,
             Inferred: self._inferred,
             MemorySampled: self._sampled,
             HostSampled: self._host_sampled,
@@ -181,6 +184,13 @@ class GrowthGate:
         self._uncount(event.allocation)
         self._outputs.discard(event.allocation)
         self._host.compiling.discard(event.allocation)
+        self._copied.discard(event.allocation)
+
+    def _paged_out(self, event: PagedOut) -> None:
+        """Weights count wherever they are. Only their first move takes more of the host."""
+        if event.allocation not in self._copied:
+            self._copied.add(event.allocation)
+            self._host.restart(self._inferences)
 
     def _uncount(self, allocation: int) -> None:
         if counted := self._counted.pop(allocation, None):

@@ -172,7 +172,7 @@ class RunJudge:
             self._lifecycle.forget_callbacks()
             self._outcomes.forget_loads()
             self._recall(event.earlier)
-            self.ledger.recall_leaks()
+            self.ledger.after_checkpoint()
         elif event.seq > previous + 1:
             self._lose(f"events {previous + 1:,} to {event.seq - 1:,} are missing")
         if self.run.header is None and not isinstance(event, RunStarted):

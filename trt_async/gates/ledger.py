@@ -17,6 +17,8 @@ from trt_async.events import (
     Marked,
     OwnerCreated,
     OwnerStepped,
+    PagedIn,
+    PagedOut,
     Pinned,
     Refused,
     Released,
@@ -42,6 +44,8 @@ from trt_async.gates.results import Result, format_bytes
 from trt_async.gates.run import Handlers, Run
 from trt_async.gates.slots import Slots
 
+_Counted = Allocated | Refused | Released | PagedOut | PagedIn | OwnerStepped | CallbackFailed
+
 
 class Ledger:
     def __init__(self, run: Run, lifecycle: Lifecycle) -> None:
@@ -57,6 +61,9 @@ class Ledger:
         self.held: set[int] = set()
         self.leaked: set[int] = set()
         self._ready: set[int] = set()  # Live, and known to be usable on any stream.
+        #: For weights that no work may read, the latest move. A copy has not filled them since.
+        self._paged: dict[int, PagedOut | PagedIn] = {}
+        self._has_paged = False
         self._pool = Pool(run, self._accesses, self._ready, self._unfinished)
         self._engines: set[int] = set()  # Those that are open.
         self._used = False
@@ -74,6 +81,8 @@ class Ledger:
             Released: self._released,
             Held: self._handed_over,
             Returned: self._returned,
+            PagedOut: self._paged_out,
+            PagedIn: self._paged_in,
             SlotCleared: self._slots.cleared,
             Stepped: self._slots.stepped,
             Pinned: self._pool.pinned,
@@ -104,6 +113,8 @@ class Ledger:
         unseen = ["release-order", "use-order", "device"] if run.watched else []
         if not self._written:
             unseen.append("race")
+        if not self._has_paged:
+            unseen.append("paging")
         if not self._slots.seen:
             unseen.append("slot")
         if not self._pool.seen:
@@ -121,8 +132,11 @@ class Ledger:
             states=[account.snapshot() for account in self._accounts.values()],
         )
 
-    def recall_leaks(self) -> None:
-        """After a checkpoint, only the memory that its findings cite has leaked."""
+    def after_checkpoint(self) -> None:
+        """Only the memory that its findings cite has leaked. Weights that it carries need never
+        have been on the GPU together."""
+        for account in self._accounts.values():
+            account.now.peak_bytes = account.now.live_bytes
         cited = {seq for it in self._run.findings if it.check == "leak" for seq in it.events}
         self.leaked.clear()
         self.leaked.update(block.allocation for block in self.live.values() if block.seq in cited)
@@ -136,7 +150,7 @@ class Ledger:
     def _find(self, check: str, message: str, *events: int, absence: bool = True) -> None:
         self._run.find("ledger", check, message, *events, absence=absence)
 
-    def _count(self, event: Allocated | Refused | Released | OwnerStepped | CallbackFailed) -> None:
+    def _count(self, event: _Counted) -> None:
         if account := self._accounts.get(event.owner):
             account.apply(event)
 
@@ -164,6 +178,36 @@ class Ledger:
         if not event.aligned:
             wrong = f"{self._describe(event)} is not aligned to {event.alignment}"
             self._find("alignment", wrong, event.seq, absence=False)
+        self._check_limit(event)
+
+    def _paged_out(self, event: PagedOut) -> None:
+        if not (block := self._moved(event)):
+            return
+        for work in filter(self._unfinished, self._accesses.users(block.allocation)):
+            early = f"{self._describe(block)} was paged out under the {work.kind}"
+            self._find("paging", f"{early} on stream {work.stream}", work.seq, event.seq)
+            break
+        self._ready.discard(block.allocation)
+        self._accesses.forget(block.allocation)
+
+    def _paged_in(self, event: PagedIn) -> None:
+        if self._moved(event):
+            self._check_limit(event)
+
+    def _moved(self, event: PagedOut | PagedIn) -> Allocated | None:
+        self._has_paged, block = True, self.live.get(event.allocation)
+        was_out = isinstance(self._paged.get(event.allocation), PagedOut)
+        if block is None or was_out == isinstance(event, PagedOut):
+            state = "not live" if block is None else "out already" if was_out else "not out"
+            self._find(
+                "paging", f"allocation {event.allocation} was paged, but was {state}", event.seq
+            )
+            return None
+        self._count(event)
+        self._paged[event.allocation] = event
+        return block
+
+    def _check_limit(self, event: Allocated | PagedIn) -> None:
         limit = self._limits.get(event.owner)
         if limit is not None and (live := self._accounts[event.owner].now.live_bytes) > limit:
             self._find("limit", f"{live:,} bytes are live, past the limit of {limit:,}", event.seq)
@@ -196,6 +240,7 @@ class Ledger:
         else:
             block = self.live.pop(allocation)
             self._ready.discard(allocation)
+            self._paged.pop(allocation, None)
             self.held.discard(allocation)
             if event.stream is not None and not self._run.watched and not self._device_failed:
                 self._check_release(block, event.stream, event.seq)
@@ -263,6 +308,14 @@ class Ledger:
             late = f"work on stream {work.stream} uses {kind} {allocation}, which is not live"
             self._find("release-order", late, work.seq)
             self._accesses.forget(allocation)
+        elif move := self._paged.get(allocation):
+            is_in = isinstance(move, PagedIn)
+            if is_in and work.kind == "copy" and allocation in work.writes:
+                del self._paged[allocation]
+            else:
+                state = "has not been copied back" if is_in else "is paged out"
+                what = f"the {work.kind} on stream {work.stream} uses {self._describe(block)}"
+                self._find("paging", f"{what}, which {state}", move.seq, work.seq)
         elif self._order.finished(block.stream, block.seq):
             self._ready.add(allocation)
         elif not self._order.precedes(block.stream, block.seq, work.stream):

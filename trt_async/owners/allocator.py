@@ -1,9 +1,9 @@
 """The owner behind ``IGpuAsyncAllocator`` and ``IGpuAllocator``, and the ledger's source."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -14,6 +14,8 @@ from trt_async.events import (
     Allocated,
     Held,
     Interface,
+    PagedIn,
+    PagedOut,
     Refused,
     Released,
     Returned,
@@ -23,10 +25,11 @@ from trt_async.events import (
 )
 from trt_async.owners.base import Owner, callback
 from trt_async.owners.journal import Journal, describe
-from trt_async.owners.memory import Memory
+from trt_async.owners.memory import Memory, VirtualMemory
 from trt_async.owners.scope import Scope, current_scope
 
 _REMEMBERED_RELEASES = 1024  # Further back, a double release reads as an unknown one.
+WORTH_PAGING = 1 << 20  # Bytes. The GPU maps memory in pages of twice this size.
 
 
 def is_alignment(value: int) -> bool:
@@ -83,6 +86,8 @@ class AllocatorOwner(Owner):
     With ``settle``, an allocation is waited for before it is returned, unless it is on the
     stream of the current ``Scope``. TensorRT allocates on streams of its own and destroys them
     before it returns, so this is the only moment at which they can be waited for.
+
+    Weights come from ``virtual``, so that they can be paged out. Otherwise that says why not.
     """
 
     interface = Interface.GPU_ASYNC_ALLOCATOR
@@ -95,16 +100,21 @@ class AllocatorOwner(Owner):
         limit: int | None = None,
         handler: AllocationHandler | None = None,
         settle: bool = False,
+        virtual: VirtualMemory | str = "",
     ) -> None:
         super().__init__(journal, limit=limit)
         self.memory = memory
         self.limit = limit
         self.handler = handler
         self.settle = settle
-        self.live_bytes = 0
+        self.live_bytes = 0  # It leaves out what is paged out.
         self.charged_bytes = 0
         self.waiting = Waiting()
         self._live: dict[int, Block] = {}
+        self._virtual = None if isinstance(virtual, str) else virtual
+        self._why_no_paging = virtual if isinstance(virtual, str) else ""
+        self._weights: dict[int, int] = {}  # The engine of each block that is worth paging.
+        self._paged_out: dict[int, int] = {}  # The size of each. Both of these are by address.
         self._released: OrderedDict[int, int] = OrderedDict()
         # Guards the two byte counts and nothing else. It is re-entrant because a collection
         # can start anywhere, destroy a context, and so call deallocate on this very thread.
@@ -159,6 +169,52 @@ class AllocatorOwner(Owner):
         """Count against the limit memory that the driver took. A negative size is a refund."""
         with self._counting:
             self.charged_bytes += size
+
+    # Paging
+
+    def pageable(self, allocations: Iterable[int]) -> list[Block]:
+        blocks = [self._live.get(address) for address in self._weights.copy() if self._virtual]
+        return [block for block in blocks if block and block.id in allocations]
+
+    def page_out(self, block: Block) -> None:
+        """Give up its memory, but not its address. No work may be using it."""
+        assert self._virtual is not None
+        engine = self._weights[block.address]
+        self.journal.emit(PagedOut(self.id, block.id, block.size, engine))
+        self._paged_out[block.address] = block.size
+        self._virtual.unmap(block.address)
+        self._uncount(block.size)
+
+    def page_in(self, blocks: Sequence[Block]) -> None:
+        """Put memory behind all of an engine's blocks again, or raise ``OutOfMemory``."""
+        assert self._virtual is not None
+        engine = self._weights[blocks[0].address]
+        with ExitStack() as undo:
+            self._count(size := sum(block.size for block in blocks))
+            undo.callback(self._uncount, size)
+            for block in blocks:
+                self._virtual.map(block.address, crowded=self._has_other_weights(engine))
+                undo.callback(self._virtual.unmap, block.address)
+            undo.pop_all()
+        for block in blocks:
+            del self._paged_out[block.address]
+            self.journal.emit(PagedIn(self.id, block.id, block.size, engine))
+
+    @property
+    def paged_out_bytes(self) -> int:
+        return sum(self._paged_out.copy().values())
+
+    def reclaimable_bytes(self) -> int:
+        """What paging could free, while leaving room for the weights of any one engine."""
+        by_engine = Counter[int]()
+        for address, engine in self._weights.copy().items():
+            if self._virtual and (block := self._live.get(address)):
+                by_engine[engine] += block.size
+        return by_engine.total() - max(by_engine.values(), default=0) - self.paged_out_bytes
+
+    def _has_other_weights(self, engine: int) -> bool:
+        weights = self._weights.copy().items()
+        return any(own != engine and at not in self._paged_out for at, own in weights)
 
     def _obtain(
         self,
@@ -221,23 +277,34 @@ class AllocatorOwner(Owner):
         if not allowed:
             raise _Refusal(Status.OUT_OF_MEMORY, f"the handler refused {size:,} bytes")
 
-        with self._counting:
-            live = self.live_bytes + self.charged_bytes
-            fits = self.limit is None or live + size <= self.limit
-            if fits:
-                self.live_bytes += size
-        if not fits:
-            raise _Refusal(
-                Status.OUT_OF_MEMORY,
-                f"{size:,} bytes on top of {live:,} would pass memory_limit={self.limit:,}",
-            )
         try:
-            return self.memory.allocate(size, alignment, stream)
-        except BaseException as error:
-            self._uncount(size)
-            if isinstance(error, OutOfMemory):
-                raise _Refusal(Status.OUT_OF_MEMORY, str(error)) from None
-            raise
+            with ExitStack() as undo:
+                self._count(size)
+                undo.callback(self._uncount, size)
+                if scope.pageable and not purpose and size >= WORTH_PAGING:
+                    address = self._allocate_weights(scope.engine, size, alignment, stream)
+                else:
+                    address = self.memory.allocate(size, alignment, stream)
+                undo.pop_all()
+        except OutOfMemory as error:
+            scope.shortfall, reason = error.shortfall, str(error)
+            if self._why_no_paging and self._has_other_weights(scope.engine):
+                reason += f", and other engines cannot be paged out, since {self._why_no_paging}"
+            raise _Refusal(Status.OUT_OF_MEMORY, reason) from None
+        return address
+
+    def _allocate_weights(self, engine: int, size: int, alignment: int, stream: int | None) -> int:
+        if self._virtual is None:
+            address = self.memory.allocate(size, alignment, stream)
+        else:
+            address = self._virtual.reserve(size, alignment)
+            try:
+                self._virtual.map(address, crowded=self._has_other_weights(engine))
+            except BaseException:
+                self._virtual.free(address, stream)
+                raise
+        self._weights[address] = engine
+        return address
 
     def _free(self, address: int, stream: int | None) -> bool:
         stream_id = None if stream is None else self.journal.stream_id(stream)
@@ -254,9 +321,18 @@ class AllocatorOwner(Owner):
         # The event goes first. Once the bytes are uncounted another thread may take them, and
         # its allocation must come later in the log.
         self.journal.emit(Released(self.id, block.id, stream_id))
-        self._uncount(block.size)
-        self.memory.free(address, stream)
+        virtual = None if self._weights.pop(address, None) is None else self._virtual
+        self._uncount(block.size - self._paged_out.pop(address, 0))
+        (virtual or self.memory).free(address, stream)
         return True
+
+    def _count(self, size: int) -> None:
+        with self._counting:
+            live = self.live_bytes + self.charged_bytes
+            if self.limit is not None and (shortfall := live + size - self.limit) > 0:
+                past = f"{size:,} bytes on top of {live:,} would pass memory_limit={self.limit:,}"
+                raise OutOfMemory.lacking(shortfall, past)
+            self.live_bytes += size
 
     def _uncount(self, size: int) -> None:
         with self._counting:

@@ -23,6 +23,21 @@ class Memory(Protocol):
         """Copy to the host, after the work on the stream."""
 
 
+class VirtualMemory(Protocol):
+    """Device addresses, behind which memory can be put and taken away again."""
+
+    def reserve(self, size: int, alignment: int) -> int: ...
+
+    def map(self, address: int, *, crowded: bool) -> None:
+        """It can raise ``OutOfMemory``. ``crowded`` says that other engines could make room."""
+
+    def unmap(self, address: int) -> None:
+        """No work may be using it."""
+
+    def free(self, address: int, stream: int | None) -> None:
+        """Whether it is mapped or not."""
+
+
 def borrow(address: int, size: int) -> NDArray[np.uint8]:
     """A view of host memory that somebody else keeps alive. Its own views keep *it* alive."""
     if size == 0:

@@ -23,6 +23,7 @@ class Scope:
     request: int = 0
     origin: str = ""
     stream: int | None = None  # The stream that the caller itself will wait for.
+    pageable: bool = False  # What TensorRT allocates is weights, which may be paged out later.
 
     allocations: list[int] = field(default_factory=list, init=False)
     messages: list[str] = field(default_factory=list, init=False)  # TensorRT's complaints.
@@ -30,12 +31,18 @@ class Scope:
     exceptions: list[BaseException] = field(default_factory=list, init=False)
     refusal: str = field(default="", init=False)
     vetoed: bool = field(default=False, init=False)
+    shortfall: int = field(default=1, init=False)
     _token: "Token[Scope | None]" = field(init=False)
 
     def out_of_memory(self, what: str) -> OutOfMemory:
-        error = OutOfMemory(f"{what}: {self.refusal}")
+        error = OutOfMemory.lacking(0 if self.vetoed else self.shortfall, f"{what}: {self.refusal}")
         error.vetoed = self.vetoed
         return error
+
+    def forget_refusal(self) -> None:
+        """Before another try, whose failure may have another cause."""
+        self.refusal = ""
+        self.messages.clear()
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)

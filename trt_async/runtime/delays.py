@@ -14,9 +14,9 @@ from trt_async.events import Parts
 from trt_async.events.latency import added
 
 #: A delay whose cause is the queue only keeps a freeze from being blamed for the same time.
-Cause = Literal["compile", "memory", "loop", "queue"]
+Cause = Literal["compile", "memory", "loop", "paging", "queue"]
 
-_Blame = tuple[float, float, float]  # Microseconds of compiling, of memory and of the loop.
+_Blame = tuple[float, float, float, float]  # Microseconds of compile, memory, loop and paging.
 
 _REMEMBERED = 32
 
@@ -60,7 +60,7 @@ def split_wait(
     # Its own executions are among the delays, too.
     others = [
         max(us - own_us * lane_share, 0)
-        for us, own_us in zip(blamed, (own.compile, own.memory, own.loop), strict=True)
+        for us, own_us in zip(blamed, (own.compile, own.memory, own.loop, 0), strict=True)
     ]
     return added([own, _shared_out(total - sum(astuple(own)), *others)])
 
@@ -73,19 +73,19 @@ def split_waits(arrivals: list[float], end: float, delays: list[Delay]) -> tuple
     """
     last = max(arrivals)
     shared, early = _blame(last, end, delays), [delay for delay in delays if delay.start < last]
-    compiling, memory, loop = map(int, shared)
-    if not early and (blamed := compiling + memory + loop) <= (end - last) * 1e6:
+    compiling, memory, loop, paging = map(int, shared)
+    if not early and (blamed := compiling + memory + loop + paging) <= (end - last) * 1e6:
         queued = [int((end - arrived) * 1e6) - blamed for arrived in arrivals]
-        return tuple([Parts(us, compiling, memory, 0, 0, loop) for us in queued])
+        return tuple([Parts(us, compiling, memory, 0, 0, loop, paging) for us in queued])
     return tuple(
         [_shared_out(int((end - a) * 1e6), *_blame(a, last, early, shared)) for a in arrivals]
     )
 
 
 def _blame(
-    start: float, end: float, delays: Iterable[Delay], already: _Blame = (0, 0, 0)
+    start: float, end: float, delays: Iterable[Delay], already: _Blame = (0, 0, 0, 0)
 ) -> _Blame:
-    compiling, memory, loop = already
+    compiling, memory, loop, paging = already
     for cause, began, ended, share in delays:
         overlap = (ended if ended < end else end) - (began if began > start else start)
         if overlap <= 0:
@@ -96,15 +96,18 @@ def _blame(
             compiling += overlap * share * 1e6
         elif cause == "memory":
             memory += overlap * share * 1e6
-    return compiling, memory, loop
+        elif cause == "paging":
+            paging += overlap * share * 1e6
+    return compiling, memory, loop, paging
 
 
-def _shared_out(total: int, compiling: float, memory: float, loop: float) -> Parts:
+def _shared_out(total: int, compiling: float, memory: float, loop: float, paging: float) -> Parts:
     """Delays can overlap, so each cause gets at most what those before it have left."""
     total -= (compiling := int(compiling) if compiling < total else total)
+    total -= (paging := int(paging) if paging < total else total)
     total -= (memory := int(memory) if memory < total else total)
     total -= (loop := int(loop) if loop < total else total)
-    return Parts(total, compiling, memory, 0, 0, loop)
+    return Parts(total, compiling, memory, 0, 0, loop, paging)
 
 
 def with_freeze(parts: Parts, frozen: int, usual: int) -> Parts:

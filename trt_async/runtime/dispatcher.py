@@ -71,6 +71,7 @@ class Dispatcher:
             actions.Resolve: self._on_resolve,
             actions.Split: self._on_split,
             actions.Task: self._on_task,
+            actions.Page: self._on_page,
             actions.Discard: self._on_discard,
             actions.Evicted: self._on_evicted,
             actions.Drop: self._on_drop,
@@ -90,13 +91,15 @@ class Dispatcher:
 
     def serve(self, replica: Replica, options: Options) -> Served:
         loaded = replica.loaded
-        limits = options.for_scheduler(loaded.slot_layout, size_class(loaded.model.scratch_size))
+        lanes = size_class(loaded.model.scratch_size)
+        limits = options.for_scheduler(loaded.slot_layout, lanes, replica.weights.size)
         with self.lock:
             schedule = self.scheduler.add_engine(replica.id, limits)
             instances = dict(zip(schedule.instances.open, replica.instances, strict=True))
             reporter = Reporter(self._device.journal, self._monitor, schedule)
             served = self._served[replica.id] = Served(schedule, replica, reporter, instances)
         replica.closed.add_callback(partial(self.step, self._closed, served))
+        self.step(self.scheduler.load_ended, replica.id)
         return served
 
     def _step(self, event: Callable[..., Sequence[Action]], *arguments: object) -> None:
@@ -351,6 +354,20 @@ class Dispatcher:
     ) -> Sequence[Action]:
         served.reporter.task_ended(task, now)
         return self.scheduler.task_ended(task, error, seconds, now)
+
+    def _on_page(self, page: actions.Page, later: Later) -> None:
+        served = self._served[page.engine]
+        served.replica.worker.submit(partial(self._page, served, page))
+
+    def _page(self, served: Served, page: actions.Page) -> None:
+        self.step(self._paged, served, page, served.replica.page(page))
+
+    def _paged(
+        self, served: Served, page: actions.Page, error: Error | None, now: float
+    ) -> Sequence[Action]:
+        if not (page.out or error):
+            served.reporter.paged_in(now)
+        return self.scheduler.paged(page, error, now)
 
     def _on_discard(self, discard: actions.Discard, later: Later) -> None:
         self._served[discard.engine].replica.discard_soon(discard.draft)

@@ -23,15 +23,17 @@ from trt_async.runtime.served import Served
 from trt_async.runtime.steps import Stepping
 from trt_async.runtime.waiters import Waiters
 from trt_async.runtime.warmup import Warming
-from trt_async.scheduling.states import EngineState
+from trt_async.scheduling.states import EngineState, WeightsState
 from trt_async.scheduling.work import Bucket
 from trt_async.tensors.call import Call
 from trt_async.tensors.forms import Forms
 
+_ON_THE_GPU = (WeightsState.RESIDENT, WeightsState.LEAVING)
+
 
 @dataclass(frozen=True)
 class EngineStatistics:
-    """The last five are as of now. The rest count up from the load."""
+    """Those from ``queued`` to ``resident`` are as of now. The rest count up from the load."""
 
     requests: int  # Answered, with outputs or an error.
     executions: int  # Fewer than requests with batching, and more with splitting.
@@ -48,6 +50,8 @@ class EngineStatistics:
     lanes: int
     graphs: int
     sequences: int
+    resident: bool = False  # Its weights are on the GPU.
+    page_ins: int = 0  # The times that they have come back from the host.
 
 
 class Engine:
@@ -211,6 +215,7 @@ class Engine:
                 f"{error}\nIf it cannot take zeros, give real inputs, or load(example=).",
             )
             raise
+        self._served.replica.trim_soon()
 
     async def _get_ready(self) -> None:
         await self._warming.until_ready(self._example, self._served.replica.first_inputs)
@@ -261,6 +266,8 @@ class Engine:
                 lanes=len(lanes),
                 graphs=sum(len(lane.graphs) for lane in lanes),
                 sequences=len(self._stepping.open) if self._stepping and lanes else 0,
+                resident=bool(lanes) and schedule.residence.state in _ON_THE_GPU,
+                page_ins=counts.page_ins,
             )
 
     async def aclose(self) -> None:

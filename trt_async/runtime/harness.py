@@ -39,7 +39,7 @@ from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.nvtx import Ranges
 from trt_async.runtime.replica import Replica
-from trt_async.runtime.retry import with_spare_lanes
+from trt_async.runtime.retry import with_room, with_spare_lanes
 from trt_async.runtime.waiters import Waiters, of_running_loop
 from trt_async.tensors.padding import LengthBuckets
 
@@ -206,7 +206,7 @@ class Harness:
             self._check_healthy()
             replica = Replica(device, self._lanes, name, options)
             self._replicas[replica] = None
-            loaded = _offload(replica.worker, partial(replica.load, model))
+            loaded = _offload(replica.worker, partial(self._load_on_worker, replica, model))
         forget = partial(self._replicas.pop, replica, None)
         try:
             await self._waiters.wait(loaded)
@@ -239,6 +239,12 @@ class Harness:
             raise
         replica.end_load()
         return engine
+
+    def _load_on_worker(self, replica: Replica, model: str | os.PathLike[str]) -> None:
+        dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
+        replica.closed.add_callback(partial(dispatcher.step, scheduler.load_ended, replica.id))
+        dispatcher.step(scheduler.load_began, replica.id)
+        replica.load(model, partial(with_room, dispatcher, replica.cancel))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """An ordinary array in pinned memory, whose values are not set.
@@ -321,7 +327,12 @@ class Harness:
         self._recording = Recording(self._waiters, backend.header, settings.log, settings.logger)
         journal, limit = self._recording.journal, settings.memory_limit
         allocator = AllocatorOwner(
-            journal, backend.memory, limit=limit, handler=settings.on_allocate, settle=True
+            journal,
+            backend.memory,
+            limit=limit,
+            handler=settings.on_allocate,
+            settle=True,
+            virtual=backend.virtual_memory,
         )
         self._device = Device(
             backend, allocator, LoggerOwner(journal), cache, settings.pinned_limit

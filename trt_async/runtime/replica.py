@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trt_async import _heap
 from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
 from trt_async.cache.entries import Entries, Kind, StoredEntries
@@ -35,14 +36,16 @@ from trt_async.execution.instance import Instance
 from trt_async.execution.job import as_error
 from trt_async.execution.lane import Lanes, size_class
 from trt_async.execution.options import Options
+from trt_async.execution.weights import Weights
 from trt_async.models.conversion import converter_version
 from trt_async.models.files import ModelFile, identify
+from trt_async.models.options import WithRoom
 from trt_async.models.signature import Signature
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
-from trt_async.scheduling.actions import LaneKey
+from trt_async.scheduling.actions import LaneKey, Page
 from trt_async.sequences.slots import SlotLayout
 from trt_async.sequences.state import pairs_of, step_signature
 from trt_async.tensors.call import Call
@@ -58,6 +61,7 @@ class Replica:
     """
 
     loaded: Loaded
+    weights: Weights
 
     def __init__(self, device: Device, lanes: Lanes, name: str, options: Options) -> None:
         self.id = device.journal.new_id("engine")
@@ -74,6 +78,7 @@ class Replica:
         self._torn = False
         self._options = options
         self._load_options = options.for_backend()
+        self.cancel = self._load_options.cancel
         self._model: Model | None = None
         self.worker = device.new_worker(f"engine {self.id}")
         device.journal.emit(EngineOpened(self.id, self.name))
@@ -84,7 +89,7 @@ class Replica:
         ``torn`` says that an interrupt may have left some of its batches running.
         """
         self._torn |= torn
-        self._load_options.cancel.set()
+        self.cancel.set()
         self.worker.submit(self._close)
         self.worker.stop()
 
@@ -98,6 +103,11 @@ class Replica:
         self.first_inputs = []
         self._device.journal.emit(EngineLoaded(self.id, time.perf_counter() - self._opened))
         self.worker.submit(self._device.sample)
+        self.trim_soon()
+
+    def trim_soon(self) -> None:
+        """Building and compiling leave much freed memory with malloc."""
+        self.worker.submit(_heap.trim)
 
     def keep(self, thing: Draft | Replay) -> None:
         """From any thread. Teardown closes it, unless ``discard_soon`` has."""
@@ -109,13 +119,15 @@ class Replica:
 
     # On the worker
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str], with_room: WithRoom) -> None:
         device, options = self._device, self._options
         file = identify(path)
         self.metadata = file.metadata
-        load_options = replace(self._load_options, cache=self._cache_entries(file))
+        load_options = replace(
+            self._load_options, cache=self._cache_entries(file), with_room=with_room
+        )
         device.outputs.flush()
-        with device.occupying_driver(), Scope(self.id, "load") as scope:
+        with device.occupying_driver(), Scope(self.id, "load", pageable=True) as scope:
             self._model = model = device.backend.load(file, load_options)
             debug = self._load_options.debug
             # The inspector holds the GIL for tens of milliseconds, so it runs only on request.
@@ -123,6 +135,7 @@ class Replica:
         for layer in layers if options.algorithms is True else ():
             device.journal.emit(inspected(self.id, layer))
         weights, checked = device.allocator.still_live(scope.allocations), Checked()
+        self.weights = Weights(device, weights)
         signature = model.signature  # As callers see it, and so as the example has it.
         if options.state:
             pairs = pairs_of(signature, options.state, options.mask)
@@ -161,9 +174,9 @@ class Replica:
                     device.journal.emit(Unbatched(self.id, scrub(reason)))
         else:
             self.first_inputs = first_inputs(signature, options, self.example)
-        instance = self.open_instance((size_class(model.scratch_size), 0), None)
+        instance = with_room(partial(self.open_instance, (size_class(model.scratch_size), 0), None))
         if not self.first_inputs:
-            instance.prepare({})
+            with_room(partial(instance.prepare, {}))
         device.outputs.engines.add(self.id)
 
     def _cache_entries(self, file: ModelFile) -> Entries:
@@ -186,8 +199,18 @@ class Replica:
             raise type(error)(f"in the example, {error}") from error
         return example
 
+    def page(self, page: Page) -> Error | None:
+        try:
+            if page.out:
+                self.weights.page_out(save=page.save)
+            else:
+                self.weights.page_in()
+        except BaseException as exception:
+            return as_error(exception)
+        return None
+
     def compile(self, draft: Draft) -> None:
-        if not self._load_options.cancel.is_set():
+        if not self.cancel.is_set():
             draft.compile()
 
     def _discard(self, thing: Draft | Replay) -> None:
@@ -230,6 +253,8 @@ class Replica:
         try:
             with device.occupying_driver(), Scope(self.id, "close"), ExitStack() as last_first:
                 last_first.callback(device.pool.trim)
+                if hasattr(self, "weights"):
+                    last_first.callback(self.weights.close)
                 if self._model is not None:
                     last_first.callback(self._model.close)
                     last_first.callback(self._model.save_kernels)

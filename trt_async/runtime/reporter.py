@@ -147,6 +147,18 @@ class Reporter:
         since, self.paused = self.paused, 0.0
         self._delayed("memory", since, now, 1, {})
 
+    def paged_in(self, now: float) -> None:
+        if (since := self._paged_out_since()) is not None:
+            self._delayed("paging", since, now, 1, {})
+        self.paused = 0.0
+
+    def _paged_out_since(self) -> float | None:
+        """Since when a request has waited for the engine's weights, if any does."""
+        residence, queue = self._schedule.residence, self._schedule.queue
+        if residence.is_resident or not queue.size:
+            return None
+        return max(residence.left, min([first.arrived for first in queue.order.firsts()]))
+
     def task_began(self, task: Task) -> None:
         if task.kind in _COMPILING:
             self._tasks[task] = perf_counter()
@@ -166,7 +178,7 @@ class Reporter:
 
     def _delayed(
         self,
-        cause: Literal["compile", "memory"],
+        cause: Literal["compile", "memory", "paging"],
         start: float,
         end: float,
         share: float,
@@ -179,6 +191,8 @@ class Reporter:
         """The delays that have not ended."""
         if self.paused:
             yield Delay("memory", self.paused, inf, 1)
+        if not self._schedule.residence.is_resident:
+            yield Delay("paging", self._schedule.residence.left, inf, 1)
         compiling = [job.started for job in jobs if job.compiling]
         for since in (*self._tasks.values(), *compiling):
             yield Delay("compile", since, inf, self._lane_share)

@@ -52,6 +52,7 @@ class Stepping:
         allocator = self._device.allocator
         if allocator.limit is not None:
             room = allocator.limit - allocator.live_bytes - allocator.charged_bytes
+            room += allocator.reclaimable_bytes()
             if (fitting := max(int(room * _SHARE_OF_LIMIT) // self._slot_size, 1)) < self._most:
                 self._most, self._limited_by = fitting, "memory_limit"
 

@@ -4,6 +4,7 @@
 |---|---|
 | ``Run`` | Each move of its job, and last ``finished`` |
 | ``Task`` | ``task_ended`` |
+| ``Page`` | ``paged`` |
 | ``Revisit`` | ``revisit`` |
 | ``TearDown`` | ``closed`` |
 
@@ -97,6 +98,16 @@ class Task:
     graphs: dict[Bucket, Request] = field(default_factory=dict)
 
 
+@dataclass(slots=True, eq=False)
+class Page:
+    """Move an engine's weights off the GPU, or back. Nothing uses them meanwhile."""
+
+    engine: int
+    out: bool
+    save: bool  # The host has no copy of them as they are now.
+    started: float
+
+
 @dataclass(slots=True)
 class Split:
     """A part has been split from a bundle, and will have an end of its own."""
@@ -152,10 +163,10 @@ class Notify:
 
 @dataclass(slots=True)
 class Decline:
-    """Log that an engine goes without a graph or a further instance, and why."""
+    """Log that an engine goes without a graph, a further instance or paging, and why."""
 
     engine: int
-    what: Literal["graph", "lane"]
+    what: Literal["graph", "lane", "paging"]
     reason: str
 
 
@@ -184,6 +195,7 @@ Action = (
     Run
     | Split
     | Task
+    | Page
     | Discard
     | Evicted
     | Resolve

@@ -31,6 +31,7 @@ class Counts:
     answered: int = 0
     executions: int = 0
     enqueues: int = 0
+    page_ins: int = 0
     # These two are sums over the answered requests.
     queue_seconds: float = 0.0
     run_seconds: float = 0.0

@@ -6,7 +6,7 @@ These hold between any two calls:
 - The first request in the queue is the next to start.
 - If a request waits while one of its engine's lanes is idle, then either its batch is not full and
   the GPU has no room for another, or it is a step that waits for others that run (``steps.py``), or
-  memory is being freed, or a ``Revisit`` is on its way.
+  memory is being freed, or its weights are not resident, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
 - A bundle of requests is wholly in the queue or wholly in one batch. It is split to keep it so.
 """
@@ -23,12 +23,23 @@ from trt_async.errors import (
     copy_of,
 )
 from trt_async.scheduling import batches
-from trt_async.scheduling.actions import Action, Drop, Resolve, Revisit, Run, Split, TearDown
+from trt_async.scheduling.actions import (
+    Action,
+    Drop,
+    Notify,
+    Resolve,
+    Revisit,
+    Run,
+    Split,
+    TearDown,
+)
 from trt_async.scheduling.counts import Counts, Reason, Traffic
 from trt_async.scheduling.instances import Instances
 from trt_async.scheduling.lanes import LaneTable
-from trt_async.scheduling.memory import MemoryPolicy
+from trt_async.scheduling.memory import MemoryPolicy, Shortage
+from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.queue import Queue
+from trt_async.scheduling.residence import Residence
 from trt_async.scheduling.states import (
     ACCEPT,
     ANSWER,
@@ -62,6 +73,7 @@ class EngineScheduler:
         limits: Limits,
         lanes: LaneTable,
         memory: MemoryPolicy,
+        paging: Paging,
         traffic: Traffic,
         actions: list[Action],
     ) -> None:
@@ -71,12 +83,13 @@ class EngineScheduler:
         self.queue = Queue()
         self.instances = Instances(engine, limits, lanes, actions)
         self.running: dict[Run, None] = {}
-        self.last_turn = 0  # The number of its latest batch, among those of all the engines.
+        self.residence = Residence(engine, limits.weights, self.queue, self.instances)
         self.paused = False  # It waits for memory to be freed.
         self.counts = Counts()
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self.max_batch = limits.max_batch
         self._memory = memory
+        self._paging = paging
         self._traffic = traffic
         self._actions = actions
         self._lanes = lanes
@@ -96,6 +109,7 @@ class EngineScheduler:
         elif (
             not queue.size
             and instances.idle
+            and self.residence.is_resident
             and (rows := request.rows) <= request.group.capacity
             and (not (self.running or gathering) or rows == request.group.capacity)
         ):
@@ -110,7 +124,9 @@ class EngineScheduler:
         ) or self._make_way(request, now):
             request.state = REQUEST[request.state, ACCEPT]
             queue.accept(request)
-            if instances.idle or not instances.complete:
+            if not self.residence.is_resident:
+                self._paging.want(self.residence, now)
+            elif instances.idle or not instances.complete:
                 self._arrived(request, now)
 
     def submit_all(self, requests: Iterable[Request], now: float) -> None:
@@ -128,6 +144,8 @@ class EngineScheduler:
                 request.state = REQUEST[request.state, ACCEPT]
                 request.deadline = max(request.deadline, now)
                 self.queue.accept(request)
+        if not self.residence.is_resident:
+            self._paging.want(self.residence, now)
         self.dispatch(now)
 
     def has_room(self, count: int, nbytes: int) -> bool:
@@ -212,7 +230,7 @@ class EngineScheduler:
 
     def rank(self) -> tuple[int, int]:
         """Of the engines that want a lane, the one with the least gets it."""
-        return self.queue.order.first().priority if self.queue.size else 0, self.last_turn
+        return self.queue.order.first().priority if self.queue.size else 0, self.residence.turns[1]
 
     def dispatch(self, now: float, *, only_full: bool = False, once: bool = False) -> bool:
         """Start all that should start, and see whether a drain is over.
@@ -220,7 +238,8 @@ class EngineScheduler:
         With ``once``, return True as soon as its rank may have changed, with the rest not done.
         """
         queue, instances = self.queue, self.instances
-        while queue.size and not self.paused and (queue.full_groups or not only_full):
+        may_start = self.residence.is_resident and not self.paused
+        while queue.size and may_start and (queue.full_groups or not only_full):
             head = queue.order.first()
             if head.is_late(now):
                 self._expire(head, now)
@@ -319,7 +338,8 @@ class EngineScheduler:
 
     def _start(self, batch: Run, now: float) -> None:
         traffic, priority = self._traffic, batch.parts[0][0].priority
-        self.last_turn = traffic.begun = traffic.begun + 1
+        residence, traffic.begun = self.residence, traffic.begun + 1
+        residence.turns = residence.turns[1], traffic.begun
         batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
         if len(traffic.running) > len(self.running):
             others = (each for run, each in traffic.running.items() if run not in self.running)
@@ -328,6 +348,7 @@ class EngineScheduler:
         traffic.running[batch], self.running[batch] = priority, None
         if batch.bucket not in batch.instance.graphs:
             self.instances.pad(batch)
+            residence.is_saved &= batch.bucket in batch.instance.graphs
         elif batch.bucket.alternatives:
             batches.move_to_fastest(batch)
         if batch.parts[0][0].steps > 1 and batch.bucket in batch.instance.graphs:
@@ -342,6 +363,8 @@ class EngineScheduler:
         del self.running[batch], traffic.running[batch]
         counts.executions += 1
         if error is None:
+            if self._paging.claims:
+                self._paging.release(Need.BATCH, self.residence)
             answered, count, size, waited, ran = [], 0, 0, 0.0, 0.0
             for request, _, rows in batch.parts:
                 size += rows
@@ -373,7 +396,7 @@ class EngineScheduler:
         fitting.uses += 1
         if fitting not in instance.graphs:
             counts.enqueues += bucket not in instance.graphs
-            if error is None and not self.instances.stopped:
+            if error is None and self.residence.is_resident and not self.instances.stopped:
                 self.instances.ran_without_graph(instance, fitting, bucket, now)
         self._lanes.release(instance.lane)
         if self.state is EngineState.CLOSING and not self.running:
@@ -396,6 +419,7 @@ class EngineScheduler:
         if again:
             self._requeue(batch.parts, alone=alone)
         else:
+            self._paging.release(Need.BATCH, self.residence)
             for request, _, _ in batch.parts:
                 request.running -= 1
                 if request.state is STARTED:
@@ -414,7 +438,14 @@ class EngineScheduler:
             self.instances.close(batch.instance, error, now)
             return True
         self.instances.refused_memory(now)
-        self.paused = self._memory.make_room(self.instances, batch, error, now)
+        memory, request = self._memory, batch.parts[0][0]
+        shortage = request.shortage = request.shortage or Shortage(self.instances, memory.engines)
+        self.paused = (
+            memory.retry(shortage, error, batch.started, now)
+            or self._paging.claim(Need.BATCH, self.residence, error, request.arrived)
+            # The requests of a batch can be run one by one instead of evicting buffers.
+            or memory.evict(shortage, error, now, buffers=not batch.parts[1:])
+        )
         return self.paused
 
     def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
@@ -471,5 +502,11 @@ class EngineScheduler:
         """Fail whatever has rows that are not running. The running batches are left to end."""
         assert self.refusal is not None
         self.instances.stop(self.refusal, now)
+        self.residence.begin_pending(now)  # Each now only tells its waiter.
+        self.fail_waiting(self.refusal, now)
+
+    def fail_waiting(self, error: Error, now: float) -> None:
+        while self.residence.pending:
+            self._actions.append(Notify(self.residence.pending.pop().waiter, copy_of(error)))
         for request in list(self.queue.order):
-            self._drop(request, "failed", copy_of(self.refusal), now)
+            self._drop(request, "failed", copy_of(error), now)

@@ -253,6 +253,15 @@ class Instances:
         """Whether no instance is opening, and no task that will free memory is under way."""
         return not (self._opening or self._is_compiling or self._freeing or self.stopped)
 
+    @property
+    def is_drafting(self) -> bool:
+        return self._drafting is not None
+
+    @property
+    def is_working(self) -> bool:
+        """Whether a batch or a task of its has begun, or waits for a lane."""
+        return bool(self._drafting or self._opening or self._lanes.has_work_of(self._engine))
+
     def close(self, instance: InstanceEntry, error: Error, now: float) -> None:
         self._backoff.refused(now)
         self._decline("lane", str(error))
@@ -346,6 +355,13 @@ class Instances:
         else:
             while self._deferred:
                 self._lanes.add_task(self._deferred.pop(0))
+
+    def task_postponed(self, task: Task, now: float) -> None:
+        """A step of a graph, or a warm-up, lacked memory that is on its way. It has not failed."""
+        if task is self._drafting:
+            self._end_draft(replace(task, waiters=[]), None)
+            self._next_warm_up(now)
+        self._lanes.release(task.instance.lane)
 
     def _opened(self, task: Task, error: Error | None, now: float) -> None:
         self._opening = None

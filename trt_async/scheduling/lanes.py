@@ -50,6 +50,13 @@ class LaneTable:
         if lane.state is IDLE:
             self._begin_task(lane)
 
+    def has_work_of(self, engine: int) -> bool:
+        return any(
+            (lane.user and lane.user.engine == engine)
+            or any(t.engine == engine for t in lane.tasks)
+            for lane in self.entries.values()
+        )
+
     def take_tasks(self, chosen: Callable[[Task], bool]) -> list[Task]:
         """Remove tasks that have not begun."""
         taken = [task for lane in self.entries.values() for task in lane.tasks if chosen(task)]

@@ -1,14 +1,15 @@
 """Chooses what to free, among all the engines of a harness, when an allocation fails.
 
 Memory is freed by tasks, so whoever needs it waits until those are over, and then tries again. A
-request may evict spare instances, then graphs, then large buffers. A load or a warm-up may evict
-only spare instances and buffers that no request has used, because running requests need the rest.
+request may evict spare instances, then weights (``paging.py``), then graphs, then large buffers. A
+load or a warm-up may evict only the first two, and buffers that no request has used, because
+running requests need the rest.
 """
 
 from typing import Any
 
 from trt_async.errors import Error, OutOfMemory, copy_of
-from trt_async.scheduling.actions import Action, LaneEntry, Notify, Run
+from trt_async.scheduling.actions import Action, LaneEntry, Notify
 from trt_async.scheduling.instances import Instances
 
 
@@ -27,6 +28,8 @@ class MemoryPolicy:
         self.engines: list[Instances] = []  # The instances of each open engine.
         #: The loads and warm-ups that are trying again. Meanwhile no engine adds an instance.
         self.claims: dict[Any, OutOfMemory] = {}
+        self.loads: set[int] = set()  # The engines that are being loaded, and are not here yet.
+        self.loads_begun = 0
         self.freed_at = -float("inf")
         self._actions = actions
         self._waiting: list[Any] = []  # The claims that have not been told to go ahead.
@@ -35,17 +38,17 @@ class MemoryPolicy:
     def settled(self) -> bool:
         return all(engine.settled for engine in self.engines)
 
-    def make_room(self, own: Instances, batch: Run, error: OutOfMemory, now: float) -> bool:
-        """Free memory for a batch on its engine's last instance. Return False if none is left."""
-        request = batch.parts[0][0]
-        shortage = request.shortage = request.shortage or Shortage(own, self.engines)
-        if self._worth_retrying(error, batch.started, now) and shortage.retries:
+    def retry(self, shortage: Shortage, error: OutOfMemory, tried: float, now: float) -> bool:
+        """Close the spare instances. Return whether to try again, once everything has settled."""
+        if worth_it := self._worth_retrying(error, tried, now) and shortage.retries > 0:
             shortage.retries -= 1
-            return True
+        return worth_it
+
+    def evict(self, shortage: Shortage, error: OutOfMemory, now: float, *, buffers: bool) -> bool:
+        """Free one engine's graphs, or else its buffers. Return False if none are left."""
         if any(engine.evict_graphs(error, now) for engine in shortage.graphs):
             return True
-        # The requests of a batch can be run one by one instead.
-        return not batch.parts[1:] and any(engine.evict_buffers(now) for engine in shortage.buffers)
+        return buffers and any(engine.evict_buffers(now) for engine in shortage.buffers)
 
     def claim(self, waiter: Any, error: OutOfMemory, tried: float, now: float) -> None:
         """Free memory for a load or a warm-up, whose waiter is then told to try again.
@@ -54,7 +57,8 @@ class MemoryPolicy:
         """
         for engine in () if error.vetoed else self.engines:
             engine.evict_provisional(now)
-        if error.vetoed or not self._worth_retrying(error, tried, now):
+        crowded = bool(self.loads or self.claims)  # What those take may soon be paged out.
+        if error.vetoed or not (self._worth_retrying(error, tried, now) or crowded):
             self._actions.append(Notify(waiter, error))
         else:
             self.claims[waiter] = error
@@ -66,24 +70,30 @@ class MemoryPolicy:
             self._waiting.remove(waiter)
 
     def review(self, now: float) -> None:
-        """Call this whenever an engine may have settled."""
+        """Call this whenever an engine may have settled, or a load or a claim has ended.
+
+        A claim goes ahead alone, since loads that each fit could otherwise keep each other out.
+        """
         if self._waiting:
             # An instance that was opening is spare too.
-            self._close_spares(self.claims[self._waiting[0]], now)
-            if self.settled:
-                self.notify(None)
+            self.close_spares(self.claims[self._waiting[0]], now)
+            if self.settled and not self.loads and len(self._waiting) == len(self.claims):
+                self._actions.append(Notify(self._waiting.pop(0)))
 
-    def notify(self, error: Error | None) -> None:
-        self._actions += [Notify(waiter, error and copy_of(error)) for waiter in self._waiting]
+    def fail(self, fault: Error) -> None:
+        self._actions += [Notify(waiter, copy_of(fault)) for waiter in self._waiting]
         self._waiting.clear()
 
     def _worth_retrying(self, error: OutOfMemory, tried: float, now: float) -> bool:
-        self._close_spares(error, now)
+        self.close_spares(error, now)
         return not self.settled or self.freed_at > tried
 
-    def _close_spares(self, error: OutOfMemory, now: float) -> None:
+    def close_spares(self, error: OutOfMemory, now: float) -> bool:
+        """Return whether there were any."""
+        had_spares = any(engine.open[1:] and not engine.stopped for engine in self.engines)
         # The engines that have the least choice go first, and the others join them if they can.
         staying = set[LaneEntry]()
         for engine in sorted(self.engines, key=lambda engine: len(engine.open)):
             if not engine.stopped:
                 staying.add(engine.close_spares(staying, error, now))
+        return had_spares

@@ -37,6 +37,11 @@ class PriorityQueue:
         priority = self._sorted[0] if self._sorted else next(iter(self.levels))
         return next(iter(self.levels[priority]))
 
+    def firsts(self) -> Iterator[Request]:
+        """The first request of each priority, starting with the most urgent."""
+        for priority in self._sorted or self.levels:
+            yield next(iter(self.levels[priority]))
+
     def add(self, request: Request, *, first: bool) -> None:
         level = self.levels.get(request.priority)
         if level is None:

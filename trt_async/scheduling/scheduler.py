@@ -9,17 +9,32 @@ one that has waited longest for a turn, however long the others' queues are. A t
 """
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from trt_async.errors import DeviceFault, Error, OutOfMemory, copy_of
-from trt_async.scheduling.actions import Action, Fault, InstanceEntry, Notify, Run, Task, TaskKind
+from trt_async.scheduling.actions import (
+    Action,
+    Decline,
+    Fault,
+    InstanceEntry,
+    Notify,
+    Page,
+    Run,
+    Task,
+    TaskKind,
+)
 from trt_async.scheduling.counts import Traffic
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.scheduling.lanes import LaneTable
 from trt_async.scheduling.memory import MemoryPolicy
+from trt_async.scheduling.paging import Need, Paging
+from trt_async.scheduling.residence import PendingTask
 from trt_async.scheduling.states import CLAIM, ENGINE, FINISH, JOB, LAUNCH, LAUNCHED, SERVING, Move
 from trt_async.scheduling.work import Bucket, Limits, Request
+
+_GRAPH_TASKS = (TaskKind.SAMPLE, TaskKind.CAPTURE, TaskKind.WARM)
 
 
 class Scheduler:
@@ -30,14 +45,17 @@ class Scheduler:
         self._traffic = Traffic()
         self.lanes = LaneTable(self._actions)
         self.memory = MemoryPolicy(self._actions)
+        self.paging = Paging(self.memory, self._actions)
 
     def add_engine(self, number: int, limits: Limits) -> EngineScheduler:
         """The engine starts with an instance on the first lane of its size class."""
         engine = EngineScheduler(
-            number, limits, self.lanes, self.memory, self._traffic, self._actions
+            number, limits, self.lanes, self.memory, self.paging, self._traffic, self._actions
         )
         self.engines[number] = engine
         self.memory.engines.append(engine.instances)
+        if limits.weights:
+            self.paging.engines.append(engine.residence)
         if self.fault is not None:  # It has nothing to drop, so the time does not matter.
             engine.fail(self.fault, 0.0)
         return engine
@@ -46,35 +64,35 @@ class Scheduler:
 
     def submit(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         engine.submit(request, now)
-        return self.take_actions() if self._actions else []
+        return self._decided(now) if self._actions or self.paging.claims else []
 
     def submit_all(
         self, engine: EngineScheduler, requests: Iterable[Request], now: float
     ) -> list[Action]:
         engine.submit_all(requests, now)
-        return self.take_actions()
+        return self._decided(now)
 
     def cancel(
         self, engine: EngineScheduler, requests: Iterable[Request], now: float
     ) -> list[Action]:
         engine.cancel(requests, now)
-        return self.take_actions()
+        return self._decided(now)
 
     def withdraw(
         self, engine: EngineScheduler, bundle: Request, start: int, stop: int, now: float
     ) -> list[Action]:
         """Cancel some of a bundle's requests, unless it has started."""
         engine.withdraw(bundle, start, stop, now)
-        return self.take_actions()
+        return self._decided(now)
 
     def expire(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         """The scheduler has no clock, so a request's waiter calls this at the deadline."""
         engine.expire(request, now)
-        return self.take_actions()
+        return self._decided(now)
 
     def revisit(self, engine: EngineScheduler, now: float) -> list[Action]:
         engine.revisit(now)
-        return self.take_actions()
+        return self._decided(now)
 
     # Batches
 
@@ -101,8 +119,9 @@ class Scheduler:
         else:
             engine.finished(batch, self._cause(error, now), seconds, now)
             self._review(now)
+            self._page(now)  # The batch may get its room at once, and then keeps its turn.
         self._dispatch(now)
-        return self.take_actions()
+        return self._decided(now)
 
     def _dispatch(self, now: float) -> None:
         """Offer the idle lanes to the engines, the most deserving first."""
@@ -119,10 +138,13 @@ class Scheduler:
 
     def grow(self, engine: EngineScheduler, waiter: Any, now: float) -> list[Action]:
         """Open one more instance if that is allowed, and notify the waiter either way."""
-        if engine.may_grow(now):
-            engine.instances.grow()
-        engine.instances.await_opening(waiter)
-        return self.take_actions()
+
+        def begin(now: float) -> None:
+            if engine.may_grow(now):
+                engine.instances.grow()
+            engine.instances.await_opening(waiter)
+
+        return self._once_resident(engine, begin, waiter, now)
 
     def warm(
         self,
@@ -133,8 +155,8 @@ class Scheduler:
         waiter: Any,
         now: float,
     ) -> list[Action]:
-        engine.instances.warm(instance, bucket, example, waiter, now)
-        return self.take_actions()
+        begin = partial(engine.instances.warm, instance, bucket, example, waiter)
+        return self._once_resident(engine, begin, waiter, now)
 
     def measure(
         self,
@@ -145,8 +167,20 @@ class Scheduler:
         waiter: Any,
         now: float,
     ) -> list[Action]:
-        engine.instances.measure(bucket, example, shapes, waiter)
-        return self.take_actions()
+        def begin(now: float) -> None:
+            engine.instances.measure(bucket, example, shapes, waiter)
+
+        return self._once_resident(engine, begin, waiter, now)
+
+    def _once_resident(
+        self, engine: EngineScheduler, begin: Callable[[float], None], waiter: Any, now: float
+    ) -> list[Action]:
+        if engine.residence.is_resident or engine.instances.stopped:
+            begin(now)
+        else:
+            engine.residence.pending.append(PendingTask(begin, waiter))
+            self.paging.want(engine.residence, now)
+        return self._decided(now)
 
     def readied(
         self, engine: EngineScheduler, bucket: Bucket, example: Request, now: float
@@ -164,10 +198,37 @@ class Scheduler:
             task.bucket.measured(seconds, alone=not self._traffic.running)
         if task.kind in (TaskKind.EVICT, TaskKind.CLOSE, TaskKind.OPEN, TaskKind.COMPILE):
             self.memory.freed_at = now
-        engine.instances.task_ended(task, error and self._cause(error, now), now)
+        engine.residence.is_saved = False
+        if isinstance(error, OutOfMemory) and self._page_for(engine, task, error, now):
+            engine.instances.task_postponed(task, now)
+        else:
+            engine.instances.task_ended(task, error and self._cause(error, now), now)
+            if _ends_a_graph(task, error):
+                self.paging.release(Need.GRAPH, engine.residence)
+                if engine.residence.is_resident:
+                    engine.residence.begin_pending(now)
         self._review(now)
         self._dispatch(now)
-        return self.take_actions()
+        return self._decided(now)
+
+    def _page_for(
+        self, engine: EngineScheduler, task: Task, error: OutOfMemory, now: float
+    ) -> bool:
+        """A graph can be done without. So it takes the room of weights only if those do not all
+        fit anyway."""
+        if task.kind not in _GRAPH_TASKS or engine.instances.stopped:
+            return False
+        if task.kind is not TaskKind.WARM and not self.paging.has_begun:
+            return False
+        since = task.example.arrived if task.example else now
+        if not self.paging.claim(Need.GRAPH, engine.residence, error, since):
+            return False
+        for waiter in task.waiters:
+            assert task.bucket is not None
+            assert task.example is not None
+            begin = partial(engine.instances.warm, task.instance, task.bucket, task.example, waiter)
+            engine.residence.pending.append(PendingTask(begin, waiter))
+        return True
 
     # Memory
 
@@ -183,11 +244,53 @@ class Scheduler:
         self.memory.claim(waiter, error, tried, now)
         self._review(now)
         self._dispatch(now)
-        return self.take_actions()
+        return self._decided(now)
 
     def release(self, waiter: Any, now: float) -> list[Action]:
         self.memory.release(waiter)
+        self.paging.release(Need.LOAD, waiter)
+        self._review(now)
+        self._dispatch(now)
+        return self._decided(now)
+
+    def load_began(self, number: int, now: float) -> list[Action]:
+        self.memory.loads.add(number)
+        self.memory.loads_begun += 1
         return []
+
+    def load_ended(self, number: int, now: float) -> list[Action]:
+        """The engine has been added, or what it took has been freed. This may be said twice."""
+        if number in self.memory.loads:
+            self.memory.loads.remove(number)
+            self.paging.load_ended()
+            if number in self.engines and self.engines[number].residence.size:
+                self.memory.freed_at = now  # Its weights can be paged out now.
+        self._review(now)
+        self._dispatch(now)
+        return self._decided(now)
+
+    def page_for_load(
+        self, load: object, waiter: Any, error: OutOfMemory, now: float
+    ) -> list[Action]:
+        """Ask for the room of others' weights, as often as it helps. Then ``release`` the load."""
+        if self.fault is not None:
+            return [Notify(waiter, copy_of(self.fault))]
+        self.paging.claim_for_load(load, waiter, error, now)
+        return self._decided(now)
+
+    def paged(self, page: Page, error: Error | None, now: float) -> list[Action]:
+        engine, error = self.engines[page.engine], error and self._cause(error, now)
+        if page.out:
+            self.paging.paged_out(engine.residence, error, now)
+            if error and self.fault is None:
+                self._actions.append(Decline(engine.id, "paging", str(error)))
+        elif not self.paging.paged_in(engine.residence, error, page.started, now):
+            assert error is not None
+            engine.fail_waiting(error, now)
+        engine.counts.page_ins += not (page.out or error)
+        self._review(now)
+        self._dispatch(now)
+        return self._decided(now)
 
     # The end
 
@@ -196,7 +299,7 @@ class Scheduler:
     ) -> list[Action]:
         """With ``drain``, the accepted requests are answered first. Without, they fail."""
         (engine.drain if drain else engine.abort)(refusal, now)
-        return self.take_actions()
+        return self._decided(now)
 
     def closed(self, engine: EngineScheduler, now: float) -> list[Action]:
         engine.state = ENGINE[engine.state, Move.FINISH]
@@ -205,15 +308,26 @@ class Scheduler:
         engine.instances.leave()
         del self.engines[engine.id]
         self.memory.engines.remove(engine.instances)
+        self.paging.remove(engine.residence)
         self.memory.freed_at = now
         self._review(now)
         self._dispatch(now)
-        return self.take_actions()
+        return self._decided(now)
 
     def failed(self, error: Error, now: float) -> list[Action]:
         """Report an error from work outside the scheduler, in case it is a fault of the GPU."""
         self._cause(error, now)
+        return self._decided(now)
+
+    def _decided(self, now: float) -> list[Action]:
+        if self.paging.is_busy:
+            self._page(now)
         return self.take_actions()
+
+    def _page(self, now: float) -> None:
+        while self.paging.review(now):
+            self._review(now)
+            self._dispatch(now)
 
     def take_actions(self) -> list[Action]:
         actions = self._actions.copy()
@@ -227,7 +341,8 @@ class Scheduler:
             self._actions.append(Fault(self.fault))
             for engine in self.engines.values():
                 engine.fail(self.fault, now)
-            self.memory.notify(self.fault)
+            self.memory.fail(self.fault)
+            self.paging.fail(self.fault)
         return error if self.fault is None else copy_of(self.fault)
 
     def _review(self, now: float) -> None:
@@ -235,4 +350,11 @@ class Scheduler:
         self.memory.review(now)
         if self.memory.settled:
             for engine in self.engines.values():
-                engine.paused = False
+                engine.paused = engine.paused and self.paging.is_short(Need.BATCH, engine.residence)
+
+
+def _ends_a_graph(task: Task, error: Error | None) -> bool:
+    """A warm-up whose graph fails goes on without one."""
+    if task.kind in (TaskKind.SAMPLE, TaskKind.CAPTURE) and error:
+        return task.example is None
+    return task.kind in (TaskKind.CAPTURE, TaskKind.WARM)

@@ -1,4 +1,4 @@
-"""The states of requests, jobs, lanes and engines, and every move between them.
+"""The states of requests, jobs, lanes, engines and weights, and every move between them.
 
 A move is made by looking it up, as in ``lane.state = LANE[lane.state, Move.RUN]``. A move that has
 no entry is a bug, and raises ``IllegalMove``.
@@ -29,6 +29,8 @@ class Move(StrEnum):
     RELEASE = auto()
     DRAIN = auto()
     CLOSE = auto()
+    PAGE_OUT = auto()
+    PAGE_IN = auto()
     FINISH = auto()
 
 
@@ -122,6 +124,28 @@ ENGINE = _Table[EngineState](
         (EngineState.DRAINING, Move.CLOSE): EngineState.CLOSING,
         (EngineState.FAILED, Move.CLOSE): EngineState.CLOSING,
         (EngineState.CLOSING, Move.FINISH): EngineState.CLOSED,
+    }
+)
+
+
+class WeightsState(StrEnum):
+    RESIDENT = auto()
+    LEAVING = auto()  # The engine starts nothing more, and is paged out once its work has ended.
+    PAGING_OUT = auto()
+    PAGED_OUT = auto()
+    PAGING_IN = auto()
+
+
+WEIGHTS = _Table[WeightsState](
+    {
+        (WeightsState.RESIDENT, Move.DRAIN): WeightsState.LEAVING,
+        (WeightsState.LEAVING, Move.CANCEL): WeightsState.RESIDENT,
+        (WeightsState.LEAVING, Move.PAGE_OUT): WeightsState.PAGING_OUT,
+        (WeightsState.PAGING_OUT, Move.FINISH): WeightsState.PAGED_OUT,
+        (WeightsState.PAGING_OUT, Move.FAIL): WeightsState.RESIDENT,
+        (WeightsState.PAGED_OUT, Move.PAGE_IN): WeightsState.PAGING_IN,
+        (WeightsState.PAGING_IN, Move.FINISH): WeightsState.RESIDENT,
+        (WeightsState.PAGING_IN, Move.FAIL): WeightsState.PAGED_OUT,
     }
 )
 

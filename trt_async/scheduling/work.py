@@ -17,6 +17,7 @@ class Limits(Struct, frozen=True):
     max_queue: int
     max_queue_bytes: int
     size_class: int = 0  # Not a limit: engines of one class share their lanes.
+    weights: int = 0  # Nor is this: the bytes that paging it out would free.
 
 
 class Bucket:

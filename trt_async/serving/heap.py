@@ -6,9 +6,9 @@ process to another, and from bodies to shared memory, so what is kept could come
 
 import ctypes
 import sys
-from collections.abc import Callable
 from functools import cache
 
+from trt_async._heap import can_trim, trim
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
 
@@ -43,19 +43,14 @@ def allocated() -> int:
     return 0
 
 
-@cache
-def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
 def trim_if_short(budget: Budget) -> None:
-    if budget.is_past(1 / 4) and (trim := _malloc_trim()):
-        trim(ctypes.c_size_t(0))
+    if budget.is_past(1 / 4):
+        trim()
 
 
 async def trim_under_pressure(budget: Budget) -> None:
     """Run until cancelled. With another C library there is nothing to do."""
-    while _malloc_trim():
+    while can_trim():
         await clock.sleep(TRIM_INTERVAL)
         trim_if_short(budget)
 

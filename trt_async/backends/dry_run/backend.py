@@ -5,6 +5,7 @@ import platform
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 import onnxruntime
 
@@ -32,7 +33,7 @@ class DryRunBackend:
     import_device = (_DLPACK_EXTENSION, 0)
 
     def __init__(self) -> None:
-        self.memory = DryRunDevice()
+        self.virtual_memory = self.memory = DryRunDevice()
         self.header = RunStarted("dry-run", Line.RTX, pid=os.getpid())
         self.machine: tuple[str, ...] = ("dry-run", platform.machine(), onnxruntime.__version__)
         self._intake = Intake(self.stream)
@@ -87,7 +88,7 @@ class DryRunBackend:
             raise Closed("the build was cancelled")
         if options.precision:  # It may have no 16-bit weight by which to tell.
             model.epsilon = max(model.epsilon, 2.0**-8)
-        model.allocate_weights(self._allocator)
+        options.with_room(partial(model.allocate_weights, self._allocator))
         return model
 
     def reference(self, file: ModelFile, options: LoadOptions) -> Compute | None:

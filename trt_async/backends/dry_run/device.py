@@ -1,7 +1,8 @@
 """A pretend GPU that is as unforgiving as a real one.
 
 Streams run later, on threads of their own, and can be paused. Work that touches memory which
-has been freed is a fatal fault. So a missing wait or an early release really goes wrong here.
+has been freed or paged out is a fatal fault. So a missing wait or an early release really goes
+wrong here.
 """
 
 import itertools
@@ -36,20 +37,39 @@ class DryRunDevice:
         self.handles = itertools.count(0x7F0000000000, 0x100)  # Like real ones, to catch leaks.
         self.pinned: dict[int, NDArray[np.uint8]] = {}  # The host memory that it can reach.
         self._blocks: dict[int, NDArray[np.uint8]] = {}
+        self._unmapped: dict[int, NDArray[np.uint8]] = {}
 
     def allocate(self, size: int, alignment: int, stream: int | None) -> int:
-        if size > self.available():
-            raise OutOfMemory("the dry-run device is out of memory")
+        self._check_room(size)
+        address = self.reserve(size, alignment)
+        self._blocks[address] = self._unmapped.pop(address)
+        return address
+
+    def _check_room(self, size: int) -> None:
+        if (shortfall := size - self.available()) > 0:
+            raise OutOfMemory.lacking(shortfall, "the dry-run device is out of memory")
+
+    def reserve(self, size: int, alignment: int) -> int:
         alignment = max(alignment, 512)
         try:
             padded = np.empty(size + alignment, np.uint8)
         except MemoryError as error:
             raise OutOfMemory("the host is out of memory") from error
         block = padded[-padded.ctypes.data % alignment :][:size]
-        self._blocks[block.ctypes.data] = block
+        self._unmapped[block.ctypes.data] = block
         return int(block.ctypes.data)
 
+    def map(self, address: int, *, crowded: bool) -> None:
+        self._check_room(self._unmapped[address].size)
+        self._blocks[address] = self._unmapped.pop(address)
+
+    def unmap(self, address: int) -> None:
+        block = self._unmapped[address] = self._blocks.pop(address)
+        block.fill(0)
+
     def free(self, address: int, stream: int | None) -> None:
+        if self._unmapped.pop(address, None) is not None:
+            return
         if stream is None:
             self.drain()
         if stream is not None and stream in self.streams:
@@ -71,8 +91,11 @@ class DryRunDevice:
         for start, block in (self.pinned | self._blocks).items():
             if start <= address and address + size <= start + block.size:
                 return block[address - start :][:size]
-        self.fault = self.fault or "the dry-run device failed with an illegal address"
-        raise DeviceFault(self.fault)
+        raise self.fail("an illegal address")
+
+    def fail(self, cause: str) -> DeviceFault:
+        self.fault = self.fault or f"the dry-run device failed with {cause}"
+        return DeviceFault(self.fault)
 
     def read(self, address: int, size: int, stream: int) -> NDArray[np.uint8]:
         self.synchronize(stream)
@@ -150,6 +173,12 @@ class DryRunStream:
 
     def copy_out(self, address: int, host: int, size: int) -> None:
         self.copy(host, address, size)
+
+    def read(self, address: int, host: NDArray[np.uint8]) -> None:
+        self.put(lambda: np.copyto(host, self._device.view(address, host.size)))
+
+    def write(self, address: int, host: NDArray[np.uint8]) -> None:
+        self.put(lambda: np.copyto(self._device.view(address, host.size), host))
 
     def copy(self, target: int, source: int, size: int) -> None:
         view = self._device.view

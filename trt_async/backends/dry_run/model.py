@@ -1,6 +1,7 @@
 """An ONNX Runtime session that behaves as an engine and its contexts do."""
 
 import math
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -78,6 +79,26 @@ class DryRunModel:
         self.weights = allocator.deliver("allocate", self._size, 512, next(self.device.handles))
         if not self.weights:
             raise failure(InvalidModel, "the dry-run backend cannot load the model")
+        self._stamp = 0
+        self._stamping = threading.Lock()
+        self._write_weights()
+
+    def _write_weights(self) -> None:
+        """ONNX Runtime has the real ones. These have a count at each end, so that a copy that is
+        missing, partial or out of date shows. TensorRT does not promise to leave them alone."""
+        with self._stamping:
+            self._stamp += 1
+            for end in self._ends():
+                end.view(np.int64)[0] = self._stamp
+
+    def read_weights(self) -> None:
+        with self._stamping:
+            if any(end.view(np.int64)[0] != self._stamp for end in self._ends()):
+                raise self.device.fail("weights that are not the model's")
+
+    def _ends(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        weights = self.device.view(self.weights, self._size)
+        return weights[:8], weights[-8:]
 
     def compute(self, inputs: Arrays) -> Arrays:
         names = list(dict.fromkeys([*self.signature.outputs, *self.debug_tensors]))
@@ -93,6 +114,7 @@ class DryRunModel:
     def context(
         self, profile: int, scratch: int, stream: DryRunStream, *, one_shape: bool
     ) -> "DryRunContext":
+        self._write_weights()
         return DryRunContext(self, scratch, one_shape)
 
     def end_trials(self) -> None:
@@ -221,8 +243,8 @@ class DryRunContext:
         allocator.deliver("notify_shape", name, result.shape)
 
     def _compute(self) -> Arrays:
-        for address in (self._model.weights, self._scratch):
-            self._device.view(address, 1)  # A real engine would read both.
+        self._device.view(self._scratch, 1)  # A real engine would use that, and its weights.
+        self._model.read_weights()
         inputs = {}
         for name, spec in self._model.signature.inputs.items():
             shape = self._shapes.get(name, spec.shape)

@@ -18,6 +18,7 @@ from trt_async.backends.nvidia.library import Library, find_library
 from trt_async.backends.nvidia.model import TensorRTModel
 from trt_async.backends.nvidia.pool import open_memory
 from trt_async.backends.nvidia.streams import CudaStream, Mark, is_idle
+from trt_async.backends.nvidia.virtual import VirtualMemory
 from trt_async.errors import InvalidInput, InvalidModel
 from trt_async.events import Line, RunStarted
 from trt_async.models.files import ModelFile
@@ -46,6 +47,7 @@ class TensorRTBackend:
         self.library = library or find_library()
         check_driver(self.library.trt)
         self.memory = open_memory(self._device)
+        self.virtual_memory = self._device.why_no_paging() or VirtualMemory(self.memory)
         self.dlpack_device = self.import_device = (_DLPACK_CUDA, ordinal)
         self.header = RunStarted(
             "tensorrt", self.library.line, self.library.version, self._device.name, pid=os.getpid()
@@ -112,6 +114,11 @@ class TensorRTBackend:
             return None
 
     def _deserialize(self, file: ModelFile, options: LoadOptions, plan: Any) -> TensorRTModel:
+        return options.with_room(functools.partial(self._try_to_deserialize, file, options, plan))
+
+    def _try_to_deserialize(
+        self, file: ModelFile, options: LoadOptions, plan: Any
+    ) -> TensorRTModel:
         model = TensorRTModel(self.library, self.memory, ErrorOwner(self._journal))
         try:
             model.deserialize(str(file.path), plan, self._allocator, options)

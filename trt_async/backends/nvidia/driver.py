@@ -114,6 +114,13 @@ class Device:
     def has_pools(self) -> bool:
         return bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
 
+    def why_no_paging(self) -> str | None:
+        if self._is_integrated:
+            return "this GPU shares its memory with the host"
+        if not self._attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+            return "this GPU has no virtual memory management"
+        return None
+
     def available(self) -> int:
         """Bytes that could be allocated now.
 

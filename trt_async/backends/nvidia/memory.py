@@ -20,6 +20,8 @@ class GpuMemory(ABC):
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        #: For each address that ``virtual.py`` has mapped, the bytes asked for and those taken.
+        self.mapped: dict[int, tuple[int, int]] = {}
         self._gpu = _management_handle(device)
 
     @abstractmethod
@@ -55,6 +57,8 @@ class GpuMemory(ABC):
 
     def usage(self) -> tuple[int, int, int | None]:
         used, reserved = self._used_and_reserved()
+        for asked, taken in self.mapped.copy().values():
+            used, reserved = used + asked, reserved + taken
         own = self._process_bytes()
         return used, reserved, None if own is None else max(own - reserved, 0)
 

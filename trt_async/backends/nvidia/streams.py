@@ -7,7 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 
 from trt_async.backends.moves import Move
 from trt_async.backends.nvidia import ptx
@@ -69,6 +71,12 @@ class CudaStream:
     def copy_out(self, address: int, host: int, size: int) -> None:
         for offset, length in pieces(host, size):
             check(cu.cuMemcpyDtoHAsync(host + offset, address + offset, length, self._stream))
+
+    def read(self, address: int, host: NDArray[np.uint8]) -> None:
+        check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.size, self._stream))
+
+    def write(self, address: int, host: NDArray[np.uint8]) -> None:
+        check(cu.cuMemcpyHtoDAsync(address, host.ctypes.data, host.size, self._stream))
 
     def copy(self, target: int, source: int, size: int) -> None:
         check(cu.cuMemcpyDtoDAsync(target, source, size, self._stream))

@@ -43,6 +43,8 @@ _OF_ENGINES = {
     "running": (GaugeMetricFamily, "Requests that have a lane or an instance."),
     "lanes": (GaugeMetricFamily, "Open lanes, or a Python model's live instances."),
     "graphs": (GaugeMetricFamily, "Cached CUDA graphs."),
+    "resident": (GaugeMetricFamily, "Engines whose weights are on the GPU."),
+    "page_ins": (CounterMetricFamily, "Times that weights have come back from the host."),
 }
 
 _TRITON_COUNTERS = {
