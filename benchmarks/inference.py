@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import runner, targets
-from benchmarks.cases import engines, frames, latency, load, texts, workloads
+from benchmarks.cases import engines, frames, latency, load, paging, texts, workloads
 from benchmarks.runner import LOOPS
 
-FILES = (latency, load, frames, texts, engines, workloads)
+FILES = (latency, load, frames, texts, engines, paging, workloads)
 CASES = {case.__name__: case for file in FILES for case in file.CASES}
 ROWS = [row for file in FILES for row in file.ROWS]
 

@@ -35,8 +35,11 @@ def _rows(most, *shape):
     return (1, *shape), (most, *shape), (most, *shape)
 
 
+#: The others have the first one's weights, each in an order of its own.
+RESNETS = ["resnet50", *(f"resnet50-{seed}" for seed in range(1, 12))]
+
 SHAPES = {
-    "resnet50": {"x": _rows(32, *IMAGE)},
+    **{name: {"x": _rows(32, *IMAGE)} for name in RESNETS},
     "resnet50-fp32": {"x": _rows(32, *IMAGE)},
     "bert": dict.fromkeys(["input_ids", "attention_mask"], ((1, 1), (16, 128), (32, 256))),
     "small": None,
@@ -108,11 +111,24 @@ def sentence(length, random, rows=1):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
+def _shuffle(source, seed, path):
+    import onnx
+
+    model, random = onnx.load(source), np.random.default_rng(seed)
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) > 1:
+            values = random.permuted(onnx.numpy_helper.to_array(tensor))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    onnx.save(model, path)
+
+
 def _export(name, path):
     if name in ("small", "small-batched", "small-bulk"):
         from trt_async.models.sample import save_perceptron
 
         save_perceptron(path, rows=8 if name == "small" else "rows")
+    elif name in RESNETS[1:]:
+        _shuffle(onnx_file(RESNETS[0]), RESNETS.index(name), path)
     elif name in TEXTS:
         networks.save(*TEXTS[name](), path)
     else:

@@ -241,3 +241,11 @@ def test_a_page_stays_small_whatever_the_log_holds(cli, log):
     runs = [made(*body(), run=str(n), start=EPOCH + n) for n in range(13)]
     assert cli("report", save(log, *runs), "-o", log.with_name("page")).code == 0
     assert log.with_name("page").stat().st_size < 10_000_000
+
+
+@pytest.mark.parametrize("width", [1280, 320])
+def test_the_page_shows_which_engines_were_resident(view, log, width):
+    out, back = ev.PagedOut(1, 2, 4096, 1), ev.PagedIn(1, 2, 4096, 1)
+    save(log, made(allocated(2, 4096, "load"), out, back, out, released(2), name=MARKUP))
+    row = view(width).locator("section:has(h2:text-is('Paging')) td").all_text_contents()
+    assert row == [MARKUP, "4.0 KiB", "1 time", "50%"]

@@ -183,3 +183,10 @@ def test_shared_memory_is_not_charged_to_the_engine_that_first_needed_it(profile
 def test_only_a_rollout_that_failed_is_an_incident(profile_of):
     rollouts = ev.Rollout("m", (1,), "loaded"), ev.Rollout("m", (2,), "failed", "no")
     assert profile_of(*rollouts).incidents == {"A rollout of m failed: no": 1}
+
+
+def test_weights_that_are_paged_out_are_not_on_the_chart_of_device_memory(profile_of):
+    out, back = ev.PagedOut(1, 2, 4096, 1), ev.PagedIn(1, 2, 4096, 1)
+    profile = profile_of(allocated(2, 4096, "load"), out, back, out, released(2))
+    before, *totals, _ = (point.total for point in profile.memory.points())
+    assert [total - before for total in totals] == [4096, 0, 4096, 0, 0]

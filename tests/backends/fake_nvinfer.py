@@ -212,17 +212,23 @@ class Runtime(Native):
 
     @virtual(3, 3, c_void_p, c_void_p, c_size_t)
     def deserialize_cuda_engine(self, data, size):
-        return Engine(self.allocator, json.loads(ctypes.string_at(data, size)))
+        engine = Engine(self.allocator, json.loads(ctypes.string_at(data, size)))
+        return engine if engine.weights else None
 
 
 class Engine(Native):
     """A plan may also list ``shape_tensors``, say which ``setter`` gave their ranges, have
-    ``stripped`` bytes of weights, and list ``broken_profiles``."""
+    ``stripped`` bytes of weights, and list ``broken_profiles``. With a ``bias``, it has large
+    weights, whose last value is added to its answers."""
 
     def __init__(self, allocator, plan):
         self.allocator, self.plan, self.inputs = allocator, plan, plan["inputs"]
         self.shapes = self.inputs | {"y": self.inputs["x"]}
-        self.weights = call(allocator, 7, c_void_p, 1024, 256, 0, 77)  # allocateAsync
+        size = 3 << 20 if "bias" in plan else 1024
+        self.weights = call(allocator, 7, c_void_p, size, 256, 0, 77)  # allocateAsync
+        if self.weights:
+            self.bias = ctypes.c_float.from_address(self.weights + size - 4)
+            self.bias.value = plan.get("bias", 0)
 
     @virtual(1, 1)
     def delete(self):
@@ -320,7 +326,7 @@ class Context(Native):
         def view(address):
             return np.ctypeslib.as_array(ctypes.cast(address, POINTER(ctypes.c_float)), shape)
 
-        y = sum(view(self.addresses[name]) for name in self.shapes)
+        y = sum(view(self.addresses[name]) for name in self.shapes) + self.engine.bias.value
         # These are reallocateOutputAsync and notifyShape.
         address = call(self.allocator, 5, c_void_p, b"y", None, y.nbytes, 256, stream)
         call(self.allocator, 6, None, b"y", ctypes.byref(dims(shape)))

@@ -89,4 +89,15 @@ with trt_async.open_blocking(backend="tensorrt", logger=False, cache=folder / "c
         facts["broken"] = error_of(lambda: profile_for(harness.load(path, graphs=0), 1))
 
 facts["verdict"] = harness.report().verdict
+
+# There is room for two of them, and for one pinned copy.
+limits = {"memory_limit": 7 << 20, "pinned_limit": 5 << 20}
+with trt_async.open_blocking(backend="tensorrt", logger=False, cache=False, **limits) as harness:
+    engines = [harness.load(plan(bias=bias), graphs=0) for bias in range(4)]
+    zeros = dict.fromkeys("xz", np.zeros((1, 4), np.float32))
+    facts["biases"] = [engine.infer(zeros)["y"].item(0) for engine in engines * 2]
+facts["paging"] = (
+    harness.report().runs[0].gates["ledger"].checks["paging"],
+    harness.report().verdict,
+)
 print(json.dumps(facts))

@@ -37,6 +37,7 @@ def facts(release, libraries, on_fake_driver, tmp_path_factory):
     environment = on_fake_driver(
         PYTHONPATH=str(bindings), TRT_ASYNC_TENSORRT="tensorrt_bindings", FAKE_NVINFER=release[:2]
     )
+    environment["FAKE_CUDA_VIRTUAL"] = "1"
     environment["LD_LIBRARY_PATH"] += f":{libraries}"
     folder = tmp_path_factory.mktemp("models")
     result = python("-m", "tests.backends.over_fake_nvinfer", folder, release, env=environment)
@@ -46,6 +47,10 @@ def facts(release, libraries, on_fake_driver, tmp_path_factory):
 
 def test_a_model_is_built_loaded_and_answered_and_the_gates_pass(facts):
     assert facts["verdict"] == "passed"
+
+
+def test_engines_that_do_not_all_fit_are_paged(facts):
+    assert (facts["biases"], facts["paging"]) == ([0, 1, 2, 3] * 2, ["passed", "passed"])
 
 
 @pytest.mark.parametrize("how", ["built", "cached"])

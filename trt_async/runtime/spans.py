@@ -63,7 +63,7 @@ class Spans:
                 span.set_attribute("error.type", type(error).__name__)
                 span.set_status(trace.StatusCode.ERROR, str(error))
             parent = trace.set_span_in_context(span)
-            for name, us in asdict(_parts(call, request)).items():
+            for name, us in ({"paging": 0} | asdict(_parts(call, request))).items():  # It is first.
                 if us:
                     span.set_attribute(f"trt_async.{name}_us", us)
                     part = tracer.start_span(name, parent, start_time=start)
