@@ -235,6 +235,11 @@ def read_while_another_stream_writes(s):
     s.free(block, on=None)
 
 
+def save(s, block):
+    s.emit(Submitted(s.streams.setdefault("copy", len(s.streams)), "copy", (block.id,)))
+    s.sync("copy")
+
+
 def page_out(s, block):
     s.emit(PagedOut(s.allocator.id, block.id, block.size, 0))
 
@@ -245,7 +250,8 @@ def page_in(s, block):
 
 @breaks("ledger/paging")
 def launch_with_no_weights(s):
-    page_out(s, weights := s.allocate(64, on=None))
+    save(s, weights := s.allocate(64, on=None))
+    page_out(s, weights)
     s.use(weights, on="compute")
     s.free(weights, on=None)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gates.cuts import cuts
-from tests.gates.stories import page_in, page_out, play
+from tests.gates.stories import page_in, page_out, play, save
 from trt_async.events import Submitted
 from trt_async.gates import judge
 from trt_async.owners import AllocatorOwner
@@ -24,6 +24,7 @@ def story(text):
 
         moves = {
             "load": lambda name: blocks.update({name: s.allocate(SIZE, on=None)}),
+            "save": lambda name: save(s, blocks[name]),
             "out": lambda name: page_out(s, blocks[name]),
             "in": lambda name: page_in(s, blocks[name]),
             "copy": copy_back,
@@ -31,7 +32,7 @@ def story(text):
             "sync": s.sync,
             "wait": s.wait,
         }
-        for move, *arguments in map(str.split, f"load a, {text}".split(",")):
+        for move, *arguments in map(str.split, f"load a, save a, {text}".split(",")):
             moves[move](*arguments)
         for block in blocks.values():
             s.free(block, on=None)
@@ -40,7 +41,7 @@ def story(text):
 
 
 FAULTS = {
-    "run a, out a": ("paging", "was paged out under the enqueue on stream 1"),
+    "run a, save a, out a": ("paging", "was paged out under the enqueue on stream 2"),
     "out a, run a": ("paging", "which is paged out"),
     "out a, copy a": ("paging", "which is paged out"),
     "out a, in a, run a": ("paging", "which has not been copied back"),
@@ -51,10 +52,10 @@ FAULTS = {
     "out a, load b, in a, copy a": ("limit", "2,000 bytes are live"),
 }
 SOUND = [
-    "run a, sync lane, out a",
+    "run a, sync lane, save a, out a",
     "out a, in a, out a",
     "out a, in a, copy a, wait lane copy, run a",
-    "out a, load b, run b, sync lane, out b, in a, copy a, sync copy, run a, sync lane, out a",
+    "out a, load b, save b, out b, in a, copy a, sync copy, run a, sync lane, save a, out a",
 ]
 
 
@@ -78,9 +79,16 @@ def test_sound_paging_passes_and_counts_only_what_is_resident(text):
         assert run.peak_bytes <= SIZE
 
 
+@pytest.mark.parametrize("text", ["out a, load b, out b", "run a, sync lane, out a"])
+def test_weights_are_saved_before_they_leave_and_again_after_an_enqueue(text):
+    [finding] = play(story(text)).report.findings
+    assert (finding.check, "with no copy of it" in finding.message) == ("paging", True)
+
+
 def test_weights_that_are_paged_out_can_still_leak():
     def tell(s):
         with s.engine("model"):
-            page_out(s, s.allocate(SIZE, on=None))
+            save(s, weights := s.allocate(SIZE, on=None))
+            page_out(s, weights)
 
     assert play(tell).failed == {"ledger/leak"}

@@ -318,6 +318,29 @@ def test_threads_share_engines_that_do_not_fit(heavy):
     heavy.passes()
 
 
+@dry_run_only
+async def test_loads_at_once_keep_the_batch_that_each_would_have_alone(heavy, tmp_path):
+    text = """wide (float[n, 16384] x) => (float[n, 16384] y) {
+        places = Cast <to = 7> (x)  zero = Sub(places, places)  found = Gather(w, zero)
+        y = Add(x, found) }"""
+    weights = [np.full(heavy.unit // 4, number, np.float32) for number in range(2)]
+    files = [models.save(tmp_path, text, f"{n}.onnx", w=w) for n, w in enumerate(weights)]
+    async with heavy.open(2.3) as harness:
+        engines = await gather(*(harness.load(file, max_batch=8) for file in files))
+        assert [engine._served.replica.loaded.max_batch for engine in engines] == [8, 8]
+
+
+@dry_run_only
+async def test_a_load_takes_the_buffers_of_an_engine_that_is_paged_out(heavy):
+    x = np.tile(rows(16), (heavy.unit // 400, 1))
+    async with heavy.open(2.5) as harness:
+        model = models.heavy(heavy.folder, 0, heavy.unit)
+        engines = [await harness.load(model, {"x": ((1, 4), (1, 4), x.shape)})]
+        await engines[0].infer({"x": x})
+        engines.append(await heavy.load(harness, 1, units=2))
+        await ask(engines, 1), await ask(engines, 0)
+
+
 # Each of these breaks one rule. The dry-run device must fail, and the gate must say why.
 
 
@@ -370,3 +393,4 @@ async def test_leaving_without_saving_what_tensorrt_wrote_fails(heavy, monkeypat
         await ask(engines, 1)
         with pytest.raises(DeviceFault, match="not the model's"):
             await ask(engines, 0)
+    assert "paging" in heavy.faults()

@@ -62,6 +62,7 @@ class Audit:
         self.last_turn = 0
         self.drafts = set()  # Those that have been sampled, and not discarded.
         self.revisits = 0
+        self.wanted = False  # It has had work since it last began to leave.
         self.short = False  # A batch has lacked memory since it was last paged in.
         self.page = None  # The move of its weights that is under way.
         self.paged_out = self.saved = self.awaited_paging = False
@@ -152,13 +153,17 @@ class Audit:
         assert self.limits.weights
         assert self.paged_out != page.out
         self.page = page
+        self.wanted = self._has_work() or (self.wanted and not page.out)
         if page.out:
             assert self.running == self.tasks == {}, "it is paged out under its own work"
             assert self.saved or page.save, "what TensorRT may have written is lost"
             for entry in self.owed & set(self.waiting()):
                 assert entry.started or urgent < entry.request.priority or self.short, "it thrashes"
         else:
-            assert self.waiting() or self.engine.residence.pending, "nothing needs it"
+            assert self.wanted, "nothing has asked for it"
+
+    def _has_work(self):
+        return bool(self.waiting() or self.engine.residence.pending)
 
     def _uses_weights(self):
         assert (self.paged_out, self.page) == (False, None), "its weights are not there"
@@ -269,6 +274,10 @@ class Audit:
         assert self.tasks.setdefault(place_of(task), task) is task
 
     def resolve(self, resolve):
+        for request, _, _ in resolve.batch.parts if isinstance(resolve.error, OutOfMemory) else ():
+            entry = self.entries[request]
+            if request.started == request.next_row == 0 and not entry.succeeded:
+                entry.started, entry.nbytes = False, 0  # It waits for memory, and can expire.
         for request in resolve.requests:
             assert any(request is part[0] for part in resolve.batch.parts)
             entry = self._end(request, "failed" if resolve.error else "answered", resolve.error)
@@ -313,7 +322,7 @@ class Audit:
         )
 
     def _bytes_fit(self, waiting):
-        sizes = [entry.nbytes for entry in waiting if not entry.started]
+        sizes = [entry.nbytes for entry in waiting if entry.nbytes and not entry.started]
         return len(sizes) <= 1 or sum(sizes) <= self.limits.max_queue_bytes
 
     def _end(self, request, ending, error):
@@ -334,6 +343,7 @@ class Audit:
     def check(self, *, freeing):
         waiting, bounded, newcomer = self.waiting(), self.bounded(), self._newcomer
         self._newcomer, self.stranded = None, False
+        self.wanted |= self._has_work()
         self._just_expired.clear()
         assert self._bytes_fit(bounded), "too many bytes wait"
         assert newcomer not in bounded or count_of(bounded) <= self._most, "too many requests wait"

@@ -138,7 +138,7 @@ def test_an_engine_does_not_give_way_to_less_urgent_requests(gpu):
     assert gpu.order() == [1, 1, 1, 1, 0]
 
 
-def test_a_request_expires_while_it_waits_and_the_engine_that_was_leaving_goes_on(gpu):
+def test_a_request_expires_while_it_waits_and_the_busy_engine_that_was_leaving_goes_on(gpu):
     first, second = gpu.load(20), gpu.load(20)
     gpu.ask(second, 8)
     (request,) = gpu.ask(first, timeout=1)
@@ -152,6 +152,67 @@ def test_a_request_expires_while_it_waits_and_the_engine_that_was_leaving_goes_o
         [1],
         {"answered"},
     )
+
+
+def test_an_engine_comes_back_even_for_requests_that_cannot_wait_for_it(gpu):
+    first, _ = gpu.load(20), gpu.load(20)
+    for _ in range(2):
+        gpu.expire(first, *gpu.ask(first, timeout=0))
+        gpu.run()
+    assert endings(first) == ["expired", "answered"]
+
+
+def test_a_claim_that_has_to_wait_does_not_hold_up_a_load_behind_it(gpu):
+    first, second = gpu.load(20), gpu.load(20)
+    gpu.ask(second, 40), gpu.ask(first, priority=1)
+    gpu.end(*gpu.pages())
+    waiter = gpu.page_for_load(gpu.begin_load(), 15)
+    gpu.run(until=lambda: waiter in gpu.notified)
+    assert (gpu.notified[waiter], len(gpu.order())) == (None, 1)
+
+
+def test_nor_does_a_warm_up_hold_up_an_urgent_request(gpu):
+    bulk, cold, urgent, _ = (gpu.load(20) for _ in range(4))
+    gpu.ask(bulk, 40, priority=9)
+    gpu.run(until=gpu.batches)
+    gpu.warm(cold, cold.instances[0], gpu.groups[cold], gpu.groups[cold].buckets[0])
+    gpu.ask(urgent)
+    gpu.run()
+    assert gpu.order()[:2] == [0, 2]
+
+
+def test_room_for_a_graph_that_is_never_made_keeps_no_engine_out(gpu):
+    first, _, small = gpu.load(20), gpu.load(20), gpu.load(0, graphs=4)
+    while not gpu.tasks():
+        gpu.ask(small)
+        gpu.run(until=gpu.tasks)
+    gpu.run(needs=12)
+    gpu.ask(first)
+    gpu.run()
+    assert endings(first) == ["answered"]
+
+
+@pytest.mark.parametrize("timeout", [0, 1])
+def test_a_request_that_was_refused_memory_expires_while_it_waits_for_room(gpu, timeout):
+    first, second = gpu.load(10, size_class=1), gpu.load(10)
+    gpu.ask(second, 12, priority=-1)
+    (request,) = gpu.ask(first, timeout=timeout)
+    gpu.end(*first.running.values(), needs=12)
+    gpu.now += 2
+    gpu.expire(first, request)
+    assert (endings(first), gpu.resident()) == (["expired"], [0, 1])
+
+
+def test_a_batch_waits_for_a_load_that_has_its_room(gpu):
+    old = gpu.load(10)
+    gpu.loading[load := gpu.begin_load()] = 10
+    gpu.ask(old)
+    gpu.run(needs=12)
+    del gpu.loading[load]
+    gpu.add_engine(weights=10)
+    gpu.end_load(load)
+    gpu.run(needs=12)
+    assert (endings(old), gpu.resident()) == (["answered"], [0])
 
 
 def test_weights_are_saved_again_only_after_tensorrt_has_been_called(gpu):

@@ -24,7 +24,7 @@ class Weights:
         self._stream: RecordedStream | None = None
 
     def page_out(self, *, save: bool) -> None:
-        """If this raises, they are still on the GPU."""
+        """If this raises, they are still on the GPU, or the GPU has failed."""
         if save:
             try:
                 for block in self._blocks:
@@ -33,8 +33,13 @@ class Weights:
                 raise OutOfMemory("the host has no memory for a copy of the weights") from None
             finally:
                 self._on_stream().synchronize()
-        for block in self._blocks:
-            self._device.allocator.page_out(block)
+        try:
+            for block in self._blocks:
+                self._device.allocator.page_out(block)
+        except InferenceError as error:  # Nobody can say now which of them may be used.
+            raise DeviceFault(
+                f"weights cannot be unmapped: {error}. Restart the process."
+            ) from error
 
     def page_in(self) -> None:
         """If this raises, they are still paged out."""

@@ -63,6 +63,7 @@ class Ledger:
         self._ready: set[int] = set()  # Live, and known to be usable on any stream.
         #: For weights that no work may read, the latest move. A copy has not filled them since.
         self._paged: dict[int, PagedOut | PagedIn] = {}
+        self._saved: set[int] = set()  # TensorRT's, and copied from since its last enqueue.
         self._has_paged = False
         self._pool = Pool(run, self._accesses, self._ready, self._unfinished)
         self._engines: set[int] = set()  # Those that are open.
@@ -134,7 +135,8 @@ class Ledger:
 
     def after_checkpoint(self) -> None:
         """Only the memory that its findings cite has leaked. Weights that it carries need never
-        have been on the GPU together."""
+        have been on the GPU together, and it does not say which the host has a copy of."""
+        self._saved.update(self.live)
         for account in self._accounts.values():
             account.now.peak_bytes = account.now.live_bytes
         cited = {seq for it in self._run.findings if it.check == "leak" for seq in it.events}
@@ -187,6 +189,9 @@ class Ledger:
             early = f"{self._describe(block)} was paged out under the {work.kind}"
             self._find("paging", f"{early} on stream {work.stream}", work.seq, event.seq)
             break
+        if block.allocation not in self._saved:
+            lost = f"{self._describe(block)} was paged out with no copy of it as it is now"
+            self._find("paging", lost, event.seq)
         self._ready.discard(block.allocation)
         self._accesses.forget(block.allocation)
 
@@ -241,6 +246,7 @@ class Ledger:
             block = self.live.pop(allocation)
             self._ready.discard(allocation)
             self._paged.pop(allocation, None)
+            self._saved.discard(allocation)
             self.held.discard(allocation)
             if event.stream is not None and not self._run.watched and not self._device_failed:
                 self._check_release(block, event.stream, event.seq)
@@ -263,6 +269,11 @@ class Ledger:
     def _submitted(self, work: Submitted) -> None:
         if work.writes:
             self._written = True
+        if work.kind == "copy":
+            sources = self.live.keys() & set(work.uses).difference(work.writes)
+            self._saved.update([each for each in sources if self.live[each].callback])
+        elif self._saved and work.kind == "enqueue":
+            self._saved.difference_update(work.uses)
         for allocation, earlier in self._accesses.add(work):
             if not self._device_failed:
                 self._find("race", self._race(allocation, earlier, work), earlier.seq, work.seq)

@@ -234,10 +234,11 @@ class Dispatcher:
         return self.scheduler.submit(served.schedule, call, now)
 
     def _time_left(self, served: Served, call: Call) -> float | None:
-        if call.state is STARTED:
-            return None
+        """One that has started can go back to the queue, but only before its deadline."""
         seconds = call.deadline - perf_counter()
         if seconds <= 0:
+            if call.state is STARTED:
+                return None
             self.step(self.scheduler.expire, served.schedule, call)
         return min(max(seconds, 0), _LONGEST_SLEEP)
 

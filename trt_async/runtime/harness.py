@@ -39,7 +39,8 @@ from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.nvtx import Ranges
 from trt_async.runtime.replica import Replica
-from trt_async.runtime.retry import with_room, with_spare_lanes
+from trt_async.runtime.retry import with_spare_lanes
+from trt_async.runtime.room import Room
 from trt_async.runtime.waiters import Waiters, of_running_loop
 from trt_async.tensors.padding import LengthBuckets
 
@@ -243,8 +244,7 @@ class Harness:
     def _load_on_worker(self, replica: Replica, model: str | os.PathLike[str]) -> None:
         dispatcher, scheduler = self._dispatcher, self._dispatcher.scheduler
         replica.closed.add_callback(partial(dispatcher.step, scheduler.load_ended, replica.id))
-        dispatcher.step(scheduler.load_began, replica.id)
-        replica.load(model, partial(with_room, dispatcher, replica.cancel))
+        replica.load(model, Room(dispatcher.step, scheduler, replica.id, replica.cancel))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """An ordinary array in pinned memory, whose values are not set.

@@ -13,12 +13,13 @@ from typing import Any
 from trt_async import _heap
 from trt_async._outcome import Outcome
 from trt_async.backends.base import Model
+from trt_async.backends.preloaded import preloaded_plugins
 from trt_async.cache.entries import Entries, Kind, StoredEntries
 from trt_async.cache.entries import Outcome as CacheOutcome
 from trt_async.checks.first_inputs import first_inputs, first_steps
 from trt_async.checks.samples import Arrays
 from trt_async.checks.trials import Checked, run_checks
-from trt_async.errors import Error, InvalidInput, InvalidType
+from trt_async.errors import Error, InvalidInput, InvalidType, OutOfMemory
 from trt_async.events import (
     CacheUsed,
     Declined,
@@ -39,12 +40,12 @@ from trt_async.execution.options import Options
 from trt_async.execution.weights import Weights
 from trt_async.models.conversion import converter_version
 from trt_async.models.files import ModelFile, identify
-from trt_async.models.options import WithRoom
 from trt_async.models.signature import Signature
 from trt_async.owners.algorithms import inspected
 from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
+from trt_async.runtime.room import Room
 from trt_async.scheduling.actions import LaneKey, Page
 from trt_async.sequences.slots import SlotLayout
 from trt_async.sequences.state import pairs_of, step_signature
@@ -119,7 +120,7 @@ class Replica:
 
     # On the worker
 
-    def load(self, path: str | os.PathLike[str], with_room: WithRoom) -> None:
+    def load(self, path: str | os.PathLike[str], with_room: Room) -> None:
         device, options = self._device, self._options
         file = identify(path)
         self.metadata = file.metadata
@@ -145,6 +146,8 @@ class Replica:
         if options.max_batch or options.lengths or options.precision or options.has_sequences:
             bare = Loaded(self.id, model, weights)
             checked = run_checks(device, bare, options, self.example, file, load_options)
+            if checked.short_of_memory and with_room.was_crowded:  # It is tried again, alone.
+                raise OutOfMemory("other loads had the memory that the checks at load needed")
             checked.emit(device.journal, self.id)
         max_batch, splittable = checked.batching or (None, True)
         if max_batch != options.max_batch:
@@ -202,7 +205,10 @@ class Replica:
     def page(self, page: Page) -> Error | None:
         try:
             if page.out:
-                self.weights.page_out(save=page.save)
+                # A graph only reads its weights, but nothing is known of what a plugin does.
+                options = self._options
+                foreign = options.plugins or options.allow_host_code or preloaded_plugins()
+                self.weights.page_out(save=page.save or bool(foreign))
             else:
                 self.weights.page_in()
         except BaseException as exception:

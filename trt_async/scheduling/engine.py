@@ -12,6 +12,7 @@ These hold between any two calls:
 """
 
 from collections.abc import Iterable
+from math import inf
 
 from trt_async.errors import (
     CallbackError,
@@ -418,6 +419,8 @@ class EngineScheduler:
         failed = []
         if again:
             self._requeue(batch.parts, alone=alone)
+            if isinstance(error, OutOfMemory):
+                self._let_expire(batch.parts, now)
         else:
             self._paging.release(Need.BATCH, self.residence)
             for request, _, _ in batch.parts:
@@ -426,6 +429,9 @@ class EngineScheduler:
                     self._end(request, "failed")
                     failed.append(request)
         self._actions.append(Resolve(batch, failed, error, now))
+        for request, _, _ in batch.parts:
+            if request.is_late(now):
+                self._expire(request, now)
 
     def _unbundle(self, part: Part) -> list[Part]:
         last, first, rows = part
@@ -446,6 +452,9 @@ class EngineScheduler:
             # The requests of a batch can be run one by one instead of evicting buffers.
             or memory.evict(shortage, error, now, buffers=not batch.parts[1:])
         )
+        if not (self.paused or batch.parts[1:]):
+            self.paused = self._paging.await_load(self.residence, request.arrived)
+            request.shortage = None if self.paused else shortage
         return self.paused
 
     def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
@@ -455,6 +464,17 @@ class EngineScheduler:
                 request.alone |= alone
                 request.retries += ((first, rows),)
                 self.queue.add(request, rows, first=True)
+
+    def _let_expire(self, parts: list[Part], now: float) -> None:
+        """A request that was refused memory has not run, and may now have long to wait.
+
+        One that is late already is still tried again, unless that has to wait for paging.
+        """
+        least = -inf if self._paging.is_short(Need.BATCH, self.residence) else now
+        for request, _, rows in parts:
+            if request.state is STARTED and rows == request.rows and least < request.deadline < inf:
+                request.state, request.retries = REQUEST[request.state, ACCEPT], ()
+                request.started = request.next_row = request.nbytes = 0
 
     def _expire(self, request: Request, now: float) -> None:
         allowed = request.deadline - request.arrived

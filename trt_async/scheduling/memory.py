@@ -2,8 +2,8 @@
 
 Memory is freed by tasks, so whoever needs it waits until those are over, and then tries again. A
 request may evict spare instances, then weights (``paging.py``), then graphs, then large buffers. A
-load or a warm-up may evict only the first two, and buffers that no request has used, because
-running requests need the rest.
+load or a warm-up may evict only the first two, and buffers that no request has used or
+whose engines are paged out, because running requests need the rest.
 """
 
 from typing import Any
@@ -28,7 +28,7 @@ class MemoryPolicy:
         self.engines: list[Instances] = []  # The instances of each open engine.
         #: The loads and warm-ups that are trying again. Meanwhile no engine adds an instance.
         self.claims: dict[Any, OutOfMemory] = {}
-        self.loads: set[int] = set()  # The engines that are being loaded, and are not here yet.
+        self.loads: set[int] = set()  # The engines that have begun to take memory, as they load.
         self.loads_begun = 0
         self.freed_at = -float("inf")
         self._actions = actions

@@ -44,9 +44,8 @@ class Claim:
     granted: bool = False  # Its ceiling has been met, and its holder told to try again.
     settling: bool = False  # It also waits for the tasks that are freeing other memory.
     waiter: Any = None  # A load's.
-    # These are for weights that do not fit although no others are resident.
-    awaits_load: bool = False
-    shortage: Shortage | None = None
+    awaits_load: bool = False  # What that has taken will be freed, or can then be paged out.
+    shortage: Shortage | None = None  # For weights that do not fit, with no others resident.
 
 
 class Paging:
@@ -74,8 +73,7 @@ class Paging:
             self._moving = None
         if self._leaving is engine:
             self._leaving = None
-        for need in Need:
-            self.release(need, engine)
+        self._release_all(engine)
 
     # Claims
 
@@ -103,12 +101,35 @@ class Paging:
             return
         claim.waiter, self.claims[Need.LOAD, load] = waiter, claim
 
+    def await_load(self, engine: Residence, since: float) -> bool:
+        """For a batch that nothing else has helped. Return whether it is to wait for a load."""
+        if self._memory.loads:
+            claim = self.claims.setdefault((Need.BATCH, engine), Claim(Need.BATCH, engine, since))
+            claim.granted, claim.awaits_load = False, True
+        return bool(self._memory.loads)
+
+    def evict_buffers(self, error: OutOfMemory, now: float) -> None:
+        """Free those of the engines that are paged out, for a load that paging has not helped.
+
+        Their graphs go too, so not for a load that would be far from fitting even then.
+        """
+        away = [e.instances for e in self.engines if e.state is WeightsState.PAGED_OUT]
+        # Engines share buffers, and each has one for its inputs and one for its outputs.
+        sizes = {instance.largest_buffer for engine in away for instance in engine.open}
+        if 0 < error.shortfall <= 2 * sum(sizes):
+            for engine in away:
+                engine.evict_buffers(now)
+
     def is_short(self, need: Need, engine: Residence) -> bool:
         claim = self.claims.get((need, engine))
         return claim is not None and not claim.granted
 
     def release(self, need: Need, holder: object) -> None:
         self.claims.pop((need, holder), None)
+
+    def _release_all(self, engine: Residence) -> None:
+        for need in Need:
+            self.release(need, engine)
 
     def load_ended(self) -> None:
         for claim in self.claims.values():
@@ -141,8 +162,7 @@ class Paging:
             engine.begin_pending(now)
         else:
             engine.is_saved = True
-            self.release(Need.BATCH, engine)
-            self.release(Need.GRAPH, engine)
+            self._release_all(engine)
             if engine.has_work:  # It goes to the back, or it would return before the room is used.
                 self.claims[Need.WEIGHTS, engine] = Claim(Need.WEIGHTS, engine, now)
 
@@ -157,14 +177,21 @@ class Paging:
             engine.begin_pending(now)
         if error is None or claim is None:
             return True
-        if not isinstance(error, OutOfMemory):
-            return False
-        if self._lower(claim, resident, error):
+        if isinstance(error, OutOfMemory) and (
+            self._lower(claim, resident, error)
+            or (engine.has_work and self._try_the_rest(claim, engine, error, tried, now))
+        ):
             return True
-        if self._memory.loads:  # Its memory is soon freed, or is weights that can be paged out.
+        self.release(Need.WEIGHTS, engine)
+        return False
+
+    def _try_the_rest(
+        self, claim: Claim, engine: Residence, error: OutOfMemory, tried: float, now: float
+    ) -> bool:
+        memory = self._memory
+        if memory.loads:
             claim.awaits_load = True
             return True
-        memory = self._memory
         shortage = claim.shortage = claim.shortage or Shortage(engine.instances, memory.engines)
         claim.settling = memory.retry(shortage, error, tried, now) or memory.evict(
             shortage, error, now, buffers=True
@@ -181,7 +208,7 @@ class Paging:
             for key in ended:
                 del self.claims[key]
             return True
-        claim, priority = self._next_claim()
+        claim, priorities = self._next_claim()
         if claim is None or (claim.settling and not self._memory.settled):
             return self._choose_to_leave(None, now)
         coming = claim.engine if claim.need is Need.WEIGHTS else None
@@ -189,7 +216,8 @@ class Paging:
         if self._resident_bytes() + (coming.size if coming else 0) > min(
             [claim.ceiling, *ceilings]
         ):
-            victim = self._least_worth_keeping(claim, priority)
+            if not (victim := self._least_worth_keeping(claim, priorities)) and self._give_up():
+                return True
             resumed = self._choose_to_leave(victim, now)
             if victim and not victim.instances.is_working:
                 self._leaving = None
@@ -208,14 +236,25 @@ class Paging:
         if engine.instances.stopped:
             return True
         if claim.need is Need.WEIGHTS:
-            return engine.is_resident or not engine.has_work
+            return engine.is_resident
         if engine.has_work or engine.instances.is_working:
             return False
         # A graph is begun again only by a batch that lacks one, which may never come.
         return claim.need is Need.BATCH or now > claim.since + Backoff.FIRST
 
-    def _next_claim(self) -> tuple[Claim | None, int | None]:
-        """With its priority. One that is for no request is as urgent as any other that waits."""
+    def _give_up(self) -> bool:
+        """No engine can leave, so drop the claims that nobody waits for. Say if there were any."""
+        idle = [key for key, claim in self.claims.items() if _is_speculative(claim)]
+        for key in idle:
+            del self.claims[key]
+        return bool(idle)
+
+    def _next_claim(self) -> tuple[Claim | None, set[float | None]]:
+        """One that is for no request has no priority, and is as urgent as any other that waits.
+
+        Those behind it wait for it, so it may displace whatever any of them could. The second
+        result has the priorities that say so.
+        """
         loads = [c.ceiling for c in self.claims.values() if c.need is Need.LOAD and c.granted]
         room = min(loads, default=inf)
         waiting = {
@@ -225,12 +264,12 @@ class Paging:
             if claim.need is not Need.WEIGHTS or _can_return(claim, room)
         }
         if not waiting:
-            return None, None
+            return None, set()
         best = min([each for each in waiting.values() if each is not None], default=None)
         first = min([c for c in waiting if waiting[c] in (None, best)], key=lambda c: c.since)
-        return first, waiting[first]
+        return first, {each for each in waiting.values() if each in (None, best)}
 
-    def _least_worth_keeping(self, claim: Claim, priority: int | None) -> Residence | None:
+    def _least_worth_keeping(self, claim: Claim, priorities: set[float | None]) -> Residence | None:
         def worth(engine: Residence) -> tuple[object, ...]:
             # Of those that are at work, the one that has been chosen stays chosen, or none might
             # ever fall idle. A task can take a second, where a batch takes milliseconds.
@@ -243,7 +282,7 @@ class Paging:
             for engine in self.engines
             if engine.state is not WeightsState.PAGED_OUT
             if engine is not claim.engine and not engine.instances.stopped
-            if self.is_short(Need.BATCH, engine) or engine.may_leave_for(priority)
+            if self.is_short(Need.BATCH, engine) or any(map(engine.may_leave_for, priorities))
         ]
         return min(candidates, key=worth, default=None)
 
@@ -276,11 +315,23 @@ class Paging:
             engine.begin_pending(now)
 
 
-def _priority(claim: Claim) -> int | None:
+def _priority(claim: Claim) -> float | None:
+    """An engine whose requests have all left still comes back, if that holds up no other.
+
+    Otherwise it never would for callers whose timeouts are shorter than a move.
+    """
     engine = claim.engine
-    if engine is None or claim.need is Need.GRAPH or engine.pending or not engine.queue.size:
+    if engine is None or claim.need is Need.GRAPH or engine.pending:
         return None
-    return engine.queue.order.first().priority
+    return engine.queue.order.first().priority if engine.queue.size else inf
+
+
+def _is_speculative(claim: Claim) -> bool:
+    if (engine := claim.engine) is None or claim.need is Need.BATCH or engine.pending:
+        return False
+    if claim.need is Need.GRAPH:
+        return claim.granted and not engine.instances.is_drafting
+    return not engine.queue.size
 
 
 def _can_return(claim: Claim, room: float) -> bool:

@@ -104,6 +104,8 @@ class Queue:
         for request in own:
             if request.state is not QUEUED or rows + request.rows > room or request.deadline < now:
                 break
+            if request.alone:
+                break
             taken.append(request)
             rows += request.rows
         for request in taken:

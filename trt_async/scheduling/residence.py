@@ -49,7 +49,7 @@ class Residence:
         for task in pending:
             task.begin(now)
 
-    def may_leave_for(self, priority: int | None) -> bool:
+    def may_leave_for(self, priority: float | None) -> bool:
         """Whether it may give way to a request of this priority or, with None, to other work."""
         for first in self.queue.order.firsts():
             if priority is not None and first.priority != priority:

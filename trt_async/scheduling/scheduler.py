@@ -31,7 +31,16 @@ from trt_async.scheduling.lanes import LaneTable
 from trt_async.scheduling.memory import MemoryPolicy
 from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.residence import PendingTask
-from trt_async.scheduling.states import CLAIM, ENGINE, FINISH, JOB, LAUNCH, LAUNCHED, SERVING, Move
+from trt_async.scheduling.states import (
+    CLAIM,
+    ENGINE,
+    FINISH,
+    JOB,
+    LAUNCH,
+    LAUNCHED,
+    SERVING,
+    Move,
+)
 from trt_async.scheduling.work import Bucket, Limits, Request
 
 _GRAPH_TASKS = (TaskKind.SAMPLE, TaskKind.CAPTURE, TaskKind.WARM)
@@ -241,6 +250,7 @@ class Scheduler:
         """Ask for memory for a load or a warm-up that lacked it. Follow this with ``release``."""
         if self.fault is not None:
             return [Notify(waiter, copy_of(self.fault))]
+        self.paging.evict_buffers(error, now)
         self.memory.claim(waiter, error, tried, now)
         self._review(now)
         self._dispatch(now)
@@ -263,8 +273,8 @@ class Scheduler:
         if number in self.memory.loads:
             self.memory.loads.remove(number)
             self.paging.load_ended()
-            if number in self.engines and self.engines[number].residence.size:
-                self.memory.freed_at = now  # Its weights can be paged out now.
+            if self.memory.loads or number in self.engines:  # It may have been in another's way.
+                self.memory.freed_at = now
         self._review(now)
         self._dispatch(now)
         return self._decided(now)

@@ -42,7 +42,7 @@ class _Table(dict[tuple[S, Move], S]):
 
 class RequestState(StrEnum):
     NEW = auto()
-    QUEUED = auto()  # None of its rows has had a lane.
+    QUEUED = auto()  # None of its rows has run, or has a lane.
     STARTED = auto()  # Some rows have run. Others may wait, if it is split or has to run again.
     ANSWERED = auto()
     FAILED = auto()
@@ -63,6 +63,7 @@ REQUEST = _Table[RequestState](
         (RequestState.QUEUED, Move.CANCEL): RequestState.CANCELLED,
         (RequestState.QUEUED, Move.FAIL): RequestState.FAILED,
         (RequestState.STARTED, Move.RUN): RequestState.STARTED,
+        (RequestState.STARTED, Move.ACCEPT): RequestState.QUEUED,
         (RequestState.STARTED, Move.ANSWER): RequestState.ANSWERED,
         (RequestState.STARTED, Move.CANCEL): RequestState.CANCELLED,
         (RequestState.STARTED, Move.FAIL): RequestState.FAILED,

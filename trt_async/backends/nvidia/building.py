@@ -1,7 +1,7 @@
 """ONNX in, plan out. TensorRT-RTX does this with no GPU."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from trt_async.backends.nvidia.names import input_names
 from trt_async.backends.nvidia.parsing import nodes_not_built, nodes_not_parsed, parse
 from trt_async.backends.nvidia.unsupported import why_not_built, why_not_parsed
 from trt_async.backends.plug import Plug, attached, for_life
-from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, Unavailable
+from trt_async.errors import Closed, Error, InvalidInput, InvalidModel, OutOfMemory, Unavailable
 from trt_async.events import Event, Line
 from trt_async.models.conversion import converted
 from trt_async.models.files import ModelFile, identify
@@ -22,6 +22,9 @@ from trt_async.models.signature import TensorSpec, dtype_of
 from trt_async.owners import Journal, LoggerOwner, ProgressOwner, SelectorOwner
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope, current_scope, failure
+
+#: Bytes. The builder does not ask our allocator, so weights that fill the GPU make way beforehand.
+_ROOM_TO_BUILD = 2 << 30
 
 
 def build_plan(library: Library, journal: Journal, file: ModelFile, options: LoadOptions) -> Any:
@@ -55,13 +58,22 @@ def build_file(path: Path, options: LoadOptions, emit: Callable[[Event], None]) 
         return build_plan(library, journal, file, options)
 
 
-def _workspace(asked: int | None) -> int:
+def _workspace(options: LoadOptions) -> int:
     """By default TensorRT times tactics in all of the GPU's memory, which requests need too."""
     try:
         from trt_async.backends.nvidia.driver import Device, current_ordinal
     except ImportError as error:
         raise lacks_gpu_packages(error) from error
-    free = Device(current_ordinal()).available()
+    device, asked = Device(current_ordinal()), options.max_workspace
+
+    def check_room() -> None:
+        if (shortfall := _ROOM_TO_BUILD - device.available()) > 0:
+            raise OutOfMemory.lacking(shortfall, "the GPU has little room for a build")
+
+    if device.available() < _ROOM_TO_BUILD:
+        with suppress(OutOfMemory):
+            options.with_room(check_room)
+    free = device.available()
     return free // 2 if asked is None else min(asked, free)
 
 
@@ -97,7 +109,7 @@ class _Build:
         self._config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if library.line is not Line.RTX:  # Which builds with no GPU.
             pool = trt.MemoryPoolType.WORKSPACE
-            self._config.set_memory_pool_limit(pool, _workspace(options.max_workspace))
+            self._config.set_memory_pool_limit(pool, _workspace(options))
 
         progress = ProgressOwner(journal, engine, options.cancel)
         socket = self._socket("progress_monitor", shims.progress_monitor(progress))
