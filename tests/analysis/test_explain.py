@@ -61,7 +61,7 @@ PLANTED = {
         ],
     ),
     "gpu": (
-        [*split(2, gpu=50, engine=2), *split(1, gpu=1100, shapes=X)],
+        [*split(2, gpu=50, engine=2, lane=2), *split(1, gpu=1100, shapes=X)],
         [
             "Its execution, of x [8, 4], spent 1.10 ms on the GPU.",
             "The usual for those shapes is 200 µs, which is the median of 30 other executions.",
@@ -71,7 +71,7 @@ PLANTED = {
     "loop": (
         [*split(1, gpu=200, late=400_000), ev.LoopStalled(390_000)],
         [
-            "The event loop stalled for 390.00 ms, until 22:13:20.037 UTC (event 38).",
+            "The event loop stalled for at least 390.00 ms, until 22:13:20.037 UTC (event 38).",
             "Its caller resumed 400.00 ms after the execution had ended.",
         ],
     ),
@@ -113,6 +113,24 @@ def test_a_planted_cause_is_named_first_with_its_evidence_and_remedy(explain, ca
     assert (said["evidence"], said["unknown"]) == (evidence, [])
     for sentence in [*evidence, said["remedy"]]:
         assert sentence in result.words
+
+
+@pytest.mark.parametrize(("lag", "named"), [(400_000, True), (1500, False)])
+def test_the_backlog_after_a_stall_is_put_down_to_the_stall(explain, lag, named):
+    backlog = [*usual(range(2, 6)), *split(1, queued=4000, gpu=200)]
+    said = explain(made(*usual(), ev.LoopStalled(lag), *backlog)).json
+    assert said["cause"] == "queue"
+    for each in (said, said["example"]):
+        assert ("backlog from a stall" in each["summary"]) == named
+        assert ("stalled for at least 400.00 ms" in each["evidence"][0]) == named
+        assert ("priority" in " ".join([*each["evidence"], each["remedy"]])) != named
+
+
+def test_evidence_has_no_overlap_on_one_lane_and_no_rows_that_the_log_lacks(explain):
+    parts = [*split(others=(1,), gpu=50), *split(2, gpu=50), *split(1, gpu=2100)]
+    evidence = " ".join(explain(made(*parts), options=("--request", 1)).json["evidence"])
+    assert "The work took 2 executions." in evidence
+    assert "at the same time" not in evidence
 
 
 @pytest.mark.parametrize("version", [2, 3])

@@ -117,7 +117,7 @@ def test_the_page_has_causes_priorities_stalls_and_host_memory(view, log, width)
         f"compiling for {MARKUP} [3]",
         f"2 {MARKUP}={MARKUP}",
         "priority 7",
-        "The event loop had 1 stall, and the longest lasted 20.00 ms",
+        "The event loop had 1 stall, and the longest lasted at least 20.00 ms",
         "Host memory",
     ]:
         assert words in text
@@ -164,6 +164,67 @@ def test_a_phone_shows_a_labelled_leak_at_once_and_scrolls_past_its_chart(view, 
     for kind, y in [("touchStart", 250), ("touchMove", 200), ("touchMove", 100)]:
         finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 180, "y": y}]})
     tab.wait_for_function("before => scrollY > before", arg=before)
+
+
+REASON = "The model is at fault. " * 8 + "Load it without max_batch."
+NO_MEMORY = "2,048 bytes on top of 1,024 would pass memory_limit=2,000"
+REFUSED = ev.Refused(1, 2048, 256, None, ev.Status.OUT_OF_MEMORY, NO_MEMORY, engine=1)
+TWICE = ev.Released(1, 2, None, ev.Status.INVALID_STATE)
+#: What the first screen must say of each.
+TROUBLES = {
+    "Size 4.0 KiB Engine net Phase infer Origin app.py:12 Events 8 Release each": [
+        *(allocated(2, 4096, origin="app.py:12"), released(2), TWICE)
+    ],
+    "Load it without max_batch. Change the model": [ev.LoadFailed("a.onnx", REASON)],
+    "memory_limit=2,000 Raise memory_limit": [REFUSED, ev.LoadFailed("a.onnx", f"no: {NO_MEMORY}")],
+    "An inference of net failed 3 times 0 bytes are lacking Raise memory_limit": [
+        inferred(9, 1),
+        *(
+            inferred(9, 1, status=ev.Status.OUT_OF_MEMORY, diagnostic=f"{n} bytes are lacking")
+            for n in range(3)
+        ),
+    ],
+    "There are at least 19 more like it, which makes 900.1 MiB. Size 900.0 MiB": [
+        *(allocated(n, 4096) for n in range(2, 27)),
+        allocated(27, 900 << 20),
+    ],
+}
+
+
+@pytest.mark.parametrize("words", TROUBLES)
+def test_a_phones_first_screen_says_where_the_trouble_was_and_what_to_do(view, log, words):
+    save(log, made(*TROUBLES[words]))
+    first = view(320).locator("article").first
+    assert words in words_of(first)
+    assert (box := first.bounding_box())["y"] + box["height"] <= 568
+
+
+def test_the_page_says_what_it_has_and_what_it_leaves_out(view, log):
+    body = [ev.EngineOpened(n, f"other{n}") for n in range(2, 9)]
+    body += [e for n in range(2, 9) for e in split(n, gpu=9, engine=n)]
+    body += [allocated(2, 1 << 20), released(2), ev.Pinned((3, 4), 1 << 20), ev.Unpinned((3, 4))]
+    body += [*split(10, 11, 12, 13, gpu=9), *split(14, gpu=9), *split(15, gpu=9)]
+    body += [ev.Dropped(1, 16, "invalid"), ev.MemorySampled(0, 0, 9, 9)]
+    save(log, made(*body))
+    tab = view()
+    text = words_of(tab.locator("main"))
+    for words in [
+        "net, other2, other3",
+        "Refused by net: 1 invalid.",
+        "The largest part then was 1.0 MiB for net · infer.",
+        "batch had 1 request, and the largest had 4. The usual request was in a batch of 4.",
+    ]:
+        assert words in text
+    assert text.count("And 2 more engines") == 4
+    lines = tab.locator(".chart").evaluate_all(
+        "all => all.flatMap(c => c.data).map(t => [t.name, [t.line?.shape, Math.max(...t.y)]])"
+    )
+    assert dict(lines)["reserved by the pool"] == ["hv", 9]
+    assert (dict(lines)["pinned pool"][1], round(dict(lines)["peak"][1])) == (2, 1025)
+
+
+def test_the_page_says_what_an_old_log_cannot_tell(source):
+    assert "The log is in format 1" in source(made(inferred(9, 1), format=1))
 
 
 def test_the_page_follows_the_dark_theme(view, log):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.logs.samples import EPOCH, allocated, inferred, made, released, save, split
 from trt_async import events as ev
+from trt_async.analysis.findings import grouped
 from trt_async.analysis.measures import OTHERS, Histogram, Point, Timeline, clip
 from trt_async.analysis.profile import MAX_ORIGINS, MAX_SERIES, Lane, Origin, profile_logs
 from trt_async.gates import Requests
@@ -16,6 +17,15 @@ from trt_async.gates import Requests
 @pytest.fixture
 def profile_of(log):
     return lambda *body, **how: profile_logs([save(log, made(*body, **how))])[1]["a"]
+
+
+def failures(profile):
+    return {str(incident): incident.count for incident in profile.incidents.failures}
+
+
+def labelled(report):
+    [group] = grouped(report.findings)
+    return group.sentence, group.facts
 
 
 @given(st.lists(st.integers(0, 10**12), min_size=1), st.sampled_from([50, 90, 99, 100]))
@@ -89,7 +99,7 @@ def test_latency_is_counted_for_each_request_that_succeeded(profile_of):
     assert engine.batches.counts == {3: 1, 1: 1}
     assert engine.lanes == {"1": Lane(1, 1, 100), "2": Lane(1, 1, 200)}
     assert engine.busy(engine.lanes["2"]) == pytest.approx(200 / 1100, rel=0.01)
-    assert profile.incidents == {"An inference failed: no": 1}
+    assert failures(profile) == {"An inference of net failed: no": 1}
 
 
 def test_latency_has_the_time_before_an_execution_and_after_it_by_part_and_priority(profile_of):
@@ -120,7 +130,7 @@ def test_a_refusal_by_a_closed_engine_is_filed_under_its_name(profile_of):
 
 
 def test_a_failed_load_is_an_incident(profile_of):
-    assert profile_of(ev.LoadFailed("a.plan", "no")).incidents == {"a.plan failed to load: no": 1}
+    assert failures(profile_of(ev.LoadFailed("a.plan", "no"))) == {"a.plan failed to load: no": 1}
 
 
 def test_a_watched_program_has_origins_and_counts_but_no_latency(profile_of):
@@ -156,8 +166,7 @@ def test_earlier_runs_that_did_not_pass_keep_their_profiles_and_the_failed_come_
 def test_a_finding_is_labelled_even_if_its_memory_was_released_later(log):
     late = allocated(2, 2048, origin="a, b (c)", engine=2)
     run = made(ev.EngineOpened(2, "x), y"), late, ev.EngineClosed(2), released(2))
-    report, profiles = profile_logs([save(log, run)])
-    assert profiles["a"].label(report.findings[0]) == (
+    assert labelled(profile_logs([save(log, run)])[0]) == (
         "allocation 2 was live when its engine closed",
         {"Size": "2.0 KiB", "Engine": "x), y", "Phase": "infer", "Origin": "a, b (c)"},
     )
@@ -166,10 +175,10 @@ def test_a_finding_is_labelled_even_if_its_memory_was_released_later(log):
 def test_growth_is_labelled_with_its_origin(log):
     steps = [(allocated(n + 2, 1024, origin="app.py:7"), inferred(9)) for n in range(60)]
     run = made(*(event for step in steps for event in step), ended=False)
-    report, profiles = profile_logs([save(log, run)])
-    assert profiles["a"].label(report.findings[0]) == (
-        "memory grows by 1.0 KiB for each inference, and has reached 60.0 KiB",
-        {"Engine": "net", "Phase": "infer", "Origin": "app.py:7"},
+    assert labelled(profile_logs([save(log, run)])[0]) == (
+        "memory from app.py:7, net, phase infer grows by 1.0 KiB for each inference, "
+        "and has reached 60.0 KiB",
+        {"Size": "60.0 KiB", "Engine": "net", "Phase": "infer", "Origin": "app.py:7"},
     )
 
 
@@ -182,7 +191,7 @@ def test_shared_memory_is_not_charged_to_the_engine_that_first_needed_it(profile
 
 def test_only_a_rollout_that_failed_is_an_incident(profile_of):
     rollouts = ev.Rollout("m", (1,), "loaded"), ev.Rollout("m", (2,), "failed", "no")
-    assert profile_of(*rollouts).incidents == {"A rollout of m failed: no": 1}
+    assert failures(profile_of(*rollouts)) == {"A rollout of m failed: no": 1}
 
 
 def test_weights_that_are_paged_out_are_not_on_the_chart_of_device_memory(profile_of):

@@ -30,7 +30,7 @@ def test_the_summary_has_causes_priorities_stalls_and_host_memory(cli, log):
         "net gpu 100 µs 100 µs 100 µs loop 40.00 ms 40.00 ms 40.00 ms total 40.06 ms",
         "net 3 1 40.06 ms",
         "The main cause is loop",
-        "The event loop had 1 stall, and the longest lasted 39.00 ms.",
+        "The event loop had 1 stall, and the longest lasted at least 39.00 ms.",
         "Host memory went from 1.0 MiB to 3.0 MiB",
     ]:
         assert expected in words

@@ -55,9 +55,7 @@ def test_callers_that_resume_after_a_full_queue_has_emptied_are_still_late(log):
 def test_the_evidence_of_a_deep_queue_outlasts_a_long_run(log, request_id):
     body = [e for n in range(1, 30_000) for e in split(n, gpu=900, queued=(n == 4001) * 4_000_000)]
     said = trt_async.explain(save(log, made(*body)), request=request_id)
-    assert said.slowest[0].evidence[0] == (
-        "It waited behind 4,000 requests (4,000 rows) in 4,000 executions."
-    )
+    assert said.slowest[0].evidence[0] == ("It waited behind 4,000 requests in 4,000 executions.")
 
 
 def test_latencies_that_keep_rising_are_not_each_searched_for_evidence(log, monkeypatch):

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 import trt_async
+from tests.gates.cuts import cuts
 from tests.gates.stories import STORIES, healthy, overlapping_requests, play
-from trt_async.events import Interface, RunStarted
+from trt_async.events import Inferred, Interface, RunStarted, Status
 from trt_async.gates import judge
 from trt_async.gates.checks import REMEDIES, WARNINGS
 from trt_async.gates.results import Verdict, overall
@@ -110,7 +111,8 @@ def test_a_result_is_frozen_and_has_a_line_and_a_json_form():
     with pytest.raises(AttributeError):
         result.verdict = "passed"
     assert str(result) == (
-        "ledger: failed (dry-run, no proof); double-release: allocation 1 was released twice"
+        "ledger: failed (dry-run, no proof); "
+        "double-release: allocation 1 (64 bytes) was released twice"
     )
     assert json.loads(result.to_json())["checks"]["double-release"] == "failed"
 
@@ -159,3 +161,36 @@ def test_memory_that_the_harness_takes_for_itself_is_no_proof():
 def test_the_manual_explains_every_check():
     manual = (Path(__file__).parents[2] / "docs" / "gates.md").read_text()
     assert [name for name in STORIES if f"`{name.split('/')[1]}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("ledger/double-release", {"size": 64}),
+        ("ledger/slot", {"engine": "decoder", "origin": "sequence slot"}),
+        ("ledger/race", {"size": 64}),
+        ("output/shape-fits", {"request": 1, "size": 16}),
+    ],
+)
+def test_a_finding_has_its_place_in_fields_even_once_its_file_is_gone(name, place):
+    s = play(STORIES[name][0])
+    *_, (_, _, last_file) = cuts(s.events)
+    for [finding] in (s.report.findings, judge(last_file).findings):
+        assert {field: getattr(finding, field) for field in place} == place
+
+
+def test_a_fault_is_placed_at_the_execution_that_met_it():
+    with Scenario() as s, s.engine("detector"):
+        s.device_fault()
+        s.emit(Inferred(1, 1, "replay", (7,), (0,), 9, status=Status.RUNTIME_ERROR))
+    assert [(it.engine, it.request) for it in s.report.findings] == [("detector", 7)]
+
+
+def test_small_leaks_do_not_hide_a_later_large_one():
+    with Scenario() as s:
+        with s.engine("small"):
+            for _ in range(MAX_FINDINGS + 5):
+                s.allocate(4096)
+        with s.engine("large"):
+            s.allocate(900 << 20)
+    assert [it.engine for it in s.report.findings] == ["small"] * (MAX_FINDINGS - 1) + ["large"]

@@ -49,6 +49,10 @@ def memory(profile: Profile, leaked: int, certain: bool) -> Figure | None:
         for name, sizes in series.items()
     ]
     figure = _over_time(profile, data, unit, {name: colours[name] for name in series})
+    if (peak := profile.peak) and peak.total:
+        marker = {"symbol": "triangle-down", "size": 11, "color": _GREY}
+        data.append(_line("peak", [peak], [peak.total], unit, scale))
+        data[-1] |= {"mode": "markers", "marker": marker, "cliponaxis": False}
     if leaked:
         x, y = _end(profile), leaked / scale
         line = {"type": "line", "x0": x, "x1": x * _TAIL, "y0": y, "y1": y}
@@ -68,7 +72,7 @@ def driver(profile: Profile) -> Figure | None:
     for name, colour in zip(_SAMPLED, _COLOURS, strict=False):
         if known := [point for point in points if name in point.parts]:
             sizes = [point.parts[name] for point in known]
-            line = _line(name, known, sizes, unit, scale, color=colour, width=1.5)
+            line = _line(name, known, sizes, unit, scale, color=colour, width=1.5, shape="hv")
             data.append(line | {"mode": "lines+markers", "marker": {"size": 4}})
             legend[name] = colour
     return _over_time(profile, data, unit, legend) if data else None
@@ -76,14 +80,16 @@ def driver(profile: Profile) -> Figure | None:
 
 def host(profile: Profile) -> Figure | None:
     """A sample is logged only when the figure changes, so the last one holds to the end."""
-    points = profile.host.points()
-    if not points:
-        return None
-    points.append(points[-1]._replace(time=_end(profile) * _TAIL))
-    sizes = [point.total for point in points]
-    unit, scale = _unit(max(sizes))
-    line = _line("resident", points, sizes, unit, scale, color=_COLOURS[1], width=2, shape="hv")
-    return _over_time(profile, [line], unit, {})
+    series = {"resident": profile.host.points(), "pinned pool": profile.pinned.points()}
+    unit, scale = _unit(max((p.total for points in series.values() for p in points), default=0))
+    data, legend = [], {}
+    for (name, points), colour in zip(series.items(), _COLOURS[1:], strict=False):
+        if points:
+            points.append(points[-1]._replace(time=_end(profile) * _TAIL))
+            sizes = [point.total for point in points]
+            data.append(_line(name, points, sizes, unit, scale, color=colour, width=2, shape="hv"))
+            legend[name] = colour
+    return _over_time(profile, data, unit, legend) if data else None
 
 
 def stalls(profile: Profile) -> Figure:

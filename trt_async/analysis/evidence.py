@@ -8,18 +8,20 @@ from statistics import median_low
 
 from trt_async.analysis.history import History
 from trt_async.analysis.measures import clip, counted, format_us
-from trt_async.analysis.times import LOOP, UNDIVIDED, Request
+from trt_async.analysis.times import LOOP, QUEUE, UNDIVIDED, Request, main_cause
 from trt_async.events import Delayed, Inferred, LoopStalled, Refused, Status
 from trt_async.events.latency import CAUSES
 from trt_async.gates.results import format_bytes
 
 _NOTABLE = 0.2  # A cause with a smaller share than this gets no evidence, unless it is the largest.
 _LISTED = 3
+_LONGEST_STALL = 60  # Seconds before a request's arrival, in which to look for one.
 
 
 def evidence_for(request: Request, history: History) -> list[str]:
-    """The largest cause comes first."""
+    """The largest cause comes first. This also sets ``after_stall``."""
     case = _Case(request, history)
+    request.after_stall = main_cause(request.times) == "queue" and case.stall is not None
     times = dict(zip(CAUSES, request.times[:UNDIVIDED], strict=True))
     least = max(min(max(request.times), _NOTABLE * request.us), 1)
     causes = sorted((cause for cause in CAUSES if times[cause] >= least), key=lambda c: -times[c])
@@ -58,6 +60,19 @@ class _Case:
         """Those of them that were its own engine's."""
         return [other for engine, other in self.executions if engine == self.request.engine]
 
+    @cached_property
+    def stall(self) -> LoopStalled | None:
+        """One that explains its time in the queue. What a stall holds back all arrives at its end,
+        and takes no longer to clear than it took to gather, unless the engine cannot keep up."""
+        waited = self.request.times[QUEUE]
+        stalls = [
+            event
+            for _, event in self.history.hindrances(self.arrived - _LONGEST_STALL, self.arrived)
+            if isinstance(event, LoopStalled)
+            if max(waited / 2, (self.arrived - event.timestamp) * 1e6) <= event.lag_us
+        ]
+        return max(stalls, key=lambda event: event.lag_us, default=None)
+
     def delays(self, cause: str) -> list[Delayed]:
         return [
             event
@@ -76,6 +91,8 @@ class _Case:
             and (other.requests or other.others != own)
         ]
         ahead = [other for engine, other in earlier if engine == request.engine]
+        if ahead and self.stall:
+            yield f"It came in the backlog after a stall. {_stall(self.stall)}"
         if ahead:
             yield from self._behind(ahead)
         else:
@@ -84,7 +101,7 @@ class _Case:
             work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in foreign.most_common())
             yield f"Engines share their lanes, which ran {work} while it waited."
         priorities = Counter(priority for _, other in earlier for priority in other.priorities)
-        if priorities and request.priority is not None:
+        if priorities and request.priority is not None and not self.stall:
             theirs = _listed(f"{n:,} had priority {p}" for p, n in priorities.most_common())
             yield f"Its priority was {request.priority}. Of those ahead of it, {theirs}."
 
@@ -92,7 +109,8 @@ class _Case:
         work = counted(len(ahead), "execution")
         if requests := sum(len(other.requests) for other in ahead):
             rows = sum(sum(other.rows) for other in ahead)
-            size = f" ({counted(rows, 'row')})" if rows else ""
+            # An engine that does not batch gives 1 for a request of any size.
+            size = f" ({counted(rows, 'row')})" if rows > requests else ""
             work = f"{counted(requests, 'request')}{size} in {work}"
         yield f"It waited behind {work}."
         shared = Counter(n for other in ahead for n in other.others if n != self.request.id)
@@ -151,7 +169,12 @@ class _Case:
 
     def gpu(self) -> Iterator[str]:
         yield from self._against_the_usual("gpu", "on the GPU")
-        beside = Counter(name for name, other in self.executions if other.timestamp > self.started)
+        lane = (
+            self.execution and self.execution.lane
+        )  # That runs one at a time, whatever the clock.
+        beside = Counter(
+            name for name, it in self.executions if it.timestamp > self.started and it.lane != lane
+        )
         if beside and self.execution:
             work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in beside.most_common())
             yield f"It ran at the same time as {work}."
@@ -170,7 +193,7 @@ class _Case:
         request, event = self.request, self.execution
         earlier = sum(request.id in other.others for other in self.siblings)
         if earlier:
-            size = f" of its {counted(request.rows, 'row')}" if request.rows else ""
+            size = f" of its {request.rows:,} rows" if (request.rows or 0) > 1 else ""
             yield f"The work{size} took {counted(earlier + bool(event), 'execution')}."
         if event and event.parts_us:
             inputs = f", of {_shapes(event.shapes)}," if event.shapes else ""
@@ -197,7 +220,7 @@ def _compilation(who: str, us: int, event: Delayed | Inferred) -> tuple[int, str
 
 def _stall(event: LoopStalled) -> str:
     until = f"{datetime.fromtimestamp(event.timestamp, UTC):%H:%M:%S.%f}"[:-3]
-    stall = f"The event loop stalled for {format_us(event.lag_us)}, until {until} UTC"
+    stall = f"The event loop stalled for at least {format_us(event.lag_us)}, until {until} UTC"
     if not event.every_thread:
         return f"{stall} {_cite(event)}."
     why = "Threads waited too, so one call, a garbage collection or busy threads held the GIL."

@@ -76,13 +76,13 @@ def explain(
     if not group.count and (instead := [*matches, *pipelines.values()]):
         first = instead[0]
         group = replace(group, summary=first.summary, evidence=first.evidence, remedy=first.remedy)
-    doubts = [
-        doubt
-        for each in runs
-        for doubt in _doubts(each, timings[each.run], judge.runs[each.run].run.doubts)
-    ]
+    unknown: list[str] = []
+    for each in runs:
+        unknown += doubts(each, timings[each.run])
+        limits = (*judge.runs[each.run].run.doubts, *each.notes)
+        unknown += [f"Run {clip(each.run) or '?'}: {clip(limit)}." for limit in limits]
     if request is not None and len(runs) > 1:
-        doubts.insert(0, f"{len(runs):,} runs have a request {request}. Choose one with --run.")
+        unknown.insert(0, f"{len(runs):,} runs have a request {request}. Choose one with --run.")
     return Explanation(
         **asdict(group),
         engines={engine: SlowGroup.of(tail) for engine, tail in engines.items()},
@@ -93,7 +93,7 @@ def explain(
             for reason, n in (timing.examples | timing.pipelines.examples).items()
         },
         runs=[each.run for each in runs],
-        unknown=[*dict.fromkeys(doubts), *report.damage],
+        unknown=[*dict.fromkeys(unknown), *report.damage],
         pipelines=pipelines,
         matches=matches,
         crashes=[
@@ -114,7 +114,7 @@ def _matches(request: int, timings: Sequence[Timing], runs: Sequence[RunReport])
     return SlowGroup(*blamed, 1, 1, it.seconds, it, found)
 
 
-def _doubts(run: RunReport, timing: Timing, losses: Sequence[str]) -> Iterator[str]:
+def doubts(run: RunReport, timing: Timing) -> Iterator[str]:
     """What cannot be told about a run. Runs with the same limits give the same sentences."""
     header, name = run.header, clip(run.run) or "?"
     if header and header.mode == "watch":
@@ -135,5 +135,3 @@ def _doubts(run: RunReport, timing: Timing, losses: Sequence[str]) -> Iterator[s
         yield f"Run {name}: the times in {events} are left out, because lists differ in length."
     if run.earlier:
         yield f"Run {name}: the log is partial, so the requests before its start are not ranked."
-    for limit in (*losses, *run.notes):
-        yield f"Run {name}: {clip(limit)}."

@@ -56,9 +56,9 @@ class SlowRequest(_Blamed, frozen=True):
             cause,
             in_seconds(times, split),
             seconds(times[UNDIVIDED]),
-            f"{name} {ENDINGS[outcome]}{after}. {blame(times, 'its')}".rstrip(),
+            f"{name} {ENDINGS[outcome]}{after}. {blame(times, 'its')}".rstrip() + _why(request),
             evidence,
-            REMEDIES[cause] if cause else REFUSALS.get(outcome, ""),
+            _remedy(cause, request) or REFUSALS.get(outcome, ""),
             request.id or None,
             event.run,
             request.engine,
@@ -87,7 +87,8 @@ class SlowGroup(_Blamed, frozen=True):
     def of(cls, tail: Tail) -> Self:
         (count, threshold, times), kept = tail.slowest(), tail.kept()
         cause = main_cause(times)
-        example = next((SlowRequest.of(it) for it in kept if main_cause(it.times) == cause), None)
+        typical = next((it for it in kept if main_cause(it.times) == cause), None)
+        example = SlowRequest.of(typical) if typical else None
         among, took = counted(tail.requests, "answered request"), f"took {format_us(threshold)}"
         if count > 1:
             summary = f"The slowest {count:,} of {among} {took} or more. {blame(times, 'their')}"
@@ -97,9 +98,9 @@ class SlowGroup(_Blamed, frozen=True):
             cause,
             in_seconds(times, split=count > 0 and not times[UNDIVIDED]),
             seconds(times[UNDIVIDED]),
-            summary.rstrip() if count else "No answered request was timed.",
+            summary.rstrip() + _why(typical) if count else "No answered request was timed.",
             example.evidence if example else [],
-            REMEDIES[cause] if cause else "",
+            _remedy(cause, typical),
             count,
             tail.requests,
             seconds(threshold) if count else None,
@@ -128,3 +129,12 @@ class Explanation(SlowGroup, frozen=True):
     pipelines: dict[str, PipelineGroup]
     matches: list[SlowPipeline]
     crashes: list[str]
+
+
+def _why(request: Request | None) -> str:
+    after_stall = request is not None and request.after_stall
+    return " That queue was the backlog from a stall of the event loop." * after_stall
+
+
+def _remedy(cause: str | None, request: Request | None) -> str:
+    return REMEDIES["loop" if request and request.after_stall else cause] if cause else ""

@@ -7,16 +7,19 @@ from msgspec.structs import asdict
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from trt_async.analysis import charts
+from trt_async.analysis.findings import grouped
 from trt_async.analysis.measures import clip, counted, format_context, format_seconds, format_us
 from trt_async.analysis.profile import Profile
 from trt_async.analysis.verdicts import setting, shown_verdict
 from trt_async.gates import Report, Verdict
+from trt_async.gates.names import MOST_LISTED
 from trt_async.gates.requests import format_counts, format_refusals
 from trt_async.gates.results import format_bytes
 
 
 def _shorten(value: object) -> object:
-    """No line of a log can make the page large. What is already markup is our own."""
+    """No line of a log can make the page large. What is already markup is our own, or is an
+    error that was shortened when it was kept, and ends with its cause."""
     return value if hasattr(value, "__html__") else clip(str(value), 600)
 
 
@@ -55,6 +58,9 @@ def _headline(report: Report) -> tuple[str, Verdict]:
             1 for run in report.runs if run.requests.total and not run.requests.answered
         ):
             return f"Passed, but {counted(count, 'run')} answered nothing", Verdict.INCONCLUSIVE
+        for count, what in ((report.requests.failed, "request"), (report.failed_loads, "load")):
+            if count:
+                return f"Passed, but {counted(count, what)} failed", Verdict.INCONCLUSIVE
     return report.verdict.capitalize(), report.verdict
 
 
@@ -68,11 +74,13 @@ def render(report: Report, profiles: dict[str, Profile]) -> str:
         headline=headline,
         tone=tone,
         runs=sorted(newest_first, key=lambda run: rank(shown_verdict(run))),
-        findings=sorted(findings, key=lambda finding: rank(finding.verdict)),
+        findings=grouped(findings),
+        failures=[(run, it) for run in detailed for it in profiles[run.run].incidents.failures],
         detailed=detailed,
         profiles=profiles,
         # Links go by number, so that no text from a log becomes part of an address.
         anchors={run.run: f"run-{number}" for number, run in enumerate(detailed, 1)},
         charts=charts,
+        most_models=MOST_LISTED,
         plotly=get_plotlyjs(),
     )

@@ -1,12 +1,13 @@
 """Where a run's memory and time went: a fold beside the gates, in the same pass over the log."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from trt_async.analysis.explainer import doubts
 from trt_async.analysis.explanation import SlowGroup
-from trt_async.analysis.labels import Block, allocation_in, label
+from trt_async.analysis.incidents import Incidents
 from trt_async.analysis.latencies import Latencies
 from trt_async.analysis.measures import (
     MAX_ENGINES,
@@ -49,6 +50,7 @@ from trt_async.events import (
     MemorySampled,
     PagedIn,
     PagedOut,
+    Pinned,
     PipelineEnded,
     Refused,
     Released,
@@ -60,14 +62,14 @@ from trt_async.events import (
     ServerRefused,
     Status,
     Unbatched,
+    Unpinned,
 )
 from trt_async.events.reader import LogPath
-from trt_async.gates import Report, Requests, Verdict
+from trt_async.gates import Report, Requests, RunReport, Verdict
 from trt_async.gates.growth import origin_of
 from trt_async.gates.judges import Judge, RunJudge
 from trt_async.gates.names import SHARED
-from trt_async.gates.requests import Tally, describe_crash
-from trt_async.gates.results import Finding
+from trt_async.gates.requests import Tally
 
 # Past these, older runs keep only their verdicts, and further names are counted together.
 MAX_RUNS = 12
@@ -76,7 +78,6 @@ MAX_SERIES = 48
 MAX_LANES = 32
 MAX_ORIGINS = 1000
 MAX_LAYERS = 10_000
-MAX_INCIDENTS = 20
 
 
 @dataclass
@@ -112,7 +113,7 @@ class Activity:
     engine: int = 0
     tally: Tally = field(default_factory=lambda: Tally(stages=True))
     latencies: Latencies = field(default_factory=Latencies)
-    batches: Histogram = field(default_factory=Histogram)
+    batches: Histogram = field(default_factory=Histogram)  # One size for each execution.
     lanes: dict[str, Lane] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
     tactics: dict[str, str] = field(default_factory=dict)
@@ -123,6 +124,13 @@ class Activity:
     def requests(self) -> Requests:
         return self.tally.counts()
 
+    def usual_batch(self) -> int:
+        """The median size of the batch that a request was in."""
+        by_request = Histogram()
+        by_request.largest = self.batches.largest
+        by_request.counts.update({size: size * n for size, n in self.batches.counts.items()})
+        return by_request.percentile(50)
+
     def slowest_layers(self) -> list[tuple[str, Layer]]:
         return sorted(self.layers.items(), key=lambda it: -it[1].ms)
 
@@ -130,36 +138,13 @@ class Activity:
         return min(1, lane.busy_us / 1e6 / max(self.last - self.first, 1e-6))
 
 
-def incident(event: Event) -> str:
-    """What went wrong, or slower than it might, in the words of an event that says so."""
-    match event:
-        case Gap():
-            return f"Events were lost: {event.reason}"
-        case Declined(what="paging"):
-            return f"An engine could not be paged out: {event.reason}"
-        case Declined():
-            return f"Did without a {event.what}: {event.reason}"
-        case Unbatched():
-            return f"Sequences run apart: {event.reason}"
-        case Refused():
-            return f"An allocation was refused: {event.diagnostic}"
-        case CallbackFailed():
-            return f"{event.callback} raised: {event.diagnostic}"
-        case DeviceFailed():
-            return f"The device failed: {event.diagnostic}"
-        case ErrorReported():
-            return f"TensorRT reported: {event.message}"
-        case LoadFailed():
-            return f"{event.name} failed to load: {event.diagnostic}"
-        case Rollout(outcome="failed"):
-            return f"A rollout of {event.name} failed: {event.diagnostic}"
-        case InstanceChanged(outcome="crashed"):
-            return f"Python {describe_crash(event)}"
-        case PipelineEnded() if event.stages[0].outcome == "failed":
-            return f"A request to {event.stages[0].model} failed: {event.diagnostic}"
-        case Inferred() if event.status is not Status.OK:
-            return f"An inference failed: {event.diagnostic}"
-    return ""
+class Block(NamedTuple):
+    """An allocation, with the names of its engine, of its series in the chart and of its origin."""
+
+    event: Allocated
+    engine: str
+    series: str
+    origin: str
 
 
 class Profile:
@@ -170,16 +155,14 @@ class Profile:
         self.memory = Timeline()  # Live bytes, by engine and phase.
         self.samples = Timeline()  # What the driver says.
         self.host = Timeline()  # The process's resident bytes.
+        self.pinned = Timeline()  # The bytes of the pinned pool.
+        self.pinned_bytes = 0
         self.stalls = Timeline()  # Of the event loop, in microseconds.
         self.stalled = Histogram()
         self.engines: dict[str, Activity] = {}
         self.paged: dict[str, Residence] = {}  # The engines that were ever paged out.
-        self.incidents: Counter[str] = Counter()
+        self.incidents = Incidents()
         self._ledger = judge.ledger
-        self._findings = judge.run.findings
-        self._findings_seen = 0
-        self._cited: dict[int, Block] = {}  # The blocks that findings name, even once released.
-        self._examples: dict[str, Block] = {}  # The first block of each origin.
         self._first: Event | None = None
         self._start = 0.0
         self._relists = False
@@ -189,6 +172,7 @@ class Profile:
         self._series: dict[str, int] = {}
         self._origins: dict[str, Origin] = {}
         self._blocks: dict[int, Block] = {}
+        self._pinned_sizes: dict[int, int] = {}  # By block.
         self._paged_out: set[int] = set()
 
     def apply(self, event: Event) -> None:
@@ -215,6 +199,10 @@ class Profile:
         groups = {name: PipelineGroup.of(name, [it]) for name, it in self.pipelines.items()}
         return dict(sorted(groups.items(), key=lambda it: -it[1].requests.total))
 
+    @property
+    def peak(self) -> Point | None:
+        return max(self.memory.points(), key=lambda point: point.total, default=None)
+
     def origins(self) -> list[tuple[str, Origin]]:
         """Leaks first, then what else is live where the log stops, then the rest by their peaks."""
         origins = {name: replace(origin) for name, origin in self._origins.items()}
@@ -224,16 +212,9 @@ class Profile:
                 origins[block.origin].live -= block.event.size
         return sorted(origins.items(), key=lambda it: (-it[1].leaked, -it[1].live, -it[1].peak))
 
-    def label(self, finding: Finding) -> tuple[str, dict[str, str]]:
-        """One of this run's findings, as a sentence and labelled facts."""
-        self._keep_cited()
-        return label(finding, self._cited, self._examples)
-
-    def _keep_cited(self) -> None:
-        if len(self._findings) != self._findings_seen:
-            self._findings_seen = len(self._findings)
-            named = self._blocks.keys() & map(allocation_in, self._findings)
-            self._cited |= {allocation: self._blocks[allocation] for allocation in named}
+    def doubts(self, run: RunReport) -> list[str]:
+        """What cannot be told of its requests' times, apart from what its verdict says."""
+        return list(doubts(run, self._timing))
 
     def _activity(self, engine: int) -> Activity:
         name = self._names[engine]
@@ -253,6 +234,8 @@ class Profile:
         if any(carried is self._first for carried in event.carried):
             self._start, self.seconds, self.memory = event.timestamp, 0, Timeline()
             self._change("", 0)
+            self.pinned = Timeline()
+            self.pinned.add(Point(0, self.pinned_bytes, {}))
             for residence in self.paged.values():
                 residence.restart()
 
@@ -264,13 +247,11 @@ class Profile:
         origin.allocations += 1
         origin.live += event.size
         origin.peak = max(origin.peak, origin.live)
-        block = self._blocks[event.allocation] = Block(event, engine, series, name)
-        self._examples.setdefault(name, block)
+        self._blocks[event.allocation] = Block(event, engine, series, name)
         self._change(series, event.size)
 
     def _released(self, event: Released) -> None:
         if event.status is Status.OK and event.allocation in self._blocks:
-            self._keep_cited()
             block = self._blocks.pop(event.allocation)
             size, origin = block.event.size, self._origins[block.origin]
             origin.live -= size
@@ -358,17 +339,21 @@ class Profile:
         if choice and len(tactics) < MAX_LAYERS:  # Two unknown tactics are not the same one.
             tactics[clip(event.layer)] = clip(choice)
 
-    def _rollout(self, event: Rollout) -> None:
-        if event.outcome == "failed":
-            self._incident(event)
-
     def _python_or_ensemble(self, event: PipelineEnded | InstanceChanged) -> None:
         self._time(event)
-        if incident(event):
-            self._incident(event)
+        self._incident(event)
 
     def _incident(self, event: Event) -> None:
-        self.incidents[fit(incident(event), self.incidents, MAX_INCIDENTS)] += 1
+        engine = getattr(event, "engine", 0)
+        self.incidents.add(event, self._names[engine] if engine else "")
+
+    def _pinned(self, event: Pinned | Unpinned) -> None:
+        if isinstance(event, Pinned):
+            self._pinned_sizes |= dict.fromkeys(event.blocks, event.size)
+            self.pinned_bytes += event.size * len(event.blocks)
+        else:
+            self.pinned_bytes -= sum(self._pinned_sizes.pop(block, 0) for block in event.blocks)
+        self.pinned.add(Point(self.seconds, self.pinned_bytes, {}))
 
 
 #: The events that a profile or a trace takes. Those with no fold only move the clock.
@@ -381,7 +366,9 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
     **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
     **dict.fromkeys([PipelineEnded, InstanceChanged], Profile._python_or_ensemble),
     RunStarted: Profile._started,
-    Rollout: Profile._rollout,
+    Rollout: Profile._incident,
+    Pinned: Profile._pinned,
+    Unpinned: Profile._pinned,
     RunEnded: lambda profile, event: profile.finish(),
     Checkpoint: Profile._checkpoint,
     Refused: Profile._refused,

@@ -41,6 +41,7 @@ class Request:
     times: Sequence[float]
     late_us: int = 0
     evidence: list[str] | None = None  # None until it has been looked for.
+    after_stall: bool = False  # Its queue was of the work that a stall of the loop had held back.
 
     @property
     def id(self) -> int:

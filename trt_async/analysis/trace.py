@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from trt_async.analysis.profile import incident
+from trt_async.analysis.incidents import incident
 from trt_async.events import (
     Allocated,
     Delayed,
@@ -111,7 +111,7 @@ class Trace:
             case GraphCaptured():
                 self._write(run, "i", "graph captured", now, s="p", args={"shapes": event.shapes})
         if words := incident(event):
-            self._write(run, "i", event.event, now, s="p", args={"what": words})
+            self._write(run, "i", event.event, now, s="p", args={"what": str(words)})
 
     def _inferred(self, run: _Process, event: Inferred, now: int) -> None:
         run.names.inferred(event)

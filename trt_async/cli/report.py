@@ -13,7 +13,7 @@ from trt_async.cli.explain import print_group
 from trt_async.cli.files import PAGE, TRACE, replacing
 from trt_async.cli.stages import print_pipelines
 from trt_async.cli.terminal import console, plain
-from trt_async.cli.verdicts import print_report, print_table, table
+from trt_async.cli.verdicts import print_report, print_table, say, table
 from trt_async.errors import InvalidInput, Unavailable
 from trt_async.gates.results import format_bytes
 
@@ -110,9 +110,11 @@ def _print_profile(profile: Profile) -> None:
         print_group(group, name)
     if stalled := profile.stalled:
         stalls, longest = counted(stalled.counts.total(), "stall"), format_us(stalled.largest)
-        console.print(f"The event loop had {stalls}, and the longest lasted {longest}.")
-    for words, count in profile.incidents.items():
-        console.print(plain(f"{words} ({count:,} in all)", "yellow"), soft_wrap=True)
+        console.print(f"The event loop had {stalls}, and the longest lasted at least {longest}.")
+    for incident in (*profile.incidents.others, *profile.incidents.failures):
+        say(f"{incident} ({incident.count:,} in all)", "yellow")
+        if incident.remedy:
+            say(f"Remedy: {incident.remedy}", indent=2)
 
 
 def _spread(times: Histogram) -> list[str]:

@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from trt_async.analysis.findings import grouped
 from trt_async.analysis.measures import clip
 from trt_async.analysis.verdicts import setting
 from trt_async.cli.terminal import console, plain
@@ -105,6 +106,7 @@ def _print_run(run: RunReport, overview: bool) -> None:
             )
         print_table(interfaces)
 
-    for finding in run.findings:
+    for group in grouped(run.findings):
+        finding = group.first
         label = Text("warning", "yellow") if finding.verdict == "passed" else badge(finding.verdict)
-        console.print(label, _short(finding), soft_wrap=True)
+        console.print(label, _short(f"{finding} {group.rest}".rstrip()), soft_wrap=True)

@@ -684,6 +684,11 @@ class EarlierFinding(Struct, frozen=True, gc=False):
     verdict: Literal["failed", "inconclusive", "passed"]
     message: str
     events: tuple[Count, ...]
+    size: Count = 0
+    engine: str = ""
+    phase: str = ""
+    request: int = 0
+    origin: str = ""
 
 
 class Earlier(Struct, frozen=True, gc=False):

@@ -36,7 +36,7 @@ from trt_async.events import (
 from trt_async.gates.host import HOST, Host
 from trt_async.gates.ledger import Ledger
 from trt_async.gates.names import SHARED
-from trt_async.gates.results import Finding, Result, Verdict, format_bytes
+from trt_async.gates.results import Finding, Place, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
 from trt_async.gates.series import MIN_INFERENCES, WINDOWS, Series, steady_rate
 
@@ -92,6 +92,7 @@ class GrowthGate:
         self._sizes: dict[str, int] = {}
         self._counted: dict[int, tuple[str, int]] = {}  # Origin and size, by allocation.
         self._first: dict[str, int] = {}  # The seq of each origin's first event.
+        self._places: dict[str, Place] = {}
         self._by_origin = Series()
         self._outside = Series()
         self._outputs = Outputs()
@@ -145,7 +146,10 @@ class GrowthGate:
             f"{origin} grows by {format_bytes(rate)} for each inference, "
             f"and has reached {format_bytes(latest)}"
         )
-        return self._run.finding("growth", check, message, self._first[origin], absence=True)
+        place = self._places.get(origin, Place())._replace(size=latest, request=0)
+        return self._run.finding(
+            "growth", check, message, self._first[origin], absence=True, place=place
+        )
 
     def _hoarding(self, origin: str, rate: float, latest: int) -> Finding:
         found = self._finding("ledger-growth", origin, rate, latest)
@@ -177,7 +181,9 @@ class GrowthGate:
         names = self._run.names
         engine = names.given(block.engine) if self._run.watched else names[block.engine]
         origin = f"memory from {origin_of(block, engine)}"
-        self._first.setdefault(origin, block.seq)
+        if origin not in self._first:
+            self._first[origin] = block.seq
+            self._places[origin] = names.place_of(block)
         return origin
 
     def _released(self, event: Released) -> None:

@@ -61,7 +61,7 @@ class RunJudge:
         self._outcomes = Outcomes(run)
         self._gates = (
             self.ledger,
-            OutputGate(run, lifecycle),
+            OutputGate(run, lifecycle, self.ledger.live),
             DebugGate(run, lifecycle),
             AlgorithmGate(run, lifecycle),
             lifecycle,
@@ -126,6 +126,7 @@ class RunJudge:
             dict(self._outcomes.tally.refusals),
             self._earlier,
             dict(self._outcomes.crashes),
+            tuple(run.names.models),
         )
 
     def earlier(self) -> Earlier:
@@ -224,7 +225,9 @@ def _for_checkpoint(found: Finding) -> EarlierFinding | None:
         if found.verdict is Verdict.PASSED:
             return None
         verdict = "inconclusive"
-    return EarlierFinding(found.gate, found.check, verdict, found.message, found.events)
+    return EarlierFinding(
+        found.gate, found.check, verdict, found.message, found.events, *found.place
+    )
 
 
 class Judge:

@@ -1,6 +1,9 @@
 """The allocator ledger safety gate."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from trt_async.events import (
     SLOT_ORIGIN,
@@ -37,12 +40,13 @@ from trt_async.events import (
 from trt_async.gates.accesses import Accesses
 from trt_async.gates.allocator import Account
 from trt_async.gates.lifecycle import GATE_OF, Lifecycle
-from trt_async.gates.names import SHARED
 from trt_async.gates.order import Order
 from trt_async.gates.pool import Pool
-from trt_async.gates.results import Result, format_bytes
+from trt_async.gates.results import NOWHERE, Result, format_bytes
 from trt_async.gates.run import Handlers, Run
 from trt_async.gates.slots import Slots
+
+REMEMBERED_RELEASES = 1024  # Further back, a double release reads as an unknown one.
 
 _Counted = Allocated | Refused | Released | PagedOut | PagedIn | OwnerStepped | CallbackFailed
 
@@ -58,6 +62,7 @@ class Ledger:
         self._accounts: dict[int, Account] = {}
         self._limits: dict[int, int] = {}
         self.live: dict[int, Allocated] = {}
+        self._gone: OrderedDict[int, Allocated] = OrderedDict()  # The latest to be released.
         self.held: set[int] = set()
         self.leaked: set[int] = set()
         self._ready: set[int] = set()  # Live, and known to be usable on any stream.
@@ -149,8 +154,16 @@ class Ledger:
     def _any_released(self) -> bool:
         return any(account.now.state is State.RELEASED for account in self._accounts.values())
 
-    def _find(self, check: str, message: str, *events: int, absence: bool = True) -> None:
-        self._run.find("ledger", check, message, *events, absence=absence)
+    def _find(
+        self,
+        check: str,
+        message: str,
+        *events: int,
+        of: Allocated | None = None,
+        absence: bool = True,
+    ) -> None:
+        place = self._run.names.place_of(of) if of else NOWHERE
+        self._run.find("ledger", check, message, *events, absence=absence, place=place)
 
     def _count(self, event: _Counted) -> None:
         if account := self._accounts.get(event.owner):
@@ -179,7 +192,7 @@ class Ledger:
         self.live[event.allocation] = event
         if not event.aligned:
             wrong = f"{self._describe(event)} is not aligned to {event.alignment}"
-            self._find("alignment", wrong, event.seq, absence=False)
+            self._find("alignment", wrong, event.seq, of=event, absence=False)
         self._check_limit(event)
 
     def _paged_out(self, event: PagedOut) -> None:
@@ -187,11 +200,11 @@ class Ledger:
             return
         for work in filter(self._unfinished, self._accesses.users(block.allocation)):
             early = f"{self._describe(block)} was paged out under the {work.kind}"
-            self._find("paging", f"{early} on stream {work.stream}", work.seq, event.seq)
+            self._find("paging", f"{early} on stream {work.stream}", work.seq, event.seq, of=block)
             break
         if block.allocation not in self._saved:
             lost = f"{self._describe(block)} was paged out with no copy of it as it is now"
-            self._find("paging", lost, event.seq)
+            self._find("paging", lost, event.seq, of=block)
         self._ready.discard(block.allocation)
         self._accesses.forget(block.allocation)
 
@@ -215,7 +228,12 @@ class Ledger:
     def _check_limit(self, event: Allocated | PagedIn) -> None:
         limit = self._limits.get(event.owner)
         if limit is not None and (live := self._accounts[event.owner].now.live_bytes) > limit:
-            self._find("limit", f"{live:,} bytes are live, past the limit of {limit:,}", event.seq)
+            self._find(
+                "limit",
+                f"{live:,} bytes are live, past the limit of {limit:,}",
+                event.seq,
+                of=self.live[event.allocation],
+            )
 
     def _handed_over(self, event: Held) -> None:
         # A slot stays its engine's to release, so it can leak.
@@ -237,13 +255,18 @@ class Ledger:
             if event.stream is None:
                 self._order.device_synchronized(event.seq)
         if event.status is Status.INVALID_STATE:
-            twice = f"allocation {allocation} was released twice"
-            self._find("double-release", twice, event.seq, absence=False)
+            gone = self._gone.get(allocation)
+            twice = (
+                f"{self._describe(gone) if gone else f'allocation {allocation}'} was released twice"
+            )
+            self._find("double-release", twice, event.seq, of=gone, absence=False)
         elif event.status is not Status.OK or allocation not in self.live:
             unknown = f"owner {event.owner} was asked to release memory that it had not given"
             self._find("unknown-release", unknown, event.seq)
         else:
-            block = self.live.pop(allocation)
+            block = self._gone[allocation] = self.live.pop(allocation)
+            if len(self._gone) > REMEMBERED_RELEASES:
+                self._gone.popitem(last=False)
             self._ready.discard(allocation)
             self._paged.pop(allocation, None)
             self._saved.discard(allocation)
@@ -263,6 +286,7 @@ class Ledger:
                     f"which does not wait for {what} on stream {other}",
                     then,
                     seq,
+                    of=block,
                 )
                 return
 
@@ -276,7 +300,8 @@ class Ledger:
             self._saved.difference_update(work.uses)
         for allocation, earlier in self._accesses.add(work):
             if not self._device_failed:
-                self._find("race", self._race(allocation, earlier, work), earlier.seq, work.seq)
+                race, block = self._race(allocation, earlier, work), self.live.get(allocation)
+                self._find("race", race, earlier.seq, work.seq, of=block)
         if not self._ready.issuperset(work.uses):
             for allocation in work.uses:
                 if allocation not in self._ready:
@@ -300,9 +325,18 @@ class Ledger:
         )
 
     def _inferred(self, event: Inferred) -> None:
+        if self._device_failed and event.status is not Status.OK:
+            self._place_fault(event)
         if self._foreign:
             for request in (*event.requests, *event.others):
                 self._forget_inputs(request)
+
+    def _place_fault(self, event: Inferred) -> None:
+        """The first execution to fail is the one that met it, though it need not be the cause."""
+        findings, first = self._run.findings, (*event.requests, *event.others, 0)[0]
+        for index, it in enumerate(findings):
+            if it.check == "device" and not it.engine:
+                findings[index] = replace(it, engine=self._run.names[event.engine], request=first)
 
     def _forget_inputs(self, request: int) -> None:
         self._foreign.discard(-request)
@@ -317,7 +351,7 @@ class Ledger:
         elif block is None:
             kind = "allocation or block" if self._pool.seen else "allocation"
             late = f"work on stream {work.stream} uses {kind} {allocation}, which is not live"
-            self._find("release-order", late, work.seq)
+            self._find("release-order", late, work.seq, of=self._gone.get(allocation))
             self._accesses.forget(allocation)
         elif move := self._paged.get(allocation):
             is_in = isinstance(move, PagedIn)
@@ -326,7 +360,7 @@ class Ledger:
             else:
                 state = "has not been copied back" if is_in else "is paged out"
                 what = f"the {work.kind} on stream {work.stream} uses {self._describe(block)}"
-                self._find("paging", f"{what}, which {state}", move.seq, work.seq)
+                self._find("paging", f"{what}, which {state}", move.seq, work.seq, of=block)
         elif self._order.finished(block.stream, block.seq):
             self._ready.add(allocation)
         elif not self._order.precedes(block.stream, block.seq, work.stream):
@@ -336,6 +370,7 @@ class Ledger:
                 f"which does not wait for its allocation on stream {block.stream}",
                 block.seq,
                 work.seq,
+                of=block,
             )
 
     def _engine_closed(self, event: EngineClosed) -> None:
@@ -352,21 +387,20 @@ class Ledger:
         self._pool.ended(event)
 
     def _find_leaks(self, blocks: Iterable[Allocated], when: str, seq: int) -> None:
-        for block in blocks:
+        for block in sorted(blocks, key=lambda block: -block.size):
             if block.allocation not in self.held and block.allocation not in self.leaked:
                 self.leaked.add(block.allocation)
-                self._find("leak", f"{self._describe(block)} was live when {when}", block.seq, seq)
+                self._find(
+                    "leak",
+                    f"{self._describe(block)} was live when {when}",
+                    block.seq,
+                    seq,
+                    of=block,
+                )
 
     def _failed(self, event: DeviceFailed) -> None:
         self._device_failed = True
         self._find("device", event.diagnostic, event.seq, absence=False)
 
     def _describe(self, block: Allocated) -> str:
-        facts = [
-            f"{block.size:,} bytes",
-            SHARED if block.shared else block.engine and self._run.names[block.engine],
-            block.phase and f"phase {block.phase}",
-            block.request and f"request {block.request}",
-            block.origin,
-        ]
-        return f"allocation {block.allocation} ({', '.join(str(f) for f in facts if f)})"
+        return f"allocation {block.allocation} ({self._run.names.place_of(block)})"

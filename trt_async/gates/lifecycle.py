@@ -124,13 +124,15 @@ class Lifecycle:
         else:  # Its owner is forgotten or was lost in a gap, which excuses nothing.
             self._run.find("lifecycle", "no-throw", message, event.seq)
 
-    def _find(self, life: Life, check: str, message: str, *events: int, **how: bool) -> None:
+    def _find(
+        self, life: Life, check: str, message: str, *events: int, absence: bool = False
+    ) -> None:
         self.blamed.add(life.interface)
         gate = GATE_OF[life.interface]
         if gate == "algorithms":
             check = "result-lifetime"
         if gate != "debug":  # Which derives the same, and more, from its snapshots.
-            self._run.find(gate, check, message, *events, **how)
+            self._run.find(gate, check, message, *events, absence=absence)
 
 
 _STATE_AFTER = {step: state for (_, step), state in LIFECYCLE.items()}

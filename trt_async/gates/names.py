@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from trt_async.events import EngineClosed, EngineOpened, Inferred
+from trt_async.events import Allocated, EngineClosed, EngineOpened, Inferred
+from trt_async.gates.results import Place
 
 #: Shown in place of an engine, for memory that is not only that engine's.
 SHARED = "shared lanes"
 
 _RECENTLY_CLOSED = 32
 _MOST_TAKEN = 10_000
+MOST_LISTED = 8
 
 
 class Names:
@@ -19,6 +21,7 @@ class Names:
     """
 
     def __init__(self, shorten: Callable[[str], str] = str) -> None:
+        self.models: dict[str, None] = {}  # The first names, as they were given.
         self._shorten = shorten
         self._open: dict[int, tuple[str, str]] = {}  # The name as it is shown, and as it was given.
         self._closed: dict[int, tuple[str, str]] = {}  # These may still refuse requests.
@@ -34,8 +37,14 @@ class Names:
         names = self._open.get(engine) or self._closed.get(engine)
         return names[1] if names else self[engine]
 
+    def place_of(self, block: Allocated) -> Place:
+        engine = SHARED if block.shared else self[block.engine] if block.engine else ""
+        return Place(block.size, engine, block.phase, block.request, block.origin)
+
     def opened(self, event: EngineOpened) -> None:
         name = given = self._shorten(event.name)
+        if len(self.models) < MOST_LISTED:
+            self.models[given] = None
         if len(self._taken) >= _MOST_TAKEN:  # No more names are remembered, so any may be taken.
             name = f"{name}#{event.engine}"
         else:

@@ -1,15 +1,25 @@
 """The output allocator gate."""
 
 import math
+from collections.abc import Mapping
 
-from trt_async.events import Collected, Expecting, Interface, OutputRequested, RunEnded, Status
+from trt_async.events import (
+    Allocated,
+    Collected,
+    Expecting,
+    Interface,
+    OutputRequested,
+    RunEnded,
+    Status,
+)
 from trt_async.gates.lifecycle import Lifecycle
-from trt_async.gates.results import Result
+from trt_async.gates.results import Place, Result
 from trt_async.gates.run import Handlers, Run
 
 
 class OutputGate:
-    def __init__(self, run: Run, lifecycle: Lifecycle) -> None:
+    def __init__(self, run: Run, lifecycle: Lifecycle, live: Mapping[int, Allocated]) -> None:
+        self._live = live
         self._run = run
         self._lifecycle = lifecycle
         #: For each open enqueue, by owner and request: its start, and the shapes still owed.
@@ -52,17 +62,31 @@ class OutputGate:
                     f"request {event.request} was given the buffer of {event.tensor!r} "
                     f"while request {holder.request} held it"
                 )
-                self._run.find("output", "exclusive", shared, holder.seq, event.seq, absence=True)
+                self._run.find(
+                    "output",
+                    "exclusive",
+                    shared,
+                    holder.seq,
+                    event.seq,
+                    absence=True,
+                    place=self._place(event),
+                )
 
     def _check_shape(self, event: OutputRequested) -> None:
         told = f"output {event.tensor!r} has the shape {event.shape[:9]}"
         if len(event.shape) > 8 or any(axis < 0 for axis in event.shape):
-            self._run.find("output", "shape-valid", told, event.seq)
+            self._run.find("output", "shape-valid", told, event.seq, place=self._place(event))
         elif event.status is Status.OK:
             size = math.prod(event.shape) * event.itemsize
             if size > event.capacity:
                 small = f"{told}, which needs {size:,} bytes, in a buffer of {event.capacity:,}"
-                self._run.find("output", "shape-fits", small, event.seq)
+                self._run.find("output", "shape-fits", small, event.seq, place=self._place(event))
+
+    def _place(self, event: OutputRequested) -> Place:
+        block = self._live.get(event.allocation)
+        return (self._run.names.place_of(block) if block else Place())._replace(
+            request=event.request
+        )
 
     def _collected(self, event: Collected) -> None:
         key = (event.owner, event.request)
@@ -83,4 +107,12 @@ class OutputGate:
         start, owed = self._open[key]
         for tensor in sorted(owed):
             never = f"request {key[1]} was never told the shape of {tensor!r}"
-            self._run.find("output", "shape-notified", never, start, seq, absence=True)
+            self._run.find(
+                "output",
+                "shape-notified",
+                never,
+                start,
+                seq,
+                absence=True,
+                place=Place(request=key[1]),
+            )

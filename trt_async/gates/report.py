@@ -37,6 +37,7 @@ class RunReport(Record, frozen=True):
     #: counts and findings until then, or ``nothing``.
     earlier: Literal["summary", "nothing"] | None
     crashes: dict[str, int]  # Of instances, by Python model.
+    models: tuple[str, ...] = ()  # The names of its first few engines.
 
     @property
     def peak_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -41,11 +41,34 @@ class Record(msgspec.Struct, frozen=True):
         return msgspec.json.encode(self).decode()
 
 
+class Place(NamedTuple):
+    """Where a finding is, as far as the log shows. The size is that of the memory concerned."""
+
+    size: int = 0
+    engine: str = ""
+    phase: str = ""
+    request: int = 0
+    origin: str = ""
+
+    def __str__(self) -> str:
+        facts = [
+            self.size and f"{self.size:,} bytes",
+            self.engine,
+            self.phase and f"phase {self.phase}",
+            self.request and f"request {self.request}",
+            self.origin,
+        ]
+        return ", ".join(str(fact) for fact in facts if fact)
+
+
+NOWHERE = Place()
+
+
 class Finding(Record, frozen=True):
     """What happened, the ``seq`` of the events that show it, and what to do.
 
     ``verdict`` is what it makes of its gate: inconclusive if it rests on the absence of an event
-    that may have been lost, and passed if it is only a warning.
+    that may have been lost, and passed if it is only a warning. The last five fields are its place.
     """
 
     gate: str
@@ -55,6 +78,15 @@ class Finding(Record, frozen=True):
     remedy: str
     events: tuple[int, ...] = ()
     run: str = ""
+    size: int = 0
+    engine: str = ""
+    phase: str = ""
+    request: int = 0
+    origin: str = ""
+
+    @property
+    def place(self) -> Place:
+        return Place(self.size, self.engine, self.phase, self.request, self.origin)
 
     def __str__(self) -> str:
         cited = f" (events {', '.join(map(str, self.events))})" if self.events else ""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from trt_async.events import EarlierFinding, Event, Line, RunStarted
 from trt_async.gates.checks import REMEDIES, WARNINGS
 from trt_async.gates.names import Names
-from trt_async.gates.results import Evidence, Finding, Result, Verdict, worst
+from trt_async.gates.results import NOWHERE, Evidence, Finding, Place, Result, Verdict, worst
 
 #: A fold says which events it wants, and what to call with each.
 Handlers = dict[type[Event], Callable[[Any], None]]
@@ -85,16 +85,30 @@ class Run:
         return doubts
 
     def finding(
-        self, gate: str, check: str, message: str, *events: int, absence: bool = False
+        self,
+        gate: str,
+        check: str,
+        message: str,
+        *events: int,
+        absence: bool = False,
+        place: Place = NOWHERE,
     ) -> Finding:
         """``absence`` marks a finding that a lost event could explain away."""
         verdict = Verdict.INCONCLUSIVE if absence and self.loss else Verdict.FAILED
-        return Finding(gate, check, verdict, message, REMEDIES[gate][check], events, self.id)
+        return Finding(
+            gate, check, verdict, message, REMEDIES[gate][check], events, self.id, *place
+        )
 
     def find(
-        self, gate: str, check: str, message: str, *events: int, absence: bool = False
+        self,
+        gate: str,
+        check: str,
+        message: str,
+        *events: int,
+        absence: bool = False,
+        place: Place = NOWHERE,
     ) -> None:
-        self._keep(self.finding(gate, check, message, *events, absence=absence))
+        self._keep(self.finding(gate, check, message, *events, absence=absence, place=place))
 
     def warn(self, gate: str, check: str, message: str, *events: int) -> None:
         self._keep(replace(self.finding(gate, check, message, *events), verdict=Verdict.PASSED))
@@ -103,16 +117,25 @@ class Run:
         """Take on a finding from a checkpoint."""
         if earlier.check in REMEDIES.get(earlier.gate, ()):
             found = self.finding(earlier.gate, earlier.check, earlier.message, *earlier.events)
-            self._keep(replace(found, verdict=Verdict(earlier.verdict)))
+            place = {name: getattr(earlier, name) for name in Place._fields}
+            self._keep(replace(found, verdict=Verdict(earlier.verdict), **place))
         elif earlier.verdict != "passed":
             self.loss = self.loss or "its checkpoint has a finding that this release does not know"
 
     def _keep(self, finding: Finding) -> None:
-        """Doubtful findings never crowd out one that is certain."""
+        """Doubtful findings never crowd out one that is certain, nor small leaks a large one."""
         key = (finding.gate, f"{finding.check} ({finding.verdict})")
         self._counts[key] += 1
         if self._counts[key] <= MAX_FINDINGS:
             self.findings.append(finding)
+        elif finding.check == "leak":
+            leaks = [
+                it for it in self.findings if (it.check, it.verdict) == ("leak", finding.verdict)
+            ]
+            # By a wide margin, so that few are ever replaced, and so announced.
+            if finding.size > 2 * (smallest := min(leaks, key=lambda it: it.size)).size:
+                self.findings.remove(smallest)
+                self.findings.append(finding)
 
     def forget_findings(self) -> None:
         self.findings.clear()

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from trt_async.events import SlotCleared, Stepped
+from trt_async.events import SLOT_ORIGIN, SlotCleared, Stepped
+from trt_async.gates.results import Place
 from trt_async.gates.run import Run
 
 
@@ -99,12 +100,16 @@ class Slots:
                 [(repeated, _)] = Counter(ids).most_common(1)
                 engine = self._run.names[event.engine]
                 twice = f"{kind} {repeated} appears more than once in one batch of {engine}"
-                self._run.find("ledger", "slot", twice, event.seq)
+                self._run.find("ledger", "slot", twice, event.seq, place=self._place(event.engine))
                 return True
         return False
 
     def _find(self, message: str, *cited: _Sequence, absence: bool = False) -> None:
-        self._run.find("ledger", "slot", message, *(one.seq for one in cited), absence=absence)
+        events, place = [one.seq for one in cited], self._place(cited[-1].engine)
+        self._run.find("ledger", "slot", message, *events, absence=absence, place=place)
+
+    def _place(self, engine: int) -> Place:
+        return Place(engine=self._run.names[engine], phase="infer", origin=SLOT_ORIGIN)
 
     def _name(self, sequence: _Sequence) -> str:
         return f"sequence {sequence.id} ({self._run.names[sequence.engine]})"

@@ -23,12 +23,12 @@ from trt_async.events import (
     Status,
     Synchronized,
 )
+from trt_async.gates.ledger import REMEMBERED_RELEASES
 from trt_async.owners.base import Owner, callback
 from trt_async.owners.journal import Journal, describe
 from trt_async.owners.memory import Memory, VirtualMemory
 from trt_async.owners.scope import Scope, current_scope
 
-_REMEMBERED_RELEASES = 1024  # Further back, a double release reads as an unknown one.
 WORTH_PAGING = 1 << 20  # Bytes. The GPU maps memory in pages of twice this size.
 
 
@@ -316,7 +316,7 @@ class AllocatorOwner(Owner):
             return False
         self._released.pop(address, None)  # Pools reuse addresses, and this is now the newest.
         self._released[address] = block.id
-        if len(self._released) > _REMEMBERED_RELEASES:
+        if len(self._released) > REMEMBERED_RELEASES:
             self._released.popitem(last=False)
         # The event goes first. Once the bytes are uncounted another thread may take them, and
         # its allocation must come later in the log.
