@@ -2,14 +2,16 @@
 
 A page's ``python`` blocks run in order, in one namespace, on the dry-run backend. So do the lines
 of its ``sh`` blocks that call ``trt-async``, ``jq`` or ``duckdb``. A block that follows the
-comment ``<!-- needs a GPU -->`` runs only where there is one.
+comment ``<!-- needs a GPU -->`` runs only where there is one. The tutorial runs as one script.
 """
 
 import ast
 import inspect
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,10 +23,12 @@ import pytest
 import trt_async
 from tests.support import python
 from trt_async.backends import open_backend
-from trt_async.models.sample import save_perceptron
+from trt_async.models.sample import perceptron, save_perceptron
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"^(<!-- needs a GPU -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -87,15 +91,30 @@ def test_the_samples_that_are_tests_pass(page, folder):
     assert result.returncode == 0, result.stdout
 
 
-@pages(commands)
+def test_the_tutorial_runs_as_it_is_written(tmp_path):
+    pytest.importorskip("httptools")
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        script = "".join(blocks(TUTORIAL, "sh")).replace("8000", str(free.getsockname()[1]))
+    script = "trap 'kill $! 2>/dev/null || true' EXIT\n" + script
+    options = {"env": os.environ | {"PATH": PATH, "no_proxy": "*"}, "cwd": tmp_path, "text": True}
+    result = subprocess.run(["bash", "-ec", script], capture_output=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    [answer] = json.loads(re.search(r'{"model_name.*}', result.stdout)[0])["outputs"]
+    np.testing.assert_allclose(answer["data"], perceptron(np.full(256, 0.5)), atol=1e-5)
+    assert result.stdout.count("Verdict: passed, with no runtime proof") >= 3
+    assert "<h1>Passed</h1>" in (tmp_path / "report.html").read_text()
+
+
+@pages(lambda page: page != TUTORIAL and commands(page))
 def test_the_commands_run(page, folder):
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     for line in commands(page):
-        if not shutil.which(line.split()[0], path=path):
+        if not shutil.which(line.split()[0], path=PATH):
             pytest.skip(f"needs {line.split()[0]}")
         result = subprocess.run(
             ["bash", "-o", "pipefail", "-c", line],
-            env=os.environ | {"PATH": path},
+            env=os.environ | {"PATH": PATH},
             capture_output=True,
             text=True,
         )

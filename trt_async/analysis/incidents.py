@@ -56,11 +56,13 @@ def incident(event: Event, engine: str = "") -> Incident | None:
         case Declined(what="paging"):
             return Incident(f"The weights{of} could not be paged out", event.reason)
         case Declined():
-            return Incident(f"Did without a {event.what}{of}", event.reason)
+            return Incident(f"{engine or 'An engine'} did without a {event.what}", event.reason)
         case Unbatched():
             return Incident(f"Sequences{of} run apart", event.reason)
         case Refused():
-            return Incident(f"An allocation{of} was refused", event.diagnostic)
+            return Incident(
+                f"An allocation{engine and f' for {engine}'} was refused", event.diagnostic
+            )
         case CallbackFailed():
             return Incident(f"{event.callback} raised", event.diagnostic)
         case DeviceFailed():
