@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from tests.logs.samples import inferred, made
+from tests.logs.samples import allocated, inferred, made
 from trt_async import events as ev
 from trt_async.gates import judge
 from trt_async.gates.judges import RunJudge
@@ -122,3 +122,19 @@ def test_engines_that_take_turns_on_a_lane_have_not_changed_their_shapes():
             yield from (replace(execution, path="enqueue"), ev.HostSampled(leak(count)))
 
     assert (warnings(*in_turn(2)), warnings(*in_turn(1))) == (["host-growth"], [])
+
+
+@pytest.mark.parametrize(("models", "expected"), [(300, []), (3, ["host-growth"])])
+def test_the_first_copy_of_some_weights_is_no_leak_and_later_moves_hide_none(models, expected):
+    def paging():
+        for count in range(300):
+            number = 2 + count % models
+            if count < models:
+                yield allocated(number, MIB, "load")
+            yield from (
+                ev.PagedOut(1, number, MIB, 1),
+                ev.HostSampled(leak(count)),
+                inferred(100, 1),
+            )
+
+    assert [check for check in warnings(*paging()) if check == "host-growth"] == expected

@@ -95,9 +95,12 @@ async def test_every_caller_gets_its_own_models_answer_within_the_limit(heavy, g
     assert heavy.passes().peak_bytes <= 2.9 * heavy.unit
 
 
-async def test_an_engine_comes_back_to_its_own_graph_and_leaves_with_no_copy(heavy):
+@pytest.mark.parametrize("foreign_code", [False, True])
+async def test_an_engine_keeps_its_graph_and_is_saved_again_only_with_foreign_code(
+    heavy, foreign_code
+):
     async with heavy.open(1.9) as harness:
-        engines = await heavy.fill(harness, 2, graphs=1)
+        engines = await heavy.fill(harness, 2, graphs=1, allow_host_code=foreign_code)
         for engine in engines:
             await engine.warmup({"x": (1, 4)})
         await ask(engines, 0), await ask(engines, 1)
@@ -108,7 +111,11 @@ async def test_an_engine_comes_back_to_its_own_graph_and_leaves_with_no_copy(hea
         later = logged(harness, heavy.log, object)[since:]
     weights = {event.allocation for event in later if isinstance(event, PagedOut)}
     copies = [e for e in later if isinstance(e, Submitted) and e.kind == "copy"]
-    assert [set(e.writes) <= weights for e in copies] == [True] * (3 * len(weights))
+    restores = [bool(weights.intersection(e.writes)) for e in copies]
+    assert (restores.count(True), restores.count(False)) == (
+        3 * len(weights),
+        3 * len(weights) * foreign_code,
+    )
     assert [e.path for e in later if isinstance(e, Inferred)] == ["replay"] * 6
     heavy.passes()
 

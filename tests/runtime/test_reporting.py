@@ -23,7 +23,11 @@ class Engine:
         self.monitor = SimpleNamespace(overdue=inf, freezes=())
         instances, queue = SimpleNamespace(open=[1]), SimpleNamespace(size=1)
         self.schedule = SimpleNamespace(
-            id=1, paused=False, running={}, instances=instances, queue=queue
+            id=1,
+            recovery=SimpleNamespace(paused=False),
+            running={},
+            instances=instances,
+            queue=queue,
         )
         self.schedule.residence = SimpleNamespace(is_resident=True)
         journal = SimpleNamespace(emit=self.events.append)
@@ -105,6 +109,6 @@ def test_so_has_a_capture_that_outlasts_the_wait(monkeypatch, ends):
 
 def test_no_wait_for_memory_begins_if_the_refused_request_was_cancelled():
     engine = Engine()
-    engine.schedule.paused, engine.schedule.queue.size = True, 0
+    engine.schedule.recovery.paused, engine.schedule.queue.size = True, 0
     engine.run(arriving(1), 1, 2, None, ends=False, error=OutOfMemory("no"))
     assert not engine.reporter.paused

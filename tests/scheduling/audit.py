@@ -86,7 +86,7 @@ class Audit:
 
     @property
     def held_back(self):
-        return self.engine.paused or not self.engine.residence.is_resident
+        return self.engine.recovery.paused or not self.engine.residence.is_resident
 
     def rank_for(self, lane, now):
         """Its claim to an idle lane, of which the least should win, or None if it has no claim."""

@@ -268,7 +268,7 @@ class Simulation:
             raise AssertionError("the work never ends")
         assert not self.waiters
         assert not self.busy
-        assert not any(audit.engine.paused for audit in self.engines if not audit.stopped)
+        assert not any(audit.engine.recovery.paused for audit in self.engines if not audit.stopped)
         assert not any(audit.drafts for audit in self.engines)
         assert not any(audit.unended for audit in self.engines)
 
@@ -329,7 +329,7 @@ class Simulation:
             audit.check(freeing=freeing)
             audit.awaited_paging = audit.held_back and self.scheduler.paging.is_busy
             self.reached |= {repr(audit.engine.state), repr(audit.engine.residence.state)}
-            if audit.engine.paused:
+            if audit.engine.recovery.paused:
                 self.reached.add("a pause for memory")
         self.reached |= {repr(claim.need) for claim in self.scheduler.paging.claims.values()}
         for lane in self.scheduler.lanes.entries.values():

@@ -75,7 +75,7 @@ def test_an_engine_that_paused_for_memory_does_not_jump_the_queue(sim):
     sim.submit(short, group)
     sim.submit(urgent, group, priority=-1)
     sim.finish(*sim.batches(), OutOfMemory("no memory"))
-    assert (short.engine.paused, kinds(short)) == (True, [TaskKind.EVICT])
+    assert (short.engine.recovery.paused, kinds(short)) == (True, [TaskKind.EVICT])
     assert order_of_engines(sim) == [0, 1, 0]
 
 
@@ -142,6 +142,6 @@ def test_a_claim_that_cancels_the_last_opening_ends_another_engines_pause(sim):
     sim.finish(*short.running.values(), OutOfMemory("no memory"))
     sim.grow(sim.add_engine(lanes=2, size_class=1))  # This waits behind the busy one's batch.
     sim.end_task(*short.tasks.values())
-    assert short.engine.paused
+    assert short.engine.recovery.paused
     sim.claim()
     assert short.running

@@ -122,6 +122,23 @@ def test_an_engine_serves_what_had_queued_and_then_gives_way(gpu):
     assert gpu.order() == [0, 0, 0, 1, 0, 0]
 
 
+def test_of_two_engines_that_are_never_idle_one_is_made_to_be(gpu):
+    cold = gpu.load(10)
+    busy = [gpu.load(10, lanes=2, size_class=number) for number in (1, 2)]
+    for audit in busy:
+        gpu.grow(audit)
+        gpu.run()
+        gpu.ask(audit, 2, rows=4)
+    gpu.ask(cold)
+    for _ in range(12):
+        gpu.end(
+            work := gpu.pages()[0] if gpu.pages() else min(gpu.batches(), key=lambda b: b.started)
+        )
+        if isinstance(work, Run) and work.engine:
+            gpu.ask(gpu.engines[work.engine], rows=4)
+    assert endings(cold) == ["answered"]
+
+
 def test_an_urgent_request_does_not_wait_for_that(gpu):
     first, second = gpu.load(20), gpu.load(20)
     gpu.ask(first, 12)

@@ -272,7 +272,7 @@ class Dispatcher:
         allowance = 2 * CALLER_COPIES if has_time else CALLER_COPIES
         job = served.jobs[batch] = Job(layout, parts, stream, replayed, batch.started, allowance)
         job.unmeasured, job.steps = not layout.seconds, batch.steps
-        if served.reporter.paused and not served.schedule.paused:
+        if served.reporter.paused and not served.schedule.recovery.paused:
             served.reporter.unpaused(batch.started)
         if self.ranges:
             rows = sum(rows for _, _, rows in parts)

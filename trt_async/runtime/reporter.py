@@ -76,7 +76,9 @@ class Reporter:
         run_us = int((now - batch.started) * 1e6)
         if isinstance(error, OutOfMemory):
             parts = Parts(memory=run_us)
-            if self._schedule.paused and self._schedule.queue.size:  # Or nothing would end it.
+            if (
+                self._schedule.recovery.paused and self._schedule.queue.size
+            ):  # Or nothing would end it.
                 self.paused = self.paused or now
         else:
             parts = self._spent(job, now, run_us)

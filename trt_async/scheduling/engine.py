@@ -12,15 +12,11 @@ These hold between any two calls:
 """
 
 from collections.abc import Iterable
-from math import inf
 
 from trt_async.errors import (
-    CallbackError,
     Error,
     Expired,
-    OutOfMemory,
     Overloaded,
-    Uncapturable,
     copy_of,
 )
 from trt_async.scheduling import batches
@@ -37,9 +33,10 @@ from trt_async.scheduling.actions import (
 from trt_async.scheduling.counts import Counts, Reason, Traffic
 from trt_async.scheduling.instances import Instances
 from trt_async.scheduling.lanes import LaneTable
-from trt_async.scheduling.memory import MemoryPolicy, Shortage
+from trt_async.scheduling.memory import MemoryPolicy
 from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.queue import Queue
+from trt_async.scheduling.recovery import Recovery
 from trt_async.scheduling.residence import Residence
 from trt_async.scheduling.states import (
     ACCEPT,
@@ -85,7 +82,7 @@ class EngineScheduler:
         self.instances = Instances(engine, limits, lanes, actions)
         self.running: dict[Run, None] = {}
         self.residence = Residence(engine, limits.weights, self.queue, self.instances)
-        self.paused = False  # It waits for memory to be freed.
+        self.recovery = Recovery(self.residence, memory, paging, actions)
         self.counts = Counts()
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self.max_batch = limits.max_batch
@@ -216,9 +213,7 @@ class EngineScheduler:
     def _part_of(self, bundle: Request, start: int, stop: int) -> Request:
         if stop - start == bundle.count:
             return bundle
-        return self._adopt(bundle, self.queue.split(bundle, start, stop))
-
-    def _adopt(self, bundle: Request, part: Request) -> Request:
+        part = self.queue.split(bundle, start, stop)
         self._actions.append(Split(self.id, bundle, part))
         return part
 
@@ -239,7 +234,7 @@ class EngineScheduler:
         With ``once``, return True as soon as its rank may have changed, with the rest not done.
         """
         queue, instances = self.queue, self.instances
-        may_start = self.residence.is_resident and not self.paused
+        may_start = self.residence.is_resident and not self.recovery.paused
         while queue.size and may_start and (queue.full_groups or not only_full):
             head = queue.order.first()
             if head.is_late(now):
@@ -404,25 +399,8 @@ class EngineScheduler:
             self._actions.append(TearDown(self.id))
 
     def _failed(self, batch: Run, error: Error, now: float) -> None:
-        instances, again, alone = self.instances, False, False
-        if not (instances.stopped or batch.final):
-            if isinstance(error, OutOfMemory) and not error.vetoed:
-                again = self._make_room(batch, error, now)
-            elif isinstance(error, Uncapturable) and batch.bucket in batch.instance.graphs:
-                instances.give_up_graph(batch.bucket, error, now)
-                again = True
-            # Running each request alone shows which of them caused the failure.
-            several = batch.parts[1:] or batch.parts[0][0].count > 1
-            if not again and several and not isinstance(error, CallbackError):
-                again = alone = True
-                batch.parts[:] = [one for part in batch.parts for one in self._unbundle(part)]
         failed = []
-        if again:
-            self._requeue(batch.parts, alone=alone)
-            if isinstance(error, OutOfMemory):
-                self._let_expire(batch.parts, now)
-        else:
-            self._paging.release(Need.BATCH, self.residence)
+        if not self.recovery.requeue(batch, error, now):
             for request, _, _ in batch.parts:
                 request.running -= 1
                 if request.state is STARTED:
@@ -432,49 +410,6 @@ class EngineScheduler:
         for request, _, _ in batch.parts:
             if request.is_late(now):
                 self._expire(request, now)
-
-    def _unbundle(self, part: Part) -> list[Part]:
-        last, first, rows = part
-        rows //= last.count
-        others = [self._adopt(last, last.split(0, 1)) for _ in range(last.count - 1)]
-        return [(request, first, rows) for request in (*others, last)]
-
-    def _make_room(self, batch: Run, error: OutOfMemory, now: float) -> bool:
-        if self.instances.open != [batch.instance]:
-            self.instances.close(batch.instance, error, now)
-            return True
-        self.instances.refused_memory(now)
-        memory, request = self._memory, batch.parts[0][0]
-        shortage = request.shortage = request.shortage or Shortage(self.instances, memory.engines)
-        self.paused = (
-            memory.retry(shortage, error, batch.started, now)
-            or self._paging.claim(Need.BATCH, self.residence, error, request.arrived)
-            # The requests of a batch can be run one by one instead of evicting buffers.
-            or memory.evict(shortage, error, now, buffers=not batch.parts[1:])
-        )
-        if not (self.paused or batch.parts[1:]):
-            self.paused = self._paging.await_load(self.residence, request.arrived)
-            request.shortage = None if self.paused else shortage
-        return self.paused
-
-    def _requeue(self, parts: list[Part], *, alone: bool = False) -> None:
-        for request, first, rows in reversed(parts):
-            request.running -= 1
-            if request.state is STARTED:
-                request.alone |= alone
-                request.retries += ((first, rows),)
-                self.queue.add(request, rows, first=True)
-
-    def _let_expire(self, parts: list[Part], now: float) -> None:
-        """A request that was refused memory has not run, and may now have long to wait.
-
-        One that is late already is still tried again, unless that has to wait for paging.
-        """
-        least = -inf if self._paging.is_short(Need.BATCH, self.residence) else now
-        for request, _, rows in parts:
-            if request.state is STARTED and rows == request.rows and least < request.deadline < inf:
-                request.state, request.retries = REQUEST[request.state, ACCEPT], ()
-                request.started = request.next_row = request.nbytes = 0
 
     def _expire(self, request: Request, now: float) -> None:
         allowed = request.deadline - request.arrived

@@ -15,15 +15,18 @@ the claim ends, so the room is not taken by somebody else. These hold between an
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from math import inf
 from typing import Any
 
 from trt_async.errors import Error, OutOfMemory, copy_of
-from trt_async.scheduling.actions import Action, Notify, Page
+from trt_async.scheduling.actions import Action, Notify, Page, Task, TaskKind
 from trt_async.scheduling.graphs import Backoff
 from trt_async.scheduling.memory import MemoryPolicy, Shortage
-from trt_async.scheduling.residence import Residence
+from trt_async.scheduling.residence import PendingTask, Residence
 from trt_async.scheduling.states import Move, WeightsState
+
+_DRAFTING = (TaskKind.SAMPLE, TaskKind.CAPTURE)
 
 
 class Need(StrEnum):
@@ -62,10 +65,6 @@ class Paging:
         """If so, call ``review`` after every event."""
         return bool(self.claims or self._leaving)
 
-    @property
-    def has_begun(self) -> bool:
-        return any(engine.state is WeightsState.PAGED_OUT for engine in self.engines)
-
     def remove(self, engine: Residence) -> None:
         if engine in self.engines:
             self.engines.remove(engine)
@@ -90,6 +89,37 @@ class Paging:
         if helps := self._lower(claim, self._resident_bytes(), error):
             self.claims[need, engine] = claim
         return helps
+
+    def claim_for_task(self, engine: Residence, task: Task, error: OutOfMemory, now: float) -> bool:
+        """A graph can be done without, so it displaces weights only if they do not all fit anyway.
+
+        If this returns True, any warm-up begins again once there is room.
+        """
+        is_paging = any(each.state is WeightsState.PAGED_OUT for each in self.engines)
+        may_page = task.kind is TaskKind.WARM or (task.kind in _DRAFTING and is_paging)
+        since = task.example.arrived if task.example else now
+        if (
+            not may_page
+            or engine.instances.stopped
+            or not self.claim(Need.GRAPH, engine, error, since)
+        ):
+            return False
+        for waiter in task.waiters:
+            assert task.bucket is not None
+            assert task.example is not None
+            begin = partial(engine.instances.warm, task.instance, task.bucket, task.example, waiter)
+            engine.pending.append(PendingTask(begin, waiter))
+        return True
+
+    def task_ended(self, engine: Residence, task: Task, error: Error | None, now: float) -> None:
+        if task.kind in _DRAFTING and error:
+            is_over = task.example is None  # A warm-up goes on without its graph.
+        else:
+            is_over = task.kind in (TaskKind.CAPTURE, TaskKind.WARM)
+        if is_over:
+            self.release(Need.GRAPH, engine)
+            if engine.is_resident:
+                engine.begin_pending(now)
 
     def claim_for_load(self, load: object, waiter: Any, error: OutOfMemory, now: float) -> None:
         """Tell the waiter when to try again or, if paging cannot help, give it the error back."""

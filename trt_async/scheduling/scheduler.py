@@ -43,8 +43,6 @@ from trt_async.scheduling.states import (
 )
 from trt_async.scheduling.work import Bucket, Limits, Request
 
-_GRAPH_TASKS = (TaskKind.SAMPLE, TaskKind.CAPTURE, TaskKind.WARM)
-
 
 class Scheduler:
     def __init__(self) -> None:
@@ -208,36 +206,16 @@ class Scheduler:
         if task.kind in (TaskKind.EVICT, TaskKind.CLOSE, TaskKind.OPEN, TaskKind.COMPILE):
             self.memory.freed_at = now
         engine.residence.is_saved = False
-        if isinstance(error, OutOfMemory) and self._page_for(engine, task, error, now):
+        if isinstance(error, OutOfMemory) and self.paging.claim_for_task(
+            engine.residence, task, error, now
+        ):
             engine.instances.task_postponed(task, now)
         else:
             engine.instances.task_ended(task, error and self._cause(error, now), now)
-            if _ends_a_graph(task, error):
-                self.paging.release(Need.GRAPH, engine.residence)
-                if engine.residence.is_resident:
-                    engine.residence.begin_pending(now)
+            self.paging.task_ended(engine.residence, task, error, now)
         self._review(now)
         self._dispatch(now)
         return self._decided(now)
-
-    def _page_for(
-        self, engine: EngineScheduler, task: Task, error: OutOfMemory, now: float
-    ) -> bool:
-        """A graph can be done without. So it takes the room of weights only if those do not all
-        fit anyway."""
-        if task.kind not in _GRAPH_TASKS or engine.instances.stopped:
-            return False
-        if task.kind is not TaskKind.WARM and not self.paging.has_begun:
-            return False
-        since = task.example.arrived if task.example else now
-        if not self.paging.claim(Need.GRAPH, engine.residence, error, since):
-            return False
-        for waiter in task.waiters:
-            assert task.bucket is not None
-            assert task.example is not None
-            begin = partial(engine.instances.warm, task.instance, task.bucket, task.example, waiter)
-            engine.residence.pending.append(PendingTask(begin, waiter))
-        return True
 
     # Memory
 
@@ -360,11 +338,4 @@ class Scheduler:
         self.memory.review(now)
         if self.memory.settled:
             for engine in self.engines.values():
-                engine.paused = engine.paused and self.paging.is_short(Need.BATCH, engine.residence)
-
-
-def _ends_a_graph(task: Task, error: Error | None) -> bool:
-    """A warm-up whose graph fails goes on without one."""
-    if task.kind in (TaskKind.SAMPLE, TaskKind.CAPTURE) and error:
-        return task.example is None
-    return task.kind in (TaskKind.CAPTURE, TaskKind.WARM)
+                engine.recovery.settled()
