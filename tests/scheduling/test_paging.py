@@ -128,12 +128,12 @@ def test_of_two_engines_that_are_never_idle_one_is_made_to_be(gpu):
     for audit in busy:
         gpu.grow(audit)
         gpu.run()
-        gpu.ask(audit, 2, rows=4)
+    for audit in busy * 2:
+        gpu.ask(audit, rows=4)
     gpu.ask(cold)
     for _ in range(12):
-        gpu.end(
-            work := gpu.pages()[0] if gpu.pages() else min(gpu.batches(), key=lambda b: b.started)
-        )
+        work, *_ = gpu.pages() or sorted(gpu.batches(), key=lambda batch: batch.started)
+        gpu.end(work)
         if isinstance(work, Run) and work.engine:
             gpu.ask(gpu.engines[work.engine], rows=4)
     assert endings(cold) == ["answered"]

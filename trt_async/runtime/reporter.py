@@ -76,9 +76,8 @@ class Reporter:
         run_us = int((now - batch.started) * 1e6)
         if isinstance(error, OutOfMemory):
             parts = Parts(memory=run_us)
-            if (
-                self._schedule.recovery.paused and self._schedule.queue.size
-            ):  # Or nothing would end it.
+            # With nothing in the queue, nothing would end the wait.
+            if self._schedule.recovery.paused and self._schedule.queue.size:
                 self.paused = self.paused or now
         else:
             parts = self._spent(job, now, run_us)
