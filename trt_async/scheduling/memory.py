@@ -2,8 +2,8 @@
 
 Memory is freed by tasks, so whoever needs it waits until those are over, and then tries again. A
 request may evict spare instances, then weights (``paging.py``), then graphs, then large buffers. A
-load or a warm-up may evict only the first two, and buffers that no request has used or
-whose engines are paged out, because running requests need the rest.
+load or a warm-up may evict only the first two, and buffers that no request has used or whose
+engines are paged out, because running requests need the rest.
 """
 
 from typing import Any
