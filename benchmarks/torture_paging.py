@@ -61,7 +61,8 @@ class Callers:
         self.models.append((save(TOTAL, self._tables[-1], folder / "total.onnx"), stateful))
 
     def allow(self, request):
-        return not self.refusing or self.chance.random() > 0.05
+        share = 0.3 if request.phase == "infer" else 0.05  # Few requests meet the allocator.
+        return not self.refusing or self.chance.random() > share
 
     async def stretch(self, turns, meanwhile):
         async def caller():

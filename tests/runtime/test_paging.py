@@ -177,6 +177,7 @@ async def test_loads_that_each_fit_alone_can_run_at_once(heavy):
 
     async with heavy.open(1.9) as harness:
         engines = await gather(*map(load, range(9)))
+        assert [each for each in engines if isinstance(each, Exception)] == []
         for number in range(9):
             await ask(engines, number)
     heavy.passes()

@@ -46,7 +46,10 @@ def test_it_starts_and_serves_and_a_new_version_needs_no_room_beside_the_old(
 
     flags = [f"--model-repository={repository}", "--model-control-mode=explicit", "--load-model=*"]
     flags += [f"--memory-limit={int(1.9 * WEIGHTS)}", f"--workers={workers}", f"--log={log}"]
-    with started(*flags) as server, ThreadPoolExecutor(6) as threads:
+    with (
+        started(*flags, "--grpc-port=0", "--metrics-port=0") as server,
+        ThreadPoolExecutor(6) as threads,
+    ):
         clients = [threads.submit(client, seed) for seed in range(6)]
         try:
             add(repository, "a", 2, 9)

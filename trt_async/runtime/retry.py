@@ -24,7 +24,7 @@ async def with_spare_lanes(
 
     ``check`` raises if there is no more point.
     """
-    scheduler, tried = dispatcher.scheduler, perf_counter()
+    scheduler, memory, tried = dispatcher.scheduler, dispatcher.scheduler.memory, perf_counter()
     try:
         return await attempt()
     except OutOfMemory as first:
@@ -37,10 +37,11 @@ async def with_spare_lanes(
             dispatcher.step(scheduler.claim, claim, error, tried)
             await waiters.wait(claim)
             check()
-            tried, begun = perf_counter(), scheduler.memory.loads_begun
+            # A load may have begun since the claim went ahead, and is then not among the earlier.
+            tried, begun = perf_counter(), memory.loads_begun - len(memory.loads)
             return await attempt()
         except OutOfMemory as again:
-            if begun is None or scheduler.memory.loads_begun <= begun + 1:  # It had the GPU alone.
+            if begun is None or memory.loads_begun <= begun + 1:  # It had the GPU alone.
                 raise
             error = again
         except GeneratorExit:  # The collector may do this, on a thread that holds the lock.
