@@ -12,7 +12,10 @@ PASSED, FAILED = (rf"^{verdict} \(no runtime proof\)$" for verdict in ("passed",
 PRINTS = {
     "clean_run": ["20 of 20 callers got their own answer", PASSED],
     "leak": [FAILED, r"ledger/leak: .*4,096 bytes, resnet50.plan, phase infer, request 2"],
-    "double_release": [FAILED, "ledger/double-release: allocation 1 was released twice"],
+    "double_release": [
+        FAILED,
+        r"ledger/double-release: allocation 1 \(4,096 bytes\) was released twice",
+    ],
     "cross_stream_release": [FAILED, "ledger/release-order", "With the wait", PASSED],
     "out_of_memory": ["8 rows: answered", "4096 rows: .*memory_limit", "8 rows: answered", PASSED],
     "detector_nms": [r"boxes \[0, 2\]", r"boxes \[1\]", r"boxes \[\]", "output: passed", PASSED],
