@@ -24,6 +24,7 @@ from benchmarks.torture_generate import GeneratingCallers, saved_model
 from benchmarks.torture_loops import LOOPS
 from benchmarks.torture_maps import MapCallers
 from benchmarks.torture_sequences import SequenceCallers, saved_models
+from trt_async import _heap
 from trt_async.models.sample import save_perceptron
 
 SHAPES = {"x": ((1, 256), (8, 256), (48, 256))}
@@ -67,7 +68,7 @@ async def footprint(loop, harness):
     gc.collect()
     await loop.call(harness.trim)
     await loop.sleep(0.2)
-    ctypes.CDLL(None).malloc_trim(0)
+    _heap.trim()
     memory = harness.statistics()
     return {
         "live bytes": memory.live_bytes,
@@ -168,12 +169,8 @@ async def main(loop, arguments, folder):
     compare(f"Over {2 * (len(closed) - 1)} loads", ceiling, closed[-1])
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--reloads", type=int, default=40, help="at least 2; each makes two loads")
-    parser.add_argument("--backend", default="tensorrt")
-    parser.add_argument("--cache", action=argparse.BooleanOptionalAction, default=True)
+def run_command(main, parser):
+    """Call ``main(loop, arguments, folder)`` on the loop that the command line names."""
     parser.add_argument("--loop", choices=LOOPS, default="asyncio")
     arguments = parser.parse_args()
     # Once it has seen a frame freed, glibc would keep free memory of that size in every thread's
@@ -182,3 +179,12 @@ if __name__ == "__main__":
     loop = LOOPS[arguments.loop]()
     with tempfile.TemporaryDirectory() as folder:
         loop.run(main, loop, arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--reloads", type=int, default=40, help="at least 2; each makes two loads")
+    parser.add_argument("--backend", default="tensorrt")
+    parser.add_argument("--cache", action=argparse.BooleanOptionalAction, default=True)
+    run_command(main, parser)

@@ -4,20 +4,16 @@ python -m benchmarks.torture_paging [--backend dry-run] [--loop asyncio|trio|thr
 """
 
 import argparse
-import ctypes
 import random
-import tempfile
 import threading
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnx
 
 import trt_async
-from benchmarks.torture import M_MMAP_THRESHOLD, compare, footprint, until_idle
+from benchmarks.torture import compare, footprint, run_command, until_idle
 from benchmarks.torture_callers import PRIORITIES, TIMEOUTS
-from benchmarks.torture_loops import LOOPS
 
 ENGINES, CALLERS, STRETCHES = 5, 24, 6
 #: The bytes of each model's weights. On a GPU they have to outweigh its contexts.
@@ -185,9 +181,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--backend", choices=WEIGHTS, default="tensorrt")
-    parser.add_argument("--loop", choices=LOOPS, default="asyncio")
-    arguments = parser.parse_args()
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
-    loop = LOOPS[arguments.loop]()
-    with tempfile.TemporaryDirectory() as folder:
-        loop.run(main, loop, arguments, Path(folder))
+    run_command(main, parser)

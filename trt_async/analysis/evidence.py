@@ -98,8 +98,7 @@ class _Case:
         else:
             yield "The log shows no other execution of its engine while it waited."
         if foreign := Counter(engine for engine, _ in earlier if engine != request.engine):
-            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in foreign.most_common())
-            yield f"Engines share their lanes, which ran {work} while it waited."
+            yield f"Engines share their lanes, which ran {_by_engine(foreign)} while it waited."
         priorities = Counter(priority for _, other in earlier for priority in other.priorities)
         if priorities and request.priority is not None and not self.stall:
             theirs = _listed(f"{n:,} had priority {p}" for p, n in priorities.most_common())
@@ -161,23 +160,20 @@ class _Case:
         yield from _longest(waits, "wait") or ["It ended before its engine was paged in."]
         others = Counter(name for name, _ in self.executions if name != self.request.engine)
         if others:
-            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in others.most_common())
-            yield f"Meanwhile the GPU ran {work}."
+            yield f"Meanwhile the GPU ran {_by_engine(others)}."
 
     def copy(self) -> Iterator[str]:
         yield from self._against_the_usual("copy", "copying")
 
     def gpu(self) -> Iterator[str]:
         yield from self._against_the_usual("gpu", "on the GPU")
-        lane = (
-            self.execution and self.execution.lane
-        )  # That runs one at a time, whatever the clock.
+        # Its own lane runs one execution at a time, whatever the clock says.
+        lane = self.execution and self.execution.lane
         beside = Counter(
             name for name, it in self.executions if it.timestamp > self.started and it.lane != lane
         )
         if beside and self.execution:
-            work = _listed(f"{counted(n, 'execution')} of {e}" for e, n in beside.most_common())
-            yield f"It ran at the same time as {work}."
+            yield f"It ran at the same time as {_by_engine(beside)}."
 
     def loop(self) -> Iterator[str]:
         events = self.history.hindrances(self.arrived, self.resumed)
@@ -240,6 +236,10 @@ def _listed(items: Iterable[str]) -> str:
     if len(first) > _LISTED:
         first, last = first[:_LISTED], f"{len(first) + 1 - _LISTED:,} more"
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def _by_engine(executions: Counter[str]) -> str:
+    return _listed(f"{counted(n, 'execution')} of {name}" for name, n in executions.most_common())
 
 
 def _longest(found: list[tuple[int, str]], noun: str) -> list[str]:

@@ -33,7 +33,7 @@ Kind = tuple[int, bool]  # The size of a block, and whether many arrays are join
 
 _SLAB = 4 << 20  # Bytes, unless one block is larger.
 _MOST_IN_A_SLAB = 16
-_SHARES = {"output": 1 / 2, "weights": 3 / 4}  # Of the limit.
+_SHARES = {"output": 1 / 2, "weights": 3 / 4, "shared": 3 / 4}  # Of the limit.
 
 
 @dataclass(slots=True, eq=False)
@@ -160,7 +160,7 @@ class Pool:
 
         None if the limit does not allow that. Such blocks get three quarters of it.
         """
-        if 4 * (self.leased("shared") + size) > 3 * self.limit:
+        if self.leased("shared") + size > _SHARES["shared"] * self.limit:
             return None
         with self._occupying_driver():
             return self._grow((size, False), "shared", file)

@@ -36,7 +36,7 @@ from trt_async.events import (
 from trt_async.gates.host import HOST, Host
 from trt_async.gates.ledger import Ledger
 from trt_async.gates.names import SHARED
-from trt_async.gates.results import Finding, Place, Result, Verdict, format_bytes
+from trt_async.gates.results import NOWHERE, Finding, Place, Result, Verdict, format_bytes
 from trt_async.gates.run import MAX_FINDINGS, Handlers, Run
 from trt_async.gates.series import MIN_INFERENCES, WINDOWS, Series, steady_rate
 
@@ -146,7 +146,7 @@ class GrowthGate:
             f"{origin} grows by {format_bytes(rate)} for each inference, "
             f"and has reached {format_bytes(latest)}"
         )
-        place = self._places.get(origin, Place())._replace(size=latest, request=0)
+        place = self._places.get(origin, NOWHERE)._replace(size=latest, request=0)
         return self._run.finding(
             "growth", check, message, self._first[origin], absence=True, place=place
         )

@@ -198,10 +198,9 @@ class Ledger:
     def _paged_out(self, event: PagedOut) -> None:
         if not (block := self._moved(event)):
             return
-        for work in filter(self._unfinished, self._accesses.users(block.allocation)):
+        if work := next(filter(self._unfinished, self._accesses.users(block.allocation)), None):
             early = f"{self._describe(block)} was paged out under the {work.kind}"
             self._find("paging", f"{early} on stream {work.stream}", work.seq, event.seq, of=block)
-            break
         if block.allocation not in self._saved:
             lost = f"{self._describe(block)} was paged out with no copy of it as it is now"
             self._find("paging", lost, event.seq, of=block)
@@ -294,8 +293,9 @@ class Ledger:
         if work.writes:
             self._written = True
         if work.kind == "copy":
-            sources = self.live.keys() & set(work.uses).difference(work.writes)
-            self._saved.update([each for each in sources if self.live[each].callback])
+            for used in work.uses:
+                if (source := self.live.get(used)) and source.callback and used not in work.writes:
+                    self._saved.add(used)
         elif self._saved and work.kind == "enqueue":
             self._saved.difference_update(work.uses)
         for allocation, earlier in self._accesses.add(work):

@@ -13,7 +13,7 @@ from trt_async.events import (
     Status,
 )
 from trt_async.gates.lifecycle import Lifecycle
-from trt_async.gates.results import Place, Result
+from trt_async.gates.results import NOWHERE, Place, Result
 from trt_async.gates.run import Handlers, Run
 
 
@@ -84,7 +84,7 @@ class OutputGate:
 
     def _place(self, event: OutputRequested) -> Place:
         block = self._live.get(event.allocation)
-        return (self._run.names.place_of(block) if block else Place())._replace(
+        return (self._run.names.place_of(block) if block else NOWHERE)._replace(
             request=event.request
         )
 

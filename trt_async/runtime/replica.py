@@ -80,6 +80,9 @@ class Replica:
         self._options = options
         self._load_options = options.for_backend()
         self.cancel = self._load_options.cancel
+        #: Where it has plugins from, other than TensorRT's own.
+        self.foreign_code = [*self._load_options.plugins, *preloaded_plugins()]
+        self.foreign_code += ["the plan's own host code"] * bool(options.allow_host_code)
         self._model: Model | None = None
         self.worker = device.new_worker(f"engine {self.id}")
         device.journal.emit(EngineOpened(self.id, self.name))
@@ -206,9 +209,7 @@ class Replica:
         try:
             if page.out:
                 # A graph only reads its weights, but nothing is known of what a plugin does.
-                options = self._options
-                foreign = options.plugins or options.allow_host_code or preloaded_plugins()
-                self.weights.page_out(save=page.save or bool(foreign))
+                self.weights.page_out(save=page.save or bool(self.foreign_code))
             else:
                 self.weights.page_in()
         except BaseException as exception:

@@ -1,12 +1,10 @@
 """An engine as the server uses it. The server knows nothing else of an engine."""
 
-import os
 from collections.abc import Awaitable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from trt_async._outcome import Outcome
-from trt_async.backends.preloaded import preloaded_plugins
 from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Dropped, Shape
 from trt_async.models.signature import Signature
@@ -56,9 +54,7 @@ class EngineServable:
         self.max_batch = options.max_batch
         self.max_sequences = options.max_sequences
         self.metadata = engine.metadata
-        #: Where it has plugins from, other than TensorRT's own.
-        self.foreign_code = [os.fspath(path) for path in options.plugins] + preloaded_plugins()
-        self.foreign_code += ["the plan's own host code"] * options.allow_host_code
+        self.foreign_code = engine._served.replica.foreign_code
         # The host reads a shape tensor and a position, and compares settings to form a batch.
         forms = stepping.forms if stepping else engine._admission.forms
         inputs = [name for name, spec in self.signature.inputs.items() if not spec.is_shape_tensor]

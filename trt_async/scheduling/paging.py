@@ -26,13 +26,13 @@ from trt_async.scheduling.memory import MemoryPolicy, Shortage
 from trt_async.scheduling.residence import PendingTask, Residence
 from trt_async.scheduling.states import Move, WeightsState
 
-_DRAFTING = (TaskKind.SAMPLE, TaskKind.CAPTURE)
+_FOR_GRAPH = (TaskKind.SAMPLE, TaskKind.CAPTURE)
 
 
 class Need(StrEnum):
     """What a claim is for."""
 
-    WEIGHTS = auto()  # Those of an engine that is paged out, and has work.
+    WEIGHTS = auto()  # Those of an engine that is paged out, and has been given work.
     BATCH = auto()
     GRAPH = auto()  # Or a warm-up.
     LOAD = auto()
@@ -96,7 +96,7 @@ class Paging:
         If this returns True, any warm-up begins again once there is room.
         """
         is_paging = any(each.state is WeightsState.PAGED_OUT for each in self.engines)
-        may_page = task.kind is TaskKind.WARM or (task.kind in _DRAFTING and is_paging)
+        may_page = task.kind is TaskKind.WARM or (task.kind in _FOR_GRAPH and is_paging)
         since = task.example.arrived if task.example else now
         if (
             not may_page
@@ -112,7 +112,7 @@ class Paging:
         return True
 
     def task_ended(self, engine: Residence, task: Task, error: Error | None, now: float) -> None:
-        if task.kind in _DRAFTING and error:
+        if task.kind in _FOR_GRAPH and error:
             is_over = task.example is None  # A warm-up goes on without its graph.
         else:
             is_over = task.kind in (TaskKind.CAPTURE, TaskKind.WARM)
@@ -194,7 +194,7 @@ class Paging:
             engine.is_saved = True
             self._release_all(engine)
             if engine.has_work:  # It goes to the back, or it would return before the room is used.
-                self.claims[Need.WEIGHTS, engine] = Claim(Need.WEIGHTS, engine, now)
+                self.want(engine, now)
 
     def paged_in(self, engine: Residence, error: Error | None, tried: float, now: float) -> bool:
         """Return False if it has failed, and nothing would help."""
@@ -243,9 +243,8 @@ class Paging:
             return self._choose_to_leave(None, now)
         coming = claim.engine if claim.need is Need.WEIGHTS else None
         ceilings = [each.ceiling for each in self.claims.values() if coming and each.granted]
-        if self._resident_bytes() + (coming.size if coming else 0) > min(
-            [claim.ceiling, *ceilings]
-        ):
+        needed = self._resident_bytes() + (coming.size if coming else 0)
+        if needed > min([claim.ceiling, *ceilings]):
             if not (victim := self._least_worth_keeping(claim, priorities)) and self._give_up():
                 return True
             resumed = self._choose_to_leave(victim, now)
