@@ -11,7 +11,7 @@ import trt_async
 from tests import models
 from tests.models import ROWS, rows
 from tests.support import gather, logged, until
-from trt_async import Closed, DeviceFault, Expired, OutOfMemory
+from trt_async import Closed, DeviceFault, Expired, InferenceError, OutOfMemory
 from trt_async.backends.dry_run import device as dry_run_device
 from trt_async.backends.dry_run.backend import DryRunBackend
 from trt_async.events import Declined, Inferred, Leased, PagedIn, PagedOut, Submitted
@@ -245,6 +245,19 @@ async def test_an_engine_stays_if_the_host_has_no_room_for_it(heavy, monkeypatch
         assert "paging" in {event.what for event in logged(harness, heavy.log, Declined)}
         for number in range(3):
             await ask(engines, number)
+
+
+@dry_run_only
+async def test_weights_that_cannot_be_unmapped_are_a_fault_of_the_device(heavy, monkeypatch):
+    def refuse(_):
+        raise InferenceError("the driver refused")
+
+    async with heavy.open(1.9) as harness:
+        engines = await heavy.fill(harness, 2)
+        monkeypatch.setattr(engines[1]._served.replica._device.allocator._virtual, "unmap", refuse)
+        for number in (0, 1):
+            with pytest.raises(DeviceFault, match="cannot be unmapped: the driver refused"):
+                await ask(engines, number, timeout=30)
 
 
 @pytest.fixture
