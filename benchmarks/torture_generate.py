@@ -29,6 +29,7 @@ OPTIONS = {
     "axes": {"p": (0, WINDOW, WINDOW), "s": (1, 4, LONGEST_KEYS)},
     "max_batch": 4,
     "lanes": 2,
+    "graphs": 12,
     "state": {"total": "next_total", "past": "present"},
     "constants": ["key*"],
 }
@@ -58,7 +59,12 @@ class GeneratingCallers:
         self._lock = threading.Lock()
 
     async def warm(self):
+        """Until the window is full each length is a shape, and only traffic gives those graphs."""
         await self._loop.call(self.engine.warmup)
+        for _ in range(20):
+            await self._callers.stretch(0, self.callers(100))
+            if self.engine.statistics().graphs == OPTIONS["lanes"] * OPTIONS["graphs"]:
+                break
 
     def callers(self, turns):
         async def caller():

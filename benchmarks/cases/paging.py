@@ -1,10 +1,12 @@
 """Twelve ResNet-50s with different weights, under a limit that holds the weights of four."""
 
+import fcntl
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
 
-import anyio
 import numpy as np
 
 import trt_async
@@ -17,14 +19,29 @@ from benchmarks.work import Work
 NAMES, RESIDENT, IMAGES = models.RESNETS, 4, 32
 
 
+def _prepare(name):
+    """Fill the cache for one model, and save its answers from a bare loop."""
+    plan, requests = models.plan(name), [{"x": x} for x in models.images(IMAGES)]
+    with (models.FOLDER / f"{name}-answers.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _answers(name).exists():
+            with trt_async.open_blocking() as harness:
+                harness.load(plan, max_batch=32, lanes=1).warmup(requests[0])
+            bare = peers.BareLoop(plan, {"x": np.concatenate(models.images(IMAGES))})
+            np.save(_answers(name), bare.answers(requests))
+
+
+def _answers(name):
+    return models.FOLDER / f"{name}-answers.npy"
+
+
 def _works():
-    """Each model has the same images, and its own answers from a bare loop."""
-    images, works = models.images(IMAGES), []
-    for name in NAMES:
-        bare = peers.BareLoop(models.plan(name), {"x": np.concatenate(images)})
-        requests = [{"x": x} for x in images]
-        works.append(Work(requests, bare.answers(requests)))
-    return works
+    """Each model has the same images. A process compiles one thing at a time, so each has one."""
+    command = [sys.executable, "-m", __spec__.name]
+    children = [subprocess.Popen([*command, name]) for name in NAMES if not _answers(name).exists()]
+    assert not any([child.wait() for child in children])
+    images = models.images(IMAGES)
+    return [Work([{"x": x} for x in images], np.load(_answers(name))) for name in NAMES]
 
 
 class Traffic:
@@ -75,25 +92,32 @@ async def _paged_out_ms(engines, works):
     return np.median(times)
 
 
+async def _load_all(harness, works):
+    load = partial(warm_engine, harness, max_batch=32)
+    return [await load(name, work) for name, work in zip(NAMES, works, strict=True)]
+
+
+async def twelve_with_no_limit(harness, unlogged):
+    works = _works()
+    even = Traffic(await _load_all(harness, works), works, [1] * len(NAMES))
+    yield
+    while True:
+        rate = await throughput(even.infer, even.work, 256)
+        even.check_all()
+        yield {"even unlimited": rate}
+
+
 async def twelve(harness, unlogged):
-    works, free = _works(), {}
-
-    async def prepare(name, work):
-        free[name] = await warm_engine(harness, name, work, max_batch=32)
-
-    async with anyio.create_task_group() as tasks:
-        for name, work in zip(NAMES, works, strict=True):
-            tasks.start_soon(prepare, name, work)
+    works = _works()
     options = {"backend": harness.backend, "memory_limit": await _limit(unlogged, works[0])}
     with tempfile.TemporaryDirectory() as folder:
         async with trt_async.open_harness(f"{folder}/run.jsonl", **options) as limited:
-            before, load = resident_mib(), partial(warm_engine, limited, max_batch=32)
-            engines = [await load(name, work) for name, work in zip(NAMES, works, strict=True)]
+            before = resident_mib()
+            engines = await _load_all(limited, works)
             await _paged_out_ms(engines, works)  # Each is copied to the host the first time.
             on_host = (resident_mib() - before) / len(NAMES)
             zipf = Traffic(engines, works, 1 / np.arange(1, len(NAMES) + 1))
             even = Traffic(engines, works, [1] * len(NAMES))
-            unlimited = Traffic([free[name] for name in NAMES], works, [1] * len(NAMES))
             yield
             while True:
                 latencies = await open_loop(zipf.infer, zipf.work, 2000)
@@ -101,17 +125,16 @@ async def twelve(harness, unlogged):
                     "zipf p99 ms": np.percentile(latencies, 99),
                     "paged out ms": await _paged_out_ms(engines, works),
                     "even": await throughput(even.infer, even.work, 256),
-                    "even unlimited": await throughput(unlimited.infer, unlimited.work, 256),
                     "resident": sum(engine.statistics().resident for engine in engines),
                     "host MiB each": on_host,
                 }
-                for traffic in (zipf, even, unlimited):
+                for traffic in (zipf, even):
                     traffic.check_all()
                 check_gates(limited)
                 yield figures
 
 
-CASES = (twelve,)
+CASES = (twelve, twelve_with_no_limit)
 ROWS = [
     Row("Twelve ResNet-50s: the number that are resident", "resident"),
     Row("One request to a model that is paged out, ms", "paged out ms", "<=", 5),
@@ -119,3 +142,6 @@ ROWS = [
     Row("256 callers, spread evenly / with no limit", ratio("even", "even unlimited"), ">=", 0.6),
     Row("Host memory for each, with its weights, MiB", "host MiB each"),
 ]
+
+if __name__ == "__main__":
+    _prepare(sys.argv[1])

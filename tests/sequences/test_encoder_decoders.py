@@ -73,6 +73,8 @@ def speech(text):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    if os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("needs the published weights, and HF_HUB_OFFLINE is set")
     yield (folder := tmp_path_factory.mktemp("exports"))
     shutil.rmtree(folder)  # It is large, and pytest keeps the folders of several runs.
 

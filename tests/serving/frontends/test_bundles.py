@@ -242,10 +242,11 @@ async def test_a_reshaped_model_is_bundled_too(harness, tmp_path, singly):
             await ask(ends, filled(1))
 
 
-async def test_an_output_whose_shape_follows_the_data_is_whole(harness, tmp_path):
+async def test_an_output_whose_shape_follows_the_data_is_whole(dry, tmp_path):
+    """TensorRT-RTX has no operator whose output's shape follows the data."""
     text = "m (float[n, 4] x) => (int64[2, k] y, float[n, 4] z) { y = NonZero(x)  z = Neg(x) }"
     async with bundling(
-        harness, spec_of(tmp_path, text, max_batch_size=0), np.eye(4, dtype="f")
+        dry, spec_of(tmp_path, text, max_batch_size=0), np.eye(4, dtype="f")
     ) as ends:
         for count in (0, 4, 1, 16, 3, 16):
             x = (np.arange(16) < count).astype("f").reshape(4, 4)
