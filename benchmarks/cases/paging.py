@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 
 import numpy as np
 
@@ -39,7 +38,7 @@ def _works():
     """Each model has the same images. A process compiles one thing at a time, so each has one."""
     command = [sys.executable, "-m", __spec__.name]
     children = [subprocess.Popen([*command, name]) for name in NAMES if not _answers(name).exists()]
-    assert not any([child.wait() for child in children])
+    assert all(child.wait() == 0 for child in children)
     images = models.images(IMAGES)
     return [Work([{"x": x} for x in images], np.load(_answers(name))) for name in NAMES]
 
@@ -93,8 +92,10 @@ async def _paged_out_ms(engines, works):
 
 
 async def _load_all(harness, works):
-    load = partial(warm_engine, harness, max_batch=32)
-    return [await load(name, work) for name, work in zip(NAMES, works, strict=True)]
+    engines = [await harness.load(models.plan(name), max_batch=32) for name in NAMES]
+    for engine, work in zip(engines, works, strict=True):
+        await engine.warmup(work.requests[0])
+    return engines
 
 
 async def twelve_with_no_limit(harness, unlogged):
@@ -127,6 +128,7 @@ async def twelve(harness, unlogged):
                     "even": await throughput(even.infer, even.work, 256),
                     "resident": sum(engine.statistics().resident for engine in engines),
                     "host MiB each": on_host,
+                    "fewest graphs": min(engine.statistics().graphs for engine in engines),
                 }
                 for traffic in (zipf, even):
                     traffic.check_all()

@@ -70,6 +70,16 @@ def resident(engines):
     return [number for number, engine in enumerate(engines) if engine.statistics().resident]
 
 
+async def test_engines_whose_weights_nearly_fill_the_limit_still_get_their_graphs(heavy):
+    async with heavy.open(3.9) as harness:
+        engines = await heavy.fill(harness, 3, max_batch=4, lanes=1)
+        for engine in engines:
+            await engine.warmup()
+        assert [engine.statistics().graphs for engine in engines] == [3, 3, 3]
+        assert resident(engines) == [0, 1, 2]
+    heavy.passes()
+
+
 async def test_nothing_moves_while_there_is_room(heavy):
     async with heavy.open(3.9) as harness:
         engines = await heavy.fill(harness, 3, max_batch=16)

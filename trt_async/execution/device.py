@@ -107,21 +107,23 @@ class Device:
     def lacks_room(self, size: int, *, may_page: bool = False) -> OutOfMemory | None:
         """Why a lane or a graph, which the engine can do without, should not take this much.
 
-        They leave a quarter of the limit, and most of what the device has free, to the requests and
-        to the weights that are paged out. But if those do not all fit anyway, ``may_page`` lets it
-        have their room, and the error then says how much more to page out.
+        They leave room for the weights that are paged out. They also leave a quarter of the limit,
+        and most of what the device has free, to the requests. With ``may_page``, that quarter may
+        hold weights which a request could have paged out. If the weights do not all fit anyway, it
+        may have their room too, and the error then says how much more to page out.
         """
         allocator, limit = self.allocator, self.allocator.limit
         taken, away = allocator.live_bytes + allocator.charged_bytes, allocator.paged_out_bytes
         free = self.backend.memory.available()
         room = free if limit is None else min(free, limit - taken)
         is_paging = may_page and away > max(room, 0)
-        lasting = taken - allocator.reclaimable_bytes() if is_paging else taken + away
+        lasting = taken - allocator.reclaimable_bytes() if may_page else taken + away
         if limit is not None and 4 * (lasting + size) > 3 * limit:
             return OutOfMemory.lacking(0, _OVER_THE_LIMIT)
-        if limit is not None and taken + size > limit:
-            return OutOfMemory.lacking(taken + size - limit, _OVER_THE_LIMIT)
-        if (shortfall := 4 * size - free + (0 if is_paging else away)) > 0:
+        returning = 0 if is_paging else away
+        if limit is not None and (shortfall := taken + returning + size - limit) > 0:
+            return OutOfMemory.lacking(shortfall if is_paging else 0, _OVER_THE_LIMIT)
+        if (shortfall := 4 * size - free + returning) > 0:
             return OutOfMemory.lacking(shortfall if is_paging else 0, "the GPU is nearly full")
         return None
 
