@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.checks.probe import Probe, Trial
+from trt_async.checks.probe import Probe, Scale, Trial
 from trt_async.checks.samples import Arrays, is_float
 from trt_async.errors import InferenceError
 
@@ -45,6 +45,10 @@ class Comparison:
         self._trial = trial
         self._others = [other.outputs for other in trials if other.plausible]
         self._noise = dict.fromkeys(trial.outputs, 0.0)  # How far identical runs may differ.
+        for name, y in trial.outputs.items() if trial.plausible else ():
+            scale = probe.scales.get(name, Scale())
+            if is_float(y) and not scale.signal:
+                probe.scales[name] = scale._replace(signal=self._signal(name))
 
     def exact_fault(
         self, expected: Arrays, found: Arrays, both_ways: BothWays
@@ -78,6 +82,9 @@ class Comparison:
                 for name in suspects:
                     noise = 4 * distance(first[name], again[name])
                     self._noise[name] = max(self._noise[name], noise)
+                    scale = self._probe.scales.get(name, Scale())
+                    if self._trial.plausible and scale.noise < noise < np.inf:
+                        self._probe.scales[name] = scale._replace(noise=noise)
 
     def _drop_ties(self, suspects: Places, expected: Arrays, both_ways: BothWays) -> None:
         """Clear the places at which a difference does not survive a small change of the inputs.
@@ -106,10 +113,12 @@ class Comparison:
             places &= votes[name] >= 0
 
     def _tolerance(self, name: str, epsilon: float) -> float:
-        y = _unmasked(self._trial.outputs[name])
-        others = (_unmasked(each[name]) for each in self._others if each[name].shape == y.shape)
-        nearest = min(filter(None, (signal(y, each) for each in others)), default=0)
-        return tolerance(y, nearest, epsilon)
+        return tolerance(unmasked(self._trial.outputs[name]), self._signal(name), epsilon)
+
+    def _signal(self, name: str) -> float:
+        y = unmasked(self._trial.outputs[name])
+        others = (unmasked(each[name]) for each in self._others if each[name].shape == y.shape)
+        return min(filter(None, (signal(y, each) for each in others)), default=0)
 
     def _wrong(self, name: str, expected: NDArray[Any], found: NDArray[Any]) -> NDArray[np.bool_]:
         """The places at which an output is out by more than rounding or known noise explains."""
@@ -180,7 +189,7 @@ def masked(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
     return places
 
 
-def _unmasked(output: NDArray[Any]) -> NDArray[Any]:
+def unmasked(output: NDArray[Any]) -> NDArray[Any]:
     if is_float(output) and (places := masked(output, output)).any():
         return np.where(places, np.array(-np.inf, output.dtype), output)
     return output

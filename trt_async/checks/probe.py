@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,13 @@ class Trial(NamedTuple):
     outputs: Arrays
 
 
+class Scale(NamedTuple):
+    """What the trials have measured of one output. The audit's tolerance rests on it."""
+
+    signal: float = 0.0  # The change that other inputs make to it.
+    noise: float = 0.0  # How far identical runs may differ.
+
+
 @dataclass(frozen=True)
 class Probe:
     """A model that runs exactly what it is given, with no padding."""
@@ -42,6 +49,7 @@ class Probe:
     run: Callable[[Arrays], Arrays]
     output_shapes: Callable[[Arrays], dict[str, Shape]]  # -1 where an axis depends on the data.
     samples: Samples
+    scales: dict[str, Scale] = field(default_factory=dict)  # Comparisons fill this in.
 
     @property
     def example(self) -> Arrays | None:

@@ -51,6 +51,10 @@ class Sample(NamedTuple):
     candidates: Iterator[Arrays]  # Inputs to try in turn, until the model takes one.
 
 
+def is_named_mask(name: str) -> bool:
+    return bool(re.search("mask(?!ed)", name.lower()))
+
+
 def is_float(array: NDArray[Any] | TensorSpec) -> bool:
     return array.dtype.kind not in "biu"  # bf16 is not of NumPy's kind "f".
 
@@ -178,7 +182,7 @@ class Samples:
 
     def _is_mask(self, name: str) -> bool:
         is_padded_flags = name in self.fill and self.specs[name].dtype == bool
-        return is_padded_flags or bool(re.search("mask(?!ed)", name.lower()))
+        return is_padded_flags or is_named_mask(name)
 
     def _is_length(self, name: str, shape: Shape) -> bool:
         """Whether it seems to give each row's length, and any value of it is safe."""

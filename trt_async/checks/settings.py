@@ -93,4 +93,5 @@ def _with_settings(probe: Probe, settings: Arrays) -> Probe:
         lambda rows: probe.run(rows | settings),
         lambda rows: probe.output_shapes(rows | settings),
         replace(probe.samples, example=example),
+        probe.scales,
     )

@@ -14,7 +14,7 @@ from trt_async.checks.constants import can_be_padded, find_constants
 from trt_async.checks.fill import Strides, check_buckets, check_fill
 from trt_async.checks.first_step import FirstSteps
 from trt_async.checks.precision import OutputError, check_precision
-from trt_async.checks.probe import Probe, Unsound
+from trt_async.checks.probe import Probe, Scale, Unsound
 from trt_async.checks.rows import Batching, check_rows
 from trt_async.checks.samples import Arrays, Samples, shapes_of
 from trt_async.checks.state import find_state
@@ -60,6 +60,7 @@ class Checked(Struct, frozen=True):
     batching: Batching | None = None
     state: State | None = None
     short_of_memory: bool = False  # With more, a later load may be able to try more.
+    scales: dict[str, Scale] = {}
 
     def padding(self, lengths: LengthBuckets | None) -> Padding | None:
         if lengths is None:
@@ -147,7 +148,7 @@ def _check(
             constants = msgspec.structs.replace(constants, padded=True)
     short_of_memory |= batching is not None and batching.rows != options.max_batch
     state = _with(stepper.state, constants) if stepper else None
-    return Checked(strides, errors, batching, state, short_of_memory)
+    return Checked(strides, errors, batching, state, short_of_memory, probe.scales)
 
 
 def _with(state: State, constants: Constants) -> State:

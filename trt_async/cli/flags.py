@@ -58,6 +58,8 @@ Backend = Annotated[str, typer.Option(help="tensorrt, or dry-run for no GPU.")]
 LOG_HELP = "Append the events to this file, or with - write them to standard output."
 Log = Annotated[Path | None, typer.Option(callback=_keep_stdout_for_log, help=LOG_HELP)]
 MaxBatch = Annotated[int | None, typer.Option(min=1, help="Join requests, up to this many rows.")]
+AUDIT_HELP = "Check that batching and padding leave real requests' answers alone."
+Audit = Annotated[bool, typer.Option(help=AUDIT_HELP)]
 Cache = Annotated[bool, typer.Option(help="Keep plans and kernels. TRT_ASYNC_CACHE says where.")]
 MemoryLimit = Annotated[int | None, size_option(least=1, help="The most device memory, as 8GiB.")]
 PinnedLimit = Annotated[

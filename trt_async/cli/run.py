@@ -61,6 +61,7 @@ def run(
     ] = None,
     max_batch: flags.MaxBatch = None,
     lengths: flags.Lengths = None,
+    audit: flags.Audit = True,
     debug: Annotated[
         bool, typer.Option("--debug", help="Trace one request, and name the first NaN or Inf.")
     ] = False,
@@ -84,6 +85,7 @@ def run(
         "max_error": max_error,
         "max_batch": max_batch,
         "lengths": None if lengths is None else parse_lengths(lengths),
+        "audit": audit,
         "debug": debug,
         "profile": profile,
         "plugins": plugin or (),

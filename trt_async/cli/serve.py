@@ -53,6 +53,7 @@ def serve(
     max_error: own.MaxError = None,
     max_batch: own.MaxBatch = None,
     lengths: own.Lengths = None,
+    audit: flags.Audit = True,
     max_queue: own.MaxQueue = None,
     state: own.State = None,
     mask: own.Mask = None,
@@ -100,6 +101,7 @@ def serve(
         ShapeFlags.parse(shapes, min_shapes, opt_shapes, max_shapes, axes),
         [*(precision or ()), *["fp16"] * fp16, *["bf16"] * bf16],
         *(max_batch, max_queue, state, mask, example, max_error, lengths, constants),
+        no_audit=not audit,
     )
     mode = model_control_mode.value
     auto_complete = _auto_complete(disable_auto_complete_config, strict_model_config)

@@ -33,6 +33,7 @@ class ModelFlags:
     max_error: Texts = None
     lengths: Texts = None
     constants: Texts = None
+    no_audit: bool = False  # It is for every model.
 
     def given(self) -> list[str]:
         """The flags that were used."""
@@ -103,6 +104,7 @@ class ModelFlags:
         constants = _for_model(self.constants, name)
         options = {
             "max_batch": max_batch,
+            "audit": not self.no_audit,
             "precision": precision,
             "max_error": _one("--max-error", limits, _number),
             "state": parse_pairs(_for_model(self.state, name)) or None,

@@ -401,6 +401,34 @@ class Unbatched(_Warning, frozen=True, tag="trt.engine.unbatched"):
     reason: str
 
 
+class Audited(Event, frozen=True, tag="trt.audit.finished"):
+    """Before a batch ran, its requests were run in other ways, and their answers were compared.
+
+    No ``Inferred`` stands for those runs. If an answer had changed, a ``Mismatched`` follows.
+    """
+
+    engine: int
+    shapes: dict[str, Shape]  # Of the batch.
+    requests: Count  # Those that were compared at least once.
+    comparisons: Count
+    excused: Count  # Those past the tolerance that further runs put down to ties or chance.
+    runs: Count
+    share: Annotated[float, Meta(ge=0)]  # The largest difference, over its tolerance.
+    audit_us: Count  # For how long it kept the lane, up to now.
+    gpu_us: Count
+
+
+class Mismatched(_Error, frozen=True, tag="trt.audit.mismatched"):
+    """Joining or padding would have changed a request's answer. The engine now does neither."""
+
+    engine: int
+    request: int
+    output: str
+    cause: Literal["neighbours", "padding", "size"]
+    difference: float | None  # None if it is not finite.
+    tolerance: float  # It is 0 for an output that is not of floats.
+
+
 class Parts(Struct, frozen=True, gc=False, omit_defaults=True):
     """A stretch of time, in microseconds, split by what it was spent on."""
 
@@ -748,6 +776,8 @@ AnyEvent = (
     | Converted
     | Declined
     | Unbatched
+    | Audited
+    | Mismatched
     | Delayed
     | Inferred
     | Resumed

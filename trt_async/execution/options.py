@@ -40,6 +40,7 @@ class Options:
     constants: tuple[str, ...]
     max_sequences: int
     max_workspace: int | None
+    audit: bool = True
 
     def __post_init__(self) -> None:
         check_count("max_queue", self.max_queue, 0)
@@ -57,6 +58,8 @@ class Options:
                 raise InvalidInput("max_error limits a conversion, so it needs precision")
         if not isinstance(self.lengths, LengthBuckets | None):
             raise InvalidType(f"lengths is a LengthBuckets, got {type(self.lengths).__name__}")
+        if not isinstance(self.audit, bool):
+            raise InvalidType(f"audit is True or False, got {self.audit!r}")
         check_count("max_sequences", self.max_sequences, 1)
         if not isinstance(self.state, Mapping | None):
             raise InvalidType(f"state is {{input: output}}, got {type(self.state).__name__}")
@@ -78,6 +81,12 @@ class Options:
             return "a replay would deliver no debug tensors"
         return "a replay would report no layer times" if self.profile else None
 
+    @property
+    def is_audited(self) -> bool:
+        """A step must not run twice, and a trace or a profile is of the caller's inputs alone."""
+        shares = (self.max_batch or 1) > 1 or self.lengths is not None
+        return self.audit and shares and not (self.has_sequences or self.why_no_graphs)
+
     def for_scheduler(self, slots: SlotLayout | None, size_class: int, weights: int) -> Limits:
         """By default there is room for a graph for every bucket.
 
@@ -97,6 +106,7 @@ class Options:
             self.max_queue_bytes,
             size_class,
             weights,
+            self.is_audited,
         )
 
     def for_backend(self) -> LoadOptions:

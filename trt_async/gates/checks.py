@@ -69,6 +69,11 @@ REMEDIES: dict[str, dict[str, str]] = {
         "host-growth": "Look for inputs, outputs or other objects that are kept for each request. "
         "tracemalloc or memray can find the line.",
     },
+    "answers": {
+        "mismatch": "The engine now runs each request alone and unpadded, but earlier answers may "
+        "have been wrong. Export a model that treats each row alone and masks its padding, or load "
+        "it without max_batch and lengths.",
+    },
     # These are no gates, since they only ever warn.
     "precision": {
         "conversion": "Check its answers on real inputs, or load it in a higher precision.",

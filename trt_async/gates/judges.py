@@ -25,6 +25,7 @@ from trt_async.events import (
     supports,
 )
 from trt_async.gates.algorithms import AlgorithmGate
+from trt_async.gates.answers import AnswersGate
 from trt_async.gates.debug import DebugGate
 from trt_async.gates.growth import GrowthGate
 from trt_async.gates.ledger import Ledger
@@ -66,6 +67,7 @@ class RunJudge:
             AlgorithmGate(run, lifecycle),
             lifecycle,
             GrowthGate(run, self.ledger),
+            AnswersGate(run),
         )
         folds = [gate.handlers() for gate in self._gates] if gates else []
         folds += [self._outcomes.handlers(), also or {}, self._handlers()]

@@ -19,15 +19,17 @@ from time import perf_counter
 from typing import Any, cast
 
 from trt_async._worker import janitor
-from trt_async.errors import Closed, Error, copy_of
+from trt_async.errors import Closed, Error, OutOfMemory, copy_of
 from trt_async.events import Declined, DeviceFailed, GraphEvicted
 from trt_async.execution.device import Device
+from trt_async.execution.instance import Instance
 from trt_async.execution.job import Job, drop_tracebacks
 from trt_async.execution.lane import size_class
 from trt_async.execution.options import Options
 from trt_async.execution.stager import CALLER_COPIES, WORTH_STAGING
 from trt_async.owners.journal import scrub
 from trt_async.recording.recording import Recording
+from trt_async.runtime.auditor import Findings
 from trt_async.runtime.jobs import SPIN, Flight, Jobs
 from trt_async.runtime.nvtx import Ranges
 from trt_async.runtime.replica import Replica
@@ -39,8 +41,9 @@ from trt_async.scheduling import actions
 from trt_async.scheduling.actions import Action
 from trt_async.scheduling.scheduler import Scheduler
 from trt_async.scheduling.states import STARTED
-from trt_async.tensors.call import Call, Signal
+from trt_async.tensors.call import Call, CallPart, Signal
 from trt_async.tensors.layout import Layout
+from trt_async.tensors.unpadded import without_padding
 
 SAMPLE_INTERVAL = 1.0  # Seconds between samples of device memory, while there are requests.
 
@@ -68,6 +71,8 @@ class Dispatcher:
         self._next_sample = 0.0
         self._handlers: dict[type, Callable[[Any, Later], None]] = {
             actions.Run: self._on_run,
+            actions.Audit: self._on_audit,
+            actions.RunUnpadded: self._on_run_unpadded,
             actions.Resolve: self._on_resolve,
             actions.Split: self._on_split,
             actions.Task: self._on_task,
@@ -258,6 +263,40 @@ class Dispatcher:
 
     def _on_run(self, batch: actions.Run, later: Later) -> None:
         later.append(partial(self.jobs.start, self._flight(batch)))
+
+    def _on_run_unpadded(self, run: actions.RunUnpadded, later: Later) -> None:
+        flight = self._flight(run.batch)
+        ((call, first, rows),) = flight.job.parts
+        if call.is_padded:
+            self._device.stager.forget(call)
+            flight.job.parts = [(without_padding(call), first, rows)]
+        later.append(partial(self.jobs.start, flight))
+
+    def _on_audit(self, audit: actions.Audit, later: Later) -> None:
+        served = self._served[audit.batch.engine]
+        instance = served.instances[audit.batch.instance]
+        instance.submit(partial(self._audit, served, instance, audit))
+
+    def _audit(self, served: Served, instance: Instance, audit: actions.Audit) -> None:
+        batch = audit.batch
+        layout, parts = cast(Layout, batch.bucket), cast(list[CallPart], batch.parts)
+        findings = served.replica.auditor.audit(instance, layout, parts, audit.runs)
+        batch.instance.largest_buffer = instance.largest_buffer
+        if isinstance(findings.error, OutOfMemory) and self._device.outputs.flush():
+            self.step(self.scheduler.freed)
+        self.step(self._audited, served, batch, findings)
+
+    def _audited(
+        self, served: Served, batch: actions.Run, findings: Findings, now: float
+    ) -> Sequence[Action]:
+        if batch.engine not in self._served:  # After an interrupt, teardown has not waited.
+            return ()
+        if findings.error:
+            self._flight(batch).job.spent = findings.spent
+            return self.scheduler.finished(batch, findings.error, 0.0, now)
+        served.reporter.audited(batch, findings.spent, now)
+        unpadded = served.replica.auditor.unpadded.of if findings.mismatch else None
+        return self.scheduler.audited(batch, unpadded, now)
 
     def _flight(self, batch: actions.Run) -> Flight:
         layout: Any = batch.bucket

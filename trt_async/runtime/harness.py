@@ -148,6 +148,7 @@ class Harness:
         max_error: float | None = None,
         lengths: LengthBuckets | None = None,
         example: Mapping[str, Any] | None = None,
+        audit: bool = True,
         state: Mapping[str, str] | None = None,
         mask: str | None = None,
         constants: Sequence[str] = (),
@@ -189,6 +190,7 @@ class Harness:
             constants=listed("constants", constants, str),
             max_sequences=max_sequences,
             max_workspace=max_workspace,
+            audit=audit,
         )
         name = str(name or Path(model).name)
         attempt = partial(self._load, model, name, options)

@@ -45,6 +45,7 @@ from trt_async.owners.algorithms import inspected
 from trt_async.owners.blame import sources_of, writers_of
 from trt_async.owners.journal import scrub
 from trt_async.owners.scope import Scope
+from trt_async.runtime.auditor import Auditor
 from trt_async.runtime.room import Room
 from trt_async.scheduling.actions import LaneKey, Page
 from trt_async.sequences.slots import SlotLayout
@@ -63,6 +64,7 @@ class Replica:
 
     loaded: Loaded
     weights: Weights
+    auditor: Auditor
 
     def __init__(self, device: Device, lanes: Lanes, name: str, options: Options) -> None:
         self.id = device.journal.new_id("engine")
@@ -169,6 +171,7 @@ class Replica:
             splittable=splittable,
             slot_layout=SlotLayout(model.signature, checked.state) if checked.state else None,
         )
+        self.auditor = Auditor(device, self.loaded, checked.scales)
         model.end_trials()
         if checked.state:
             # The example has constants for the trials' sake, and no step takes them.

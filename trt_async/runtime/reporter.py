@@ -6,18 +6,19 @@ The dispatcher calls a ``Reporter`` under its lock.
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from math import inf
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from trt_async.errors import InvalidInput, OutOfMemory
 from trt_async.events import Delayed, Dropped, Inferred, Parts, Resumed, Shape, Status
 from trt_async.events.latency import added, fitted
-from trt_async.execution.job import Job
+from trt_async.execution.job import Job, Spent
 from trt_async.execution.timer import split_job
 from trt_async.owners import Journal
 from trt_async.owners.journal import scrub
 from trt_async.recording.bridge import GATHER
 from trt_async.recording.monitor import STALL, Monitor
 from trt_async.runtime.delays import (
+    Cause,
     Delay,
     Delays,
     freeze_beside,
@@ -25,7 +26,7 @@ from trt_async.runtime.delays import (
     split_waits,
     with_freeze,
 )
-from trt_async.scheduling.actions import Drop, Resolve, Task, TaskKind
+from trt_async.scheduling.actions import Drop, Resolve, Run, Task, TaskKind
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.tensors.call import Call
 
@@ -129,6 +130,19 @@ class Reporter:
         for call in calls:
             call.record, call.waking = event, waking
         self._last_end = now
+
+    def audited(self, batch: Run, spent: Spent, now: float) -> None:
+        """For its requests, an audit is like an earlier execution. What it spends on comparing is
+        left over, and so counts as their wait in the queue."""
+        times = (spent.compile, spent.memory, spent.copy, spent.gpu)
+        parts = Parts(0, *[max(int(seconds * 1e6), 0) for seconds in times])
+        calls: list[Any] = [call for call, _, _ in batch.parts]
+        for call in calls:
+            call.earlier = added([call.earlier or Parts(), parts])
+        for cause, seconds in (("compile", spent.compile), ("memory", spent.memory)):
+            if seconds >= 1e-3:  # It has held up its lane, too.
+                share = self._lane_share * seconds / (now - batch.started)
+                self._delays.add(Delay(cast(Cause, cause), batch.started, now, share))
 
     def dropped(self, drop: Drop, jobs: Collection[Job]) -> None:
         call: Any = drop.request

@@ -2,7 +2,8 @@
 
 | Action | The report that it owes |
 |---|---|
-| ``Run`` | Each move of its job, and last ``finished`` |
+| ``Run``, ``RunUnpadded`` | Each move of its job, and last ``finished`` |
+| ``Audit`` | ``audited``, or ``finished`` with an error |
 | ``Task`` | ``task_ended`` |
 | ``Page`` | ``paged`` |
 | ``Revisit`` | ``revisit`` |
@@ -66,6 +67,21 @@ class Run(Struct, eq=False, gc=False):
     started: float = 0.0
     # The batch's number among all the harness's, or 0 if another was running when it started.
     turn: int = 0
+
+
+@dataclass(slots=True)
+class Audit:
+    """Check a batch's answers on its lane, with so many runs for other neighbours."""
+
+    batch: Run
+    runs: int
+
+
+@dataclass(slots=True)
+class RunUnpadded:
+    """Run a batch of one request, whose bucket has the request's own length and not its group's."""
+
+    batch: Run
 
 
 class TaskKind(StrEnum):
@@ -193,6 +209,8 @@ class Fault:
 
 Action = (
     Run
+    | Audit
+    | RunUnpadded
     | Split
     | Task
     | Page

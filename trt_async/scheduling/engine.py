@@ -9,6 +9,7 @@ These hold between any two calls:
   memory is being freed, or its weights are not resident, or a ``Revisit`` is on its way.
 - A batch whose bucket has no graph is padded to a larger one that is ready, if there is one.
 - A bundle of requests is wholly in the queue or wholly in one batch. It is split to keep it so.
+- Once an audit has failed, no batch starts that has several requests, or any padding.
 """
 
 from collections.abc import Iterable
@@ -22,14 +23,17 @@ from trt_async.errors import (
 from trt_async.scheduling import batches
 from trt_async.scheduling.actions import (
     Action,
+    Audit,
     Drop,
     Notify,
     Resolve,
     Revisit,
     Run,
+    RunUnpadded,
     Split,
     TearDown,
 )
+from trt_async.scheduling.audits import Audits, Unpadded
 from trt_async.scheduling.counts import Counts, Reason, Traffic
 from trt_async.scheduling.instances import Instances
 from trt_async.scheduling.lanes import LaneTable
@@ -42,6 +46,7 @@ from trt_async.scheduling.states import (
     ACCEPT,
     ANSWER,
     ENGINE,
+    JOB,
     QUEUED,
     REQUEST,
     RUN,
@@ -84,6 +89,8 @@ class EngineScheduler:
         self.residence = Residence(engine, limits.weights, self.queue, self.instances)
         self.recovery = Recovery(self.residence, memory, paging, actions)
         self.counts = Counts()
+        self._audits = Audits() if limits.audit else None
+        self._unpadded: Unpadded | None = None  # It has this once an audit has failed.
         self._most, self._most_bytes = limits.max_queue, limits.max_queue_bytes
         self.max_batch = limits.max_batch
         self._memory = memory
@@ -147,10 +154,11 @@ class EngineScheduler:
         self.dispatch(now)
 
     def has_room(self, count: int, nbytes: int) -> bool:
-        """Whether so many more requests would be accepted, with none displaced."""
+        """Whether so many more requests would be accepted together, with none displaced."""
         queue = self.queue
         return (
             self.refusal is None
+            and self._unpadded is None
             and queue.size - queue.patient + count <= self._most
             and queue.nbytes + nbytes <= self._most_bytes
         )
@@ -287,6 +295,8 @@ class EngineScheduler:
         """Take the next batch from the queue, whose first request must not have expired."""
         queue = self.queue
         head = queue.order.first()
+        if self._unpadded and head.count == 1:
+            head.alone = True
         # An express batch leaves out less urgent requests, so with many priorities no batch would
         # be full. Therefore only one express batch runs at a time, and a request that was left out
         # may not leave out others.
@@ -342,6 +352,9 @@ class EngineScheduler:
             batch.urgent = priority < max(others)
         batch.urgent |= batch.express
         traffic.running[batch], self.running[batch] = priority, None
+        if self._unpadded:
+            self._run_alone(batch, self._unpadded)
+            return
         if batch.bucket not in batch.instance.graphs:
             self.instances.pad(batch)
             residence.is_saved &= batch.bucket in batch.instance.graphs
@@ -349,7 +362,34 @@ class EngineScheduler:
             batches.move_to_fastest(batch)
         if batch.parts[0][0].steps > 1 and batch.bucket in batch.instance.graphs:
             batch.steps = steps_to_take(batch)
+        if self._audits:
+            bucket = batch.fitting or batch.bucket
+            bucket.until_audit -= 1
+            if bucket.until_audit <= 0 and (runs := self._audits.runs_for(batch)):
+                batch.state = JOB[batch.state, Move.AUDIT]
+                self._actions.append(Audit(batch, runs))
+                return
         self._actions.append(batch)
+
+    def audited(self, batch: Run, unpadded: Unpadded | None, now: float) -> None:
+        """With ``unpadded``, the audit has failed."""
+        assert self._audits is not None
+        self._audits.ended(batch, now - batch.started)
+        self._unpadded = self._unpadded or unpadded
+        batch.state, batch.started = JOB[batch.state, RUN], now
+        if self._unpadded:
+            self._run_alone(batch, self._unpadded)
+            if self.instances.stopped:  # The others that it had can no longer start.
+                self.fail_waiting(self.instances.stopped, now)
+        else:
+            self._actions.append(batch)
+
+    def _run_alone(self, batch: Run, unpadded: Unpadded) -> None:
+        self.recovery.keep_first(batch)
+        request, _, rows = batch.parts[0]
+        batch.bucket, batch.fitting = unpadded(request, rows), None
+        self.residence.is_saved &= batch.bucket in batch.instance.graphs
+        self._actions.append(RunUnpadded(batch))
 
     # Ending
 
@@ -400,6 +440,8 @@ class EngineScheduler:
 
     def _failed(self, batch: Run, error: Error, now: float) -> None:
         failed = []
+        if self._audits:
+            self._audits.interrupted(batch)
         if not self.recovery.requeue(batch, error, now):
             for request, _, _ in batch.parts:
                 request.running -= 1

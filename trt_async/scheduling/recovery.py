@@ -41,15 +41,24 @@ class Recovery:
         if not again:
             self._paging.release(Need.BATCH, self._residence)
             return False
-        for request, first, rows in reversed(batch.parts):
+        self._put_back(batch.parts, alone=alone)
+        if isinstance(error, OutOfMemory):
+            self._let_expire(batch.parts, now)
+        return True
+
+    def keep_first(self, batch: Run) -> None:
+        """Leave one request in a batch that has not run, and queue the others to run alone."""
+        first, *others = [one for part in batch.parts for one in self._unbundle(part)]
+        batch.parts[:] = [first]
+        self._put_back(others, alone=True)
+
+    def _put_back(self, parts: list[Part], *, alone: bool) -> None:
+        for request, first, rows in reversed(parts):
             request.running -= 1
             if request.state is STARTED:
                 request.alone |= alone
                 request.retries += ((first, rows),)
                 self._residence.queue.add(request, rows, first=True)
-        if isinstance(error, OutOfMemory):
-            self._let_expire(batch.parts, now)
-        return True
 
     def settled(self) -> None:
         """No more memory is being freed, unless by paging."""

@@ -25,6 +25,7 @@ from trt_async.scheduling.actions import (
     Task,
     TaskKind,
 )
+from trt_async.scheduling.audits import Unpadded
 from trt_async.scheduling.counts import Traffic
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.scheduling.lanes import LaneTable
@@ -102,6 +103,13 @@ class Scheduler:
         return self._decided(now)
 
     # Batches
+
+    def audited(self, batch: Run, unpadded: Unpadded | None, now: float) -> list[Action]:
+        """Its audit is over. With ``unpadded`` that has failed, and the engine is to use those
+        buckets from now on, for one request at a time."""
+        self.engines[batch.engine].audited(batch, unpadded, now)
+        self._dispatch(now)
+        return self._decided(now)
 
     def hand_over(self, batch: Run) -> None:
         batch.state = JOB[batch.state, Move.HAND_OVER]

@@ -16,6 +16,7 @@ class IllegalMove(RuntimeError):
 
 class Move(StrEnum):
     ACCEPT = auto()
+    AUDIT = auto()
     HAND_OVER = auto()
     LAUNCH = auto()
     CLAIM = auto()
@@ -75,6 +76,7 @@ class JobState(StrEnum):
     """Which thread may work on a batch that has a lane."""
 
     STARTING = auto()  # The thread that heard of it tries to launch it.
+    AUDITING = auto()  # The lane's worker first runs its requests in other ways.
     ON_WORKER = auto()  # The lane's worker does whatever has to wait.
     LAUNCHED = auto()  # It is the GPU's. Any thread that sees its end may claim it.
     CLAIMED = auto()  # That thread gives out its outputs.
@@ -85,6 +87,9 @@ JOB = _Table[JobState](
     {
         (JobState.STARTING, Move.LAUNCH): JobState.LAUNCHED,
         (JobState.STARTING, Move.HAND_OVER): JobState.ON_WORKER,
+        (JobState.STARTING, Move.AUDIT): JobState.AUDITING,
+        (JobState.AUDITING, Move.RUN): JobState.STARTING,
+        (JobState.AUDITING, Move.FINISH): JobState.FINISHED,
         (JobState.ON_WORKER, Move.LAUNCH): JobState.LAUNCHED,
         (JobState.ON_WORKER, Move.FINISH): JobState.FINISHED,
         (JobState.LAUNCHED, Move.CLAIM): JobState.CLAIMED,

@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True):
     max_queue_bytes: int
     size_class: int = 0  # Not a limit: engines of one class share their lanes.
     weights: int = 0  # Nor is this: the bytes that paging it out would free.
+    audit: bool = False  # Nor this: whether its batches are audited.
 
 
 class Bucket:
@@ -32,6 +33,8 @@ class Bucket:
         self.uses = 0  # Recent batches that it was the right size for.
         # Larger buckets that are used instead if they are faster.
         self.alternatives: tuple[Bucket, ...] = ()
+        self.audits = 0  # Those that its batches have passed.
+        self.until_audit = 0.0  # The batches to go, of which the last is due an audit.
 
     def steps_from(self, length: int) -> float:
         """How many steps in a row it can hold, of a sequence whose past has this length."""
@@ -150,6 +153,11 @@ class Request(Struct, eq=False, gc=False):
 
     def is_late(self, now: float) -> bool:
         return self.deadline < now and self.state is QUEUED
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether its group is longer than it is."""
+        return False
 
     @property
     def rows_left(self) -> int:

@@ -130,6 +130,10 @@ class Call(Request, kw_only=True):
     def contexts(self) -> Sequence[dict[str, Any]]:
         return (self.context or {},)
 
+    @property
+    def is_padded(self) -> bool:
+        return self.form.padding > 0
+
     def take_outputs(self) -> dict[str, Any]:
         """Make them the caller's alone. The worker that ended the call may still refer to it."""
         outputs, self.outputs = self.outputs, {}

@@ -124,6 +124,7 @@ _OURS: _Readers = {
     "stop": ("stop", _stop),
     "lengths": ("lengths", parse_lengths),
     "example": ("example", str),
+    "audit": ("audit", _truth),
     "warmup": ("warmup", _truth),
     "plugin": ("", _code),
     "plugins": ("", _code),
