@@ -5,12 +5,14 @@ import numpy as np
 from trt_async.events import (
     SLOT_ORIGIN,
     AlgorithmSeen,
+    Audited,
     CacheUsed,
     Converted,
     HostSampled,
     InstanceChanged,
     Leased,
     LeaseEnded,
+    Mismatched,
     PagedIn,
     PagedOut,
     Pinned,
@@ -152,6 +154,7 @@ def healthy(s):
                 s.call(profiler, "report_layer_time", "conv", 0.25)
             s.wait("copy", on="lane")
             s.free(staging, on="copy")
+        s.emit(Audited(1, {"x": (2, 4)}, 2, 4, 0, 4, 0.25, 900, 400))
         kept = s.allocate(32, on="lane")
         s.hand_over(kept)
         s.sync("lane")
@@ -466,6 +469,13 @@ def hoarding(s):
             hoard.append(s.allocate(1024, origin="app.py:7"))
     for block in hoard:
         s.free(block)
+
+
+@breaks("answers/mismatch")
+def changed_answer(s):
+    with s.engine("encoder"):
+        s.emit(Audited(1, {"x": (2, 4)}, 1, 1, 0, 98, 0.0, 9000, 4000))
+        s.emit(Mismatched(1, 7, "y", "padding", 0.5, 0.01))
 
 
 @breaks("precision/conversion")

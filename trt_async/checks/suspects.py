@@ -151,13 +151,15 @@ class Judge:
         return back
 
     def _changed(self, x: NDArray[Any]) -> NDArray[Any]:
-        """Amounts move a little, and ids become other ids. All but zeros move towards zero, so
-        that a value which is used as an index stays in its range."""
+        """Amounts move a little, and ids become other ids. All but the small ones move towards
+        zero, so that a value which is used as an index stays in its range."""
         chance = self._random.random(x.shape, np.float32)
         if is_float(x):
             own = float(ml_dtypes.finfo(x.dtype).eps)  # type: ignore[no-untyped-call]
             nudge = chance * max(self._epsilon, own) ** 0.5
-            changed = np.where(x == 0, nudge, x * (1 - nudge))
+            sizes = np.nan_to_num(np.abs(x.astype(np.float32)), posinf=0)
+            usual = (np.median(sizes) if x.size else 0) or 1
+            changed = np.where(sizes < usual, x + nudge * usual, x * (1 - nudge))
         elif _is_amount(x):
             changed = np.where(
                 x == 0, 1, x - np.sign(x) * np.minimum(np.abs(x / 1), 1 + 3 * chance)
