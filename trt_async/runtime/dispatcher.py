@@ -289,11 +289,13 @@ class Dispatcher:
     def _audited(
         self, served: Served, batch: actions.Run, findings: Findings, now: float
     ) -> Sequence[Action]:
+        # The error's traceback leads back to the findings, and to the callers' inputs.
+        error, findings.error = findings.error, None
         if batch.engine not in self._served:  # After an interrupt, teardown has not waited.
             return ()
-        if findings.error:
+        if error:
             self._flight(batch).job.spent = findings.spent
-            return self.scheduler.finished(batch, findings.error, 0.0, now)
+            return self.scheduler.finished(batch, error, 0.0, now)
         served.reporter.audited(batch, findings.spent, now)
         unpadded = served.replica.auditor.unpadded.of if findings.mismatch else None
         return self.scheduler.audited(batch, unpadded, now)
