@@ -9,7 +9,7 @@ from statistics import median_low
 from trt_async.analysis.history import History
 from trt_async.analysis.measures import clip, counted, format_us
 from trt_async.analysis.times import LOOP, QUEUE, UNDIVIDED, Request, main_cause
-from trt_async.events import Delayed, Inferred, LoopStalled, Refused, Status
+from trt_async.events import Audited, Delayed, Inferred, LoopStalled, Refused, Status
 from trt_async.events.latency import CAUSES
 from trt_async.gates.results import format_bytes
 
@@ -19,13 +19,14 @@ _LONGEST_STALL = 60  # Seconds before a request's arrival, in which to look for 
 
 
 def evidence_for(request: Request, history: History) -> list[str]:
-    """The largest cause comes first. This also sets ``after_stall``."""
+    """Any audit comes first, and then the largest cause. This also sets ``after_stall``."""
     case = _Case(request, history)
     request.after_stall = main_cause(request.times) == "queue" and case.stall is not None
     times = dict(zip(CAUSES, request.times[:UNDIVIDED], strict=True))
     least = max(min(max(request.times), _NOTABLE * request.us), 1)
     causes = sorted((cause for cause in CAUSES if times[cause] >= least), key=lambda c: -times[c])
     found = [sentence for cause in causes for sentence in _FINDERS[cause](case)]
+    found = [*case.audits(), *found]
     if causes and history.forgot(case.arrived):
         found.append("It took so long that the earliest executions are left out of these counts.")
     return found
@@ -79,6 +80,16 @@ class _Case:
             for engine, event in self.history.hindrances(self.arrived, self.ended)
             if engine == self.request.engine and isinstance(event, Delayed) and event.cause == cause
         ]
+
+    def audits(self) -> Iterator[str]:
+        """Their time is spread over several causes, so they come before any of those."""
+        found = [
+            (e.audit_us, f"Its engine audited a batch for {format_us(e.audit_us)} {_cite(e)}.")
+            for engine, e in self.history.hindrances(self.arrived, self.started)
+            if engine == self.request.engine and isinstance(e, Audited)
+        ]
+        if sum(us for us, _ in found) >= _NOTABLE * self.request.us:
+            yield from _longest(found, "audit")
 
     def queue(self) -> Iterator[str]:
         request = self.request
@@ -223,7 +234,7 @@ def _stall(event: LoopStalled) -> str:
     return f"{stall} {_cite(event)}. {why}"
 
 
-def _cite(event: Delayed | Inferred | LoopStalled | Refused) -> str:
+def _cite(event: Audited | Delayed | Inferred | LoopStalled | Refused) -> str:
     return f"(event {event.seq})"
 
 

@@ -99,6 +99,7 @@ def explain(
         crashes=[
             clip(it.message, 600) for run in runs for it in run.findings if it.check == "crash"
         ],
+        audits=[it.summary(name) for run in runs for name, it in timings[run.run].audits.items()],
     )
 
 

@@ -114,7 +114,7 @@ class Explanation(SlowGroup, frozen=True):
 
     For one request, ``slowest`` has each run's request of that id, and the rest is of the first.
     ``unanswered`` has the id of one request for each reason that some got no answer, and
-    ``unknown`` says what could not be told.
+    ``unknown`` says what could not be told. ``audits`` has a summary of each engine's audit.
 
     Those figures are the engines', and include the stages that they ran. ``pipelines`` has the
     requests to each Python model and ensemble. If the one request is a pipeline, then it is in
@@ -129,6 +129,7 @@ class Explanation(SlowGroup, frozen=True):
     pipelines: dict[str, PipelineGroup]
     matches: list[SlowPipeline]
     crashes: list[str]
+    audits: list[str]
 
 
 def _why(request: Request | None) -> str:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from trt_async.events import Delayed, Inferred, LoopStalled, Refused
+from trt_async.events import Audited, Delayed, Inferred, LoopStalled, Refused
 
-Hindrance = Delayed | LoopStalled | Refused
+Hindrance = Audited | Delayed | LoopStalled | Refused
 
 #: Some consecutive executions, by the name of their engine.
 Page = dict[str, list[Inferred]]
@@ -75,6 +75,8 @@ def _length_us(event: Hindrance) -> int:
     match event:
         case LoopStalled():
             return event.lag_us
+        case Audited():
+            return event.audit_us
         case Delayed():
             return event.delay_us
     return 0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from trt_async.analysis.audits import AuditTotals
 from trt_async.analysis.explainer import doubts
 from trt_async.analysis.explanation import SlowGroup
 from trt_async.analysis.incidents import Incidents
@@ -28,6 +29,7 @@ from trt_async.analysis.verdicts import judge_logs, shown_verdict
 from trt_async.events import (
     AlgorithmSeen,
     Allocated,
+    Audited,
     CallbackFailed,
     Checkpoint,
     Declined,
@@ -48,6 +50,7 @@ from trt_async.events import (
     LoadFailed,
     LoopStalled,
     MemorySampled,
+    Mismatched,
     PagedIn,
     PagedOut,
     Pinned,
@@ -193,6 +196,10 @@ class Profile:
     @property
     def pipelines(self) -> dict[str, Served]:
         return self._timing.pipelines.models
+
+    @property
+    def audits(self) -> dict[str, AuditTotals]:
+        return self._timing.audits
 
     def slow_pipelines(self) -> dict[str, PipelineGroup]:
         """The requests to each Python model and ensemble, with the busiest first."""
@@ -364,6 +371,7 @@ FOLDS: dict[type[Event], Callable[[Profile, Any], None] | None] = {
         Profile._incident,
     ),
     **dict.fromkeys([EngineOpened, EngineClosed, Resumed, Delayed], Profile._time),
+    **dict.fromkeys([Audited, Mismatched], Profile._time),
     **dict.fromkeys([PipelineEnded, InstanceChanged], Profile._python_or_ensemble),
     RunStarted: Profile._started,
     Rollout: Profile._incident,

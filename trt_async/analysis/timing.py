@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from trt_async.analysis.audits import AuditTotals
 from trt_async.analysis.evidence import evidence_for
 from trt_async.analysis.history import History, Page
 from trt_async.analysis.measures import MAX_ENGINES, clip, entry
@@ -21,6 +22,7 @@ from trt_async.analysis.tail import Tail
 from trt_async.analysis.times import Request, Table, dropped
 from trt_async.events import (
     STAGE_KEY,
+    Audited,
     Delayed,
     Dropped,
     EngineClosed,
@@ -28,6 +30,7 @@ from trt_async.events import (
     Inferred,
     InstanceChanged,
     LoopStalled,
+    Mismatched,
     PipelineEnded,
     Refused,
     Resumed,
@@ -52,6 +55,7 @@ class Timing:
     ) -> None:
         self.names = Names(clip)
         self.tails: dict[str, Tail] = {}  # Of answered requests, by engine.
+        self.audits: dict[str, AuditTotals] = {}  # By engine.
         self.found: Request | None = None
         self.examples: dict[str, int] = {}  # A request that got no answer, for each reason.
         self.unsplit = False  # The log does not split some execution's time.
@@ -79,6 +83,8 @@ class Timing:
             InstanceChanged: self.pipelines.instance_changed,
             Delayed: self._hindered,
             Refused: self._hindered,
+            Audited: self._audited,
+            Mismatched: self._audited,
         }
 
     def inferred(self, event: Inferred) -> None:
@@ -124,6 +130,12 @@ class Timing:
 
     def _hindered(self, event: Delayed | Refused) -> None:
         self._history.note(self.names[event.engine], event)
+
+    def _audited(self, event: Audited | Mismatched) -> None:
+        engine = self.names[event.engine]
+        entry(self.audits, engine, AuditTotals, MAX_ENGINES).add(event, engine)
+        if isinstance(event, Audited):
+            self._history.note(engine, event)
 
     def _turn_page(self) -> None:
         self.pipelines.settle()  # They need the lateness that is about to be used up.

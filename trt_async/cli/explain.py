@@ -39,6 +39,7 @@ def explain(
         for match in explanation.matches[:_MOST_SHOWN]:
             print_pipeline(match)
         _print_matches(explanation.slowest)
+    _print_list("Audits in the run:", explanation.audits, style="")
     _print_list("Crashes in the run:", explanation.crashes)
     _print_list("What cannot be told:", explanation.unknown)
 
@@ -51,11 +52,11 @@ def print_group(group: SlowGroup, engine: str = "") -> None:
     print_advice(group.evidence, group.remedy)
 
 
-def _print_list(title: str, lines: list[str]) -> None:
+def _print_list(title: str, lines: list[str], style: str = "yellow") -> None:
     if lines:
         console.print(title, style="bold")
     for line in lines[:_MOST_SHOWN]:
-        say(line, "yellow", indent=2)
+        say(line, style, indent=2)
     if len(lines) > _MOST_SHOWN:
         say(f"--json has all {len(lines):,} of these.", indent=2)
 

@@ -108,6 +108,8 @@ def _print_profile(profile: Profile) -> None:
         print_table(each)
     for name, group in profile.slow().items():
         print_group(group, name)
+    for name, audit in profile.audits.items():
+        say(audit.summary(name))
     if stalled := profile.stalled:
         stalls, longest = counted(stalled.counts.total(), "stall"), format_us(stalled.largest)
         console.print(f"The event loop had {stalls}, and the longest lasted at least {longest}.")
