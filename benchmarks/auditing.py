@@ -141,7 +141,8 @@ async def measure_cost(harness, name, plan, counts):
     engines = {audit: await load(harness, name, plan, audit=audit) for audit in (True, False)}
     counts[engines[True].id] = own = Counts()
     wave, rates = fresh(name, np.random.default_rng(1), 32 * plan.max_batch), {True: [], False: []}
-    turn = min(max(plan.at(ENDED) - 1.5 - monotonic(), 1), 14) / (2 * ROUNDS + 4)
+    longest = 1 if plan.backend == "dry-run" else 14
+    turn = min(max(plan.at(ENDED) - 1.5 - monotonic(), 1), longest) / (2 * ROUNDS + 4)
 
     async def rate(audit, seconds):
         began, done = monotonic(), 0

@@ -11,6 +11,7 @@ import pytest
 from benchmarks import meters, models, networks, runner, targets
 from benchmarks.targets import NEAR, Row
 from benchmarks.work import Work
+from tests.support import python
 
 
 async def steady(harness, unlogged):
@@ -93,3 +94,12 @@ async def test_a_busy_task_is_measured_even_if_nothing_is_answered(anyio_backend
 def test_a_models_text_has_the_shapes_that_it_declares(name, tmp_path):
     networks.save(*models.TEXTS[name](), path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
+
+
+def test_the_audits_benchmark_goes_on_without_a_model_that_fails(tmp_path):
+    (tmp_path / "small-bert.onnx").write_bytes(b"no model")
+    line = ["--dry-run", "--models", tmp_path, "--requests=200", "--seconds=40"]
+    done = python("-m", "benchmarks.auditing", *line, "bert", "perceptron")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("bert FAILED", "requests/s with the audit", "with 0 false alarms"):
+        assert words in done.stdout

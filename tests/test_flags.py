@@ -332,3 +332,11 @@ def test_a_batching_plan_takes_an_npy_file(double, tmp_path):
     assert command("build", double, "-o", plan, "--max-batch=4").returncode == 0
     done = command("run", plan, "--max-batch=4", "--requests=5", "--inputs", tmp_path / "real.npy")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", ["run", "serve"])
+def test_the_audit_is_on_unless_a_flag_turns_it_off(double, engines, name):
+    line = ["run", double, "--requests=1"] if name == "run" else ["serve", f"m={double}"]
+    for flags in ([], ["--no-audit"]):
+        assert not invoke(*line, "--backend=dry-run", "--max-batch=2", *flags).exit_code
+    assert [engine._options.is_audited for engine, _ in engines] == [True, False]

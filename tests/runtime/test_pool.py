@@ -84,7 +84,7 @@ async def test_empty_gives_an_ordinary_array(harness):
 
 
 async def test_an_array_and_its_contiguous_parts_are_read_in_place(harness, wide, copied):
-    engine = await harness.load(wide, SHAPES, 4, lanes=1)
+    engine = await harness.load(wide, SHAPES, 4, lanes=1, audit=False)
     frames = harness.empty((4, WIDTH))
     frames[:] = row(0, 4)
     copied.clear()
@@ -100,7 +100,7 @@ async def test_an_array_and_its_contiguous_parts_are_read_in_place(harness, wide
 async def test_an_array_of_another_harness_is_copied_whether_that_is_open_or_not(
     harness, backend, wide, copied
 ):
-    engine = await harness.load(wide, SHAPES, 4, lanes=1)
+    engine = await harness.load(wide, SHAPES, 4, lanes=1, audit=False)
     copied.clear()
     async with trt_async.open_harness(backend=backend) as other:
         x = other.empty((1, WIDTH))
@@ -286,7 +286,7 @@ async def cancel_while_the_gpu_reads(harness, engine, log, x):
 
 
 async def test_a_cancelled_request_keeps_its_blocks_until_the_gpu_is_done(dry, wide, paused, log):
-    engine = await dry.load(wide, SHAPES, 4, lanes=1)
+    engine = await dry.load(wide, SHAPES, 4, lanes=1, audit=False)
     with paused():
         await cancel_while_the_gpu_reads(dry, engine, log, dry.empty((1, WIDTH)))
         gc.collect()
@@ -298,7 +298,7 @@ async def test_a_cancelled_request_keeps_its_blocks_until_the_gpu_is_done(dry, w
 
 async def test_to_reuse_a_block_that_the_gpu_reads_fails_the_ledger(wide, log):
     async with trt_async.open_harness(log, backend="dry-run") as harness:
-        engine = await harness.load(wide, SHAPES, 4, lanes=1)
+        engine = await harness.load(wide, SHAPES, 4, lanes=1, audit=False)
         running = harness._device.backend.memory.running
         running.clear()
         try:

@@ -50,3 +50,16 @@ async def test_permission_for_fp16_suits_a_file_that_has_it(dry, tmp_path):
     repository = write(tmp_path, accelerator("precision_mode", "FP16"), half)
     async with serving(dry, source=repository) as served:
         assert (await ask(served, np.float16([[1, 2]]))).tolist() == [[2, 4]]
+
+
+@pytest.mark.parametrize(("text", "verdict"), [("true", "passed"), ("false", "not-applicable")])
+async def test_a_parameter_turns_the_audit_off(dry, tmp_path, text, verdict):
+    config = "max_batch_size: 4 dynamic_batching {}" + parameters({"audit": text})
+    async with serving(dry, source=write(tmp_path, config)) as served:
+        await ask(served, np.ones((3, 4), "f"))
+    assert dry.report().runs[0].gates["answers"].verdict == verdict
+
+
+async def test_a_parameter_for_audio_is_not_taken_for_a_misspelt_audit(dry, tmp_path):
+    async with serving(dry, source=write(tmp_path, parameters({"audio": "wav"}))) as served:
+        await ask(served)

@@ -198,6 +198,7 @@ def _check_spelling(key: str, readers: _Readers) -> None:
     if (bare := _bare(key[:200])) in readers:
         return
     settings = [ours for ours, (option, _) in readers.items() if option]
+    settings.remove("audit")  # It is one letter from "audio", and a mistake leaves it on.
     if "steps" not in readers:  # Words such as "constraints" are too close to this one.
         settings.remove("constants")
     # One wrong letter in four scores only 0.75. That is enough for "axis", but "task" is a word of
