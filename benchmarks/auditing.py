@@ -50,7 +50,7 @@ class Plan:
         return self.began + share * self.seconds
 
     def say(self, words):
-        print(f"{monotonic() - self.began:5.1f} s  {words}", flush=True)
+        print(f"{monotonic() - self.began:5.1f} s  {words}\n", end="", flush=True)
 
 
 @dataclass
@@ -160,6 +160,8 @@ async def measure_cost(harness, name, plan, counts):
             f"{share:.2%} of {(sums['audit_gpu_us'] + sums['batch_gpu_us']) / 1e6:.2f} s of the GPU"
         )
 
+    for size in [*range(1, plan.max_batch + 1)] * 2:  # Every bucket has its first audits.
+        await send(engines[True], wave[size:][:size])
     await rate(True, 3 * turn)
     await rate(False, turn)
     await say_share("warming up")

@@ -54,6 +54,13 @@ def test_once_warm_audits_take_a_hundredth_of_the_time(cost):
     assert 0.008 <= sum(audited[2000:]) * cost / len(audited[2000:]) <= 0.01
 
 
+def test_on_a_warm_engine_a_new_bucket_has_only_its_first_few_beyond_that():
+    driver, usual, new = Driver(), make_group(4), make_group(4)
+    for _ in range(audits.WARM):
+        driver.run(usual)
+    assert [number for number in range(1, 900) if driver.run(new)] == [1, 2, 3]
+
+
 def test_each_bucket_has_its_own_first_few_until_there_have_been_too_many():
     driver = Driver()
     audited = [driver.run(make_group(4)) for _ in range(audits.FIRST_IN_ALL + 5)]

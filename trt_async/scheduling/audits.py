@@ -3,10 +3,11 @@
 Only a batch that is joined or padded is. Each bucket has every such batch audited until ``FIRST``
 have passed, so none of them can overtake the audits. After that the gaps between its audits grow,
 until the time that they keep a lane is ``SHARE`` of the time that its batches take on the GPU.
+Once the engine is warm, every gap is that long at once.
 """
 
 from collections.abc import Callable
-from math import ceil, inf
+from math import inf
 
 from trt_async.scheduling.actions import Run
 from trt_async.scheduling.work import Bucket, Request
@@ -14,6 +15,7 @@ from trt_async.scheduling.work import Bucket, Request
 FIRST = 3
 GROWTH = 4  # Each gap is this many times as many batches as the one before.
 SHARE = 0.01
+WARM = 1000  # An engine is warm once it has run this many batches.
 #: A batch's requests are run apart from each other in up to this many runs. In a bucket's first
 #: audits there may be more, for as many as take ``FIRST_SECONDS`` on the GPU.
 RUNS, FIRST_SECONDS = 8, 0.1
@@ -46,14 +48,16 @@ class Audits:
         bucket.until_audit = inf  # Until this audit has ended, and its cost is known.
         return RUNS
 
-    def ended(self, batch: Run, seconds: float) -> None:
+    def ended(self, batch: Run, seconds: float, executions: int) -> None:
+        """Its audit kept the lane for ``seconds``, and its engine has run so many batches."""
         bucket = batch.fitting or batch.bucket
         self._firsts += bucket.audits < FIRST
         bucket.audits += 1
         if bucket.audits >= FIRST:
             usual = bucket.seconds or batch.bucket.seconds
-            affordable = ceil(seconds / (SHARE * usual)) if usual else inf
-            bucket.until_audit = min(_gap(bucket.audits), affordable)
+            gap = _gap(bucket.audits)
+            affordable = seconds / (SHARE * usual) if usual else gap
+            bucket.until_audit = affordable if executions >= WARM else min(gap, affordable)
 
     def interrupted(self, batch: Run) -> None:
         """A batch has failed. If that has cut an audit short, the next batch has it instead."""

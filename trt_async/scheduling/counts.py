@@ -26,7 +26,7 @@ class Tally:
 
 @dataclass(slots=True)
 class Counts:
-    """One engine's, for its statistics. No decision depends on them."""
+    """One engine's, for its statistics. Only the audit's rate depends on them."""
 
     answered: int = 0
     executions: int = 0

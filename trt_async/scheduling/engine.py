@@ -374,7 +374,7 @@ class EngineScheduler:
     def audited(self, batch: Run, unpadded: Unpadded | None, now: float) -> None:
         """With ``unpadded``, the audit has failed."""
         assert self._audits is not None
-        self._audits.ended(batch, now - batch.started)
+        self._audits.ended(batch, now - batch.started, self.counts.executions)
         self._unpadded = self._unpadded or unpadded
         batch.state, batch.started = JOB[batch.state, RUN], now
         if self._unpadded:
