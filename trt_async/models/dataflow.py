@@ -2,6 +2,7 @@
 what they should expect back."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from trt_async.models import outline
@@ -27,6 +28,8 @@ _DISCONTINUOUS = {
     *("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less"),
     *("LessOrEqual", "NonMaxSuppression", "NonZero", "Round", "Sign", "TopK"),
 }
+#: These round nothing, whichever kernels run them.
+_EXACT = _REARRANGING | _CHOOSING | _DISCONTINUOUS | {"And", "Cast", "Equal", "Not", "Or"}
 _BRANCHING = {"If", "Loop"}  # Their subgraphs may hold any of those.
 
 
@@ -98,18 +101,21 @@ def _makes_index(node: Node) -> bool:
     return node.operator == "Cast" and node.integers.get("to") in _INDEX_TYPES
 
 
-def discontinuous_tensors(path: Path) -> set[str]:
+def discontinuous_tensors(path: Path, unrounded: Iterable[str] = ()) -> set[str]:
     """The tensors that follow a choice, such as an argmax, a threshold or a sort.
 
-    A choice among sizes and constants does not count, since no rounding can tip it.
+    A choice among sizes and constants does not count, since no rounding can tip it. Nor does one
+    among the values of the ``unrounded`` inputs.
     """
     found: set[str] = set()
-    fixed = {"", *outline.constant_shapes(path)}
+    fixed, exact = {"", *outline.constant_shapes(path)}, set(unrounded)
     for node in outline.nodes(path):
         if not found.isdisjoint(node.inputs) or node.operator in _BRANCHING:
             found.update(filter(None, node.outputs))
         elif node.operator in ("Shape", "Size") or fixed.issuperset(node.inputs):
             fixed.update(node.outputs)
+        elif node.operator in _EXACT and all(n in fixed or n in exact for n in node.inputs):
+            exact.update(node.outputs)
         elif node.operator in _DISCONTINUOUS:
             found.update(filter(None, node.outputs))
     return found
