@@ -224,12 +224,37 @@ def confirmed(x, one, other, scale=None):
 
 
 def test_a_label_that_depends_on_one_id_may_be_tied():
-    def tipped(*ids):
-        return lambda x: x + 100 * np.isin(x, ids)
+    def tipped(by, spreads=False):
+        return lambda x: x + by * ((x == 10).any() if spreads else x == 10)
 
-    assert not confirmed(text(4), tipped(), tipped(10))
-    assert not confirmed(text(1), tipped(), tipped(10))
-    assert confirmed(text(4), tipped(), tipped(10, 11))
+    assert not confirmed(text(4), tipped(0), tipped(100))
+    assert not confirmed(text(1), tipped(0), tipped(100))
+    assert confirmed(text(4), tipped(0), tipped(100, spreads=True))
+
+
+def test_one_label_of_several_may_be_tied_at_a_threshold():
+    x = np.array([[0.5, 0.1, 0.9, 0.2]], "f")
+    assert not confirmed(x, lambda x: x > 0.5, lambda x: x >= 0.5)
+
+
+def test_floats_that_depend_on_one_id_are_a_fault_only_if_no_tie_can_move_them():
+    def tipped(by, spreads=False):
+        return lambda x: (x + by * ((x == 10).any() if spreads else x == 10)).astype("f")
+
+    assert not confirmed(text(8), tipped(0), tipped(100))
+    assert not confirmed(text(8), tipped(0), tipped(2), Scale(smooth=True))
+    assert confirmed(text(8), tipped(0), tipped(100), Scale(smooth=True))
+    assert confirmed(text(16), tipped(0), tipped(100, spreads=True))
+
+
+@pytest.mark.parametrize(("chosen", "smooth"), [("x", True), ("scores", False)])
+async def test_the_load_measures_rounding_and_knows_what_it_can_tip(dry, tmp_path, chosen, smooth):
+    body = f"""{ROUNDED}  high = Greater({chosen}, rare)  step = Cast <to = 1> (high)
+        y = Add(scores, step)"""
+    engine = await dry.load(of_rows(tmp_path, body, slight=np.float32(2e-6)), max_batch=8)
+    scale = engine._served.replica.auditor._judge._scales["y"]
+    assert scale.smooth is smooth
+    assert scale.noise > 4 * 7 * 1.9e-6
 
 
 def test_rounding_is_no_fault_where_the_load_saw_too_little_change():

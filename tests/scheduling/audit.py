@@ -67,6 +67,7 @@ class Audit:
         self.page = None  # The move of its weights that is under way.
         self.paged_out = self.saved = self.awaited_paging = False
         self.owed = set()  # The requests that were waiting when it was last paged in.
+        self.apart = False  # One of its batches has failed the audit of its answers.
         self.stranded = False  # A page-in has just failed, so what waits may fail.
         self.closing = self.draining = self.stopped = self.tearing_down = self.closed = False
         self._newcomer, self._most, self._just_expired = None, 0, []
@@ -121,6 +122,11 @@ class Audit:
             self.short |= isinstance(error, OutOfMemory)
             self._put_back(batch)
 
+    def audited(self, batch, fails):
+        self.apart |= fails
+        if self.apart:  # It keeps its lane, and ``run_alone`` says which request is left in it.
+            self._put_back(batch)
+
     def _put_back(self, batch):
         for request, first, rows in batch.parts:
             self.entries[request].waiting.update(range(first, first + rows))
@@ -168,7 +174,26 @@ class Audit:
     def _uses_weights(self):
         assert (self.paged_out, self.page) == (False, None), "its weights are not there"
 
+    def run_alone(self, batch, turn):
+        ((request, first, count),) = batch.parts
+        assert self.apart
+        assert request.count == 1
+        if batch.instance not in self.running:
+            assert not self.stopped
+            self.last_turn = turn
+        self._uses_weights()
+        self.saved &= batch.bucket in batch.instance.graphs
+        assert self.busy.setdefault(batch.instance.lane, batch) is batch, "a lane has one user"
+        self.running[batch.instance] = batch
+        entry, rows = self.entries[request], set(range(first, first + count))
+        assert rows <= entry.waiting
+        entry.waiting -= rows
+        for each in self.unended.values():  # Some have been cut from the batch, and queued again.
+            if each.request.state == "started":
+                each.started = each.put_back = True
+
     def run(self, batch, now):
+        assert not self.apart, "it joins or pads after a mismatch"
         assert not self.stopped
         assert batch.instance in self.serving()
         self._uses_weights()
@@ -313,7 +338,10 @@ class Audit:
             others = [entry for entry in others if entry.started or entry.rank < newcomer.rank]
         else:
             assert refused.request.priority > newcomer.request.priority
-            assert refused.rank == max(entry.rank for entry in others if not entry.started)
+            # One that was refused memory waits again, and may be ahead of its equals.
+            ahead = [e for e in others if e.put_back and e.rank[0] == refused.rank[0]]
+            rest = [e for e in others if not e.started and (e is refused or e not in ahead)]
+            assert refused.rank == max(entry.rank for entry in rest)
         # An instance that is to close is not counted as spare, so then the bound may be lower.
         exact = self.instances == self.serving()
         most = self._most if exact else self.limits.max_queue

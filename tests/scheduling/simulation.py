@@ -62,6 +62,9 @@ class Simulation:
     def batches(self):
         return [batch for audit in self.engines for batch in audit.running.values()]
 
+    def auditing(self):
+        return [batch for batch in self.batches() if batch.state is JobState.AUDITING]
+
     def tasks(self):
         return [task for audit in self.engines for task in audit.tasks.values()]
 
@@ -182,6 +185,17 @@ class Simulation:
         audit.revisits -= 1
         self._perform(self.scheduler.revisit(audit.engine, self.now))
 
+    def end_audit(self, batch, *, fails=False):
+        books = self.engines[batch.engine]
+        books.audited(batch, fails)
+        unpadded = (lambda request, rows: request.group.bucket_for(rows)) if fails else None
+        answer = self.scheduler.audited(batch, unpadded, self.now)
+        if books.apart:
+            self.reached.add("a mismatch")
+        else:
+            assert answer.pop(0) is batch
+        self._perform(answer)
+
     def hand_over(self, batch):
         self.scheduler.hand_over(batch)
         self.reached.add(repr(batch.state))
@@ -198,6 +212,8 @@ class Simulation:
 
     def finish(self, batch, error=None, seconds=0.0):
         """Make whichever moves its job still needs, and report its end."""
+        if batch.state is JobState.AUDITING and error is None:
+            self.end_audit(batch)
         if batch.state is JobState.STARTING:
             self.scheduler.launched(batch)
         self.scheduler.claim_job(batch)
@@ -300,6 +316,10 @@ class Simulation:
             match action:
                 case actions.Run():
                     self._run(action, frees_lanes)
+                case actions.Audit():
+                    self._run(action.batch, frees_lanes)
+                case actions.RunUnpadded():
+                    self.engines[action.batch.engine].run_alone(action.batch, next(self._numbers))
                 case actions.Task():
                     self.engines[action.engine].task(action)
                     self.reached.add(repr(action.kind))

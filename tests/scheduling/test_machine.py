@@ -36,6 +36,7 @@ LIMITS = {
     "max_queue_bytes": [10_000, 100],
     "size_class": [0, 0, 0, 1],
     "weights": [0, 10, 10, 25],
+    "audit": [False, True],
 }
 GOALS = {
     *map(repr, [*JobState, *EngineState, *TaskKind, *WeightsState, *Need]),
@@ -50,6 +51,7 @@ GOALS = {
     "closed with a batch running",
     "patient requests beyond a full queue",
     "a claim that waits",
+    "a mismatch",
 }
 ANY = range(12)  # This picks one of the engines, batches, tasks or requests that there are.
 
@@ -175,6 +177,10 @@ class Machine(RuleBasedStateMachine):
         batch = pick(self.unlaunched(), which)
         hands_over = by_worker and batch.state is JobState.STARTING
         (self.sim.hand_over if hands_over else self.sim.launch)(batch)
+
+    @move(15, lambda self: self.sim.auditing(), which=ANY, fails=[False] * 9 + [True])
+    def end_audit(self, which, fails):
+        self.sim.end_audit(pick(self.sim.auditing(), which), fails=fails)
 
     @move(5, lambda self: self.sim.batches(), which=ANY)
     def claim_job(self, which):

@@ -61,6 +61,9 @@ class Comparison:
     def fault(self, expected: Arrays, found: Arrays, both_ways: BothWays) -> Difference | None:
         """A difference between two answers that neither rounding nor chance explains."""
         suspects = {name: self._wrong(name, y, found[name]) for name, y in expected.items()}
+        for name, y in expected.items():
+            if is_float(y) and not suspects[name].any():  # It is all rounding.
+                self._note_noise(name, 4 * signal(unmasked(y), unmasked(found[name])))
         self._drop_noise(suspects, expected, found, both_ways, _REPEATS)
         if suspects:
             self._drop_ties(suspects, expected, both_ways)
@@ -82,9 +85,12 @@ class Comparison:
                 for name in suspects:
                     noise = 4 * distance(first[name], again[name])
                     self._noise[name] = max(self._noise[name], noise)
-                    scale = self._probe.scales.get(name, Scale())
-                    if self._trial.plausible and scale.noise < noise < np.inf:
-                        self._probe.scales[name] = scale._replace(noise=noise)
+                    self._note_noise(name, noise)
+
+    def _note_noise(self, name: str, noise: float) -> None:
+        scale = self._probe.scales.get(name, Scale())
+        if self._trial.plausible and scale.noise < noise < np.inf:
+            self._probe.scales[name] = scale._replace(noise=noise)
 
     def _drop_ties(self, suspects: Places, expected: Arrays, both_ways: BothWays) -> None:
         """Clear the places at which a difference does not survive a small change of the inputs.

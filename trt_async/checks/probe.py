@@ -37,7 +37,8 @@ class Scale(NamedTuple):
     """What the trials have measured of one output. The audit's tolerance rests on it."""
 
     signal: float = 0.0  # The change that other inputs make to it.
-    noise: float = 0.0  # How far identical runs may differ.
+    noise: float = 0.0  # How far right answers may differ, going by how far they were seen to.
+    smooth: bool = False  # It is known to follow no choice that rounding could tip.
 
 
 @dataclass(frozen=True)

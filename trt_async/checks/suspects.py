@@ -28,8 +28,11 @@ from trt_async.checks.comparison import (
 from trt_async.checks.probe import Scale
 from trt_async.checks.samples import Arrays, is_float, is_named_mask
 
-ROUNDS = 16  # At worst a tie survives a round half of the time.
+ROUNDS = 24  # At worst a tie survives a round half of the time.
 
+#: The rounds in which a difference must come back only for ids that have another answer there.
+_FRESH = 4
+_GROSS = 8  # With no tie to tip, rounding never comes to this many tolerances.
 _OWN_ROUNDING = 8  # A value may also be out by so many of its own last bits.
 
 Way = Callable[[Arrays], Arrays]  # Runs a request's inputs, and gives its outputs.
@@ -45,6 +48,22 @@ class Gap(NamedTuple):
     @property
     def share(self) -> float:
         return self.size / self.allowed if self.allowed else 0.0
+
+
+class _Suspect(NamedTuple):
+    """For one output. The rounds change its arrays in place."""
+
+    places: NDArray[np.bool_]  # Those at which the difference has always come back.
+    fewest: int  # With fewer such places it does not count.
+    owed: NDArray[np.int8]  # At each place, how many of the ``_FRESH`` rounds are still to come.
+
+    def stands(self, rounds_left: int) -> bool:
+        return bool((self.places & (self.owed <= rounds_left)).sum() >= self.fewest)
+
+
+class _Return(NamedTuple):
+    places: NDArray[np.bool_]  # Those at which the two ways still differ.
+    unmoved: NDArray[np.bool_]  # Those of them at which the change has left the answer as it was.
 
 
 class Judge:
@@ -87,37 +106,45 @@ class Judge:
         """The output that is really wrong, if any is. Only the ``own`` inputs may be changed."""
         expected, found = answers
         gaps = self.gaps(expected, found)
-        suspects = {name: np.array(gap.places) for name, gap in gaps.items()}
-        names = [name for name in own if _may_change(name, inputs[name])]
-        values = sum([_changeable(inputs[name]) for name in names])
-
-        def are_left() -> bool:
-            for name, places in list(suspects.items()):
-                # A label may depend on a single value, and then its tie survives every round.
-                labels = not is_float(expected[name])
-                if places.sum() < (min(places.size, 2) if labels else 1) or (labels and values < 2):
-                    del suspects[name]
-            return bool(suspects)
-
-        for _ in range(ROUNDS):
-            if not are_left():
+        values = {name: inputs[name] for name in own if _may_change(name, inputs[name])}
+        suspects = {
+            name: self._suspect(name, expected[name], gap, values.values())
+            for name, gap in gaps.items()
+        }
+        for left in range(ROUNDS, 0, -1):
+            if not (suspects := {n: it for n, it in suspects.items() if it.stands(left)}):
                 return None
             for way, first in zip(ways, answers, strict=True):
                 again = way(inputs)
-                for name, places in suspects.items():
+                for name, (places, _, _) in suspects.items():
                     same_shape = again[name].shape == places.shape
                     noise = distance(first[name], again[name]) if same_shape else np.inf
                     places &= differences(expected[name], found[name]) > 4 * noise
-            if not are_left():
-                return None
-            half = {name: self._random.random(inputs[name].shape) < 0.5 for name in names}
-            one = self._come_back(inputs, half, ways, expected, suspects)
-            other = self._come_back(
-                inputs, {n: ~h for n, h in half.items()}, ways, expected, suspects
+            half = {name: self._random.random(x.shape) < 0.5 for name, x in values.items()}
+            one, other = (
+                self._come_back(inputs, chosen, ways, expected, suspects)
+                for chosen in (half, {name: ~places for name, places in half.items()})
             )
-            for name, places in suspects.items():
-                places &= one[name] | other[name]
-        return next(((name, gaps[name]) for name in suspects), None) if are_left() else None
+            for name, (places, _, owed) in suspects.items():
+                places &= one[name].places | other[name].places
+                owed -= ~(one[name].unmoved | other[name].unmoved)
+        return next(((name, gaps[name]) for name, it in suspects.items() if it.stands(0)), None)
+
+    def _suspect(
+        self, name: str, expected: NDArray[Any], gap: Gap, values: Collection[NDArray[Any]]
+    ) -> _Suspect:
+        """An accident that depends on a single value survives every round, since one half always
+        has that value as it was. So more is asked of any difference that could be one."""
+        places, fewest, owed = np.array(gap.places), 1, _FRESH
+        ids = sum(np.count_nonzero(x > 0) for x in values if not _is_amount(x))
+        amounts = sum(x.size for x in values if _is_amount(x))
+        if not is_float(expected):
+            fewest = 2 if places.size > 1 or ids + amounts < 2 else 1
+        is_gross = self._scales.get(name, Scale()).smooth and gap.share > _GROSS
+        # A nudge is not meant to move an answer, and a lone label is often the same for any text.
+        if is_gross or (amounts and not ids) or (not is_float(expected) and places.size == 1):
+            owed = 0
+        return _Suspect(places, fewest, np.full(places.shape, owed, np.int8))
 
     def _come_back(
         self,
@@ -126,8 +153,8 @@ class Judge:
         ways: tuple[Way, Way],
         original: Arrays,
         outputs: Collection[str],
-    ) -> dict[str, NDArray[np.bool_]]:
-        """The places at which the two ways still differ, with the chosen values changed."""
+    ) -> dict[str, _Return]:
+        """Run both ways with the chosen values changed."""
         changed = inputs | {
             name: np.where(places, self._changed(inputs[name]), inputs[name])
             for name, places in chosen.items()
@@ -140,14 +167,16 @@ class Judge:
         for name in outputs:
             before, one, other = original[name], expected[name], found[name]
             if not before.shape == one.shape == other.shape:
-                back[name] = np.zeros(before.shape, bool)
-            elif has_other_ids:  # That is another request, and shows what a real change is.
+                back[name] = _Return(*[np.zeros(before.shape, bool)] * 2)
+                continue
+            moved = differences(before, one)
+            if has_other_ids:  # That is another request, and shows what a real change is.
                 change = signal(unmasked(before), unmasked(one))
-                back[name] = self._gap(name, one, other, change).places
+                places = self._gap(name, one, other, change).places
             else:  # Whatever a nudge can move as far, rounding can too.
-                moved = differences(before, one)
                 is_still = differences(one, other) > 2 * moved if is_float(one) else moved == 0
-                back[name] = self._gap(name, one, other).places & is_still
+                places = self._gap(name, one, other).places & is_still
+            back[name] = _Return(places, places & (moved == 0))
         return back
 
     def _changed(self, x: NDArray[Any]) -> NDArray[Any]:
@@ -171,10 +200,6 @@ class Judge:
 
 def _is_amount(x: NDArray[Any]) -> bool:
     return is_float(x) or x.dtype in (np.uint8, np.int8)
-
-
-def _changeable(x: NDArray[Any]) -> int:
-    return int(x.size if _is_amount(x) else np.count_nonzero(x > 0))
 
 
 def _may_change(name: str, x: NDArray[Any]) -> bool:

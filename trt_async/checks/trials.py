@@ -148,7 +148,14 @@ def _check(
             constants = msgspec.structs.replace(constants, padded=True)
     short_of_memory |= batching is not None and batching.rows != options.max_batch
     state = _with(stepper.state, constants) if stepper else None
-    return Checked(strides, errors, batching, state, short_of_memory, probe.scales)
+    return Checked(strides, errors, batching, state, short_of_memory, _scales(probe, file))
+
+
+def _scales(probe: Probe, file: ModelFile) -> dict[str, Scale]:
+    if not (probe.scales and file.is_onnx):
+        return probe.scales
+    may_tip = discontinuous_tensors(file.path, probe.signature.inputs)
+    return {name: it._replace(smooth=name not in may_tip) for name, it in probe.scales.items()}
 
 
 def _with(state: State, constants: Constants) -> State:

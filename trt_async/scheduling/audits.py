@@ -17,12 +17,13 @@ GROWTH = 4  # Each gap is this many times as many batches as the one before.
 SHARE = 0.01
 WARM = 1000  # An engine is warm once it has run this many batches.
 #: A batch's requests are run apart from each other in up to this many runs. In a bucket's first
-#: audits there may be more, for as many as take ``FIRST_SECONDS`` on the GPU.
+#: audits there may be more, for as many as take ``FIRST_SECONDS``.
 RUNS, FIRST_SECONDS = 8, 0.1
 #: An engine whose shapes never repeat would always be at a bucket's first batches. So once it has
 #: passed this many such audits, a new bucket begins as if it had passed ``_SETTLED`` of its own.
 FIRST_IN_ALL = 256
 
+_ON_HOST = 1e-3  # Seconds that each run is taken to need, beside those on the GPU.
 _SETTLED = FIRST + 4
 _MOST_GROWTHS = 16
 
@@ -44,7 +45,7 @@ class Audits:
             return 0
         if bucket.audits < FIRST:
             seconds = batch.bucket.seconds
-            return max(RUNS, int(FIRST_SECONDS / seconds) if seconds else 0)
+            return max(RUNS, int(FIRST_SECONDS / (seconds + _ON_HOST)) if seconds else 0)
         bucket.until_audit = inf  # Until this audit has ended, and its cost is known.
         return RUNS
 

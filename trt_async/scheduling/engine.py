@@ -295,14 +295,14 @@ class EngineScheduler:
         """Take the next batch from the queue, whose first request must not have expired."""
         queue = self.queue
         head = queue.order.first()
-        if self._unpadded and head.count == 1:
-            head.alone = True
         # An express batch leaves out less urgent requests, so with many priorities no batch would
         # be full. Therefore only one express batch runs at a time, and a request that was left out
         # may not leave out others.
         express = not any(batch.express for batch in self.running)
         waiting = queue.groups[head.group]
         room = batches.rows_to_take(head.group, waiting.rows)
+        if self._unpadded:  # It takes one request, so that the others can still expire.
+            head.alone, room = head.count == 1, min(room, head.rows // head.count)
         plain, rows = queue.take_plain(head, room, now)
         if rows < room and waiting and (first := waiting.first()).count > 1:
             fitting = (room - rows) * first.count // first.rows
