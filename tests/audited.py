@@ -1,5 +1,7 @@
 """Models that pass the checks at load, and go wrong only for a value that no trial uses."""
 
+from unittest import mock
+
 import numpy as np
 
 import trt_async
@@ -63,5 +65,11 @@ def answer_to(x):
 
 async def together(engine, inputs, **options):
     """Submit them at once, so that they share as few batches as they can."""
-    async with engine.map([{"x": x} for x in inputs], **options) as results:
-        return [outputs async for outputs in results]
+    with one_turn():
+        async with engine.map([{"x": x} for x in inputs], **options) as results:
+            return [outputs async for outputs in results]
+
+
+def one_turn():
+    """On a busy machine, a map would otherwise submit some requests before it has read the rest."""
+    return mock.patch("trt_async.runtime.map._TURN", 3600)

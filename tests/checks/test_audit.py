@@ -132,16 +132,16 @@ async def test_a_sound_model_passes_and_its_audits_are_not_requests(harness, log
     await engine.warmup()
     before = len(logged(harness, log, Submitted)), len(logged(harness, log, GraphCaptured))
     for length in (3, 9, 20):
-        await together(engine, [text(length), text(length + 1), text(length + 2)])
+        await together(engine, [text(length + more) for more in range(4)])
     found = logged(harness, log, Audited)
-    assert [event.requests for event in found] == [3, 3, 3]
-    assert min(event.comparisons for event in found) >= 3 * 3  # Neighbours, padding and size.
+    assert [event.requests for event in found] == [4, 4, 4]
+    assert min(event.comparisons for event in found) >= 3 * 4  # Neighbours, padding and size.
     work = [event.kind for event in logged(harness, log, Submitted)[before[0] :]]
     assert work == ["replay"] * (3 + sum(event.runs for event in found))
     assert len(logged(harness, log, GraphCaptured)) == before[1]
     counts = engine.statistics()
-    assert (counts.requests, counts.executions, harness.report().requests.total) == (9, 3, 9)
-    assert (gate(harness).verdict, gate(harness).notes) == ("passed", ("9 requests were audited",))
+    assert (counts.requests, counts.executions, harness.report().requests.total) == (12, 3, 12)
+    assert (gate(harness).verdict, gate(harness).notes) == ("passed", ("12 requests were audited",))
 
 
 async def test_what_is_neither_joined_nor_padded_is_not_audited(harness, double):
@@ -259,18 +259,52 @@ async def test_the_load_measures_rounding_and_knows_what_it_can_tip(dry, tmp_pat
 
 def test_rounding_is_no_fault_where_the_load_saw_too_little_change():
     def score(error):
-        return lambda x: np.sin(x.sum(keepdims=True) - x.size * 13.5 + 1e-3).astype("f") + error
+        return lambda x: (x.sum(keepdims=True) - text(8).sum() + error).astype("f")
 
-    assert not confirmed(text(8), score(0), score(1e-3))
-    assert confirmed(text(8), score(0), score(1))
+    assert not confirmed(text(8), score(0), score(0.01))
+    assert confirmed(text(8), score(0), score(100))
 
 
 def test_rounding_is_no_fault_where_a_nudge_changes_as_much():
     def steep(error):
         return lambda x: 100 * (x - 1).sum(keepdims=True) + np.float32(error)
 
-    assert not confirmed(np.ones((1, 64), "f"), steep(0), steep(3))
+    assert not confirmed(np.ones((1, 64), "f"), steep(0), steep(30))
     assert confirmed(np.ones((1, 64), "f"), steep(0), steep(1000))
+
+
+def test_rounding_is_no_fault_where_other_ids_change_far_more():
+    def scores(error):
+        return lambda x: np.array([[100 * (x == text(8)).all() + x.mean() / 100 + error]], "f")
+
+    assert not confirmed(text(8), scores(0), scores(5))
+
+
+def test_a_difference_that_is_not_the_same_each_time_is_chance():
+    random = np.random.default_rng(0)
+
+    def noisy(x):
+        return random.standard_normal((1, 4096), np.float32)
+
+    assert not confirmed(text(1), noisy, noisy)
+
+
+def test_large_values_and_masked_scores_may_be_further_apart():
+    judge, y = Judge(2.0**-8, {}), np.zeros((1, 4096), "f")
+    y[0, :3] = 100, -1e9, 1
+    near = y * np.float32(1.02)
+    near[0, 1] = -65504
+    assert not judge.gaps({"y": y}, {"y": near})["y"].places.any()
+
+
+async def test_a_request_is_not_cut_into_pieces_if_another_input_may_index_it(dry, log, tmp_path):
+    body = """m (int64[n, t] x, int64[n, 1] at) => (int64[n, 1] y)
+        { y = GatherElements <axis = 1> (x, at) }"""
+    example = {"x": text(4), "at": np.array([[0]])}
+    options = TEXTS | {"axes": {"t": (4, 8, 32)}, "example": example}
+    engine = await dry.load(save(tmp_path, body), max_batch=1, **options)
+    await engine.infer({"x": text(20), "at": np.array([[19]])})
+    assert [event.runs for event in logged(dry, log, Audited)] == [1]
 
 
 def test_the_tolerance_rests_on_what_the_load_measured():

@@ -9,7 +9,17 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import trt_async
-from tests.audited import TEXTS, answer_to, leaky, mixed, rare_row, text, together, unmasked
+from tests.audited import (
+    TEXTS,
+    answer_to,
+    leaky,
+    mixed,
+    one_turn,
+    rare_row,
+    text,
+    together,
+    unmasked,
+)
 from tests.models import heavy, rows, save
 from tests.support import gather, logged, until
 from trt_async.events import Audited, Inferred, Mismatched, PagedOut
@@ -163,7 +173,7 @@ async def test_an_engine_that_closes_in_an_audit_gives_no_wrong_answer(
                 answers.extend(await gather(anext(results)))
 
     async with anyio.create_task_group() as tasks:
-        with held() as stopped:
+        with one_turn(), held() as stopped:
             tasks.start_soon(ask)
             await until(lambda: stopped)
             tasks.start_soon(lambda: engine._close(drain=drain))
