@@ -22,6 +22,7 @@ def test_explain_and_the_report_say_what_was_audited_and_what_waited_for_it(log,
         "the GPU. The largest difference was 0.25 of its tolerance."
     ]
     assert found.evidence[0] == "Its engine audited a batch for 40.00 ms (event 6)."
+    assert "audit=False" in found.remedy
     assert found.requests.total == 3
     for command in ("explain", "report"):
         assert found.audits[0] in cli(command, log).words

@@ -1,5 +1,6 @@
 """What the audit catches, how soon, and what it lets pass."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -20,6 +21,7 @@ from tests.audited import (
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, settled
 from trt_async.checks.probe import Scale
+from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
 from trt_async.events import Audited, GraphCaptured, Inferred, Mismatched, Submitted
 from trt_async.scheduling import audits
@@ -318,3 +320,15 @@ async def test_a_load_from_the_cache_has_the_same_scales(dry, double):
     first, second = (engine._served.replica.auditor._judge._scales for engine in engines)
     assert first == second
     assert first["y"].signal > 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(), (1, 1), (2, 5)])
+@pytest.mark.parametrize("dtype", ["f", "e", ml_dtypes.bfloat16, "B", "b", "i", "q", "?"])
+def test_any_type_and_rank_can_be_judged(dtype, shape):
+    def plus(error):
+        return lambda x: np.full(shape, error, dtype)
+
+    for x in (np.arange(6).reshape(2, 3).astype(dtype), np.ones((), dtype), np.ones((1, 0), dtype)):
+        found = confirmed(x, plus(0), plus(1), Scale(smooth=True))
+        assert found or not is_float(x)

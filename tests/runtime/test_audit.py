@@ -235,3 +235,17 @@ async def test_a_model_may_refuse_the_audits_own_neighbours(dry, log, tmp_path):
     assert (await engine.infer({"x": np.array([[800]])}))["y"].item() == 800
     assert not logged(dry, log, Mismatched)
     assert engine.statistics().executions == 1
+
+
+@pytest.mark.parametrize("width", [4, 1 << 15, 1 << 18])  # Staged, handed over, by copy engine.
+async def test_rows_of_any_size_are_audited_with_their_settings(failing, tmp_path, width):
+    body = f"""m (float[n, {width}] x, float gain) => (float[n, {width}] y) {{
+        hit = Equal(x, rare)  hits = Cast <to = 1> (hit)  flag = ReduceMax(hits)
+        scaled = Mul(x, gain)  y = Add(scaled, flag) }}"""
+    engine = await failing.load(save(tmp_path, body, rare=np.float32(777)), max_batch=8)
+    values = [1, 2, 777, 4, 5, 6, 7, 8] * 3
+    requests = [{"x": np.full((1, width), n, "f"), "gain": np.float32(2)} for n in values]
+    with one_turn():
+        async with engine.map(requests) as results:
+            answers = [np.unique(outputs["y"]).item() async for outputs in results]
+    assert answers == [2 * n + (n == 777) for n in values]

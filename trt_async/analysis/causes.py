@@ -33,6 +33,11 @@ REMEDIES = {
     'that you do not need, or load with precision="fp16". Raise pinned_limit for faster copies.',
 }
 
+FOR_AN_AUDIT = (
+    "Audits become rare once each size of batch has run a few times, so send some real requests "
+    "before serving. To go without them, load with audit=False."
+)
+
 #: Each of these follows the name of a request.
 ENDINGS = {
     "answered": "was answered",

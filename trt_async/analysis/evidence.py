@@ -19,14 +19,17 @@ _LONGEST_STALL = 60  # Seconds before a request's arrival, in which to look for 
 
 
 def evidence_for(request: Request, history: History) -> list[str]:
-    """Any audit comes first, and then the largest cause. This also sets ``after_stall``."""
+    """Any audit comes first, and then the largest cause. This also sets ``after_stall`` and
+    ``after_audit``."""
     case = _Case(request, history)
     request.after_stall = main_cause(request.times) == "queue" and case.stall is not None
+    could_be_audit = main_cause(request.times) in ("queue", "copy", "gpu")
+    request.after_audit = could_be_audit and request.us < 2 * case.audit_us
     times = dict(zip(CAUSES, request.times[:UNDIVIDED], strict=True))
     least = max(min(max(request.times), _NOTABLE * request.us), 1)
     causes = sorted((cause for cause in CAUSES if times[cause] >= least), key=lambda c: -times[c])
     found = [sentence for cause in causes for sentence in _FINDERS[cause](case)]
-    found = [*case.audits(), *found]
+    found = [*case.audited(), *found]
     if causes and history.forgot(case.arrived):
         found.append("It took so long that the earliest executions are left out of these counts.")
     return found
@@ -81,14 +84,31 @@ class _Case:
             if engine == self.request.engine and isinstance(event, Delayed) and event.cause == cause
         ]
 
-    def audits(self) -> Iterator[str]:
-        """Their time is spread over several causes, so they come before any of those."""
+    @cached_property
+    def audits(self) -> list[Audited]:
+        """Those of its engine, while it waited."""
+        return [
+            event
+            for engine, event in self.history.hindrances(self.arrived, self.started)
+            if engine == self.request.engine and isinstance(event, Audited)
+        ]
+
+    @property
+    def audit_us(self) -> float:
+        """The most of its wait that any one of those took."""
+        overlaps = [
+            min(e.timestamp, self.started) - max(e.timestamp - e.audit_us / 1e6, self.arrived)
+            for e in self.audits
+        ]
+        return 1e6 * max(overlaps, default=0)
+
+    def audited(self) -> Iterator[str]:
+        """An audit's time is spread over several causes, so it comes before any of those."""
         found = [
             (e.audit_us, f"Its engine audited a batch for {format_us(e.audit_us)} {_cite(e)}.")
-            for engine, e in self.history.hindrances(self.arrived, self.started)
-            if engine == self.request.engine and isinstance(e, Audited)
+            for e in self.audits
         ]
-        if sum(us for us, _ in found) >= _NOTABLE * self.request.us:
+        if self.audit_us >= _NOTABLE * self.request.us:
             yield from _longest(found, "audit")
 
     def queue(self) -> Iterator[str]:

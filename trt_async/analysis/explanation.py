@@ -6,7 +6,15 @@ tell. ``undivided`` is time on a lane that the log does not split. Together they
 
 from typing import Any, Self
 
-from trt_async.analysis.causes import ENDINGS, REFUSALS, REMEDIES, blame, in_seconds, seconds
+from trt_async.analysis.causes import (
+    ENDINGS,
+    FOR_AN_AUDIT,
+    REFUSALS,
+    REMEDIES,
+    blame,
+    in_seconds,
+    seconds,
+)
 from trt_async.analysis.measures import clip, counted, format_us
 from trt_async.analysis.slow_pipelines import PipelineGroup, SlowPipeline
 from trt_async.analysis.tail import FEW, Tail
@@ -138,4 +146,6 @@ def _why(request: Request | None) -> str:
 
 
 def _remedy(cause: str | None, request: Request | None) -> str:
+    if request and request.after_audit:
+        return FOR_AN_AUDIT
     return REMEDIES["loop" if request and request.after_stall else cause] if cause else ""

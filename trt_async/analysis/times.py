@@ -42,6 +42,7 @@ class Request:
     late_us: int = 0
     evidence: list[str] | None = None  # None until it has been looked for.
     after_stall: bool = False  # Its queue was of the work that a stall of the loop had held back.
+    after_audit: bool = False  # It spent most of its time waiting for audits.
 
     @property
     def id(self) -> int:

@@ -98,7 +98,10 @@ class BatchAudit:
         }
         for cause, pairs in ways.items():
             # The model need not take inputs that nobody has sent, nor have memory for them.
-            with contextlib.suppress(InferenceError, OutOfMemory):
+            with (
+                contextlib.suppress(InferenceError, OutOfMemory, MemoryError),
+                np.errstate(all="ignore"),
+            ):
                 if found := self._compare(cause, pairs):
                     return found
         return None
