@@ -165,10 +165,11 @@ async def measure_cost(harness, name, plan, counts):
     await rate(True, 3 * turn)
     await rate(False, turn)
     await say_share("warming up")
+    batches = engines[True].statistics().executions
     for number in range(ROUNDS):
         for audit in (True, False) if number % 2 else (False, True):
             rates[audit].append(await rate(audit, turn))
-    await say_share("warm")
+    await say_share(f"{'warm' if batches >= audits.WARM else 'NOT warm'} after {batches:,} batches")
     on, off = (np.mean(rates[audit]) for audit in (True, False))
     plan.say(
         f"cost, {name}: {on:,.0f} requests/s with the audit, and {off:,.0f} without "

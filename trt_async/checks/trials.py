@@ -92,6 +92,7 @@ def run_checks(
         options.mask,
         options.constants,
         options.max_error,
+        Checked.__struct_fields__,  # An entry that lacks one of these is made again.
     )
     entry = load_options.entry("checks", *asked)
     with entry.locked():
