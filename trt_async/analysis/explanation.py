@@ -6,7 +6,15 @@ tell. ``undivided`` is time on a lane that the log does not split. Together they
 
 from typing import Any, Self
 
-from trt_async.analysis.causes import ENDINGS, REFUSALS, REMEDIES, blame, in_seconds, seconds
+from trt_async.analysis.causes import (
+    ENDINGS,
+    FOR_AN_AUDIT,
+    REFUSALS,
+    REMEDIES,
+    blame,
+    in_seconds,
+    seconds,
+)
 from trt_async.analysis.measures import clip, counted, format_us
 from trt_async.analysis.slow_pipelines import PipelineGroup, SlowPipeline
 from trt_async.analysis.tail import FEW, Tail
@@ -114,7 +122,7 @@ class Explanation(SlowGroup, frozen=True):
 
     For one request, ``slowest`` has each run's request of that id, and the rest is of the first.
     ``unanswered`` has the id of one request for each reason that some got no answer, and
-    ``unknown`` says what could not be told.
+    ``unknown`` says what could not be told. ``audits`` has a summary of each engine's audit.
 
     Those figures are the engines', and include the stages that they ran. ``pipelines`` has the
     requests to each Python model and ensemble. If the one request is a pipeline, then it is in
@@ -129,6 +137,7 @@ class Explanation(SlowGroup, frozen=True):
     pipelines: dict[str, PipelineGroup]
     matches: list[SlowPipeline]
     crashes: list[str]
+    audits: list[str]
 
 
 def _why(request: Request | None) -> str:
@@ -137,4 +146,6 @@ def _why(request: Request | None) -> str:
 
 
 def _remedy(cause: str | None, request: Request | None) -> str:
+    if request and request.after_audit:
+        return FOR_AN_AUDIT
     return REMEDIES["loop" if request and request.after_stall else cause] if cause else ""
