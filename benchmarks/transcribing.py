@@ -118,7 +118,8 @@ async def ours(size, folder, harness, unlogged):
     features = spectrograms(size)
     await encoder.warmup()
     await decoder.warmup()
-    await _transcribe(encoder, decoder, features, size.tokens)
+    for _ in range(8 if size.on_gpu else 1):  # The prompt gets its graphs meanwhile, on each lane.
+        await _transcribe(encoder, decoder, features, size.tokens)
     yield
     while True:
         before, started = decoder.statistics(), perf_counter()

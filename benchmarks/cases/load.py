@@ -11,6 +11,7 @@ from benchmarks import models
 from benchmarks.cases.support import (
     blocking_twin,
     check_gates,
+    pass_first_audits_blocking,
     resnet_work,
     small_work,
     warm_engine,
@@ -123,6 +124,7 @@ async def threads(harness, unlogged):
     with blocking_twin(harness) as own:
         engine = own.load(models.plan("resnet50"), max_batch=32)
         engine.warmup(work.requests[0])
+        pass_first_audits_blocking(engine, work, 32)
         threaded_throughput(engine.infer, work, 128, 0.1)
         yield
         while True:

@@ -10,7 +10,7 @@ import numpy as np
 
 import trt_async
 from benchmarks import models, peers
-from benchmarks.cases.support import check_gates, warm_engine
+from benchmarks.cases.support import check_gates, pass_first_audits
 from benchmarks.meters import open_loop, resident_mib, throughput
 from benchmarks.targets import Row, ratio
 from benchmarks.work import Work
@@ -69,7 +69,8 @@ async def _limit(harness, work):
     """The weights of four and a half, and what all twelve need beside their weights on one lane."""
     allocator, taken, engines = harness._device.allocator, [], []
     for name in NAMES[:2]:
-        engines.append(await warm_engine(harness, name, work, max_batch=32, lanes=1))
+        engines.append(await harness.load(models.plan(name), max_batch=32, lanes=1))
+        await engines[-1].warmup(work.requests[0])
         taken.append(allocator.live_bytes + allocator.charged_bytes)
     weights = engines[0]._served.replica.weights.size
     for engine in engines:
@@ -95,6 +96,7 @@ async def _load_all(harness, works):
     engines = [await harness.load(models.plan(name), max_batch=32) for name in NAMES]
     for engine, work in zip(engines, works, strict=True):
         await engine.warmup(work.requests[0])
+        await pass_first_audits(engine, work, 32)
     return engines
 
 

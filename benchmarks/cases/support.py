@@ -1,6 +1,7 @@
 """What cases in several files need."""
 
 import contextlib
+import itertools
 import tempfile
 
 import numpy as np
@@ -9,6 +10,7 @@ import trt_async
 from benchmarks import models, peers
 from benchmarks.work import Work
 from trt_async.models.sample import perceptron
+from trt_async.scheduling import audits
 
 
 def resnet_work(count=256):
@@ -27,7 +29,29 @@ def small_work(count, rows):
 async def warm_engine(harness, name, work, **options):
     engine = await harness.load(models.plan(name), **options)
     await engine.warmup(work.requests[0])
+    if max_batch := options.get("max_batch"):
+        await pass_first_audits(engine, work, max_batch)
     return engine
+
+
+def _waves(work, max_batch):
+    """An engine audits its first batches of each size, and far fewer once it has run many."""
+    supply, sizes = itertools.cycle(work.requests), [1] * audits.WARM
+    sizes += [1 << n for n in range(max_batch.bit_length())] * (audits.FIRST + 1)
+    return [list(itertools.islice(supply, size)) for size in sizes]
+
+
+async def pass_first_audits(engine, work, max_batch):
+    for wave in _waves(work, max_batch):
+        async with engine.map(wave) as results:
+            async for _ in results:
+                pass
+
+
+def pass_first_audits_blocking(engine, work, max_batch):
+    for wave in _waves(work, max_batch):
+        with engine.map(wave) as results:
+            list(results)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 import trt_async
 from benchmarks import encoder, models, peers
+from benchmarks.cases.support import pass_first_audits
 from benchmarks.meters import (
     awaited_times,
     blocking_times,
@@ -35,7 +36,8 @@ async def embeddings(harness, unlogged):
     await engine.warmup(*(dict.fromkeys(FILL, (1, size)) for size in lengths.sizes))
     model = encoder.twin().cuda()
     work = Work(requests, peers.sorted_embeddings(model, texts)[:, None], tolerance=0.05)
-    await mapped_throughput(engine, work, TEXTS // 10)
+    await pass_first_audits(engine, work, 128)
+    await mapped_throughput(engine, work, TEXTS)
     yield
     while True:
         started = time.perf_counter()
@@ -57,7 +59,8 @@ async def bert(harness, unlogged):
     await engine.warmup(*(dict.fromkeys(engine.inputs, (1, size)) for size in LENGTHS.sizes))
     requests = _sentences()
     work = Work(requests, [(await engine.infer(inputs))["y"] for inputs in requests])  # Each alone.
-    await throughput(engine.infer, work, 64, 0.3)
+    await pass_first_audits(engine, work, 32)
+    await throughput(engine.infer, work, 64, 1)
     yield
     while True:
         before = harness.statistics(), resident_mib()

@@ -14,6 +14,8 @@ from benchmarks import models, networks, peers
 from benchmarks.cases.support import (
     blocking_twin,
     check_gates,
+    pass_first_audits,
+    pass_first_audits_blocking,
     small_work,
 )
 from benchmarks.meters import (
@@ -36,6 +38,9 @@ async def _rounds(harness, name, model, work, limit, counts, examples, **options
     with blocking_twin(harness) as own:
         blocking = own.load(models.plan(model), **options)
         blocking.warmup(*examples)
+        if tasks > 1:
+            await pass_first_audits(engine, work, options["max_batch"])
+            pass_first_audits_blocking(blocking, work, options["max_batch"])
 
         async def measure(seconds, share):
             return (
