@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,25 +94,6 @@ def test_threads_map_at_once(backend, double):
         engine = harness.load(double, SHAPES, 256, lanes=2, max_queue=8)
         assert list(threads.map(run, range(4))) == [list(range(n, MANY, 4)) for n in range(4)]
     assert harness.report().verdict == "passed"
-
-
-@pytest.mark.parametrize(("max_batch", "ahead"), [(None, False), (4, False), (32, True)])
-async def test_workers_copy_ahead_only_for_large_batches_and_a_trim_ends_them(
-    harness, tmp_path, max_batch, ahead
-):
-    def copiers():
-        return [thread for thread in threading.enumerate() if thread.name.endswith("copier")]
-
-    negate = "negate (float[n, 65536] x) => (float[n, 65536] y) { y = Neg(x) }"
-    engine = await harness.load(save(tmp_path, negate), max_batch=max_batch, axes={"n": (1, 4, 32)})
-    inputs = np.random.default_rng(0).random((100, 1, 65536), "f")
-    for _ in range(2):
-        async with engine.map({"x": x} for x in inputs) as results:
-            assert_array_equal([outputs["y"] async for outputs in results], -inputs)
-        assert bool(copiers()) == ahead
-        await until(lambda: not harness._device.stager.is_busy)
-        await harness.trim()
-        assert not copiers()
 
 
 async def test_requests_of_any_size_take_the_options_of_infer(harness, double):

@@ -200,7 +200,13 @@ class Simulation:
         self.scheduler.hand_over(batch)
         self.reached.add(repr(batch.state))
 
+    def await_copies(self, batch):
+        self.scheduler.await_copies(batch)
+        self.reached.add(repr(batch.state))
+
     def launch(self, batch):
+        if batch.state is JobState.COPYING:
+            self.scheduler.copied(batch)
         self.scheduler.launched(batch)
         self.reached.add(repr(batch.state))
 
@@ -214,8 +220,8 @@ class Simulation:
         """Make whichever moves its job still needs, and report its end."""
         if batch.state is JobState.AUDITING and error is None:
             self.end_audit(batch)
-        if batch.state is JobState.STARTING:
-            self.scheduler.launched(batch)
+        if batch.state in (JobState.STARTING, JobState.COPYING):
+            self.launch(batch)
         self.scheduler.claim_job(batch)
         self._note(error)
         self.engines[batch.engine].finished(batch, error)  # Before any bundle of it is split.

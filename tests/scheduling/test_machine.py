@@ -110,7 +110,7 @@ class Machine(RuleBasedStateMachine):
         return [(audit, request) for audit in self.sim.engines for request in audit.unended]
 
     def unlaunched(self):
-        states = (JobState.STARTING, JobState.ON_WORKER)
+        states = (JobState.STARTING, JobState.COPYING, JobState.ON_WORKER)
         return [batch for batch in self.sim.batches() if batch.state in states]
 
     def revisits(self):
@@ -172,11 +172,12 @@ class Machine(RuleBasedStateMachine):
         audit = pick(self.sim.engines, engine)
         self.sim.measure(audit, pick(self.groups[audit], group))
 
-    @move(10, unlaunched, which=ANY, by_worker=[False, True])
-    def launch(self, which, by_worker):
+    @move(10, unlaunched, which=ANY, way=["launch", "launch", "hand_over", "await_copies"])
+    def launch(self, which, way):
         batch = pick(self.unlaunched(), which)
-        hands_over = by_worker and batch.state is JobState.STARTING
-        (self.sim.hand_over if hands_over else self.sim.launch)(batch)
+        if batch.state is JobState.ON_WORKER or (batch.state, way) == ("copying", "await_copies"):
+            way = "launch"
+        getattr(self.sim, way)(batch)
 
     @move(15, lambda self: self.sim.auditing(), which=ANY, fails=[False] * 9 + [True])
     def end_audit(self, which, fails):

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_async.backends.moves import Move
+from trt_async.backends.writes import Write
 from trt_async.events import RunStarted, Shape
 from trt_async.models.files import ModelFile
 from trt_async.models.options import LoadOptions
@@ -48,6 +49,9 @@ class HostMemory(Protocol):
 
     def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
         """Copy arrays of ``size`` bytes in all, end to end. Only a worker gives up the GIL."""
+
+    def start_write(self, offset: int, array: NDArray[Any], owner: object) -> Write | None:
+        """Copy an array in the background, and keep ``owner`` till then. None if it is done."""
 
     def close(self) -> None: ...
 
@@ -188,7 +192,7 @@ class Backend(Protocol):
         """Record what ``submit`` puts on the stream that it is given, instead of running it."""
 
     def pin(self, size: int, *, joining: bool = False, file: int | None = None) -> HostMemory:
-        """``joining`` says that many large arrays will be concatenated into it."""
+        """``joining`` says that large arrays will be copied into it, by way of a file."""
 
     def find_pinned(self, address: int, size: int) -> int:
         """Where kernels find host memory that another library has pinned, or 0 if they cannot."""

@@ -5,29 +5,40 @@ the old ones. So they are shared with a child.
 
 NumPy lets go of the GIL for each array that it copies. Beside a busy thread, to get it back takes
 far longer than the copy. So a caller copies with the GIL held, and a worker copies many arrays with
-one ``pwritev`` into an anonymous file.
+one ``pwritev`` into an anonymous file. A write to that file can also go on in the background.
 """
 
 import contextlib
 import ctypes
 import mmap
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_async.backends.writes import Write
+
 _MOST_PIECES = 1024  # Linux's IOV_MAX.
 _SMALL = 1 << 13  # Bytes. Such pieces are quickest to join as ``bytes``, though that copies twice.
+_SHORT = 1 << 15  # Such a copy is over before another thread could be asked for it.
 _LARGE = 4 << 20  # Such pieces are each worth giving up the GIL for. NumPy is quicker than a write.
 _MAP_FIXED = 0x10
+
+
+class _File(int):
+    """It is closed with its last reference. A write that outlasted it could reach another file."""
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self)
 
 
 class HostPages:
     """``array`` stays readable after ``close``. With a ``file``, they are the start of that."""
 
     def __init__(self, size: int, *, joining: bool = False, file: int | None = None) -> None:
-        self._file: int | None = None
+        self._file: _File | None = None
         if file is not None:
             self.pages = mmap.mmap(file, size)
         else:
@@ -40,11 +51,11 @@ class HostPages:
     def _map_file(self, size: int) -> mmap.mmap | None:
         """None where the system has no such files, or this process may not have one more."""
         try:
-            self._file = os.memfd_create("trt-async staging")
+            self._file = _File(os.memfd_create("trt-async staging"))
             os.posix_fallocate(self._file, 0, size)
             return mmap.mmap(self._file, size)
         except (AttributeError, OSError):
-            HostPages.close(self)
+            self._file = None
             return None
 
     def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
@@ -62,16 +73,20 @@ class HostPages:
             else:
                 target.data[:] = piece.reshape(-1).view(np.uint8).data
 
+    def start_write(self, offset: int, array: NDArray[Any], owner: object) -> Write | None:
+        at_once = partial(self.write, offset, [array], array.nbytes, on_worker=False)
+        if (file := self._file) is None or array.nbytes <= _SHORT or not array.flags.c_contiguous:
+            return at_once()
+        return Write(array, file, offset, (file, owner), at_once)
+
     def _write_file(self, offset: int, pieces: list[Any]) -> int:
-        if self._file is not None and 1 < len(pieces) <= _MOST_PIECES:
+        if (file := self._file) is not None and 1 < len(pieces) <= _MOST_PIECES:
             with contextlib.suppress(ValueError):  # One of them is not contiguous.
-                return os.pwritev(self._file, pieces, offset)
+                return os.pwritev(file, pieces, offset)
         return 0
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            os.close(file)
+        self._file = None
 
 
 def make_private(pages: NDArray[np.uint8]) -> None:

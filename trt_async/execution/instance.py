@@ -110,14 +110,13 @@ class Instance:
         return True
 
     def _need_not_wait(self, job: Job) -> bool:
-        device = self._device
-        has_handler = device.allocator.handler is not None  # It is promised a worker's thread.
+        has_handler = self._device.allocator.handler is not None  # It is promised a worker.
         for call, _, _ in job.parts:
             if call.writers or call.step == 1 or (call.producers and call.producers.whole_device):
                 return False
             if has_handler and any(call.form.placement.values()):
                 return False
-        return not device.stager.has_any(job.parts)
+        return True
 
     def _gather(
         self,

@@ -23,13 +23,14 @@ from numpy.typing import NDArray
 
 from trt_async._worker import janitor
 from trt_async.backends.base import Backend, HostMemory
+from trt_async.backends.writes import Write
 from trt_async.events import Leased, LeaseEnded, Pinned, Shape, Unpinned
 from trt_async.execution import forks
 from trt_async.owners import AllocatorOwner
 from trt_async.tensors.dlpack import Borrowed
 
 Purpose = Literal["lane", "inputs", "output", "array", "shared", "weights"]
-Kind = tuple[int, bool]  # The size of a block, and whether many arrays are joined in it.
+Kind = tuple[int, bool]  # The size of a block, and whether it is written through a file.
 
 _SLAB = 4 << 20  # Bytes, unless one block is larger.
 _MOST_IN_A_SLAB = 16
@@ -90,6 +91,10 @@ class Lease:
         assert offset + size <= self.size
         block = self._block
         block.slab.pages.write(block.offset + offset, pieces, size, on_worker=on_worker)
+
+    def start_write(self, offset: int, array: NDArray[Any]) -> Write | None:
+        assert offset + array.nbytes <= self.size
+        return self._block.slab.pages.start_write(self._block.offset + offset, array, self)
 
     def tensor(self, dtype: np.dtype[Any], shape: Shape, offset: int, size: int) -> Borrowed:
         """A part of the block, which keeps the lease."""

@@ -1,169 +1,156 @@
-"""Copies pageable inputs into the pinned pool, while their requests wait behind a full batch.
+"""Copies large pageable inputs into the pinned pool, in the background, from when they arrive.
 
-One thread cannot copy as fast as a GPU computes. So under load, workers copy the waiting requests
-in their order of arrival. This is only a head start. Whatever has not been copied when its batch
-begins, the batch copies for itself.
+One thread cannot copy as fast as a GPU computes, and the thread that would is needed for the other
+requests. So the C library's threads do it (``backends/writes.py``), and none of them needs the GIL.
 
-Each time that a worker needs the GIL, it costs every thread about as much as a small copy does. So
-a worker takes many requests at once, and rows that are too large for that are left to their batch.
-
-A call is ``waiting``, or is ``copying``, or is no concern of this file's.
+A call is given its tensors in the pool as its copy begins, and ``call.staging`` then has the writes
+that its batch must wait for. If there is no block for it, the call waits here, in order of arrival.
+That is only a head start: a batch takes its calls back, and copies for itself what has not begun.
 """
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from trt_async._worker import Worker
-from trt_async.execution.pool import Pool
+from trt_async._worker import Worker, janitor
+from trt_async.backends import writes
+from trt_async.errors import Error
+from trt_async.execution.pool import Lease, Pool
 from trt_async.tensors.call import Call, CallPart
 
 #: Bytes. A smaller request is copied with the rest of its batch, for less than a block would cost.
-WORTH_STAGING = 32 << 10
+WORTH_STAGING = 128 << 10
 #: Bytes that may be copied for a job by the thread that decided on it. Under load, to hand the job
 #: to a worker and back takes as long as that does, because each step has to win the GIL.
 CALLER_COPIES = 4 << 20
 
-_GROUP = 4 << 20  # Bytes that a worker takes at a time.
-_LARGEST_ROW = 1 << 20
-_AHEAD = 128 << 20  # The most bytes of inputs in the pool before the workers pause.
-_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 6)
-_PADDING = np.zeros(16, np.uint8)  # Kernels move 16 bytes at a time from an address that allows it.
+_AHEAD = 128 << 20  # The most bytes of inputs in the pool.
+_ALIGNMENT = 16  # Kernels move so many bytes at a time from an address that allows it.
 
 
 class Stager:
     def __init__(self, pool: Pool, new_worker: Callable[[str], Worker]) -> None:
         self._pool = pool
+        self._most = min(_AHEAD, pool.limit // 4) if writes.is_available() else 0
         self._new_worker = new_worker
         self._waiting: dict[Call, None] = {}
-        self._copying: dict[Call, threading.Lock] = {}  # Each lock is held until its group is done.
-        self._workers: list[Worker] = []
-        self._asleep: list[Worker] = []
-        self._unclaimed = 0  # What has arrived since a worker was last woken.
-        self._closed = False
-        self._lock = threading.Lock()  # Nothing under it waits.
-
-    @property
-    def is_busy(self) -> bool:
-        return len(self._asleep) < len(self._workers)
+        self._pinner: Worker | None = None  # To pin takes too long for a caller.
+        self._is_pinning = False
+        self._lock = threading.Lock()  # Nothing under it waits. The pool's is taken after it.
 
     def arrive(self, call: Call) -> None:
-        """Take a call, unless even a full batch of its like is quick to copy as it starts."""
-        size, capacity = call.form.nbytes, call.group.capacity
-        if not (
-            WORTH_STAGING <= size <= min(_GROUP, _LARGEST_ROW * call.rows)
-            and size * capacity > CALLER_COPIES * call.rows
-            and call.rows <= capacity
-            and np.ndarray in map(type, call.tensors)
+        """Take a call, if it has enough to copy. This comes before it is submitted."""
+        if (
+            call.form.nbytes >= WORTH_STAGING
+            and WORTH_STAGING <= _size(call) <= self._most // 4
+            and call.rows <= call.group.capacity
         ):
-            return
-        call.pageable = False
-        with self._lock:
-            self._waiting[call] = None
-            self._unclaimed += size
-            if self._unclaimed >= _GROUP or not self.is_busy:
-                self._wake()
-
-    def forget(self, call: Call) -> None:
-        if self._waiting:
+            call.pageable = False
             with self._lock:
-                self._waiting.pop(call, None)
+                self._waiting[call] = None
+                self._start_copies()
 
     def resume(self) -> None:
         """Call this when blocks may have come back to the pool."""
-        if self._waiting and self._asleep:
+        if self._waiting:
             with self._lock:
-                self._wake()
+                self._start_copies()
 
-    def has_any(self, parts: Iterable[CallPart]) -> bool:
-        """Whether some of a batch's calls have yet to be copied."""
-        waiting, copying = self._waiting, self._copying
-        return bool(waiting or copying) and any(c in waiting or c in copying for c, _, _ in parts)
+    def is_copying(self, parts: Iterable[CallPart]) -> bool:
+        """Take back a batch's calls, and say whether it has to wait for any of their copies."""
+        copying = False
+        for call, _, _ in parts:
+            if not call.pageable:
+                self._take_back(call)
+                if call.staging and not copying:
+                    copying = not _are_done(call.staging)
+        return copying
 
     def finish(self, parts: Iterable[CallPart]) -> None:
-        """On a worker: help to copy a batch's calls, and wait for the rest of them."""
-        while self._copy_group(call for call, _, _ in parts if call in self._waiting):
-            pass
+        """On a worker: take back a batch's calls, and wait for their copies."""
         for call, _, _ in parts:
-            if (copied := self._copying.get(call)) is not None:
-                with copied:
-                    pass
+            self._take_back(call)
+            _wait(call.staging)
+
+    def forget(self, call: Call) -> None:
+        """For a call that may never have a batch. Its copies let go of its inputs once seen."""
+        self._take_back(call)
+        if not _are_done(call.staging):
+            janitor().submit(partial(_wait, call.staging))
 
     def trim(self) -> None:
-        """End the workers that have nothing to do."""
+        """End the worker, once it has pinned what it was asked to."""
         with self._lock:
-            idle = [self._asleep.pop() for _ in range(len(self._asleep))]
-            self._workers = [worker for worker in self._workers if worker not in idle]
-        for worker in idle:
-            worker.join()
+            pinner, self._pinner = self._pinner, None
+        if pinner:
+            pinner.join()
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._most = 0
             self._waiting.clear()
-        for worker in self._workers:
-            worker.join()
+        self.trim()
 
-    def _wake(self) -> None:
-        self._unclaimed = 0
-        if not (self._asleep or self._closed) and len(self._workers) < _THREADS:
-            with contextlib.suppress(RuntimeError):  # The process may have no more threads.
-                self._workers.append(worker := self._new_worker("copier"))
-                self._asleep.append(worker)
-        if self._asleep:
-            worker = self._asleep.pop()
-            worker.submit(lambda: self._work(worker))
-
-    def _work(self, worker: Worker) -> None:
-        most = min(_AHEAD, self._pool.limit // 4)
-        while self._pool.leased("inputs") < most and self._copy_group(self._waiting):
-            pass
-        self._asleep.append(worker)
-
-    def _copy_group(self, candidates: Iterable[Call]) -> bool:
-        """Copy the first few candidates, and say whether there were any."""
-        calls, size, copied = list[Call](), 0, threading.Lock()
-        with copied:
+    def _take_back(self, call: Call) -> None:
+        # A call leaves ``_waiting`` only once its tensors and ``staging`` are as they will stay.
+        if call in self._waiting:
             with self._lock:
-                for call in candidates:
-                    if (size := size + call.form.nbytes) > _GROUP:
-                        break
-                    calls.append(call)
-                for call in calls:  # In this order, since ``has_any`` looks with no lock.
-                    self._copying[call] = copied
-                    del self._waiting[call]
+                self._waiting.pop(call, None)
+
+    def _pin(self, size: int) -> None:
+        pinned = False
+        with contextlib.suppress(Error, OSError):  # Each batch then copies for itself.
+            pinned = self._pool.lease(size, "inputs", may_pin=True, joining=True) is not None
+        with self._lock:
+            self._is_pinning = False
+            if pinned:
+                self._start_copies()
+
+    # Under the lock
+
+    def _start_copies(self) -> None:
+        pool, waiting = self._pool, self._waiting
+        while waiting:
+            size = _size(call := next(iter(waiting)))
+            if pool.leased("inputs") + size > self._most:
+                return
+            if (lease := pool.lease(size, "inputs", may_pin=False, joining=True)) is None:
+                self._ask_for_block(size)
+                return
             # If this fails, so does the batch's own copy, and the error is then the request's.
             with contextlib.suppress(Exception):
-                self._copy(calls)
-            for call in calls:
-                del self._copying[call]
-        return bool(calls)
+                _copy(call, lease)
+            del waiting[call]
 
-    def _copy(self, calls: list[Call]) -> None:
-        """Copy into one block, and give each call its tensors there."""
-        pieces: list[NDArray[Any]] = []
-        places, size = [], 0
-        for call in calls:
-            for index, tensor in enumerate(tensors := call.tensors):
-                if type(tensor) is np.ndarray and tensor.size:
-                    if gap := -size % _PADDING.size:
-                        pieces.append(_PADDING[:gap])
-                    pieces.append(tensor)
-                    places.append((tensors, index, tensor, size := size + gap))
-                    size += tensor.nbytes
-        if not size:
-            return
-        # Groups come in any size, and the pool should not keep blocks of every one.
-        joining = len(calls) > 1
-        wanted = 1 << (size - 1).bit_length() if joining else size
-        lease = self._pool.lease(wanted, "inputs", may_pin=True, joining=joining)
-        if lease is None:
-            return
-        lease.write(0, pieces, size, on_worker=True)
-        for tensors, index, tensor, offset in places:
-            tensors[index] = lease.tensor(tensor.dtype, tensor.shape, offset, tensor.nbytes)
+    def _ask_for_block(self, size: int) -> None:
+        if not self._is_pinning:
+            with contextlib.suppress(RuntimeError):  # The process may have no more threads.
+                self._pinner = self._pinner or self._new_worker("pinner")
+                self._pinner.submit(partial(self._pin, size))
+                self._is_pinning = True
+
+
+def _size(call: Call) -> int:
+    return sum([x.nbytes + -x.nbytes % _ALIGNMENT for x in call.tensors if type(x) is np.ndarray])
+
+
+def _copy(call: Call, lease: Lease) -> None:
+    offset = 0
+    for index, tensor in enumerate(tensors := call.tensors):
+        if type(tensor) is np.ndarray and (size := tensor.nbytes):
+            if write := lease.start_write(offset, tensor):
+                call.staging += (write,)
+            tensors[index] = lease.tensor(tensor.dtype, tensor.shape, offset, size)
+            offset += size + -size % _ALIGNMENT
+
+
+def _are_done(staging: Iterable[writes.Write]) -> bool:
+    return all(write.is_done() for write in staging)
+
+
+def _wait(staging: Iterable[writes.Write]) -> None:
+    for write in staging:
+        write.wait()

@@ -172,7 +172,7 @@ class Dispatcher:
         """Submit a call. If it is the only one and has started, return its job for it to poll."""
         schedule, flight, later = served.schedule, None, None
         try:
-            if call.nbytes >= WORTH_STAGING and schedule.queue.full_groups:
+            if call.nbytes >= WORTH_STAGING and self._calls:  # A lone caller is quicker by itself.
                 self._device.stager.arrive(call)
             with self.lock:
                 if schedule.refusal is None:
@@ -355,7 +355,7 @@ class Dispatcher:
     def _release_inputs(self, calls: list[Call]) -> None:
         """Their blocks can take the next inputs, however long the calls themselves are kept."""
         for call in calls:
-            call.tensors = []
+            call.tensors, call.staging = [], ()
         self._device.stager.resume()
 
     def _sample(self, served: Served, now: float) -> None:

@@ -3,6 +3,9 @@
 1. A batch that has a graph, and needs nothing slow, is launched by the thread that decided on it.
 2. Otherwise the lane's worker first does what can block: a long copy, pinning, or a plain enqueue.
 
+The stager may still be copying a batch's rows. The event loop then looks again on each of its
+turns, and launches it once they are there. Any other thread leaves that wait to the lane's worker.
+
 Once a graph is launched, any thread that sees it end may claim it. Somebody always looks: the only
 caller, or the event loop if the end is near, or else the lane's worker, which sleeps until then. A
 job's state says which thread may touch it, and changes only under the dispatcher's lock.
@@ -52,6 +55,7 @@ class Jobs:
         step: Callable[..., None],
     ) -> None:
         self.launched: dict[Flight, None] = {}  # Those that anybody may claim.
+        self._copying: dict[Flight, None] = {}  # Those that the loop is to launch.
         self._device = device
         self._waiters = waiters
         self._scheduler = scheduler
@@ -61,9 +65,10 @@ class Jobs:
 
     def start(self, flight: Flight, *, polled: bool = False) -> None:
         """With ``polled``, the caller promises to poll it, and to call ``watch`` if it stops."""
-        job, launched = flight.job, False
+        job, launched, copying = flight.job, False, False
         try:
-            launched = job.replayed and flight.instance.launch(job, on_worker=False)
+            copying = self._device.stager.is_copying(job.parts)
+            launched = job.replayed and not copying and flight.instance.launch(job, on_worker=False)
         except BaseException as exception:
             job.error = as_error(exception)
             if not isinstance(exception, Exception):  # Ctrl-C is the caller's own as well.
@@ -75,10 +80,11 @@ class Jobs:
                     self.launched[flight] = None
                     if not polled or flight.schedule.state is not SERVING:
                         self._watch(flight)
+                elif copying and self._may_await_copies(flight):
+                    self._scheduler.await_copies(flight.batch)
+                    self._copying[flight] = None
                 else:
-                    self._scheduler.hand_over(flight.batch)
-                    self._preparing.append(None)
-                    flight.instance.submit(partial(self._run, flight))
+                    self._hand_over(flight)
 
     def poll(self, spin: float = 0.0) -> None:
         """Finish the jobs that are over."""
@@ -88,8 +94,7 @@ class Jobs:
 
     def is_worth_polling(self, flight: Flight) -> bool:
         """A thread that polls seldom lets go of the GIL, and so holds the workers up."""
-        device, job = self._device, flight.job
-        in_the_way = self._preparing or device.stager.is_busy
+        device, job, in_the_way = self._device, flight.job, self._preparing
         return (
             job.layout.seconds * job.steps <= (BRIEF if in_the_way else POLL)
             and flight.schedule.state is SERVING  # A close must not depend on a loop that may go.
@@ -102,12 +107,30 @@ class Jobs:
         for flight in self.launched:
             if only in (None, flight.schedule):
                 self._watch(flight)
+        for flight in [each for each in self._copying if not self._is_patient(each)]:
+            del self._copying[flight]
+            self._hand_over(flight)
 
     def forget(self, schedule: EngineScheduler) -> None:
         """Under the lock, for an engine that was torn down with jobs still in flight."""
         for flight in [flight for flight in self.launched if flight.schedule is schedule]:
             self._scheduler.claim_job(flight.batch)
             del self.launched[flight]
+
+    def _hand_over(self, flight: Flight) -> None:
+        self._scheduler.hand_over(flight.batch)
+        self._preparing.append(None)
+        flight.instance.submit(partial(self._run, flight))
+
+    def _is_patient(self, flight: Flight) -> bool:
+        return flight.schedule.state is SERVING and perf_counter() < flight.job.started + PATIENCE
+
+    def _may_await_copies(self, flight: Flight) -> bool:
+        return (
+            flight.job.replayed
+            and self._is_patient(flight)
+            and self._waiters.keep_calling(self._poll_on_loop)
+        )
 
     def _watch(self, flight: Flight) -> None:
         if flight.watched:
@@ -118,10 +141,24 @@ class Jobs:
 
     def _poll_on_loop(self) -> bool:
         """Return whether there is more to poll."""
-        self.poll(SPIN if len(self.launched) == 1 else 0)
+        for flight in list(self._copying):
+            self._start_if_copied(flight)
+        self.poll(SPIN if len(self.launched) == 1 and not self._copying else 0)
         with self._lock:
             self.watch()
-            return not all(flight.watched for flight in self.launched)
+            return bool(self._copying) or not all(flight.watched for flight in self.launched)
+
+    def _start_if_copied(self, flight: Flight) -> None:
+        job = flight.job
+        if self._device.stager.is_copying(job.parts):
+            job.spent.copy = perf_counter() - job.started
+            return
+        with self._lock:
+            if flight not in self._copying:  # A close has given it to the worker.
+                return
+            del self._copying[flight]
+            self._scheduler.copied(flight.batch)
+        self.start(flight)
 
     def _finish(self, flight: Flight) -> None:
         with self._lock:

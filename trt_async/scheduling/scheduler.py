@@ -111,6 +111,12 @@ class Scheduler:
         self._dispatch(now)
         return self._decided(now)
 
+    def await_copies(self, batch: Run) -> None:
+        batch.state = JOB[batch.state, Move.AWAIT_COPIES]
+
+    def copied(self, batch: Run) -> None:
+        batch.state = JOB[batch.state, Move.RUN]
+
     def hand_over(self, batch: Run) -> None:
         batch.state = JOB[batch.state, Move.HAND_OVER]
 

@@ -17,6 +17,7 @@ class IllegalMove(RuntimeError):
 class Move(StrEnum):
     ACCEPT = auto()
     AUDIT = auto()
+    AWAIT_COPIES = auto()
     HAND_OVER = auto()
     LAUNCH = auto()
     CLAIM = auto()
@@ -77,6 +78,7 @@ class JobState(StrEnum):
 
     STARTING = auto()  # The thread that heard of it tries to launch it.
     AUDITING = auto()  # The lane's worker first runs its requests in other ways.
+    COPYING = auto()  # The event loop waits for its rows to reach pinned memory.
     ON_WORKER = auto()  # The lane's worker does whatever has to wait.
     LAUNCHED = auto()  # It is the GPU's. Any thread that sees its end may claim it.
     CLAIMED = auto()  # That thread gives out its outputs.
@@ -90,6 +92,9 @@ JOB = _Table[JobState](
         (JobState.STARTING, Move.AUDIT): JobState.AUDITING,
         (JobState.AUDITING, Move.RUN): JobState.STARTING,
         (JobState.AUDITING, Move.FINISH): JobState.FINISHED,
+        (JobState.STARTING, Move.AWAIT_COPIES): JobState.COPYING,
+        (JobState.COPYING, Move.RUN): JobState.STARTING,
+        (JobState.COPYING, Move.HAND_OVER): JobState.ON_WORKER,
         (JobState.ON_WORKER, Move.LAUNCH): JobState.LAUNCHED,
         (JobState.ON_WORKER, Move.FINISH): JobState.FINISHED,
         (JobState.LAUNCHED, Move.CLAIM): JobState.CLAIMED,
