@@ -52,8 +52,17 @@ class Rules:
         self.outputs = tuple({*self._given, *feedback.values(), *self._stop})
         self._specs = step.inputs
 
-    def stops(self, outputs: Outputs) -> bool:
-        return any(not v.isdisjoint(outputs[n].ravel().tolist()) for n, v in self._stop.items())
+    def steps_to_stop(
+        self, first: Outputs, later: Mapping[str, NDArray[Any]], steps: int
+    ) -> int | None:
+        """How many of these steps there are up to the first that stops, if one does."""
+        counts = []
+        for name, stop in self._stop.items():
+            values = [first[name].ravel().tolist()]
+            if steps > 1:
+                values += later[name].reshape(steps - 1, len(values[0])).tolist()
+            counts += [count for count, own in enumerate(values, 1) if not stop.isdisjoint(own)]
+        return min(counts, default=None)
 
     def for_reader(self, outputs: Outputs) -> Outputs:
         return {name: outputs[name] for name in self._given}

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
+from numpy.typing import NDArray
+
 from trt_async.errors import Error, InvalidInput
 from trt_async.execution.job import drop_tracebacks
 from trt_async.runtime.feedback import Outputs, Rules
@@ -135,23 +137,27 @@ class Generation:
         finally:
             sequence._ahead = None
         self._has_stepped = True
-        self._receive(call)
-        await front.checkpoint()  # The others of its batch submit theirs before anybody reads.
+        first, later = call.take_outputs(), call.later or {}
+        count = self._go_on(call, first, later)
+        await front.checkpoint()  # The GPU is idle until the others of its batch submit theirs.
+        if self._unread:
+            self._ready += [first, *(_of_step(later, n) for n in range(1, count))]
 
-    def _receive(self, call: Call) -> None:
-        rules, ready, later = self._rules, self._ready, call.later or {}
+    def _go_on(self, call: Call, first: Outputs, later: Mapping[str, NDArray[Any]]) -> int:
+        """Submit what follows a request, if anything does. Return how many steps to give out."""
+        rules = self._rules
         if call.step == 1 and call.slot:
             call.slot.initial = {}
         added = self._stepping.added_by(call)
         self._added, self._first_length = added, call.position + added
-        ready.append(call.take_outputs())
-        while not (stopped := rules.stops(ready[-1])) and len(ready) < call.taken:
-            ready.append({name: values[len(ready) - 1, ...] for name, values in later.items()})
-        self._stopped = stopped
-        if not stopped and (left := self._unread - call.taken):
-            self._inputs = rules.following(self._inputs, ready[-1], call.taken, added)
+        count = rules.steps_to_stop(first, later, call.taken)
+        self._stopped = count is not None
+        if count is None and (left := self._unread - call.taken):
+            last = _of_step(later, call.taken - 1) if call.taken > 1 else first
+            self._inputs = rules.following(self._inputs, last, call.taken, added)
             steps, length = call.step - 1 + call.taken, call.position + call.taken * added
             self._submit(self._stepping.front.number(), steps, length, left)
+        return count or call.taken
 
     def _submit(self, number: int, steps: int, length: int, most: int) -> None:
         """Submit the step that comes after so many, and offer to take ``most`` in all."""
@@ -175,3 +181,8 @@ class Generation:
         stepping.front.submit(call)
         if sequence._ahead is None:  # Another thread closed the sequence, too early to cancel this.
             stepping.front.abandon(call)
+
+
+def _of_step(later: Mapping[str, NDArray[Any]], step: int) -> Outputs:
+    """A request's steps count from 0, and ``later`` lacks that one."""
+    return {name: values[step - 1, ...] for name, values in later.items()}
