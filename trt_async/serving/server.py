@@ -60,8 +60,8 @@ def run(
         if supervisor:
             await supervisor.serve(models, on_listening)
         else:
-            budget = Budget(settings.budget)
-            await transports.serve(models, budget, endpoints, settings, shutdown, on_listening)
+            how = (Budget(settings.budget), endpoints, settings, shutdown, on_listening)
+            await transports.serve(models, *how, is_loading=models.is_loading)
 
     async def when_ready(models: ServedModels) -> None:
         if supervisor:

@@ -58,17 +58,21 @@ async def deaf(call):
 
 
 @pytest.mark.parametrize(
-    ("behave", "method"),
+    ("behave", "method", "workers"),
     [
-        *((each, method) for each in (stalled, slow, greedy, deaf) for method in (INFER, STREAM)),
-        (stalled_later, STREAM),
+        *((each, way, 1) for each in (stalled, slow, greedy, deaf) for way in (INFER, STREAM)),
+        (stalled_later, STREAM, 1),
+        *((each, STREAM, 0) for each in (stalled, stalled_later, slow)),
     ],
-    ids=lambda value: getattr(value, "__name__", None) or value.rpartition("/")[2],
+    ids=lambda value: getattr(value, "__name__", None) or str(value).rpartition("/")[2],
 )
-async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(behave, method, tmp_path):
+async def test_200_bad_clients_stay_within_the_budget_and_harm_no_other(
+    behave, method, workers, tmp_path
+):
     graphs = {"FP32": models.DOUBLE, "largest": LARGEST, "widen": WIDEN}
     flags = [f"{name}={models.save(tmp_path, graphs[name], f'{name}.onnx')}" for name in graphs]
-    flags += ["--grpc-port=0", "--workers=1", f"--budget={BUDGET}", f"--max-body={8 * MIB}"]
+    flags += ["--grpc-port=0", f"--workers={workers}", f"--budget={BUDGET}"]
+    flags += [f"--max-body={8 * MIB}"] if workers else []
     flags += [f"--axes=largest=n:1,4,{MIB}", "--max-batch=FP32=4"]
     finished, leave, peaks = [], asyncio.Event(), []
 

@@ -204,6 +204,44 @@ async def test_in_the_engines_process_a_load_is_not_held_against_streams(clock, 
         assert all(await asyncio.gather(*map(still_works, streams)))
 
 
+async def test_in_the_engines_process_streams_are_ended_past_the_whole_budget(clock, heap):
+    async with serving(8 * MIB, max_body=8 * MIB, shared_bytes=None) as server:
+        used, unused = await used_stream(server), server.stub.ModelStreamInfer()
+        await settle(server)
+        await clock.advance(LONG)
+        heap.allocated += 7 * MIB
+        await clock.advance(LONG)
+        await settle(server)
+        assert not unused.done()
+        heap.allocated += 2 * MIB
+        await clock.advance(ROUND)
+        assert (await refusal(unused))[0] == "UNAVAILABLE"
+        heap.allocated -= 9 * MIB
+        await clock.advance(LONG)
+        assert await still_works(used)
+
+
+async def test_in_the_engines_process_streams_outlast_a_load_that_they_could_explain(clock, heap):
+    is_loading = Mock(return_value=False)
+    options = {"max_body": 8 * MIB, "shared_bytes": None, "is_loading": is_loading}
+    async with serving(8 * MIB, **options) as server:
+        streams = [await used_stream(server) for _ in range(2)]
+        await clock.advance(LONG)
+        is_loading.return_value = True
+        heap.allocated += 9 * MIB
+        await clock.advance(LONG)
+        is_loading.return_value = False
+        await clock.advance(LONG)
+        assert all(await asyncio.gather(*map(still_works, streams)))
+
+
+async def test_a_message_whose_copies_would_not_fit_in_the_budget_is_not_read():
+    async with serving(24 * MIB) as server, raw_call(server.port, INFER) as call:
+        await call.send(framed(of_size(9 * MIB)))
+        assert call.ended
+        assert call.sent < MIB
+
+
 async def test_in_the_engines_process_growth_is_not_held_against_later_calls(clock, heap):
     async with serving(8 * MIB, max_body=4 * MIB, shared_bytes=None) as server:
         calls = await silent(server, 1)

@@ -26,6 +26,7 @@ async def serve(
     shutdown: Shutdown,
     on_listening: Callable[[], None],
     shared: tuple[Counters, int] | None = None,
+    is_loading: Callable[[], bool] = bool,
 ) -> None:
     service = partial(
         Service,
@@ -56,6 +57,7 @@ async def serve(
             port,
             max_body=settings.max_body,
             shared_bytes=models.shared_bytes if isinstance(models, Proxy) else None,
+            is_loading=is_loading,
             read_timeout=settings.read_timeout,
             write_timeout=settings.write_timeout,
             drain=settings.drain,

@@ -36,6 +36,7 @@ async def serving_grpc(
     *,
     max_body: int | None = None,
     shared_bytes: Callable[[], int] | None = None,
+    is_loading: Callable[[], bool] = bool,
     read_timeout: float = 30,
     write_timeout: float = 30,
     drain: float = 25,
@@ -47,6 +48,7 @@ async def serving_grpc(
     """Serve on asyncio, and give the port. Other processes may listen on it too, on Linux.
 
     A front end gives ``shared_bytes``, which tells how much of its count is not on its heap.
+    The engine's process gives ``is_loading``, which tells whether a model is growing its heap.
     On exit, calls have ``drain`` seconds to finish, unless the exit is by an exception.
     """
     if compression not in COMPRESSION_LEVELS:
@@ -54,7 +56,7 @@ async def serving_grpc(
     credentials = _credentials(access)
 
     sizes = Sizes(models, budget, max_body)
-    uploads = Uploads(budget, sizes, shared_bytes, read_timeout)
+    uploads = Uploads(budget, sizes, shared_bytes, read_timeout, is_loading)
     calls = Calls(
         budget,
         uploads,

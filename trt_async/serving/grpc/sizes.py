@@ -1,7 +1,7 @@
 """How large a message may be, on the wire and once it is decompressed.
 
 gRPC fixes its own limit when it starts to listen, which is before any model has loaded. So that
-limit is as high as any model could need, and the one that follows from the models is applied here.
+limit is as high as the budget allows, and the one that follows from the models is applied here.
 gRPC would inflate a small message all the way up to its limit, so we also decompress them here.
 """
 
@@ -15,14 +15,15 @@ from trt_async.serving.protocol import MAX_ENVELOPE
 # Some slack, so that a request of the wrong shape is told so, and not that it is large.
 _LEAST_SLACK, _MOST_SLACK = 1 << 20, 64 << 20
 _PROTOBUF_LIMIT = 2**31 - 1
+_COPIES = 3  # Of a message that gRPC holds at once as it hands that over.
 
 
 class Sizes:
     def __init__(self, models: Models, budget: Budget, max_body: int | None) -> None:
         self._models = models
         self._budget = budget
-        #: gRPC's own limit.
-        self.ceiling = min(max_body or budget.limit, budget.limit, _PROTOBUF_LIMIT)
+        #: gRPC's own limit. It refuses a larger message by its length, and does not read it.
+        self.ceiling = min(max_body or budget.limit // _COPIES, budget.limit, _PROTOBUF_LIMIT)
         slack = min(max(budget.limit // 16, _LEAST_SLACK), _MOST_SLACK) + MAX_ENVELOPE
         #: The limit on a message. It never falls, so a model that is unloaded ends no stream.
         self.limit = min(max_body or slack, self.ceiling)

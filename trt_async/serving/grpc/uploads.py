@@ -15,8 +15,9 @@ gRPC takes in all of it, up to the limit, and tells us neither its size nor its 
 A stream is nearly always being read, so after its first message it takes room only for another of
 the same size. If that fits in a window, it needs no turn. Should it send more, step 2 finds out.
 
-The engine's process grows for reasons of its own, such as a load. So there every stream is taken to
-be idle, and growth beyond what the slow calls can have brought is never held against later ones.
+The engine's process grows for reasons of its own, such as a load. So there, growth beyond what the
+slow calls can have brought is never held against later ones. Streams count for nothing, but are
+ended once the heap has grown past the whole budget while they were being read, and no model loaded.
 """
 
 import asyncio
@@ -65,6 +66,7 @@ class Uploads:
         sizes: Sizes,
         shared_bytes: Callable[[], int] | None,
         read_timeout: float,
+        is_loading: Callable[[], bool] = bool,
     ) -> None:
         self.sizes = sizes
         #: HTTP/2's window for each call. The least is the protocol's own default.
@@ -73,6 +75,7 @@ class Uploads:
         self._budget = budget
         self._shared_bytes = shared_bytes
         self._read_timeout = read_timeout
+        self._is_loading = is_loading
         self._waiters: deque[_Waiter] = deque()
         self._newest_next = False
         self._turns: dict[Call, int] = {}  # The room of each.
@@ -80,6 +83,7 @@ class Uploads:
         self._abandoned: deque[tuple[int, int]] = deque()  # The round and the size of each.
         self._growth = heap.Growth()
         self._heap_is_evidence = self._growth.measurable and shared_bytes is not None
+        self._growth_under_streams: heap.Growth | None = None  # Only in the engine's process.
         self._hidden = 0  # What is charged for the reads that have no turn.
         self._crowded = False
         self._copied = 0  # The bytes that have arrived in this round, since any trim.
@@ -130,6 +134,8 @@ class Uploads:
             self._end(_likeliest(suspects))
         elif self._crowded:
             self._end(self._to_end(suspects, hidden, rest))
+        if not self._heap_is_evidence:
+            self._check_streams()
         self._give_turns()
 
     def close(self) -> None:
@@ -223,6 +229,19 @@ class Uploads:
         growth = self._growth.beyond(held)
         excess = min(growth - abandoned, len(suspects) * self.sizes.ceiling) - valid
         return min(growth, most), excess > max(_OVERSIZED * self._budget.limit, _LEAST_OVERSIZED)
+
+    def _check_streams(self) -> None:
+        """Nothing says which of them has stalled, so they go in the order of their likelihood."""
+        streams = [call for call in self._reads if call.is_stream]
+        if not streams or self._is_loading():
+            self._growth_under_streams = None
+            return
+        growth = self._growth_under_streams = self._growth_under_streams or heap.Growth()
+        size = growth.beyond(used := self._budget.used)
+        if size > len(streams) * self.sizes.ceiling:  # They cannot have brought so much.
+            self._growth_under_streams = None
+        elif size > _BLAMELESS * self._budget.limit and used + size > self._budget.limit:
+            self._end(_likeliest(streams))
 
     def _charge_hidden(self, size: int) -> None:
         self._budget.charge(size - self._hidden)

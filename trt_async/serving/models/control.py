@@ -37,6 +37,10 @@ class Control:
         self._turns: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._asked_for: set[str] = set()  # The other models were loaded only as members.
 
+    @property
+    def is_changing(self) -> bool:
+        return any(turn.locked() for turn in self._turns.values())
+
     async def start(
         self, specs: Sequence[ModelSpec], names: Sequence[str], *, exit_on_error: bool
     ) -> list[Error]:

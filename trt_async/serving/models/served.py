@@ -117,6 +117,9 @@ class ServedModels:
     def starting(self) -> bool:
         return self._catalog.starting
 
+    def is_loading(self) -> bool:
+        return self.starting or self._control.is_changing
+
     async def _keep_tidy(self) -> None:
         while True:
             await clock.sleep(_TIDY_INTERVAL)
