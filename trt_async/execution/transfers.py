@@ -142,7 +142,7 @@ class Transfers:
             axis, joined = port.axis, port.joined
             for call, first, rows in parts if joined else [(parts[0][0], 0, 1)]:
                 tensor, whole = call.tensors[index], call.rows if joined else 1
-                pitch = tensor.nbytes * call.count // whole
+                pitch = tensor.nbytes * len(call.offsets) // whole
                 if axis is None:
                     fits = pitch == port.row_size
                 else:

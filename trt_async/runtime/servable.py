@@ -12,9 +12,11 @@ from trt_async.recording.context_vars import bound_context
 from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.sequence import Sequence
+from trt_async.runtime.stacker import Stacker
 from trt_async.scheduling.work import Group
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
+from trt_async.tensors.stack import Stack
 
 _REMEMBERED = 256
 
@@ -64,6 +66,7 @@ class EngineServable:
         self._served = engine._served
         self._measured: dict[Layout, dict[str, Shape]] = {}  # Empty if that failed, or is not over.
         self._measuring: Outcome | None = None
+        self._stackers: dict[object, Stacker | None] = {}
 
     @property
     def ready(self) -> bool:
@@ -140,6 +143,32 @@ class EngineServable:
         places = [inputs[name] for name in specs]
         parts = (engine._dispatcher, engine._front, self._served, engine._device.pool)
         return Bundler(*parts, example.form, places, outputs)
+
+    def stacker(
+        self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
+    ) -> Stacker | None:
+        key = (outputs, *[(name, stack.dtype, stack.shape) for name, stack in inputs.items()])
+        if key not in self._stackers:
+            if len(self._stackers) >= _REMEMBERED:
+                self._stackers.clear()
+            self._stackers[key] = self._new_stacker(inputs, outputs)
+        return self._stackers[key]
+
+    def _new_stacker(
+        self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
+    ) -> Stacker | None:
+        engine, specs = self.engine, self.signature.inputs
+        if not self.max_batch or engine._dispatcher.ranges or engine._admission.forms.settings:
+            return None
+        example = self._example({name: stack.shape for name, stack in inputs.items()}, outputs)
+        if (
+            example is None
+            or example.rows > example.group.capacity
+            or any(x.dtype != specs[name].dtype or not x.nbytes for name, x in inputs.items())
+        ):
+            return None
+        parts = (engine._dispatcher, engine._front, self._served, engine._device.importer.in_place)
+        return Stacker(*parts, example.form, [*specs])
 
     def _example(self, shapes: Mapping[str, Shape], outputs: Collection[str] | None) -> Call | None:
         """A call with zeros of these shapes, unless they are wrong or are not all that matters."""

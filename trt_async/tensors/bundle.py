@@ -7,6 +7,9 @@ outputs are written. Only that offset, its id and its label set it apart from th
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trt_async.tensors.call import Call
 
 
@@ -46,6 +49,40 @@ class Bundle(Call, kw_only=True):
         if self.wakeup is not None:
             self.wakeup = None
             self.on_end(self)
+
+
+class StackedBundle(Bundle, kw_only=True):
+    """Its requests follow each other in its ``tensors`` and ``outputs``, as any call's rows do.
+
+    So it has no offsets or targets, and its tensors may be pageable.
+    """
+
+    positions: Sequence[int]  # Of its requests, among all that were submitted together.
+    own_contexts: list[dict[str, Any]]  # By position.
+    in_place: Callable[[NDArray[Any]], Any]  # It finds an array in pinned memory.
+    arrays: Sequence[NDArray[Any]] = ()  # Its inputs.
+
+    @property
+    def contexts(self) -> Sequence[dict[str, Any]]:
+        return [self.own_contexts[position] for position in self.positions]
+
+    def hold(self, arrays: list[NDArray[Any]]) -> None:
+        self.arrays, self.tensors = arrays, [self.in_place(array) for array in arrays]
+        self.pageable = all(type(tensor) is np.ndarray for tensor in self.tensors)
+
+    def split(self, start: int, stop: int) -> Self:
+        arrays, positions, each = self.arrays, self.positions, self.rows // self.count
+        part = super().split(start, stop)
+        part.offsets = self.offsets = (0,)
+        part.hold([array[start * each : stop * each] for array in arrays])
+        part.positions = positions[start:stop]
+        if start:
+            self.hold([np.delete(array, slice(start * each, stop * each), 0) for array in arrays])
+            self.positions = _cut(positions, start, stop)[1]
+        else:
+            self.hold([array[stop * each :] for array in arrays])
+            self.positions = positions[stop:]
+        return part
 
 
 def _cut(items: Sequence[Any], start: int, stop: int) -> tuple[list[Any], list[Any]]:
