@@ -16,11 +16,13 @@ from trt_async.runtime.bundler import Place
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel, encoded
 from trt_async.serving.frontends.formats import Format, Placed
+from trt_async.serving.frontends.intake import Intake
 from trt_async.serving.frontends.messages import Failure, FromFrontEnd, Submit
 from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.frontends.submissions import Submission
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.bundles import Bundles
+from trt_async.serving.models.errors import as_error
 
 _REMEMBERED = 4096
 
@@ -29,6 +31,7 @@ class Link(Channel[FromFrontEnd]):
     """The files of the front end's segments come through ``files``, which this closes.
 
     ``settle`` waits until every front end has caught up with the engine's process.
+    All of a server's links share one ``intake``.
     """
 
     def __init__(
@@ -37,12 +40,14 @@ class Link(Channel[FromFrontEnd]):
         files: socket.socket,
         settle: Callable[[], Awaitable[None]],
         budget: int,
+        intake: Intake | None = None,
     ) -> None:
         super().__init__(FromFrontEnd)
         #: Its result is None, or why the front end will never listen.
         self.listening: asyncio.Future[Error | None] = self.loop.create_future()
         self.largest_answer = min(budget, 2**32 - 1)  # The second is MessagePack's limit.
         self._models = models
+        self._intake = intake or Intake(models)
         self._files = files
         self._settle = settle
         self._segments: dict[int, SharedSegment] = {}
@@ -73,7 +78,7 @@ class Link(Channel[FromFrontEnd]):
                 form, bundles = self._formats.get(message.format) or self._learn(message.format)
                 submission = Submission(self, message, form, segment)
                 self._submissions[message.number] = submission
-                submission.start(self._models, bundles)
+                submission.start(self._models, bundles, self._intake)
                 continue
             match message:
                 case messages.Call():
@@ -171,7 +176,7 @@ class Link(Channel[FromFrontEnd]):
         except asyncio.CancelledError:
             self.send(messages.Raised(call.number, Failure.of(Closed("the call was cancelled"))))
         except Exception as error:
-            failure = Failure.of(messages.as_error(call.arguments.get("name", ""), error))
+            failure = Failure.of(as_error(call.arguments.get("name", ""), error))
             self.send(messages.Raised(call.number, failure))
         finally:
             del self._calls[call.number]

@@ -4,7 +4,6 @@ A front end numbers its calls. Each gets exactly one reply, even if it is cancel
 each request of a ``Submit``. A decoupled model's other responses come before that reply.
 """
 
-import traceback
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -13,7 +12,6 @@ from msgspec import Struct
 
 from trt_async import errors
 from trt_async.events import Refusal
-from trt_async.serving.complaints import complain
 from trt_async.serving.interface import CustomParameters, ModelInfo
 from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.trace_context import TraceHeaders
@@ -231,15 +229,6 @@ class Stop(Message, tag=16):
 FromEngine = (
     Reply | Responded | DoesClientWait | Unusable | Returned | Raised | Table | Ping | Listen | Stop
 )
-
-
-def as_error(model: str, error: Exception) -> errors.Error:
-    """An exception of any other kind is a bug of ours, and is logged with its traceback."""
-    if isinstance(error, errors.Error):
-        return error
-    trace = "".join(traceback.format_exception(error))  # The error would keep its request alive.
-    complain("error", "trt.server_error", model=model, exception=trace)
-    return errors.Error(f"the server failed on a request for model {model!r}: {error!r}")
 
 
 def encode_dtype(dtype: Any) -> int:

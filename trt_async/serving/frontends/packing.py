@@ -30,6 +30,21 @@ def pack(tensors: Mapping[str, Tensor], block: memoryview, start: int) -> list[P
     return packed
 
 
+def pack_part(stacks: Mapping[str, Any], position: int, block: memoryview) -> list[Packed]:
+    """The same for one request's part of each stack, from the start of the block."""
+    packed: list[Packed] = []
+    start = 0
+    for name, stack in stacks.items():
+        part = stack.parts[position]
+        if (end := start + len(part)) <= len(block):
+            block[start:end] = part
+            packed.append((name, CODES[stack.dtype], stack.shape, (start, end)))
+            start = aligned(end)
+        else:
+            packed.append((name, CODES[stack.dtype], stack.shape, part.data))
+    return packed
+
+
 def inline(name: str, tensor: Tensor) -> Packed:
     data: Any = bytes_of(tensor)  # The encoder takes any buffer for bytes.
     return name, CODES[tensor.dtype], tensor.shape, data

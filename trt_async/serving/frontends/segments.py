@@ -23,6 +23,7 @@ class SharedSegment:
 
     def __init__(self, file: int, size: int) -> None:
         self.memory = mmap.mmap(file, size)
+        self.view = memoryview(self.memory)
         self._file = file
         self._leases: dict[Pool, Lease | None] = {}
         self._uses: Counter[Pool] = Counter()

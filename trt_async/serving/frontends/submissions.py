@@ -1,6 +1,6 @@
 """The requests of one ``Submit``, in the engine's process, until each has had its reply.
 
-They go to an engine in bundles where they can, and otherwise each gets a task that calls ``infer``.
+They go to a model in bundles where they can, and otherwise each gets a task that calls ``infer``.
 A reply lets the front end reuse the request's block, so it is sent only once nothing can touch it.
 """
 
@@ -8,7 +8,8 @@ import asyncio
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from itertools import repeat
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -17,14 +18,17 @@ from trt_async.errors import Closed, Error
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import call_soon, encoded
 from trt_async.serving.frontends.formats import Format
+from trt_async.serving.frontends.intake import Intake
 from trt_async.serving.frontends.messages import CODES, Failure, Packed, Responded, Submit
-from trt_async.serving.frontends.packing import aligned, inline, pack, span_of, unpack
+from trt_async.serving.frontends.packing import aligned, inline, pack, pack_part, span_of, unpack
 from trt_async.serving.frontends.responses import Window
 from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.interface import Answer, Inference, Tensor, TooLarge
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.bundles import Accepted, Bundles
+from trt_async.serving.models.errors import as_error
+from trt_async.serving.models.pipelines import Ticket
 from trt_async.serving.models.version import Version
 from trt_async.serving.trace_context import uses_opentelemetry
 
@@ -49,6 +53,7 @@ class Submission:
         "_segment",
         "_sender",
         "_tasks",
+        "_tickets",
         "_window",
     )
 
@@ -62,12 +67,19 @@ class Submission:
         self._left = len(message.offsets)
         self._accepted: Accepted | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._tickets: Sequence[Ticket] = ()
         self._window = Window() if message.responds else None
 
-    def start(self, models: ServedModels, bundles: Bundles | None) -> None:
+    def start(self, models: ServedModels, bundles: Bundles | None, intake: Intake) -> None:
         message = self._message
         # A step may belong to an earlier version, and a span's parent is found from its task.
-        if bundles is not None and not (message.step or (message.trace and uses_opentelemetry())):
+        is_plain = not (message.step or (message.trace and uses_opentelemetry()))
+        if is_plain and message.inputs and not message.responds:
+            labelled = zip(message.offsets, message.labels or repeat(""), strict=False)
+            self._tickets = [Ticket(self, offset, label) for offset, label in labelled]
+            intake.add(message, self._form, self._segment.view, self._tickets)
+            return
+        if is_plain and bundles is not None:
             terms = (message.labels, message.priority, message.timeout_us)
             self._accepted = bundles.submit(self._segment.pinned_in, message.offsets, *terms, self)
             if self._accepted is not None:
@@ -78,7 +90,20 @@ class Submission:
         for index, offset in enumerate(message.offsets):
             self._tasks[offset] = self._sender.loop.create_task(self._infer(models, index))
 
+    def alone(self, offset: int, models: ServedModels) -> None:
+        index = self._message.offsets.index(offset)
+        self._tasks[offset] = self._sender.loop.create_task(self._infer(models, index))
+
     def cancel(self, offset: int | None = None) -> None:
+        if self._tickets:  # Later, since they may still be in the intake.
+            self._sender.loop.call_soon(self._cancel, offset)
+        else:
+            self._cancel(offset)
+
+    def _cancel(self, offset: int | None) -> None:
+        for ticket in self._tickets:
+            if offset in (None, ticket.offset):
+                ticket.cancel()
         if self._accepted is not None:
             self._accepted.cancel(offset)
         for own, task in self._tasks.items():
@@ -107,13 +132,36 @@ class Submission:
             messages.Answered(number, [offset], version.spec.version, labels, [*outputs.values()])
         )
 
+    def stacked(self, offsets: Sequence[int], answer: Answer, first: int) -> None:
+        """Nothing reads their inputs any more, so the outputs take those places too."""
+        about = (answer.version, answer.labels)
+        memory, size, replies = self._segment.view, self._form.block, list[Any]()
+        try:
+            self._check_sizes(answer.outputs)
+        except TooLarge as error:
+            self.failed(offsets, error)
+            return
+        for position, offset in enumerate(offsets, first):
+            outputs = pack_part(answer.outputs, position, memory[offset : offset + size])
+            if replies and outputs == replies[-1].outputs:
+                replies[-1].offsets.append(offset)
+            else:
+                number = self._message.number
+                replies.append(
+                    messages.Answered(number, [offset], *about, outputs, answer.parameters)
+                )
+        for reply in replies:
+            self._reply(reply)
+
     def failed(self, offsets: Sequence[int], error: Error) -> None:
         self._reply(messages.Failed(self._message.number, offsets, messages.Failure.of(error)))
 
     def _reply(self, message: messages.Reply) -> None:
         self._left -= len(message.offsets)
-        if not self._left and self._accepted is not None:
-            self._accepted.close()
+        if not self._left:
+            self._tickets = ()  # They refer to this, and no collector sees that cycle.
+            if self._accepted is not None:
+                self._accepted.close()
         self._sender.reply(message, last=not self._left)
 
     def _place(self, offset: int, outputs: Mapping[str, Tensor]) -> dict[str, Packed]:
@@ -181,7 +229,7 @@ class Submission:
             request.inputs.clear()
             del block
         except Exception as error:
-            self.failed([offset], messages.as_error(form.model, error))
+            self.failed([offset], as_error(form.model, error))
         else:
             about = (answer.version, answer.labels, outputs, answer.parameters)
             self._reply(messages.Answered(message.number, [offset], *about))
@@ -204,7 +252,7 @@ class Submission:
                 message = Responded(number, None, outputs, *about)
             data = encoded(message)
         except Exception as error:
-            message = Responded(number, Failure.of(messages.as_error(self._form.model, error)), [])
+            message = Responded(number, Failure.of(as_error(self._form.model, error)), [])
             data = encoded(message)
         self._sender.send(data, at_once=False)
         del data

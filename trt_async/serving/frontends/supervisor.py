@@ -16,6 +16,7 @@ from trt_async.errors import Error, Unavailable
 from trt_async.serving.budget import Budget
 from trt_async.serving.complaints import complain
 from trt_async.serving.frontends import counters, messages
+from trt_async.serving.frontends.intake import Intake
 from trt_async.serving.frontends.link import Link
 from trt_async.serving.frontends.processes import Spawned, spawn
 from trt_async.serving.frontends.settings import Endpoints, Settings
@@ -65,7 +66,7 @@ class Supervisor:
 
     async def serve(self, models: ServedModels, on_listening: Callable[[], None]) -> None:
         """Return when every front end has drained. Raise if they cannot be kept running."""
-        self._models = models
+        self._models, self._intake = models, Intake(models)
         models.on_change.append(self._push_table)
         self._on_listening = on_listening
         async with anyio.create_task_group() as chores:
@@ -128,7 +129,7 @@ class Supervisor:
 
     async def _connect(self, index: int) -> Link:
         child = self._children[index]
-        link = Link(self._models, child.arena, self.settle, self._settings.budget)
+        link = Link(self._models, child.arena, self.settle, self._settings.budget, self._intake)
         await link.loop.create_unix_connection(lambda: link, sock=child.channel)
         self._links[index] = link
         link.send(self._table())

@@ -8,11 +8,13 @@ from trt_async.events import Shape
 from trt_async.models.signature import Signature, TensorSpec
 from trt_async.runtime.bundler import Place
 from trt_async.sequences.state import State
+from trt_async.serving.models.servable import Stacker
 from trt_async.serving.models.spec import DeclaredTensor, ModelSpec
+from trt_async.tensors.stack import Stack
 
 
 class Declared:
-    """It is described by its configuration alone, and its requests come one at a time."""
+    """It is described by its configuration alone."""
 
     state: State | None = None
     constants: tuple[str, ...] = ()
@@ -34,6 +36,11 @@ class Declared:
         return {}
 
     def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> None:
+        return None
+
+    def stacker(
+        self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
+    ) -> Stacker | None:
         return None
 
     def record_cancelled(self) -> None:

@@ -1,17 +1,19 @@
 """The one interface for whatever can be served. An engine has it through ``EngineServable``."""
 
-from collections.abc import Awaitable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from prometheus_client.core import Metric
 
+from trt_async.errors import Error
 from trt_async.events import Shape
 from trt_async.models.signature import Signature, TensorSpec
 from trt_async.runtime.bundler import Bundler, Place
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.sequences.state import State
-from trt_async.serving.interface import Inference, Models
+from trt_async.serving.interface import CustomParameters, Inference, Models
 from trt_async.serving.models.spec import ModelSpec
+from trt_async.tensors.stack import Stack
 
 
 class Runner(Protocol):
@@ -34,6 +36,48 @@ class Runner(Protocol):
 
 class OpenSequence(Runner, Protocol):
     def close(self) -> None: ...
+
+
+class Requests(Protocol):
+    """Like requests that are given to a servable together. Each is known by its position."""
+
+    request: Inference  # All that they share. It has no inputs.
+    labels: list[str]  # Their ids.
+
+    def contexts(self) -> list[dict[str, Any]]:
+        """What an engine's events are to say of each."""
+
+    def fork(self) -> Inference:
+        """A ``request`` for some of them, on whose behalf other models are called."""
+
+    def ended(
+        self,
+        positions: Sequence[int],
+        outputs: dict[str, Stack] | Error,
+        request: Inference | None = None,
+        parameters: CustomParameters | None = None,
+        started: float = 0.0,
+        executed: float = 0.0,
+    ) -> None:
+        """A Python model adds the last four, of which the times are as in an ``Inference``."""
+
+
+class Submitted(Protocol):
+    def withdraw(self, position: int) -> Inference | None:
+        """Cancel one, and return any fork that it is in. It may yet be named to ``ended``."""
+
+    def expire(self) -> None:
+        """Call this once their timeout is over."""
+
+
+class Stacker(Protocol):
+    def has_room(self, count: int) -> bool:
+        """Otherwise they have to be given to ``infer``, as some may be refused."""
+
+    def submit(
+        self, inputs: Mapping[str, Stack], requests: Requests, priority: int, timeout: float | None
+    ) -> Submitted:
+        """An input is read only on the loop, and not once its request has been withdrawn."""
 
 
 class Described(Protocol):
@@ -72,6 +116,11 @@ class Servable(Described, Runner, Protocol):
 
     def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
         """The way to submit requests that lie so in shared memory, other than ``infer``."""
+
+    def stacker(
+        self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
+    ) -> Stacker | None:
+        """The way to submit requests whose inputs are stacks like these, other than ``infer``."""
 
     def sequence(self, initial: Mapping[str, Any]) -> OpenSequence | None:
         """None if it keeps nothing between steps."""

@@ -10,7 +10,9 @@ A call that no pipeline waits for, such as a background thread's, is a stage of 
 
 from collections.abc import Sequence
 from time import perf_counter
+from typing import Any, Protocol, Self
 
+from msgspec.structs import replace
 from structlog.contextvars import bind_contextvars, reset_contextvars
 
 from trt_async.errors import Closed, Error, Expired, Overloaded
@@ -24,6 +26,7 @@ from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.models.stage_spans import StageSpan
 
 _LONGEST_DIAGNOSTIC = 512  # A model that fails every request would otherwise fill the log.
+_LONGEST_LABEL = 256  # As for any value of an event's context.
 _TURNED_AWAY: dict[type, Ending] = {Overloaded: "overloaded", Expired: "expired", Closed: "closed"}
 
 
@@ -38,14 +41,60 @@ class Recorder:
         self.tracing = Tracing()
         self.run = run
 
+    def stage(
+        self,
+        outcome: Ending | None,
+        parent: int,
+        omitted: int,
+        origin: float,
+        times: tuple[float, float, float, float, float],
+        number: int = 0,
+    ) -> Stage:
+        arrived, had_turn, started, executed, ended = times
+        if self.kind == "python" and outcome in _TURNED_AWAY.values():
+            started = ended
+        return Stage(
+            self.model,
+            self.version,
+            self.kind,
+            outcome,
+            parent,
+            int((arrived - origin) * 1e6),
+            int((ended - arrived) * 1e6),
+            max(int((started - arrived) * 1e6), 0) if started else None,
+            max(int((ended - started - executed) * 1e6), 0) if executed else 0,
+            int((had_turn - arrived) * 1e6),
+            self.instances,
+            number,
+            omitted,
+        )
+
 
 class _Pipeline:
     __slots__ = ("id", "omitted", "stages")
 
-    def __init__(self, number: int, first: "OpenStage") -> None:
+    def __init__(self, number: int, stages: "list[tuple[Any, int]]") -> None:
         self.id = number
-        self.stages = [(first, 0)]  # Each with its parent's index. It is emptied at the end.
+        #: Each ``OpenStage`` or ``Stage``, with its parent's index. It is emptied at the end.
+        self.stages = stages
         self.omitted: dict[int, int] = {}  # By a stage's index, its calls that found no room.
+
+    def add(self, stage: "OpenStage | None", parent: int) -> int:
+        """Return its index, or 0 if it is left out."""
+        if (index := len(self.stages)) >= MAX_STAGES:
+            self.omitted[parent] = self.omitted.get(parent, 0) + 1
+            return 0
+        if index:
+            self.stages.append((stage, parent))
+        return index
+
+    def finished(self, origin: float, now: float) -> list[Stage]:
+        return [
+            stage
+            if type(stage) is Stage
+            else stage._as_stage(parent, self.omitted.get(index, 0), origin, now)
+            for index, (stage, parent) in enumerate(self.stages)
+        ]
 
 
 class OpenStage:
@@ -63,7 +112,7 @@ class OpenStage:
         self._started = self._executed = self._ended = 0.0
         self._outcome: Ending | None = None
         self._error: BaseException | None = None
-        self._own = None if request.callers else _Pipeline(next(recorder.requests), self)
+        self._own = None if request.callers else _Pipeline(next(recorder.requests), [(self, 0)])
         #: The pipelines that it is in, and its index in each. It has none once it has ended.
         self._places: Sequence[tuple[_Pipeline, int]] = (
             [(self._own, 0)] if self._own else self._join(request.callers)
@@ -89,7 +138,7 @@ class OpenStage:
         assert request is not None
         self._ended, self._started = perf_counter(), request.started
         self._executed = request.executed
-        self._outcome = _ending(error, request)
+        self._outcome = _ending(error, request.started)
         # The request refers to this, and the collector does not look for cycles through requests.
         self._request, self._error, self._places = None, None, ()
         in_context = not isinstance(error, GeneratorExit)  # The collector runs in any context.
@@ -106,11 +155,8 @@ class OpenStage:
         places = []
         for caller in callers:
             for pipeline, parent in caller.stage._places if caller.stage else ():
-                if len(stages := pipeline.stages) >= MAX_STAGES:
-                    pipeline.omitted[parent] = pipeline.omitted.get(parent, 0) + 1
-                elif stages:
-                    places.append((pipeline, len(stages)))
-                    stages.append((self, parent))
+                if index := pipeline.add(self, parent):
+                    places.append((pipeline, index))
         return places
 
     def _start_span(self, request: Inference) -> StageSpan | None:
@@ -121,39 +167,93 @@ class OpenStage:
         return StageSpan.start(recorder.tracing, name, about, None if own else callers)
 
     def _event(self, pipeline: _Pipeline, error: BaseException | None) -> PipelineEnded:
-        stages = [
-            stage._as_stage(parent, pipeline.omitted.get(index, 0), self._arrived, self._ended)
-            for index, (stage, parent) in enumerate(pipeline.stages)
-        ]
-        diagnostic = describe(error)[:_LONGEST_DIAGNOSTIC] if isinstance(error, Exception) else ""
-        return PipelineEnded(pipeline.id, tuple(stages), bound_context() or {}, diagnostic)
+        stages = tuple(pipeline.finished(self._arrived, self._ended))
+        return PipelineEnded(pipeline.id, stages, bound_context() or {}, _diagnostic(error))
 
     def _as_stage(self, parent: int, omitted: int, origin: float, now: float) -> Stage:
-        recorder, arrived, ended = self._recorder, self._arrived, self._ended or now
         started = self._request.started if self._request else self._started
-        if recorder.kind == "python" and self._outcome in _TURNED_AWAY.values():
-            started = ended
-        return Stage(
-            recorder.model,
-            recorder.version,
-            recorder.kind,
-            self._outcome,
-            parent,
-            int((arrived - origin) * 1e6),
-            int((ended - arrived) * 1e6),
-            max(int((started - arrived) * 1e6), 0) if started else None,
-            max(int((ended - started - self._executed) * 1e6), 0) if self._executed else 0,
-            int((self._had_turn - arrived) * 1e6),
-            recorder.instances,
-            self._id,
-            omitted,
-        )
+        times = (self._arrived, self._had_turn, started, self._executed, self._ended or now)
+        return self._recorder.stage(self._outcome, parent, omitted, origin, times, self._id)
 
 
-def _ending(error: BaseException | None, request: Inference) -> Ending:
+class Recorded(Protocol):
+    """A request of a bundle."""
+
+    number: int
+    label: str
+    stages: tuple[tuple[int, int], ...]  # The index and the id of each that an engine has run.
+
+
+class SharedRecord:
+    """The stages of like requests, which is one list for as long as they stay together.
+
+    It stands for the stage that they are in, so a call that names it as its caller's comes under
+    that. Such a stage is begun and ended here, one at a time, within the first.
+    """
+
+    __slots__ = ("_arrived", "_in_step", "_pipeline", "_places", "_recorder", "index")
+    _span = None
+
+    def __init__(self, recorder: Recorder, arrived: float) -> None:
+        self._recorder = recorder
+        self._arrived = arrived
+        self._pipeline = _Pipeline(0, [(None, 0)])
+        self._enter(0, False)
+
+    def _enter(self, index: int, in_step: bool) -> None:
+        self.index, self._in_step = index, in_step  # A step that found no room has the index 0.
+        self._places = ((self._pipeline, index),) if index or not in_step else ()
+
+    def copy(self) -> Self:
+        copy = type(self)(self._recorder, self._arrived)
+        copy._pipeline.stages[:] = self._pipeline.stages
+        copy._pipeline.omitted |= self._pipeline.omitted
+        copy._enter(self.index, self._in_step)
+        return copy
+
+    def begin_stage(self) -> None:
+        self._enter(self._pipeline.add(None, 0), True)
+
+    def end_stage(
+        self,
+        recorder: Recorder | None,
+        error: BaseException | None,
+        arrived: float,
+        ended: float,
+        started: float = 0.0,
+        executed: float = 0.0,
+    ) -> None:
+        assert recorder is not None
+        pipeline, times = self._pipeline, (arrived, arrived, started, executed, ended)
+        if self._places:
+            omitted, outcome = pipeline.omitted.get(self.index, 0), _ending(error, started)
+            stage = recorder.stage(outcome, 0, omitted, self._arrived, times)
+            pipeline.stages[self.index] = stage, 0
+        self._enter(0, False)
+
+    def emit(self, requests: Sequence[Recorded], error: BaseException | None, now: float) -> None:
+        """Each request gets an event of its own. Their first stage must have ended."""
+        stages, emit = self._pipeline.finished(self._arrived, now), self._recorder.emit
+        self._pipeline.stages.clear()
+        diagnostic = _diagnostic(error)
+        for request in requests:
+            for index, number in request.stages:
+                stages[index] = replace(stages[index], id=number)
+            emit(PipelineEnded(request.number, (*stages,), context_of(request.label), diagnostic))
+
+
+def context_of(label: str) -> dict[str, Any]:
+    return {"request_id": label[:_LONGEST_LABEL]} if label else {}
+
+
+def _diagnostic(error: BaseException | None) -> str:
+    return describe(error)[:_LONGEST_DIAGNOSTIC] if isinstance(error, Exception) else ""
+
+
+def _ending(error: BaseException | None, started: float) -> Ending:
     """Once a Python model has begun on a request, an error of any class is its failure."""
     if error is None:
         return "answered"
     if not isinstance(error, Exception):
         return "cancelled"
-    return "failed" if request.started else _TURNED_AWAY.get(type(error), "failed")
+    return "failed" if started else _TURNED_AWAY.get(type(error), "failed")

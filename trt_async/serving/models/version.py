@@ -64,6 +64,7 @@ class Version:
             reshape = self.adapter.reshape_outputs
             self.sequences = Sequences(batching, self.replicas, batched, reshape)
         self.only = self.replicas[0] if len(engines) == 1 else None
+        self.takes_bundles = bool(engines) and self.sequences is None and not spec.decoupled
         self._usual = terms_of(spec, 0, 0)
         self._fitting: set[object] = set()  # Sets of shapes that need no wider ranges.
 
@@ -124,12 +125,12 @@ class Version:
             if waited:
                 terms = terms.after(waited)
             if generation := self.spec.generation:
-                replica = self._replica_for(request)
+                replica = self.replica_for(request)
                 constants, inputs = split(inputs, replica.engine.constants)
                 with closing(Generator(generation, replica.engine, request, constants)) as steps:
                     outputs = await self._run(request, wanted, terms, replica, steps, inputs)
             elif self.sequences is None:
-                replica = self.only or self._replica_for(request)
+                replica = self.replica_for(request)
                 outputs = await self._run(request, wanted, terms, replica, None, inputs)
                 if adapter.reshaped_outputs:
                     adapter.reshape_outputs(outputs)
@@ -162,7 +163,9 @@ class Version:
             learn(request.expected, outputs)
         return self._answer(outputs, request.answer_parameters, request)
 
-    def _replica_for(self, request: Inference) -> Replica:
+    def replica_for(self, request: Inference) -> Replica:
+        if self.only:
+            return self.only
         device = request.device
         return least_busy(self.replicas) if device is None else self.replicas[device]
 

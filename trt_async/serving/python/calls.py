@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from trt_async.errors import Error, Overloaded
-from trt_async.serving.frontends.messages import as_error
 from trt_async.serving.interface import (
     RESPONSE_OVERHEAD,
     RESPONSE_WINDOW,
@@ -17,10 +16,11 @@ from trt_async.serving.interface import (
     Cancelled,
     Inference,
 )
+from trt_async.serving.models.errors import as_error
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.python import tensors
 from trt_async.serving.python.backend import messages
-from trt_async.serving.python.backend.channel import Buffer
+from trt_async.serving.python.backend.channel import Buffer, Outgoing
 from trt_async.serving.python.connection import Connection
 from trt_async.serving.python.services import Services
 
@@ -45,7 +45,7 @@ class Calls:
         self, call: messages.Call, buffers: list[Buffer], callers: tuple[Inference, ...]
     ) -> None:
         """``callers`` are the requests that wait for it, of those that are still open."""
-        number, inputs, outputs, label, sequence, flags, timeout, parameters = call.request
+        number, inputs, outputs, (label,), sequence, flags, timeout, parameters = call.request
         if len(self._tasks) >= MAX_CALLS:
             self._reply(number, Overloaded(f"this instance has {MAX_CALLS} calls open"), True)
             return
@@ -111,13 +111,13 @@ class Calls:
 
     def _reply(self, number: int, response: Answer | Error, is_last: bool) -> int:
         """Return the size of its tensors."""
-        buffers: list[Buffer] = []
+        buffers: list[Outgoing] = []
         packed: messages.Response
         if isinstance(response, Error):
-            packed = (number, None, None, tensors.failure_of(response), is_last)
+            packed = (number, None, None, tensors.failure_of(response), is_last, 1)
         else:
             outputs = tensors.pack(response.outputs, buffers)
-            packed = (number, outputs, response.parameters, None, is_last)
+            packed = (number, outputs, response.parameters, None, is_last, 1)
         self._connection.send(messages.Called(packed), buffers)
         return sum([buffer.size for buffer in buffers])
 

@@ -17,7 +17,7 @@ from trt_async.serving.frontends.channel import call_soon
 from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.blocks import KEPT
-from trt_async.serving.python.backend.channel import HEADER, Buffer, Channel, Packet
+from trt_async.serving.python.backend.channel import HEADER, Buffer, Channel, Outgoing, Packet
 from trt_async.serving.python.processes import Process
 
 _READS = 32  # Messages in one turn of the loop, so that a flood of them holds up no other model.
@@ -38,19 +38,19 @@ class Connection(Channel):
         self._theirs: dict[int, SharedSegment] = {}
         self._borrowed = 0
         # Only the first has been packed, as each packet may take a block and its descriptors.
-        self._unsent: deque[tuple[Any, Sequence[Buffer]]] = deque()
+        self._unsent: deque[tuple[Any, Sequence[Outgoing]]] = deque()
         self._packet: Packet | None = None
         self._trimming: asyncio.TimerHandle | None = None
         self._is_open = True
         self._loop.add_reader(process.control.fileno(), self._read)
 
-    def send(self, message: Any, buffers: Sequence[Buffer] = ()) -> None:
+    def send(self, message: Any, buffers: Sequence[Outgoing] = ()) -> None:
         if self._is_open:
             self._unsent.append((message, buffers))
             if len(self._unsent) == 1 and not self._write():
                 self._loop.add_writer(self._process.control.fileno(), self._go_on_writing)
 
-    def give(self, work: Any, buffers: Sequence[Buffer] = (), label: int = 0) -> None:
+    def give(self, work: Any, buffers: Sequence[Outgoing] = (), label: int = 0) -> None:
         """Raise ``OSError`` if there is no room for it. There is if no other work is unread."""
         packet = self.pack(work, buffers, label)
         try:

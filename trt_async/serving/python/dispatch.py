@@ -1,8 +1,9 @@
 """Decides which instance executes which of a queue's requests.
 
 An idle instance gets a batch at once, so batching has no timer. For a quick model the way there
-and back takes longer than the execution, so full batches are also sent ahead. Those are taken back
-if the instance turns out to be slow, and so never wait for long behind one that is stuck.
+and back takes longer than the execution. So idle instances share only what is worth sharing, and
+full batches are also sent ahead. Those are taken back if the instance turns out to be slow, and so
+never wait for long behind one that is stuck.
 """
 
 import asyncio
@@ -17,6 +18,8 @@ from trt_async.serving.python.jobs import Job, Queue
 
 _AHEAD = 0.005  # Seconds of work that an instance may have been sent beyond its current batch.
 _MOST_AHEAD = 16  # Batches.
+_FADING = 0.9
+_LEAST_SHARE = 0.001  # Seconds of work. A further batch costs the loop a good part of that.
 
 
 @dataclass(slots=True)
@@ -38,6 +41,7 @@ class Dispatcher:
         self._arrange = arrange
         self._loop = asyncio.get_running_loop()
         self._paces: dict[Instance, _Pace] = {}
+        self._row_seconds = _LEAST_SHARE  # As they have been lately.
         self._is_due = False
         self._watch: asyncio.TimerHandle | None = None
 
@@ -61,7 +65,8 @@ class Dispatcher:
         alive = [each for each in self._paces if each.ending is None]
         idle = [each for each in alive if not each.batches]
         while idle and queue.jobs:
-            share = -(-queue.rows // len(idle))
+            worthwhile = int(queue.rows * self._row_seconds / _LEAST_SHARE) or 1
+            share = -(-queue.rows // min(len(idle), worthwhile))
             self._paces[idle[0]].since = perf_counter()
             idle[0].execute(self._arrange(queue.take(min(share, self._max_rows))))
             if idle[0].batches:
@@ -77,6 +82,8 @@ class Dispatcher:
         if rows:  # A warm-up has none that count.
             number, total = self.executions[rows]
             self.executions[rows] = (number + 1, total + seconds)
+            # It falls only slowly, because some of a model's requests may be far quicker than most.
+            self._row_seconds = max(seconds / rows, _FADING * self._row_seconds)
         pace.depth = 1 + int(_AHEAD / max(seconds, _AHEAD / _MOST_AHEAD))
         pace.since = perf_counter()
         self.dispatch_soon()

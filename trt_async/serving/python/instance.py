@@ -5,7 +5,6 @@ import json
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import Any
 
 import anyio
@@ -15,12 +14,11 @@ from trt_async.serving import clock
 from trt_async.serving.frontends.channel import call_soon
 from trt_async.serving.interface import RESPONSE_OVERHEAD, RESPONSE_WINDOW, Inference
 from trt_async.serving.models.spec import ModelSpec
-from trt_async.serving.python import tensors
 from trt_async.serving.python.backend import messages
-from trt_async.serving.python.backend.channel import Buffer
+from trt_async.serving.python.backend.channel import Buffer, Outgoing
 from trt_async.serving.python.calls import Calls
 from trt_async.serving.python.connection import Connection
-from trt_async.serving.python.jobs import Job, Response
+from trt_async.serving.python.jobs import Job
 from trt_async.serving.python.processes import Process
 from trt_async.serving.python.services import Services
 
@@ -41,7 +39,7 @@ class Instance:
         self.on_executed: Callable[[int, float], None] = lambda rows, seconds: None
         self._spec = spec
         self._services = services
-        self._numbers = count(1)
+        self._next_number = 1
         self._prepared: asyncio.Future[messages.Prepared] | None = None
         self._ready_until = float("inf")
         try:
@@ -79,9 +77,9 @@ class Instance:
 
     def execute(self, jobs: list[Job]) -> bool:
         """Return False if it has no room for them yet. They are back in their queue then."""
-        buffers: list[Buffer] = []
+        buffers: list[Outgoing] = []
         for job in jobs:
-            job.number = next(self._numbers)
+            job.number, self._next_number = self._next_number, self._next_number + job.count
             if job.request.callers:
                 self.connection.pool = self._services.pool
         try:
@@ -92,11 +90,12 @@ class Instance:
                 if self.batches:
                     job.queue.add(job)
                 else:
-                    job.respond(Response(Overloaded(f"there is no shared memory: {error}")))
+                    job.fail(Overloaded(f"there is no shared memory: {error}"))
             return not self.batches
         self.batches.append((label, jobs))
         for job in filter(_is_real, jobs):
-            job.instance, self.open[job.number] = self, job
+            job.instance = self
+            self.open.update(dict.fromkeys(range(job.number, job.number + job.count), job))
         return True
 
     def take_back(self) -> None:
@@ -104,14 +103,21 @@ class Instance:
         labels = set(self.connection.take_back()) if self.batches else ()
         for batch in [batch for batch in self.batches if batch[0] in labels]:
             self.batches.remove(batch)
-            for job in batch[1]:
-                if self.open.pop(job.number, None):
+            for sent in batch[1]:
+                for _, job in self._close(sent.number, sent.count):
                     job.instance = None
                     job.queue.add(job)
 
-    def cancel(self, job: Job) -> None:
-        if self.open.pop(job.number, None):
-            self.connection.send(messages.Cancel(job.number))
+    def cancel(self, number: int) -> None:
+        if self.open.pop(number, None):
+            self.connection.send(messages.Cancel(number))
+
+    def _close(self, number: int, count: int) -> list[tuple[int, Job]]:
+        """Of so many requests of one job, those that were open, each part after its start."""
+        found: list[Any] = [self.open.pop(each, None) for each in range(number, number + count)]
+        if all(found):
+            return [(0, found[0].part(number - found[0].number, count))]
+        return [(at, job.part(number + at - job.number, 1)) for at, job in enumerate(found) if job]
 
     async def aclose(self) -> None:
         """Even if this is cancelled, the process ends."""
@@ -141,7 +147,7 @@ class Instance:
         match message:
             case messages.Responded(started, responses, seconds):
                 for response in responses:
-                    self._responded(started, seconds or 0.0, response, buffers)
+                    self._responded(response, buffers, (started, seconds or 0.0))
                 if seconds is not None:
                     _, jobs = self.batches.popleft()
                     rows = sum([job.rows for job in jobs if not job.request.warm_up])
@@ -157,26 +163,21 @@ class Instance:
                 self._calls.received(message)
 
     def _responded(
-        self, started: float, seconds: float, packed: messages.Response, buffers: list[Buffer]
+        self, response: messages.Response, buffers: list[Buffer], times: tuple[float, float]
     ) -> None:
-        number, outputs, parameters, failure, is_last = packed
-        if job := self.open.pop(number, None) if is_last else self.open.get(number):
-            job.request.started, job.request.executed = started, seconds
-            if failure:
-                job.respond(Response(tensors.error_of(failure), None, is_last))
-            else:
-                size = 0 if is_last else sum([buffer.size for buffer in buffers])
-                found = tensors.unpack(outputs or (), buffers)
-                if outputs is not None and not found:  # It is a response, and no mere final flag.
-                    parameters = parameters or {}
-                job.respond(Response(found, parameters, is_last, size))
+        number, _, _, _, is_last, count = response
+        if is_last:
+            for start, job in self._close(number, count):
+                job.receive(response, buffers, start, times)
+        elif number in self.open:
+            self.open[number].receive(response, buffers, 0, times)
 
     def _callers(self, numbers: tuple[int, ...]) -> tuple[Inference, ...]:
         """A thread of the model's own names no execution, and is taken to work for the current."""
         jobs = [self.open[number] for number in numbers if number in self.open]
         if not numbers and self.batches and not self._spec.decoupled:
             jobs = self.batches[0][1]
-        return tuple([job.request for job in jobs if _is_real(job)])
+        return tuple([job.caller() for job in dict.fromkeys(jobs) if _is_real(job)])
 
     def _set_prepared(self, prepared: messages.Prepared) -> None:
         if self._prepared and not self._prepared.done():
@@ -192,9 +193,9 @@ class Instance:
         self.ending = self.connection.fault or ending
         self._set_prepared(messages.Prepared(f"its process {self.ending}"))
         kind = Closed if self._services.stopping else InferenceError
-        while self.open:
-            _, job = self.open.popitem()
-            job.respond(Response(kind(f"the process that ran the request {self.ending}")))
+        for number in [*self.open]:
+            for _, job in self._close(number, 1):
+                job.fail(kind(f"the process that ran the request {self.ending}"))
         self.batches.clear()
         self.ended.set()
 

@@ -1,12 +1,10 @@
 """One version of a Python model, as a ``Servable``."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import partial
-from itertools import count
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_async.errors import (
     Closed,
@@ -19,14 +17,17 @@ from trt_async.errors import (
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.interface import RESPONSE_OVERHEAD, RESPONSE_WINDOW, Answer, Inference
 from trt_async.serving.models.declared import Declared
+from trt_async.serving.models.servable import Requests
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.python.backend import messages
+from trt_async.serving.python.bundles import Bundle, StackedJob
 from trt_async.serving.python.dispatch import Dispatcher
 from trt_async.serving.python.instance import Instance
-from trt_async.serving.python.jobs import Job, Queue, Response
+from trt_async.serving.python.jobs import Job, Queue, Tally
 from trt_async.serving.python.services import Services
 from trt_async.serving.python.slots import Slot, by_slot
 from trt_async.serving.python.supervisor import Supervisor
+from trt_async.tensors.stack import Stack
 
 MAX_QUEUE = 4096  # Requests, as for an engine.
 
@@ -42,9 +43,8 @@ class PythonModel(Declared):
         self.closed = False
         self._spec = spec
         self._services = services
-        self._arrivals = count()
-        self._counts: Counter[str] = Counter()
-        self._queue_seconds = self._run_seconds = 0.0
+        self._arrivals = 0
+        self._tally = Tally()
         self._slots: dict[Instance, set[int]] = {}  # Those that are taken.
         batching = spec.sequence_batching
         arrange = partial(by_slot, batching) if batching and batching.direct else list
@@ -73,13 +73,11 @@ class PythonModel(Declared):
         arrived, dispatcher = perf_counter(), self._dispatchers[index]
         if refusal := self._refusal():
             raise refusal
-        if len(dispatcher.queue.jobs) >= MAX_QUEUE:
-            self._counts["overloaded"] += 1
+        if dispatcher.queue.size >= MAX_QUEUE:
+            self._tally.counts["overloaded"] += 1
             raise Overloaded(f"{MAX_QUEUE} requests are waiting. Try again later.")
-        rows = next((x.shape[0] for x in inputs.values()), 1) if self._spec.max_batch_size else 1
-        wanted = tuple(self.signature.outputs if outputs is None else outputs)
-        order = (priority, next(self._arrivals))
-        job = Job(request, dict(inputs), wanted, rows, order, dispatcher.queue, slot)
+        about = self._about(inputs, outputs, priority, 1)
+        job = Job(request, dict(inputs), *about, dispatcher.queue, slot=slot)
         dispatcher.queue.add(job)
         dispatcher.dispatch_soon()
         expire = partial(self._expire, job, dispatcher, timeout)
@@ -87,19 +85,29 @@ class PythonModel(Declared):
         try:
             found = await self._answer(job)
         except BaseException as error:
-            self._counts[_outcome_of(error)] += 1
+            self._tally.count_failure(error)
             if not self._withdraw(job, dispatcher) and job.instance:
-                job.instance.cancel(job)
+                job.instance.cancel(job.number)
             raise
         finally:
             job.inputs = {}  # Its batch may go on for long.
             if timer:
                 timer.cancel()
         if not request.warm_up:
-            self._counts["answered"] += 1
-            self._queue_seconds += request.started - arrived
-            self._run_seconds += perf_counter() - request.started
+            self._tally.count_answer(arrived, request.started)
         return found
+
+    def _about(
+        self, inputs: Mapping[str, Any], outputs: Collection[str] | None, priority: int, count: int
+    ) -> tuple[tuple[str, ...], int, tuple[int, int]]:
+        """The outputs, the rows and the order of a job of so many requests."""
+        rows = next((x.shape[0] for x in inputs.values()), 1) if self._spec.max_batch_size else 1
+        wanted = tuple(self.signature.outputs if outputs is None else outputs)
+        self._arrivals += count
+        return wanted, count * rows, (priority, self._arrivals - count)
+
+    def stacker(self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None) -> "_Stacker":
+        return _Stacker(self, outputs)
 
     async def _answer(self, job: Job) -> dict[str, Any]:
         request, untold = job.request, 0
@@ -128,7 +136,7 @@ class PythonModel(Declared):
 
     def _expire(self, job: Job, dispatcher: Dispatcher, timeout: float | None) -> None:
         if self._withdraw(job, dispatcher):
-            job.respond(Response(Expired(f"the request could not start within {timeout:g} s")))
+            job.fail(_expired(timeout))
 
     def _refusal(self) -> Error | None:
         if self._services.stopping:
@@ -161,15 +169,11 @@ class PythonModel(Declared):
         return Slot(serving[index], taken, partial(self.infer, index=index))
 
     def waiting(self, priorities: Collection[int], most: int) -> int:
-        queues = [dispatcher.queue.jobs for dispatcher in self._dispatchers]
-        return sum(
-            jobs.bisect_left((priority + 1, 0)) - jobs.bisect_left((priority, 0))
-            for jobs in queues
-            for priority in priorities
-        )
+        levels = [dispatcher.queue.by_priority for dispatcher in self._dispatchers]
+        return sum([each.get(priority, 0) for each in levels for priority in priorities])
 
     def statistics(self) -> EngineStatistics:
-        counts, serving = self._counts, self.supervisor.serving.values()
+        counts, serving = self._tally.counts, self.supervisor.serving.values()
         batches: dict[int, tuple[int, float]] = {}
         for dispatcher in self._dispatchers:
             for rows, (number, seconds) in dispatcher.executions.items():
@@ -180,10 +184,10 @@ class PythonModel(Declared):
             sum(number for number, _ in batches.values()),
             0,
             *(counts["failed"], counts["cancelled"], counts["expired"], counts["overloaded"]),
-            self._queue_seconds,
-            self._run_seconds,
+            self._tally.queue_seconds,
+            self._tally.run_seconds,
             batches,
-            queued=sum(len(dispatcher.queue.jobs) for dispatcher in self._dispatchers),
+            queued=sum(dispatcher.queue.size for dispatcher in self._dispatchers),
             running=sum(len(instance.open) for instance in serving),
             lanes=len(serving),
             graphs=0,
@@ -204,7 +208,33 @@ class PythonModel(Declared):
             self.closed = True
 
 
-def _outcome_of(error: BaseException) -> str:
-    if isinstance(error, Expired):
-        return "expired"
-    return "failed" if isinstance(error, Exception) else "cancelled"
+class _Stacker(NamedTuple):
+    """Its methods are described by ``Stacker``."""
+
+    model: PythonModel
+    outputs: tuple[str, ...] | None
+
+    def has_room(self, count: int) -> bool:
+        model = self.model
+        return model._dispatchers[0].queue.size + count <= MAX_QUEUE and not model._refusal()
+
+    def submit(
+        self, inputs: Mapping[str, Stack], requests: Requests, priority: int, timeout: float | None
+    ) -> Bundle:
+        model, count, expired = self.model, len(requests.labels), partial(_expired, timeout)
+        dispatcher, about = (
+            model._dispatchers[0],
+            model._about(inputs, self.outputs, priority, count),
+        )
+        bundle = Bundle(requests, dispatcher, model._tally, perf_counter(), expired, [])
+        job = StackedJob(
+            requests.request, {**inputs}, *about, dispatcher.queue, count, bundle=bundle
+        )
+        bundle.jobs += [job] * count
+        dispatcher.queue.add(job)
+        dispatcher.dispatch_soon()
+        return bundle
+
+
+def _expired(timeout: float | None) -> Expired:
+    return Expired(f"the request could not start within {timeout:g} s")

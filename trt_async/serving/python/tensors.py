@@ -9,8 +9,9 @@ from trt_async.serving import interface
 from trt_async.serving.interface import Tensor
 from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.python.backend import messages
-from trt_async.serving.python.backend.channel import Buffer
-from trt_async.serving.strings import Strings
+from trt_async.serving.python.backend.channel import Buffer, Outgoing, Pieces
+from trt_async.serving.strings import BYTES, Strings
+from trt_async.tensors.stack import Stack
 
 _DTYPES = {name: dtype for dtype, name in DATATYPES.items()}
 
@@ -30,7 +31,7 @@ _CODES: dict[str, tuple[type[errors.Error], ...]] = {
 }
 
 
-def pack(tensors: Mapping[str, Tensor], buffers: list[Buffer]) -> list[messages.Tensor]:
+def pack(tensors: Mapping[str, Tensor], buffers: list[Outgoing]) -> list[messages.Tensor]:
     """Describe the tensors, and add their data to ``buffers``."""
     packed = []
     for name, tensor in tensors.items():
@@ -44,6 +45,30 @@ def unpack(packed: Iterable[messages.Tensor], buffers: list[Buffer]) -> dict[str
         name: Strings(shape, buffers[index])
         if datatype == "BYTES"
         else np.ndarray(shape, _DTYPES[datatype], buffers[index])
+        for name, datatype, shape, index in packed
+    }
+
+
+def pack_stacks(stacks: Mapping[str, Stack], buffers: list[Outgoing]) -> list[messages.Tensor]:
+    packed = []
+    for name, stack in stacks.items():
+        packed.append((name, DATATYPES[stack.dtype], stack.shape, len(buffers)))
+        if type(parts := stack.parts) is not list:
+            buffers.append(parts.ravel())
+        elif stack.dtype == BYTES:
+            buffers += [Pieces(len(part), (part,)) for part in parts]
+        else:
+            buffers.append(Pieces(len(parts) * len(parts[0]), parts))
+    return packed
+
+
+def unpack_stacks(
+    packed: Iterable[messages.Tensor], buffers: list[Buffer], count: int
+) -> dict[str, Stack]:
+    return {
+        name: Stack(BYTES, shape, buffers[index : index + count])
+        if datatype == "BYTES"
+        else Stack.over(buffers[index], _DTYPES[datatype], shape, count)
         for name, datatype, shape, index in packed
     }
 

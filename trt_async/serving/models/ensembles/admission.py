@@ -4,6 +4,8 @@ A 10 KB image may become 5 MB in the first step, and then queue for the second. 
 late to wait. So requests wait before their first step, and fewer run at once if steps give more.
 """
 
+from collections.abc import Collection
+
 import anyio
 
 _BYTES = 512 << 20  # For the largest step's outputs, over all of the requests that run.
@@ -29,6 +31,14 @@ class Admission:
             pass
         await self._limiter.acquire_on_behalf_of(run)
 
+    def has_room(self, count: int) -> bool:
+        return self._limiter.available_tokens >= count
+
+    def enter_all(self, runs: Collection[object]) -> None:
+        """There must be room for them."""
+        for run in runs:
+            self._limiter.acquire_on_behalf_of_nowait(run)
+
     def leave(self, run: object) -> None:
         self._limiter.release_on_behalf_of(run)
 
@@ -38,9 +48,9 @@ class Admission:
             self._largest = size
             self._limiter.total_tokens = min(self._limiter.total_tokens, self._room())
 
-    def note_answer(self, largest: int) -> None:
-        """``largest`` is the most that any step of its request gave."""
-        self._largest = max(int(self._largest * _FADING), largest, 1)
+    def note_answer(self, largest: int, count: int = 1) -> None:
+        """``largest`` is the most that any step of so many requests gave."""
+        self._largest = max(int(self._largest * _FADING**count), largest, 1)
         self._limiter.total_tokens = self._room()
 
     def _room(self) -> int:

@@ -21,7 +21,7 @@ from trt_async.serving.models.declared import Declared
 from trt_async.serving.models.ensembles.admission import Admission
 from trt_async.serving.models.ensembles.fit import Outline, check_fit, check_nesting
 from trt_async.serving.models.ensembles.members import Members
-from trt_async.serving.models.ensembles.plan import Member, Plan, plan_for, read_on_host
+from trt_async.serving.models.ensembles.plan import Member, Plan, Stage, plan_for, read_on_host
 from trt_async.serving.models.ensembles.run import Run
 from trt_async.serving.models.spec import ModelSpec, Step
 from trt_async.serving.models.version import Version
@@ -37,6 +37,7 @@ class _Binding:
     device_inputs: frozenset[str]
     labels: dict[str, tuple[str, ...]] | None  # If they have changed since the ensemble loaded.
     plans: dict[object, Plan] = field(default_factory=dict)
+    chains: "dict[Plan, Chain | None]" = field(default_factory=dict)
 
 
 class Ensemble(Declared):
@@ -197,9 +198,7 @@ class Ensemble(Declared):
         if chooses := device is None and plan.uses_device and len(placed) > 1:
             device = self._members.least_busy_device()
             placed[device] += 1
-        for version in binding.held:
-            version.holders += 1
-        self._running += 1
+        self._begin(binding.held, 1)
         ending, is_admitted = "cancelled", False
         try:
             if run.may_wait:
@@ -207,27 +206,50 @@ class Ensemble(Declared):
                 is_admitted = True
             answer = await run.through(plan.first, inputs, device)
             ending = "answered"
-            self._seconds += perf_counter() - started
         except Error:
             ending = "failed"
             raise
         finally:
-            self._ended[ending] += 1
-            self._running -= 1
+            self._end(binding.held, 1, ending, perf_counter() - started)
             if is_admitted:
                 self._admission.leave(run)
-            for version in binding.held:
-                version.holders -= 1
             if chooses and device is not None:
                 placed[device] -= 1
         request.answer_parameters = answer.parameters
         return answer.outputs
+
+    def _begin(self, held: Collection[Version], count: int) -> None:
+        self._running += count
+        for version in held:
+            version.holders += count
+
+    def _end(self, held: Collection[Version], count: int, ending: str, seconds: float) -> None:
+        self._begin(held, -count)
+        self._ended[ending] += count
+        if ending == "answered":
+            self._seconds += count * seconds
+
+    def chain(self, outputs: Collection[str] | None, count: int) -> "Chain | None":
+        """The way for a bundle of so many requests, if it can take one and has room now."""
+        binding = self._bound()
+        plan = self._plan(
+            binding, tuple(self.signature.outputs if outputs is None else outputs), ()
+        )
+        if plan not in binding.chains:
+            first, inputs = plan.first, self.signature.inputs
+            is_plain = not (self.spec.decoupled or binding.takes_sequences or self._limits)
+            # A reply overwrites its request's inputs, and a tensor on the GPU cannot be cut.
+            can_stack = not (plan.uses_device or any(f.tensor in inputs for f in first.results))
+            is_fit = is_plain and can_stack and first.is_chain
+            binding.chains[plan] = Chain(self, binding, first) if is_fit else None
+        return binding.chains[plan] if self._admission.has_room(count) else None
 
     def _plan(self, binding: _Binding, wanted: tuple[str, ...], on_device: tuple[str, ...]) -> Plan:
         plans = binding.plans
         if (plan := plans.get((wanted, on_device))) is None:
             if len(plans) >= _REMEMBERED_PLANS:
                 plans.clear()
+                binding.chains.clear()
             plan = plan_for(self.spec, self.signature, binding.members, wanted, on_device)
             plans[wanted, on_device] = plan
         return plan
@@ -263,6 +285,38 @@ class Ensemble(Declared):
         if not self.closed:
             self.closed, self._binding = True, None
             self._members.catalog.on_change.remove(self._unbind)
+
+
+class Chain:
+    """An ensemble whose steps follow each other, as bundles use it. See ``pipelines.py``."""
+
+    def __init__(self, ensemble: Ensemble, binding: _Binding, stage: Stage) -> None:
+        self.stage = stage
+        self.labels = binding.labels
+        self.admission = ensemble._admission
+        #: The inputs that may have to be copied. An instance takes those of a first step directly.
+        self.copied = {
+            feed.tensor
+            for index, node in enumerate(stage.nodes)
+            for feed in node.feeds
+            if feed.tensor in ensemble.signature.inputs and (index or not node.member.spec.python)
+        }
+        self._ensemble = ensemble
+        self._held = binding.held
+
+    def enter(self, requests: Collection[object]) -> None:
+        self.admission.enter_all(requests)
+        self._ensemble._begin(self._held, len(requests))
+
+    def leave(self, requests: Collection[object], error: object, seconds: float) -> None:
+        ending = "failed" if isinstance(error, Error) else "cancelled" if error else "answered"
+        self._ensemble._end(self._held, len(requests), ending, seconds)
+        for request in requests:
+            self.admission.leave(request)
+
+    def run(self, request: Inference) -> Run:
+        """For a request that has entered, and has to go on alone."""
+        return Run(self._ensemble._members, request, self.admission, {})
 
 
 def ensemble_of(version: Version) -> Ensemble | None:

@@ -7,9 +7,9 @@ A decoupled member keeps its room while its responses go through the later steps
 wait for room in another ensemble, which might be the same one. Nor does a Python model's own call.
 """
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
@@ -30,7 +30,7 @@ from trt_async.tensors.device_array import DeviceArray
 _PASSED_ON = ("sequence_id", "sequence_start", "sequence_end")
 
 
-class _Tensors:
+class Tensors:
     """Those of one run of a stage. Each is let go when its last reader has it."""
 
     __slots__ = ("_arrays", "_parameters", "_readers")
@@ -39,6 +39,16 @@ class _Tensors:
         self._arrays = arrays
         self._readers = stage.readers.copy()
         self._parameters: dict[str, CustomParameters] = {}  # What is passed on with each.
+
+    def copy(self, change: Callable[[Any], Any] | None = None) -> Self:
+        copy = object.__new__(type(self))
+        copy._readers, copy._parameters = self._readers.copy(), self._parameters.copy()
+        copy._arrays = {
+            name: change(array) if change else array
+            for name, array in self._arrays.items()
+            if array is not None
+        }
+        return copy
 
     def take(self, feeds: list[Feed]) -> tuple[Arrays, CustomParameters]:
         """A tensor that was left out is left out here too."""
@@ -93,11 +103,16 @@ class Run:
         """Return the only response or, if it is decoupled, the last. With a ``device``, all of its
         engines run on that harness."""
         self._device = device
-        return self._stage(first, _Tensors(first, dict(inputs)))
+        return self._stage(first, Tensors(first, dict(inputs)))
 
-    async def _stage(self, stage: Stage, tensors: _Tensors) -> Answer:
+    def resume(self, chain: Stage, done: int, tensors: Tensors, largest: int) -> Awaitable[Answer]:
+        """The same for a request that has taken the first steps of a chain in a bundle."""
+        self._largest = largest
+        return self._stage(chain, tensors, done)
+
+    async def _stage(self, stage: Stage, tensors: Tensors, done: int = 0) -> Answer:
         if stage.is_chain:
-            for node in stage.nodes:
+            for node in stage.nodes[done:]:
                 await self._step(node, tensors)
         else:
             waits, ready = stage.waits.copy(), [n for n in stage.nodes if not stage.waits[n]]
@@ -113,7 +128,7 @@ class Run:
         return Answer(0, results, None, parameters or None)
 
     async def _follow(
-        self, ready: list[Node], tensors: _Tensors, waits: dict[Node, int], tasks: TaskGroup
+        self, ready: list[Node], tensors: Tensors, waits: dict[Node, int], tasks: TaskGroup
     ) -> None:
         """Run these steps, and then each that has nothing else left to wait for."""
         while ready and not self._error:
@@ -129,7 +144,7 @@ class Run:
             ready = [follower for follower in node.followers if not waits[follower]]
 
     async def _branch(
-        self, first: Node, tensors: _Tensors, waits: dict[Node, int], tasks: TaskGroup
+        self, first: Node, tensors: Tensors, waits: dict[Node, int], tasks: TaskGroup
     ) -> None:
         # If this task ended as cancelled, anyio would keep its frames in a reference cycle,
         # and the request's room would not be given back until a collection.
@@ -142,7 +157,7 @@ class Run:
             self._error = copy_of(error)
             self._error.__cause__ = None
 
-    async def _step(self, node: Node, tensors: _Tensors) -> None:
+    async def _step(self, node: Node, tensors: Tensors) -> None:
         inputs, parameters = tensors.take(node.feeds)
         answer = await self._call(node, inputs, parameters)
         self._note_step(answer)
@@ -162,14 +177,14 @@ class Run:
         assert deliver is not None  # The ensemble's version has checked that.
 
         def go_on(response: Answer) -> Awaitable[Answer]:
-            self._is_streaming, tensors = True, _Tensors(then, {})
+            self._is_streaming, tensors = True, Tensors(then, {})
             self._note_step(response)
             tensors.put(node, response, parameters)
             return self._stage(then, tensors)
 
         async def respond(response: Answer | Error) -> None:
             if isinstance(response, Error):
-                self._fail(_of_step(response, node))
+                self._fail(of_step(response, node))
             elif not self._error:
                 try:
                     if (answer := await go_on(response)).outputs:
@@ -229,7 +244,7 @@ class Run:
                 if limit:
                     limit.release()
         except Error as error:
-            raise _of_step(error, node) from error
+            raise of_step(error, node) from error
 
     async def _call_in_sequence(self, call: Inference, node: Node) -> Answer:
         member = self._members.catalog.find_for_step(call, node.member)
@@ -253,5 +268,5 @@ async def _on_host(inputs: Mapping[str, Any]) -> Arrays:
     }
 
 
-def _of_step(error: Error, node: Node) -> Error:
+def of_step(error: Error, node: Node) -> Error:
     return named(error, f"step[{node.step.index}]")  # The member has named itself.

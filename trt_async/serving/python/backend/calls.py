@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from . import messages, responses
-from .channel import Buffer
+from .channel import Buffer, Outgoing
 from .link import link
 from .responses import InferenceResponse
 
@@ -30,7 +30,7 @@ class Responses(Iterator[InferenceResponse]):
         if self._has_ended:
             raise StopIteration
         packed, buffers = link.wait(self.arrivals)
-        if packed[-1]:
+        if packed[4]:
             self._has_ended = True
         else:
             link.send(messages.Taken(self._number, sum([buffer.size for buffer in buffers])))
@@ -44,7 +44,7 @@ class Responses(Iterator[InferenceResponse]):
             link.later.append(messages.Cancel(self._number))
 
 
-def call(message: messages.Call, buffers: list[Buffer], deliver: Deliver) -> None:
+def call(message: messages.Call, buffers: list[Outgoing], deliver: Deliver) -> None:
     """The reading thread gives each response to ``deliver``."""
     _open[number := message.request[0]] = deliver
     try:
@@ -55,7 +55,7 @@ def call(message: messages.Call, buffers: list[Buffer], deliver: Deliver) -> Non
 
 
 def _called(called: messages.Called, buffers: list[Buffer]) -> None:
-    number, *_, final = called.response
+    number, *_, final, _ = called.response
     (_open.pop(number) if final else _open[number])((called.response, buffers))
 
 

@@ -29,6 +29,16 @@ _TRUNCATED = int(socket.MSG_CTRUNC)
 _TAGS = {kind: tag for tag, kind in enumerate(KINDS)}
 
 
+class Pieces(NamedTuple):
+    """A buffer that is joined only as it is sent."""
+
+    size: int
+    pieces: Sequence[Any]
+
+
+Outgoing = Buffer | Pieces
+
+
 class Packet(NamedTuple):
     data: bytes
     block: Block | None
@@ -59,13 +69,14 @@ class Channel(ABC):
     def borrow(self, block: int, size: int) -> Buffer:
         """The start of such a block. See that it is released once nothing can read it."""
 
-    def pack(self, message: Any, buffers: Sequence[Buffer] = (), label: int = 0) -> Packet:
+    def pack(self, message: Any, buffers: Sequence[Outgoing] = (), label: int = 0) -> Packet:
         """This copies the buffers. It raises ``OSError`` if there is no memory for that."""
         head = marshal.dumps((_TAGS[type(message)], tuple(message), [x.size for x in buffers]))
         parts: list[Any] = [head]
         size = len(head)
         for buffer in buffers:
-            parts += (bytes(padding := -size % _ALIGNMENT), buffer.data)
+            parts.append(bytes(padding := -size % _ALIGNMENT))
+            parts += buffer.pieces if isinstance(buffer, Pieces) else (buffer.data,)
             size += padding + buffer.size
         if size <= _INLINE:
             return Packet(b"".join([HEADER.pack(label, 0, size, len(head)), *parts]), None)

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import messages
-from .channel import Buffer, Channel
+from .channel import Buffer, Channel, Outgoing
 from .errors import TritonModelException
 
 _Reply = TypeVar("_Reply")
@@ -53,7 +53,7 @@ class Link(Channel):
         self._reader.start()
         threading.Thread(target=self._keep_tidy, name="trt-async", daemon=True).start()
 
-    def send(self, message: Any, buffers: Sequence[Buffer] = ()) -> None:
+    def send(self, message: Any, buffers: Sequence[Outgoing] = ()) -> None:
         if os.getpid() != self._pid:  # It would write into the blocks of its parent.
             raise TritonModelException("a process that a model has started cannot reach the server")
         self.pack(message, buffers).send(self._control)

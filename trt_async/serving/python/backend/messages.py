@@ -6,17 +6,20 @@ Everything else goes through the other, which a thread of the instance always re
 
 from typing import Any, NamedTuple
 
-#: A name, one of the protocol's datatypes, a shape, and an index into the message's buffers.
+#: A name, one of the protocol's datatypes, a shape, and an index into the message's buffers. For
+#: several requests, that buffer has the tensor of each in turn. With BYTES each has its own buffer.
 Tensor = tuple[str, str, tuple[int, ...], int]
 #: The name of one of Triton's error codes, and a text.
 Failure = tuple[str, str]
 Parameters = dict[str, Any] | None
 
-#: Its number, inputs, wanted outputs, id, sequence id, flags, timeout and parameters.
-Request = tuple[int, list[Tensor], tuple[str, ...], str, int | str, int, int, Parameters]
-#: The number of its request or call, its outputs, its parameters, a failure, and whether it is the
-#: last. The outputs are None if it only says that.
-Response = tuple[int, list[Tensor] | None, Parameters, Failure | None, bool]
+#: Its number, inputs, wanted outputs, ids, sequence id, flags, timeout and parameters. It stands
+#: for one request for each id, and those have consecutive numbers.
+Request = tuple[int, list[Tensor], tuple[str, ...], list[str], int | str, int, int, Parameters]
+#: The number of its request or call, its outputs, its parameters, a failure, whether it is the
+#: last, and how many of one ``Request`` it answers. The outputs are None if it only says that it is
+#: the last.
+Response = tuple[int, list[Tensor] | None, Parameters, Failure | None, bool, int]
 
 SEQUENCE_START, SEQUENCE_END = 1, 2  # A request's flags.
 

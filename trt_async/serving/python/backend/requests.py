@@ -10,7 +10,7 @@ from operator import index
 from typing import Any
 
 from . import calls, messages, responses, tensors
-from .channel import Buffer
+from .channel import Buffer, Outgoing
 from .errors import TritonModelException
 from .link import link
 from .responses import checked_parameters
@@ -126,22 +126,25 @@ class InferenceRequest:
         return asyncio.wrap_future(outcome, loop=loop)
 
     def _call(self, number: int, decoupled: bool, deliver: calls.Deliver) -> None:
-        buffers: list[Buffer] = []
-        inputs = tensors.pack(self._inputs, buffers)
-        about = (self._id, self._sequence, self._flags, self._timeout, self._parameters)
+        buffers: list[Outgoing] = []
+        inputs = tensors.pack([self._inputs], buffers)
+        about = ([self._id], self._sequence, self._flags, self._timeout, self._parameters)
         request = (number, inputs, self._outputs, *about)
         message = messages.Call(request, *self._model, decoupled, calls.callers.get())
         calls.call(message, buffers, deliver)
 
 
 def unpack(
-    packed: messages.Request, buffers: list[Buffer], sender: Sender, model: tuple[str, int]
-) -> InferenceRequest:
-    request = InferenceRequest.__new__(InferenceRequest)
-    request._inputs, request._outputs = tensors.unpack(packed[1], buffers), packed[2]
-    request._id, request._sequence, request._flags, request._timeout = packed[3:7]
-    request._parameters, request._sender, request._model = packed[7], sender, model
-    return request
+    packed: messages.Request, buffers: list[Buffer], senders: list[Sender], model: tuple[str, int]
+) -> list[InferenceRequest]:
+    _, described, outputs, ids, sequence, flags, timeout, parameters = packed
+    requests, each = [], tensors.unpack(described, buffers, len(ids))
+    for inputs, label, sender in zip(each, ids, senders, strict=True):
+        requests.append(request := InferenceRequest.__new__(InferenceRequest))
+        request._inputs, request._outputs, request._id = inputs, outputs, label
+        request._sequence, request._flags, request._timeout = sequence, flags, timeout
+        request._parameters, request._sender, request._model = parameters, sender, model
+    return requests
 
 
 def _unsigned(value: Any) -> int:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Container, Iterable
+from itertools import groupby
 from typing import Any
 
 from . import messages, tensors
-from .channel import Buffer
+from .channel import Buffer, Outgoing
 from .errors import ErrorCode, TritonError, TritonModelException
 from .tensors import Tensor
 from .texts import brief, plain
@@ -18,7 +19,7 @@ class InferenceResponse:
         error: TritonError | None = None,
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
-        if not isinstance(error, TritonError | None):
+        if not (error is None or isinstance(error, TritonError)):
             raise TritonModelException(f"error must be a TritonError, got {type(error).__name__}")
         self._tensors = tensors.checked(output_tensors)
         self._error = error
@@ -67,28 +68,62 @@ def pack(
     number: int,
     wanted: Container[str],
     final: bool,
-    buffers: list[Buffer],
+    buffers: list[Outgoing],
 ) -> messages.Response:
     if response is None:
-        return number, None, None, None, final
+        return number, None, None, None, final, 1
     if error := response._error:
         return failure(number, brief(error.message()), error.code(), final)
+    outputs = tensors.pack([_kept(response, wanted)], buffers)
+    return number, outputs, response._parameters, None, final, 1
+
+
+def pack_all(
+    given: list[InferenceResponse | None],
+    number: int,
+    wanted: Container[str],
+    buffers: list[Outgoing],
+) -> list[messages.Response]:
+    """The last responses to the requests of one ``Request``, in which neighbours that are alike go
+    together. None stands for one that its sender answers."""
+
+    def kind_of(response: InferenceResponse | None) -> object:
+        if response is None or response._error or response._parameters:
+            return None
+        return [(each._name, each._datatype, each._array.shape) for each in response._tensors]
+
+    packed = []
+    for kind, neighbours in groupby(given, kind_of):
+        alike: list[Any] = [*neighbours]
+        if kind is None:
+            numbered = enumerate(alike, number)
+            packed += [pack(each, own, wanted, True, buffers) for own, each in numbered if each]
+        else:
+            kept = [each._tensors for each in alike]
+            if len(_kept(alike[0], wanted)) < len(kept[0]):
+                kept = [_kept(each, wanted) for each in alike]
+            packed.append((number, tensors.pack(kept, buffers), None, None, True, len(alike)))
+        number += len(alike)
+    return packed
+
+
+def _kept(response: InferenceResponse, wanted: Container[str]) -> list[Tensor]:
     kept: dict[str, Tensor] = {}
     for tensor in response._tensors:
         if tensor._name in wanted:
             kept.setdefault(tensor._name, tensor)  # Triton's clients take the first of a name.
-    return number, tensors.pack(kept.values(), buffers), response._parameters, None, final
+    return [*kept.values()]
 
 
 def failure(
     number: int, text: str, code: ErrorCode = ErrorCode.INTERNAL, final: bool = True
 ) -> messages.Response:
-    return number, [], None, (code.name, text), final
+    return number, [], None, (code.name, text), final, 1
 
 
 def unpack(packed: messages.Response, buffers: list[Buffer]) -> InferenceResponse:
-    _, outputs, parameters, failed, _ = packed
+    _, outputs, parameters, failed, _, _ = packed
     error = TritonError(failed[1], ErrorCode[failed[0]]) if failed else None
-    response = InferenceResponse(tensors.unpack(outputs or (), buffers), error)
+    response = InferenceResponse(tensors.unpack(outputs or (), buffers, 1)[0], error)
     response._parameters = parameters
     return response

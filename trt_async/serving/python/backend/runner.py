@@ -22,10 +22,11 @@ from importlib.machinery import (
     FileFinder,
     SourceFileLoader,
 )
+from itertools import islice
 from typing import Any
 
 from . import calls, messages, requests, responses, utils
-from .channel import Buffer
+from .channel import Buffer, Outgoing
 from .config import ModelConfig
 from .errors import Explainer, TritonModelException
 from .link import end_with_server, link
@@ -146,26 +147,29 @@ class Runner:
 
     def execute(self, packed: list[messages.Request], buffers: list[Buffer]) -> None:
         started = time.perf_counter()
-        senders = [self._senders.open(request, started) for request in packed]
+        opened = [self._senders.open(request, started) for request in packed]
+        senders = [sender for own in opened for sender in own]
         calls.callers.set(tuple([sender.number for sender in senders]))
         try:
-            given = [
-                requests.unpack(request, buffers, sender, self._name)
-                for request, sender in zip(packed, senders, strict=True)
-            ]
+            given = []
+            for request, own in zip(packed, opened, strict=True):
+                given += requests.unpack(request, buffers, own, self._name)
             result = self._model.execute(given)
             if self._decoupled and inspect.iscoroutine(result):
                 _start(result).add_done_callback(partial(self._ended, senders, started))
                 result = None
-            outputs: list[Buffer] = []
-            answers = self._answers(_awaited(result), senders, outputs)
+            returned = iter(self._checked(_awaited(result), senders))
+            answers: list[messages.Response] = []
+            outputs: list[Outgoing] = []
+            for number, _, wanted, ids, *_ in packed:
+                answers += responses.pack_all(
+                    [*islice(returned, len(ids))], number, wanted, outputs
+                )
             link.send(messages.Responded(started, answers, time.perf_counter() - started), outputs)
         except BaseException as error:
             self._fail(senders, error, started, time.perf_counter() - started)
 
-    def _answers(
-        self, result: Any, senders: list[Sender], buffers: list[Buffer]
-    ) -> list[messages.Response]:
+    def _checked(self, result: Any, senders: list[Sender]) -> list[InferenceResponse | None]:
         if self._decoupled:
             if result is not None:
                 raise TritonModelException("a decoupled model's execute must return None")
@@ -180,21 +184,19 @@ class Runner:
                 f"execute must return a list with a response for each of its {len(senders)} "
                 f"requests, got {got}"
             )
-        answers = []
         for response, sender in zip(result, senders, strict=True):
             if isinstance(response, InferenceResponse) and not sender.has_sent:
-                answers.append(sender.pack(response, True, buffers))
                 sender.closed = True
             elif response is not None or not sender.is_lent:
                 raise TritonModelException(
                     "execute must return an InferenceResponse for each request, or None if its "
                     f"sender answers it, got {type(response).__name__}"
                 )
-        return answers
+        return result
 
     def _ended(self, senders: list[Sender], started: float, task: "Future[Any]") -> None:
         try:
-            self._answers(task.result(), senders, [])
+            self._checked(task.result(), senders)
         except BaseException as error:
             self._fail(senders, error, started, None)
 

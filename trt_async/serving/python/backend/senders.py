@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Collection
 
 from . import messages, responses
-from .channel import Buffer
+from .channel import Buffer, Outgoing
 from .errors import TritonModelException
 from .link import link
 from .responses import InferenceResponse
@@ -24,15 +24,17 @@ class Senders:
         self._last = 0  # Requests are numbered in the order in which they are sent.
         link.handlers |= {messages.Cancel: self._cancel, messages.Taken: self._taken}
 
-    def open(self, request: messages.Request, started: float) -> "Sender":
-        number = request[0]
-        sender = Sender(self, number, request[2], started)
+    def open(self, request: messages.Request, started: float) -> "list[Sender]":
+        first, _, wanted, ids = request[:4]
+        senders = [Sender(self, n, wanted, started) for n in range(first, first + len(ids))]
         with self.changed:
-            self._open[number], self._last = sender, max(number, self._last)
+            for sender in senders:
+                self._open[sender.number] = sender
+                sender.cancelled = sender.number in self._early
+            self._last = max(senders[-1].number, self._last)
             if self._early:
-                sender.cancelled = number in self._early
                 self._early = {each for each in self._early if each > self._last}
-        return sender
+        return senders
 
     def _cancel(self, cancel: messages.Cancel, buffers: list[Buffer]) -> None:
         with self.changed:
@@ -91,8 +93,9 @@ class Sender:
                 raise TritonModelException("this response sender has been closed")
             if not policy.decoupled and self.has_sent is (response is not None):
                 raise TritonModelException("a model that is not decoupled sends just one response")
-            buffers: list[Buffer] = []
-            packed = self.pack(response, bool(flags) or not policy.decoupled, buffers)
+            buffers: list[Outgoing] = []
+            final = bool(flags) or not policy.decoupled
+            packed = responses.pack(response, self.number, self._wanted, final, buffers)
             with changed:
                 while response and self.untaken >= policy.window and not self.cancelled:
                     changed.wait()
@@ -108,8 +111,3 @@ class Sender:
         with self._senders.changed:
             self.closed = self.cancelled = True
             self._senders.changed.notify_all()
-
-    def pack(
-        self, response: InferenceResponse | None, final: bool, buffers: list[Buffer]
-    ) -> messages.Response:
-        return responses.pack(response, self.number, self._wanted, final, buffers)

@@ -1,13 +1,13 @@
 """Triton's ``Tensor``, and its types. Here a tensor is always on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import dlpack, messages
-from .channel import Buffer
+from .channel import Buffer, Outgoing, Pieces
 from .errors import TritonModelException
 from .texts import plain
 
@@ -71,7 +71,7 @@ class Tensor:
         array = np.asarray(numpy_array, order="C")
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder())
-        if not (datatype := _datatype_of(array.dtype)):
+        if not (datatype := _DATATYPES.get(array.dtype) or _datatype_of(array.dtype)):
             raise TritonModelException(f"tensor {name!r} is of {array.dtype}, which Triton lacks")
         self._name, self._array, self._datatype = plain(name), array, datatype
 
@@ -124,28 +124,33 @@ def checked(tensors: Iterable[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def pack(tensors: Iterable[Tensor], buffers: list[Buffer]) -> list[messages.Tensor]:
-    """Describe the tensors, and add their data to ``buffers``."""
+def pack(alike: Sequence[Sequence[Tensor]], buffers: list[Outgoing]) -> list[messages.Tensor]:
+    """Describe the tensors of like requests or responses, and add their data to ``buffers``."""
     packed = []
-    for tensor in tensors:
-        array = tensor._array
-        packed.append((tensor._name, tensor._datatype, array.shape, len(buffers)))
-        if tensor._datatype == "BYTES":
-            buffers.append(np.frombuffer(serialize_byte_tensor(array), np.uint8))
+    for index, first in enumerate(alike[0]):
+        packed.append((first._name, first._datatype, first._array.shape, len(buffers)))
+        arrays = [tensors[index]._array for tensors in alike]
+        if first._datatype == "BYTES":
+            buffers += [np.frombuffer(serialize_byte_tensor(array), np.uint8) for array in arrays]
         else:
-            buffers.append(array.ravel().view(np.uint8))
+            buffers.append(Pieces(len(arrays) * first._array.nbytes, arrays))
     return packed
 
 
-def unpack(packed: Iterable[messages.Tensor], buffers: list[Buffer]) -> list[Tensor]:
-    tensors = []
+def unpack(
+    packed: Iterable[messages.Tensor], buffers: list[Buffer], count: int
+) -> list[list[Tensor]]:
+    """The tensors of each of so many requests."""
+    each: list[list[Tensor]] = [[] for _ in range(count)]
     for name, datatype, shape, index in packed:
-        data = buffers[index]
         if datatype == "BYTES":
-            array = deserialize_bytes_tensor(data.data)
+            own = buffers[index : index + count]
+            arrays = [deserialize_bytes_tensor(data.data).reshape(shape) for data in own]
         else:  # Models change their inputs in place.
-            array = (data if data.flags.writeable else data.copy()).view(_TYPES.get(datatype, "H"))
-        tensor = Tensor.__new__(Tensor)
-        tensor._name, tensor._array, tensor._datatype = name, array.reshape(shape), datatype
-        tensors.append(tensor)
-    return tensors
+            data = buffers[index] if buffers[index].flags.writeable else buffers[index].copy()
+            stacked = np.ndarray((count, *shape), _TYPES.get(datatype, "H"), data)
+            arrays = [stacked[position, ...] for position in range(count)]
+        for tensors, array in zip(each, arrays, strict=True):
+            tensors.append(tensor := Tensor.__new__(Tensor))
+            tensor._name, tensor._array, tensor._datatype = name, array, datatype
+    return each

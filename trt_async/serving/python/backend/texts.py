@@ -12,6 +12,8 @@ _is_read = True
 
 def plain(given: object) -> str:
     """Valid Unicode, and no subclass. ``str`` would give the name of an enumeration's member."""
+    if type(given) is str and given.isascii():
+        return given
     text = given if isinstance(given, str) else str(given)
     return str.encode(text, errors="backslashreplace").decode()
 

@@ -1,0 +1,83 @@
+"""Gathers the requests for Python models and ensembles that all front ends have just sent.
+
+A front end that is not busy sends each request by itself. So like requests are found here, among
+all that arrive in one turn of the loop. The busier the loop is, the larger its bundles are.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from trt_async.errors import Error
+from trt_async.serving.frontends.formats import Format
+from trt_async.serving.frontends.messages import TYPES, Submit
+from trt_async.serving.interface import Inference
+from trt_async.serving.models import ServedModels, pipelines
+from trt_async.serving.models.pipelines import Ticket
+from trt_async.tensors.stack import Stack
+
+_MOST = 256  # Requests in a bundle. To cancel one takes a time that grows with this.
+
+
+class _Gathered(NamedTuple):
+    request: Inference  # All that they share.
+    tickets: list[Ticket]
+    inputs: dict[str, Stack]
+
+
+class Intake:
+    def __init__(self, models: ServedModels) -> None:
+        self._models = models
+        self._gathered: dict[object, _Gathered] = {}
+
+    def add(
+        self, message: Submit, form: Format, memory: memoryview, tickets: Sequence[Ticket]
+    ) -> None:
+        """They start in the next turn of the loop, before any callback that is added after this."""
+        assert message.inputs is not None
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._start_all)
+        # As bytes, since True and 1 are equal, but are not the same parameter.
+        parameters = message.parameters and msgspec.msgpack.encode(message.parameters)
+        terms = (form.model, form.version, form.wanted, message.priority, message.timeout_us)
+        for ticket, inputs in zip(tickets, message.inputs, strict=True):
+            key = (terms, parameters or None, *[packed[:3] for packed in inputs])
+            gathered = self._gathered.get(key)
+            if gathered is None or len(gathered.tickets) >= _MOST:
+                if gathered:  # It is full, so it moves to a key that no request has.
+                    self._gathered[object()] = self._gathered.pop(key)
+                gathered = self._gathered[key] = _begin(message, form, inputs)
+            gathered.tickets.append(ticket)
+            offset, stacks = ticket.offset, gathered.inputs
+            for name, _, _, data in inputs:
+                stacks[name].parts.append(
+                    memory[offset + data[0] : offset + data[1]] if type(data) is tuple else data
+                )
+
+    def _start_all(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for request, tickets, inputs in gathered.values():
+            try:
+                version = self._models.version(request.model, request.version)
+            except Error:  # Each request will be told so.
+                version = None
+            if not (version and pipelines.start(version, request, inputs, tickets)):
+                for ticket in tickets:
+                    ticket.reply.alone(ticket.offset, self._models)
+
+
+def _begin(message: Submit, form: Format, inputs: list[Any]) -> _Gathered:
+    request = Inference(
+        form.model,
+        form.version,
+        {},
+        form.wanted,
+        priority=message.priority,
+        timeout_us=message.timeout_us,
+        parameters=message.parameters,
+    )
+    return _Gathered(
+        request, [], {n: Stack(TYPES[code], shape, []) for n, code, shape, _ in inputs}
+    )
