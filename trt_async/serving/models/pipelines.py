@@ -12,7 +12,7 @@ once a request has had its reply, nothing reads them, even if its batch is still
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextvars import Context
 from functools import partial
 from itertools import islice
@@ -29,8 +29,8 @@ from trt_async.serving.interface import Answer, CustomParameters, Inference
 from trt_async.serving.models.ensembles.ensemble import Chain, ensemble_of
 from trt_async.serving.models.ensembles.run import Tensors, of_step
 from trt_async.serving.models.errors import as_error, named
-from trt_async.serving.models.policies import Terms
-from trt_async.serving.models.servable import Stacker, Submitted
+from trt_async.serving.models.routes import Route, route_to
+from trt_async.serving.models.servable import Submitted
 from trt_async.serving.models.stages import SharedRecord, context_of
 from trt_async.serving.models.version import Version
 from trt_async.serving.strings import stack_of, tensor_of
@@ -38,6 +38,8 @@ from trt_async.tensors.stack import Stack
 
 #: Bytes of an input that may be copied, and kept while its request waits. No budget counts that.
 _MOST_COPIED = 64 << 10
+
+_Outcome = dict[str, Any] | BaseException  # The outputs are stacks.
 
 
 class Reply(Protocol):
@@ -109,7 +111,8 @@ class _Trip:
         assert version.recorder is not None
         record = SharedRecord(version.recorder, self.arrived)
         if (ensemble := ensemble_of(version)) is None:
-            return _Leg.to(version, inputs, wanted, self, tickets, record)
+            route = route_to(version, self.request, inputs, wanted, len(tickets))
+            return _Leg(route, self, tickets, record) if route else None
         self.rows, inputs = version.adapter.inputs(inputs)
         wanted = version.adapter.wanted(wanted) if wanted is not None else None
         self.chain = chain = ensemble.chain(wanted, len(tickets))
@@ -127,10 +130,8 @@ class _Trip:
         inputs, parameters = tensors.take(node.feeds)
         if parameters:  # They put the step in a sequence.
             return None
-        leg = _Leg.to(node.member, inputs, node.outputs, self, tickets, record)
-        if leg:
-            leg.index, leg.tensors = index, tensors
-        return leg
+        route = route_to(node.member, self.request, inputs, node.outputs, len(tickets))
+        return _Leg(route, self, tickets, record, index, tensors) if route else None
 
     def go_on(
         self, index: int, tensors: Tensors, tickets: list[Ticket], record: SharedRecord, size: int
@@ -173,114 +174,72 @@ class _Trip:
         self,
         tickets: list[Ticket],
         record: SharedRecord,
-        outputs: dict[str, Stack] | BaseException,
+        outcome: _Outcome,
         parameters: CustomParameters | None = None,
     ) -> None:
         version, chain, now = self.version, self.chain, perf_counter()
         labels = version.info.labels if version.is_retired else None
         if chain:
             labels = labels if chain.labels is None else chain.labels
-            chain.leave(tickets, _error_in(outputs), now - self.arrived)
-            outputs = _count(version, outputs, len(tickets), self.rows, self.arrived, now, 0.0)
-            record.end_stage(version.recorder, _error_in(outputs), self.arrived, now)
-        record.emit(tickets, _error_in(outputs), now)
+            version.replicas[0].requests -= len(tickets)
+            chain.leave(tickets, _error_in(outcome), now - self.arrived)
+            outcome = _counted(version, outcome, len(tickets), self.rows, self.arrived, now)
+            record.end_stage(version.recorder, _error_in(outcome), self.arrived, now)
         for ticket in tickets:
             ticket.holder = None
-        if isinstance(outputs, BaseException):
+        if isinstance(outcome, BaseException):
             error: Error = Closed("the request was cancelled")
-            if isinstance(outputs, Error):
-                error = named(outputs, f"model {version.spec.name!r}")
+            if isinstance(outcome, Error):
+                error = named(outcome, f"model {version.spec.name!r}")
             for ticket in tickets:
                 ticket.reply.failed([ticket.offset], error)
-            return
-        answer, first = Answer(version.spec.version, outputs, labels, parameters), 0  # type: ignore[arg-type]
-        for stop, ticket in enumerate(tickets, 1):
-            if stop == len(tickets) or tickets[stop].reply is not ticket.reply:
-                ticket.reply.stacked([each.offset for each in tickets[first:stop]], answer, first)
-                first = stop
+        else:
+            _answer(tickets, Answer(version.spec.version, outcome, labels, parameters))
+        record.emit(tickets, _error_in(outcome), now)
 
 
 class _Leg:
     """It is the ``Requests`` that its model is given."""
 
     __slots__ = (
-        *("_arrived", "_inputs", "_left", "_record", "_rows", "_stacker", "_submitted", "_terms"),
-        *("_tickets", "_timer", "_trip", "_version", "_replica", "index", "labels", "largest"),
-        *("request", "tensors"),
+        *("_arrived", "_index", "_left", "_route", "_submitted", "_tensors", "_tickets", "_timer"),
+        *("_trip", "labels", "largest", "request"),
     )
-    _inputs: Mapping[str, Stack]
-    _rows: int
-    _stacker: Stacker
-    _terms: Terms
-    request: Inference
 
     def __init__(
-        self, version: Version, trip: _Trip, tickets: list[Ticket], record: SharedRecord
-    ) -> None:
-        self._version = version
-        self._trip = trip
-        self._tickets = tickets
-        self._record = record
-        self._left = len(tickets)  # Those that it still holds.
-        self._arrived = perf_counter() if trip.chain else trip.arrived
-        self._replica = version.replica_for(trip.request)
-        self._submitted: Submitted | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self.labels = [ticket.label for ticket in tickets]
-        # In an ensemble: its step, the tensors that later ones need, and the most that any gave.
-        self.index = self.largest = 0
-        self.tensors: Tensors | None = None
-
-    @classmethod
-    def to(
-        cls,
-        version: Version,
-        inputs: dict[str, Stack],
-        wanted: tuple[str, ...] | None,
+        self,
+        route: Route,
         trip: _Trip,
         tickets: list[Ticket],
         record: SharedRecord,
-    ) -> "_Leg | None":
-        """None if they need more than a bundle has, or if any may be refused."""
-        adapter, count = version.adapter, len(tickets)
-        terms = version.terms(trip.request.priority, trip.request.timeout_us)
-        most = terms.max_queue_size
-        if (
-            not version.takes_bundles
-            or (terms.delay and terms.timeout)
-            or (most and version.waiting(terms, count) + count > most)
-        ):
-            return None
-        try:
-            adapter.check_types(inputs)
-            if version.spec.open_axes and version.wider_ranges(
-                {name: stack.shape for name, stack in inputs.items()}
-            ):
-                return None
-            rows, inputs = adapter.inputs(inputs)
-            wanted = adapter.default_outputs if wanted is None else adapter.wanted(wanted)
-        except Error:
-            return None
-        leg = cls(version, trip, tickets, record)
-        stacker = leg._replica.engine.stacker(inputs, wanted)
-        if stacker is None or not stacker.has_room(count):
-            return None
-        leg._inputs, leg._rows, leg._stacker, leg._terms = inputs, rows, stacker, terms
-        return leg
+        index: int = 0,
+        tensors: Tensors | None = None,
+    ) -> None:
+        self._route = route
+        self._trip = trip
+        self._tickets = tickets
+        self._left = len(tickets)  # Those that it still holds.
+        self._arrived = perf_counter() if trip.chain else trip.arrived
+        self._submitted: Submitted | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self.labels = [ticket.label for ticket in tickets]
+        callers = (trip.request,) if trip.chain else ()
+        self.request = replace(trip.request, callers=callers, stage=record)
+        # These are for an ensemble.
+        self._index = index  # Of its step.
+        self._tensors = tensors  # Those that later steps need.
+        self.largest = 0  # The most bytes that a step has given to one of its requests.
 
     def submit(self) -> None:
-        shared, terms = self._trip.request, self._terms
-        callers: tuple[Inference, ...] = ()
+        _, replica, stacker, terms, _, inputs = self._route
         if self._trip.chain:
-            self._record.begin_stage()
-            callers = (shared,)
-        self.request = replace(shared, callers=callers, stage=self._record)
-        self._replica.requests += self._left
+            self.request.stage.begin_stage()
+        replica.requests += self._left
         for ticket in self._tickets:
             ticket.holder = self
-        inputs, self._inputs = self._inputs, {}
-        submitted = self._stacker.submit(inputs, self, terms.priority, terms.timeout)
-        if self._left:
+        submitted = stacker.submit(inputs, self, terms.priority, terms.timeout)
+        inputs.clear()
+        if self._left:  # An engine may have ended them already.
             self._submitted = submitted
             if terms.timeout:
                 self._expire(perf_counter() + terms.timeout)
@@ -292,9 +251,9 @@ class _Leg:
             self._submitted.expire()
 
     def contexts(self) -> list[dict[str, Any]]:
-        assert self._version.recorder is not None
-        contexts, index = [], self._record.index
-        for ticket, stage in zip(self._tickets, self._version.recorder.stages, strict=False):
+        contexts, index, recorder = [], self.request.stage.index, self._route.version.recorder
+        assert recorder is not None
+        for ticket, stage in zip(self._tickets, recorder.stages, strict=False):
             if index:
                 ticket.stages += ((index, stage),)
             contexts.append(context := context_of(ticket.label))
@@ -302,13 +261,13 @@ class _Leg:
         return contexts
 
     def fork(self) -> Inference:
-        return replace(self.request, stage=self._record.copy())
+        return replace(self.request, stage=self.request.stage.copy())
 
     def cancel(self, ticket: Ticket) -> None:
         assert self._submitted is not None
         position, ticket.holder = self._tickets.index(ticket), None
         request = self._submitted.withdraw(position)
-        self._pass_on([ticket], (position,), asyncio.CancelledError(), request, None, 0.0, 0.0)
+        self._pass_on([ticket], (position,), asyncio.CancelledError(), request)
 
     def ended(
         self,
@@ -331,65 +290,72 @@ class _Leg:
         self,
         tickets: list[Ticket],
         positions: Sequence[int],
-        outputs: dict[str, Stack] | BaseException,
+        outcome: _Outcome,
         request: Inference | None,
-        parameters: CustomParameters | None,
-        started: float,
-        executed: float,
+        parameters: CustomParameters | None = None,
+        started: float = 0.0,
+        executed: float = 0.0,
     ) -> None:
-        version, trip, now, tensors = self._version, self._trip, perf_counter(), self.tensors
-        self._left -= len(tickets)
+        version, replica, _, _, rows, _ = self._route
+        trip, tensors, count, now = self._trip, self._tensors, len(tickets), perf_counter()
+        replica.requests -= count
+        self._left -= count
         if not self._left:  # The collector does not look for cycles through requests.
-            self._submitted = self.tensors = None
+            self._submitted = self._tensors = None
             if self._timer:
                 self._timer.cancel()
-        outputs = _count(
-            version, outputs, len(tickets), self._rows, self._arrived, now, started, self._replica
-        )
+        outcome = _counted(version, outcome, count, rows, self._arrived, now, bool(started))
         record: SharedRecord = (request or self.request).stage
-        if len(tickets) < len(self._tickets):
+        if is_part := count < len(self._tickets):
             record = record.copy()
-        times = (self._arrived, now, started, executed)
-        record.end_stage(version.recorder, _error_in(outputs), *times)
+        record.end_stage(
+            version.recorder, _error_in(outcome), self._arrived, now, started, executed
+        )
         if not (trip.chain and tensors):
-            trip.end(tickets, record, outputs, parameters)
+            trip.end(tickets, record, outcome, parameters)
             return
-        node = trip.chain.stage.nodes[self.index]
-        if isinstance(outputs, Error):
-            outputs = of_step(named(outputs, f"model {version.spec.name!r}"), node)
-        if isinstance(outputs, BaseException):
-            trip.end(tickets, record, outputs)
+        node = trip.chain.stage.nodes[self._index]
+        if isinstance(outcome, Error):
+            outcome = of_step(named(outcome, f"model {version.spec.name!r}"), node)
+        if isinstance(outcome, BaseException):
+            trip.end(tickets, record, outcome)
             return
-        if len(tickets) < len(self._tickets):
+        if is_part:
             tensors = tensors.copy(lambda stack: stack.select(positions))
-        tensors.put(node, Answer(0, outputs, None, parameters), {})  # type: ignore[arg-type]
-        trip.chain.admission.note_step(size := sum([stack.nbytes for stack in outputs.values()]))
-        trip.go_on(self.index + 1, tensors, tickets, record, max(size, self.largest))
+        tensors.put(node, Answer(0, outcome, None, parameters), {})
+        trip.chain.admission.note_step(size := sum([stack.nbytes for stack in outcome.values()]))
+        trip.go_on(self._index + 1, tensors, tickets, record, max(size, self.largest))
 
 
-def _count(
+def _counted(
     version: Version,
-    outputs: dict[str, Stack] | BaseException,
+    outcome: _Outcome,
     count: int,
     rows: int,
     arrived: float,
     now: float,
-    started: float,
-    replica: Any = None,
-) -> dict[str, Stack] | BaseException:
+    by_python: bool = False,
+) -> _Outcome:
     """Count the end of so many requests to a version, and reshape their outputs for its clients."""
-    (replica or version.replicas[0]).requests -= count
-    if not isinstance(outputs, BaseException):
+    if not isinstance(outcome, BaseException):
         try:
-            version.adapter.reshape_outputs(outputs)
+            version.adapter.reshape_outputs(outcome)
         except Error as error:
-            outputs = error.with_traceback(None)
+            outcome = error.with_traceback(None)
         else:
             version.tally.count_success(rows, arrived, now, count)
-            return outputs
-    version.tally.count_failure(outputs, now - arrived, count, by_python=bool(started))
-    return outputs
+            return outcome
+    version.tally.count_failure(outcome, now - arrived, count, by_python=by_python)
+    return outcome
 
 
-def _error_in(outputs: object) -> BaseException | None:
-    return outputs if isinstance(outputs, BaseException) else None
+def _answer(tickets: list[Ticket], answer: Answer) -> None:
+    first = 0
+    for stop, ticket in enumerate(tickets, 1):
+        if stop == len(tickets) or tickets[stop].reply is not ticket.reply:
+            ticket.reply.stacked([each.offset for each in tickets[first:stop]], answer, first)
+            first = stop
+
+
+def _error_in(outcome: _Outcome) -> BaseException | None:
+    return outcome if isinstance(outcome, BaseException) else None
