@@ -14,8 +14,8 @@ from tests.runtime.conftest import paused  # noqa: F401
 from tests.runtime.test_tracing import telemetry  # noqa: F401
 from tests.serving.ensembles.support import NEGATE, PLAIN, ROWS, XY, chain, step
 from tests.serving.frontends.support import ask, filled, linked, taken
-from tests.serving.python.support import DOUBLE, statistics
-from tests.serving.repository.support import tensor
+from tests.serving.python.support import DOUBLE, TENSORS, statistics
+from tests.serving.repository.support import parameters, tensor
 from tests.support import gather, logged, until
 from trt_async import Expired, InferenceError, InvalidInput, Overloaded
 from trt_async.events import MAX_STAGES, STAGE_KEY, Dropped, Inferred, PipelineEnded
@@ -161,6 +161,7 @@ async def test_a_chain_counts_and_records_each_request(serving, repository, dry,
         event.context["request_id"]: event.stages[2].id for event in events
     }
     assert len({each[STAGE_KEY] for each in ran}) == 11
+    assert max(len(event.requests) for event in logged(dry, log, Inferred)) == 4
     for whole, first, engine, last in (event.stages for event in events):
         assert first.wait_us <= first.total_us <= engine.start_us <= last.start_us
         assert last.start_us + last.total_us <= whole.total_us
@@ -437,6 +438,90 @@ async def test_a_large_input_is_not_copied_for_an_engine(
     async with serving() as ends:
         assert_array_equal((await ask(ends, filled(1, 1, width)))["y"], -filled(1, 1, width))
     assert singly == expected
+
+
+@pytest.mark.parametrize("width", [3, 30_000])
+async def test_an_engine_cuts_a_bundle_to_fill_its_batch(serving, repository, singly, width):
+    """The wider rows lie in an instance's block, which is pinned once it has been used twice."""
+    tensors = tensor("input", "x", width) + tensor("output", "y", width)
+    repository.add("first", DOUBLE, BATCHED, tensors)
+    add_engine(repository, graph=NEGATE.replace("4", str(width)))
+    add_ensemble(repository, chain("first", "engine"), ROWS + tensors)
+    async with serving() as ends:
+        for _ in range(6):
+            inputs = [filled(at, 1 + at // 9, width) for at in range(12)]
+            found = await gather(*[ask(ends, x) for x in inputs])
+            for x, answer in zip(inputs, found, strict=True):
+                assert_array_equal(answer["y"], -2 * x)
+        del found, answer
+    assert singly == []
+
+
+async def test_an_engine_pads_a_bundle_and_cuts_its_outputs_back(serving, repository, singly):
+    lengths = '{"axis": 1, "sizes": [8], "fill": {"x": 0}}'
+    config = BATCHED + parameters({"lengths": lengths, "axes": "length:1,4,8"})
+    add_engine(repository, config, NEGATE.replace("4", "length"))
+    add_ensemble(repository, chain("engine"), ROWS + TENSORS)
+    async with serving() as ends:
+        inputs = [filled(at, 1, width) for at, width in enumerate([3, 5, 3, 8, 5, 5, 3])]
+        for _ in range(3):
+            found = await gather(*[ask(ends, x) for x in inputs])
+            assert [each["y"].tolist() for each in found] == [(-x).tolist() for x in inputs]
+    assert singly == []
+
+
+async def test_an_input_that_is_also_an_output_is_not_overwritten(serving, repository):
+    repository.add("first", DOUBLE, BATCHED, XY)
+    add_ensemble(repository, chain("first"), PLAIN + tensor("output", "x", 4))
+    async with serving() as ends:
+        found = await ask(ends, filled(1))
+    assert_array_equal([found["y"], found["x"]], [2 * filled(1), filled(1)])
+
+
+async def test_a_member_that_starts_a_sequence_does_so_for_the_next_step(serving, repository):
+    starts = 'answer(x_of(r[0]), parameters={"sequence_id": 7, "sequence_start": True})'
+    repository.add("first", f"def execute(self, r): return [{starts}]", ROWS, XY)
+    tells = "answer([[r[0].correlation_id()] * 4])"
+    repository.add("last", f"def execute(self, r): return [{tells}]", ROWS, XY)
+    add_ensemble(repository, chain("first", "last"))
+    async with serving() as ends:
+        assert (await ask(ends, filled(1)))["y"].tolist() == [[7] * 4]
+
+
+async def test_a_step_keeps_to_max_inflight_requests(serving, repository):
+    repository.add("first", DOUBLE, BATCHED, XY)
+    add_ensemble(repository, [*chain("first"), "max_inflight_requests: 1"])
+    async with serving() as ends:
+        await check(send(ends, *range(4)), 2)
+        assert statistics(ends.served, "first").executions == 4
+
+
+async def test_an_engines_full_queue_refuses_only_those_that_do_not_fit(
+    serving,
+    repository,
+    paused,  # noqa: F811
+):
+    add_engine(repository, BATCHED + 'parameters { key: "max_queue" value { string_value: "2" } }')
+    add_ensemble(repository, chain("engine"))
+    async with serving() as ends:
+        with paused():
+            running = send(ends, "a")
+            await until(lambda: statistics(ends.served, "engine").running)
+            tasks = send(ends, *range(3))
+            with pytest.raises(Overloaded):
+                await tasks[2]
+        await check(running, -1)
+        await check(tasks, -1, but=[2])
+
+
+async def test_a_members_output_of_the_wrong_type_fails_at_the_next_step(serving, repository):
+    wrong = 'pb.InferenceResponse([pb.Tensor("y", np.int32(x_of(r[0])))])'
+    repository.add("first", f"def execute(self, r): return [{wrong}]", ROWS, XY)
+    repository.add("last", DOUBLE, ROWS, XY)
+    add_ensemble(repository, chain("first", "last"))
+    async with serving() as ends:
+        (error,) = await gather(ask(ends, filled(1)))
+    assert "has the datatype 'INT32', expected 'FP32'" in str(error)
 
 
 async def test_branches_still_overlap(serving, repository):
