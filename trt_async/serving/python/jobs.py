@@ -1,19 +1,21 @@
 """The requests to a Python model, and the queue in which they wait for an instance."""
 
 import asyncio
+from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, NamedTuple, Self
-
-from sortedcontainers import SortedDict
 
 from trt_async.errors import Error, Expired
 from trt_async.serving.interface import CustomParameters, Inference, Tensor
 from trt_async.serving.python import tensors
 from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing
+
+_ORDER = attrgetter("order")
 
 
 class Response(NamedTuple):
@@ -110,30 +112,31 @@ class Queue:
         self.rows = 0
         self.size = 0  # Requests.
         self.by_priority: dict[int, int] = {}  # The same.
-        self.jobs: SortedDict[tuple[int, int], Job] = SortedDict()
+        self.jobs: list[Job] = []  # In their order. It is short enough to be shifted.
         self._ragged = ragged
 
     def add(self, job: Job) -> None:
-        self.jobs[job.order] = job
+        insort(self.jobs, job, key=_ORDER)
         self._count(job, 1)
 
     def remove(self, job: Job) -> bool:
         """Return whether it was here."""
-        if found := self.jobs.get(job.order) is job:
-            del self.jobs[job.order]
+        index = bisect_left(self.jobs, job.order, key=_ORDER)
+        if found := index < len(self.jobs) and self.jobs[index] is job:
+            del self.jobs[index]
             self._count(job, -1)
         return found
 
     def take(self, rows: int) -> list[Job]:
         """The first request, and those behind it that have its shapes, up to this many rows."""
         batch: list[Job] = []
-        shapes = self._shapes(self.jobs.peekitem(0)[1]) if len(self.jobs) > 1 else None
+        shapes = self._shapes(self.jobs[0]) if len(self.jobs) > 1 else None
         while self.jobs and (rows > 0 or not batch):
-            job = self.jobs.peekitem(0)[1]
+            job = self.jobs[0]
             count = min(rows * job.count // job.rows, job.count)
             if batch and not (count and (shapes is None or self._shapes(job) == shapes)):
                 break
-            self.remove(job)
+            self._count(self.jobs.pop(0), -1)
             if (count := max(count, 1)) < job.count:
                 self.add(job.part(count, job.count - count))
             batch.append(job := job.part(0, count))
@@ -142,7 +145,7 @@ class Queue:
 
     def fail_all(self, error: Error) -> None:
         while self.jobs:
-            self.remove(job := self.jobs.peekitem(0)[1])
+            self.remove(job := self.jobs[0])
             job.fail(error)
 
     def _count(self, job: Job, sign: int) -> None:
