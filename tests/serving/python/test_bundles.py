@@ -17,7 +17,7 @@ from tests.serving.frontends.support import ask, filled, linked, taken
 from tests.serving.python.support import DOUBLE, TENSORS, statistics
 from tests.serving.repository.support import parameters, tensor
 from tests.support import gather, logged, until
-from trt_async import Expired, InferenceError, InvalidInput, Overloaded
+from trt_async import Closed, Expired, InferenceError, InvalidInput, Overloaded
 from trt_async.events import MAX_STAGES, STAGE_KEY, Dropped, Inferred, PipelineEnded
 from trt_async.serving.interface import Inference
 from trt_async.serving.models.version import Version
@@ -522,6 +522,43 @@ async def test_a_members_output_of_the_wrong_type_fails_at_the_next_step(serving
     async with serving() as ends:
         (error,) = await gather(ask(ends, filled(1)))
     assert "has the datatype 'INT32', expected 'FP32'" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("sequence_batching { oldest {} }", "sequence|correlation"),
+        ("model_transaction_policy { decoupled: true }", "must be called on a stream"),
+    ],
+)
+async def test_a_plain_request_to_a_model_that_needs_more_is_refused(
+    serving, repository, config, message
+):
+    repository.add("m", DOUBLE, ROWS + config)
+    async with serving() as ends:
+        with pytest.raises(InvalidInput, match=message):
+            await ask(ends, filled(0))
+
+
+async def test_more_requests_than_a_bundle_holds_are_all_answered(serving, repository, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.frontends.intake._MOST", 3)
+    repository.add("m", DOUBLE, BATCHED)
+    async with serving() as ends:
+        await check(send(ends, *range(10)), 2)
+
+
+async def test_a_front_end_that_dies_cancels_its_own_requests_alone(serving, repository):
+    add_chain(repository, HOLDING)
+    async with serving() as ends:
+        async with linked(ends.served) as other:
+            other.link._intake = ends.link._intake
+            tasks, lost = send(ends, "hold", 1), send(other, *"abcdef")
+            await until(lambda: statistics(ends.served).running == 8)
+        await until(lambda: statistics(ends.served).cancelled == 6)
+        repository.tell("go")
+        await check(tasks, -4)
+        assert {type(each) for each in await gather(*lost)} == {Closed}
+        assert statistics(ends.served, "last").requests == 2
 
 
 async def test_branches_still_overlap(serving, repository):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import numpy as np
 import pytest
 
@@ -185,3 +186,15 @@ async def test_warm_up_samples_are_run_and_not_counted(dry, repository):
         assert (await served.statistics("m"))[0]["inference_count"] == 0
         seen = ast.literal_eval((await served.infer(Inference("m", 0, {}))).parameters["seen"])
         assert {tuple(each) for each in seen} == {(b"", b""), (b"hi", b"\0")}
+
+
+async def test_the_server_knows_while_a_model_is_loading(dry, repository):
+    repository.add("m", 'def initialize(self, args): tell("begun"); wait("go")' + DOUBLE)
+    async with repository.serving(dry, mode="explicit") as served:
+        assert not served.is_loading()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(served.load, "m")
+            await repository.wait("begun")
+            is_loading = served.is_loading()
+            repository.tell("go")
+        assert (is_loading, served.is_loading()) == (True, False)
