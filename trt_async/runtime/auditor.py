@@ -87,9 +87,12 @@ class Auditor:
                 stream.follow(mark)
             if call.producers.whole_device:
                 self._device.drain()
-        own = slice(first, first + rows // call.count)
-        for request, offset in zip(call.ids, call.offsets, strict=True):
-            inputs = {}
+        each, is_stacked = rows // call.count, len(call.offsets) < call.count
+        for index, request in enumerate(call.ids):
+            start, offset = (
+                (first + index * each, 0) if is_stacked else (first, call.offsets[index])
+            )
+            inputs, own = {}, slice(start, start + each)
             for slot, tensor in zip(layout.inputs.slots, call.tensors, strict=True):
                 wanted = own if slot.name in layout.joined else None
                 if type(tensor) is Borrowed and not tensor.host:
@@ -99,7 +102,7 @@ class Auditor:
                     shifted = structs.replace(tensor, host=tensor.host + offset)
                     tensor = np.asarray(shifted).view(tensor.dtype)
                 inputs[slot.name] = (tensor if wanted is None else tensor[wanted]).copy()
-            members.append(Member(request, rows // call.count, inputs))
+            members.append(Member(request, each, inputs))
         return members
 
     def _download(
