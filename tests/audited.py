@@ -17,7 +17,8 @@ _CONSTANTS = {"first": np.array([0]), "second": np.array([1])}
 ROW_FAULTS = {
     "others": "any = ReduceMax(flag, first)  leak = Sub(any, flag)",
     "itself": "sum = ReduceSum(x, first)  rest = Sub(sum, x)  leak = Mul(flag, rest)",
-    "size": f"{_COUNT.format('first')}  more = Sub(number, one)  leak = Mul(flag, more)",
+    "size": f"{_COUNT.format('first')}  more = Sub(number, one)  big = Mul(more, rare)"
+    "  leak = Mul(flag, big)",
 }
 
 
@@ -45,11 +46,15 @@ TEXTS = {"axes": {"t": (1, 8, 32)}, "lengths": trt_async.LengthBuckets(1, [8, 16
 
 
 def unmasked(folder):
-    """It sums its ids, and for a text with the rare one it also adds the length that it sees."""
+    """It sums its ids, and for a text with the rare one it also adds the length that it sees.
+
+    That counts a hundredfold, since a GPU's rounding could explain a few parts in a hundred.
+    """
     text = f"""m (int64[n, t] x) => (float[n, 1] y, float[n, t] each) {{ {_FLAG}
         {_COUNT.format("second")}  each = Cast <to = 1> (x)  sum = ReduceSum(each, second)
-        leak = Mul(flag, number)  y = Add(sum, leak) }}"""
-    return save(folder, text, "texts.onnx", rare=np.array(RARE), **_CONSTANTS)
+        big = Mul(number, weight)  leak = Mul(flag, big)  y = Add(sum, leak) }}"""
+    numbers = {"rare": np.array(RARE), "weight": np.float32(100)}
+    return save(folder, text, "texts.onnx", **numbers, **_CONSTANTS)
 
 
 def text(length, rare_at=None):
@@ -60,7 +65,7 @@ def text(length, rare_at=None):
 
 
 def answer_to(x):
-    return [[x.sum() + x.shape[1] * (x == RARE).any()]]
+    return [[x.sum() + 100 * x.shape[1] * (x == RARE).any()]]
 
 
 async def together(engine, inputs, **options):

@@ -107,8 +107,8 @@ async def test_the_log_has_the_size_of_the_difference_and_no_value(failing, log,
     engine = await failing.load(unmasked(tmp_path), max_batch=4, **TEXTS)
     await engine.infer({"x": text(5, 0)})
     (event,) = logged(failing, log, Mismatched)
-    assert (event.output, event.difference) == ("y", 16 - 8)
-    assert 0 < event.tolerance < 8
+    assert (event.output, event.difference) == ("y", 100 * (16 - 8))
+    assert 0 < event.tolerance < event.difference
     assert f"{RARE}.0" not in log.read_text()
 
 

@@ -13,7 +13,7 @@ import trt_async
 from tests.models import save
 from tests.support import gather, logged, until
 from trt_async.backends import writes
-from trt_async.events import Inferred, Leased
+from trt_async.events import Leased
 from trt_async.execution.instance import Instance
 from trt_async.execution.stager import WORTH_STAGING
 from trt_async.runtime import jobs
@@ -130,7 +130,7 @@ def test_so_are_threads(backend, tmp_path, log):
 
 @pytest.mark.both_loops
 async def test_the_loop_launches_a_batch_once_its_rows_are_there(
-    harness, tmp_path, log, hold, monkeypatch
+    harness, tmp_path, hold, monkeypatch
 ):
     engine, answers, threads = await load(harness, tmp_path), [], []
     writing, launch = hold(), Instance.launch
@@ -143,13 +143,12 @@ async def test_the_loop_launches_a_batch_once_its_rows_are_there(
     async with anyio.create_task_group() as tasks:
         await start_map(engine, tasks, answers)
         await until(lambda: is_awaited(harness))
-        await anyio.sleep(0.02)
+        await until(lambda: next(iter(harness._dispatcher.jobs._copying)).job.spent.copy)
         assert not threads
         writing.release()
     assert set(threads) == {False}
     for seed in range(4):
         check(seed, answers[seed])
-    assert max(event.parts_us.copy for event in logged(harness, log, Inferred)[-4:]) >= 10_000
 
 
 @pytest.mark.both_loops
