@@ -14,7 +14,8 @@ from trt_async.scheduling.actions import Run
 from trt_async.scheduling.work import Group
 
 #: Seconds of the GPU's time that a batch may queue. A step that arrives meanwhile waits for them.
-AHEAD = 12e-3
+#: The GPU is idle for some milliseconds between such batches, while their callers submit the next.
+AHEAD = 24e-3
 #: These bound the outputs that wait for a slow reader: a batch's steps, and the bytes of all but
 #: its first.
 MOST_STEPS, LATER_BYTES = 32, 8 << 20
