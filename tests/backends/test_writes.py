@@ -2,8 +2,6 @@
 
 import gc
 import os
-import resource
-import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,21 +58,25 @@ def test_a_write_keeps_its_array_its_owner_and_its_file_until_it_is_seen_to_end(
     assert_array_equal(pages.array, noise(0))
 
 
-@pytest.mark.parametrize("offset", [0, SIZE], ids=["cut short", "refused"])
-def test_a_write_that_fails_is_made_good(offset):
-    pages, limits = HostPages(2 * SIZE, joining=True), resource.getrlimit(resource.RLIMIT_FSIZE)
-    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    resource.setrlimit(resource.RLIMIT_FSIZE, (SIZE // 2, limits[1]))
-    try:
-        pages.start_write(offset, noise(0), None).wait()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert_array_equal(pages.array[offset:][:SIZE], noise(0))
+@pytest.mark.parametrize("readable", [0, SIZE // 2, SIZE])
+def test_a_write_fails_unless_all_of_its_array_can_be_read(tmp_path, readable):
+    array = np.memmap(tmp_path / "array", np.uint8, "w+", shape=SIZE)
+    os.truncate(tmp_path / "array", readable)
+    write = HostPages(SIZE, joining=True).start_write(0, array, None)
+    write.wait()
+    assert write.failed == (readable < SIZE)
 
 
-def test_so_is_one_that_cannot_begin(monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_none():
+    if not (child := os.fork()):
+        os._exit(writes.is_available())
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_write_that_cannot_begin_is_made_at_once(monkeypatch):
     refusing = writes._library()._replace(write=lambda control: -1)
     monkeypatch.setattr(writes, "_library", lambda: refusing)
     pages = HostPages(SIZE, joining=True)
-    assert pages.start_write(0, noise(0), None).is_done()
+    assert pages.start_write(0, noise(0), None) is None
     assert_array_equal(pages.array, noise(0))

@@ -1,5 +1,6 @@
 """Large pageable inputs, which are copied into the pinned pool in the background."""
 
+import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -220,3 +221,33 @@ async def test_a_backlog_takes_a_bounded_part_of_the_pool_and_a_trim_gives_that_
         await harness.trim()
         assert not pinners()
         assert harness.statistics().pinned_bytes < 4 << 20
+
+
+async def test_an_input_that_is_unmapped_meanwhile_fails_alone(
+    harness, tmp_path, hold, monkeypatch
+):
+    engine, writing, answers = await load(harness, tmp_path), hold(), []
+    requests = [request(seed) for seed in range(4)]
+    requests[1]["x"] = np.asarray(np.memmap(tmp_path / "x", "f", "w+", shape=(1, WIDTH)))
+    async with engine.map(requests) as results, anyio.create_task_group() as tasks:
+
+        async def read():
+            for _ in requests:
+                answers.extend(await gather(anext(results)))
+
+        tasks.start_soon(read)
+        await until(lambda: len(writing.held) == 2 * 4)
+        os.truncate(tmp_path / "x", 0)
+        writing.release()
+        monkeypatch.setattr(jobs, "PATIENCE", 0)
+    assert "an input could not be read" in str(answers[1])
+    for seed in (0, 2, 3):
+        check(seed, answers[seed])
+
+
+async def test_slabs_for_sizes_that_no_longer_come_are_given_up():
+    async with trt_async.open_harness(backend="dry-run", pinned_limit=64 << 20) as harness:
+        pool, stager = harness._device.pool, harness._device.stager
+        for size in np.geomspace(WORTH_STAGING, 4 << 20, 20).astype(int).tolist():
+            stager._pin(size)
+            assert pool.size <= 12 << 20

@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,10 +73,11 @@ class HostPages:
                 target.data[:] = piece.reshape(-1).view(np.uint8).data
 
     def start_write(self, offset: int, array: NDArray[Any], owner: object) -> Write | None:
-        at_once = partial(self.write, offset, [array], array.nbytes, on_worker=False)
-        if (file := self._file) is None or array.nbytes <= _SHORT or not array.flags.c_contiguous:
-            return at_once()
-        return Write(array, file, offset, (file, owner), at_once)
+        if (file := self._file) is not None and array.nbytes > _SHORT and array.flags.c_contiguous:
+            with contextlib.suppress(OSError):
+                return Write(array, file, offset, (file, owner))
+        self.write(offset, [array], array.nbytes, on_worker=False)
+        return None
 
     def _write_file(self, offset: int, pieces: list[Any]) -> int:
         if (file := self._file) is not None and 1 < len(pieces) <= _MOST_PIECES:

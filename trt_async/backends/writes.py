@@ -7,6 +7,7 @@ the GIL before and after each copy, and under load that costs every thread as mu
 import ctypes
 import errno
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -52,8 +53,18 @@ def _library() -> _Library | None:
 
 
 def is_available() -> bool:
-    return _library() is not None
+    return not _inherited and _library() is not None
 
+
+def _after_fork() -> None:
+    """A child inherits the library's count of idle threads, and would wait for one for ever."""
+    global _inherited
+    _inherited = _library.cache_info().currsize > 0
+
+
+_inherited = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 #: Until a write is seen to end, the C library may use its memory, whoever else has dropped it.
 _unfinished: set["Write"] = set()
@@ -62,46 +73,35 @@ _unfinished: set["Write"] = set()
 class Write:
     """Copies a contiguous array. Any thread may ask after it, and one must see it end.
 
-    Until then it keeps the array and the ``owner`` of the file. If the write fails, the thread that
-    sees that calls ``otherwise``, which copies the array in some other way.
+    Until then it keeps the array and the ``owner`` of the file. It raises ``OSError`` if it cannot
+    begin. It fails if the array's memory is unmapped meanwhile, as a closed ``SharedMemory``'s is.
     """
 
-    __slots__ = ("_control", "_kept", "_library")
+    __slots__ = ("_control", "_kept", "_library", "failed")
 
-    def __init__(
-        self,
-        array: NDArray[Any],
-        file: int,
-        offset: int,
-        owner: object,
-        otherwise: Callable[[], None],
-    ) -> None:
+    def __init__(self, array: NDArray[Any], file: int, offset: int, owner: object) -> None:
         library = _library()
         assert library is not None
+        self.failed = False
         self._library = library
-        self._kept: tuple[Callable[[], None], int, object] | None
-        self._kept = otherwise, array.nbytes, (array, owner)
+        self._kept: object = array, owner
         self._control = ctypes.pointer(
             _Control(file, (0, 0), array.ctypes.data, array.nbytes, b"", _SIGEV_NONE, b"", offset)
         )
         _unfinished.add(self)
-        if library.write(self._control):  # The process may have no more threads.
-            self._end(otherwise)
+        if library.write(self._control):
+            _unfinished.discard(self)
+            raise OSError("the C library has no thread for a write")
 
     def is_done(self) -> bool:
-        if (kept := self._kept) is not None:
+        if self._kept is not None:
             if self._library.error(self._control) == errno.EINPROGRESS:
                 return False
-            otherwise, size, _ = kept
-            self._end(None if self._library.written(self._control) == size else otherwise)
+            self.failed = self._library.written(self._control) != self._control.contents.size
+            self._kept = None
+            _unfinished.discard(self)
         return True
 
     def wait(self) -> None:
         while not self.is_done():
             self._library.suspend(ctypes.byref(self._control), 1, None)
-
-    def _end(self, otherwise: Callable[[], None] | None) -> None:
-        if otherwise:
-            otherwise()
-        self._kept = None
-        _unfinished.discard(self)

@@ -180,12 +180,17 @@ class Pool:
         with self._occupying_driver():
             slab.pages.close()
 
-    def trim(self, wanted: float = float("inf")) -> None:
+    def trim_files(self, kept: int) -> None:
+        """Unpin the idle slabs that are written through files, but for so many bytes of them."""
+        with self._lock:
+            idle = sum(slab.kind[0] * len(slab.ids) for slab in self._idle(joining=True))
+        self.trim(idle - kept, joining=True)
+
+    def trim(self, wanted: float = float("inf"), *, joining: bool = False) -> None:
         """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
         idle = []
         with self._lock:
-            self._take_back()
-            for slab in [slab for slab in self._slabs if not slab.leased]:
+            for slab in self._idle(joining=joining):
                 if wanted > 0:
                     wanted -= self._remove(slab)
                     idle.append(slab)
@@ -227,6 +232,11 @@ class Pool:
         return None
 
     # Under the lock
+
+    def _idle(self, *, joining: bool) -> list[_Slab]:
+        """With ``joining``, only those of that kind."""
+        self._take_back()
+        return [slab for slab in self._slabs if not slab.leased and slab.kind[1] >= joining]
 
     def _add(self, slab: _Slab, purpose: Purpose) -> Lease:
         size = slab.kind[0]

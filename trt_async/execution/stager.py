@@ -10,14 +10,14 @@ That is only a head start: a batch takes its calls back, and copies for itself w
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
 
 from trt_async._worker import Worker, janitor
 from trt_async.backends import writes
-from trt_async.errors import Error
+from trt_async.errors import Error, InferenceError
 from trt_async.execution.pool import Lease, Pool
 from trt_async.tensors.call import Call, CallPart
 
@@ -39,7 +39,7 @@ class Stager:
         self._waiting: dict[Call, None] = {}
         self._pinner: Worker | None = None  # To pin takes too long for a caller.
         self._is_pinning = False
-        self._lock = threading.Lock()  # Nothing under it waits. The pool's is taken after it.
+        self._lock = threading.Lock()  # No long copy is made under it.
 
     def arrive(self, call: Call) -> None:
         """Take a call, if it has enough to copy. This comes before it is submitted."""
@@ -60,25 +60,29 @@ class Stager:
                 self._start_copies()
 
     def is_copying(self, parts: Iterable[CallPart]) -> bool:
-        """Take back a batch's calls, and say whether it has to wait for any of their copies."""
+        """Take back a batch's calls, and say whether ``finish`` would wait or raise."""
         copying = False
         for call, _, _ in parts:
             if not call.pageable:
-                self._take_back(call)
+                self.take_back(call)
                 if call.staging and not copying:
-                    copying = not _are_done(call.staging)
+                    copying = not all(
+                        write.is_done() and not write.failed for write in call.staging
+                    )
         return copying
 
-    def finish(self, parts: Iterable[CallPart]) -> None:
+    def finish(self, parts: Sequence[CallPart]) -> None:
         """On a worker: take back a batch's calls, and wait for their copies."""
         for call, _, _ in parts:
-            self._take_back(call)
+            self.take_back(call)
             _wait(call.staging)
+        if any(write.failed for call, _, _ in parts for write in call.staging):
+            raise InferenceError("an input could not be read. Has its memory been unmapped?")
 
     def forget(self, call: Call) -> None:
         """For a call that may never have a batch. Its copies let go of its inputs once seen."""
-        self._take_back(call)
-        if not _are_done(call.staging):
+        self.take_back(call)
+        if not all(write.is_done() for write in call.staging):
             janitor().submit(partial(_wait, call.staging))
 
     def trim(self) -> None:
@@ -94,13 +98,16 @@ class Stager:
             self._waiting.clear()
         self.trim()
 
-    def _take_back(self, call: Call) -> None:
-        # A call leaves ``_waiting`` only once its tensors and ``staging`` are as they will stay.
+    def take_back(self, call: Call) -> None:
+        """Its tensors and its ``staging`` then stay as they are."""
+        # No lock is needed to look, since a call leaves ``_waiting`` only after those have changed.
         if call in self._waiting:
             with self._lock:
                 self._waiting.pop(call, None)
 
     def _pin(self, size: int) -> None:
+        """Each size of block has slabs of its own, and each of those holds two descriptors."""
+        self._pool.trim_files(self._most // 2)
         pinned = False
         with contextlib.suppress(Error, OSError):  # Each batch then copies for itself.
             pinned = self._pool.lease(size, "inputs", may_pin=True, joining=True) is not None
@@ -133,22 +140,22 @@ class Stager:
                 self._is_pinning = True
 
 
+def _is_staged(tensor: object) -> bool:
+    return type(tensor) is np.ndarray and tensor.flags.c_contiguous
+
+
 def _size(call: Call) -> int:
-    return sum([x.nbytes + -x.nbytes % _ALIGNMENT for x in call.tensors if type(x) is np.ndarray])
+    return sum([x.nbytes + -x.nbytes % _ALIGNMENT for x in call.tensors if _is_staged(x)])
 
 
 def _copy(call: Call, lease: Lease) -> None:
     offset = 0
     for index, tensor in enumerate(tensors := call.tensors):
-        if type(tensor) is np.ndarray and (size := tensor.nbytes):
+        if _is_staged(tensor) and (size := tensor.nbytes):
             if write := lease.start_write(offset, tensor):
                 call.staging += (write,)
             tensors[index] = lease.tensor(tensor.dtype, tensor.shape, offset, size)
             offset += size + -size % _ALIGNMENT
-
-
-def _are_done(staging: Iterable[writes.Write]) -> bool:
-    return all(write.is_done() for write in staging)
 
 
 def _wait(staging: Iterable[writes.Write]) -> None:

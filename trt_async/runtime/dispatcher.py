@@ -268,7 +268,7 @@ class Dispatcher:
         flight = self._flight(run.batch)
         ((call, first, rows),) = flight.job.parts
         if call.is_padded:
-            self._device.stager.forget(call)
+            self._device.stager.take_back(call)
             flight.job.parts = [(without_padding(call), first, rows)]
         later.append(partial(self.jobs.start, flight))
 

@@ -5,7 +5,7 @@ import mmap
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -206,7 +206,6 @@ class PinnedMemory(HostPages):
             self.array[:: mmap.PAGESIZE].max()
         self._device = device
         self._pinned: list[int] = []
-        self._is_shared = file is not None
         # Where the GPU has addresses of its own for them, pieces would not be next to each other.
         parts = pieces(self.address, size) if device.shares_addresses else [(0, size)]
         try:
@@ -221,9 +220,11 @@ class PinnedMemory(HostPages):
             raise
 
     def close(self) -> None:
-        # Shared memory is unpinned while others work, and that may wait for the whole device.
-        exclusive = capturing if self._is_shared else nullcontext()
-        with suppress(Error), self._device.current(), exclusive:
+        with (
+            suppress(Error),
+            self._device.current(),
+            capturing,
+        ):  # It may wait for the whole device.
             while self._pinned:
                 cu.cuMemHostUnregister(self._pinned.pop())
         super().close()
