@@ -52,7 +52,7 @@ def parse():
     add("--backend", default="tensorrt", choices=("tensorrt", "dry-run"))
     add("--runs", type=positive, default=3, help="for each figure, which is their median")
     add("--seconds", type=positive, default=2, help="of each run")
-    add("--warmup", type=int, default=1, help="seconds of load before the first run")
+    add("--warmup", type=int, default=3, help="seconds of load, for the first audits")
     add("--threads", type=positive, default=threads, help="of a load generator")
     add("--startup", type=float, default=150, help="seconds for the servers to get ready")
     add("--json", type=Path, help="a file for the figures, which is written after each row")
