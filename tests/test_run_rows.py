@@ -74,6 +74,14 @@ def test_a_file_is_sent_once_unless_it_fits_or_is_to_be_timed(double):
     assert "200 from 1 callers" in run(double, "--inputs=x.npy --max-batch=20")
 
 
+def test_it_says_when_rows_share_a_request_unchecked(tmp_path):
+    np.save("x.npy", rows(20))
+    warning, model = "nothing has checked", save(tmp_path, DOUBLE)
+    assert warning in run(model, "--inputs=x.npy --axes=n:1,8")
+    assert warning not in run(model, "--inputs=x.npy --max-batch=8")
+    assert warning not in run(model, "--inputs=x.npy --axes=n:1")
+
+
 def test_an_input_with_no_rows_goes_whole_with_every_request(tmp_path):
     text = """(float[n, 4] x, float[4] gain) => (float[n, 4] "/a/y", int64[n] best) {
         "/a/y" = Mul(x, gain)  best = ArgMax<axis = 1, keepdims = 0>(x) }"""

@@ -23,6 +23,7 @@ class Requests:
     cut: Collection[str] = ()
     rows: int = 1
     step: int = 1
+    checked: bool = True  # The load has shown that to cut them changes no answer.
 
     @property
     def starts(self) -> range:
@@ -60,13 +61,18 @@ def requests_for(engine: Engine, arrays: Arrays, max_batch: int | None) -> Reque
             f"--inputs has {rows:,} rows. The model takes {step} at a time, and cannot take the "
             f"last {left}. Give a multiple of {step}, or a model that takes any number."
         )
-    return Requests(arrays, cut, rows, step)
+    return Requests(arrays, cut, rows, step, checked=bool(max_batch))
 
 
 async def send(
     harness: Harness, engine: Engine, requests: Requests, archive: Archive | None
 ) -> None:
     starts, rows = requests.starts, requests.rows
+    if not requests.checked and requests.step > 1:
+        console.print(
+            f"The rows go {requests.step:,} at a time, and nothing has checked that they do not "
+            "affect each other. If the model's first axis is dynamic, --max-batch checks that.\n"
+        )
     with working("Warming up"):
         await engine.warmup(requests.at(starts[0]), requests.at(starts[-1]))
     with counting("Rows" if requests.cut else "Requests", rows) as advance:
