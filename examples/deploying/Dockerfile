@@ -1,7 +1,7 @@
 # An image that serves a Triton model repository. It is linted, but has not been built or run.
 # Build it in the root of a clone:
 #
-#     docker build -f examples/deploying/Dockerfile -t trt-async:0.2.0 .
+#     docker build -f examples/deploying/Dockerfile -t trt-async:0.3.0 .
 
 FROM python:3.12-slim AS build
 

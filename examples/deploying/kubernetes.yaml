@@ -37,7 +37,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: registry.example.com/trt-async:0.2.0
+          image: registry.example.com/trt-async:0.3.0
           imagePullPolicy: Always
           args:
             - --model-repository=/models
