@@ -111,6 +111,17 @@ async def test_a_wrong_initial_state_is_named(dry, tmp_path, initial, error, mes
     assert engine.statistics().sequences == 0
 
 
+async def test_a_past_that_cannot_be_empty_is_not_made_up(dry, tmp_path):
+    engine = await UNMASKED.load(dry, tmp_path, axes={"t": (1, 1, 8), "p": (2, 8, 99)})
+    with pytest.raises(InvalidInput, match=r"\['past'\] cannot start empty.* begins at 2"):
+        engine.sequence()
+    assert engine.statistics().sequences == 0
+    async with engine.sequence({"past": positions(200)[:2, None]}) as sequence:
+        checked = Checked(UNMASKED, sequence)
+        checked.done = 2
+        await checked.step()
+
+
 @pytest.mark.parametrize("kind", [MASKED, UNMASKED, IN_PLACE], ids=lambda kind: kind.name)
 async def test_a_step_past_the_longest_length_is_refused_and_harms_nothing(harness, tmp_path, kind):
     checked = Checked(kind, (await kind.load(harness, tmp_path)).sequence())

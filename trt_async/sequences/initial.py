@@ -17,7 +17,7 @@ Values = dict[str, NDArray[Any] | Borrowed]
 
 class Initial:
     def __init__(self, state: State, signature: Signature, importer: Importer) -> None:
-        #: That of state which is not given. With a mask, the shortest past is only padding.
+        #: The least that a sequence begins with. With a mask, the shortest past is only padding.
         self.length = state.shortest if state.grows and not state.mask else 0
         self._state = state
         self._specs = signature.inputs
@@ -39,6 +39,16 @@ class Initial:
             raise InvalidInput(
                 "this model keeps its own position in its cache, so with initial there would be "
                 "no telling when that is full"
+            )
+        unstated = [
+            t.input for t in state.tensors if t.kind == "growing" and t.input not in initial
+        ]
+        if self.length and unstated:
+            raise InvalidInput(
+                f"the state {unstated[:16]} cannot start empty, for its range begins at "
+                f"{self.length}, and with no mask the model would take zeros for real positions. "
+                "Begin the range at 0, name the model's mask, or give that state in initial, "
+                "which in a repository is initial_state."
             )
         values = {name: self._value(tensors[name], given) for name, given in initial.items()}
         lengths = self._state_length(values), self._constants_length(values)
