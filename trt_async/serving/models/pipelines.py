@@ -89,7 +89,7 @@ def start(
         ticket.number = number
     if trip.chain:
         version.replicas[0].requests += len(tickets)
-        trip.chain.enter(tickets)
+        trip.chain.enter(len(tickets))
     leg.submit()
     return True
 
@@ -182,7 +182,7 @@ class _Trip:
         if chain:
             labels = labels if chain.labels is None else chain.labels
             version.replicas[0].requests -= len(tickets)
-            chain.leave(tickets, _error_in(outcome), now - self.arrived)
+            chain.leave(len(tickets), _error_in(outcome), now - self.arrived)
             outcome = _counted(version, outcome, len(tickets), self.rows, self.arrived, now)
             record.end_stage(version.recorder, _error_in(outcome), self.arrived, now)
         for ticket in tickets:

@@ -4,9 +4,12 @@ A 10 KB image may become 5 MB in the first step, and then queue for the second. 
 late to wait. So requests wait before their first step, and fewer run at once if steps give more.
 """
 
-from collections.abc import Collection
+from itertools import count
 
 import anyio
+from sortedcontainers import SortedDict
+
+from trt_async.errors import Expired
 
 _BYTES = 512 << 20  # For the largest step's outputs, over all of the requests that run.
 _AT_FIRST = 64  # Requests, until there has been an answer.
@@ -14,44 +17,63 @@ _FEWEST = 2  # So that two steps can still overlap.
 _FADING = 0.95  # With each answer, so that one vast tensor is soon forgotten.
 
 
-class Admission:
-    def __init__(self) -> None:
-        self._limiter = anyio.CapacityLimiter(_AT_FIRST)
-        self._largest = 1
+class Room:
+    """A semaphore that lets the most urgent waiter in first. Nobody waits while any is free."""
+
+    def __init__(self, size: int) -> None:
+        self.free = size  # It is negative if the room has shrunk.
+        self._waiters: SortedDict[tuple[int, int], anyio.Event] = SortedDict()
+        self._arrivals = count()
 
     @property
     def waiting(self) -> int:
-        return self._limiter.statistics().tasks_waiting
+        return len(self._waiters)
 
-    async def enter(self, run: object) -> None:
-        try:
-            self._limiter.acquire_on_behalf_of_nowait(run)  # This saves a turn of the loop.
+    async def enter(self, priority: int, timeout_us: int) -> None:
+        if self.free > 0:
+            self.free -= 1
             return
-        except anyio.WouldBlock:
-            pass
-        await self._limiter.acquire_on_behalf_of(run)
+        place, seconds = (priority, next(self._arrivals)), timeout_us / 1e6
+        self._waiters[place] = turn = anyio.Event()
+        try:
+            with anyio.move_on_after(seconds or None):
+                await turn.wait()
+        except BaseException:
+            if turn.is_set():
+                self.leave()
+            raise
+        finally:
+            self._waiters.pop(place, None)
+        if not turn.is_set():
+            raise Expired(f"the request found no room in the ensemble within {seconds:g} s")
 
-    def has_room(self, count: int) -> bool:
-        return self._limiter.available_tokens >= count
+    def leave(self, requests: int = 1) -> None:
+        self.free += requests
+        while self._waiters and self.free > 0:
+            self.free -= 1
+            self._waiters.popitem(0)[1].set()
 
-    def enter_all(self, runs: Collection[object]) -> None:
-        """There must be room for them."""
-        for run in runs:
-            self._limiter.acquire_on_behalf_of_nowait(run)
 
-    def leave(self, run: object) -> None:
-        self._limiter.release_on_behalf_of(run)
+class Admission(Room):
+    def __init__(self) -> None:
+        super().__init__(_AT_FIRST)
+        self._size = _AT_FIRST
+        self._largest = 1
 
     def note_step(self, size: int) -> None:
         """The limit can only fall here, since a later step may give more."""
         if size > self._largest:
             self._largest = size
-            self._limiter.total_tokens = min(self._limiter.total_tokens, self._room())
+            self._resize(min(self._size, self._fitting()))
 
     def note_answer(self, largest: int, count: int = 1) -> None:
         """``largest`` is the most that any step of so many requests gave."""
         self._largest = max(int(self._largest * _FADING**count), largest, 1)
-        self._limiter.total_tokens = self._room()
+        self._resize(self._fitting())
 
-    def _room(self) -> int:
+    def _fitting(self) -> int:
         return max(_BYTES // self._largest, _FEWEST)
+
+    def _resize(self, size: int) -> None:
+        more, self._size = size - self._size, size
+        self.leave(more)

@@ -11,14 +11,12 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import anyio
-
 from trt_async.errors import Error, InvalidModel, Unavailable
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.serving.interface import Inference
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.declared import Declared
-from trt_async.serving.models.ensembles.admission import Admission
+from trt_async.serving.models.ensembles.admission import Admission, Room
 from trt_async.serving.models.ensembles.fit import Outline, check_fit, check_nesting
 from trt_async.serving.models.ensembles.members import Members
 from trt_async.serving.models.ensembles.plan import Member, Plan, Stage, plan_for, read_on_host
@@ -36,6 +34,7 @@ class _Binding:
     takes_sequences: bool
     device_inputs: frozenset[str]
     labels: dict[str, tuple[str, ...]] | None  # If they have changed since the ensemble loaded.
+    default_priority: int  # The least urgent of its members' default levels.
     plans: dict[object, Plan] = field(default_factory=dict)
     chains: "dict[Plan, Chain | None]" = field(default_factory=dict)
 
@@ -63,7 +62,7 @@ class Ensemble(Declared):
         self._members = members
         self._binding: _Binding | None = self._bind()
         most = spec.max_inflight_requests
-        self._limits = {s: anyio.Semaphore(most, fast_acquire=True) for s in spec.steps if most}
+        self._limits = {s: Room(most) for s in spec.steps if most}
         self._admission = Admission()
         self._ended = Counter[str]()
         self._seconds = 0.0  # Of the requests that were answered.
@@ -115,12 +114,14 @@ class Ensemble(Declared):
         members = {step: self._member(step, version) for step, version in versions.items()}
         on_host_anyway = read_on_host(members).union(self.signature.outputs)
         nested = [each._bound().held for each in map(ensemble_of, versions.values()) if each]
+        held = frozenset(versions.values()).union(*nested)
         return _Binding(
             members,
-            frozenset(versions.values()).union(*nested),
+            held,
             any(member.takes_sequences for member in members.values()),
             frozenset(self.signature.inputs) - on_host_anyway,
             None if (labels := self._labels(versions)) == spec.labels else labels,
+            max(1, *[version.spec.default_priority for version in held]),
         )
 
     def _labels(self, versions: Mapping[Step, Version]) -> dict[str, tuple[str, ...]]:
@@ -200,9 +201,10 @@ class Ensemble(Declared):
             placed[device] += 1
         self._begin(binding.held, 1)
         ending, is_admitted = "cancelled", False
+        run.priority = request.priority or binding.default_priority
         try:
             if run.may_wait:
-                await self._admission.enter(run)
+                await self._admission.enter(run.priority, request.timeout_us)
                 is_admitted = True
             answer = await run.through(plan.first, inputs, device)
             ending = "answered"
@@ -212,7 +214,7 @@ class Ensemble(Declared):
         finally:
             self._end(binding.held, 1, ending, perf_counter() - started)
             if is_admitted:
-                self._admission.leave(run)
+                self._admission.leave()
             if chooses and device is not None:
                 placed[device] -= 1
         request.answer_parameters = answer.parameters
@@ -242,7 +244,7 @@ class Ensemble(Declared):
             can_stack = not (plan.uses_device or any(f.tensor in inputs for f in first.results))
             is_fit = is_plain and can_stack and first.is_chain
             binding.chains[plan] = Chain(self, binding, first) if is_fit else None
-        return binding.chains[plan] if self._admission.has_room(count) else None
+        return binding.chains[plan] if self._admission.free >= count else None
 
     def _plan(self, binding: _Binding, wanted: tuple[str, ...], on_device: tuple[str, ...]) -> Plan:
         plans = binding.plans
@@ -304,15 +306,14 @@ class Chain:
         self._ensemble = ensemble
         self._held = binding.held
 
-    def enter(self, requests: Collection[object]) -> None:
-        self.admission.enter_all(requests)
-        self._ensemble._begin(self._held, len(requests))
+    def enter(self, count: int) -> None:
+        self.admission.free -= count
+        self._ensemble._begin(self._held, count)
 
-    def leave(self, requests: Collection[object], error: object, seconds: float) -> None:
+    def leave(self, count: int, error: object, seconds: float) -> None:
         ending = "failed" if isinstance(error, Error) else "cancelled" if error else "answered"
-        self._ensemble._end(self._held, len(requests), ending, seconds)
-        for request in requests:
-            self.admission.leave(request)
+        self._ensemble._end(self._held, count, ending, seconds)
+        self.admission.leave(count)
 
     def run(self, request: Inference) -> Run:
         """For a request that has entered, and has to go on alone."""

@@ -18,7 +18,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from trt_async.errors import Error, copy_of
 from trt_async.serving.interface import Answer, CustomParameters, Inference, Respond
 from trt_async.serving.models.adapter import Arrays
-from trt_async.serving.models.ensembles.admission import Admission
+from trt_async.serving.models.ensembles.admission import Admission, Room
 from trt_async.serving.models.ensembles.members import Members
 from trt_async.serving.models.ensembles.plan import Feed, Node, Stage
 from trt_async.serving.models.errors import named
@@ -75,7 +75,7 @@ class Tensors:
 class Run:
     __slots__ = (
         *("_admission", "_callers", "_device", "_error", "_is_streaming", "_largest", "_limits"),
-        *("_members", "_request", "has_stepped", "may_wait"),
+        *("_members", "_request", "has_stepped", "may_wait", "priority"),
     )
 
     def __init__(
@@ -83,9 +83,10 @@ class Run:
         members: Members,
         request: Inference,
         admission: Admission,
-        limits: Mapping[Step, anyio.Semaphore],
+        limits: Mapping[Step, Room],
     ) -> None:
         self.may_wait = request.may_wait or not request.callers
+        self.priority = request.priority  # The level at which it waits for room.
         self._admission = admission
         self._is_streaming = False
         self._largest = 0  # The most bytes that one of its steps has given.
@@ -233,7 +234,7 @@ class Run:
                 for field, value in of_request(member.info, parameters, "").items():
                     setattr(call, field, value)
             if limit := self._limits.get(step):
-                await limit.acquire()
+                await limit.enter(self.priority, request.timeout_us)
             try:
                 if self._error:  # Another branch has failed meanwhile.
                     return Answer(0, {})
@@ -242,7 +243,7 @@ class Run:
                 return await self._members.infer(call, member)
             finally:
                 if limit:
-                    limit.release()
+                    limit.leave()
         except Error as error:
             raise of_step(error, node) from error
 
