@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from itertools import islice
@@ -9,11 +10,12 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from trt_async.errors import Error
+from trt_async.execution.job import as_error
 from trt_async.runtime.dispatcher import Dispatcher
 from trt_async.runtime.front import Front
 from trt_async.runtime.served import Served
 from trt_async.scheduling.states import RequestState
-from trt_async.tensors.bundle import StackedBundle
+from trt_async.tensors.bundle import CannotSplit, StackedBundle
 from trt_async.tensors.forms import Form
 from trt_async.tensors.stack import Stack
 
@@ -90,11 +92,14 @@ class Stacker:
         error, bundle.error, bundle.arrays, count = bundle.error, None, [], bundle.count
         if bundle.state is RequestState.CANCELLED:
             return
-        outputs = {
-            name: Stack.over(array, array.dtype, (len(array) // count, *array.shape[1:]), count)
-            for name, array in bundle.take_outputs().items()
-        }
-        requests.ended(bundle.positions, error or outputs)
+        try:
+            outcome = error or {
+                name: Stack.over(array, array.dtype, (len(array) // count, *array.shape[1:]), count)
+                for name, array in bundle.take_outputs().items()
+            }
+        except Exception as exception:  # In the dispatcher, it would close every engine.
+            outcome = as_error(exception)
+        requests.ended(bundle.positions, outcome)
 
 
 class Submitted:
@@ -117,7 +122,8 @@ class Submitted:
         for bundle in self._bundles:
             if position in bundle.positions:
                 start = bundle.positions.index(position)
-                return scheduler.withdraw(schedule, bundle, start, start + 1, now)
+                with suppress(CannotSplit):  # It stays in its bundle, and runs.
+                    return scheduler.withdraw(schedule, bundle, start, start + 1, now)
         return ()
 
     def expire(self) -> None:

@@ -51,6 +51,10 @@ class Bundle(Call, kw_only=True):
             self.on_end(self)
 
 
+class CannotSplit(MemoryError):
+    """There is no memory to close the gap that a part would leave. Nothing has been changed."""
+
+
 class StackedBundle(Bundle, kw_only=True):
     """Its requests follow each other in its ``tensors`` and ``outputs``, as any call's rows do.
 
@@ -72,17 +76,27 @@ class StackedBundle(Bundle, kw_only=True):
 
     def split(self, start: int, stop: int) -> Self:
         arrays, positions, each = self.arrays, self.positions, self.rows // self.count
+        rows = slice(start * each, stop * each)
+        rest = [_without(array, rows) for array in arrays]
         part = super().split(start, stop)
         part.offsets = self.offsets = (0,)
-        part.hold([array[start * each : stop * each] for array in arrays])
+        part.hold([array[rows] for array in arrays])
+        self.hold(rest)
         part.positions = positions[start:stop]
-        if start:
-            self.hold([np.delete(array, slice(start * each, stop * each), 0) for array in arrays])
-            self.positions = _cut(positions, start, stop)[1]
-        else:
-            self.hold([array[stop * each :] for array in arrays])
-            self.positions = positions[stop:]
+        self.positions = _cut(positions, start, stop)[1] if start else positions[stop:]
         return part
+
+
+def _without(array: NDArray[Any], rows: slice) -> NDArray[Any]:
+    """Only rows in the middle need a copy, and only a cancellation takes those."""
+    if not rows.start:
+        return array[rows.stop :]
+    if rows.stop == len(array):
+        return array[: rows.start]
+    try:
+        return np.delete(array, rows, 0)
+    except MemoryError as error:
+        raise CannotSplit from error
 
 
 def _cut(items: Sequence[Any], start: int, stop: int) -> tuple[list[Any], list[Any]]:

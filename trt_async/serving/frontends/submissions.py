@@ -124,8 +124,8 @@ class Submission:
         in_place = {p.name: p.packed for p in self._form.outputs}
         try:
             outputs = in_place | self._place(offset, misfits)
-        except TooLarge as error:
-            self.failed([offset], error)
+        except Exception as error:
+            self.failed([offset], as_error(self._form.model, error))
             return
         number, labels = self._message.number, version.info.labels if version.is_retired else None
         self._reply(
@@ -134,15 +134,18 @@ class Submission:
 
     def stacked(self, offsets: Sequence[int], answer: Answer, first: int) -> None:
         """Nothing reads their inputs any more, so the outputs take those places too."""
-        about = (answer.version, answer.labels)
+        about, most = (answer.version, answer.labels), self._sender.largest_answer
+        stacks: Mapping[str, Any] = answer.outputs
         memory, size, replies = self._segment.view, self._form.block, list[Any]()
-        try:
-            self._check_sizes(answer.outputs)
-        except TooLarge as error:
-            self.failed(offsets, error)
-            return
+        may_be_too_large = any(x.nbytes > most for x in stacks.values())
         for position, offset in enumerate(offsets, first):
-            outputs = pack_part(answer.outputs, position, memory[offset : offset + size])
+            try:
+                if may_be_too_large:
+                    self._check_sizes({name: x.select([position]) for name, x in stacks.items()})
+                outputs = pack_part(stacks, position, memory[offset : offset + size])
+            except Exception as error:
+                self.failed([offset], as_error(self._form.model, error))
+                continue
             if replies and outputs == replies[-1].outputs:
                 replies[-1].offsets.append(offset)
             else:

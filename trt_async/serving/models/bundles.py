@@ -18,7 +18,7 @@ from trt_async.execution.pool import Lease, Pool
 from trt_async.runtime.bundler import Bundler, Place
 from trt_async.scheduling.states import RequestState
 from trt_async.serving.models.adapter import Arrays
-from trt_async.serving.models.errors import named
+from trt_async.serving.models.errors import as_error, named
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.version import Version
 from trt_async.tensors.bundle import Bundle
@@ -139,8 +139,8 @@ class Bundles:
         if error is None and np.ndarray in map(type, bundle.outputs.values()):
             try:
                 misfits = self._misfits(bundle)
-            except Error as caught:
-                error = caught
+            except Exception as caught:
+                error = as_error(version.spec.name, caught)
         if error is not None:
             version.tally.count_failure(error, now - bundle.arrived, count)
             reply.failed(bundle.offsets, named(error, f"model {version.spec.name!r}"))

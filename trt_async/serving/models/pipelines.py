@@ -9,6 +9,9 @@ may refuse some for example, each request gets a task that takes it through the 
 
 The inputs are views of their callers' memory, but a model copies them while the loop waits. So
 once a request has had its reply, nothing reads them, even if its batch is still running.
+
+These callbacks run inside an instance's reader and an engine's dispatcher, so none of them raises.
+An unexpected exception, such as a ``MemoryError``, fails the requests that were being passed on.
 """
 
 import asyncio
@@ -78,10 +81,12 @@ def start(
     recorder = version.recorder
     if recorder is None or recorder.tracing.is_on():  # A span's parent is found from its task.
         return False
+    if version.spec.kind == "engine":  # It was of another kind when they were sent.
+        return False
     trip = _Trip(version, request)
     try:
         leg = trip.first_leg(inputs, tickets)
-    except Error:  # Each request will be told so.
+    except Exception:  # Each request will be told so, if it goes wrong again.
         return False
     if leg is None:
         return False
@@ -184,7 +189,6 @@ class _Trip:
             version.replicas[0].requests -= len(tickets)
             chain.leave(len(tickets), _error_in(outcome), now - self.arrived)
             outcome = _counted(version, outcome, len(tickets), self.rows, self.arrived, now)
-            record.end_stage(version.recorder, _error_in(outcome), self.arrived, now)
         for ticket in tickets:
             ticket.holder = None
         if isinstance(outcome, BaseException):
@@ -195,7 +199,12 @@ class _Trip:
                 ticket.reply.failed([ticket.offset], error)
         else:
             _answer(tickets, Answer(version.spec.version, outcome, labels, parameters))
-        record.emit(tickets, _error_in(outcome), now)
+        try:
+            if chain:
+                record.end_stage(version.recorder, _error_in(outcome), self.arrived, now)
+            record.emit(tickets, _error_in(outcome), now)
+        except Exception as unexpected:  # They have had their replies, so it is only logged.
+            as_error(version.spec.name, unexpected)
 
 
 class _Leg:
@@ -237,8 +246,13 @@ class _Leg:
         replica.requests += self._left
         for ticket in self._tickets:
             ticket.holder = self
-        submitted = stacker.submit(inputs, self, terms.priority, terms.timeout)
-        inputs.clear()
+        try:
+            submitted = stacker.submit(inputs, self, terms.priority, terms.timeout)
+        except Exception as error:
+            self.ended(range(len(self._tickets)), as_error(self.request.model, error))
+            return
+        finally:
+            inputs.clear()
         if self._left:  # An engine may have ended them already.
             self._submitted = submitted
             if terms.timeout:
@@ -265,8 +279,8 @@ class _Leg:
 
     def cancel(self, ticket: Ticket) -> None:
         assert self._submitted is not None
-        position, ticket.holder = self._tickets.index(ticket), None
-        request = self._submitted.withdraw(position)
+        position, ticket.holder = self._tickets.index(ticket), None  # So ``ended`` skips it.
+        request, ticket.holder = self._submitted.withdraw(position), self
         self._pass_on([ticket], (position,), asyncio.CancelledError(), request)
 
     def ended(
@@ -306,25 +320,28 @@ class _Leg:
                 self._timer.cancel()
         outcome = _counted(version, outcome, count, rows, self._arrived, now, bool(started))
         record: SharedRecord = (request or self.request).stage
-        if is_part := count < len(self._tickets):
-            record = record.copy()
-        record.end_stage(
-            version.recorder, _error_in(outcome), self._arrived, now, started, executed
-        )
-        if not (trip.chain and tensors):
+        try:
+            if is_part := count < len(self._tickets):
+                record = record.copy()
+            times = (self._arrived, now, started, executed)
+            record.end_stage(version.recorder, _error_in(outcome), *times)
+            if trip.chain and tensors:
+                node = trip.chain.stage.nodes[self._index]
+                if isinstance(outcome, Error):
+                    outcome = of_step(named(outcome, f"model {version.spec.name!r}"), node)
+                elif not isinstance(outcome, BaseException):
+                    if is_part:
+                        tensors = tensors.copy(lambda stack: stack.select(positions))
+                    tensors.put(node, Answer(0, outcome, None, parameters), {})
+                    size = sum([stack.nbytes for stack in outcome.values()])
+                    trip.chain.admission.note_step(size)
+                    trip.go_on(self._index + 1, tensors, tickets, record, max(size, self.largest))
+                    return
+        except Exception as error:
+            outcome = as_error(trip.request.model, error)
+            tickets = [ticket for ticket in tickets if ticket.holder is self]  # Some have gone on.
+        if tickets:
             trip.end(tickets, record, outcome, parameters)
-            return
-        node = trip.chain.stage.nodes[self._index]
-        if isinstance(outcome, Error):
-            outcome = of_step(named(outcome, f"model {version.spec.name!r}"), node)
-        if isinstance(outcome, BaseException):
-            trip.end(tickets, record, outcome)
-            return
-        if is_part:
-            tensors = tensors.copy(lambda stack: stack.select(positions))
-        tensors.put(node, Answer(0, outcome, None, parameters), {})
-        trip.chain.admission.note_step(size := sum([stack.nbytes for stack in outcome.values()]))
-        trip.go_on(self._index + 1, tensors, tickets, record, max(size, self.largest))
 
 
 def _counted(
@@ -340,8 +357,8 @@ def _counted(
     if not isinstance(outcome, BaseException):
         try:
             version.adapter.reshape_outputs(outcome)
-        except Error as error:
-            outcome = error.with_traceback(None)
+        except Exception as error:
+            outcome = as_error(version.spec.name, error).with_traceback(None)
         else:
             version.tally.count_success(rows, arrived, now, count)
             return outcome

@@ -13,6 +13,7 @@ from trt_async.errors import Closed, InferenceError, InvalidModel, Overloaded, U
 from trt_async.serving import clock
 from trt_async.serving.frontends.channel import call_soon
 from trt_async.serving.interface import RESPONSE_OVERHEAD, RESPONSE_WINDOW, Inference
+from trt_async.serving.models.errors import as_error
 from trt_async.serving.models.spec import ModelSpec
 from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing
@@ -92,6 +93,11 @@ class Instance:
                 else:
                     job.fail(Overloaded(f"there is no shared memory: {error}"))
             return not self.batches
+        except Exception as error:
+            failure = as_error(self._spec.name, error)
+            for job in filter(_is_real, jobs):
+                job.fail(failure)
+            return True
         self.batches.append((label, jobs))
         for job in filter(_is_real, jobs):
             job.instance = self
@@ -168,7 +174,10 @@ class Instance:
         number, _, _, _, is_last, count = response
         if is_last:
             for start, job in self._close(number, count):
-                job.receive(response, buffers, start, times)
+                try:
+                    job.receive(response, buffers, start, times)
+                except Exception as error:  # It is no longer open, so nothing else would end it.
+                    job.fail(as_error(self._spec.name, error))
         elif number in self.open:
             self.open[number].receive(response, buffers, 0, times)
 
