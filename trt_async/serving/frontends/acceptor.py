@@ -1,4 +1,4 @@
-"""Takes connections from a listener that several front ends share.
+"""Takes connections from a listener, which several front ends may share.
 
 The kernel would give a whole burst to whichever front end woke first, and a connection that is kept
 alive stays where it lands. So a front end accepts only while no other has fewer connections. A
@@ -8,17 +8,21 @@ front end that is too busy to take its turn, or is stopped, is skipped until it 
 import asyncio
 import socket
 from collections.abc import Callable
+from math import inf
 
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.listeners import BACKLOG
 
 _PAUSE = 0.001  # Seconds for which a front end leaves the listener to the others.
 _PATIENCE = 100  # After this many pauses, a front end that has not accepted is skipped.
-_RETRY = 0.1  # Seconds until the next try, when descriptors have run out.
+_RETRY = 0.1  # Seconds until the next try, when the server is full or descriptors have run out.
 
 
 class Acceptor:
-    """``adopt`` is given each connection, and keeps this front end's count up to date."""
+    """``adopt`` is given each connection, and keeps this front end's count up to date.
+
+    While all front ends together have ``most`` connections, further ones wait in the backlog.
+    """
 
     def __init__(
         self,
@@ -26,12 +30,14 @@ class Acceptor:
         adopt: Callable[[socket.socket], None],
         counters: Counters,
         index: int,
+        most: float = inf,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._listener = listener
         self._adopt = adopt
         self._counters = counters
         self._index = index
+        self._most = most
         self._timer: asyncio.TimerHandle | None = None
         # The other front end's index, and its count of turns.
         self._waiting_for: tuple[int, int] | None = None
@@ -63,6 +69,9 @@ class Acceptor:
     def _on_readable(self) -> None:
         self._counters.turns[self._index] += 1
         while self._is_our_turn():
+            if sum(self._counters.connections) >= self._most:
+                self._pause(_RETRY)
+                return
             try:
                 self._adopt(self._listener.accept()[0])
             except (BlockingIOError, ConnectionAbortedError):

@@ -15,8 +15,11 @@ def new_file(workers: int) -> int:
 
 
 class Counters:
-    def __init__(self, descriptor: int) -> None:
-        numbers = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+    """With no ``descriptor`` they are private, and have one element to a row."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        memory = bytearray(_ROWS * _WIDTH) if descriptor is None else mmap.mmap(descriptor, 0)
+        numbers = memoryview(memory).cast("q")
         workers = len(numbers) // _ROWS
         rows = [numbers[row * workers : (row + 1) * workers] for row in range(_ROWS)]
         #: For each front end: its bytes of the budget, those of its empty segments, its open

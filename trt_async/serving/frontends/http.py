@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import sys
 from typing import Any
 
 import anyio
@@ -20,6 +21,10 @@ _GLANCE = 0.05  # Seconds between checks of a drain's progress.
 _LAST_WORDS = 1.0  # Seconds in which to send the refusals, once a drain has been cut short.
 _HANDSHAKE = 10.0  # The most seconds for a TLS handshake. A lower read timeout applies to it too.
 
+# The budget does not count a connection's headers and TLS buffers, so it bounds their number.
+_BUDGET_FOR_EACH, _BUDGET_FOR_EACH_WITH_TLS = 64 << 10, 256 << 10
+_ALWAYS_ALLOWED = 1024
+
 
 class HttpServer:
     """It owns the listener. ``shared`` is the counters and this front end's index in them, if
@@ -36,16 +41,19 @@ class HttpServer:
         self._listener = listener
         self._settings = settings
         self._tls = _tls_options(settings)
-        self._shared = shared
+        self._counters, self._index = shared or (Counters(), 0)
         self._connections: set[Connection] = set()
         self._opening: set[asyncio.Task[None]] = set()
         self._acceptor: Acceptor | asyncio.Server
 
     async def start(self) -> None:
         self._listener.setblocking(False)
-        if self._shared:
-            self._acceptor = Acceptor(self._listener, self._adopt, *self._shared)
-        else:  # The loop closes the socket that it is given, and ours has to outlast that.
+        if sys.platform != "win32":
+            each = _BUDGET_FOR_EACH_WITH_TLS if self._tls else _BUDGET_FOR_EACH
+            most = max(self._settings.budget // each, _ALWAYS_ALLOWED)
+            shared = (self._counters, self._index)
+            self._acceptor = Acceptor(self._listener, self._adopt, *shared, most)
+        else:  # Its loop cannot watch a socket, and closes the one that it is given.
             self._acceptor = await asyncio.get_running_loop().create_server(
                 self._new_connection, sock=self._listener.dup(), backlog=BACKLOG, **self._tls
             )
@@ -97,9 +105,7 @@ class HttpServer:
             self._acceptor.wake()
 
     def _publish_count(self) -> None:
-        if self._shared:
-            counters, index = self._shared
-            counters.connections[index] = len(self._connections)
+        self._counters.connections[self._index] = len(self._connections)
 
     def _adopt(self, accepted: socket.socket) -> None:
         task = asyncio.create_task(self._connect(self._new_connection(), accepted))
