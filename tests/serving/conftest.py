@@ -1,3 +1,4 @@
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -5,6 +6,13 @@ import pytest
 from tests.serving.clock import Clock
 
 collect_ignore_glob = [] if find_spec("starlette") and find_spec("prometheus_client") else ["*"]
+
+
+@pytest.fixture(autouse=True)
+def no_tracer(monkeypatch):
+    """The sample in docs/tracing.md leaves a provider in its process, which turns bundles off."""
+    if trace := sys.modules.get("opentelemetry.trace"):
+        monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
 
 
 @pytest.fixture

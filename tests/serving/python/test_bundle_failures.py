@@ -61,7 +61,9 @@ async def test_an_unexpected_exception_fails_only_its_own_requests(
         if place.endswith("copy"):  # Their bundle was declined, and one request makes no copy.
             assert {type(each) for each in found} == {dict}
         else:
-            assert all(isinstance(each, Error) and "MemoryError" in str(each) for each in found)
+            for each in found:
+                assert isinstance(each, Error)
+                assert "MemoryError" in str(each)
         await check(send(ends, *range(3)), -4)
         admission = ends.served.version("m", 0).engines[0]._admission
         assert admission.free == admission._size
