@@ -111,13 +111,13 @@ def test_a_failed_batch_runs_again_only_if_it_cannot_have_taken_effect(final, st
 @pytest.mark.parametrize(
     ("seconds", "wanted", "taken"),
     [
-        (1e-3, [(0, 200), (9, 200)], 12),
+        (1e-3, [(0, 200), (9, 200)], 24),
         (1e-5, [(0, 200), (9, 200)], 32),
         (0.05, [(0, 200), (9, 200)], 1),
         (1e-3, [(0, 3), (9, 7)], 7),
         (1e-3, [(0, 200), (9, 1)], 1),
         (1e-3, [(0, 200), (60, 200)], 4),
-        (1e-3, [(0, 200), (60, 4)], 12),
+        (1e-3, [(0, 200), (60, 4)], 24),
     ],
     ids=["time", "number", "slow", "all end", "one is stepped", "bucket", "it ends in its bucket"],
 )
