@@ -18,7 +18,7 @@ def draw(seen, path):
     peer = figures["asyncio"]
 
     def ours(key):
-        return {f"trt_async, {loop}": of[key] for loop, of in figures.items()}
+        return {f"trt_async, {loop}": of[key] for loop, of in figures.items() if key in of}
 
     def latencies(model):
         return {"Polygraphy": peer[f"{model} polygraphy"], "bare loop": peer[f"{model} bare"]}

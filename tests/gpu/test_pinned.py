@@ -25,7 +25,7 @@ async def test_pytorchs_pinned_tensors_are_read_in_place(tmp_path, monkeypatch, 
         write(*arguments, **options)
 
     async with trt_async.open_harness() as harness:
-        engine = await harness.load(save(tmp_path, text), shapes, 4, lanes=1)
+        engine = await harness.load(save(tmp_path, text), shapes, 4, lanes=1, audit=False)
         monkeypatch.setattr(Lease, "write", counting)
         whole, ours = torch.rand(6, width).pin_memory(), harness.empty((1, width))
         torch.from_numpy(ours).copy_(whole[:1])

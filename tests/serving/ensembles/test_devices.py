@@ -86,7 +86,8 @@ async def test_it_is_padded_and_cut_there(harness, log, repository):
     assert on_device(harness, log) == {"a.y"}
 
 
-async def test_its_shape_may_follow_the_data(harness, log, repository):
+async def test_its_shape_may_follow_the_data(dry, log, repository):
+    """TensorRT-RTX has no operator whose output's shape follows the data."""
     find = "g (float[1, 4] x) => (int64[2, ?] y) { y = NonZero(x) }"
     repository.engine("a", find, "")
     cast = "g (int64[2, k] x) => (float[2, k] y) { y = Cast<to=1>(x) }"
@@ -94,10 +95,10 @@ async def test_its_shape_may_follow_the_data(harness, log, repository):
     repository.ensemble(
         *chain("a", "b"), config=tensor("input", "x", 1, 4) + tensor("output", "y", 2, -1)
     )
-    async with repository.serving(harness) as served:
+    async with repository.serving(dry) as served:
         for x in X, X - 2, X * 0:
             np.testing.assert_array_equal(await ask(served, x), np.nonzero(x))
-    assert on_device(harness, log) == {"a.y"}
+    assert on_device(dry, log) == {"a.y"}
 
 
 @pytest.mark.parametrize(
