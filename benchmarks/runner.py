@@ -5,6 +5,7 @@ measured one at a time, in rounds. One that dies or hangs is reported, and the o
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -163,6 +164,7 @@ async def _take_turns(pipe, rounds, harness):
     pipe.send((header.gpu, header.tensorrt))
     while True:
         pipe.recv()
+        gc.collect()  # Or what preparing has left would bring on a full collection in some round.
         figures, report = await anext(rounds), harness.report()
         pipe.send((figures, str(report) if report.verdict == "failed" else None))
 

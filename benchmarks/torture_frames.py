@@ -14,7 +14,7 @@ CALLERS = 6
 PINNED_LIMIT = 64 << 20
 HOARD = 40 << 20  # Bytes. This is over half of the limit, past which outputs have to be copied.
 ROWS = (1, 1, 1, 2, 3, 6)  # The last is split.
-#: A full batch of the wider rows is large enough for the stager.
+#: A full batch of the wider rows is large enough to be copied in the background.
 OPTIONS = {"max_batch": 5, "lanes": 2, "max_queue": 4}
 
 #: Values in a row. One size is moved by the copy engines, and the other is no multiple of 16 bytes.

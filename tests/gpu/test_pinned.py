@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import trt_async
 from tests.models import save
 from tests.support import gather
-from trt_async.execution.pool import Lease
+from trt_async.backends.pages import HostPages
 from trt_async.execution.table import BY_COPY
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +18,7 @@ async def test_pytorchs_pinned_tensors_are_read_in_place(tmp_path, monkeypatch, 
     torch = pytest.importorskip("torch")
     text = f"wide (float[n, {width}] x) => (float[n, {width}] y) {{ y = Add(x, x) }}"
     shapes = {"x": ((1, width), (4, width), (4, width))}
-    copies, write = [], Lease.write
+    copies, write = [], HostPages.write
 
     def counting(*arguments, **options):
         copies.append(None)
@@ -26,7 +26,7 @@ async def test_pytorchs_pinned_tensors_are_read_in_place(tmp_path, monkeypatch, 
 
     async with trt_async.open_harness() as harness:
         engine = await harness.load(save(tmp_path, text), shapes, 4, lanes=1, audit=False)
-        monkeypatch.setattr(Lease, "write", counting)
+        monkeypatch.setattr(HostPages, "write", counting)
         whole, ours = torch.rand(6, width).pin_memory(), harness.empty((1, width))
         torch.from_numpy(ours).copy_(whole[:1])
         parts = [whole[:1], whole[1:2], whole[2:5], whole, ours]

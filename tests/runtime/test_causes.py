@@ -12,9 +12,9 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, until
 from trt_async.backends.dry_run.model import DryRunContext
+from trt_async.backends.pages import HostPages
 from trt_async.events import Delayed, Dropped, HostSampled, Inferred, LoopStalled, Resumed
 from trt_async.events.latency import parts_of
-from trt_async.execution.pool import Lease
 
 STALL = 0.4
 X = {"x": np.ones((1, 1), "f")}
@@ -126,8 +126,8 @@ async def test_a_freeze_before_a_requests_first_event_is_not_copying(dry, log, d
     """NumPy lets go of the GIL while it copies, so another thread can take it there."""
     engine = await dry.load(double, ROWS, example={"x": rows(1)})
     await quiet(dry)
-    write = Lease.write
-    monkeypatch.setattr(Lease, "write", lambda *a, **k: (hold_the_gil(STALL), write(*a, **k)))
+    write = HostPages.write
+    monkeypatch.setattr(HostPages, "write", lambda *a, **k: (hold_the_gil(STALL), write(*a, **k)))
     await engine.infer({"x": rows(1)})
     assert slowest(dry, log, 1) == "loop"
 

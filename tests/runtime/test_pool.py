@@ -17,9 +17,10 @@ import trt_async
 from tests.models import save
 from tests.support import gather, logged, until
 from trt_async.backends.dry_run.backend import DryRunBackend
+from trt_async.backends.pages import HostPages
 from trt_async.events import Leased, Submitted
 from trt_async.execution.instance import Instance
-from trt_async.execution.pool import Lease, Pool
+from trt_async.execution.pool import Pool
 from trt_async.execution.transfers import HANDED_OVER
 
 WIDTH = HANDED_OVER // 4
@@ -38,13 +39,13 @@ def wide(tmp_path):
 @pytest.fixture
 def copied(monkeypatch):
     """The size of each copy that the host makes into pinned memory."""
-    sizes, write = [], Lease.write
+    sizes, write = [], HostPages.write
 
-    def counting(lease, offset, pieces, size, **options):
+    def counting(pages, offset, pieces, size):
         sizes.append(size)
-        write(lease, offset, pieces, size, **options)
+        write(pages, offset, pieces, size)
 
-    monkeypatch.setattr(Lease, "write", counting)
+    monkeypatch.setattr(HostPages, "write", counting)
     return sizes
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.models import rows, save
 from tests.support import gather, logged, settled, until
 from trt_async import Closed, InferenceError, LengthBuckets
-from trt_async.events import Inferred, Leased
+from trt_async.events import Inferred
 
 IDENTITY = "same (float[n, 4] x) => (float[n, 4] y) { y = Identity(x) }"
 WIDE = "wide (float[n, 100000] x) => (float[n, 1] y) { y = ReduceMax(x, axes) }"
@@ -51,7 +51,9 @@ async def test_device_memory_does_not_grow_with_the_rows(harness, double):
     )  # The last three rows may go apart.
 
 
-async def test_large_requests_that_are_staged_ahead_keep_their_own_rows(harness, tmp_path, log):
+async def test_large_requests_that_are_copied_in_the_background_keep_their_own_rows(
+    harness, tmp_path
+):
     engine = await harness.load(save(tmp_path, WIDE, axes=np.array([1])), max_batch=16, lanes=2)
     await engine.warmup({"x": (1, 100_000)})
 
@@ -63,7 +65,6 @@ async def test_large_requests_that_are_staged_ahead_keep_their_own_rows(harness,
         np.testing.assert_array_equal(y[:, 0], x[:, seed])
 
     assert await gather(*map(ask, range(18))) == [None] * 18
-    assert "inputs" in {event.purpose for event in logged(harness, log, Leased)}
 
 
 async def test_parts_are_padded_to_a_length_and_to_the_fewest_rows(harness, tmp_path):

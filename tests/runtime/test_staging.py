@@ -1,4 +1,4 @@
-"""Large pageable inputs, which are copied into the pinned pool in the background."""
+"""Large pageable inputs, which are copied into pinned memory in the background."""
 
 import os
 import threading
@@ -12,14 +12,12 @@ from numpy.testing import assert_array_equal
 
 import trt_async
 from tests.models import save
-from tests.support import gather, logged, until
+from tests.support import gather, until
 from trt_async.backends import writes
-from trt_async.events import Leased
 from trt_async.execution.instance import Instance
-from trt_async.execution.stager import WORTH_STAGING
 from trt_async.runtime import jobs
 
-WIDTH = WORTH_STAGING // 4 + 1  # The second input is then at no multiple of 16 bytes by itself.
+WIDTH = (1 << 16) + 1  # Four rows go by the copy engines, and one is no multiple of 16 bytes.
 MODEL = f"""m (float[n, {WIDTH}] x, int8[n, 3] small, float[n, {WIDTH}] z) => (float[n, 1] y)
     <int64[1] one = {{1}}> {{
     d = Sub(x, z)  a = ReduceSum(d, one)  f = Cast <to = 1> (small)  b = ReduceSum(f, one)
@@ -39,17 +37,25 @@ def check(seed, outputs):
 
 
 async def load(harness, folder, **options):
-    """By its return the pool has blocks for inputs, which a caller never waits to have pinned."""
     options = {"max_batch": 4, "lanes": 2, "audit": False} | options
     engine = await harness.load(save(folder, MODEL), **options)
     await engine.warmup()
-    await gather(*[engine.infer(request(seed)) for seed in range(4)])
-    await until(lambda: not harness._device.stager._is_pinning)
+    await anyio.to_thread.run_sync(engine._served.replica.worker.flush)  # It may occupy the driver.
     return engine
 
 
-def staged(harness, log):
-    return sum(event.purpose == "inputs" for event in logged(harness, log, Leased))
+@pytest.fixture(autouse=True)
+def whole_batches(monkeypatch):
+    """A map submits all that it may together, however slow the machine is."""
+    monkeypatch.setattr("trt_async.runtime.map._TURN", 1000)
+
+
+@pytest.fixture
+def begun(monkeypatch):
+    """The writes so far."""
+    made, real = [], writes.Write
+    monkeypatch.setattr(writes, "Write", lambda *given: made.append(real(*given)) or made[-1])
+    return made
 
 
 class HeldWrites:
@@ -57,11 +63,14 @@ class HeldWrites:
 
     def __init__(self, monkeypatch):
         self.held, self._real, self._released = [], writes._library(), threading.Event()
-        slow = self._real._replace(write=self._write, error=self._error, suspend=self._suspend)
+        slow = self._real._replace(begin=self._begin, error=self._error, suspend=self._suspend)
         monkeypatch.setattr(writes, "_library", lambda: slow)
 
-    def _write(self, control):
-        return self._real.write(control) if self._released.is_set() else self.held.append(control)
+    def _begin(self, *given):
+        if self._released.is_set():
+            return self._real.begin(*given)
+        self.held.append(given)
+        return 0
 
     def _error(self, control):
         return self._real.error(control) if self._released.is_set() else writes.errno.EINPROGRESS
@@ -72,7 +81,7 @@ class HeldWrites:
 
     def release(self):
         while self.held:
-            self._real.write(self.held.pop())
+            self._real.begin(*self.held.pop())
         self._released.set()
 
 
@@ -95,6 +104,11 @@ def is_awaited(harness):
     return bool(harness._dispatcher.jobs._copying)
 
 
+async def read_all(results, count, answers):
+    for _ in range(count):
+        answers.extend(await gather(anext(results)))
+
+
 async def start_map(engine, tasks, answers, count=4):
     async def run():
         async with engine.map(map(request, range(count))) as results:
@@ -104,29 +118,40 @@ async def start_map(engine, tasks, answers, count=4):
 
 
 @pytest.mark.both_loops
-@pytest.mark.parametrize(
-    "options", [{}, {"max_batch": None, "axes": {"n": (1, 1, 1)}}, {"graphs": 0}]
-)
-async def test_callers_who_overlap_are_staged_and_a_lone_one_is_not(
-    harness, tmp_path, log, options
+@pytest.mark.parametrize("options", [{}, {"max_batch": 2}, {"graphs": 0}])
+async def test_full_batches_are_copied_in_the_background_and_a_lone_request_is_not(
+    harness, tmp_path, begun, options
 ):
     engine = await load(harness, tmp_path, **options)
-    before = staged(harness, log)
+    begun.clear()
     check(0, await engine.infer(request(0)))
-    assert staged(harness, log) == before
+    assert not begun
     for seed, outputs in enumerate(await gather(*[engine.infer(request(n)) for n in range(40)])):
         check(seed, outputs)
-    assert staged(harness, log) > before
+    assert begun
     assert not writes._unfinished
 
 
-def test_so_are_threads(backend, tmp_path, log):
+def test_so_are_those_of_threads(backend, tmp_path, log, begun):
     with trt_async.open_blocking(log, backend=backend) as harness, ThreadPoolExecutor(8) as threads:
-        engine = harness.load(save(tmp_path, MODEL), max_batch=4)
+        engine = harness.load(save(tmp_path, MODEL), max_batch=2)
+        begun.clear()
         for seed, outputs in enumerate(threads.map(engine.infer, map(request, range(200)))):
             check(seed, outputs)
-        assert staged(harness._inner, log)
+        assert begun
     assert harness.report().verdict == "passed"
+
+
+@pytest.mark.parametrize("pinned", ["....", "x...", ".x..", "..xx", "x.x.", "...", "x..", "..x"])
+async def test_pageable_rows_share_a_batch_with_pinned_and_spare_ones(harness, tmp_path, pinned):
+    engine, requests = await load(harness, tmp_path), list(map(request, range(len(pinned))))
+    for inputs, mark in zip(requests, pinned, strict=True):
+        if mark == "x":
+            inputs["x"], pageable = harness.empty((1, WIDTH)), inputs["x"]
+            inputs["x"][...] = pageable
+    async with engine.map(requests) as results:
+        for seed in range(len(pinned)):
+            check(seed, await anext(results))
 
 
 @pytest.mark.both_loops
@@ -137,14 +162,15 @@ async def test_the_loop_launches_a_batch_once_its_rows_are_there(
     writing, launch = hold(), Instance.launch
 
     def recording(instance, job, *, on_worker):
-        threads.append(on_worker)
-        return launch(instance, job, on_worker=on_worker)
+        if launched := launch(instance, job, on_worker=on_worker):
+            threads.append(on_worker)
+        return launched
 
     monkeypatch.setattr(Instance, "launch", recording)
     async with anyio.create_task_group() as tasks:
         await start_map(engine, tasks, answers)
         await until(lambda: is_awaited(harness))
-        await until(lambda: next(iter(harness._dispatcher.jobs._copying)).job.spent.copy)
+        await anyio.sleep(0.01)
         assert not threads
         writing.release()
     assert set(threads) == {False}
@@ -184,70 +210,66 @@ async def test_a_close_does_not_depend_on_the_loop_that_waits_for_a_copy(harness
 
 
 @pytest.mark.both_loops
-async def test_cancelled_requests_keep_their_inputs_and_blocks_until_the_copies_end(
+async def test_cancelled_requests_keep_their_inputs_and_their_lane_until_the_copies_end(
     harness, tmp_path, hold
 ):
-    """Four are in a batch, and the others in the queue."""
     engine, writing = await load(harness, tmp_path, lanes=1), hold()
-    requests, pool = [request(seed) for seed in range(6)], harness._device.pool
+    requests = [request(seed) for seed in range(4)]
     kept = [weakref.ref(inputs["x"]) for inputs in requests]
     with anyio.move_on_after(0.05):
         async with engine.map(requests) as results:
             await anext(results)
     del requests, results
-    assert len(writing.held) == 2 * 6
+    assert len(writing.held) == 2
     assert all(each() is not None for each in kept)
-    assert pool.leased("inputs") > 6 * 2 * WORTH_STAGING
-    assert engine.statistics().running  # Its batch has not read the blocks' old contents.
+    assert engine.statistics().running  # Its batch has not read the lane's old contents.
     writing.release()
-    await until(lambda: not (pool.leased("inputs") or any(each() is not None for each in kept)))
+    await until(lambda: not any(each() is not None for each in kept))
 
 
-async def test_a_backlog_takes_a_bounded_part_of_the_pool_and_a_trim_gives_that_back(
-    backend, tmp_path, log
+async def test_a_batch_that_fails_half_addressed_keeps_its_lane_until_its_copies_end(
+    harness, tmp_path, hold
 ):
-    def pinners():
-        return [thread for thread in threading.enumerate() if thread.name.endswith("pinner")]
+    engine, writing = await load(harness, tmp_path, lanes=1), hold()
+    requests, answers = [request(seed) for seed in range(4)], []
+    requests[1]["z"] = requests[1]["z"].copy()
 
-    async with trt_async.open_harness(log, backend=backend, pinned_limit=16 << 20) as harness:
-        engine, pool = await load(harness, tmp_path, lanes=1), harness._device.pool
-        before = staged(harness, log)
-        async with engine.map(map(request, range(300))) as results:
-            for seed in range(300):
-                check(seed, await anext(results))
-                assert pool.leased("inputs") <= 4.1 * (1 << 20)
-        assert staged(harness, log) - before > 100
-        assert pinners()
-        await harness.trim()
-        assert not pinners()
-        assert harness.statistics().pinned_bytes < 4 << 20
+    def reshaping():
+        yield from requests[:3]
+        requests[1]["z"].resize((1, 8), refcheck=False)
+        yield requests[3]
 
-
-async def test_an_input_that_is_unmapped_meanwhile_fails_alone(
-    harness, tmp_path, hold, monkeypatch
-):
-    engine, writing, answers = await load(harness, tmp_path), hold(), []
-    requests = [request(seed) for seed in range(4)]
-    requests[1]["x"] = np.asarray(np.memmap(tmp_path / "x", "f", "w+", shape=(1, WIDTH)))
-    async with engine.map(requests) as results, anyio.create_task_group() as tasks:
-
-        async def read():
-            for _ in requests:
-                answers.extend(await gather(anext(results)))
-
-        tasks.start_soon(read)
-        await until(lambda: len(writing.held) == 2 * 4)
-        os.truncate(tmp_path / "x", 0)
+    async with engine.map(reshaping()) as results, anyio.create_task_group() as tasks:
+        tasks.start_soon(read_all, results, 4, answers)
+        await until(lambda: writing.held)
+        await anyio.sleep(0.05)
+        assert engine.statistics().executions == 0
         writing.release()
-        monkeypatch.setattr(jobs, "PATIENCE", 0)
-    assert "an input could not be read" in str(answers[1])
+    assert "has changed its" in str(answers[1])
     for seed in (0, 2, 3):
         check(seed, answers[seed])
 
 
-async def test_slabs_for_sizes_that_no_longer_come_are_given_up():
-    async with trt_async.open_harness(backend="dry-run", pinned_limit=64 << 20) as harness:
-        pool, stager = harness._device.pool, harness._device.stager
-        for size in np.geomspace(WORTH_STAGING, 4 << 20, 20).astype(int).tolist():
-            stager._pin(size)
-            assert pool.size <= 12 << 20
+async def test_a_cancelled_caller_may_unmap_its_input_while_that_is_being_copied(
+    harness, tmp_path, hold
+):
+    """The first request starts alone, and the other four make a batch."""
+    engine, writing, answers = await load(harness, tmp_path), hold(), {}
+    requests, scopes = [request(seed) for seed in range(5)], [anyio.CancelScope() for _ in range(5)]
+    requests[2]["x"] = np.asarray(np.memmap(tmp_path / "x", "f", "w+", shape=(1, WIDTH)))
+
+    async def ask(seed):
+        with scopes[seed]:
+            answers[seed] = await engine.infer(requests[seed])
+
+    async with anyio.create_task_group() as tasks:
+        for seed in range(5):
+            tasks.start_soon(ask, seed)
+        await until(lambda: len(writing.held) == 2)
+        scopes[2].cancel()
+        await until(lambda: engine.statistics().cancelled)
+        os.truncate(tmp_path / "x", 0)
+        writing.release()
+    assert engine.statistics().executions == 5  # The others ran again, since their copy had failed.
+    for seed in (0, 1, 3, 4):
+        check(seed, answers[seed])

@@ -47,11 +47,16 @@ class HostMemory(Protocol):
     @property
     def array(self) -> NDArray[np.uint8]: ...
 
-    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
-        """Copy arrays of ``size`` bytes in all, end to end. Only a worker gives up the GIL."""
+    def write(self, offset: int, pieces: list[NDArray[Any]], size: int) -> None:
+        """Copy arrays of ``size`` bytes in all, end to end."""
 
-    def start_write(self, offset: int, array: NDArray[Any], owner: object) -> Write | None:
-        """Copy an array in the background, and keep ``owner`` till then. None if it is done."""
+    def writes_in_background(self, piece: NDArray[Any]) -> bool:
+        """Whether ``start_write`` would leave this array to other threads."""
+
+    def start_write(
+        self, offset: int, pieces: list[NDArray[Any]], size: int, owner: object
+    ) -> Write | None:
+        """Begin a ``write``, and keep ``owner`` until it ends. None if it has ended already."""
 
     def close(self) -> None: ...
 
@@ -191,8 +196,8 @@ class Backend(Protocol):
     def capture(self, submit: Callable[[Stream], None]) -> Graph:
         """Record what ``submit`` puts on the stream that it is given, instead of running it."""
 
-    def pin(self, size: int, *, joining: bool = False, file: int | None = None) -> HostMemory:
-        """``joining`` says that large arrays will be copied into it, by way of a file."""
+    def pin(self, size: int, *, striped: bool = False, file: int | None = None) -> HostMemory:
+        """Only ``striped`` pages can be written in the background."""
 
     def find_pinned(self, address: int, size: int) -> int:
         """Where kernels find host memory that another library has pinned, or 0 if they cannot."""

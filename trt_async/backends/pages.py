@@ -4,8 +4,9 @@ A fork must not make the pages copy-on-write, or the parent's next write would l
 the old ones. So they are shared with a child.
 
 NumPy lets go of the GIL for each array that it copies. Beside a busy thread, to get it back takes
-far longer than the copy. So a caller copies with the GIL held, and a worker copies many arrays with
-one ``pwritev`` into an anonymous file. A write to that file can also go on in the background.
+far longer than the copy. So a short copy is made with the GIL held, and a long one is a write to
+anonymous files, which goes on in the background. The kernel lets one thread at a time write to a
+file, so the pages are stripes of several.
 """
 
 import contextlib
@@ -17,12 +18,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.backends.writes import Write
+from trt_async.backends import writes
 
-_MOST_PIECES = 1024  # Linux's IOV_MAX.
 _SMALL = 1 << 13  # Bytes. Such pieces are quickest to join as ``bytes``, though that copies twice.
 _SHORT = 1 << 15  # Such a copy is over before another thread could be asked for it.
-_LARGE = 4 << 20  # Such pieces are each worth giving up the GIL for. NumPy is quicker than a write.
+_LARGE = 8 << 20  # Such a piece is worth giving up the GIL for.
+_FILES, _STRIPE = 4, 1 << 20
 _MAP_FIXED = 0x10
 
 
@@ -36,66 +37,88 @@ class _File(int):
 class HostPages:
     """``array`` stays readable after ``close``. With a ``file``, they are the start of that."""
 
-    def __init__(self, size: int, *, joining: bool = False, file: int | None = None) -> None:
-        self._file: _File | None = None
-        if file is not None:
-            self.pages = mmap.mmap(file, size)
-        else:
-            self.pages = (self._map_file(size) if joining else None) or mmap.mmap(-1, max(size, 1))
+    def __init__(self, size: int, *, striped: bool = False, file: int | None = None) -> None:
+        self.pages = mmap.mmap(-1, max(size, 1)) if file is None else mmap.mmap(file, size)
         self.array = np.frombuffer(self.pages, np.uint8)[:size]
         self.address: int = self.array.ctypes.data
         self.on_device = self.address
         self._bytes = self.array.data
+        self._files: list[_File] = []
+        if striped and size >= _STRIPE and writes.is_available():
+            with contextlib.suppress(AttributeError, OSError):  # It may have no more files.
+                self._files = _map_stripes(self.address, size)
 
-    def _map_file(self, size: int) -> mmap.mmap | None:
-        """None where the system has no such files, or this process may not have one more."""
-        try:
-            self._file = _File(os.memfd_create("trt-async staging"))
-            os.posix_fallocate(self._file, 0, size)
-            return mmap.mmap(self._file, size)
-        except (AttributeError, OSError):
-            self._file = None
-            return None
-
-    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
+    def write(self, offset: int, pieces: list[NDArray[Any]], size: int) -> None:
         if size <= _SMALL * len(pieces):
             self._bytes[offset : offset + size] = b"".join([piece.tobytes() for piece in pieces])
             return
-        if sum([piece.nbytes for piece in pieces]) != size:
-            raise ValueError("an input has changed its size since it came")
-        if on_worker and size < _LARGE * len(pieces) and self._write_file(offset, pieces) == size:
-            return
+        _check_size(pieces, size)
         for piece in pieces:
             target = self.array[offset : (offset := offset + piece.nbytes)]
-            if on_worker or not piece.flags.c_contiguous:
+            if piece.nbytes > _LARGE or not piece.flags.c_contiguous:
                 target.view(piece.dtype).reshape(piece.shape)[...] = piece
             else:
                 target.data[:] = piece.reshape(-1).view(np.uint8).data
 
-    def start_write(self, offset: int, array: NDArray[Any], owner: object) -> Write | None:
-        if (file := self._file) is not None and array.nbytes > _SHORT and array.flags.c_contiguous:
-            with contextlib.suppress(OSError):
-                return Write(array, file, offset, (file, owner))
-        self.write(offset, [array], array.nbytes, on_worker=False)
+    def writes_in_background(self, piece: NDArray[Any]) -> bool:
+        return piece.nbytes > _SHORT and piece.flags.c_contiguous and bool(self._files)
+
+    def start_write(
+        self, offset: int, pieces: list[NDArray[Any]], size: int, owner: object
+    ) -> writes.Write | None:
+        files, spans, at = self._files, [], offset
+        if files and size > _SMALL * len(pieces):
+            _check_size(pieces, size)
+            for piece in pieces:
+                end = at + piece.nbytes
+                if not self.writes_in_background(piece):
+                    self.write(at, [piece], end - at)
+                    at = end
+                    continue
+                shift = piece.ctypes.data - at
+                while at < end:
+                    length = min(end - at, _STRIPE - at % _STRIPE)
+                    spans.append((files[at // _STRIPE % len(files)], at, at + shift, length))
+                    at += length
+            if not spans:
+                return None
+            if not (write := writes.Write(spans, (pieces, files, owner))).refused:
+                return write
+            write.wait()
+        self.write(offset, pieces, size)
         return None
 
-    def _write_file(self, offset: int, pieces: list[Any]) -> int:
-        if (file := self._file) is not None and 1 < len(pieces) <= _MOST_PIECES:
-            with contextlib.suppress(ValueError):  # One of them is not contiguous.
-                return os.pwritev(file, pieces, offset)
-        return 0
-
     def close(self) -> None:
-        self._file = None
+        self._files = []
+
+
+def _check_size(pieces: list[NDArray[Any]], size: int) -> None:
+    if sum([piece.nbytes for piece in pieces]) != size:
+        raise ValueError("an input has changed its size since it came")
+
+
+def _map_stripes(address: int, size: int) -> list[_File]:
+    """Each stripe has the same offset in its file as in memory, so the files have holes."""
+    starts = range(0, size, _STRIPE)
+    files = [_File(os.memfd_create("trt-async staging")) for _ in starts[:_FILES]]
+    for index, start in enumerate(starts):
+        file, length = files[index % len(files)], min(_STRIPE, size - start)
+        os.posix_fallocate(file, start, length)
+        _map_over(address + start, length, mmap.MAP_SHARED, file, start)
+    return files
 
 
 def make_private(pages: NDArray[np.uint8]) -> None:
     """In a forked child, put pages of its own in place of some that its parent goes on using."""
     address, content = pages.ctypes.data, pages.tobytes()
+    _map_over(address, len(content), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    ctypes.memmove(address, content, len(content))
+
+
+def _map_over(address: int, size: int, flags: int, file: int = -1, offset: int = 0) -> None:
+    """A failure may leave nothing mapped there."""
     kinds = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
     call = ctypes.CFUNCTYPE(ctypes.c_void_p, *kinds)(("mmap", ctypes.CDLL(None)))
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if call(address, len(content), access, flags, -1, 0) != address:
-        raise MemoryError("a forked child has no memory for its copy of a pinned array")
-    ctypes.memmove(address, content, len(content))
+    if call(address, size, access, flags | _MAP_FIXED, file, offset) != address:
+        raise MemoryError("the system could not map pages for a pinned array")

@@ -1,42 +1,31 @@
-"""Writes an array into a file in the background, with POSIX asynchronous I/O.
+"""Writes memory into files in the background, with POSIX asynchronous I/O.
 
-The C library does that on threads of its own, which never need the GIL. A Python thread has to win
-the GIL before and after each copy, and under load that costs every thread as much as the copy does.
+The C library does that on threads of its own, one for each file, which never need the GIL. A Python
+thread has to win the GIL before and after each copy, and under load that costs as much as the copy.
 """
 
 import ctypes
 import errno
 import functools
 import os
+import struct
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from numpy.typing import NDArray
+#: ``struct aiocb``, as 64-bit Linux has it: the file, the operation, the source and its size, how
+#: to notify, and the offset in the file.
+_CONTROL = struct.Struct("ii8xPN12xi80xq32x")
+_LIO_WRITE = _LIO_NOWAIT = _SIGEV_NONE = 1
 
-_SIGEV_NONE = 1
-
-
-class _Control(ctypes.Structure):
-    """``struct aiocb``, as 64-bit Linux has it."""
-
-    _fields_ = (
-        ("file", ctypes.c_int),
-        ("operation_and_priority", ctypes.c_int * 2),
-        ("source", ctypes.c_void_p),
-        ("size", ctypes.c_size_t),
-        ("signal", ctypes.c_char * 12),
-        ("notify", ctypes.c_int),
-        ("reserved", ctypes.c_char * 80),
-        ("offset", ctypes.c_int64),
-        ("spare", ctypes.c_char * 32),
-    )
+#: A file, an offset in it, and the address and size of what goes there.
+Span = tuple[int, int, int, int]
 
 
 class _Library(NamedTuple):
-    write: Callable[..., int]
-    error: Callable[..., int]
-    written: Callable[..., int]
+    begin: Callable[..., int]
+    error: Callable[[int], int]
+    written: Callable[[int], int]
     suspend: Callable[..., int]  # It alone can wait, and it alone lets go of the GIL.
 
 
@@ -48,8 +37,9 @@ def _library() -> _Library | None:
         held, released = ctypes.PyDLL("librt.so.1"), ctypes.CDLL("librt.so.1")
     except OSError:
         return None
+    held.aio_error.argtypes = held.aio_return.argtypes = [ctypes.c_void_p]
     held.aio_return.restype = ctypes.c_ssize_t
-    return _Library(held.aio_write, held.aio_error, held.aio_return, released.aio_suspend)
+    return _Library(held.lio_listio, held.aio_error, held.aio_return, released.aio_suspend)
 
 
 def is_available() -> bool:
@@ -71,37 +61,45 @@ _unfinished: set["Write"] = set()
 
 
 class Write:
-    """Copies a contiguous array. Any thread may ask after it, and one must see it end.
+    """Copies spans of memory. Any thread may ask after it, and one must see it end.
 
-    Until then it keeps the array and the ``owner`` of the file. It raises ``OSError`` if it cannot
-    begin. It fails if the array's memory is unmapped meanwhile, as a closed ``SharedMemory``'s is.
+    Until then it refers to ``kept``, which must keep the memory and the files. It fails if the
+    memory is unmapped meanwhile, as a closed ``SharedMemory``'s is.
     """
 
-    __slots__ = ("_control", "_kept", "_library", "failed")
+    __slots__ = ("_controls", "_kept", "_left", "_library", "_size", "failed", "refused")
 
-    def __init__(self, array: NDArray[Any], file: int, offset: int, owner: object) -> None:
-        library = _library()
+    def __init__(self, spans: Sequence[Span], kept: object) -> None:
+        library, pack, count = _library(), _CONTROL.pack, len(spans)
         assert library is not None
         self.failed = False
         self._library = library
-        self._kept: object = array, owner
-        self._control = ctypes.pointer(
-            _Control(file, (0, 0), array.ctypes.data, array.nbytes, b"", _SIGEV_NONE, b"", offset)
-        )
+        self._size = sum([span[3] for span in spans])
+        packed = [pack(file, _LIO_WRITE, *what, _SIGEV_NONE, at) for file, at, *what in spans]
+        memory = (ctypes.c_char * _CONTROL.size * count).from_buffer_copy(b"".join(packed))
+        first = ctypes.addressof(memory)
+        self._controls = range(first, first + count * _CONTROL.size, _CONTROL.size)
+        self._left = self._controls  # Those that have not been seen to end.
+        self._kept: object = memory, kept
         _unfinished.add(self)
-        if library.write(self._control):
-            _unfinished.discard(self)
-            raise OSError("the C library has no thread for a write")
+        listed = struct.pack(f"{count}P", *self._controls)
+        #: The library had no thread or no memory for some of it. The rest still has to end.
+        self.refused = library.begin(_LIO_NOWAIT, listed, count, None) != 0
 
     def is_done(self) -> bool:
-        if self._kept is not None:
-            if self._library.error(self._control) == errno.EINPROGRESS:
+        kept, left, error = self._kept, self._left, self._library.error
+        if kept is not None:
+            while left and error(left[-1]) != errno.EINPROGRESS:
+                left = left[:-1]
+            self._left = left
+            if left:
                 return False
-            self.failed = self._library.written(self._control) != self._control.contents.size
+            self.failed = sum(map(self._library.written, self._controls)) != self._size
             self._kept = None
             _unfinished.discard(self)
         return True
 
     def wait(self) -> None:
+        kept = self._kept  # noqa: F841 (another thread may see the end while this one sleeps)
         while not self.is_done():
-            self._library.suspend(ctypes.byref(self._control), 1, None)
+            self._library.suspend(struct.pack("P", (self._left or self._controls)[-1]), 1, None)

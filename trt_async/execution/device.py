@@ -12,7 +12,6 @@ from trt_async.errors import DeviceFault, Error, OutOfMemory
 from trt_async.events import MemorySampled, Submitted, Synchronized
 from trt_async.execution.outputs import OutputPool
 from trt_async.execution.pool import Pool
-from trt_async.execution.stager import Stager
 from trt_async.execution.streams import RecordedStream, mark_foreign
 from trt_async.owners import AllocatorOwner, LoggerOwner
 from trt_async.tensors.call import Producers
@@ -41,7 +40,6 @@ class Device:
         backend.enter_thread()
         self.outputs = OutputPool(backend, allocator)
         self.pool = Pool(backend, allocator, pinned_limit, self.occupying_driver)
-        self.stager = Stager(self.pool, self.new_worker)
         self.importer = Importer(
             self.outputs, backend.import_device, backend.intake, self.pool, backend.find_pinned
         )
@@ -98,7 +96,6 @@ class Device:
 
     def trim(self) -> None:
         self.outputs.flush()
-        self.stager.trim()
         self.pool.trim()
         self.backend.memory.synchronize(0)  # Where TensorRT and held outputs free their memory.
         self.journal.emit(Synchronized(0))
@@ -142,7 +139,6 @@ class Device:
         self.journal.emit(self.measure())
 
     def close(self) -> None:
-        self.stager.close()
         self.pool.close()
         self.backend.close()
         with suppress(DeviceFault):

@@ -18,7 +18,7 @@ from trt_async.execution.contexts import Loaded, PlainContexts, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
 from trt_async.execution.feedback import LaterSteps
-from trt_async.execution.job import Job
+from trt_async.execution.job import ALLOWANCE, Job
 from trt_async.execution.lane import Lane, Lanes
 from trt_async.execution.state import StateBatch, StateRoute, blank
 from trt_async.execution.table import Table, table_size
@@ -63,16 +63,25 @@ class Instance:
     # A job with a graph, on any thread
 
     def launch(self, job: Job, *, on_worker: bool) -> bool:
-        """Write the job's table and launch its graph. False if that needs a worker."""
+        """Write the job's table and launch its graph. False if that needs a worker, or if its rows
+        are still being copied. The next call then goes on from there."""
         with self._turn:
             if not self._is_open:
                 raise Closed(_TORN_DOWN)
             if self._device.driver_busy and not on_worker:
                 return False
             replay = self.replays[job.layout]
-            job.began = perf_counter()
-            if not (replay.transfers.repeat(job) or self._address(job, replay, on_worker)):
-                return False
+            if not job.addressed:
+                job.began = perf_counter()
+                if not (replay.transfers.repeat(job) or self._address(job, replay, on_worker)):
+                    return False
+                job.addressed = True
+            if job.copying:
+                if not on_worker and job.is_copying():
+                    return False
+                job.finish_copying()
+            if job.copies_in:
+                replay.transfers.copy_in(job, replay.inputs.id)
             job.launching = perf_counter()
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
             job.launched = perf_counter()
@@ -87,19 +96,17 @@ class Instance:
 
     def _address(self, job: Job, replay: Replay, on_worker: bool) -> bool:
         transfers, route, allocated = replay.transfers, replay.state, self._allocating.seconds
-        if on_worker:
-            self._device.stager.finish(job.parts)
-        elif not (transfers.is_quick(job) and self._need_not_wait(job)):
+        if not (on_worker or (transfers.is_quick(job) and self._need_not_wait(job))):
             return False
         if route and self._state:
             self._state.seat(job, route)
         if job.steps > 1 and not self._later.prepare(job, transfers.table, may_pin=on_worker):
             return False
         copied = transfers.address_outputs(job, may_pin=on_worker)
-        job.slow_to_collect = copied is None or copied > job.allowance
+        job.slow_to_collect = copied is None or copied > max(job.at_once, ALLOWANCE)
         if job.slow_to_collect and not on_worker:
             return False
-        self._gather(job, transfers, replay.inputs, route, on_worker=on_worker)
+        self._address_inputs(job, transfers, route)
         if route and self._state:
             self._state.before_writing(job)
         elif job.parts[0][0].pageable:
@@ -118,20 +125,11 @@ class Instance:
                 return False
         return True
 
-    def _gather(
-        self,
-        job: Job,
-        transfers: Transfers,
-        inputs: Block,
-        route: StateRoute | None,
-        on_worker: bool,
-    ) -> None:
-        """Do all that has to come before the gather."""
+    def _address_inputs(self, job: Job, transfers: Transfers, route: StateRoute | None) -> None:
         transfers.wait_for_producers(job)
-        entries = self._state.begin(job, route) if route and self._state else []
-        transfers.address_inputs(job, entries, on_worker=on_worker)
-        if job.copies_in:
-            transfers.copy_in(job, inputs.id)
+        transfers.address_inputs(
+            job, self._state.begin(job, route) if route and self._state else []
+        )
 
     def is_over(self, job: Job, until: float) -> bool:
         """Ask after a job until that time, or at least once. It may be over and gone already."""
@@ -164,7 +162,9 @@ class Instance:
     # On the lane's worker
 
     def abandon(self, job: Job) -> None:
-        """After an error, wait until the GPU is done with the job."""
+        """After an error, wait until neither the GPU nor a copy is at work on the job."""
+        with contextlib.suppress(InferenceError):
+            job.finish_copying()
         with contextlib.suppress(InferenceError, DeviceFault):
             job.stream.synchronize()
 
@@ -216,9 +216,13 @@ class Instance:
         return Transfers(self._device, self._loaded, table, self._staging)
 
     def _upload(self, job: Job, inputs: Block, route: StateRoute | None) -> Transfers:
-        self._device.stager.finish(job.parts)
         transfers = self._transfers(job.layout, inputs, route)
-        self._gather(job, transfers, inputs, route, on_worker=True)
+        try:
+            self._address_inputs(job, transfers, route)
+        finally:
+            job.finish_copying()
+        if job.copies_in:
+            transfers.copy_in(job, inputs.id)
         writes = (inputs.id, transfers.table.block, *([route.batch.id] if route else []))
         transfers.table.gather(job.stream.submit("copy", (*writes, *job.uses, *job.slots), writes))
         return transfers

@@ -6,12 +6,20 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from trt_async.backends.writes import Write
 from trt_async.errors import Error, InferenceError
 from trt_async.execution.streams import RecordedStream
 from trt_async.execution.table import Port
 from trt_async.owners.journal import describe
 from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.layout import Layout
+
+#: Bytes that a thread may copy for a job, if it is not a worker. Under load, to hand the job to a
+#: worker and back takes as long as that does, because each step has to win the GIL.
+ALLOWANCE = 4 << 20
+#: A batch starts sooner if the thread in hand copies its rows. But a lone caller has more time for
+#: that than a loop with other requests, and a loop whose batches are full has the least.
+AT_ONCE_IF_LONE, AT_ONCE, AT_ONCE_IF_FULL = 2 * ALLOWANCE, ALLOWANCE, 1 << 20
 
 #: For the copy engines: the address in the batch, the other one as the GPU has it, that again as
 #: the host has it or else 0, and the size.
@@ -35,8 +43,11 @@ class Job(Struct, eq=False, gc=False):
     stream: RecordedStream
     replayed: bool = False  # It has a graph.
     started: float = 0.0  # When it got its lane.
-    allowance: int = 0  # The bytes that a thread may copy for it, if that is not a worker.
+    at_once: int = AT_ONCE_IF_FULL  # Inputs of more bytes than this are copied in the background.
     spent: Spent = field(default_factory=Spent)
+
+    addressed: bool = False  # Its table is written.
+    copying: list[Write] = []  # The copies of its pageable rows that have not been seen to end.
 
     # What its rows add to the work that the lane always does.
     uses: set[int] = set()
@@ -63,6 +74,17 @@ class Job(Struct, eq=False, gc=False):
     steps: int = 1  # The launches of its graph.
     slots: tuple[int, ...] = ()  # The allocations that hold their state, until they take effect.
     final: bool = False  # They may have taken effect.
+
+    def is_copying(self) -> bool:
+        return not all(write.is_done() for write in self.copying)
+
+    def finish_copying(self) -> None:
+        """This waits, unless ``is_copying`` has said that there is no need."""
+        for write in self.copying:
+            write.wait()
+        failed, self.copying = any(write.failed for write in self.copying), []
+        if failed:
+            raise InferenceError("an input could not be read. Has its memory been unmapped?")
 
 
 def as_error(exception: BaseException) -> Error:

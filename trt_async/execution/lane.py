@@ -41,7 +41,7 @@ class Lane:
             self.close = undo.pop_all().close
         self.scratch = self.on_device("scratch")
         self.inputs, self.outputs = self.on_device("inputs"), self.on_device("outputs")
-        self.staged_inputs = self.pinned(joining=True)
+        self.staged_inputs = self.pinned(striped=True)
         self.staged_outputs, self.table = self.pinned(), self.pinned()
 
     def on_device(self, purpose: str, *, shared: bool = True) -> Shared[Block]:
@@ -51,9 +51,9 @@ class Lane:
             lambda block: allocator.give_back(block, stream),
         )
 
-    def pinned(self, *, joining: bool = False) -> Shared[Lease]:
+    def pinned(self, *, striped: bool = False) -> Shared[Lease]:
         def pin(size: int) -> Lease:
-            if lease := self._device.pool.lease(size, "lane", may_pin=True, joining=joining):
+            if lease := self._device.pool.lease(size, "lane", may_pin=True, striped=striped):
                 return lease
             raise Closed("the harness is closed")
 

@@ -23,14 +23,13 @@ from numpy.typing import NDArray
 
 from trt_async._worker import janitor
 from trt_async.backends.base import Backend, HostMemory
-from trt_async.backends.writes import Write
 from trt_async.events import Leased, LeaseEnded, Pinned, Shape, Unpinned
 from trt_async.execution import forks
 from trt_async.owners import AllocatorOwner
 from trt_async.tensors.dlpack import Borrowed
 
-Purpose = Literal["lane", "inputs", "output", "array", "shared", "weights"]
-Kind = tuple[int, bool]  # The size of a block, and whether it is written through a file.
+Purpose = Literal["lane", "output", "array", "shared", "weights"]
+Kind = tuple[int, bool]  # The size of a block, and whether its pages are striped.
 
 _SLAB = 4 << 20  # Bytes, unless one block is larger.
 _MOST_IN_A_SLAB = 16
@@ -87,14 +86,11 @@ class Lease:
         """A view that does not keep the lease."""
         return self._block.bytes
 
-    def write(self, offset: int, pieces: list[NDArray[Any]], size: int, *, on_worker: bool) -> None:
-        assert offset + size <= self.size
-        block = self._block
-        block.slab.pages.write(block.offset + offset, pieces, size, on_worker=on_worker)
-
-    def start_write(self, offset: int, array: NDArray[Any]) -> Write | None:
-        assert offset + array.nbytes <= self.size
-        return self._block.slab.pages.start_write(self._block.offset + offset, array, self)
+    @property
+    def pages(self) -> HostMemory:
+        """A lane's block has these to itself, so its offsets are theirs."""
+        assert not self._block.offset
+        return self._block.slab.pages
 
     def tensor(self, dtype: np.dtype[Any], shape: Shape, offset: int, size: int) -> Borrowed:
         """A part of the block, which keeps the lease."""
@@ -139,15 +135,15 @@ class Pool:
             return self._leased[purpose] if purpose else self._leased.total()
 
     def lease(
-        self, size: int, purpose: Purpose, *, may_pin: bool, joining: bool = False
+        self, size: int, purpose: Purpose, *, may_pin: bool, striped: bool = False
     ) -> Lease | None:
         """None if the limit allows no such block, or if one would have to be pinned.
 
-        Outputs get only half of the limit, so that a caller who keeps them leaves room for inputs.
-        Copies of weights get three quarters.
+        Outputs get only half of the limit, so that a caller who keeps them leaves room for other
+        uses. Copies of weights get three quarters.
         """
         step = max(1 << max(size.bit_length() - 3, 0), mmap.PAGESIZE)
-        kind = (max(size + -size % step, step), joining)
+        kind = (max(size + -size % step, step), striped)
         with self._lock:
             if self.returned:
                 self._take_back()
@@ -180,17 +176,12 @@ class Pool:
         with self._occupying_driver():
             slab.pages.close()
 
-    def trim_files(self, kept: int) -> None:
-        """Unpin the idle slabs that are written through files, but for so many bytes of them."""
-        with self._lock:
-            idle = sum(slab.kind[0] * len(slab.ids) for slab in self._idle(joining=True))
-        self.trim(idle - kept, joining=True)
-
-    def trim(self, wanted: float = float("inf"), *, joining: bool = False) -> None:
+    def trim(self, wanted: float = float("inf")) -> None:
         """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
         idle = []
         with self._lock:
-            for slab in self._idle(joining=joining):
+            self._take_back()
+            for slab in [slab for slab in self._slabs if not slab.leased]:
                 if wanted > 0:
                     wanted -= self._remove(slab)
                     idle.append(slab)
@@ -207,7 +198,7 @@ class Pool:
             slab.pages.close()
 
     def _grow(self, kind: Kind, purpose: Purpose, file: int | None = None) -> Lease | None:
-        size, joining = kind
+        size, striped = kind
         self.trim(self.size + size - self.limit)
         with self._lock:
             room = (self.limit - self.size) // size
@@ -218,7 +209,7 @@ class Pool:
             self.size += count * size
         try:
             with self._waiting.timing():
-                pages = self._backend.pin(count * size, joining=joining, file=file)
+                pages = self._backend.pin(count * size, striped=striped, file=file)
         except BaseException:
             with self._lock:
                 self.size -= count * size
@@ -232,11 +223,6 @@ class Pool:
         return None
 
     # Under the lock
-
-    def _idle(self, *, joining: bool) -> list[_Slab]:
-        """With ``joining``, only those of that kind."""
-        self._take_back()
-        return [slab for slab in self._slabs if not slab.leased and slab.kind[1] >= joining]
 
     def _add(self, slab: _Slab, purpose: Purpose) -> Lease:
         size = slab.kind[0]

@@ -17,7 +17,7 @@ from trt_async.events import Shape
 from trt_async.execution.buffers import Growing
 from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
-from trt_async.execution.job import Copy, Job
+from trt_async.execution.job import ALLOWANCE, Copy, Job
 from trt_async.execution.pool import Lease
 from trt_async.execution.table import BY_COPY, Port, Table
 from trt_async.tensors import strides
@@ -91,7 +91,7 @@ class Transfers:
                 pieces, size = [call.tensors[index] for call, _, _ in parts], total * port.row_size
             if port.axis is not None:
                 size = table.write_lengths(port, staged.address + port.staged_at, pieces)
-            staged.write(port.staged_at, pieces, size, on_worker=False)
+            staged.pages.write(port.staged_at, pieces, size)
         job.uses.add(staged.id)
         job.writes.add(staged_out.id)
         return True
@@ -119,74 +119,87 @@ class Transfers:
             self._plans[total] = Plan(table.save(), placement, staged_in, staged_out)
 
     def is_quick(self, job: Job) -> bool:
-        """Whether the inputs need no long copy, and no memory pinned."""
-        size = self.table.layout.inputs.size
-        if size <= job.allowance and size <= self._staging.inputs.size:
+        """Whether the inputs need no long copy on this thread, and no memory pinned."""
+        size, staged = self.table.layout.inputs.size, self._staging.inputs.current
+        if staged is None or size > staged.size:
+            return not any(type(x) is np.ndarray for call, _, _ in job.parts for x in call.tensors)
+        if size <= ALLOWANCE or size <= job.at_once:
             return True
-        pageable = sum(
+        is_left = staged.pages.writes_in_background
+        copied = sum(
             tensor.nbytes * rows // call.rows
             for call, _, rows in job.parts
             for tensor in call.tensors
-            if type(tensor) is np.ndarray
+            if type(tensor) is np.ndarray and not is_left(tensor)
         )
-        return not pageable or (pageable <= job.allowance and size <= self._staging.inputs.size)
+        return copied <= ALLOWANCE
 
     # In
 
-    def address_inputs(self, job: Job, entries: list[int], *, on_worker: bool) -> None:
-        """Write the table's inputs after these entries. Rows that it does not cover are copied."""
-        parts, staged, uses, size = job.parts, None, job.uses, job.layout.rows
+    def address_inputs(self, job: Job, entries: list[int]) -> None:
+        """Write the table's inputs after these entries, and begin to copy the pageable rows."""
         for index, port in self.table.inputs:
-            pieces, addresses, lengths = [], list[int](), list[int]()
-            start = cursor = port.staged_at
-            axis, joined = port.axis, port.joined
-            for call, first, rows in parts if joined else [(parts[0][0], 0, 1)]:
-                tensor, whole = call.tensors[index], call.rows if joined else 1
-                pitch = tensor.nbytes * len(call.offsets) // whole
-                if axis is None:
-                    fits = pitch == port.row_size
-                else:
-                    lengths += [length := tensor.shape[axis]] * rows
-                    fits = (
-                        pitch * port.shape[axis] == port.row_size * length
-                        and pitch <= port.row_size
-                    )
-                if not fits or first + rows > whole:
-                    raise InferenceError(f"input {port.name!r} has changed its shape since it came")
-                if type(tensor) is np.ndarray and pitch:
-                    if staged is None:
-                        staged = self._staging.inputs.reserve(job.layout.inputs.size)
-                        uses.add(staged.id)
-                    pieces.append(tensor if rows == whole else tensor[first : first + rows])
-                    address, host = staged.address + cursor, staged.host + cursor
-                    cursor += rows * pitch
-                elif not pitch:  # Nothing is read from this address, but the row has to be filled.
-                    address, host = port.address, 0
-                else:
-                    address = tensor.address + first * pitch
-                    host = tensor.host and tensor.host + first * pitch
-                    if tensor.allocation:
-                        uses.add(tensor.allocation)
-                if not port.column:
-                    target = port.address + len(addresses) * pitch
-                    job.copies_in += _copies(target, address, host, rows * pitch, call.offsets)
-                if rows == 1:
-                    addresses.append(address + call.offsets[0])
-                else:
-                    addresses += _spaced(address, pitch, rows, call.offsets)
-            if pieces and staged:
-                staged.write(start, pieces, cursor - start, on_worker=on_worker)
-            spare = size - len(addresses)
+            addresses, lengths = self._address_input(job, index, port)
+            spare = range(len(addresses), job.layout.rows)
+            last = port.address + (len(addresses) - 1) * port.row_size
+            # Spare rows repeat a real one, which the model is known to accept.
             if port.column:
-                # Spare rows repeat a real one, which the model is known to accept.
-                entries += addresses + [addresses[-1] if joined else 0] * spare
-                if lengths:
-                    entries += lengths + lengths[-1:] * spare
-            elif joined:
-                for row in range(size - spare, size):
-                    target = port.address + row * port.row_size
-                    job.copies_in.append((target, port.address, 0, port.row_size))
+                entries += addresses + [(addresses[-1] or last) if port.joined else 0] * len(spare)
+                entries += lengths + lengths[-1:] * len(spare)
+            elif port.joined:
+                size = port.row_size
+                job.copies_in += [(port.address + row * size, last, 0, size) for row in spare]
         self.table.write_inputs(entries)
+
+    def _address_input(self, job: Job, index: int, port: Port) -> tuple[list[int], list[int]]:
+        """Return each row's address, or 0 if it goes by the copy engines, and any lengths."""
+        pieces, addresses, lengths = [], list[int](), list[int]()
+        axis, joined, row_size, copies = port.axis, port.joined, port.row_size, job.copies_in
+        staged, cursor, run = None, port.staged_at, 0
+        # A kernel is slow to read much that the host has just written, and holds up other batches.
+        is_large = axis is None and row_size * (job.layout.rows if joined else 1) >= BY_COPY
+        for call, first, rows in job.parts if joined else [(job.parts[0][0], 0, 1)]:
+            tensor, whole = call.tensors[index], call.rows if joined else 1
+            pitch = tensor.nbytes * len(call.offsets) // whole
+            if axis is None:
+                fits = pitch == row_size
+            else:
+                lengths += [length := tensor.shape[axis]] * rows
+                fits = pitch * port.shape[axis] == row_size * length and pitch <= row_size
+            if not fits or first + rows > whole:
+                raise InferenceError(f"input {port.name!r} has changed its shape since it came")
+            size, target = rows * pitch, port.address + len(addresses) * row_size
+            if not pitch:  # Nothing is read from this address, but the row has to be filled.
+                address = port.address
+            elif type(tensor) is np.ndarray:
+                staged = staged or self._staging.inputs.reserve(job.layout.inputs.size)
+                pieces.append(tensor if rows == whole else tensor[first : first + rows])
+                address, cursor = staged.address + cursor, cursor + size
+                if is_large:
+                    if run:  # It follows the last part, both in the lane's memory and in the batch.
+                        copies.pop()
+                    at = cursor - (run := run + size)
+                    copies.append((target + size - run, staged.address + at, staged.host + at, run))
+                    address = 0
+            else:
+                address, run = tensor.address + first * pitch, 0
+                if tensor.allocation:
+                    job.uses.add(tensor.allocation)
+                if not port.column:
+                    host = tensor.host and tensor.host + first * pitch
+                    copies += _copies(target, address, host, size, call.offsets)
+            if rows == 1:
+                addresses.append(address + call.offsets[0])
+            else:
+                addresses += _spaced(address, address and pitch, rows, call.offsets)
+        if staged:
+            job.uses.add(staged.id)
+            start, pages = port.staged_at, staged.pages
+            if job.layout.inputs.size <= job.at_once:
+                pages.write(start, pieces, cursor - start)
+            elif write := pages.start_write(start, pieces, cursor - start, staged):
+                job.copying.append(write)
+        return addresses, lengths
 
     def wait_for_producers(self, job: Job) -> None:
         whole_device = False
@@ -201,6 +214,7 @@ class Transfers:
             self._device.drain()
 
     def copy_in(self, job: Job, inputs: int) -> None:
+        """Before the gather, queue the copies of whatever it does not cover."""
         raw = job.stream.submit("copy", (inputs, *job.uses), (inputs,))
         for target, source, host, size in job.copies_in:
             if host:

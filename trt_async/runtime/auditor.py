@@ -61,7 +61,6 @@ class Auditor:
         try:
             run, graphs = partial(self._run, instance, findings), list(instance.replays)
             audit = BatchAudit(run, self._judge, self._loaded.lengths, layout, graphs, runs)
-            self._device.stager.finish(parts)
             members = [m for part in parts for m in self._copy(instance, layout, *part)]
             findings.mismatch = audit.mismatch(members)
         except BaseException as exception:

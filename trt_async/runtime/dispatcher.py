@@ -23,10 +23,9 @@ from trt_async.errors import Closed, Error, OutOfMemory, copy_of
 from trt_async.events import Declined, DeviceFailed, GraphEvicted
 from trt_async.execution.device import Device
 from trt_async.execution.instance import Instance
-from trt_async.execution.job import Job, drop_tracebacks
+from trt_async.execution.job import AT_ONCE, AT_ONCE_IF_FULL, AT_ONCE_IF_LONE, Job, drop_tracebacks
 from trt_async.execution.lane import size_class
 from trt_async.execution.options import Options
-from trt_async.execution.stager import CALLER_COPIES, WORTH_STAGING
 from trt_async.owners.journal import scrub
 from trt_async.recording.recording import Recording
 from trt_async.runtime.auditor import Findings
@@ -172,8 +171,6 @@ class Dispatcher:
         """Submit a call. If it is the only one and has started, return its job for it to poll."""
         schedule, flight, later = served.schedule, None, None
         try:
-            if call.nbytes >= WORTH_STAGING and self._calls:  # A lone caller is quicker by itself.
-                self._device.stager.arrive(call)
             with self.lock:
                 if schedule.refusal is None:
                     served.calls.add(call)
@@ -213,8 +210,6 @@ class Dispatcher:
 
     def _submit_all(self, served: Served, calls: list[Call]) -> None:
         """For calls that nobody is waiting for yet."""
-        for call in calls:
-            self._device.stager.arrive(call)
         if calls:
             self.step(self._accept_all, served, calls)
             self._watch_while(self._has_work)
@@ -268,7 +263,6 @@ class Dispatcher:
         flight = self._flight(run.batch)
         ((call, first, rows),) = flight.job.parts
         if call.is_padded:
-            self._device.stager.take_back(call)
             flight.job.parts = [(without_padding(call), first, rows)]
         later.append(partial(self.jobs.start, flight))
 
@@ -307,11 +301,12 @@ class Dispatcher:
         instance = served.instances[batch.instance]
         lane, replayed = instance.lane, layout in instance.replays
         stream = lane.urgent_stream if batch.urgent and replayed else lane.stream
-        # Short of full load, a worker's copy would leave this thread idle, and gains even less.
         call, _, rows = parts[0]
-        has_time = (self._calls == 1 and call.rows == rows) or layout.rows < call.group.capacity
-        allowance = 2 * CALLER_COPIES if has_time else CALLER_COPIES
-        job = served.jobs[batch] = Job(layout, parts, stream, replayed, batch.started, allowance)
+        if self._calls == 1 and call.rows == rows:
+            at_once = AT_ONCE_IF_LONE
+        else:
+            at_once = AT_ONCE if layout.rows < call.group.capacity else AT_ONCE_IF_FULL
+        job = served.jobs[batch] = Job(layout, parts, stream, replayed, batch.started, at_once)
         job.unmeasured, job.steps = not layout.seconds, batch.steps
         if served.reporter.paused and not served.schedule.recovery.paused:
             served.reporter.unpaused(batch.started)
@@ -337,26 +332,17 @@ class Dispatcher:
                 call.ended = True
                 if (wakeup := call.wakeup) is not None:
                     self._wakeups.append(wakeup)
-            if job.layout.inputs.size >= WORTH_STAGING:
-                later.append(partial(self._release_inputs, calls))
         else:
             if any(call.feedback for call in calls):
                 drop_tracebacks(error)
             for call in calls:
                 self._end(served, call, copy_of(error) if batch.parts[1:] else error)
-                later.append(partial(self._device.stager.forget, call))
         if resolve.now > self._next_sample:
             self._sample(served, resolve.now)
 
     def _on_split(self, split: actions.Split, later: Later) -> None:
         self._served[split.engine].calls.add(cast(Call, split.part))
         self._calls += 1
-
-    def _release_inputs(self, calls: list[Call]) -> None:
-        """Their blocks can take the next inputs, however long the calls themselves are kept."""
-        for call in calls:
-            call.tensors, call.staging = [], ()
-        self._device.stager.resume()
 
     def _sample(self, served: Served, now: float) -> None:
         self._next_sample = now + SAMPLE_INTERVAL
@@ -369,8 +355,6 @@ class Dispatcher:
         else:
             report_drop(self._emit, drop)
         self._end(served, call, drop.error)
-        if call.form.nbytes >= WORTH_STAGING:
-            later.append(partial(self._device.stager.forget, call))
 
     def _end(self, served: Served | None, call: Call, error: Error | None) -> None:
         if served is not None and call in served.calls:

@@ -3,7 +3,7 @@
 1. A batch that has a graph, and needs nothing slow, is launched by the thread that decided on it.
 2. Otherwise the lane's worker first does what can block: a long copy, pinning, or a plain enqueue.
 
-The stager may still be copying a batch's rows. The event loop then looks again on each of its
+Large pageable rows are copied in the background. The event loop then looks again on each of its
 turns, and launches it once they are there. Any other thread leaves that wait to the lane's worker.
 
 Once a graph is launched, any thread that sees it end may claim it. Somebody always looks: the only
@@ -65,10 +65,9 @@ class Jobs:
 
     def start(self, flight: Flight, *, polled: bool = False) -> None:
         """With ``polled``, the caller promises to poll it, and to call ``watch`` if it stops."""
-        job, launched, copying = flight.job, False, False
+        job, launched = flight.job, False
         try:
-            copying = self._device.stager.is_copying(job.parts)
-            launched = job.replayed and not copying and flight.instance.launch(job, on_worker=False)
+            launched = job.replayed and flight.instance.launch(job, on_worker=False)
         except BaseException as exception:
             job.error = as_error(exception)
             if not isinstance(exception, Exception):  # Ctrl-C is the caller's own as well.
@@ -80,7 +79,7 @@ class Jobs:
                     self.launched[flight] = None
                     if not polled or flight.schedule.state is not SERVING:
                         self._watch(flight)
-                elif copying and self._may_await_copies(flight):
+                elif job.copying and self._may_await_copies(flight):
                     self._scheduler.await_copies(flight.batch)
                     self._copying[flight] = None
                 else:
@@ -127,7 +126,8 @@ class Jobs:
 
     def _may_await_copies(self, flight: Flight) -> bool:
         return (
-            flight.job.replayed
+            flight.job.error is None
+            and not self._device.driver_busy
             and self._is_patient(flight)
             and self._waiters.keep_calling(self._poll_on_loop)
         )
@@ -149,9 +149,7 @@ class Jobs:
             return bool(self._copying) or not all(flight.watched for flight in self.launched)
 
     def _start_if_copied(self, flight: Flight) -> None:
-        job = flight.job
-        if self._device.stager.is_copying(job.parts):
-            job.spent.copy = perf_counter() - job.started
+        if flight.job.is_copying():
             return
         with self._lock:
             if flight not in self._copying:  # A close has given it to the worker.

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from trt_async.backends.writes import Write
 from trt_async.errors import Error
 from trt_async.events import Dropped, Inferred, Parts
 from trt_async.owners import Trace
@@ -91,8 +90,7 @@ class Call(Request, kw_only=True):
     #: ``Borrowed``.
     tensors: list[Any]
     form: Form
-    pageable: bool = False  # All its tensors are, and are left for its batch to copy.
-    staging: tuple[Write, ...] = ()  # The copies into pinned memory that its batch must wait for.
+    pageable: bool = False  # All its tensors are.
     context: dict[str, Any] | None = None  # What ``structlog.contextvars`` had bound.
     producers: Producers | None = None
     copy: tuple[Collection[str], int] | None = None  # The debug tensors to copy, and a byte cap.

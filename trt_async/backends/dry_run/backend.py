@@ -63,8 +63,8 @@ class DryRunBackend:
         with closing(self.stream()) as stream:
             return stream.capture(submit)
 
-    def pin(self, size: int, *, joining: bool = False, file: int | None = None) -> DryRunPages:
-        return DryRunPages(self.memory, size, joining=joining, file=file)
+    def pin(self, size: int, *, striped: bool = False, file: int | None = None) -> DryRunPages:
+        return DryRunPages(self.memory, size, striped=striped, file=file)
 
     def find_pinned(self, address: int, size: int) -> int:
         ranges = self.memory.pinned.copy().items()

@@ -113,9 +113,9 @@ class DryRunDevice:
 
 
 class DryRunPages(HostPages):
-    def __init__(self, device: DryRunDevice, size: int, *, joining: bool, file: int | None) -> None:
+    def __init__(self, device: DryRunDevice, size: int, *, striped: bool, file: int | None) -> None:
         # A spare page keeps it apart from the next, so that no run of rows spans the two.
-        super().__init__(size + mmap.PAGESIZE * (file is None), joining=joining, file=file)
+        super().__init__(size + mmap.PAGESIZE * (file is None), striped=striped, file=file)
         self.array = self.array[:size]
         self._pinned = device.pinned
         self._pinned[self.address] = self.array

@@ -90,8 +90,8 @@ class TensorRTBackend:
         apart = self.library.line is not Line.RTX or may_capture_apart()
         return capture(self._device, submit, apart=apart)
 
-    def pin(self, size: int, *, joining: bool = False, file: int | None = None) -> PinnedMemory:
-        return PinnedMemory(self._device, size, joining=joining, file=file)
+    def pin(self, size: int, *, striped: bool = False, file: int | None = None) -> PinnedMemory:
+        return PinnedMemory(self._device, size, striped=striped, file=file)
 
     def find_pinned(self, address: int, size: int) -> int:
         return self._device.find_pinned(address, size)

@@ -196,9 +196,9 @@ def pieces(address: int, size: int) -> list[tuple[int, int]]:
 
 class PinnedMemory(HostPages):
     def __init__(
-        self, device: Device, size: int, *, joining: bool = False, file: int | None = None
+        self, device: Device, size: int, *, striped: bool = False, file: int | None = None
     ) -> None:
-        super().__init__(size, joining=joining, file=file)
+        super().__init__(size, striped=striped, file=file)
         # Take the page faults here, outside the driver's lock. A file is in use, and is only read.
         if file is None:
             self.array.fill(0)
