@@ -17,7 +17,7 @@ from trt_async.backends import writes
 from trt_async.execution.instance import Instance
 from trt_async.runtime import jobs
 
-WIDTH = (1 << 16) + 1  # Four rows go by the copy engines, and one is no multiple of 16 bytes.
+WIDTH = (1 << 16) + 1  # A row is then no multiple of 16 bytes.
 MODEL = f"""m (float[n, {WIDTH}] x, int8[n, 3] small, float[n, {WIDTH}] z) => (float[n, 1] y)
     <int64[1] one = {{1}}> {{
     d = Sub(x, z)  a = ReduceSum(d, one)  f = Cast <to = 1> (small)  b = ReduceSum(f, one)
@@ -101,7 +101,7 @@ def hold(monkeypatch):
 
 
 def is_awaited(harness):
-    return bool(harness._dispatcher.jobs._copying)
+    return bool(harness._dispatcher.jobs.copying)
 
 
 async def read_all(results, count, answers):
@@ -176,6 +176,29 @@ async def test_the_loop_launches_a_batch_once_its_rows_are_there(
     assert set(threads) == {False}
     for seed in range(4):
         check(seed, answers[seed])
+
+
+@pytest.mark.both_loops
+@pytest.mark.parametrize("by_map", [False, True])
+async def test_a_request_that_arrives_launches_it_too_since_a_turn_can_be_long(
+    harness, tmp_path, hold, begun, monkeypatch, by_map
+):
+    engine, answers, writing = await load(harness, tmp_path), [], hold()
+    monkeypatch.setattr(harness._dispatcher._waiters, "keep_calling", lambda poll: True)
+    monkeypatch.setattr(jobs, "POLL", -1)
+    monkeypatch.setattr(jobs, "BRIEF", -1)
+    async with anyio.create_task_group() as tasks:
+        await start_map(engine, tasks, answers)
+        await until(lambda: is_awaited(harness))
+        writing.release()
+        await until(lambda: all(write.is_done() for write in begun))
+        await anyio.sleep(0.01)
+        assert is_awaited(harness)
+        if by_map:
+            await start_map(engine, tasks, [], count=1)
+        else:
+            tasks.start_soon(engine.infer, request(0))
+        await until(lambda: len(answers) == 4)
 
 
 @pytest.mark.both_loops

@@ -141,57 +141,48 @@ class Transfers:
         for index, port in self.table.inputs:
             addresses, lengths = self._address_input(job, index, port)
             spare = range(len(addresses), job.layout.rows)
-            last = port.address + (len(addresses) - 1) * port.row_size
-            # Spare rows repeat a real one, which the model is known to accept.
             if port.column:
-                entries += addresses + [(addresses[-1] or last) if port.joined else 0] * len(spare)
+                # Spare rows repeat a real one, which the model is known to accept.
+                entries += addresses + [addresses[-1] if port.joined else 0] * len(spare)
                 entries += lengths + lengths[-1:] * len(spare)
             elif port.joined:
-                size = port.row_size
-                job.copies_in += [(port.address + row * size, last, 0, size) for row in spare]
+                first, size = port.address, port.row_size
+                job.copies_in += [(first + row * size, first, 0, size) for row in spare]
         self.table.write_inputs(entries)
 
     def _address_input(self, job: Job, index: int, port: Port) -> tuple[list[int], list[int]]:
-        """Return each row's address, or 0 if it goes by the copy engines, and any lengths."""
+        """Return each row's address and, if it can be padded, its length."""
         pieces, addresses, lengths = [], list[int](), list[int]()
-        axis, joined, row_size, copies = port.axis, port.joined, port.row_size, job.copies_in
-        staged, cursor, run = None, port.staged_at, 0
-        # A kernel is slow to read much that the host has just written, and holds up other batches.
-        is_large = axis is None and row_size * (job.layout.rows if joined else 1) >= BY_COPY
+        axis, joined, staged, cursor = port.axis, port.joined, None, port.staged_at
         for call, first, rows in job.parts if joined else [(job.parts[0][0], 0, 1)]:
             tensor, whole = call.tensors[index], call.rows if joined else 1
             pitch = tensor.nbytes * len(call.offsets) // whole
             if axis is None:
-                fits = pitch == row_size
+                fits = pitch == port.row_size
             else:
                 lengths += [length := tensor.shape[axis]] * rows
-                fits = pitch * port.shape[axis] == row_size * length and pitch <= row_size
+                fits = pitch * port.shape[axis] == port.row_size * length and pitch <= port.row_size
             if not fits or first + rows > whole:
                 raise InferenceError(f"input {port.name!r} has changed its shape since it came")
-            size, target = rows * pitch, port.address + len(addresses) * row_size
             if not pitch:  # Nothing is read from this address, but the row has to be filled.
-                address = port.address
+                address, host = port.address, 0
             elif type(tensor) is np.ndarray:
                 staged = staged or self._staging.inputs.reserve(job.layout.inputs.size)
                 pieces.append(tensor if rows == whole else tensor[first : first + rows])
-                address, cursor = staged.address + cursor, cursor + size
-                if is_large:
-                    if run:  # It follows the last part, both in the lane's memory and in the batch.
-                        copies.pop()
-                    at = cursor - (run := run + size)
-                    copies.append((target + size - run, staged.address + at, staged.host + at, run))
-                    address = 0
+                address, host = staged.address + cursor, staged.host + cursor
+                cursor += rows * pitch
             else:
-                address, run = tensor.address + first * pitch, 0
+                address = tensor.address + first * pitch
+                host = tensor.host and tensor.host + first * pitch
                 if tensor.allocation:
                     job.uses.add(tensor.allocation)
-                if not port.column:
-                    host = tensor.host and tensor.host + first * pitch
-                    copies += _copies(target, address, host, size, call.offsets)
+            if not port.column:
+                target = port.address + len(addresses) * pitch
+                job.copies_in += _copies(target, address, host, rows * pitch, call.offsets)
             if rows == 1:
                 addresses.append(address + call.offsets[0])
             else:
-                addresses += _spaced(address, address and pitch, rows, call.offsets)
+                addresses += _spaced(address, pitch, rows, call.offsets)
         if staged:
             job.uses.add(staged.id)
             start, pages = port.staged_at, staged.pages

@@ -131,6 +131,7 @@ class Dispatcher:
         return self._calls > 0
 
     def _poll_all(self) -> None:
+        self.jobs.launch_copied()
         self.jobs.poll()
 
     # A call, on its caller's task or thread
@@ -171,6 +172,8 @@ class Dispatcher:
         """Submit a call. If it is the only one and has started, return its job for it to poll."""
         schedule, flight, later = served.schedule, None, None
         try:
+            if self.jobs.copying:
+                self.jobs.launch_copied()
             with self.lock:
                 if schedule.refusal is None:
                     served.calls.add(call)

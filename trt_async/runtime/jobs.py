@@ -55,7 +55,7 @@ class Jobs:
         step: Callable[..., None],
     ) -> None:
         self.launched: dict[Flight, None] = {}  # Those that anybody may claim.
-        self._copying: dict[Flight, None] = {}  # Those that the loop is to launch.
+        self.copying: dict[Flight, None] = {}  # Those that the loop is to launch.
         self._device = device
         self._waiters = waiters
         self._scheduler = scheduler
@@ -81,9 +81,22 @@ class Jobs:
                         self._watch(flight)
                 elif job.copying and self._may_await_copies(flight):
                     self._scheduler.await_copies(flight.batch)
-                    self._copying[flight] = None
+                    self.copying[flight] = None
                 else:
                     self._hand_over(flight)
+
+    def launch_copied(self) -> None:
+        """The loop's callers do this too. Batches that end together wake so many of them that the
+        GPU would be idle for most of that turn, and the next batches would end together again."""
+        for flight in list(self.copying):
+            if flight.job.is_copying():
+                continue
+            with self._lock:
+                if flight not in self.copying:  # A close has given it to the worker.
+                    continue
+                del self.copying[flight]
+                self._scheduler.copied(flight.batch)
+            self.start(flight)
 
     def poll(self, spin: float = 0.0) -> None:
         """Finish the jobs that are over."""
@@ -106,8 +119,8 @@ class Jobs:
         for flight in self.launched:
             if only in (None, flight.schedule):
                 self._watch(flight)
-        for flight in [each for each in self._copying if not self._is_patient(each)]:
-            del self._copying[flight]
+        for flight in [each for each in self.copying if not self._is_patient(each)]:
+            del self.copying[flight]
             self._hand_over(flight)
 
     def forget(self, schedule: EngineScheduler) -> None:
@@ -141,22 +154,11 @@ class Jobs:
 
     def _poll_on_loop(self) -> bool:
         """Return whether there is more to poll."""
-        for flight in list(self._copying):
-            self._start_if_copied(flight)
-        self.poll(SPIN if len(self.launched) == 1 and not self._copying else 0)
+        self.launch_copied()
+        self.poll(SPIN if len(self.launched) == 1 and not self.copying else 0)
         with self._lock:
             self.watch()
-            return bool(self._copying) or not all(flight.watched for flight in self.launched)
-
-    def _start_if_copied(self, flight: Flight) -> None:
-        if flight.job.is_copying():
-            return
-        with self._lock:
-            if flight not in self._copying:  # A close has given it to the worker.
-                return
-            del self._copying[flight]
-            self._scheduler.copied(flight.batch)
-        self.start(flight)
+            return bool(self.copying) or not all(flight.watched for flight in self.launched)
 
     def _finish(self, flight: Flight) -> None:
         with self._lock:
