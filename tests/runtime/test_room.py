@@ -72,6 +72,17 @@ async def test_engines_that_do_not_fit_at_once_take_turns(crowd):
     assert (first.statistics().failed, second.statistics().failed) == (0, 0)
 
 
+@pytest.mark.parametrize("count", [2, 3])
+async def test_so_do_engines_that_are_all_busy(crowd, count):
+    engines = [await crowd.load() for _ in range(count)]
+
+    async def caller(engine):
+        for _ in range(4):
+            await crowd.ask(engine, 15)
+
+    assert await gather(*map(caller, engines * 2)) == [None] * 2 * count
+
+
 async def test_a_request_that_can_never_fit_fails_while_another_engine_is_busy(crowd):
     greedy, busy = await crowd.load(), await crowd.load()
     over = False

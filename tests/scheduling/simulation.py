@@ -353,8 +353,12 @@ class Simulation:
         freeing = self._may_free_memory()
         for audit in self.engines:
             audit.check(freeing=freeing)
-            audit.awaited_paging = audit.held_back and self.scheduler.paging.is_busy
+            audit.awaited_paging = audit.held_back and (
+                self.scheduler.paging.is_busy or bool(self.scheduler.memory.turn)
+            )
             self.reached |= {repr(audit.engine.state), repr(audit.engine.residence.state)}
+            if self.scheduler.memory.is_anothers_turn(audit.engine.id):
+                self.reached.add("a turn for memory")
             if audit.engine.recovery.paused:
                 self.reached.add("a pause for memory")
         self.reached |= {repr(claim.need) for claim in self.scheduler.paging.claims.values()}
@@ -407,8 +411,9 @@ class Simulation:
     def _may_free_memory(self):
         queued = [task for lane in self.scheduler.lanes.entries.values() for task in lane.tasks]
         kinds = {task.kind for task in [*self.tasks(), *queued]}
+        is_claimed = self.scheduler.paging.is_busy or self.scheduler.memory.turn
         goes_on = kinds or self.batches() or self.loads or any(a.revisits for a in self.engines)
-        if self.pages() or (self.scheduler.paging.is_busy and goes_on):
+        if self.pages() or (is_claimed and goes_on):
             return True
         return any(audit.stopped and not audit.closed for audit in self.engines) or bool(
             kinds & {TaskKind.OPEN, TaskKind.COMPILE, TaskKind.EVICT, TaskKind.CLOSE}

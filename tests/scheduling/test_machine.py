@@ -48,6 +48,7 @@ GOALS = {
     "an overtaking",
     "two size classes at work",
     "a pause for memory",
+    "a turn for memory",
     "closed with a batch running",
     "patient requests beyond a full queue",
     "a claim that waits",

@@ -4,13 +4,17 @@ Memory is freed by tasks, so whoever needs it waits until those are over, and th
 request may evict spare instances, then weights (``paging.py``), then graphs, then large buffers. A
 load or a warm-up may evict only the first two, and buffers that no request has used or whose
 engines are paged out, because running requests need the rest.
+
+A request that evicts buffers has the *turn*: other engines start no batch until it has been tried
+again, or they would take that memory back first.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_async.errors import Error, OutOfMemory, copy_of
 from trt_async.scheduling.actions import Action, LaneEntry, Notify
 from trt_async.scheduling.instances import Instances
+from trt_async.scheduling.work import Request
 
 
 class Shortage:
@@ -23,6 +27,11 @@ class Shortage:
         self.buffers = iter([*others, own])
 
 
+class Turn(NamedTuple):
+    engine: int
+    request: Request
+
+
 class MemoryPolicy:
     def __init__(self, actions: list[Action]) -> None:
         self.engines: list[Instances] = []  # The instances of each open engine.
@@ -31,6 +40,7 @@ class MemoryPolicy:
         self.loads: set[int] = set()  # The engines that have begun to take memory, as they load.
         self.loads_begun = 0
         self.freed_at = -float("inf")
+        self.turn: Turn | None = None
         self._actions = actions
         self._waiting: list[Any] = []  # The claims that have not been told to go ahead.
 
@@ -44,11 +54,15 @@ class MemoryPolicy:
             shortage.retries -= 1
         return worth_it
 
-    def evict(self, shortage: Shortage, error: OutOfMemory, now: float, *, buffers: bool) -> bool:
-        """Free one engine's graphs, or else its buffers. Return False if none are left."""
-        if any(engine.evict_graphs(error, now) for engine in shortage.graphs):
-            return True
-        return buffers and any(engine.evict_buffers(now) for engine in shortage.buffers)
+    def evict_graphs(self, shortage: Shortage, error: OutOfMemory, now: float) -> bool:
+        """Free one engine's. Return False if none are left. So with ``evict_buffers``."""
+        return any(engine.evict_graphs(error, now) for engine in shortage.graphs)
+
+    def evict_buffers(self, shortage: Shortage, now: float) -> bool:
+        return any(engine.evict_buffers(now) for engine in shortage.buffers)
+
+    def is_anothers_turn(self, engine: int) -> bool:
+        return self.turn is not None and self.turn.engine != engine
 
     def claim(self, waiter: Any, error: OutOfMemory, tried: float, now: float) -> None:
         """Free memory for a load or a warm-up, whose waiter is then told to try again.

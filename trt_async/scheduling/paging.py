@@ -223,8 +223,10 @@ class Paging:
             claim.awaits_load = True
             return True
         shortage = claim.shortage = claim.shortage or Shortage(engine.instances, memory.engines)
-        claim.settling = memory.retry(shortage, error, tried, now) or memory.evict(
-            shortage, error, now, buffers=True
+        claim.settling = (
+            memory.retry(shortage, error, tried, now)
+            or memory.evict_graphs(shortage, error, now)
+            or memory.evict_buffers(shortage, now)
         )
         return claim.settling
 

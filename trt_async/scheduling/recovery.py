@@ -4,11 +4,11 @@ from math import inf
 
 from trt_async.errors import CallbackError, Error, OutOfMemory, Uncapturable
 from trt_async.scheduling.actions import Action, Run, Split
-from trt_async.scheduling.memory import MemoryPolicy, Shortage
+from trt_async.scheduling.memory import MemoryPolicy, Shortage, Turn
 from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.residence import Residence
-from trt_async.scheduling.states import ACCEPT, REQUEST, STARTED
-from trt_async.scheduling.work import Part
+from trt_async.scheduling.states import ACCEPT, QUEUED, REQUEST, STARTED
+from trt_async.scheduling.work import Part, Request
 
 
 class Recovery:
@@ -60,9 +60,23 @@ class Recovery:
                 request.retries += ((first, rows),)
                 self._residence.queue.add(request, rows, first=True)
 
-    def settled(self) -> None:
-        """No more memory is being freed, unless by paging."""
-        self.paused = self.paused and self._paging.is_short(Need.BATCH, self._residence)
+    def review(self) -> None:
+        """No more memory is being freed, unless by paging, or else another engine has the turn."""
+        is_short = self.paused and self._paging.is_short(Need.BATCH, self._residence)
+        self.paused = is_short or self._memory.is_anothers_turn(self._residence.engine)
+
+    def has_had_turn(self, request: Request) -> bool:
+        """Whether the others may go on. They wait only while it runs, or is the next to."""
+        residence = self._residence
+        if request.state not in (QUEUED, STARTED):
+            return True
+        if request.running:
+            return False
+        return not (
+            residence.is_resident
+            and residence.queue.order.first() is request
+            and not self._paging.is_short(Need.BATCH, residence)
+        )
 
     def _unbundle(self, part: Part) -> list[Part]:
         last, first, rows = part
@@ -77,13 +91,17 @@ class Recovery:
             instances.close(batch.instance, error, now)
             return True
         instances.refused_memory(now)
+        if memory.is_anothers_turn(engine := self._residence.engine):
+            return True  # It is paused, and its own remedies are kept for its own turn.
         shortage = request.shortage = request.shortage or Shortage(instances, memory.engines)
         is_alone = not batch.parts[1:]  # Otherwise its requests can still be run one by one.
         self.paused = (
             memory.retry(shortage, error, batch.started, now)
             or self._paging.claim(Need.BATCH, self._residence, error, request.arrived)
-            or memory.evict(shortage, error, now, buffers=is_alone)
+            or memory.evict_graphs(shortage, error, now)
         )
+        if is_alone and not self.paused and memory.evict_buffers(shortage, now):
+            self.paused, memory.turn = True, Turn(engine, request)
         if is_alone and not self.paused:
             self.paused = self._paging.await_load(self._residence, request.arrived)
             request.shortage = None  # The load's end may bring new remedies.

@@ -72,7 +72,7 @@ class Scheduler:
 
     def submit(self, engine: EngineScheduler, request: Request, now: float) -> list[Action]:
         engine.submit(request, now)
-        return self._decided(now) if self._actions or self.paging.claims else []
+        return self._decided(now) if self._actions or self.paging.claims or self.memory.turn else []
 
     def submit_all(
         self, engine: EngineScheduler, requests: Iterable[Request], now: float
@@ -324,7 +324,20 @@ class Scheduler:
     def _decided(self, now: float) -> list[Action]:
         if self.paging.is_busy:
             self._page(now)
+        if self.memory.turn and self._end_turn():
+            self._review(now)
+            self._dispatch(now)
+            self._page(now)
         return self.take_actions()
+
+    def _end_turn(self) -> bool:
+        assert self.memory.turn is not None
+        number, request = self.memory.turn
+        if is_over := number not in self.engines or self.engines[number].recovery.has_had_turn(
+            request
+        ):
+            self.memory.turn = None
+        return is_over
 
     def _page(self, now: float) -> None:
         while self.paging.review(now):
@@ -350,6 +363,7 @@ class Scheduler:
     def _review(self, now: float) -> None:
         """End the waits for memory, if no more will be freed. Follow this with ``_dispatch``."""
         self.memory.review(now)
-        if self.memory.settled:
-            for engine in self.engines.values():
-                engine.recovery.settled()
+        is_settled = self.memory.settled
+        for engine in self.engines.values():
+            if is_settled or self.memory.is_anothers_turn(engine.id):
+                engine.recovery.review()
