@@ -30,7 +30,7 @@ from benchmarks.small_architectures import ARCHITECTURES, LONGEST, TEXT, request
 from trt_async.events import Audited, Gap, Inferred, Mismatched
 from trt_async.scheduling import audits
 
-EVERY_BATCH = {"FIRST": 10**12, "FIRST_IN_ALL": 10**12, "FIRST_SECONDS": 0, "RUNS": 3}
+EVERY_BATCH = {"FIRST": 10**12, "FIRST_SECONDS": 0, "RUNS": 3}
 SERVING, ENDED = 0.80, 0.98  # By these shares of the time, the first part and the second are over.
 UNAUDITED_RATE = 70_000  # Requests a second that all the processes together are sure to reach.
 ROUNDS = 6

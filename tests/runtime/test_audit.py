@@ -1,6 +1,7 @@
 """An audit beside everything else that can happen to a request or an engine."""
 
 import contextlib
+import gc
 import threading
 
 import anyio
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import trt_async
 from tests.audited import (
+    RARE,
     TEXTS,
     answer_to,
     leaky,
@@ -24,6 +26,7 @@ from tests.models import heavy, rows, save
 from tests.support import gather, logged, until
 from trt_async.events import Audited, Inferred, Mismatched, PagedOut
 from trt_async.runtime.auditor import Auditor
+from trt_async.scheduling import audits
 from trt_async.testing import ForeignStream
 
 
@@ -249,3 +252,25 @@ async def test_rows_of_any_size_are_audited_with_their_settings(failing, tmp_pat
         async with engine.map(requests) as results:
             answers = [np.unique(outputs["y"]).item() async for outputs in results]
     assert answers == [2 * n + (n == 777) for n in values]
+
+
+WIDE = """m (float[n, w] x) => (float[n, w] y) { hit = Equal(x, rare)  hits = Cast <to = 1> (hit)
+    flag = ReduceMax(hits)  y = Add(x, flag) }"""
+
+
+async def test_a_new_shape_gets_no_wrong_answer_after_hundreds_of_others(failing, tmp_path):
+    path = save(tmp_path, WIDE, rare=np.float32(RARE))
+    engine = await failing.load(path, max_batch=2, axes={"w": (1, 4, 400)}, graphs=0, lanes=1)
+    for width in [5, 6, 7] * 3 + list(range(8, 300)):
+        await together(engine, np.ones((2, 1, width), "f"))
+    assert_array_equal((await together(engine, mixed(2, rare=[1])))[0]["y"], rows(1))
+
+
+async def test_a_shape_that_comes_back_has_had_its_first_audits(dry, log, tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_async.runtime.admission._REMEMBERED_FORMS", 1)
+    path = save(tmp_path, WIDE, rare=np.float32(RARE))
+    engine = await dry.load(path, max_batch=2, axes={"w": (1, 4, 400)}, graphs=0, lanes=1)
+    for width in [5, 6, 7] * (audits.FIRST + 1):
+        await together(engine, np.ones((2, 1, width), "f"))
+        gc.collect()
+    assert len(logged(dry, log, Audited)) == 3 * audits.FIRST

@@ -61,10 +61,10 @@ def test_on_a_warm_engine_a_new_bucket_has_only_its_first_few_beyond_that():
     assert [number for number in range(1, 900) if driver.run(new)] == [1, 2, 3]
 
 
-def test_each_bucket_has_its_own_first_few_until_there_have_been_too_many():
+def test_each_bucket_has_its_own_first_few_however_many_came_before():
     driver = Driver()
-    audited = [driver.run(make_group(4)) for _ in range(audits.FIRST_IN_ALL + 5)]
-    assert audited == [True] * audits.FIRST_IN_ALL + [False] * 5
+    for group in [make_group(4) for _ in range(audits.WARM)]:
+        assert [driver.run(group) for _ in range(4)] == [True, True, True, False]
 
 
 def test_an_audit_that_is_cut_short_is_owed_by_the_next_batch():

@@ -6,6 +6,7 @@ until the time that they keep a lane is ``SHARE`` of the time that its batches t
 Once the engine is warm, every gap is that long at once.
 """
 
+from collections import deque
 from collections.abc import Callable
 from math import inf
 
@@ -19,12 +20,9 @@ WARM = 1000  # An engine is warm once it has run this many batches.
 #: A batch's requests are run apart from each other in up to this many runs. In a bucket's first
 #: audits there may be more, for as many as take ``FIRST_SECONDS``.
 RUNS, FIRST_SECONDS = 8, 0.1
-#: An engine whose shapes never repeat would always be at a bucket's first batches. So once it has
-#: passed this many such audits, a new bucket begins as if it had passed ``_SETTLED`` of its own.
-FIRST_IN_ALL = 256
 
 _ON_HOST = 1e-3  # Seconds that each run is taken to need, beside those on the GPU.
-_SETTLED = FIRST + 4
+_REMEMBERED = 4096
 _MOST_GROWTHS = 16
 
 #: Gives the bucket that holds so many rows of a request, with as little padding as it can.
@@ -33,15 +31,13 @@ Unpadded = Callable[[Request, int], Bucket]
 
 class Audits:
     def __init__(self) -> None:
-        self._firsts = 0
+        # A bucket that nothing refers to is made anew for its next batch, and would start again.
+        self._kept: deque[Bucket] = deque(maxlen=_REMEMBERED)
 
     def runs_for(self, batch: Run) -> int:
         """For a batch whose bucket is due an audit. It is 0 if this batch is not to have it."""
         bucket, (request, _, rows) = batch.fitting or batch.bucket, batch.parts[0]
         if rows == batch.bucket.rows and request.count == 1 and not request.is_padded:
-            return 0
-        if bucket.audits < FIRST and self._firsts >= FIRST_IN_ALL:
-            bucket.audits, bucket.until_audit = _SETTLED, _gap(_SETTLED)
             return 0
         if bucket.audits < FIRST:
             seconds = batch.bucket.seconds
@@ -52,7 +48,8 @@ class Audits:
     def ended(self, batch: Run, seconds: float, executions: int) -> None:
         """Its audit kept the lane for ``seconds``, and its engine has run so many batches."""
         bucket = batch.fitting or batch.bucket
-        self._firsts += bucket.audits < FIRST
+        if not bucket.audits:
+            self._kept.append(bucket)
         bucket.audits += 1
         if bucket.audits >= FIRST:
             usual = bucket.seconds or batch.bucket.seconds
