@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import trt_async
 from tests.audited import (
     RARE,
+    ROW_FAULTS,
     TEXTS,
     answer_to,
     leaky,
@@ -20,10 +21,12 @@ from tests.audited import (
 )
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, settled
+from trt_async.checks.audit import _parting_sets
 from trt_async.checks.probe import Scale
 from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
 from trt_async.events import Audited, GraphCaptured, Inferred, Mismatched, Submitted
+from trt_async.execution.pool import Lease
 from trt_async.scheduling import audits
 
 
@@ -75,6 +78,58 @@ async def test_the_one_harmed_request_of_a_large_first_batch_is_found(
     engine = await failing.load(leaky(tmp_path), max_batch=64)
     inputs = mixed(64, rare=set(range(64)) - {41})
     assert_array_equal((await together(engine, inputs))[41]["y"], inputs[41])
+
+
+async def test_it_is_found_if_the_output_is_a_label_that_a_made_up_row_keeps(
+    failing, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
+    body = f"{ROW_FAULTS['others']}  sum = Add(x, leak)  y = Greater(sum, far)"
+    path = of_rows(tmp_path, body, "bool[n, 4]", far=np.float32(50))
+    engine, inputs = await failing.load(path, max_batch=32), [rare_row()] * 32
+    inputs[21] = np.full((1, 4), 49.5, "f")
+    assert not (await together(engine, inputs))[21]["y"].any()
+
+
+@pytest.mark.parametrize(("culprit", "victim"), [(0, 31), (31, 0), (7, 8)])
+async def test_harm_that_needs_one_rare_row_to_meet_another_is_found(
+    failing, tmp_path, culprit, victim
+):
+    body = """any = ReduceMax(flag, first)  odd = Equal(x, other)  prone = Cast <to = 1> (odd)
+        big = Mul(prone, rare)  leak = Mul(any, big)  y = Add(x, leak)"""
+    engine = await failing.load(of_rows(tmp_path, body, other=np.float32(55)), max_batch=32)
+    inputs = mixed(32, rare=[culprit])
+    inputs[victim][0, 1] = 55
+    assert_array_equal((await together(engine, inputs))[victim]["y"], inputs[victim])
+
+
+@pytest.mark.parametrize(("count", "runs"), [(11, 8), (32, 8), (70, 8), (71, 9), (256, 11)])
+def test_a_few_runs_have_each_request_without_each_other(count, runs):
+    sets = _parting_sets(count)
+    assert len(sets) <= runs
+    for place in range(count):
+        assert set.intersection(*(each for each in sets if place in each)) == {place}
+
+
+async def test_a_large_first_batch_takes_a_few_runs_and_one_copy(
+    harness, log, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
+    body = f"m (float16[n, {1 << 16}] x) => (float16[n, 4] y) {{ y = Slice(x, start, end, axis) }}"
+    path = save(tmp_path, body, start=np.array([0]), end=np.array([4]), axis=np.array([1]))
+    engine, sizes, write = await harness.load(path, max_batch=32, lanes=1), [], Lease.write
+
+    def counting(lease, offset, pieces, size, **how):
+        sizes.append(size)
+        write(lease, offset, pieces, size, **how)
+
+    (inputs := harness.empty((32, 1, 1 << 16), "e"))[:] = np.arange(32)[:, None, None]
+    monkeypatch.setattr(Lease, "write", counting)
+    assert [outputs["y"][0, 0] for outputs in await together(engine, inputs)] == list(range(32))
+    (event,) = logged(harness, log, Audited)
+    assert (event.requests, event.excused) == (32, 0)
+    assert event.runs <= 11
+    assert sum(sizes) < 1.5 * inputs.nbytes
 
 
 @pytest.mark.parametrize("count", [2, 8])

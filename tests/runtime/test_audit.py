@@ -97,6 +97,14 @@ async def test_tensors_on_the_gpu_are_audited_once_they_have_been_produced(faili
         tensors.clear()
 
 
+async def test_large_rows_are_audited_with_no_room_in_the_pinned_pool(log, tmp_path):
+    path, inputs = save(tmp_path, WIDE, rare=np.float32(RARE)), np.ones((4, 1, 1 << 15), "f")
+    inputs[3] = RARE
+    async with trt_async.open_harness(log, backend="dry-run", pinned_limit=4096) as harness:
+        engine = await harness.load(path, max_batch=4, axes={"w": (1, 1 << 15, 1 << 15)})
+        assert_array_equal((await together(engine, inputs))[0]["y"], inputs[0])
+
+
 async def test_pinned_inputs_are_audited(failing, tmp_path):
     engine = await failing.load(leaky(tmp_path), max_batch=8)
     (inputs := failing.empty((5, 1, 4)))[:] = mixed(5)

@@ -7,17 +7,26 @@ The batch is run as it is about to be, and then in other ways that need nothing 
 3. in a graph of another number of rows.
 
 A request whose answers are further apart than the tolerance is a suspect (``suspects.py``).
+
+To give each request a run of its own would take as long as not to batch at all. A few shared runs
+can part every request from every other, and so find any harm that one does to another. They could
+miss harm that any of several requests is enough to do, but a made-up row shows that: it is run
+among the requests, and then among copies of itself. Only if that changes its answer, or shows
+nothing, do the requests get runs of their own.
 """
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import combinations
+from math import comb
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_async.checks.samples import Arrays, is_float
+from trt_async.checks.samples import Arrays, Samples, is_float
 from trt_async.checks.suspects import Gap, Judge, Way
 from trt_async.errors import InferenceError, OutOfMemory
 from trt_async.tensors.layout import Layout
@@ -26,10 +35,12 @@ from trt_async.tensors.padding import Padding, resized
 Cause = Literal["neighbours", "padding", "size"]
 
 _MOST_SUSPECTS = 4  # For each cause. A detector's sorted boxes have a tie in nearly every request.
+_SHARED_RUNS = 8  # They can part up to 70 requests, and each further run about twice as many.
+_REFUSALS = (InferenceError, OutOfMemory, MemoryError)  # Of inputs that nobody has sent.
 
 
 class Member(NamedTuple):
-    """One request's rows of a batch, or else rows that are only there to be its neighbours."""
+    """One request's rows of a batch, or else copies of a row that are only there as neighbours."""
 
     request: int | None
     rows: int
@@ -68,12 +79,17 @@ _Pairs = Iterator[tuple[_Answer, _Answer]]  # The more trustworthy of the two co
 
 
 class BatchAudit:
-    """``graphs`` are the layouts that have one. Each cause gets at most about ``runs`` runs."""
+    """``graphs`` are the layouts that have one. Each cause gets at most about ``runs`` runs.
+
+    ``keep`` copies an array to where it is cheapest to run many times.
+    """
 
     def __init__(
         self,
         run: Runner,
+        keep: Callable[[NDArray[Any]], NDArray[Any]],
         judge: Judge,
+        samples: Samples,
         lengths: Padding | None,
         layout: Layout,
         graphs: Collection[Layout],
@@ -81,7 +97,9 @@ class BatchAudit:
     ) -> None:
         self.tally = Tally()
         self._run = run
+        self._keep = keep
         self._judge = judge
+        self._samples = samples
         self._lengths = lengths
         self._layout = layout
         self._runs = runs
@@ -97,11 +115,7 @@ class BatchAudit:
             "size": self._other_size(served),
         }
         for cause, pairs in ways.items():
-            # The model need not take inputs that nobody has sent, nor have memory for them.
-            with (
-                contextlib.suppress(InferenceError, OutOfMemory, MemoryError),
-                np.errstate(all="ignore"),
-            ):
+            with contextlib.suppress(*_REFUSALS), np.errstate(all="ignore"):
                 if found := self._compare(cause, pairs):
                     return found
         return None
@@ -142,24 +156,40 @@ class BatchAudit:
     def _other_neighbours(self, served: list[_Answer]) -> _Pairs:
         members = served[0].members
         spare = self._layout.rows - sum(member.rows for member in members)
-        for chosen in _sets(len(members), self._runs) if spare or members[1:] else ():
-            first = members[min(chosen)]
-            row = {name: _halved(first.inputs[name][:1]) for name in self._own}
-
-            def stranger(rows: int, first: Member = first, row: Arrays = row) -> Member:
-                copies = {n: np.broadcast_to(x, resized(x.shape, 0, rows)) for n, x in row.items()}
-                return Member(None, rows, first.inputs | copies)
-
+        if len(members) > _SHARED_RUNS + 2 and self._leave_others_alone(members):
+            sets = _parting_sets(len(members))
+        else:
+            sets = _small_sets(len(members), self._runs) if spare or members[1:] else []
+        for chosen in sets:
+            first = members[min(chosen)].inputs
+            row = first | {name: self._keep(_halved(first[name][:1])) for name in self._own}
             mixed, places, gap = list[Member](), {}, 0
             for index, member in enumerate(members):
                 if index in chosen:
-                    mixed += [stranger(gap), member] if gap else [member]
+                    mixed += [Member(None, gap, row), member] if gap else [member]
                     places[index], gap = len(mixed) - 1, 0
                 else:
                     gap += member.rows
-            mixed += [stranger(gap + spare)] if gap + spare else []
+            mixed += [Member(None, gap + spare, row)] if gap + spare else []
             answers = self._answers(self._layout, mixed)
             yield from ((answers[place], served[index]) for index, place in places.items())
+
+    def _leave_others_alone(self, members: Sequence[Member]) -> bool:
+        """Whether a made-up row gets the very same answer among these as among its own copies.
+
+        A label or a NaN could be the same although the row was harmed.
+        """
+        first = members[0].inputs
+        shapes = {name: resized(first[name].shape, 0, 1) for name in self._own}
+        row = first | {n: self._keep(x) for n, x in next(self._samples.typical(shapes)).items()}
+        made_up, copies = Member(0, 1, row), Member(None, self._layout.rows - 1, row)
+        try:
+            among, apart = (
+                self._run(self._layout, [made_up, *others])[0] for others in (members[1:], [copies])
+            )
+        except _REFUSALS:
+            return False
+        return all(is_float(y) and np.array_equal(y, among[name]) for name, y in apart.items())
 
     def _other_padding(self, served: list[_Answer]) -> _Pairs:
         size, members = self._length(self._layout), served[0].members
@@ -226,7 +256,22 @@ def _rows(layout: Layout) -> int:
     return layout.rows
 
 
-def _sets(count: int, most: int) -> list[set[int]]:
+def _parting_sets(count: int) -> list[set[int]]:
+    """The places of a batch that each run keeps, such that any place is kept without any other.
+
+    Every place is in a different choice of the runs. Those are all of one size, so none is a part
+    of another, and that size is the least that will do.
+    """
+    runs = _SHARED_RUNS
+    while comb(runs, runs // 2) < count:
+        runs += 1
+    each = next(size for size in range(runs) if comb(runs, size) >= count)
+    choices = np.random.default_rng().permutation(list(combinations(range(runs), each)))[:count]
+    sets = (set(np.nonzero(choices == run)[0].tolist()) for run in range(runs))
+    return [places for places in sets if places]
+
+
+def _small_sets(count: int, most: int) -> list[set[int]]:
     """Share out the places of a batch among at most so many runs.
 
     A request that shares its run may have kept the very neighbour that harms it. So if they cannot
@@ -241,6 +286,14 @@ def _sets(count: int, most: int) -> list[set[int]]:
 
 def _halved(x: NDArray[Any]) -> NDArray[Any]:
     """Other values that the model is all but sure to take. A mask of integers stays as it is."""
+    if x.dtype == np.float16:
+        return _halves().take(x.view(np.uint16))
     if is_float(x):
         return np.asarray(x * 0.5, x.dtype)
     return x if x.dtype == bool else np.where(x > 1, x // 2, x)
+
+
+@cache
+def _halves() -> NDArray[np.float16]:
+    """NumPy computes fp16 in software. To halve an image takes six times as long as to look up."""
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16) / np.float16(2)

@@ -2,9 +2,11 @@
 
 The batch keeps its lane meanwhile, so closing and paging wait for an audit as they do for any job.
 The audit works on its own copy of the inputs, and has outputs of its own. So no caller, and no
-front end's memory, ever gets an answer from it.
+front end's memory, ever gets an answer from it. Large inputs are copied into the pinned pool, where
+the GPU reads them in every run.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,18 +20,20 @@ from numpy.typing import NDArray
 
 from trt_async.checks.audit import BatchAudit, Member, Mismatch
 from trt_async.checks.probe import Scale
-from trt_async.checks.samples import Arrays
+from trt_async.checks.samples import Arrays, Samples
 from trt_async.checks.suspects import Judge
-from trt_async.errors import Error
+from trt_async.errors import Error, OutOfMemory
 from trt_async.events import Audited, Mismatched
 from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.instance import Instance
 from trt_async.execution.job import Job, Spent, as_error
+from trt_async.execution.stager import WORTH_STAGING
 from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.forms import Form
 from trt_async.tensors.layout import Layout
+from trt_async.tensors.padding import resized
 from trt_async.tensors.unpadded import UnpaddedLayouts
 
 
@@ -60,7 +64,9 @@ class Auditor:
         findings, began, engine = Findings(), perf_counter(), self._loaded.engine
         try:
             run, graphs = partial(self._run, instance, findings), list(instance.replays)
-            audit = BatchAudit(run, self._judge, self._loaded.lengths, layout, graphs, runs)
+            lengths, specs = self._loaded.lengths, self._loaded.model.signature.inputs
+            samples = Samples(specs, fill=lengths.fill if lengths else {})
+            audit = BatchAudit(run, self._own, self._judge, samples, lengths, layout, graphs, runs)
             self._device.stager.finish(parts)
             members = [m for part in parts for m in self._copy(instance, layout, *part)]
             findings.mismatch = audit.mismatch(members)
@@ -96,14 +102,23 @@ class Auditor:
             for slot, tensor in zip(layout.inputs.slots, call.tensors, strict=True):
                 wanted = own if slot.name in layout.joined else None
                 if type(tensor) is Borrowed and not tensor.host:
-                    inputs[slot.name] = self._download(instance, call, tensor, wanted)
+                    inputs[slot.name] = self._own(self._download(instance, call, tensor, wanted))
                     continue
                 if type(tensor) is Borrowed:
                     shifted = structs.replace(tensor, host=tensor.host + offset)
                     tensor = np.asarray(shifted).view(tensor.dtype)
-                inputs[slot.name] = (tensor if wanted is None else tensor[wanted]).copy()
+                inputs[slot.name] = self._own(tensor if wanted is None else tensor[wanted])
             members.append(Member(request, each, inputs))
         return members
+
+    def _own(self, x: NDArray[Any]) -> NDArray[Any]:
+        """A copy. It is in the pool if the stager would have put it there, in a like block."""
+        if x.nbytes >= WORTH_STAGING:
+            with contextlib.suppress(OutOfMemory, OSError):
+                if lease := self._device.pool.lease(x.nbytes, "inputs", may_pin=True, joining=True):
+                    lease.write(0, [x], x.nbytes, on_worker=True)
+                    return lease.array(x.dtype, x.shape, x.nbytes)
+        return x.copy()
 
     def _download(
         self, instance: Instance, call: Call, tensor: Borrowed, rows: slice | None
@@ -124,8 +139,8 @@ class Auditor:
         self, instance: Instance, findings: Findings, layout: Layout, members: Sequence[Member]
     ) -> list[Arrays]:
         """The members are gathered, padded and cut back by the same code as requests are."""
-        calls = [self._call(layout, member) for member in members]
-        parts = [(call, 0, call.rows) for call in calls]
+        calls = [self._calls(layout, member) for member in members]
+        parts = [(call, 0, call.rows) for each in calls for call in each]
         job = Job(layout, parts, instance.lane.stream, layout in instance.replays)
         try:
             if job.replayed:
@@ -142,7 +157,17 @@ class Auditor:
             findings.on_gpu += job.seconds
             both = zip(structs.astuple(findings.spent), structs.astuple(job.spent), strict=True)
             findings.spent = Spent(*[before + now for before, now in both])
-        return [call.outputs for call in calls]
+        return [each[0].outputs for each in calls]
+
+    def _calls(self, layout: Layout, member: Member) -> list[Call]:
+        """Neighbours are copies of one row. The GPU reads a large one again for each of them."""
+        if member.request is not None:
+            return [self._call(layout, member)]
+        row = {name: x for name, x in member.inputs.items() if name in layout.joined}
+        if sum(x.nbytes for x in row.values()) >= WORTH_STAGING:
+            return [self._call(layout, member._replace(rows=1))] * member.rows
+        copies = {n: np.broadcast_to(x, resized(x.shape, 0, member.rows)) for n, x in row.items()}
+        return [self._call(layout, member._replace(inputs=member.inputs | copies))]
 
     def _call(self, layout: Layout, member: Member) -> Call:
         length = padding = 0
@@ -152,5 +177,6 @@ class Auditor:
             padding = layout.shapes[name][lengths.axis] - length
         wanted = {} if member.request is None else self._everything
         form = Form(layout.group, member.rows, 0, padding, length, wanted)
-        tensors = [member.inputs[slot.name] for slot in layout.inputs.slots]
+        in_place = self._device.importer.in_place
+        tensors = [in_place(member.inputs[slot.name]) for slot in layout.inputs.slots]
         return Call(0, layout.group, member.rows, 0, 0, 0, 0, tensors=tensors, form=form)

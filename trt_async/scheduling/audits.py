@@ -17,8 +17,8 @@ FIRST = 3
 GROWTH = 4  # Each gap is this many times as many batches as the one before.
 SHARE = 0.01
 WARM = 1000  # An engine is warm once it has run this many batches.
-#: A batch's requests are run apart from each other in up to this many runs. In a bucket's first
-#: audits there may be more, for as many as take ``FIRST_SECONDS``.
+#: Where an audit needs a run for each request, it gets up to this many. In a bucket's first audits
+#: there may be more, for as many as take ``FIRST_SECONDS``.
 RUNS, FIRST_SECONDS = 8, 0.1
 
 _ON_HOST = 1e-3  # Seconds that each run is taken to need, beside those on the GPU.
