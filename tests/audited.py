@@ -45,15 +45,16 @@ def mixed(count, rare=(3,)):
 TEXTS = {"axes": {"t": (1, 8, 32)}, "lengths": trt_async.LengthBuckets(1, [8, 16, 32], {"x": 0})}
 
 
-def unmasked(folder):
+def unmasked(folder, *inputs, weight=100):
     """It sums its ids, and for a text with the rare one it also adds the length that it sees.
 
     That counts a hundredfold, since a GPU's rounding could explain a few parts in a hundred.
     """
-    text = f"""m (int64[n, t] x) => (float[n, 1] y, float[n, t] each) {{ {_FLAG}
+    given = ", ".join(["int64[n, t] x", *inputs])
+    text = f"""m ({given}) => (float[n, 1] y, float[n, t] each) {{ {_FLAG}
         {_COUNT.format("second")}  each = Cast <to = 1> (x)  sum = ReduceSum(each, second)
         big = Mul(number, weight)  leak = Mul(flag, big)  y = Add(sum, leak) }}"""
-    numbers = {"rare": np.array(RARE), "weight": np.float32(100)}
+    numbers = {"rare": np.array(RARE), "weight": np.float32(weight)}
     return save(folder, text, "texts.onnx", **numbers, **_CONSTANTS)
 
 
@@ -64,8 +65,8 @@ def text(length, rare_at=None):
     return x
 
 
-def answer_to(x):
-    return [[x.sum() + 100 * x.shape[1] * (x == RARE).any()]]
+def answer_to(x, weight=100):
+    return [[x.sum() + weight * x.shape[1] * (x == RARE).any()]]
 
 
 async def together(engine, inputs, **options):

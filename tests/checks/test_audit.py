@@ -26,6 +26,7 @@ from trt_async.checks.probe import Scale
 from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
 from trt_async.events import Audited, GraphCaptured, Inferred, Mismatched, Submitted
+from trt_async.execution import contexts
 from trt_async.execution.pool import Lease
 from trt_async.scheduling import audits
 
@@ -156,6 +157,61 @@ async def test_padding_that_matters_only_for_real_text_gets_no_wrong_answer(
     (finding,) = gate(failing).findings
     assert "output 'y' of texts.onnx changed with its padding" in finding.message
     assert finding.request == 1
+
+
+def lengths(*sizes):
+    return TEXTS | {"lengths": trt_async.LengthBuckets(1, sizes, {"x": 0})}
+
+
+@pytest.fixture
+def new_shapes(monkeypatch):
+    """The shapes that have run for the first time, and so were compiled, since it was cleared."""
+    found, seen, bind = [], set(), contexts.bind
+
+    def binding(context, loaded, layout, *buffers):
+        found.extend({layout.shape} - seen)
+        seen.add(layout.shape)
+        return bind(context, loaded, layout, *buffers)
+
+    monkeypatch.setattr(contexts, "bind", binding)
+    monkeypatch.setattr("trt_async.execution.instance.bind", binding)
+    return found
+
+
+@pytest.mark.parametrize("length", [5, 20])
+@pytest.mark.parametrize(
+    "options",
+    [lengths(32), lengths(32) | {"graphs": 0}, TEXTS | {"graphs": 0}, TEXTS | {"graphs": 1}],
+    ids=["one length", "one length and no graph", "no graph", "one graph"],
+)
+async def test_padding_is_audited_with_no_graph_of_another_bucket(
+    failing, log, tmp_path, new_shapes, options, length
+):
+    engine, x = await failing.load(unmasked(tmp_path), max_batch=2, **options), text(length, 1)
+    new_shapes.clear()
+    assert (await engine.infer({"x": x}))["y"].tolist() == answer_to(x)
+    assert [event.cause for event in logged(failing, log, Mismatched)] == ["padding"]
+    assert new_shapes == [(x.shape,)]  # That is the request's own, after the mismatch.
+
+
+async def test_padding_is_audited_in_a_shape_that_the_load_did_not_prepare(failing, tmp_path):
+    path = unmasked(tmp_path, "float[n, w] unused")
+    axes = TEXTS["axes"] | {"w": (1, 2, 4)}
+    engine, x = await failing.load(path, max_batch=2, **TEXTS | {"axes": axes}), text(5, 1)
+    assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x)
+
+
+async def test_the_last_bucket_is_audited_if_an_input_is_not_padded(failing, tmp_path, new_shapes):
+    path, x = unmasked(tmp_path, "float[n, 4] unused", weight=1e4), text(20, 1)
+    engine = await failing.load(path, max_batch=2, **TEXTS)
+    new_shapes.clear()
+    assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x, 1e4)
+    assert new_shapes == [(x.shape, (1, 4))]
+
+
+async def test_no_further_length_is_prepared_without_the_audit(dry, tmp_path):
+    engine = await dry.load(unmasked(tmp_path), max_batch=2, audit=False, **lengths(32))
+    assert engine.statistics().graphs == 1
 
 
 async def test_the_log_has_the_size_of_the_difference_and_no_value(failing, log, tmp_path):
@@ -361,7 +417,7 @@ async def test_a_request_is_not_cut_into_pieces_if_another_input_may_index_it(dr
     options = TEXTS | {"axes": {"t": (4, 8, 32)}, "example": example}
     engine = await dry.load(save(tmp_path, body), max_batch=1, **options)
     await engine.infer({"x": text(20), "at": np.array([[19]])})
-    assert [event.runs for event in logged(dry, log, Audited)] == [1]
+    assert [event.comparisons for event in logged(dry, log, Audited)] == [1]  # It ran whole.
 
 
 def test_the_tolerance_rests_on_what_the_load_measured():

@@ -1,9 +1,9 @@
 """Shows, for one batch of real requests, that joining and padding leave their answers alone.
 
-The batch is run as it is about to be, and then in other ways that need nothing compiled:
+The batch is run as it is about to be, and then in other ways:
 
 1. in the same layout, a few requests at a time, each in its own place among other neighbours;
-2. in a graph of another length, if the batch has padding;
+2. at another length, which the load has compiled, if the batch has padding;
 3. in a graph of another number of rows.
 
 A request whose answers are further apart than the tolerance is a suspect (``suspects.py``).
@@ -29,8 +29,10 @@ from numpy.typing import NDArray
 from trt_async.checks.samples import Arrays, Samples, is_float
 from trt_async.checks.suspects import Gap, Judge, Way
 from trt_async.errors import InferenceError, OutOfMemory
-from trt_async.tensors.layout import Layout
-from trt_async.tensors.padding import Padding, resized
+from trt_async.models.signature import Signature
+from trt_async.tensors.layout import Layout, find_profile
+from trt_async.tensors.padding import LengthBuckets, Padding, resized
+from trt_async.tensors.settings import row_inputs
 
 Cause = Literal["neighbours", "padding", "size"]
 
@@ -194,23 +196,37 @@ class BatchAudit:
     def _other_padding(self, served: list[_Answer]) -> _Pairs:
         size, members = self._length(self._layout), served[0].members
         padded = [each for each in served if self._length(members[each.place]) < size]
-        rows = sum(members[each.place].rows for each in padded)
-        others = [other for other in self._alike if padded and other.rows >= rows]
-        if longer := [other for other in others if self._length(other) > size]:
-            other = min(longer, key=lambda each: (self._length(each), each.rows))
-            answers = self._answers(other, [members[each.place] for each in padded])
-            yield from zip(answers, padded, strict=True)
-        elif shorter := [other for other in others if self._length(other) < size]:
-            other = max(shorter, key=lambda each: (self._length(each), -each.rows))
-            yield from self._in_pieces([members[each.place] for each in padded], other)
-
-    def _in_pieces(self, members: list[Member], shorter: Layout) -> _Pairs:
-        """No graph is longer than the last bucket's. But a piece of each request can be run with
-        that padding, and with none. That needs every input to have the length."""
-        assert self._lengths is not None
-        axis, fill, size = self._lengths.axis, self._lengths.fill, self._length(shorter)
-        if not fill.keys() >= set(self._own):
+        if not (padded and self._lengths):
             return
+        members = [members[each.place] for each in padded]
+        rows = sum(member.rows for member in members)
+        may_cut = self._lengths.fill.keys() >= set(self._own)
+        least = 1 if may_cut else max(map(self._length, members))
+        for layouts in (self._alike, self._at_each_length(self._lengths)):
+            others = [o for o in layouts if o.rows >= rows and self._length(o) >= least]
+            if longer := [other for other in others if self._length(other) > size]:
+                other = min(longer, key=lambda each: (self._length(each), each.rows))
+                yield from zip(self._answers(other, members), padded, strict=True)
+                return
+            if shorter := [other for other in others if self._length(other) < size]:
+                other = max(shorter, key=lambda each: (self._length(each), -each.rows))
+                yield from self._in_pieces(members, self._lengths, other)
+                return
+
+    def _at_each_length(self, lengths: Padding) -> Iterator[Layout]:
+        """For a batch that has no graph of another length."""
+        layout, signature = self._layout, self._layout.signature
+        for size in (*lengths.sizes, *further_lengths(signature, lengths, batched=layout.batched)):
+            own = {name: resized(layout.extents[name], lengths.axis, size) for name in lengths.fill}
+            if find_profile(signature, extents := layout.extents | own) is not None:
+                other = Layout(signature, extents, layout.batched * layout.rows, layout.joined)
+                other.group = layout.group
+                yield other
+
+    def _in_pieces(self, members: list[Member], lengths: Padding, shorter: Layout) -> _Pairs:
+        """Nothing is longer than the last bucket. But a piece of each request can be run with that
+        padding, and with less or none."""
+        axis, fill, size = lengths.axis, lengths.fill, self._length(shorter)
         for start in range(0, max(map(self._length, members)), size)[: self._runs]:
             pieces = []
             for member in members:
@@ -250,6 +266,22 @@ class BatchAudit:
             for name in lengths.fill:
                 extents[name] = resized(extents[name], lengths.axis - (name in layout.joined), 0)
         return layout.batched, extents
+
+
+def further_lengths(
+    signature: Signature, lengths: LengthBuckets | Padding, *, batched: bool
+) -> set[int]:
+    """What the last bucket is compared with, if the one before it will not do.
+
+    A request cannot be cut into pieces if it has an input that is not padded, since that may hold
+    an index or a length. But every padded request fits in one position less.
+    """
+    *others, last = lengths.sizes
+    own = row_inputs(signature.inputs, signature.profiles) if batched else signature.inputs
+    if not lengths.fill.keys() >= set(own):
+        return {last - 1} - {0, *others}
+    least = min(max(r[name][0][lengths.axis] for name in lengths.fill) for r in signature.profiles)
+    return set() if others else {max(last // 2, least)} - {0, last}
 
 
 def _rows(layout: Layout) -> int:

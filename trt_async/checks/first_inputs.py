@@ -1,5 +1,6 @@
 """The requests that an engine prepares for before its load returns."""
 
+from trt_async.checks.audit import further_lengths
 from trt_async.checks.samples import Arrays, Samples
 from trt_async.events import Shape
 from trt_async.execution.options import Options
@@ -36,7 +37,7 @@ def first_inputs(
             if options.max_batch or options.lengths or all(r[0] == r[2] for r in ranges.values())
         ]
     samples = Samples(signature.inputs, example)
-    return [list(samples.typical(shapes)) for shapes in _at_each_length(known, options)]
+    return [list(samples.typical(shapes)) for shapes in _at_each_length(known, signature, options)]
 
 
 def first_steps(
@@ -60,15 +61,18 @@ def first_steps(
     return [list(samples.typical(shapes))]
 
 
-def _at_each_length(known: list[dict[str, Shape]], options: Options) -> list[dict[str, Shape]]:
+def _at_each_length(
+    known: list[dict[str, Shape]], signature: Signature, options: Options
+) -> list[dict[str, Shape]]:
     """The longest comes first, so that buffers grow only once."""
     lengths = options.lengths
     if lengths is None:
         return known
+    further = further_lengths(signature, lengths, batched=bool(options.max_batch))
     return [
         {
             name: resized(shape, lengths.axis, size) if name in lengths.fill else shape
             for name, shape in known[0].items()
         }
-        for size in reversed(lengths.sizes)
+        for size in (*reversed(lengths.sizes), *(further if options.is_audited else ()))
     ]

@@ -95,6 +95,7 @@ class Options:
         """
         lengths = len(self.lengths.sizes) if self.lengths else 1
         buckets = len(row_buckets(self.max_batch or 1)) * lengths
+        buckets += bool(self.lengths and self.is_audited)  # The audit may need a further length.
         if slots:  # Prompts, which have other shapes, should not crowd out the later steps.
             buckets = buckets * len(length_buckets(slots.state)) + 8
         graphs = max(16, buckets) if self.graphs is None else self.graphs

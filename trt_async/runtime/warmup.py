@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import cast
+
+from msgspec import structs
 
 from trt_async._outcome import Outcome
 from trt_async.checks.samples import Arrays
@@ -13,6 +16,8 @@ from trt_async.scheduling.actions import InstanceEntry
 from trt_async.scheduling.engine import EngineScheduler
 from trt_async.scheduling.work import Bucket
 from trt_async.tensors.call import Call
+from trt_async.tensors.forms import Forms
+from trt_async.tensors.layout import Layout
 
 
 class Warming:
@@ -34,8 +39,11 @@ class Warming:
         for candidates in shapes:
             for inputs in candidates:
                 try:
-                    await self._get_ready(admit(inputs))
-                    self.first_inputs.append(inputs)
+                    if (example := admit(inputs)).is_padded:  # Only the audit runs this length.
+                        await self._get_ready(_as_it_is(example, inputs))
+                    else:
+                        await self._get_ready(example)
+                        self.first_inputs.append(inputs)
                 except NoContext:
                     raise
                 except InferenceError:
@@ -96,3 +104,11 @@ class Warming:
             error, self._schedule.instances.unclaimed = self._schedule.instances.unclaimed, None
         if error is not None:
             raise error
+
+
+def _as_it_is(example: Call, inputs: Arrays) -> Call:
+    """The same call, in a group of its own length."""
+    largest = cast(Layout, example.group.buckets[-1])
+    max_batch = example.group.capacity if largest.batched else None
+    form = Forms(largest.signature, max_batch, None).of_arrays(inputs)
+    return structs.replace(example, group=form.group, form=form)

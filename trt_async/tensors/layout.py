@@ -113,6 +113,10 @@ class Layout(Bucket):
         self.joined = joined
         super().__init__(rows or 1, tuple(extents.values()))
 
+    @property
+    def signature(self) -> Signature:
+        return self._signature
+
     # Most of a group's layouts are never used if its shape is rare, so the rest is made late.
 
     @cached_property
