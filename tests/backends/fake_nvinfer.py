@@ -218,8 +218,8 @@ class Runtime(Native):
 
 class Engine(Native):
     """A plan may also list ``shape_tensors``, say which ``setter`` gave their ranges, have
-    ``stripped`` bytes of weights, and list ``broken_profiles``. With a ``bias``, it has large
-    weights, whose last value is added to its answers."""
+    ``stripped`` bytes of weights, which may be 0 if it is refittable, and list ``broken_profiles``.
+    With a ``bias``, it has large weights, whose last value is added to its answers."""
 
     def __init__(self, allocator, plan):
         self.allocator, self.plan, self.inputs = allocator, plan, plan["inputs"]
@@ -245,6 +245,8 @@ class Engine(Native):
     get_format = virtual(36, 32, c_int32)(lambda self: 0)
     get_device_memory_size = virtual(52, 44, c_int64)(lambda self: 4096)
     get_engine_stat = virtual(57, 49, c_int64)(lambda self: self.plan.get("stripped", -1))
+    is_refittable = virtual(8, 6, c_bool)(lambda self: "stripped" in self.plan)
+    create_serialization_config = virtual(39, 35, c_void_p)(lambda self: Serialization(self.plan))
     get_aliased_input = virtual(58, 50, c_void_p)(lambda self: None)
 
     @virtual(22, 18, c_bool, c_char_p)
@@ -274,6 +276,13 @@ class Engine(Native):
     def _values(self, kind, setter, *which):
         values = self.get_profile_shape(*which)
         return (kind * len(values))(*values) if self.plan["setter"] == setter else None
+
+
+class Serialization(Native):
+    def __init__(self, plan):
+        self.flags = {0} if plan["stripped"] else set()  # kEXCLUDE_WEIGHTS
+
+    get_flag = virtual(6, 6, c_bool, c_int32)(lambda self, flag: flag in self.flags)
 
 
 class Inspector(Native):

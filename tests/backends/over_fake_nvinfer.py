@@ -70,6 +70,7 @@ with trt_async.open_blocking(backend="tensorrt", logger=False, cache=folder / "c
     engine = harness.load(plan(), graphs=0, algorithms=True)
     facts["mismatch"] = error_of(engine.infer, {"x": rows(2), "z": rows(3)}), profile_for(engine, 2)
     facts["stripped"] = error_of(lambda: harness.load(plan(stripped=64), graphs=0))
+    facts["refittable"] = harness.load(plan(stripped=0), graphs=0).ready
 
     for setter in ("setShapeValues", "setShapeValuesV2"):
         path = plan(

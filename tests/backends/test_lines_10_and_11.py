@@ -84,8 +84,9 @@ def test_shapes_that_do_not_go_together_fail_that_request_alone(facts):
     assert facts["mismatch"] == [said, 0]
 
 
-def test_a_stripped_plan_is_refused_where_the_binding_can_tell(facts, release):
-    assert ("weight-stripped" in str(facts["stripped"])) is (release == "11.4")
+def test_a_stripped_plan_is_refused_and_a_refittable_one_with_its_weights_is_not(facts):
+    assert "is a weight-stripped plan" in facts["stripped"]
+    assert facts["refittable"]
 
 
 def test_a_shape_tensors_range_is_read_or_the_error_has_the_remedy(facts, release):

@@ -3,6 +3,7 @@
 An ``engine`` here is a weak proxy, so that no traceback keeps the native object alive.
 """
 
+import contextlib
 import ctypes
 import re
 from collections.abc import Iterable
@@ -113,12 +114,12 @@ def _check_linear(engine: Any, name: str) -> None:
 
 
 def _is_stripped(trt: Any, engine: Any) -> bool:
-    if not hasattr(trt, "EngineStat"):  # Earlier builds have no way to tell.
-        return False
-    try:
-        return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
-    except TypeError:  # Nor has 10.14, whose binding makes a weak reference to the integer.
-        return False
+    if hasattr(trt, "EngineStat"):
+        with contextlib.suppress(TypeError):  # 10.14 makes a weak reference to the integer.
+            return bool(engine.get_engine_stat(trt.EngineStat.STRIPPED_WEIGHTS_SIZE) > 0)
+    # A stripped plan can be refitted, and would by default be serialised without its weights again.
+    flag = trt.SerializationFlag.EXCLUDE_WEIGHTS
+    return bool(engine.refittable and engine.create_serialization_config().get_flag(flag))
 
 
 def _range(engine: Any, spec: TensorSpec, profile: int, plan: str) -> Range:
