@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import trt_async
+from tests import models
 from tests.logs.samples import EPOCH, allocated, inferred, made, save
 from tests.support import command
 from trt_async import events as ev
@@ -123,6 +125,36 @@ def test_following_prints_each_change_and_exits_when_the_run_ends(log):
             assert follower.wait(60) == 1
         finally:
             follower.kill()
+
+
+IDLE = """
+import sys, trt_async
+with trt_async.open_blocking(sys.argv[1], backend="dry-run", logger=False) as harness:
+    harness.load(sys.argv[2])
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("killed", [True, False])
+def test_following_waits_for_an_idle_run_and_not_for_a_killed_one(log, killed, monkeypatch):
+    pipes, looks = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, itertools.count()
+    model = models.save(log.parent, "m (float[4] x) => (float[4] y) { y = Neg(x) }")
+    with subprocess.Popen([sys.executable, "-c", IDLE, log, model], **pipes) as program:
+
+        def sleep(seconds):
+            if (look := next(looks)) == 5:
+                program.kill() if killed else program.stdin.close()
+                program.wait()
+            assert look < 10
+
+        program.stdout.readline()
+        monkeypatch.setattr("trt_async.analysis.follower.time", SimpleNamespace(sleep=sleep))
+        report = list(check_as_it_grows(log))[-1]
+        assert program.poll() is not None
+    assert report == trt_async.check(log)
+    assert report.verdict == ("inconclusive" if killed else "passed")
+    assert len(list(log.parent.glob(".*.running"))) == killed
 
 
 def test_following_waits_for_the_rest_of_a_line(log):

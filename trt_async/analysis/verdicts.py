@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from trt_async.analysis.follower import follow
 from trt_async.analysis.rotated_files import Firsts, earlier_files, events_of, firsts_of, in_order
 from trt_async.errors import InvalidInput
+from trt_async.events.presence import has_stopped
 from trt_async.events.reader import LogPath, parser_for, read_bursts
 from trt_async.gates import Report, RunReport, Verdict
 from trt_async.gates.judges import Judge, RunJudge
@@ -71,14 +72,15 @@ def shown_verdict(run: RunReport) -> Verdict:
 
 
 def check_as_it_grows(path: LogPath, *, last: bool = False) -> Iterator[Report]:
-    """A report each time the reader catches up with new events, until every run has ended.
+    """A report each time the reader catches up with new events, until every run is over.
 
-    A run that has stopped without ending looks, from here, like one that is idle.
+    A run whose process has died is over too, and is judged as ``check`` would judge it.
     """
     if path == "-":
         raise InvalidInput("following needs a file, not standard input")
     judge, parser, news = Judge(), parser_for(path), False
     damage: list[str] = []
+    stopped: set[str] = set()  # These had stopped before the latest read, so it has all of them.
     for events in follow(path, parser):
         if events and not judge.runs:  # The file is open by now, so a rotation cannot lose any.
             for piece in in_order(earlier_files(path, events[0])):
@@ -87,10 +89,13 @@ def check_as_it_grows(path: LogPath, *, last: bool = False) -> Iterator[Report]:
         judge.feed(events)
         if events:
             news = True
-        elif news:
-            news = False
-            runs = judge.report(live=True).runs
-            runs = runs[-1:] if last else runs
+            continue
+        judges = dict(list(judge.runs.items())[-1:] if last else judge.runs)
+        going = [name for name, each in judges.items() if not (each.run.ended or name in stopped)]
+        if news:
+            runs = [each.report(live=name not in stopped) for name, each in judges.items()]
             yield Report.of(runs, [*damage, *parser.damage])
-            if all(run.ended for run in runs):
+            if not going:
                 return
+        stopped |= (found := {name for name in going if has_stopped(path, name)})
+        news = bool(found)

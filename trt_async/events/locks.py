@@ -86,6 +86,18 @@ class StandardOutput(LockableFile):
 _files: WeakSet[LockableFile] = WeakSet()
 
 
+def is_abandoned(path: Path) -> bool:
+    """Whether there is such a file, and nobody holds its lock. It needs no right to write."""
+    try:
+        import fcntl
+
+        with FileIO(path) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (ImportError, OSError):
+        return False
+    return True
+
+
 def close(file: FileIO) -> None:
     with contextlib.suppress(OSError):
         file.close()

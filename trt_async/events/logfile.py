@@ -9,6 +9,7 @@ from pathlib import Path
 from trt_async.errors import InvalidLog, InvalidType
 from trt_async.events import locks
 from trt_async.events.file_type import is_log
+from trt_async.events.presence import Presence
 from trt_async.events.rotation import Archive, Rotating
 
 LogTarget = str | os.PathLike[str] | Rotating
@@ -33,6 +34,7 @@ class LogFile:
         self.displaced = False  # Somebody has renamed, deleted or emptied a rotating log's file.
         self._archive: Archive | None = None
         self._begun_here = False
+        self._presence: Presence | None = None
         with contextlib.ExitStack() as undo:
             try:
                 self._file = self._open()
@@ -45,6 +47,11 @@ class LogFile:
                 self.path = self.path.resolve()  # To rename a link would free no space.
                 self.rotation, self._archive = target, Archive(self.path, target.total_bytes)
             undo.pop_all()
+
+    def announce(self, run: str) -> None:
+        """Let readers tell whether the run is still alive. Windows has no such locks."""
+        if not self._is_stream and os.name == "posix":
+            self._presence = Presence(self.path, run)
 
     def append(self, data: bytes) -> None:
         self.follow()
@@ -93,8 +100,11 @@ class LogFile:
             self._reopen()
             self.displaced = False
 
-    def close(self) -> None:
+    def close(self, *, cut_short: bool = False) -> None:
+        """A run that is ``cut_short`` has lines in the log, but lacks its last."""
         locks.close(self._file)
+        if self._presence:
+            self._presence.close(ended=not cut_short)
         if self._archive:
             self._archive.close()
 

@@ -71,6 +71,7 @@ class LogWriter:
 
         def write() -> None:
             try:
+                self._file.announce(header.run)
                 self._file.append(data)
             except OSError as error:
                 failures.append(error)
@@ -123,7 +124,7 @@ class LogWriter:
         return self._wait()
 
     def close(self) -> None:
-        self._worker.submit(self._file.close)
+        self._worker.submit(lambda: self._file.close(cut_short=bool(self._failing)))
         if self._wait():
             self._worker.join()
         else:
