@@ -9,7 +9,7 @@ import pytest
 from tests.serving.python.support import DOUBLE, ask, is_running, open_files, statistics
 from tests.serving.support import logged
 from tests.support import gather, until
-from trt_async import Closed, InferenceError, Unavailable
+from trt_async import Closed, InferenceError, InvalidModel, Unavailable
 from trt_async.events import InstanceChanged
 from trt_async.serving.python import instance
 
@@ -127,6 +127,56 @@ async def test_one_that_hangs_cannot_block_a_stop(dry, repository, monkeypatch, 
             await repository.wait("stuck")
     assert list(map(type, errors)) == [Closed] * 2 * (method == "execute")
     await until(lambda: not any(map(is_running, stuck(repository))))
+
+
+def patient(seconds):
+    value = f'value {{ string_value: "{seconds}" }}'
+    return f'parameters {{ key: "EXECUTION_TIMEOUT_SECONDS" {value} }}'
+
+
+async def test_one_that_hangs_fails_its_request_and_is_replaced(dry, repository):
+    methods = """
+def execute(self, requests):
+    if x_of(requests[0])[0] < 0:
+        self.stick()
+    return [answer(x_of(requests[0]))]
+"""
+    repository.add("m", STUCK + methods, patient(2))
+    async with repository.serving(dry) as served:
+        error, behind = await gather(ask(served, [-1]), ask(served, [7]))
+        assert isinstance(error, InferenceError)
+        assert "was killed, because execute gave no response for 2 s" in str(error)
+        assert behind == [7]
+        await until(lambda: not any(map(is_running, stuck(repository))))
+
+
+async def test_one_that_is_idle_or_keeps_responding_has_not_hung(dry, repository, log):
+    talk = """
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        for number in range(30):
+            sender.send(answer([number]), FINAL * (number == 29))
+            time.sleep(0.1)
+    """
+    listen = """
+    def execute(self, requests):
+        return [answer([len(list(call("talk", x_of(requests[0])).exec(decoupled=True)))])]
+    """
+    repository.add("talk", talk, "model_transaction_policy { decoupled: true }" + patient(2))
+    repository.add("m", listen, patient(0))
+    repository.add("idle", DOUBLE, patient(0.1))
+    async with repository.serving(dry) as served:
+        assert (await ask(served))[0] >= 30
+    await until(lambda: len(logged(log, InstanceChanged)) >= 6)
+    assert {event.outcome for event in logged(log, InstanceChanged)} == {"ready", "stopped"}
+
+
+@pytest.mark.parametrize("seconds", ["soon", "-1", "nan"])
+async def test_the_time_that_execute_may_take_is_a_number(dry, repository, seconds):
+    repository.add("m", DOUBLE, patient(seconds))
+    with pytest.raises(InvalidModel, match="EXECUTION_TIMEOUT_SECONDS is a number of seconds"):
+        async with repository.serving(dry):
+            pass
 
 
 async def test_a_load_that_hangs_can_be_cancelled(dry, repository):

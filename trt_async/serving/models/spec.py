@@ -121,6 +121,8 @@ class PythonSettings:
     #: Gives the spec for the configuration, in JSON, that ``auto_complete_config`` has returned.
     #: It is None if that is not to be run.
     completed: "Callable[[str], ModelSpec] | None" = None
+    #: Seconds that ``execute`` may go without a response, before its instance is killed.
+    patience: float = 300.0
 
 
 @dataclass(frozen=True, eq=False)

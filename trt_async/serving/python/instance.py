@@ -25,6 +25,7 @@ from trt_async.serving.python.services import Services
 
 GRACE = 5.0  # Seconds that it has to end its execution and ``finalize``, before it is killed.
 _SILENCE = 6.0  # Seconds after which an ``is_ready`` that has not returned again counts as false.
+_LOOKS = 10  # A hang must be seen so many times in a row, so a stall of the server is not one.
 
 
 class Instance:
@@ -43,6 +44,7 @@ class Instance:
         self._next_number = 1
         self._prepared: asyncio.Future[messages.Prepared] | None = None
         self._ready_until = float("inf")
+        self._responses = 0
         try:
             on_exit = partial(call_soon, loop, self._exited)
             self._process = Process(spec.python.environment, services.verbose, on_exit)
@@ -125,6 +127,21 @@ class Instance:
             return [(0, found[0].part(number - found[0].number, count))]
         return [(at, job.part(number + at - job.number, 1)) for at, job in enumerate(found) if job]
 
+    async def watch(self, patience: float) -> None:
+        """Wait for its end. It is killed if an execution gives no response for so many seconds."""
+        seen, looks = None, 0
+        while not self.ended.is_set():
+            progress = (self.batches[0][0], self._responses) if self.batches else None
+            seen, looks = progress, looks + 1 if progress and progress == seen else 0
+            if looks == _LOOKS:
+                self.connection.fault = (
+                    f"was killed, because execute gave no response for {patience:g} s. If it needs "
+                    "longer, set the parameter EXECUTION_TIMEOUT_SECONDS"
+                )
+                self._process.kill()
+            with anyio.move_on_after(patience / _LOOKS):
+                await self.ended.wait()
+
     async def aclose(self) -> None:
         """Even if this is cancelled, the process ends."""
         try:
@@ -172,6 +189,7 @@ class Instance:
         self, response: messages.Response, buffers: list[Buffer], times: tuple[float, float]
     ) -> None:
         number, _, _, _, is_last, count = response
+        self._responses += 1
         if is_last:
             for start, job in self._close(number, count):
                 try:

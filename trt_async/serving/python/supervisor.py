@@ -35,6 +35,7 @@ class Supervisor:
         self.serving: dict[int, Instance] = {}
         self.failures: dict[int, str] = {}  # Where the last replacement could not start.
         self.count = len(spec.python.instances)
+        self._patience = spec.python.patience
         self._spec = spec
         self._services = services
         self._on_change = on_change
@@ -85,7 +86,7 @@ class Supervisor:
         while True:
             if instance := self.serving.get(index):
                 started = clock.now()
-                await instance.ended.wait()
+                await instance.watch(self._patience)
                 del self.serving[index]
                 self._record(index, "crashed", f"its process {instance.ending}")
                 self._on_change(index, instance)

@@ -1,5 +1,7 @@
 """The configuration of a Python model. None of the model's code is run here."""
 
+import contextlib
+import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -14,11 +16,12 @@ from trt_async.serving.repository.sequences import is_direct, sequence_batching
 from trt_async.serving.repository.warmup import warmup_samples
 
 ENVIRONMENT = "EXECUTION_ENV_PATH"
+TIMEOUT = "EXECUTION_TIMEOUT_SECONDS"
 MAX_INSTANCES = 256
 
 
 def configured(spec: ModelSpec, folder: Path, config: Message) -> ModelSpec:
-    """``parameters`` are all for the model's own code, so none of them is one of our options."""
+    """``parameters`` are for the model's own code, so none of them is an option of ``load``."""
     files.read_bytes(spec.file, 0)
     if spec.file.suffixes != [".py"] or spec.file.parent.parent != folder:
         raise InvalidModel(f"{spec.file} must be a module, as NAME.py, in its version's folder")
@@ -33,6 +36,7 @@ def configured(spec: ModelSpec, folder: Path, config: Message) -> ModelSpec:
         frozenset(tensor.name for tensor in config.input if tensor.allow_ragged_batch),
         max(0 if direct else batching.oldest.max_candidate_sequences, config.max_batch_size, 1),
         partial(_completed, spec, folder),
+        _patience(config),
     )
     spec = replace(
         spec,
@@ -84,6 +88,16 @@ def _check_instances(config: Message) -> None:
             f"instance_group must ask for 1 to {MAX_INSTANCES} instances that are not passive, "
             f"got the counts {counts}"
         )
+
+
+def _patience(config: Message) -> float:
+    if TIMEOUT not in config.parameters:
+        return PythonSettings.patience
+    text = config.parameters[TIMEOUT].string_value
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) >= 0:
+            return seconds or math.inf
+    raise InvalidModel(f"{TIMEOUT} is a number of seconds, or 0 for no limit, got {text[:64]!r}")
 
 
 def _environment(folder: Path, config: Message) -> Path | None:
