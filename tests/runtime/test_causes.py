@@ -1,6 +1,7 @@
 """Each cause of a slow request is planted in turn, and ``explain`` must name it first."""
 
 import ctypes
+import threading
 import time
 
 import anyio
@@ -12,6 +13,7 @@ import trt_async
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, until
 from trt_async.backends.dry_run.model import DryRunContext
+from trt_async.backends.nvidia.model import TensorRTContext
 from trt_async.events import Delayed, Dropped, HostSampled, Inferred, LoopStalled, Resumed
 from trt_async.events.latency import parts_of
 from trt_async.execution.pool import Lease
@@ -207,15 +209,36 @@ async def load_convolution(harness, folder):
     return engine
 
 
-async def test_a_new_shape_and_those_behind_it_are_compiling(harness, log, tmp_path, compiling):
-    engine = await load_convolution(harness, tmp_path)
-    await gather(*(engine.infer({"x": np.ones((1, 8, 33, 21), "f")}) for _ in range(3)))
+async def test_a_new_shape_and_those_behind_it_are_compiling(
+    harness, log, tmp_path, compiling, monkeypatch
+):
+    """The compilation lasts until the others wait, and then for longer than a busy machine lags."""
+    engine, x = await load_convolution(harness, tmp_path), np.ones((1, 8, 33, 21), "f")
+    kind = DryRunContext if harness.backend == "dry-run" else TensorRTContext
+    enqueue, times, may_end = kind.enqueue, [], threading.Event()
+
+    def held(context, stream):
+        times.append(time.perf_counter())
+        may_end.wait()
+        enqueue(context, stream)
+        times.append(time.perf_counter())
+
+    monkeypatch.setattr(kind, "enqueue", held)
+    async with anyio.create_task_group() as tasks:
+        try:
+            for _ in range(3):
+                tasks.start_soon(engine.infer, {"x": x})
+            await until(lambda: times and engine.statistics().queued == 2)
+            await anyio.sleep(STALL)
+        finally:
+            may_end.set()
     assert [max(p, key=p.get) for p in parts_by_request(harness, log).values()][-3:] == [
         "compile"
     ] * 3
     assert slowest(harness, log) == "compile"
     compiled = max(logged(harness, log, Inferred), key=lambda event: event.parts_us.compile)
     assert compiled.shapes == {"x": (1, 8, 33, 21)}
+    assert compiled.parts_us.compile >= 0.99e6 * (times[1] - times[0])
 
 
 @pytest.mark.parametrize("backend", ["dry-run"])
