@@ -25,8 +25,9 @@ import anyio
 import numpy as np
 
 import trt_async
+from benchmarks.exporting import TEXT
 from benchmarks.models import FOLDER
-from benchmarks.small_architectures import ARCHITECTURES, LONGEST, TEXT, request
+from benchmarks.small_architectures import ARCHITECTURES, LONGEST
 from trt_async.events import Audited, Gap, Inferred, Mismatched
 from trt_async.scheduling import audits
 
@@ -90,7 +91,7 @@ def exported(name, folder, seconds=None):
 
 
 async def load(harness, name, plan, **options):
-    if ARCHITECTURES[name][2] is TEXT:
+    if ARCHITECTURES[name].inputs is TEXT:
         lengths = trt_async.LengthBuckets(1, [LONGEST // 2, LONGEST], dict.fromkeys(TEXT, 0))
         options |= {"axes": {"length": (1, LONGEST // 2, LONGEST)}, "lengths": lengths}
     options |= {"max_batch": plan.max_batch, "lanes": 1, "precision": "fp16"}
@@ -101,7 +102,7 @@ async def load(harness, name, plan, **options):
 
 def fresh(name, random, count):
     """No two are alike. They are cut from one array, since to make each would take too long."""
-    whole, requests = request(name, random, count, LONGEST), []
+    whole, requests = ARCHITECTURES[name].request(random, count, LONGEST), []
     for row, length in enumerate(random.integers(3, LONGEST + 1, count).tolist()):
         cut = np.s_[row : row + 1, :length] if "input_ids" in whole else np.s_[row : row + 1]
         requests.append({key: x[cut] for key, x in whole.items()})

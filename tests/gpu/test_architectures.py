@@ -7,7 +7,7 @@ import pytest
 
 import trt_async
 from benchmarks.models import FOLDER
-from tests.gpu.architectures import ARCHITECTURES, module, request
+from tests.gpu.architectures import ARCHITECTURES
 from tests.gpu.test_real_models import by_pytorch, error
 from tests.support import gather, python
 from trt_async.backends.nvidia.library import find_library
@@ -21,9 +21,9 @@ async def test_it_is_batched_in_fp16_and_matches_pytorch(log, name):
         FOLDER.mkdir(exist_ok=True)
         exported = python("-m", "tests.gpu.architectures", name, path)
         assert exported.returncode == 0, exported.stderr[-2000:]
-    random = np.random.default_rng(0)
-    requests = [request(name, random, length=int(n)) for n in random.integers(3, 65, 40)]
-    expected = by_pytorch(module(name), requests)
+    architecture, random = ARCHITECTURES[name], np.random.default_rng(0)
+    requests = [architecture.request(random, length=int(n)) for n in random.integers(3, 65, 40)]
+    expected = by_pytorch(architecture.module(), requests)
     options = {}
     if "input_ids" in requests[0]:
         lengths = trt_async.LengthBuckets(1, [32, 64], dict.fromkeys(requests[0], 0))
