@@ -27,8 +27,9 @@ from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
 from trt_async.events import Audited, GraphCaptured, Inferred, Mismatched, Submitted
 from trt_async.execution import contexts
-from trt_async.execution.pool import Lease
+from trt_async.execution.instance import Instance
 from trt_async.scheduling import audits
+from trt_async.tensors.dlpack import Borrowed
 
 
 @pytest.fixture
@@ -118,19 +119,19 @@ async def test_a_large_first_batch_takes_a_few_runs_and_one_copy(
     monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
     body = f"m (float16[n, {1 << 16}] x) => (float16[n, 4] y) {{ y = Slice(x, start, end, axis) }}"
     path = save(tmp_path, body, start=np.array([0]), end=np.array([4]), axis=np.array([1]))
-    engine, sizes, write = await harness.load(path, max_batch=32, lanes=1), [], Lease.write
+    engine, kinds, launch = await harness.load(path, max_batch=32, lanes=1), set(), Instance.launch
 
-    def counting(lease, offset, pieces, size, **how):
-        sizes.append(size)
-        write(lease, offset, pieces, size, **how)
+    def looking(instance, job, **how):
+        kinds.update(type(tensor) for call, _, _ in job.parts for tensor in call.tensors)
+        return launch(instance, job, **how)
 
     (inputs := harness.empty((32, 1, 1 << 16), "e"))[:] = np.arange(32)[:, None, None]
-    monkeypatch.setattr(Lease, "write", counting)
+    monkeypatch.setattr(Instance, "launch", looking)
     assert [outputs["y"][0, 0] for outputs in await together(engine, inputs)] == list(range(32))
     (event,) = logged(harness, log, Audited)
     assert (event.requests, event.excused) == (32, 0)
     assert event.runs <= 11
-    assert sum(sizes) < 1.5 * inputs.nbytes
+    assert kinds == {Borrowed}  # The GPU has read every row in place.
 
 
 @pytest.mark.parametrize("count", [2, 8])

@@ -28,13 +28,14 @@ from trt_async.execution.contexts import Loaded
 from trt_async.execution.device import Device
 from trt_async.execution.instance import Instance
 from trt_async.execution.job import Job, Spent, as_error
-from trt_async.execution.stager import WORTH_STAGING
 from trt_async.tensors.call import Call, CallPart
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.forms import Form
 from trt_async.tensors.layout import Layout
 from trt_async.tensors.padding import resized
 from trt_async.tensors.unpadded import UnpaddedLayouts
+
+_LARGE = 128 << 10  # Bytes. A smaller array is copied for each run, for less than a block costs.
 
 
 @dataclass
@@ -112,12 +113,12 @@ class Auditor:
         return members
 
     def _own(self, x: NDArray[Any]) -> NDArray[Any]:
-        """A copy. It is in the pool if the stager would have put it there, in a like block."""
-        if x.nbytes >= WORTH_STAGING:
+        """A copy, which is pinned if it is large and the pool has room."""
+        if x.nbytes >= _LARGE:
             with contextlib.suppress(OutOfMemory, OSError):
-                if lease := self._device.pool.lease(x.nbytes, "inputs", may_pin=True, joining=True):
-                    lease.write(0, [x], x.nbytes, on_worker=True)
-                    return lease.array(x.dtype, x.shape, x.nbytes)
+                if lease := self._device.pool.lease(x.nbytes, "array", may_pin=True):
+                    np.copyto(pinned := lease.array(x.dtype, x.shape, x.nbytes), x)
+                    return pinned
         return x.copy()
 
     def _download(
@@ -164,7 +165,7 @@ class Auditor:
         if member.request is not None:
             return [self._call(layout, member)]
         row = {name: x for name, x in member.inputs.items() if name in layout.joined}
-        if sum(x.nbytes for x in row.values()) >= WORTH_STAGING:
+        if sum(x.nbytes for x in row.values()) >= _LARGE:
             return [self._call(layout, member._replace(rows=1))] * member.rows
         copies = {n: np.broadcast_to(x, resized(x.shape, 0, member.rows)) for n, x in row.items()}
         return [self._call(layout, member._replace(inputs=member.inputs | copies))]
