@@ -3,6 +3,9 @@
 A slot is written by one sequence at a time, and is cleared between two. A step takes effect once.
 A sequence owns its slot from the clearing until the slot is returned or released, and then both
 are forgotten. After a finding, the event is taken as true, so the steps that follow it can pass.
+
+Clearing again before the first step is no fault, since that step may be retried. The order of the
+work on a slot is left to the ``race`` check.
 """
 
 from collections import Counter
