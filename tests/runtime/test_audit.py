@@ -230,6 +230,19 @@ async def test_weights_stay_on_the_gpu_until_an_audit_is_over(log, tmp_path, hel
     assert harness.report().verdict == "passed"
 
 
+async def test_weights_are_copied_again_after_an_audit_with_no_graph(log, tmp_path):
+    body = "m (float[n, t] x) => (float[n, t] y) { b = Gather(w, first)  y = Add(x, b) }"
+    path = save(tmp_path, body, w=np.zeros(2 << 20, "f"), first=np.array([0]))
+    async with trt_async.open_harness(log, backend="dry-run", memory_limit=12 << 20) as harness:
+        engine = await harness.load(path, max_batch=2, lanes=1, graphs=1, **TEXTS)
+        other = await harness.load(heavy(tmp_path, 1, 8 << 20), max_batch=4, lanes=1)
+        for _ in range(2):
+            await engine.infer({"x": np.ones((2, 20), "f")})
+            await other.infer({"x": rows(1)})
+        assert (engine.statistics().replays, engine.statistics().page_ins) == (2, 2)
+    assert harness.report().verdict == "passed"
+
+
 async def test_a_bad_request_in_an_audit_fails_alone(dry, log, tmp_path):
     body = "m (int64[n, 1] x) => (float[n, 1] y) { y = Gather(table, x) }"
     engine = await dry.load(save(tmp_path, body, table=np.arange(9, dtype="f")), max_batch=4)

@@ -54,6 +54,8 @@ class Auditor:
 
     def __init__(self, device: Device, loaded: Loaded, scales: dict[str, Scale]) -> None:
         self.unpadded = UnpaddedLayouts(loaded.model.signature, loaded.lengths)
+        #: It has made a plain enqueue, of which the scheduler may know nothing.
+        self.has_enqueued = False
         self._device = device
         self._loaded = loaded
         self._judge = Judge(loaded.model.epsilon, scales)
@@ -149,6 +151,7 @@ class Auditor:
                 job.stream.raw.wait()
                 instance.collect(job)
             else:
+                self.has_enqueued = True
                 instance.enqueue(job)
         except BaseException:
             instance.abandon(job)

@@ -212,7 +212,9 @@ class Replica:
         try:
             if page.out:
                 # A graph only reads its weights, but nothing is known of what a plugin does.
-                self.weights.page_out(save=page.save or bool(self.foreign_code))
+                save = page.save or self.auditor.has_enqueued or bool(self.foreign_code)
+                self.weights.page_out(save=save)
+                self.auditor.has_enqueued = False
             else:
                 self.weights.page_in()
         except BaseException as exception:
