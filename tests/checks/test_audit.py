@@ -203,8 +203,8 @@ async def test_padding_is_audited_in_a_shape_that_the_load_did_not_prepare(faili
 
 
 async def test_the_last_bucket_is_audited_if_an_input_is_not_padded(failing, tmp_path, new_shapes):
-    path, x = unmasked(tmp_path, "float[n, 4] unused", weight=1e4), text(20, 1)
-    engine = await failing.load(path, max_batch=2, **TEXTS)
+    path, x = unmasked(tmp_path, "float[n, 4] unused", weight=1e4), text(7, 1)
+    engine = await failing.load(path, max_batch=2, **lengths(4, 10) | {"axes": {"t": (1, 4, 10)}})
     new_shapes.clear()
     assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x, 1e4)
     assert new_shapes == [(x.shape, (1, 4))]
