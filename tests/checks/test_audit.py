@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import trt_async
 from tests.audited import (
     RARE,
+    ROW_FAULTS,
     TEXTS,
     answer_to,
     leaky,
@@ -24,7 +25,10 @@ from trt_async.checks.probe import Scale
 from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
 from trt_async.events import Audited, GraphCaptured, Inferred, Mismatched, Submitted
+from trt_async.execution import contexts
+from trt_async.execution.instance import Instance
 from trt_async.scheduling import audits
+from trt_async.tensors.dlpack import Borrowed
 
 
 @pytest.fixture
@@ -77,6 +81,49 @@ async def test_the_one_harmed_request_of_a_large_first_batch_is_found(
     assert_array_equal((await together(engine, inputs))[41]["y"], inputs[41])
 
 
+async def test_it_is_found_if_the_output_is_a_label(failing, tmp_path, monkeypatch):
+    monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
+    body = f"{ROW_FAULTS['others']}  sum = Add(x, leak)  y = Greater(sum, far)"
+    path = of_rows(tmp_path, body, "bool[n, 4]", far=np.float32(50))
+    engine, inputs = await failing.load(path, max_batch=32), [rare_row()] * 32
+    inputs[21] = np.full((1, 4), 49.5, "f")
+    assert not (await together(engine, inputs))[21]["y"].any()
+
+
+@pytest.mark.parametrize(("culprit", "victim"), [(0, 31), (31, 0), (7, 8)])
+async def test_harm_that_needs_one_rare_row_to_meet_another_is_found(
+    failing, tmp_path, monkeypatch, culprit, victim
+):
+    monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
+    body = """any = ReduceMax(flag, first)  odd = Equal(x, other)  prone = Cast <to = 1> (odd)
+        big = Mul(prone, rare)  leak = Mul(any, big)  y = Add(x, leak)"""
+    engine = await failing.load(of_rows(tmp_path, body, other=np.float32(55)), max_batch=32)
+    inputs = mixed(32, rare=[culprit])
+    inputs[victim][0, 1] = 55
+    assert_array_equal((await together(engine, inputs))[victim]["y"], inputs[victim])
+
+
+async def test_a_large_first_batch_is_copied_once_for_all_its_runs(
+    harness, log, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(audits, "FIRST_SECONDS", 1e6)
+    body = f"m (float16[n, {1 << 16}] x) => (float16[n, 4] y) {{ y = Slice(x, start, end, axis) }}"
+    path = save(tmp_path, body, start=np.array([0]), end=np.array([4]), axis=np.array([1]))
+    engine, kinds, launch = await harness.load(path, max_batch=32, lanes=1), set(), Instance.launch
+
+    def looking(instance, job, **how):
+        kinds.update(type(tensor) for call, _, _ in job.parts for tensor in call.tensors)
+        return launch(instance, job, **how)
+
+    (inputs := harness.empty((32, 1, 1 << 16), "e"))[:] = np.arange(32)[:, None, None]
+    monkeypatch.setattr(Instance, "launch", looking)
+    assert [outputs["y"][0, 0] for outputs in await together(engine, inputs)] == list(range(32))
+    (event,) = logged(harness, log, Audited)
+    assert (event.requests, event.excused) == (32, 0)
+    assert event.runs > 32
+    assert kinds == {Borrowed}  # The GPU has read every row in place.
+
+
 @pytest.mark.parametrize("count", [2, 8])
 async def test_the_size_of_a_batch_is_varied_in_graphs_that_exist(failing, log, tmp_path, count):
     engine = await failing.load(leaky(tmp_path, "size"), max_batch=8, lanes=1)
@@ -101,6 +148,61 @@ async def test_padding_that_matters_only_for_real_text_gets_no_wrong_answer(
     (finding,) = gate(failing).findings
     assert "output 'y' of texts.onnx changed with its padding" in finding.message
     assert finding.request == 1
+
+
+def lengths(*sizes):
+    return TEXTS | {"lengths": trt_async.LengthBuckets(1, sizes, {"x": 0})}
+
+
+@pytest.fixture
+def new_shapes(monkeypatch):
+    """The shapes that have run for the first time, and so were compiled, since it was cleared."""
+    found, seen, bind = [], set(), contexts.bind
+
+    def binding(context, loaded, layout, *buffers):
+        found.extend({layout.shape} - seen)
+        seen.add(layout.shape)
+        return bind(context, loaded, layout, *buffers)
+
+    monkeypatch.setattr(contexts, "bind", binding)
+    monkeypatch.setattr("trt_async.execution.instance.bind", binding)
+    return found
+
+
+@pytest.mark.parametrize("length", [5, 20])
+@pytest.mark.parametrize(
+    "options",
+    [lengths(32), lengths(32) | {"graphs": 0}, TEXTS | {"graphs": 0}, TEXTS | {"graphs": 1}],
+    ids=["one length", "one length and no graph", "no graph", "one graph"],
+)
+async def test_padding_is_audited_with_no_graph_of_another_bucket(
+    failing, log, tmp_path, new_shapes, options, length
+):
+    engine, x = await failing.load(unmasked(tmp_path), max_batch=2, **options), text(length, 1)
+    new_shapes.clear()
+    assert (await engine.infer({"x": x}))["y"].tolist() == answer_to(x)
+    assert [event.cause for event in logged(failing, log, Mismatched)] == ["padding"]
+    assert new_shapes == [(x.shape,)]  # That is the request's own, after the mismatch.
+
+
+async def test_padding_is_audited_in_a_shape_that_the_load_did_not_prepare(failing, tmp_path):
+    path = unmasked(tmp_path, "float[n, w] unused")
+    axes = TEXTS["axes"] | {"w": (1, 2, 4)}
+    engine, x = await failing.load(path, max_batch=2, **TEXTS | {"axes": axes}), text(5, 1)
+    assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x)
+
+
+async def test_the_last_bucket_is_audited_if_an_input_is_not_padded(failing, tmp_path, new_shapes):
+    path, x = unmasked(tmp_path, "float[n, 4] unused", weight=1e4), text(7, 1)
+    engine = await failing.load(path, max_batch=2, **lengths(4, 10) | {"axes": {"t": (1, 4, 10)}})
+    new_shapes.clear()
+    assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x, 1e4)
+    assert new_shapes == [(x.shape, (1, 4))]
+
+
+async def test_no_further_length_is_prepared_without_the_audit(dry, tmp_path):
+    engine = await dry.load(unmasked(tmp_path), max_batch=2, audit=False, **lengths(32))
+    assert engine.statistics().graphs == 1
 
 
 async def test_the_log_has_the_size_of_the_difference_and_no_value(failing, log, tmp_path):
@@ -306,7 +408,7 @@ async def test_a_request_is_not_cut_into_pieces_if_another_input_may_index_it(dr
     options = TEXTS | {"axes": {"t": (4, 8, 32)}, "example": example}
     engine = await dry.load(save(tmp_path, body), max_batch=1, **options)
     await engine.infer({"x": text(20), "at": np.array([[19]])})
-    assert [event.runs for event in logged(dry, log, Audited)] == [1]
+    assert [event.comparisons for event in logged(dry, log, Audited)] == [1]  # It ran whole.
 
 
 def test_the_tolerance_rests_on_what_the_load_measured():

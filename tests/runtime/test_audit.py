@@ -1,6 +1,7 @@
 """An audit beside everything else that can happen to a request or an engine."""
 
 import contextlib
+import gc
 import threading
 
 import anyio
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import trt_async
 from tests.audited import (
+    RARE,
     TEXTS,
     answer_to,
     leaky,
@@ -24,6 +26,7 @@ from tests.models import heavy, rows, save
 from tests.support import gather, logged, until
 from trt_async.events import Audited, Inferred, Mismatched, PagedOut
 from trt_async.runtime.auditor import Auditor
+from trt_async.scheduling import audits
 from trt_async.testing import ForeignStream
 
 
@@ -92,6 +95,14 @@ async def test_tensors_on_the_gpu_are_audited_once_they_have_been_produced(faili
                 await until(lambda: engine.statistics().running)
                 await anyio.sleep(0.02)  # An audit that did not wait would now have read zeros.
         tensors.clear()
+
+
+async def test_large_rows_are_audited_with_no_room_in_the_pinned_pool(log, tmp_path):
+    path, inputs = save(tmp_path, WIDE, rare=np.float32(RARE)), np.ones((4, 1, 1 << 15), "f")
+    inputs[3] = RARE
+    async with trt_async.open_harness(log, backend="dry-run", pinned_limit=4096) as harness:
+        engine = await harness.load(path, max_batch=4, axes={"w": (1, 1 << 15, 1 << 15)})
+        assert_array_equal((await together(engine, inputs))[0]["y"], inputs[0])
 
 
 async def test_pinned_inputs_are_audited(failing, tmp_path):
@@ -219,6 +230,19 @@ async def test_weights_stay_on_the_gpu_until_an_audit_is_over(log, tmp_path, hel
     assert harness.report().verdict == "passed"
 
 
+async def test_weights_are_copied_again_after_an_audit_with_no_graph(log, tmp_path):
+    body = "m (float[n, t] x) => (float[n, t] y) { b = Gather(w, first)  y = Add(x, b) }"
+    path = save(tmp_path, body, w=np.zeros(2 << 20, "f"), first=np.array([0]))
+    async with trt_async.open_harness(log, backend="dry-run", memory_limit=12 << 20) as harness:
+        engine = await harness.load(path, max_batch=2, lanes=1, graphs=1, **TEXTS)
+        other = await harness.load(heavy(tmp_path, 1, 8 << 20), max_batch=4, lanes=1)
+        for _ in range(2):
+            await engine.infer({"x": np.ones((2, 20), "f")})
+            await other.infer({"x": rows(1)})
+        assert (engine.statistics().replays, engine.statistics().page_ins) == (2, 2)
+    assert harness.report().verdict == "passed"
+
+
 async def test_a_bad_request_in_an_audit_fails_alone(dry, log, tmp_path):
     body = "m (int64[n, 1] x) => (float[n, 1] y) { y = Gather(table, x) }"
     engine = await dry.load(save(tmp_path, body, table=np.arange(9, dtype="f")), max_batch=4)
@@ -249,3 +273,25 @@ async def test_rows_of_any_size_are_audited_with_their_settings(failing, tmp_pat
         async with engine.map(requests) as results:
             answers = [np.unique(outputs["y"]).item() async for outputs in results]
     assert answers == [2 * n + (n == 777) for n in values]
+
+
+WIDE = """m (float[n, w] x) => (float[n, w] y) { hit = Equal(x, rare)  hits = Cast <to = 1> (hit)
+    flag = ReduceMax(hits)  y = Add(x, flag) }"""
+
+
+async def test_a_new_shape_gets_no_wrong_answer_after_hundreds_of_others(failing, tmp_path):
+    path = save(tmp_path, WIDE, rare=np.float32(RARE))
+    engine = await failing.load(path, max_batch=2, axes={"w": (1, 4, 400)}, graphs=0, lanes=1)
+    for width in [5, 6, 7] * 3 + list(range(8, 300)):
+        await together(engine, np.ones((2, 1, width), "f"))
+    assert_array_equal((await together(engine, mixed(2, rare=[1])))[0]["y"], rows(1))
+
+
+async def test_a_shape_that_comes_back_has_had_its_first_audits(dry, log, tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_async.runtime.admission._REMEMBERED_FORMS", 1)
+    path = save(tmp_path, WIDE, rare=np.float32(RARE))
+    engine = await dry.load(path, max_batch=2, axes={"w": (1, 4, 400)}, graphs=0, lanes=1)
+    for width in [5, 6, 7] * (audits.FIRST + 1):
+        await together(engine, np.ones((2, 1, width), "f"))
+        gc.collect()
+    assert len(logged(dry, log, Audited)) == 3 * audits.FIRST

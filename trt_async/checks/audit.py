@@ -1,9 +1,9 @@
 """Shows, for one batch of real requests, that joining and padding leave their answers alone.
 
-The batch is run as it is about to be, and then in other ways that need nothing compiled:
+The batch is run as it is about to be, and then in other ways:
 
 1. in the same layout, a few requests at a time, each in its own place among other neighbours;
-2. in a graph of another length, if the batch has padding;
+2. at another length, which the load has compiled, if the batch has padding;
 3. in a graph of another number of rows.
 
 A request whose answers are further apart than the tolerance is a suspect (``suspects.py``).
@@ -12,6 +12,7 @@ A request whose answers are further apart than the tolerance is a suspect (``sus
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,16 +21,19 @@ from numpy.typing import NDArray
 from trt_async.checks.samples import Arrays, is_float
 from trt_async.checks.suspects import Gap, Judge, Way
 from trt_async.errors import InferenceError, OutOfMemory
-from trt_async.tensors.layout import Layout
-from trt_async.tensors.padding import Padding, resized
+from trt_async.models.signature import Signature
+from trt_async.tensors.layout import Layout, find_profile
+from trt_async.tensors.padding import LengthBuckets, Padding, resized
+from trt_async.tensors.settings import row_inputs
 
 Cause = Literal["neighbours", "padding", "size"]
 
 _MOST_SUSPECTS = 4  # For each cause. A detector's sorted boxes have a tie in nearly every request.
+_REFUSALS = (InferenceError, OutOfMemory, MemoryError)  # Of inputs that nobody has sent.
 
 
 class Member(NamedTuple):
-    """One request's rows of a batch, or else rows that are only there to be its neighbours."""
+    """One request's rows of a batch, or else copies of a row that are only there as neighbours."""
 
     request: int | None
     rows: int
@@ -68,11 +72,15 @@ _Pairs = Iterator[tuple[_Answer, _Answer]]  # The more trustworthy of the two co
 
 
 class BatchAudit:
-    """``graphs`` are the layouts that have one. Each cause gets at most about ``runs`` runs."""
+    """``graphs`` are the layouts that have one. Each cause gets at most about ``runs`` runs.
+
+    ``keep`` copies an array to where it is cheapest to run many times.
+    """
 
     def __init__(
         self,
         run: Runner,
+        keep: Callable[[NDArray[Any]], NDArray[Any]],
         judge: Judge,
         lengths: Padding | None,
         layout: Layout,
@@ -81,6 +89,7 @@ class BatchAudit:
     ) -> None:
         self.tally = Tally()
         self._run = run
+        self._keep = keep
         self._judge = judge
         self._lengths = lengths
         self._layout = layout
@@ -97,11 +106,7 @@ class BatchAudit:
             "size": self._other_size(served),
         }
         for cause, pairs in ways.items():
-            # The model need not take inputs that nobody has sent, nor have memory for them.
-            with (
-                contextlib.suppress(InferenceError, OutOfMemory, MemoryError),
-                np.errstate(all="ignore"),
-            ):
+            with contextlib.suppress(*_REFUSALS), np.errstate(all="ignore"):
                 if found := self._compare(cause, pairs):
                     return found
         return None
@@ -142,45 +147,54 @@ class BatchAudit:
     def _other_neighbours(self, served: list[_Answer]) -> _Pairs:
         members = served[0].members
         spare = self._layout.rows - sum(member.rows for member in members)
-        for chosen in _sets(len(members), self._runs) if spare or members[1:] else ():
-            first = members[min(chosen)]
-            row = {name: _halved(first.inputs[name][:1]) for name in self._own}
-
-            def stranger(rows: int, first: Member = first, row: Arrays = row) -> Member:
-                copies = {n: np.broadcast_to(x, resized(x.shape, 0, rows)) for n, x in row.items()}
-                return Member(None, rows, first.inputs | copies)
-
+        for chosen in _small_sets(len(members), self._runs) if spare or members[1:] else []:
+            first = members[min(chosen)].inputs
+            row = first | {name: self._keep(_halved(first[name][:1])) for name in self._own}
             mixed, places, gap = list[Member](), {}, 0
             for index, member in enumerate(members):
                 if index in chosen:
-                    mixed += [stranger(gap), member] if gap else [member]
+                    mixed += [Member(None, gap, row), member] if gap else [member]
                     places[index], gap = len(mixed) - 1, 0
                 else:
                     gap += member.rows
-            mixed += [stranger(gap + spare)] if gap + spare else []
+            mixed += [Member(None, gap + spare, row)] if gap + spare else []
             answers = self._answers(self._layout, mixed)
             yield from ((answers[place], served[index]) for index, place in places.items())
 
     def _other_padding(self, served: list[_Answer]) -> _Pairs:
         size, members = self._length(self._layout), served[0].members
         padded = [each for each in served if self._length(members[each.place]) < size]
-        rows = sum(members[each.place].rows for each in padded)
-        others = [other for other in self._alike if padded and other.rows >= rows]
-        if longer := [other for other in others if self._length(other) > size]:
-            other = min(longer, key=lambda each: (self._length(each), each.rows))
-            answers = self._answers(other, [members[each.place] for each in padded])
-            yield from zip(answers, padded, strict=True)
-        elif shorter := [other for other in others if self._length(other) < size]:
-            other = max(shorter, key=lambda each: (self._length(each), -each.rows))
-            yield from self._in_pieces([members[each.place] for each in padded], other)
-
-    def _in_pieces(self, members: list[Member], shorter: Layout) -> _Pairs:
-        """No graph is longer than the last bucket's. But a piece of each request can be run with
-        that padding, and with none. That needs every input to have the length."""
-        assert self._lengths is not None
-        axis, fill, size = self._lengths.axis, self._lengths.fill, self._length(shorter)
-        if not fill.keys() >= set(self._own):
+        if not (padded and self._lengths):
             return
+        members = [members[each.place] for each in padded]
+        rows = sum(member.rows for member in members)
+        may_cut = self._lengths.fill.keys() >= set(self._own)
+        least = 1 if may_cut else max(map(self._length, members))
+        for layouts in (self._alike, self._at_each_length(self._lengths)):
+            others = [o for o in layouts if o.rows >= rows and self._length(o) >= least]
+            if longer := [other for other in others if self._length(other) > size]:
+                other = min(longer, key=lambda each: (self._length(each), each.rows))
+                yield from zip(self._answers(other, members), padded, strict=True)
+                return
+            if shorter := [other for other in others if self._length(other) < size]:
+                other = max(shorter, key=lambda each: (self._length(each), -each.rows))
+                yield from self._in_pieces(members, self._lengths, other)
+                return
+
+    def _at_each_length(self, lengths: Padding) -> Iterator[Layout]:
+        """For a batch that has no graph of another length."""
+        layout, signature = self._layout, self._layout.signature
+        for size in (*lengths.sizes, *further_lengths(signature, lengths, batched=layout.batched)):
+            own = {name: resized(layout.extents[name], lengths.axis, size) for name in lengths.fill}
+            if find_profile(signature, extents := layout.extents | own) is not None:
+                other = Layout(signature, extents, layout.batched * layout.rows, layout.joined)
+                other.group = layout.group
+                yield other
+
+    def _in_pieces(self, members: list[Member], lengths: Padding, shorter: Layout) -> _Pairs:
+        """Nothing is longer than the last bucket. But a piece of each request can be run with that
+        padding, and with less or none."""
+        axis, fill, size = lengths.axis, lengths.fill, self._length(shorter)
         for start in range(0, max(map(self._length, members)), size)[: self._runs]:
             pieces = []
             for member in members:
@@ -222,11 +236,27 @@ class BatchAudit:
         return layout.batched, extents
 
 
+def further_lengths(
+    signature: Signature, lengths: LengthBuckets | Padding, *, batched: bool
+) -> set[int]:
+    """What the last bucket is compared with, if the one before it will not do.
+
+    A request cannot be cut into pieces if it has an input that is not padded, since that may hold
+    an index or a length. But every padded request fits in one position less.
+    """
+    *others, last = lengths.sizes
+    own = row_inputs(signature.inputs, signature.profiles) if batched else signature.inputs
+    if not lengths.fill.keys() >= set(own):
+        return {last - 1} - {0, *others}
+    least = min(max(r[name][0][lengths.axis] for name in lengths.fill) for r in signature.profiles)
+    return set() if others else {max(last // 2, least)} - {0, last}
+
+
 def _rows(layout: Layout) -> int:
     return layout.rows
 
 
-def _sets(count: int, most: int) -> list[set[int]]:
+def _small_sets(count: int, most: int) -> list[set[int]]:
     """Share out the places of a batch among at most so many runs.
 
     A request that shares its run may have kept the very neighbour that harms it. So if they cannot
@@ -241,6 +271,14 @@ def _sets(count: int, most: int) -> list[set[int]]:
 
 def _halved(x: NDArray[Any]) -> NDArray[Any]:
     """Other values that the model is all but sure to take. A mask of integers stays as it is."""
+    if x.dtype == np.float16:
+        return _halves().take(x.view(np.uint16))
     if is_float(x):
         return np.asarray(x * 0.5, x.dtype)
     return x if x.dtype == bool else np.where(x > 1, x // 2, x)
+
+
+@cache
+def _halves() -> NDArray[np.float16]:
+    """NumPy computes fp16 in software. To halve an image takes six times as long as to look up."""
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16) / np.float16(2)
