@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from trt_async.errors import InvalidInput
 from trt_async.events import Shape
-from trt_async.tensors.stack import Stack
 
 BYTES = np.dtype(object)
 PREFIX = 4  # The bytes of an element's length.
@@ -69,18 +68,6 @@ class Strings:
             start = end + PREFIX
             end = start + _LENGTH.unpack_from(view, end)[0]
             yield view[start:end]
-
-
-def stack_of(tensor: NDArray[Any] | Strings) -> Stack:
-    data = tensor.data if isinstance(tensor, Strings) else tensor.ravel()
-    return Stack.over(data, tensor.dtype, tensor.shape, 1)
-
-
-def tensor_of(stack: Stack, position: int) -> NDArray[Any] | Strings:
-    data = stack.select(range(position, position + 1)).bytes()
-    if stack.dtype == BYTES:
-        return Strings(stack.shape, data)
-    return np.ndarray(stack.shape, stack.dtype, data)
 
 
 def prefix(length: int) -> bytes:

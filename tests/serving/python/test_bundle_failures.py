@@ -39,8 +39,8 @@ def out_of_memory(*arguments, **options):
         "serving.models.ensembles.run.Tensors.copy",
         "serving.models.ensembles.run.Tensors.put",
         "serving.models.adapter.Adapter.reshape_outputs",
-        "serving.python.tensors.pack_stacks",
-        "serving.python.tensors.unpack_stacks",
+        "serving.python.tensors.pack",
+        "serving.python.tensors.unpack",
         "tensors.stack.Stack.concatenated",
         "tensors.call.Call.take_outputs",
         "serving.frontends.submissions.pack_part",
@@ -119,15 +119,15 @@ async def test_an_answer_that_is_too_large_fails_no_other_of_its_bundle(dry, rep
     assert [type(each) for each in found] == [dict, TooLarge, dict]
 
 
-@pytest.mark.parametrize("method", ["end_stage", "emit"])
+@pytest.mark.parametrize("place", ["Visit.stage", "PipelineEnded"])
 async def test_requests_have_their_replies_even_if_they_cannot_be_put_on_record(
-    serving, repository, monkeypatch, method
+    serving, repository, monkeypatch, place
 ):
     add_engine(repository)
     add_ensemble(repository, chain("engine"))
     async with serving() as ends:
         with monkeypatch.context() as patch, anyio.fail_after(10):
-            patch.setattr(f"trt_async.serving.models.stages.SharedRecord.{method}", out_of_memory)
+            patch.setattr(f"trt_async.serving.models.stages.{place}", out_of_memory)
             await gather(*send(ends, *range(4)))
         await check(send(ends, *range(4)), -1)
 

@@ -19,9 +19,12 @@ from tests.serving.repository.support import parameters, tensor
 from tests.support import gather, logged, until
 from trt_async import Closed, Expired, InferenceError, InvalidInput, Overloaded
 from trt_async.events import MAX_STAGES, STAGE_KEY, Dropped, Inferred, PipelineEnded
+from trt_async.serving.frontends.submissions import Submission
 from trt_async.serving.interface import Inference
+from trt_async.serving.models.pipelines import _Leg
 from trt_async.serving.models.version import Version
 from trt_async.serving.protocol import CONFIG_TYPES
+from trt_async.serving.python.jobs import Job
 from trt_async.serving.strings import BYTES, Strings
 
 BATCHED = ROWS + "dynamic_batching { default_queue_policy { allow_timeout_override: true } } "
@@ -206,6 +209,76 @@ async def test_only_requests_on_the_same_terms_share_a_bundle(serving, repositor
     async with serving() as ends:
         found = await gather(*[ask(ends, filled(0), **each) for each in terms])
     assert [each["y"].tolist() for each in found] == [[[7, 0]], [[10, 0]], [[2, 2**30]], [[2, 0]]]
+
+
+async def in_turn(ends, model, *asked):
+    """Each request has reached the model's queue before the next is sent."""
+    tasks = []
+    for label, x, fields in asked:
+        tasks.append(asyncio.create_task(ask(ends, x, id=label, **fields)))
+        await until(lambda: statistics(ends.served, model).queued == len(tasks))
+    return tasks
+
+
+def queued_jobs(ends, model):
+    return [
+        job.labels for job in ends.served.version(model, 0).engines[0]._dispatchers[0].queue.jobs
+    ]
+
+
+async def test_parts_that_wait_for_one_model_join_and_keep_their_own_records(
+    serving, repository, dry, log
+):
+    other = '3 * pb.get_input_tensor_by_name(request, "other").as_numpy()'
+    adding = HOLDING.replace("2 * x_of(request)", f"x_of(request) + {other}")
+    add_chain(repository)
+    repository.add("last", adding, BATCHED, XY + tensor("input", "other", 4))
+    steps = [step("first", "x", "a"), step("engine", "a", "b"), step("last", "b other=a", "y")]
+    add_ensemble(repository, steps)
+    async with serving() as ends:
+        held = send(ends, "hold")
+        await repository.wait("ran hold")
+        tasks = await in_turn(ends, "last", *[(str(at), filled(at), {}) for at in range(6)])
+        assert queued_jobs(ends, "last") == [[*"0123"], [*"45"]]
+        tasks[1].cancel()
+        await until(lambda: taken(ends) == 6)
+        repository.tell("go")
+        await check(held, 4)
+        await check(tasks, 4, but=[1])
+        assert not has_run(repository, 1)
+        counted = ends.served.version("last", 0).tally.seconds
+    events = {e.context["request_id"]: e.stages for e in logged(dry, log, PipelineEnded)}
+    ran = [context for event in logged(dry, log, Inferred) for context in event.context]
+    assert {each["request_id"]: each[STAGE_KEY] for each in ran} == {
+        label: stages[2].id for label, stages in events.items()
+    }
+    assert events.pop("1")[3].outcome == "cancelled"
+    assert events["0"][3].wait_us > events["2"][3].wait_us > events["3"][3].wait_us
+    total = sum(stages[3].total_us for stages in events.values())
+    assert counted * 1e6 == pytest.approx(total, abs=len(events))
+
+
+async def test_only_like_requests_join_and_none_overtakes_another(serving, repository):
+    repository.add("m", HOLDING, "max_batch_size: 16 " + BATCHED.removeprefix(ROWS))
+    asked = [
+        *[(label, filled(1), {"parameters": {"p": 1}}) for label in "ab"],
+        ("c", filled(2), {"parameters": {"p": True}}),
+        ("d", filled(3), {}),
+        ("e", filled(4, 2), {}),
+        ("f", filled(5), {}),
+        *[(label, filled(6), {"timeout_us": 2**30}) for label in "gh"],
+        ("i", filled(7), {}),
+        ("j", filled(8), {}),
+    ]
+    async with serving() as ends:
+        held = send(ends, "hold")
+        await repository.wait("ran hold")
+        tasks = await in_turn(ends, "m", *asked)
+        assert [*map("".join, queued_jobs(ends, "m"))] == ["ab", *"cdefgh", "ij"]
+        repository.tell("go")
+        await check(held, 2)
+        for task, (_, x, _) in zip(tasks, asked, strict=True):
+            assert_array_equal((await task)["y"], 2 * x)
 
 
 async def test_no_request_waits_for_another_of_its_bundle(serving, repository):
@@ -614,10 +687,10 @@ async def test_nobody_gets_anothers_bytes_and_nothing_is_kept_however_requests_e
             clients = [client([ends, other][n % 2], 100 * n) for n in range(32)]
             assert await gather(*clients) == [None] * 32
             await until(lambda: not taken(other))
-        kinds = {type(each).__name__ for each in gc.get_objects()}
+        kinds = {type(each) for each in gc.get_objects()}
     finally:
         gc.enable()
     assert answered
-    assert not kinds & {"_Leg", "StackedJob", "Submission"}
+    assert not kinds & {_Leg, Job, Submission}
     events = logged(dry, log, PipelineEnded)
     assert len({event.context["request_id"] for event in events}) == len(events)

@@ -1,6 +1,8 @@
 """What a model may do to its own process: finalizers, signals, threads and children."""
 
 import asyncio
+import mmap
+import platform
 import zipfile
 
 import anyio
@@ -43,6 +45,34 @@ async def test_a_finalizer_may_reach_the_server_wherever_it_runs(dry, repository
             for value in range(10):
                 assert await ask(served, np.full(10_000, value)) == [2 * value] * 10_000
             repository.tell("over")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
+async def test_the_memory_of_one_batch_is_not_faulted_in_again_for_the_next(dry, repository):
+    methods = """
+    def execute(self, requests):
+        faults = lambda: __import__("resource").getrusage(0).ru_minflt
+        before, images = faults(), [np.ones(300_000, "B") for _ in range(16)]
+        return [answer([faults() - before])]
+    """
+    repository.add("m", methods)
+    async with repository.serving(dry) as served:
+        faults = [(await ask(served))[0] for _ in range(4)]
+    assert faults[-1] < 300_000 / mmap.PAGESIZE
+
+
+async def test_a_sender_that_is_asked_for_after_the_answer_is_closed(dry, repository):
+    methods = """
+    kept = None
+    def execute(self, requests):
+        try: self.kept and self.kept.get_response_sender().send(answer([5]))
+        except pb.TritonModelException as error: return [answer(["closed" in str(error)])]
+        self.kept = requests[0]
+        return [answer([0])]
+    """
+    repository.add("m", methods)
+    async with repository.serving(dry) as served:
+        assert [await ask(served), await ask(served)] == [[0], [1]]
 
 
 async def test_threads_send_large_responses_together(dry, repository):

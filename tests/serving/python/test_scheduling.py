@@ -114,8 +114,9 @@ async def test_a_model_sees_that_its_request_is_cancelled(dry, repository):
 def test_a_cancellation_may_overtake_its_request_on_the_other_socket():
     senders = Senders(messages.Initialize({}, False, 0, 0))
     senders._cancel(messages.Cancel(2), [])
-    opened = senders.open((1, [], (), ["a", "b", "c"]), 0)
-    assert [sender.is_cancelled() for sender in opened] == [False, True, False]
+    senders._cancel(messages.Cancel(4), [])
+    assert senders.begin(range(1, 4), 0).cancelled == {2}
+    assert senders.begin(range(4, 6), 0).cancelled == {4}
 
 
 def mapped_blocks():

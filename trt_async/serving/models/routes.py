@@ -28,7 +28,7 @@ def route_to(
     count: int,
 ) -> Route | None:
     """None if they need ``Version.infer``: if any may be refused or delayed, for example."""
-    adapter, terms = version.adapter, version.terms(request.priority, request.timeout_us)
+    terms = version.terms(request.priority, request.timeout_us)
     most = terms.max_queue_size
     if (
         not version.takes_bundles
@@ -37,11 +37,10 @@ def route_to(
     ):
         return None
     try:
-        adapter.check_types(inputs)
+        version.adapter.check_types(inputs)
         if version.spec.open_axes and version.wider_ranges({n: x.shape for n, x in inputs.items()}):
             return None
-        rows, inputs = adapter.inputs(inputs)
-        wanted = adapter.default_outputs if wanted is None else adapter.wanted(wanted)
+        rows, inputs, wanted = version.adapted(inputs, wanted)
     except Error:  # Each request will be told so.
         return None
     replica = version.replica_for(request)

@@ -9,9 +9,12 @@ A call that no pipeline waits for, such as a background thread's, is a stage of 
 """
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, Protocol, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 from structlog.contextvars import bind_contextvars, reset_contextvars
 
@@ -27,6 +30,7 @@ from trt_async.serving.models.stage_spans import StageSpan
 
 _LONGEST_DIAGNOSTIC = 512  # A model that fails every request would otherwise fill the log.
 _LONGEST_LABEL = 256  # As for any value of an event's context.
+_HISTORY = attrgetter("arrived", "visits")
 _TURNED_AWAY: dict[type, Ending] = {Overloaded: "overloaded", Expired: "expired", Closed: "closed"}
 
 
@@ -45,7 +49,6 @@ class Recorder:
         self,
         outcome: Ending | None,
         parent: int,
-        omitted: int,
         origin: float,
         times: tuple[float, float, float, float, float],
         number: int = 0,
@@ -66,7 +69,6 @@ class Recorder:
             int((had_turn - arrived) * 1e6),
             self.instances,
             number,
-            omitted,
         )
 
 
@@ -79,7 +81,7 @@ class _Pipeline:
         self.stages = stages
         self.omitted: dict[int, int] = {}  # By a stage's index, its calls that found no room.
 
-    def add(self, stage: "OpenStage | None", parent: int) -> int:
+    def add(self, stage: "OpenStage | Stage", parent: int) -> int:
         """Return its index, or 0 if it is left out."""
         if (index := len(self.stages)) >= MAX_STAGES:
             self.omitted[parent] = self.omitted.get(parent, 0) + 1
@@ -88,13 +90,23 @@ class _Pipeline:
             self.stages.append((stage, parent))
         return index
 
+    def graft(self, calls: Self, index: int) -> None:
+        """Add all the stages of ``calls`` but its first, which stands for ours with this index."""
+        places = {0: index}
+        for own, (stage, parent) in enumerate(calls.stages[1:], 1):
+            if parent in places and (place := self.add(stage, places[parent])):
+                places[own] = place
+        for own in calls.omitted.keys() & places:
+            self.omitted[places[own]] = self.omitted.get(places[own], 0) + calls.omitted[own]
+
     def finished(self, origin: float, now: float) -> list[Stage]:
-        return [
-            stage
-            if type(stage) is Stage
-            else stage._as_stage(parent, self.omitted.get(index, 0), origin, now)
-            for index, (stage, parent) in enumerate(self.stages)
+        stages = [
+            stage if type(stage) is Stage else stage._as_stage(parent, origin, now)
+            for stage, parent in self.stages
         ]
+        for index, omitted in self.omitted.items():
+            stages[index] = replace(stages[index], omitted=omitted)
+        return stages
 
 
 class OpenStage:
@@ -138,14 +150,14 @@ class OpenStage:
         assert request is not None
         self._ended, self._started = perf_counter(), request.started
         self._executed = request.executed
-        self._outcome = _ending(error, request.started)
+        self._outcome = ending(error, request.started)
         # The request refers to this, and the collector does not look for cycles through requests.
         self._request, self._error, self._places = None, None, ()
         in_context = not isinstance(error, GeneratorExit)  # The collector runs in any context.
         if self._tokens and in_context:
             reset_contextvars(**self._tokens)
         if self._span:
-            self._span.end(self._as_stage(0, 0, self._arrived, self._ended), error)
+            self._span.end(self._as_stage(0, self._arrived, self._ended), error)
         if self._own:
             if request.submitted or not isinstance(error, Error):  # Or the server has refused it.
                 self._recorder.emit(self._event(self._own, error))
@@ -170,10 +182,36 @@ class OpenStage:
         stages = tuple(pipeline.finished(self._arrived, self._ended))
         return PipelineEnded(pipeline.id, stages, bound_context() or {}, _diagnostic(error))
 
-    def _as_stage(self, parent: int, omitted: int, origin: float, now: float) -> Stage:
+    def _as_stage(self, parent: int, origin: float, now: float) -> Stage:
         started = self._request.started if self._request else self._started
         times = (self._arrived, self._had_turn, started, self._executed, self._ended or now)
-        return self._recorder.stage(self._outcome, parent, omitted, origin, times, self._id)
+        return self._recorder.stage(self._outcome, parent, origin, times, self._id)
+
+
+class Calls:
+    """Stands for a stage of some of a bundle's requests, and gathers the stages that it makes."""
+
+    __slots__ = ("_places", "pipeline")
+    _span = None
+
+    def __init__(self) -> None:
+        self.pipeline = _Pipeline(0, [(None, 0)])
+        self._places = ((self.pipeline, 0),)
+
+
+class Visit(Struct, eq=False, gc=False):
+    """How a stage ended, for all of the requests that it ended together."""
+
+    recorder: Recorder
+    outcome: Ending
+    started: float
+    executed: float
+    ended: float
+    calls: Calls | None
+
+    def stage(self, origin: float, arrived: float) -> Stage:
+        times = (arrived, arrived, self.started, self.executed, self.ended)
+        return self.recorder.stage(self.outcome, 0, origin, times)
 
 
 class Recorded(Protocol):
@@ -181,63 +219,28 @@ class Recorded(Protocol):
 
     number: int
     label: str
-    stages: tuple[tuple[int, int], ...]  # The index and the id of each that an engine has run.
+    arrived: float
+    visits: tuple[Visit, ...]  # The steps of its ensemble. Each began as the one before it ended.
+    stages: tuple[int, ...]  # The id of each of those that was for an engine.
 
 
-class SharedRecord:
-    """The stages of like requests, which is one list for as long as they stay together.
-
-    It stands for the stage that they are in, so a call that names it as its caller's comes under
-    that. Such a stage is begun and ended here, one at a time, within the first.
-    """
-
-    __slots__ = ("_arrived", "_in_step", "_pipeline", "_places", "_recorder", "index")
-    _span = None
-
-    def __init__(self, recorder: Recorder, arrived: float) -> None:
-        self._recorder = recorder
-        self._arrived = arrived
-        self._pipeline = _Pipeline(0, [(None, 0)])
-        self._enter(0, False)
-
-    def _enter(self, index: int, in_step: bool) -> None:
-        self.index, self._in_step = index, in_step  # A step that found no room has the index 0.
-        self._places = ((self._pipeline, index),) if index or not in_step else ()
-
-    def copy(self) -> Self:
-        copy = type(self)(self._recorder, self._arrived)
-        copy._pipeline.stages[:] = self._pipeline.stages
-        copy._pipeline.omitted |= self._pipeline.omitted
-        copy._enter(self.index, self._in_step)
-        return copy
-
-    def begin_stage(self) -> None:
-        self._enter(self._pipeline.add(None, 0), True)
-
-    def end_stage(
-        self,
-        recorder: Recorder | None,
-        error: BaseException | None,
-        arrived: float,
-        ended: float,
-        started: float = 0.0,
-        executed: float = 0.0,
-    ) -> None:
-        assert recorder is not None
-        pipeline, times = self._pipeline, (arrived, arrived, started, executed, ended)
-        if self._places:
-            omitted, outcome = pipeline.omitted.get(self.index, 0), _ending(error, started)
-            stage = recorder.stage(outcome, 0, omitted, self._arrived, times)
-            pipeline.stages[self.index] = stage, 0
-        self._enter(0, False)
-
-    def emit(self, requests: Sequence[Recorded], error: BaseException | None, now: float) -> None:
-        """Each request gets an event of its own. Their first stage must have ended."""
-        stages, emit = self._pipeline.finished(self._arrived, now), self._recorder.emit
-        self._pipeline.stages.clear()
-        diagnostic = _diagnostic(error)
-        for request in requests:
-            for index, number in request.stages:
+def record(requests: Sequence[Recorded], whole: Visit, error: BaseException | None) -> None:
+    """Each request gets an event of its own, in which ``whole`` is the first stage."""
+    emit, diagnostic = whole.recorder.emit, _diagnostic(error)
+    for (origin, visits), alike in groupby(requests, _HISTORY):
+        pipeline, arrived, engines = _Pipeline(0, [(whole.stage(origin, origin), 0)]), origin, []
+        for visit in visits:
+            if index := pipeline.add(visit.stage(origin, arrived), 0):
+                if visit.calls:
+                    pipeline.graft(visit.calls.pipeline, index)
+                elif visit.recorder.kind == "engine":
+                    engines.append(index)
+            arrived = visit.ended
+        if whole.calls:
+            pipeline.graft(whole.calls.pipeline, 0)
+        stages = pipeline.finished(origin, whole.ended)
+        for request in alike:
+            for index, number in zip(engines, request.stages, strict=False):
                 stages[index] = replace(stages[index], id=number)
             emit(PipelineEnded(request.number, (*stages,), context_of(request.label), diagnostic))
 
@@ -250,7 +253,7 @@ def _diagnostic(error: BaseException | None) -> str:
     return describe(error)[:_LONGEST_DIAGNOSTIC] if isinstance(error, Exception) else ""
 
 
-def _ending(error: BaseException | None, started: float) -> Ending:
+def ending(error: BaseException | None, started: float) -> Ending:
     """Once a Python model has begun on a request, an error of any class is its failure."""
     if error is None:
         return "answered"

@@ -58,6 +58,9 @@ class Version:
         self._by_size = bool(first.max_batch) == batched
         self.is_retired = False
         self.holders = 0  # The requests to ensembles that may yet have a step for it.
+        self.latest_leg: Any = (
+            None  # While it lasts, later requests may join it. See ``pipelines``.
+        )
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, first):
@@ -117,10 +120,7 @@ class Version:
                 adapter.check_types(request.inputs)
             if self.spec.decoupled:
                 self._adapt_responses(request)
-            rows, inputs = adapter.inputs(request.inputs)
-            wanted = adapter.default_outputs
-            if request.outputs is not None:
-                wanted = adapter.wanted(request.outputs)
+            rows, inputs, wanted = self.adapted(request.inputs, request.outputs)
             terms = self.terms(request.priority, request.timeout_us)
             if waited:
                 terms = terms.after(waited)
@@ -146,7 +146,7 @@ class Version:
             seconds, by_python = perf_counter() - started, bool(request.started)
             counts.count_failure(error, seconds, by_engine=by_engine, by_python=by_python)
             if isinstance(error, Error):
-                raise named(error, f"model {self.spec.name!r}") from error
+                raise self.named(error) from error
             if isinstance(error, GeneratorExit):  # The collector is not in the caller's context.
                 tokens = None
             elif not (request.submitted or isinstance(error, Exception)):  # It awaited its turn.
@@ -161,7 +161,18 @@ class Version:
         counts.count_success(rows, started, perf_counter())
         if request.expected and not request.expected.exact:
             learn(request.expected, outputs)
-        return self._answer(outputs, request.answer_parameters, request)
+        return self.answer(outputs, request.answer_parameters, request.answer_labels)
+
+    def adapted(
+        self, inputs: Arrays, wanted: tuple[str, ...] | None
+    ) -> tuple[int, Arrays, tuple[str, ...] | None]:
+        """The rows of a request, and its inputs and wanted outputs as the servable sees them."""
+        adapter = self.adapter
+        rows, inputs = adapter.inputs(inputs)
+        return rows, inputs, adapter.default_outputs if wanted is None else adapter.wanted(wanted)
+
+    def named(self, error: Error) -> Error:
+        return named(error, f"model {self.spec.name!r}")
 
     def replica_for(self, request: Inference) -> Replica:
         if self.only:
@@ -169,10 +180,12 @@ class Version:
         device = request.device
         return least_busy(self.replicas) if device is None else self.replicas[device]
 
-    def _answer(
-        self, outputs: Arrays, parameters: CustomParameters | None, request: Inference
+    def answer(
+        self,
+        outputs: Arrays,
+        parameters: CustomParameters | None,
+        labels: dict[str, tuple[str, ...]] | None,
     ) -> Answer:
-        labels = request.answer_labels
         if labels is None and self.is_retired:
             labels = self.info.labels
         return Answer(self.spec.version, outputs, labels, parameters)
@@ -188,10 +201,12 @@ class Version:
             if isinstance(response, Error):
                 if request.stage:
                     request.stage.failed(response)
-                await respond(named(response, f"model {self.spec.name!r}"))
+                await respond(self.named(response))
             else:
                 self.adapter.reshape_outputs(response.outputs)
-                await respond(self._answer(response.outputs, response.parameters, request))
+                await respond(
+                    self.answer(response.outputs, response.parameters, request.answer_labels)
+                )
 
         request.respond = adapted
 

@@ -23,6 +23,7 @@ from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing
 from trt_async.serving.python.connection import Connection
 from trt_async.serving.python.services import Services
+from trt_async.serving.stacks import stacks_of, tensors_of
 
 MAX_CALLS = 4096  # That one instance may have open.
 
@@ -53,7 +54,7 @@ class Calls:
         request = Inference(
             call.model,
             call.version,
-            tensors.unpack(inputs, buffers),
+            tensors_of(tensors.unpack(inputs, buffers, 1)),
             tuple(dict.fromkeys(outputs)) or None,
             label,
             timeout_us=timeout,
@@ -116,7 +117,7 @@ class Calls:
         if isinstance(response, Error):
             packed = (number, None, None, tensors.failure_of(response), is_last, 1)
         else:
-            outputs = tensors.pack(response.outputs, buffers)
+            outputs = tensors.pack(stacks_of(response.outputs), buffers)
             packed = (number, outputs, response.parameters, None, is_last, 1)
         self._connection.send(messages.Called(packed), buffers)
         return sum([buffer.size for buffer in buffers])

@@ -25,9 +25,12 @@ _MOST_BORROWED = 64  # Blocks. Each takes two of the server's descriptors, so an
 
 
 class Connection(Channel):
-    """It kills the process if the channel fails. ``received`` gets each message and its buffers."""
+    """It kills the process if the channel fails.
 
-    def __init__(self, process: Process, received: Callable[[Any, list[Buffer]], None]) -> None:
+    ``received`` gets each message and its buffers, and returns whether another is likely to follow.
+    """
+
+    def __init__(self, process: Process, received: Callable[[Any, list[Buffer]], bool]) -> None:
         super().__init__()
         #: Once this is set, the instance's blocks are pinned, so that the GPU reads them in place.
         self.pool: Pool | None = None
@@ -120,8 +123,8 @@ class Connection(Channel):
                 elif type(message) is messages.Dropped:
                     for block in message.blocks:
                         self._theirs.pop(block).close()
-                else:
-                    self._received(message, buffers)
+                elif not self._received(message, buffers):
+                    break
         except BlockingIOError:
             return False
         except ConnectionResetError:  # It left something unread. What it has sent comes next.
@@ -161,9 +164,12 @@ class Connection(Channel):
     def _trim(self) -> None:
         if dropped := self.blocks.trim():
             self.send(messages.Dropped(dropped))
-        if self._trimming:
-            self._trimming.cancel()
-        self._trimming = None if self.blocks.is_empty else self._loop.call_later(KEPT, self._trim)
+        if not (self._trimming or self.blocks.is_empty):
+            self._trimming = self._loop.call_later(KEPT, self._trim_again)
+
+    def _trim_again(self) -> None:
+        self._trimming = None
+        self._trim()
 
     def _fail(self, error: Exception) -> None:
         self.fault = f"was killed, because its channel failed: {error!r}"

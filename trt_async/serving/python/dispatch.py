@@ -37,7 +37,7 @@ class Dispatcher:
         self.queue = queue
         #: By rows, the number of executions and their seconds.
         self.executions: defaultdict[int, tuple[int, float]] = defaultdict(lambda: (0, 0.0))
-        self._max_rows = max_rows
+        self.max_rows = max_rows
         self._arrange = arrange
         self._loop = asyncio.get_running_loop()
         self._paces: dict[Instance, _Pace] = {}
@@ -68,13 +68,13 @@ class Dispatcher:
             worthwhile = int(queue.rows * self._row_seconds / _LEAST_SHARE) or 1
             share = -(-queue.rows // min(len(idle), worthwhile))
             self._paces[idle[0]].since = perf_counter()
-            idle[0].execute(self._arrange(queue.take(min(share, self._max_rows))))
+            idle[0].execute(self._arrange(queue.take(min(share, self.max_rows))))
             if idle[0].batches:
                 del idle[0]
-        while queue.jobs and queue.rows >= self._max_rows:
+        while queue.jobs and queue.rows >= self.max_rows:
             roomy = [each for each in alive if len(each.batches) < self._paces[each].depth]
             instance = min(roomy, key=lambda each: len(each.batches), default=None)
-            if not (instance and instance.execute(self._arrange(queue.take(self._max_rows)))):
+            if not (instance and instance.execute(self._arrange(queue.take(self.max_rows)))):
                 break
             self._watch = self._watch or self._loop.call_later(_AHEAD, self._check_ahead)
 

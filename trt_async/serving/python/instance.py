@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import anyio
@@ -19,7 +20,7 @@ from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing
 from trt_async.serving.python.calls import Calls
 from trt_async.serving.python.connection import Connection
-from trt_async.serving.python.jobs import Job
+from trt_async.serving.python.jobs import Job, Times
 from trt_async.serving.python.processes import Process
 from trt_async.serving.python.services import Services
 
@@ -120,7 +121,7 @@ class Instance:
 
     def _close(self, number: int, count: int) -> list[tuple[int, Job]]:
         """Of so many requests of one job, those that were open, each part after its start."""
-        found: list[Any] = [self.open.pop(each, None) for each in range(number, number + count)]
+        found: list[Any] = [*map(self.open.pop, range(number, number + count), repeat(None))]
         if all(found):
             return [(0, found[0].part(number - found[0].number, count))]
         return [(at, job.part(number + at - job.number, 1)) for at, job in enumerate(found) if job]
@@ -149,15 +150,17 @@ class Instance:
             raise InvalidModel(failure)
         return config
 
-    def _received(self, message: Any, buffers: list[Buffer]) -> None:
+    def _received(self, message: Any, buffers: list[Buffer]) -> bool:
+        if type(message) is messages.Responded:
+            started, responses, seconds = message
+            for response in responses:
+                self._responded(response, buffers, (started, seconds or 0.0))
+            if seconds is not None:
+                _, jobs = self.batches.popleft()
+                rows = sum([job.rows for job in jobs if not job.request.warm_up])
+                self.on_executed(rows, seconds)
+            return seconds is None or bool(self.batches)
         match message:
-            case messages.Responded(started, responses, seconds):
-                for response in responses:
-                    self._responded(response, buffers, (started, seconds or 0.0))
-                if seconds is not None:
-                    _, jobs = self.batches.popleft()
-                    rows = sum([job.rows for job in jobs if not job.request.warm_up])
-                    self.on_executed(rows, seconds)
             case messages.Call():
                 callers = self._callers(message.callers)
                 self._calls.start(message, buffers, callers)
@@ -167,26 +170,25 @@ class Instance:
                 self._set_prepared(message)
             case _:
                 self._calls.received(message)
+        return True
 
-    def _responded(
-        self, response: messages.Response, buffers: list[Buffer], times: tuple[float, float]
-    ) -> None:
+    def _responded(self, response: messages.Response, buffers: list[Buffer], times: Times) -> None:
         number, _, _, _, is_last, count = response
         if is_last:
             for start, job in self._close(number, count):
                 try:
-                    job.receive(response, buffers, start, times)
+                    job.bundle.receive(job, response, buffers, start, times)
                 except Exception as error:  # It is no longer open, so nothing else would end it.
                     job.fail(as_error(self._spec.name, error))
-        elif number in self.open:
-            self.open[number].receive(response, buffers, 0, times)
+        elif streaming := self.open.get(number):
+            streaming.bundle.receive(streaming, response, buffers, 0, times)
 
     def _callers(self, numbers: tuple[int, ...]) -> tuple[Inference, ...]:
         """A thread of the model's own names no execution, and is taken to work for the current."""
         jobs = [self.open[number] for number in numbers if number in self.open]
         if not numbers and self.batches and not self._spec.decoupled:
             jobs = self.batches[0][1]
-        return tuple([job.caller() for job in dict.fromkeys(jobs) if _is_real(job)])
+        return tuple([job.bundle.caller(job) for job in dict.fromkeys(jobs) if _is_real(job)])
 
     def _set_prepared(self, prepared: messages.Prepared) -> None:
         if self._prepared and not self._prepared.done():

@@ -1,90 +1,98 @@
-"""The requests to a Python model, and the queue in which they wait for an instance."""
+"""The requests to a Python model, and the queue in which they wait for an instance.
 
-import asyncio
+Like requests begin as one job, which is cut wherever they have to part: to fill a batch, to share
+them among instances, to cancel one, or because their responses differ.
+"""
+
 from bisect import bisect_left, insort
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, Protocol, Self
 
 from trt_async.errors import Error, Expired
-from trt_async.serving.interface import CustomParameters, Inference, Tensor
+from trt_async.serving.interface import Inference
 from trt_async.serving.python import tensors
 from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing
+from trt_async.tensors.stack import Stack
 
 _ORDER = attrgetter("order")
 
+Times = tuple[float, float]  # When an execution began and, if it has ended, its seconds.
 
-class Response(NamedTuple):
-    outputs: dict[str, Tensor] | Error
-    parameters: CustomParameters | None = None
-    is_last: bool = True
-    size: int = 0  # Of its tensors, as the instance has counted them.
+
+class Owner(Protocol):
+    """The bundle of which a job is a part. Its methods are described by ``Bundle``."""
+
+    jobs: "list[Job | None]"
+
+    def caller(self, job: "Job") -> Inference: ...
+
+    def receive(
+        self,
+        job: "Job",
+        response: messages.Response,
+        buffers: list[Buffer],
+        start: int,
+        times: Times,
+    ) -> None: ...
+
+    def fail(self, job: "Job", error: Error) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """One request, whose task awaits its responses. A ``StackedJob`` stands for several."""
+    """Requests that follow each other in ``bundle``, from the position ``first``.
 
-    request: Inference
-    inputs: dict[str, Any]  # As the model sees them.
+    They have consecutive numbers, and consecutive places in the order of arrival.
+    """
+
+    bundle: Owner
+    first: int
+    count: int
+    labels: list[str]  # Their ids.
+    request: Inference  # All that they share.
+    inputs: dict[str, Stack]  # As the model sees them.
     outputs: tuple[str, ...]
     rows: int
     order: tuple[int, int]  # Its priority, and its place in the order of arrival.
     queue: "Queue"
-    count: int = 1  # Of its requests. They have consecutive numbers, and places in that order.
     slot: int = 0  # Of its sequence, among those of one instance.
     instance: Any = None  # The one that it has been sent to.
     number: int = 0  # As that instance knows it.
-    responses: deque[Response] = field(default_factory=deque)
-    _waiter: asyncio.Future[None] | None = None
 
     def part(self, start: int, count: int) -> Self:
         """A job that takes over some of its requests."""
-        return self
+        if count == self.count:
+            return self
+        own, first = range(start, start + count), self.first + start
+        part = type(self)(
+            self.bundle,
+            first,
+            count,
+            self.labels[start : own.stop],
+            self.request,
+            {name: stack.select(own) for name, stack in self.inputs.items()},
+            self.outputs,
+            self.rows // self.count * count,
+            (self.order[0], self.order[1] + start),
+            self.queue,
+        )
+        self.bundle.jobs[first : first + count] = [part] * count
+        return part
 
     def pack(self, buffers: list[Outgoing]) -> messages.Request:
         request, inputs = self.request, tensors.pack(self.inputs, buffers)
         flags = request.sequence_start * messages.SEQUENCE_START
         flags |= request.sequence_end * messages.SEQUENCE_END
-        about = ([request.id], request.sequence_id, flags, request.timeout_us, request.parameters)
+        about = (self.labels, request.sequence_id, flags, request.timeout_us, request.parameters)
         return (self.number, inputs, self.outputs, *about)
 
-    def caller(self) -> Inference:
-        """The request on whose behalf its instance calls another model."""
-        return self.request
-
-    def receive(
-        self, response: messages.Response, buffers: list[Buffer], start: int, times: tuple[Any, Any]
-    ) -> None:
-        """Its own part of the response begins at ``start``. The ``times`` are the execution's."""
-        _, outputs, parameters, failure, is_last, _ = response
-        self.request.started, self.request.executed = times
-        if failure:
-            self._respond(Response(tensors.error_of(failure), None, is_last))
-            return
-        size = 0 if is_last else sum([buffer.size for buffer in buffers])
-        found = tensors.unpack(outputs or (), buffers)
-        if outputs is not None and not found:  # It is a response, and no mere final flag.
-            parameters = parameters or {}
-        self._respond(Response(found, parameters, is_last, size))
-
     def fail(self, error: Error) -> None:
-        self._respond(Response(error))
-
-    def _respond(self, response: Response) -> None:
-        self.responses.append(response)
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    async def next_response(self) -> Response:
-        if not self.responses:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        return self.responses.popleft()
+        self.bundle.fail(self, error)
 
 
 @dataclass(slots=True)
@@ -95,14 +103,13 @@ class Tally:
     queue_seconds: float = 0.0
     run_seconds: float = 0.0
 
-    def count_answer(self, arrived: float, started: float, count: int = 1) -> None:
-        self.counts["answered"] += count
-        self.queue_seconds += count * (started - arrived)
+    def count_answers(self, arrivals: list[float], started: float) -> None:
+        self.counts["answered"] += (count := len(arrivals))
+        self.queue_seconds += count * started - sum(arrivals)
         self.run_seconds += count * (perf_counter() - started)
 
-    def count_failure(self, error: BaseException, count: int = 1) -> None:
-        outcome = "failed" if isinstance(error, Exception) else "cancelled"
-        self.counts["expired" if isinstance(error, Expired) else outcome] += count
+    def count_failures(self, error: Error, count: int) -> None:
+        self.counts["expired" if isinstance(error, Expired) else "failed"] += count
 
 
 class Queue:
@@ -113,6 +120,7 @@ class Queue:
         self.size = 0  # Requests.
         self.by_priority: dict[int, int] = {}  # The same.
         self.jobs: list[Job] = []  # In their order. It is short enough to be shifted.
+        self.arrivals = 0  # The next place in the order of arrival.
         self._ragged = ragged
 
     def add(self, job: Job) -> None:
@@ -150,8 +158,8 @@ class Queue:
 
     def _count(self, job: Job, sign: int) -> None:
         self.rows += sign * job.rows
-        self.size += sign * job.count
-        if left := self.by_priority.pop(job.order[0], 0) + sign * job.count:
+        self.size += (count := sign * job.count)
+        if left := self.by_priority.pop(job.order[0], 0) + count:
             self.by_priority[job.order[0]] = left
 
     def _shapes(self, job: Job) -> dict[str, object]:

@@ -1,32 +1,25 @@
 """One version of a Python model, as a ``Servable``."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from trt_async.errors import (
-    Closed,
-    Error,
-    Expired,
-    Overloaded,
-    Unavailable,
-    copy_of,
-)
+from trt_async.errors import Closed, Error, Overloaded, Unavailable
 from trt_async.runtime.engine import EngineStatistics
-from trt_async.serving.interface import RESPONSE_OVERHEAD, RESPONSE_WINDOW, Answer, Inference
+from trt_async.serving.interface import Inference
 from trt_async.serving.models.declared import Declared
 from trt_async.serving.models.servable import Requests
 from trt_async.serving.models.spec import ModelSpec
-from trt_async.serving.python.backend import messages
-from trt_async.serving.python.bundles import Bundle, StackedJob
+from trt_async.serving.python.bundles import Awaited, Bundle
 from trt_async.serving.python.dispatch import Dispatcher
 from trt_async.serving.python.instance import Instance
 from trt_async.serving.python.jobs import Job, Queue, Tally
 from trt_async.serving.python.services import Services
 from trt_async.serving.python.slots import Slot, by_slot
 from trt_async.serving.python.supervisor import Supervisor
+from trt_async.serving.stacks import stacks_of
 from trt_async.tensors.stack import Stack
 
 MAX_QUEUE = 4096  # Requests, as for an engine.
@@ -43,7 +36,6 @@ class PythonModel(Declared):
         self.closed = False
         self._spec = spec
         self._services = services
-        self._arrivals = 0
         self._tally = Tally()
         self._slots: dict[Instance, set[int]] = {}  # Those that are taken.
         batching = spec.sequence_batching
@@ -70,73 +62,64 @@ class PythonModel(Declared):
         index: int = 0,
         slot: int = 0,
     ) -> dict[str, Any]:
-        arrived, dispatcher = perf_counter(), self._dispatchers[index]
         if refusal := self._refusal():
             raise refusal
-        if dispatcher.queue.size >= MAX_QUEUE:
+        if self._dispatchers[index].queue.size >= MAX_QUEUE:
             self._tally.counts["overloaded"] += 1
             raise Overloaded(f"{MAX_QUEUE} requests are waiting. Try again later.")
-        about = self._about(inputs, outputs, priority, 1)
-        job = Job(request, dict(inputs), *about, dispatcher.queue, slot=slot)
-        dispatcher.queue.add(job)
-        dispatcher.dispatch_soon()
-        expire = partial(self._expire, job, dispatcher, timeout)
-        timer = asyncio.get_running_loop().call_later(timeout, expire) if timeout else None
+        awaited = Awaited(request)
+        bundle = self._submit(outputs, stacks_of(inputs), awaited, priority, timeout, index, slot)
+        job = bundle.jobs[0]
+        assert job is not None
+        timer = asyncio.get_running_loop().call_later(timeout, bundle.expire) if timeout else None
         try:
-            found = await self._answer(job)
-        except BaseException as error:
-            self._tally.count_failure(error)
-            if not self._withdraw(job, dispatcher) and job.instance:
-                job.instance.cancel(job.number)
+            return await awaited.answer(job)
+        except BaseException:
+            bundle.withdraw(0)
             raise
         finally:
             job.inputs = {}  # Its batch may go on for long.
             if timer:
                 timer.cancel()
-        if not request.warm_up:
-            self._tally.count_answer(arrived, request.started)
-        return found
-
-    def _about(
-        self, inputs: Mapping[str, Any], outputs: Collection[str] | None, priority: int, count: int
-    ) -> tuple[tuple[str, ...], int, tuple[int, int]]:
-        """The outputs, the rows and the order of a job of so many requests."""
-        rows = next((x.shape[0] for x in inputs.values()), 1) if self._spec.max_batch_size else 1
-        wanted = tuple(self.signature.outputs if outputs is None else outputs)
-        self._arrivals += count
-        return wanted, count * rows, (priority, self._arrivals - count)
 
     def stacker(self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None) -> "_Stacker":
-        return _Stacker(self, outputs)
+        return _Stacker(self._has_room, partial(self._submit, outputs))
 
-    async def _answer(self, job: Job) -> dict[str, Any]:
-        request, untold = job.request, 0
-        while True:
-            outputs, parameters, is_last, size = await job.next_response()
-            if is_last:
-                if isinstance(outputs, Error):
-                    raise copy_of(outputs)
-                request.answer_parameters = parameters
-                return outputs
-            assert request.respond is not None
-            await request.respond(
-                outputs if isinstance(outputs, Error) else Answer(0, outputs, None, parameters)
-            )
-            del outputs
-            if (untold := untold + size + RESPONSE_OVERHEAD) >= RESPONSE_WINDOW // 2:
-                job.instance.connection.send(messages.Taken(job.number, untold))
-                untold = 0
+    def _has_room(self, count: int) -> bool:
+        return self._dispatchers[0].queue.size + count <= MAX_QUEUE and not self._refusal()
 
-    def _withdraw(self, job: Job, dispatcher: Dispatcher) -> bool:
-        """Return whether it had not begun. It never will, then."""
-        if (instance := job.instance) and job.number in instance.open and not job.request.started:
-            instance.take_back()
-            dispatcher.dispatch_soon()
-        return dispatcher.queue.remove(job)
-
-    def _expire(self, job: Job, dispatcher: Dispatcher, timeout: float | None) -> None:
-        if self._withdraw(job, dispatcher):
-            job.fail(_expired(timeout))
+    def _submit(
+        self,
+        outputs: Collection[str] | None,
+        inputs: Mapping[str, Stack],
+        requests: Requests,
+        priority: int,
+        timeout: float | None,
+        index: int = 0,
+        slot: int = 0,
+    ) -> Bundle:
+        dispatcher, labels = self._dispatchers[index], requests.labels
+        queue, count = dispatcher.queue, len(labels)
+        rows = next((x.shape[0] for x in inputs.values()), 1) if self._spec.max_batch_size else 1
+        bundle = Bundle(requests, dispatcher, self._tally, timeout, [perf_counter()] * count, [])
+        job = Job(
+            bundle,
+            0,
+            count,
+            labels,
+            requests.request,
+            {**inputs},
+            tuple(self.signature.outputs if outputs is None else outputs),
+            count * rows,
+            (priority, queue.arrivals),
+            queue,
+            slot,
+        )
+        bundle.jobs += [job] * count
+        queue.arrivals += count
+        queue.add(job)
+        dispatcher.dispatch_soon()
+        return bundle
 
     def _refusal(self) -> Error | None:
         if self._services.stopping:
@@ -211,30 +194,5 @@ class PythonModel(Declared):
 class _Stacker(NamedTuple):
     """Its methods are described by ``Stacker``."""
 
-    model: PythonModel
-    outputs: tuple[str, ...] | None
-
-    def has_room(self, count: int) -> bool:
-        model = self.model
-        return model._dispatchers[0].queue.size + count <= MAX_QUEUE and not model._refusal()
-
-    def submit(
-        self, inputs: Mapping[str, Stack], requests: Requests, priority: int, timeout: float | None
-    ) -> Bundle:
-        model, count, expired = self.model, len(requests.labels), partial(_expired, timeout)
-        dispatcher, about = (
-            model._dispatchers[0],
-            model._about(inputs, self.outputs, priority, count),
-        )
-        bundle = Bundle(requests, dispatcher, model._tally, perf_counter(), expired, [])
-        job = StackedJob(
-            requests.request, {**inputs}, *about, dispatcher.queue, count, bundle=bundle
-        )
-        bundle.jobs += [job] * count
-        dispatcher.queue.add(job)
-        dispatcher.dispatch_soon()
-        return bundle
-
-
-def _expired(timeout: float | None) -> Expired:
-    return Expired(f"the request could not start within {timeout:g} s")
+    has_room: Callable[[int], bool]
+    submit: Callable[..., Bundle]

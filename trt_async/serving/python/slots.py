@@ -11,6 +11,7 @@ from trt_async.serving.interface import Inference, Tensor
 from trt_async.serving.models.spec import SequenceBatching
 from trt_async.serving.python.instance import Instance
 from trt_async.serving.python.jobs import Job
+from trt_async.serving.stacks import stacks_of, tensors_of
 from trt_async.serving.strings import Strings
 
 
@@ -46,11 +47,11 @@ def by_slot(batching: SequenceBatching, jobs: list[Job]) -> list[Job]:
     if len(placed) > max(placed):
         return [placed[slot] for slot in range(len(placed))]
     first = jobs[0]
-    inputs = {name: _filled(tensor, 0) for name, tensor in first.inputs.items()}
+    inputs = {name: _filled(tensor, 0) for name, tensor in tensors_of(first.inputs).items()}
     for control in batching.controls:
         inputs[control.name] = _filled(inputs[control.name], control.false_true[0])
     request = Inference(first.request.model, first.request.version, {})
-    gap = Job(request, inputs, (), 0, first.order, first.queue)
+    gap = replace(first, request=request, labels=[""], inputs=stacks_of(inputs), outputs=(), rows=0)
     return [placed.get(slot) or replace(gap) for slot in range(max(placed) + 1)]
 
 

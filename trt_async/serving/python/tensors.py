@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
 from trt_async import errors
 from trt_async.serving import interface
-from trt_async.serving.interface import Tensor
 from trt_async.serving.protocol import DATATYPES
 from trt_async.serving.python.backend import messages
 from trt_async.serving.python.backend.channel import Buffer, Outgoing, Pieces
-from trt_async.serving.strings import BYTES, Strings
+from trt_async.serving.strings import BYTES
 from trt_async.tensors.stack import Stack
 
 _DTYPES = {name: dtype for dtype, name in DATATYPES.items()}
@@ -31,38 +28,19 @@ _CODES: dict[str, tuple[type[errors.Error], ...]] = {
 }
 
 
-def pack(tensors: Mapping[str, Tensor], buffers: list[Outgoing]) -> list[messages.Tensor]:
+def pack(stacks: Mapping[str, Stack], buffers: list[Outgoing]) -> list[messages.Tensor]:
     """Describe the tensors, and add their data to ``buffers``."""
-    packed = []
-    for name, tensor in tensors.items():
-        packed.append((name, DATATYPES[tensor.dtype], tensor.shape, len(buffers)))
-        buffers.append(tensor.data if isinstance(tensor, Strings) else tensor.ravel().view("B"))
-    return packed
-
-
-def unpack(packed: Iterable[messages.Tensor], buffers: list[Buffer]) -> dict[str, Tensor]:
-    return {
-        name: Strings(shape, buffers[index])
-        if datatype == "BYTES"
-        else np.ndarray(shape, _DTYPES[datatype], buffers[index])
-        for name, datatype, shape, index in packed
-    }
-
-
-def pack_stacks(stacks: Mapping[str, Stack], buffers: list[Outgoing]) -> list[messages.Tensor]:
     packed = []
     for name, stack in stacks.items():
         packed.append((name, DATATYPES[stack.dtype], stack.shape, len(buffers)))
-        if type(parts := stack.parts) is not list:
-            buffers.append(parts.ravel())
-        elif stack.dtype == BYTES:
-            buffers += [Pieces(len(part), (part,)) for part in parts]
-        else:
-            buffers.append(Pieces(len(parts) * len(parts[0]), parts))
+        parts = stack.parts
+        buffers.append(
+            Pieces(sum(map(len, parts)), parts) if type(parts) is list else parts.ravel()
+        )
     return packed
 
 
-def unpack_stacks(
+def unpack(
     packed: Iterable[messages.Tensor], buffers: list[Buffer], count: int
 ) -> dict[str, Stack]:
     return {

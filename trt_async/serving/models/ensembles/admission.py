@@ -4,7 +4,9 @@ A 10 KB image may become 5 MB in the first step, and then queue for the second. 
 late to wait. So requests wait before their first step, and fewer run at once if steps give more.
 """
 
+from collections.abc import Mapping
 from itertools import count
+from typing import Any
 
 import anyio
 from sortedcontainers import SortedDict
@@ -60,11 +62,12 @@ class Admission(Room):
         self._size = _AT_FIRST
         self._largest = 1
 
-    def note_step(self, size: int) -> None:
-        """The limit can only fall here, since a later step may give more."""
-        if size > self._largest:
+    def note_step(self, outputs: Mapping[str, Any]) -> int:
+        """Return their bytes. The limit can only fall here, since a later step may give more."""
+        if (size := sum([tensor.nbytes for tensor in outputs.values()])) > self._largest:
             self._largest = size
             self._resize(min(self._size, self._fitting()))
+        return size
 
     def note_answer(self, largest: int, count: int = 1) -> None:
         """``largest`` is the most that any step of so many requests gave."""

@@ -24,6 +24,7 @@ from trt_async.serving.models.ensembles.plan import Feed, Node, Stage
 from trt_async.serving.models.errors import named
 from trt_async.serving.models.spec import Step
 from trt_async.serving.parameters import of_request
+from trt_async.serving.stacks import joined
 from trt_async.tensors.device_array import DeviceArray
 
 #: The parameters of a member's response that hold for the steps after it, and reach the client.
@@ -49,6 +50,15 @@ class Tensors:
             if array is not None
         }
         return copy
+
+    def joined(self, later: Self) -> Self | None:
+        """For the stacks of two bundles that have come as far. None if they are not alike."""
+        arrays = joined(self._arrays, later._arrays)
+        if arrays is None or self._parameters or later._parameters:
+            return None
+        both = self.copy()
+        both._arrays = arrays
+        return both
 
     def take(self, feeds: list[Feed]) -> tuple[Arrays, CustomParameters]:
         """A tensor that was left out is left out here too."""
@@ -165,9 +175,7 @@ class Run:
         tensors.put(node, answer, parameters)
 
     def _note_step(self, answer: Answer) -> None:
-        if (size := sum([tensor.nbytes for tensor in answer.outputs.values()])) > self._largest:
-            self._largest = size
-            self._admission.note_step(size)
+        self._largest = max(self._largest, self._admission.note_step(answer.outputs))
 
     async def _stream(
         self, node: Node, inputs: Arrays, parameters: CustomParameters, then: Stage

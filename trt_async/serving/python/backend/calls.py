@@ -1,7 +1,7 @@
 """A model's calls to other models."""
 
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 from . import messages, responses
@@ -13,7 +13,7 @@ _Arrival = tuple[messages.Response, list[Buffer]]
 Deliver = Callable[[_Arrival], object]
 
 #: The numbers of the requests of the execution. A thread that the model starts has none.
-callers: ContextVar[tuple[int, ...]] = ContextVar("callers", default=())
+callers: ContextVar[Sequence[int]] = ContextVar("callers", default=())
 
 _open: dict[int, Deliver] = {}
 

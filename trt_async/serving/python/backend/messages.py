@@ -7,7 +7,8 @@ Everything else goes through the other, which a thread of the instance always re
 from typing import Any, NamedTuple
 
 #: A name, one of the protocol's datatypes, a shape, and an index into the message's buffers. For
-#: several requests, that buffer has the tensor of each in turn. With BYTES each has its own buffer.
+#: several requests, that buffer has the tensor of each in turn. But an instance gives each BYTES
+#: tensor a buffer of its own, since the engine's process never reads the elements.
 Tensor = tuple[str, str, tuple[int, ...], int]
 #: The name of one of Triton's error codes, and a text.
 Failure = tuple[str, str]
@@ -40,7 +41,7 @@ class Initialize(NamedTuple):
 
 
 class Execute(NamedTuple):
-    requests: list[Request]
+    requests: list[Request]  # Their numbers run on from one to the next.
 
 
 class Finalize(NamedTuple):

@@ -14,7 +14,7 @@ from .channel import Buffer, Outgoing
 from .errors import TritonModelException
 from .link import link
 from .responses import checked_parameters
-from .senders import Sender
+from .senders import Execution, Sender
 from .tensors import Tensor
 from .texts import plain
 
@@ -67,6 +67,9 @@ class InferenceRequest:
         self._timeout = _unsigned(timeout)
         self._parameters = checked_parameters(parameters)
         self._model = (plain(model_name), max(int(index(model_version)), 0))
+        # These are for one that ``execute`` was given.
+        self._execution: Execution | None = None
+        self._number = 0
         self._sender: Sender | None = None
 
     def inputs(self) -> list[Tensor]:
@@ -97,12 +100,12 @@ class InferenceRequest:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._sender is not None and self._sender.cancelled
+        return self._execution is not None and self._number in self._execution.cancelled
 
     def get_response_sender(self) -> Sender:
-        if self._sender is None:
+        if self._execution is None:
             raise TritonModelException("only a request that execute was given has a sender")
-        self._sender.is_lent = True
+        self._sender = self._sender or self._execution.sender(self._number, self._outputs)
         return self._sender
 
     def set_release_flags(self, flags: int) -> None:
@@ -130,20 +133,22 @@ class InferenceRequest:
         inputs = tensors.pack([self._inputs], buffers)
         about = ([self._id], self._sequence, self._flags, self._timeout, self._parameters)
         request = (number, inputs, self._outputs, *about)
-        message = messages.Call(request, *self._model, decoupled, calls.callers.get())
+        message = messages.Call(request, *self._model, decoupled, tuple(calls.callers.get()))
         calls.call(message, buffers, deliver)
 
 
 def unpack(
-    packed: messages.Request, buffers: list[Buffer], senders: list[Sender], model: tuple[str, int]
+    packed: messages.Request, buffers: list[Buffer], execution: Execution, model: tuple[str, int]
 ) -> list[InferenceRequest]:
-    _, described, outputs, ids, sequence, flags, timeout, parameters = packed
-    requests, each = [], tensors.unpack(described, buffers, len(ids))
-    for inputs, label, sender in zip(each, ids, senders, strict=True):
-        requests.append(request := InferenceRequest.__new__(InferenceRequest))
+    number, described, outputs, ids, sequence, flags, timeout, parameters = packed
+    requests = []
+    for inputs, label in zip(tensors.unpack(described, buffers, len(ids)), ids, strict=True):
+        requests.append(request := object.__new__(InferenceRequest))
         request._inputs, request._outputs, request._id = inputs, outputs, label
         request._sequence, request._flags, request._timeout = sequence, flags, timeout
-        request._parameters, request._sender, request._model = parameters, sender, model
+        request._parameters, request._model = parameters, model
+        request._execution, request._number, request._sender = execution, number, None
+        number += 1
     return requests
 
 

@@ -23,7 +23,7 @@ class InferenceResponse:
             raise TritonModelException(f"error must be a TritonError, got {type(error).__name__}")
         self._tensors = tensors.checked(output_tensors)
         self._error = error
-        self._parameters = checked_parameters(parameters)
+        self._parameters = checked_parameters(parameters) if parameters else None
 
     def output_tensors(self) -> list[Tensor]:
         return list(self._tensors)

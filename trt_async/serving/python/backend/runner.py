@@ -22,7 +22,6 @@ from importlib.machinery import (
     FileFinder,
     SourceFileLoader,
 )
-from itertools import islice
 from typing import Any
 
 from . import calls, messages, requests, responses, utils
@@ -32,7 +31,7 @@ from .errors import Explainer, TritonModelException
 from .link import end_with_server, link
 from .logger import Logger
 from .responses import InferenceResponse
-from .senders import Sender, Senders
+from .senders import Execution, Senders
 
 READINESS_INTERVAL = 1.0  # Seconds.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -49,6 +48,7 @@ def main(work_file: int, control_file: int, crash_file: int, verbose: int) -> No
     sys.argv[1:] = []  # Some libraries parse it as they are imported.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # For its children. See ``_Uncached``.
     Logger._verbose = bool(verbose)
+    _keep_heap_warm()
     link.open(control_file)
     try:
         _serve(socket.socket(fileno=work_file))
@@ -70,6 +70,14 @@ def _serve(work: socket.socket) -> None:
             runner.finalize()
             return
         del order, buffers
+
+
+def _keep_heap_warm() -> None:
+    """glibc would give a batch's arrays back to the kernel, and fault them in again for the next.
+
+    It keeps twice the largest block that it has seen freed, for blocks of up to 32 MiB.
+    """
+    bytes(30 << 20)
 
 
 def _restore_signals() -> None:
@@ -146,69 +154,71 @@ class Runner:
             self._explain(error)
 
     def execute(self, packed: list[messages.Request], buffers: list[Buffer]) -> None:
-        started = time.perf_counter()
-        opened = [self._senders.open(request, started) for request in packed]
-        senders = [sender for own in opened for sender in own]
-        calls.callers.set(tuple([sender.number for sender in senders]))
+        numbers = range(packed[0][0], packed[-1][0] + len(packed[-1][3]))
+        execution = self._senders.begin(numbers, started := time.perf_counter())
+        calls.callers.set(numbers)
         try:
             given = []
-            for request, own in zip(packed, opened, strict=True):
-                given += requests.unpack(request, buffers, own, self._name)
+            for request in packed:
+                given += requests.unpack(request, buffers, execution, self._name)
+            if self._decoupled:  # So that the server is told of any that the model lets go of.
+                for each in given:
+                    each.get_response_sender()
             result = self._model.execute(given)
             if self._decoupled and inspect.iscoroutine(result):
-                _start(result).add_done_callback(partial(self._ended, senders, started))
-                result = None
-            returned = iter(self._checked(_awaited(result), senders))
+                _start(result).add_done_callback(partial(self._ended, execution))
+                returned = []
+            else:
+                returned = self._checked(_awaited(result), execution)
             answers: list[messages.Response] = []
             outputs: list[Outgoing] = []
             for number, _, wanted, ids, *_ in packed:
-                answers += responses.pack_all(
-                    [*islice(returned, len(ids))], number, wanted, outputs
-                )
+                own = returned[number - numbers.start : number - numbers.start + len(ids)]
+                answers += responses.pack_all(own, number, wanted, outputs)
             link.send(messages.Responded(started, answers, time.perf_counter() - started), outputs)
         except BaseException as error:
-            self._fail(senders, error, started, time.perf_counter() - started)
+            self._fail(execution, error, time.perf_counter() - started)
 
-    def _checked(self, result: Any, senders: list[Sender]) -> list[InferenceResponse | None]:
+    def _checked(self, result: Any, execution: Execution) -> list[InferenceResponse | None]:
+        numbers = execution.numbers
         if self._decoupled:
             if result is not None:
                 raise TritonModelException("a decoupled model's execute must return None")
-            for sender in senders:
-                sender.is_lent = True
+            execution.end()
             return []
         if result is None:
-            result = [None] * len(senders)
-        if not isinstance(result, list) or len(result) != len(senders):
+            result = [None] * len(numbers)
+        if not isinstance(result, list) or len(result) != len(numbers):
             got = f"{len(result)}" if isinstance(result, list) else f"a {type(result).__name__}"
             raise TritonModelException(
-                f"execute must return a list with a response for each of its {len(senders)} "
+                f"execute must return a list with a response for each of its {len(numbers)} "
                 f"requests, got {got}"
             )
-        for response, sender in zip(result, senders, strict=True):
-            if isinstance(response, InferenceResponse) and not sender.has_sent:
-                sender.closed = True
-            elif response is not None or not sender.is_lent:
+        lent = execution.end()
+        for number, response in zip(numbers, result, strict=True):
+            sender = lent.get(number)
+            if isinstance(response, InferenceResponse) and not (sender and sender.has_sent):
+                if sender:
+                    sender.closed = True
+            elif response is not None or not sender:
                 raise TritonModelException(
                     "execute must return an InferenceResponse for each request, or None if its "
                     f"sender answers it, got {type(response).__name__}"
                 )
         return result
 
-    def _ended(self, senders: list[Sender], started: float, task: "Future[Any]") -> None:
+    def _ended(self, execution: Execution, task: "Future[Any]") -> None:
         try:
-            self._checked(task.result(), senders)
+            self._checked(task.result(), execution)
         except BaseException as error:
-            self._fail(senders, error, started, None)
+            self._fail(execution, error, None)
 
-    def _fail(
-        self, senders: list[Sender], error: BaseException, started: float, seconds: float | None
-    ) -> None:
+    def _fail(self, execution: Execution, error: BaseException, seconds: float | None) -> None:
         """The server ignores the failure of a request that has been answered."""
         text = self._explain(error)
-        for sender in senders:
-            sender.abandon()
-        failures = [responses.failure(sender.number, text) for sender in senders]
-        link.send(messages.Responded(started, failures, seconds))
+        execution.abandon()
+        failures = [responses.failure(number, text) for number in execution.numbers]
+        link.send(messages.Responded(execution.started, failures, seconds))
 
     def _keep_reporting(self) -> None:
         while self._model is not None:

@@ -19,67 +19,99 @@ class Senders:
     def __init__(self, policy: messages.Initialize) -> None:
         self.policy = policy
         self.changed = threading.Condition()
-        self._open: weakref.WeakValueDictionary[int, Sender] = weakref.WeakValueDictionary()
+        self.open: weakref.WeakValueDictionary[int, Sender] = weakref.WeakValueDictionary()
         self._early: set[int] = set()  # Cancellations that have overtaken their requests.
-        self._last = 0  # Requests are numbered in the order in which they are sent.
+        self._latest = Execution(self, range(0), 0.0)  # Requests are numbered as they are sent.
         link.handlers |= {messages.Cancel: self._cancel, messages.Taken: self._taken}
 
-    def open(self, request: messages.Request, started: float) -> "list[Sender]":
-        first, _, wanted, ids = request[:4]
-        senders = [Sender(self, n, wanted, started) for n in range(first, first + len(ids))]
+    def begin(self, numbers: range, started: float) -> "Execution":
         with self.changed:
-            for sender in senders:
-                self._open[sender.number] = sender
-                sender.cancelled = sender.number in self._early
-            self._last = max(senders[-1].number, self._last)
-            if self._early:
-                self._early = {each for each in self._early if each > self._last}
-        return senders
+            self._latest = execution = Execution(self, numbers, started)
+            if early := self._early:
+                execution.cancelled = {each for each in early if each in numbers}
+                self._early = {each for each in early if each >= numbers.stop}
+        return execution
 
     def _cancel(self, cancel: messages.Cancel, buffers: list[Buffer]) -> None:
         with self.changed:
-            if sender := self._open.get(cancel.number):
-                sender.cancelled = True
+            if sender := self.open.get(cancel.number):
+                sender.execution.cancelled.add(cancel.number)
                 self.changed.notify_all()
-            elif cancel.number > self._last:
+            elif cancel.number in self._latest.numbers:
+                self._latest.cancelled.add(cancel.number)
+            elif cancel.number >= self._latest.numbers.stop:
                 self._early.add(cancel.number)
 
     def _taken(self, taken: messages.Taken, buffers: list[Buffer]) -> None:
         with self.changed:
-            if sender := self._open.get(taken.number):
+            if sender := self.open.get(taken.number):
                 sender.untaken -= taken.size
                 self.changed.notify_all()
 
 
-class Sender:
-    """Triton's ``InferenceResponseSender``. It also carries what ``execute`` returns."""
+class Execution:
+    """One call of ``execute``. Few models use senders, so one is made only when it is asked for."""
 
-    def __init__(
-        self, senders: Senders, number: int, wanted: Collection[str], started: float
-    ) -> None:
+    __slots__ = ("_lent", "cancelled", "numbers", "senders", "started")
+
+    def __init__(self, senders: Senders, numbers: range, started: float) -> None:
+        self.senders = senders
+        self.numbers = numbers  # Of its requests.
+        self.started = started
+        self.cancelled: set[int] = set()
+        self._lent: dict[int, Sender] | None = {}
+
+    def sender(self, number: int, wanted: Collection[str]) -> "Sender":
+        with self.senders.changed:
+            if (sender := self.senders.open.get(number)) is None:
+                self.senders.open[number] = sender = Sender(self, number, wanted)
+                if self._lent is None:  # Its request has had what ``execute`` returned.
+                    sender.closed = True
+                else:
+                    self._lent[number] = sender
+        return sender
+
+    def end(self) -> "dict[int, Sender]":
+        """Hand over the senders that it has made, so that it keeps none of them alive."""
+        with self.senders.changed:
+            lent, self._lent = self._lent, None
+        return lent or {}
+
+    def abandon(self) -> None:
+        """Its requests have failed, so a thread that waits for room would never be told of any."""
+        with self.senders.changed:
+            self.cancelled.update(self.numbers)
+            for sender in filter(None, map(self.senders.open.get, self.numbers)):
+                sender.closed = True
+            self.end()
+            self.senders.changed.notify_all()
+
+
+class Sender:
+    """Triton's ``InferenceResponseSender``."""
+
+    def __init__(self, execution: Execution, number: int, wanted: Collection[str]) -> None:
+        self.execution = execution
         self.number = number
-        self.cancelled = False
         self.untaken = 0  # Bytes.
         self.closed = False
         self.has_sent = False
-        self.is_lent = False  # The model has it, or is expected to take it.
-        self._senders = senders
+        self._senders = execution.senders
         self._wanted = wanted
-        self._started = started
         self._turn = threading.Lock()  # No response may follow the last.
 
     def __del__(self) -> None:
-        if self.is_lent and not self.is_answered:
+        if not self.is_answered:
             text = "it let go of the request, and had not sent TRITONSERVER_RESPONSE_COMPLETE_FINAL"
             failure = responses.failure(self.number, text)
-            link.later.append(messages.Responded(self._started, [failure], None))
+            link.later.append(messages.Responded(self.execution.started, [failure], None))
 
     @property
     def is_answered(self) -> bool:
         return self.closed or (self.has_sent and not self._senders.policy.decoupled)
 
     def is_cancelled(self) -> bool:
-        return self.cancelled
+        return self.number in self.execution.cancelled
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """This waits while the client is far behind."""
@@ -97,17 +129,11 @@ class Sender:
             final = bool(flags) or not policy.decoupled
             packed = responses.pack(response, self.number, self._wanted, final, buffers)
             with changed:
-                while response and self.untaken >= policy.window and not self.cancelled:
+                while response and self.untaken >= policy.window and not self.is_cancelled():
                     changed.wait()
                 self.untaken += policy.overhead + sum([buffer.size for buffer in buffers])
-            if not (self.cancelled or self.is_answered):
-                link.send(messages.Responded(self._started, [packed], None), buffers)
+            if not (self.is_cancelled() or self.is_answered):
+                link.send(messages.Responded(self.execution.started, [packed], None), buffers)
             self.has_sent = True
             if flags:
                 self.closed = True
-
-    def abandon(self) -> None:
-        """Its request has failed, so a thread that waits for room would never be told of any."""
-        with self._senders.changed:
-            self.closed = self.cancelled = True
-            self._senders.changed.notify_all()

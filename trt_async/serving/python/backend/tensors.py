@@ -69,10 +69,13 @@ class Tensor:
         if not (isinstance(name, str) and name):
             raise TritonModelException(f"a tensor's name cannot be {name!r}")
         array = np.asarray(numpy_array, order="C")
-        if not array.dtype.isnative:
-            array = array.astype(array.dtype.newbyteorder())
-        if not (datatype := _DATATYPES.get(array.dtype) or _datatype_of(array.dtype)):
-            raise TritonModelException(f"tensor {name!r} is of {array.dtype}, which Triton lacks")
+        if not (datatype := _DATATYPES.get(array.dtype)):
+            if not array.dtype.isnative:
+                array = array.astype(array.dtype.newbyteorder())
+            if not (datatype := _datatype_of(array.dtype)):
+                raise TritonModelException(
+                    f"tensor {name!r} is of {array.dtype}, which Triton lacks"
+                )
         self._name, self._array, self._datatype = plain(name), array, datatype
 
     @classmethod
@@ -144,13 +147,11 @@ def unpack(
     each: list[list[Tensor]] = [[] for _ in range(count)]
     for name, datatype, shape, index in packed:
         if datatype == "BYTES":
-            own = buffers[index : index + count]
-            arrays = [deserialize_bytes_tensor(data.data).reshape(shape) for data in own]
+            stacked = deserialize_bytes_tensor(buffers[index].data).reshape((count, *shape))
         else:  # Models change their inputs in place.
             data = buffers[index] if buffers[index].flags.writeable else buffers[index].copy()
             stacked = np.ndarray((count, *shape), _TYPES.get(datatype, "H"), data)
-            arrays = [stacked[position, ...] for position in range(count)]
-        for tensors, array in zip(each, arrays, strict=True):
-            tensors.append(tensor := Tensor.__new__(Tensor))
-            tensor._name, tensor._array, tensor._datatype = name, array, datatype
+        for position, tensors in enumerate(each):
+            tensors.append(tensor := object.__new__(Tensor))
+            tensor._name, tensor._array, tensor._datatype = name, stacked[position, ...], datatype
     return each

@@ -112,6 +112,6 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 def _named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
     for tensor in tensors:
-        if tensor.name() == name:
+        if tensor._name == name:
             return tensor
     return None
