@@ -92,8 +92,8 @@ class Stream(Protocol):
 
     def write_time(self, address: int) -> None: ...
 
-    def mark(self) -> object:
-        """A point for other streams to ``follow``. It may outlive this stream."""
+    def mark(self, *, for_host: bool = False) -> object:
+        """A point for other streams to ``follow``, or to ``wait`` for. It may outlive this one."""
 
     def follow(self, mark: Any) -> None: ...
 
@@ -102,11 +102,11 @@ class Stream(Protocol):
     def done(self) -> bool:
         """Whether it has nothing left to do, or has failed. Any thread may ask, at any time."""
 
-    def wait(self) -> None:
-        """Sleep until it is done."""
+    def wait(self, mark: Any = None) -> None:
+        """Sleep until it is done, or has reached a mark that was made for the host."""
 
     def check(self) -> None:
-        """Once it is done, raise the error that its work has met, if there was one."""
+        """After a wait, or once it is done, raise the error that its work has met, if any."""
 
     def close(self) -> None: ...
 

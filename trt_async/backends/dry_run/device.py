@@ -203,7 +203,7 @@ class DryRunStream:
     def write_time(self, address: int) -> None:
         self.put(partial(write_time, self._device.view, address))
 
-    def mark(self) -> threading.Event:
+    def mark(self, *, for_host: bool = False) -> threading.Event:
         reached = threading.Event()
         self.put(reached.set)
         return reached
@@ -229,9 +229,10 @@ class DryRunStream:
             time.sleep(1e-5)  # Unlike a GPU, its thread needs the GIL to get on.
         return not self._unfinished
 
-    def wait(self) -> None:
-        reached = threading.Event()
-        self._worker.submit(reached.set)
+    def wait(self, mark: threading.Event | None = None) -> None:
+        reached = mark or threading.Event()
+        if mark is None:
+            self._worker.submit(reached.set)
         while not reached.wait(0.1) and not self._closed:  # A closed stream has run everything.
             pass
 

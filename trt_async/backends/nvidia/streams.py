@@ -20,8 +20,8 @@ _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 SLEEPING = _UNTIMED | int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 
-#: Events that nobody needs any more, by device. Like its context, they last as the process does.
-_spare_events: defaultdict[int, deque[Any]] = defaultdict(deque)
+#: Events that nobody needs any more, by device and flags. They last as the process does.
+_spare_events: defaultdict[tuple[int, int], deque[Any]] = defaultdict(deque)
 
 
 class Mark:
@@ -29,13 +29,13 @@ class Mark:
 
     event: Any = None
 
-    def __init__(self, device: Device, stream: Any) -> None:
-        self._spare = _spare_events[device.ordinal]
+    def __init__(self, device: Device, stream: Any, flags: int = _UNTIMED) -> None:
+        self._spare = _spare_events[device.ordinal, flags]
         try:
             self.event = self._spare.pop()
         except IndexError:
             with device.current():
-                self.event = check(cu.cuEventCreate(_UNTIMED))
+                self.event = check(cu.cuEventCreate(flags))
         check(cu.cuEventRecord(self.event, stream))
 
     def __del__(self) -> None:
@@ -114,8 +114,8 @@ class CudaStream:
     def write_time(self, address: int) -> None:
         ptx.write_time(self._stream, address)
 
-    def mark(self) -> Mark:
-        return Mark(self._device, self._stream)
+    def mark(self, *, for_host: bool = False) -> Mark:
+        return Mark(self._device, self._stream, SLEEPING if for_host else _UNTIMED)
 
     def follow(self, mark: Mark) -> None:
         check(cu.cuStreamWaitEvent(self._stream, mark.event, 0))
@@ -138,10 +138,11 @@ class CudaStream:
             self._failure = code
         return True
 
-    def wait(self) -> None:
+    def wait(self, mark: Mark | None = None) -> None:
         # cuStreamSynchronize would spin.
-        (code,) = cu.cuEventRecord(self._event, self._stream)
-        if code := code or cu.cuEventSynchronize(self._event)[0]:
+        event = mark.event if mark else self._event
+        (code,) = (0,) if mark else cu.cuEventRecord(event, self._stream)
+        if code := code or cu.cuEventSynchronize(event)[0]:
             self._failure = code
 
     def check(self) -> None:
