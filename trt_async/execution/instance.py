@@ -13,11 +13,11 @@ from time import perf_counter
 from trt_async.errors import Closed, DeviceFault, InferenceError
 from trt_async.events import SAMPLE_ORIGIN, GraphCaptured, Shape
 from trt_async.execution.buffers import Growing
+from trt_async.execution.bursts import Bursts, LaterSteps
 from trt_async.execution.capture import Replay, capture
 from trt_async.execution.contexts import Loaded, PlainContexts, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
-from trt_async.execution.feedback import LaterSteps
 from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane, Lanes
 from trt_async.execution.state import StateBatch, StateRoute, blank
@@ -77,10 +77,7 @@ class Instance:
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
             job.launched = perf_counter()
             writes = (*replay.writes, *job.writes, *job.slots)
-            job.stream.submit("replay", uses := (*replay.uses, *job.uses, *writes), writes)
-            if job.steps > 1:
-                assert self._state is not None
-                self._later.launch(job, replay, self._state, uses, writes)
+            job.stream.submit("replay", (*replay.uses, *job.uses, *writes), writes)
             if job.copies_out or job.parts_out:
                 replay.transfers.copy_out(job)
         return True
@@ -112,11 +109,11 @@ class Instance:
     def _need_not_wait(self, job: Job) -> bool:
         has_handler = self._device.allocator.handler is not None  # It is promised a worker.
         for call, _, _ in job.parts:
-            if call.writers or call.step == 1 or (call.producers and call.producers.whole_device):
+            if call.writers or (call.producers and call.producers.whole_device):
                 return False
             if has_handler and any(call.form.placement.values()):
                 return False
-        return True
+        return self._state is None or self._state.is_quick(job)
 
     def _gather(
         self,
@@ -155,13 +152,17 @@ class Instance:
             replay = self.replays[job.layout]
             job.stream.confirm()
             self._timer.charge(job, replay.transfers.table.read_clock())
-            replay.transfers.collect(job)
-            if job.steps > 1:
-                self._later.collect(job)
+            if job.steps == 1:
+                replay.transfers.collect(job)
             if replay.state and self._state:
                 self._state.end(job, replay.state)
 
     # On the lane's worker
+
+    def bursts(self, job: Job) -> Bursts:
+        """The later steps of a job that has been launched."""
+        assert self._state is not None
+        return self._later.begin(job, self.replays[job.layout], self._state)
 
     def abandon(self, job: Job) -> None:
         """After an error, wait until the GPU is done with the job."""

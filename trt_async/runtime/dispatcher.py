@@ -158,13 +158,15 @@ class Dispatcher:
                 call.error = None
 
     async def wait(self, served: Served, call: Call) -> None:
-        """Return when the call has ended. To cancel this leaves the call as it is."""
-        while not call.ended:
+        """Return when the call has ended, or has generated a step that is unread. To cancel this
+        leaves the call as it is."""
+        unread = call.feedback and call.feedback.unread
+        while not (call.ended or unread):
             # The wakeup is in place before the last look, and whoever ends the call looks for a
             # wakeup afterwards. So either the end is seen, or the wakeup is set.
             call.wakeup = wakeup = self._waiters.new_wakeup()
             seconds = None if call.deadline == inf else self._time_left(served, call)
-            if not call.ended:
+            if not (call.ended or unread):
                 await wakeup.wait(seconds)
             call.wakeup = None
 
@@ -333,6 +335,8 @@ class Dispatcher:
         if error is None:
             served.calls.difference_update(calls)
             self._calls -= len(calls)
+            if job.steps > 1:
+                self._number_following(served, calls)
             for call in calls:
                 call.ended = True
                 if (wakeup := call.wakeup) is not None:
@@ -347,6 +351,14 @@ class Dispatcher:
                 later.append(partial(self._device.stager.forget, call))
         if resolve.now > self._next_sample:
             self._sample(served, resolve.now)
+
+    def _number_following(self, served: Served, calls: list[Call]) -> None:
+        """The scheduler has taken them in already."""
+        for call in calls:
+            if call.following is not None:
+                call.following.id = self._device.journal.new_id("request")
+                served.calls.add(call.following)
+                self._calls += 1
 
     def _on_split(self, split: actions.Split, later: Later) -> None:
         self._served[split.engine].calls.add(cast(Call, split.part))

@@ -55,8 +55,9 @@ class Front:
         """For a call that nobody waits for yet. It is outside the queue's limits."""
         self._dispatcher.submit_all(self._served, [call])
 
-    async def wait(self, call: Call) -> None:
-        """Return when a submitted call has its outputs, or raise. To cancel this cancels it."""
+    async def wait(self, call: Call) -> bool:
+        """Return True when a submitted call has its outputs, or raise. Return False if a generated
+        step is unread, or another call follows. To cancel this cancels it."""
         self._waiters.check_current()
         try:
             await self._dispatcher.wait(self._served, call)
@@ -65,12 +66,15 @@ class Front:
             # The collector may be closing this coroutine, on a thread that holds the lock.
             self._dispatcher.cancel_all(self._served, [call], soon=isinstance(error, GeneratorExit))
             raise
+        if (call.feedback and call.feedback.unread) or (call.following and not call.error):
+            return False
         self.trace(call)
         if call.error is not None:
             try:
                 raise call.error
             finally:  # Its traceback leads back to the call, and to the caller's inputs.
                 call.error = None
+        return True
 
     def abandon(self, call: Call) -> None:
         """Cancel a submitted call. A finalizer may do this."""

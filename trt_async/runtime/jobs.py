@@ -3,6 +3,8 @@
 1. A batch that has a graph, and needs nothing slow, is launched by the thread that decided on it.
 2. Otherwise the lane's worker first does what can block: a long copy, pinning, or a plain enqueue.
 
+A batch that generates goes on to the lane's worker in either case, which queues its later steps.
+
 The stager may still be copying a batch's rows. The event loop then looks again on each of its
 turns, and launches it once they are there. Any other thread leaves that wait to the lane's worker.
 
@@ -75,7 +77,7 @@ class Jobs:
                 raise
         finally:
             with self._lock:
-                if launched:
+                if launched and job.steps == 1:
                     self._scheduler.launched(flight.batch)
                     self.launched[flight] = None
                     if not polled or flight.schedule.state is not SERVING:
@@ -96,7 +98,7 @@ class Jobs:
         """A thread that polls seldom lets go of the GIL, and so holds the workers up."""
         device, job, in_the_way = self._device, flight.job, self._preparing
         return (
-            job.layout.seconds * job.steps <= (BRIEF if in_the_way else POLL)
+            job.layout.seconds <= (BRIEF if in_the_way else POLL)
             and flight.schedule.state is SERVING  # A close must not depend on a loop that may go.
             and perf_counter() < job.launched + (POLL if in_the_way else PATIENCE)
             and not device.driver_busy
@@ -188,20 +190,41 @@ class Jobs:
             flight.job.stream.raw.wait()
             self._finish(flight)
 
+    def _generate(self, flight: Flight) -> None:
+        def may_go_on() -> bool:
+            with self._lock:
+                return self._scheduler.may_go_on(flight.batch, perf_counter())
+
+        bursts = flight.instance.bursts(flight.job)
+        bursts.queue(may_go_on)
+        while not bursts.is_over:
+            bursts.wait()
+            self._preparing.append(None)
+            try:
+                wakeups = bursts.collect()
+                bursts.queue(may_go_on)  # Before the readers want the GIL.
+            finally:
+                self._preparing.pop()
+            if wakeups:
+                self._waiters.wake(wakeups)
+        flight.batch.steps, flight.job.slow_to_collect = flight.job.steps, True
+
     def _run(self, flight: Flight) -> None:
         batch, job, instance = flight.batch, flight.job, flight.instance
         try:
             try:
                 if job.error is not None:
                     raise job.error
-                if job.replayed:
-                    instance.launch(job, on_worker=True)
-                else:
+                if not job.replayed:
                     instance.enqueue(job)
                     batch.instance.largest_buffer = instance.largest_buffer
+                elif not job.launched:
+                    instance.launch(job, on_worker=True)
             finally:
                 job.error = None
                 self._preparing.pop()
+            if job.steps > 1:
+                self._generate(flight)
             if job.replayed and job.slow_to_collect:
                 job.stream.raw.wait()
                 instance.collect(job)

@@ -1,6 +1,7 @@
 """One call of ``infer``: the scheduler's request, with the tensors that go in and come out."""
 
 import threading
+from collections import deque
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -58,6 +59,12 @@ class Slot:
         self.written = 0  # The latest step that cannot be taken back.
 
 
+class Unread(deque[dict[str, Any]]):
+    """The outputs of generated steps. A lane appends them, and their reader takes them."""
+
+    is_wanted = True  # The reader clears this when it has no use for more.
+
+
 class Feedback(NamedTuple):
     """How the inputs of a generated step follow from the step before it."""
 
@@ -65,6 +72,7 @@ class Feedback(NamedTuple):
     positions: str | None  # The input that counts up.
     first: Any  # Its value at the request's first step.
     stride: int  # By how much it moves on with each.
+    unread: Unread  # It gets every step but the last, whose outputs are the call's own.
 
 
 class Signal(Protocol):
@@ -110,7 +118,6 @@ class Call(Request, kw_only=True):
     # A lane writes these, while it has a batch that the call is in.
     outputs: dict[str, Any] = {}  # noqa: RUF012 (msgspec makes a new one for each call)
     taken: int = 1  # Of its steps.
-    later: Mapping[str, NDArray[Any]] | None = None  # The outputs of all but the first, stacked.
     trace: Trace | None = None
     writers: Writers | None = None
 
