@@ -111,15 +111,14 @@ def test_a_failed_batch_runs_again_only_if_it_cannot_have_taken_effect(final, st
 @pytest.mark.parametrize(
     ("seconds", "wanted", "taken"),
     [
-        (1e-3, [(0, 200), (9, 200)], 24),
-        (1e-5, [(0, 200), (9, 200)], 32),
-        (0.05, [(0, 200), (9, 200)], 1),
+        (1e-2, [(0, 200), (9, 200)], 25),
+        (0.3, [(0, 200), (9, 200)], 1),
         (1e-3, [(0, 3), (9, 7)], 7),
         (1e-3, [(0, 200), (9, 1)], 1),
         (1e-3, [(0, 200), (60, 200)], 4),
-        (1e-3, [(0, 200), (60, 4)], 24),
+        (1e-3, [(0, 200), (60, 4)], 64),
     ],
-    ids=["time", "number", "slow", "all end", "one is stepped", "bucket", "it ends in its bucket"],
+    ids=["time", "slow", "all end", "one is stepped", "bucket", "it ends in its bucket"],
 )
 def test_how_many_steps_a_batch_takes(seconds, wanted, taken):
     steps = Steps(seconds)

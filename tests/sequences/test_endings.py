@@ -214,7 +214,7 @@ async def test_a_first_step_that_is_refused_its_slot_can_be_taken_again(backend,
 
 async def test_the_gate_finds_a_slot_that_was_not_cleared(tmp_path, monkeypatch):
     def without_clearing(state, call, slot, stream):
-        outputs, size = state._device.outputs, state._slots.size
+        outputs, size = state._device.outputs, state.slots.size
         slot.memory = outputs.take_slot(state._loaded.engine, call.id, size, stream)
         slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
 

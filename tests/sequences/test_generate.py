@@ -22,7 +22,7 @@ from tests.sequences.generators import (
 )
 from tests.support import until
 from trt_async import Closed, Expired, InferenceError, InvalidInput, InvalidType
-from trt_async.execution.feedback import LaterSteps
+from trt_async.execution.bursts import LaterSteps
 from trt_async.scheduling import steps as pacing
 
 every_kind = pytest.mark.parametrize("model", GENERATORS, ids=lambda model: model.name)
@@ -30,7 +30,8 @@ every_kind = pytest.mark.parametrize("model", GENERATORS, ids=lambda model: mode
 
 @pytest.fixture(autouse=True)
 def _runs_ahead_however_slow_the_host_is(monkeypatch):
-    monkeypatch.setattr(pacing, "AHEAD", 1e6)
+    monkeypatch.setattr(pacing, "BURST", 1e6)
+    monkeypatch.setattr(pacing, "LONGEST", 1e6)
 
 
 async def tokens_of(generation):
@@ -157,10 +158,8 @@ async def test_a_slow_reader_holds_back_only_its_own_sequence(harness, tmp_path)
         got = await tokens_of(quick.generate(first_step([6]), **FED, steps=300))
         assert got == SLIDING.tokens([6], 300)
         await until(lambda: not engine.statistics().running)
-        before = engine.statistics().requests
+        assert 0 < len(waiting._unread) < 2 * pacing.MOST_STEPS
         rest = [await anext(waiting) for _ in range(100)]
-        # What it had not read was at most two requests, so these needed more.
-        assert engine.statistics().requests >= before + 100 // pacing.MOST_STEPS - 2 > before
     assert [each["next"].item() for each in (first, *rest)] == SLIDING.tokens([5] * 6, 101)
 
 
@@ -306,7 +305,7 @@ async def test_a_failure_comes_in_its_place_and_ends_the_sequence(dry, tmp_path,
         raise InferenceError("it broke")
 
     engine = await FIXED.load(dry, tmp_path)
-    monkeypatch.setattr(LaterSteps, "launch", failing)
+    monkeypatch.setattr(LaterSteps, "begin", failing)
     async with engine.sequence() as sequence:
         generation = sequence.generate(first_step([1]), **FED, steps=50)
         assert (await anext(generation))["next"].item() == FIXED.tokens([1], 1)[0]

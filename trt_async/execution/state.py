@@ -19,7 +19,7 @@ from trt_async.execution.lane import Lane
 from trt_async.execution.streams import RecordedStream
 from trt_async.owners.allocator import Block
 from trt_async.sequences.layouts import StepLayout
-from trt_async.sequences.slots import COLUMNS, Row, SlotLayout
+from trt_async.sequences.slots import COLUMNS, SlotLayout
 from trt_async.tensors.call import Call, Slot
 from trt_async.tensors.dlpack import Borrowed
 from trt_async.tensors.layout import Layout
@@ -60,7 +60,7 @@ class StateBatch:
         assert loaded.slot_layout is not None
         self._device = device
         self._loaded = loaded
-        self._slots = loaded.slot_layout
+        self.slots = loaded.slot_layout
         self.batch = Growing(lane.on_device("state", shared=False))
         self._initial = Growing(lane.pinned())
         #: The route of the last job, if that went well, and the sequence and step that each of its
@@ -71,11 +71,20 @@ class StateBatch:
         """The lane must be idle. With ``bake``, its buffer stays where it is."""
         assert isinstance(layout, StepLayout)
         self._last = None
-        return StateRoute(self._slots, layout, self.batch.reserve(layout.state.size, bake=bake))
+        return StateRoute(self.slots, layout, self.batch.reserve(layout.state.size, bake=bake))
+
+    def is_quick(self, job: Job) -> bool:
+        """Whether ``begin`` has at most one slot to make, with nothing to send from the host."""
+        new = [call.slot for call, _, _ in job.parts if call.step == 1 and call.slot]
+        return not new or (
+            len(new) == 1
+            and self._device.allocator.handler is None  # It is promised a worker.
+            and np.ndarray not in map(type, new[0].initial.values())
+        )
 
     def seat(self, job: Job, route: StateRoute) -> None:
         """Order a job's calls, so that each sequence has the row that it last had, if it can."""
-        if not (self._slots.keeps_rows and self._last and self._last[0] is route):
+        if not (self.slots.keeps_rows and self._last and self._last[0] is route):
             return
         others = {(p[0].slot.sequence, p[0].step): p for p in job.parts if p[0].slot}
         if others:
@@ -85,7 +94,7 @@ class StateBatch:
 
     def begin(self, job: Job, route: StateRoute) -> list[int]:
         """Return the table's entries for a job. To make the slot of a first step can block."""
-        slots, last, self._last = self._slots, self._last, None
+        slots, last, self._last = self.slots, self._last, None
         if job.parts[0][0].slot is None:  # The run belongs to no sequence.
             blank(job.stream, slots, route.layout, route.batch)
             return [0] * len(COLUMNS) * route.layout.rows
@@ -108,29 +117,15 @@ class StateBatch:
         job.slots = tuple(allocations)
         return [entry for column in zip(*rows, strict=True) for entry in column]
 
-    def later_rows(self, job: Job, route: StateRoute, done: int, leader: int) -> list[Row]:
-        """The table's rows once a job has taken so many steps. Any spare one follows the leader."""
-        slots, moved = self._slots, done * route.layout.added
-        rows = [
-            slots.row(c.slot, c.step + done, c.position + moved, resident=True, staying=left > 1)
-            if c.slot and (left := c.taken - done) > 0
-            else None
-            for c, _, _ in job.parts
-        ]
-        like = rows[leader]
-        assert like is not None
-        spare = slots.spare_row(like, resident=slots.spare_rows_keep)
-        return [row or spare for row in rows] + [spare] * (route.layout.rows - len(rows))
-
     def _clear(self, call: Call, slot: Slot, stream: RecordedStream) -> None:
-        loaded, size = self._loaded, self._slots.size
+        loaded, size = self._loaded, self.slots.size
         if slot.memory is None:  # It has some if this step has been tried before.
             slot.memory = self._device.outputs.take_slot(loaded.engine, call.id, size, stream)
             slot.address, slot.allocation = slot.memory._block.address, slot.memory._block.id
         writes = (slot.allocation,)
         given = [
-            (self._slots.place_of(tensor, value.shape), value)
-            for tensor in self._slots.state.supplied
+            (self.slots.place_of(tensor, value.shape), value)
+            for tensor in self.slots.state.supplied
             if (value := slot.initial.get(tensor.input)) is not None and value.nbytes
         ]
         if on_host := [(place, x) for place, x in given if isinstance(x, np.ndarray)]:
@@ -154,14 +149,14 @@ class StateBatch:
                     raw.copy_rows(
                         slot.address + offset, pitch, tensor.address, width, width, pieces
                     )
-        if ones := self._slots.ones():
+        if ones := self.slots.ones():
             offset, one, count = ones
             stream.submit("copy", writes, writes).fill(slot.address + offset, one, count)
         self._device.journal.emit(SlotCleared(loaded.engine, slot.sequence, slot.allocation))
 
     def before_writing(self, job: Job) -> None:
         """Call this before the work that writes the job's slots is submitted."""
-        if self._slots.overwrites or job.steps > 1:
+        if self.slots.overwrites or job.steps > 1:
             _make_final(job)
 
     def end(self, job: Job, route: StateRoute) -> None:
@@ -169,13 +164,28 @@ class StateBatch:
         if not job.slots:
             return
         _make_final(job)
-        calls = [(call, call.slot) for call, _, _ in job.parts if call.slot]
-        for done in range(job.steps):
-            steps = [(s.sequence, s.allocation, c.step + done) for c, s in calls if c.taken > done]
-            self._device.journal.emit(Stepped(self._loaded.engine, *zip(*steps, strict=True)))
+        if job.steps == 1:
+            self.record(job, range(1))
         # A row that its sequence left early has been a spare one since.
-        ready = [(s.sequence, c.step + c.taken if c.taken == job.steps else 0) for c, s in calls]
+        ready = [
+            (call.slot.sequence, call.step + call.taken if call.taken == job.steps else 0)
+            for call, _, _ in job.parts
+            if call.slot
+        ]
         self._last = route, ready
+
+    def record(self, job: Job, steps: range) -> None:
+        """These of its steps, which count from 0, have taken effect."""
+        calls = [(call, call.slot) for call, _, _ in job.parts if call.slot]
+        engine, emit = self._loaded.engine, self._device.journal.emit
+        until = 0
+        for done in steps:
+            if done >= until:  # Some have left their rows.
+                calls = [(call, slot) for call, slot in calls if call.taken > done]
+                rows = [(s.sequence, s.allocation, c.step, c.taken) for c, s in calls]
+                sequences, slots, first, taken = zip(*rows, strict=True)
+                until = min(taken)
+            emit(Stepped(engine, sequences, slots, (*map(done.__add__, first),) if done else first))
 
     def close(self) -> None:
         self._last = None

@@ -50,22 +50,17 @@ class Rules:
         self._given = [_named("outputs", name, step.outputs, "outputs").name for name in given]
         #: What each step has to compute, which may be more than its reader gets.
         self.outputs = tuple({*self._given, *feedback.values(), *self._stop})
+        self._gives_all = self._given == [name for name in step.outputs if name in self.outputs]
         self._specs = step.inputs
 
-    def steps_to_stop(
-        self, first: Outputs, later: Mapping[str, NDArray[Any]], steps: int
-    ) -> int | None:
-        """How many of these steps there are up to the first that stops, if one does."""
-        counts = []
+    def stops(self, outputs: Outputs) -> bool:
         for name, stop in self._stop.items():
-            values = [first[name].ravel().tolist()]
-            if steps > 1:
-                values += later[name].reshape(steps - 1, len(values[0])).tolist()
-            counts += [count for count, own in enumerate(values, 1) if not stop.isdisjoint(own)]
-        return min(counts, default=None)
+            if not stop.isdisjoint(outputs[name].ravel().tolist()):
+                return True
+        return False
 
     def for_reader(self, outputs: Outputs) -> Outputs:
-        return {name: outputs[name] for name in self._given}
+        return outputs if self._gives_all else {name: outputs[name] for name in self._given}
 
     def stride(self, positions: NDArray[Any], added: int) -> int:
         """By how much positions move on. A lone one is the first of those that its step adds."""

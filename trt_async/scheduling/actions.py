@@ -63,7 +63,9 @@ class Run(Struct, eq=False, gc=False):
     # The bucket that fits the batch, if it was padded to a larger one.
     fitting: Bucket | None = None
     final: bool = False  # It may have taken effect, so must not run again. The caller sets this.
-    steps: int = 1  # The most times that its graph should run, each time on the last one's outputs.
+    # The most times that its graph should run, each time on the last one's outputs. The caller
+    # lowers this, if it ran fewer.
+    steps: int = 1
     started: float = 0.0
     # The batch's number among all the harness's, or 0 if another was running when it started.
     turn: int = 0

@@ -3,7 +3,8 @@
 These hold between any two calls:
 
 - A request ends exactly once, in a ``Resolve`` or a ``Drop``.
-- The first request in the queue is the next to start.
+- The first request in the queue is the next to start, unless it is a step that waits to join a
+  batch that generates.
 - If a request waits while one of its engine's lanes is idle, then either its batch is not full and
   the GPU has no room for another, or it is a step that waits for others that run (``steps.py``), or
   memory is being freed, or its weights are not resident, or a ``Revisit`` is on its way.
@@ -55,7 +56,7 @@ from trt_async.scheduling.states import (
     EngineState,
     Move,
 )
-from trt_async.scheduling.steps import Pacing, steps_to_take
+from trt_async.scheduling.steps import TURN, Pacing, steps_to_take
 from trt_async.scheduling.work import Bucket, Limits, Part, Request
 
 _MOVES: dict[Reason, Move] = {
@@ -140,18 +141,31 @@ class EngineScheduler:
         They are patient: their caller bounds their number and size, so the queue's limits do not.
         """
         for request in requests:
-            request.patient, request.nbytes = True, 0
             if self._pacing.returning and request.group.has_state:
                 self._pacing.arrived(now)
-            if self.refusal is not None or self.instances.unclaimed is not None:
-                self._turn_away(request, now)
-            else:
-                request.state = REQUEST[request.state, ACCEPT]
-                request.deadline = max(request.deadline, now)
-                self.queue.accept(request)
+            self._accept_patient(request, now)
         if not self.residence.is_resident:
             self._paging.want(self.residence, now)
         self.dispatch(now)
+
+    def _accept_patient(self, request: Request, now: float) -> None:
+        request.patient, request.nbytes = True, 0
+        if self.refusal is not None or self.instances.unclaimed is not None:
+            self._turn_away(request, now)
+        else:
+            request.state = REQUEST[request.state, ACCEPT]
+            request.deadline = max(request.deadline, now)
+            self.queue.accept(request)
+
+    def _follow(self, answered: list[Request], now: float) -> bool:
+        """Queue the rest of their steps, and say whether any has more."""
+        following = [each.following for each in answered if each.following is not None]
+        for request in following:
+            request.arrived, request.deadline = now, now + (request.deadline - request.arrived)
+            self._accept_patient(request, now)
+        if following and not self.residence.is_resident:
+            self._paging.want(self.residence, now)
+        return bool(following)
 
     def has_room(self, count: int, nbytes: int) -> bool:
         """Whether so many more requests would be accepted together, with none displaced."""
@@ -201,7 +215,9 @@ class EngineScheduler:
             self._actions.append(Revisit(self.id))
 
     def _could_start(self, now: float) -> bool:
-        return (bool(self.instances.idle) or self.may_grow(now)) and self._worth_starting()
+        return (
+            bool(self.instances.idle) or self.may_grow(now)
+        ) and self._next_to_start() is not None
 
     def revisit(self, now: float) -> None:
         self._revisit_due, self._pacing.returning = False, 0
@@ -244,13 +260,13 @@ class EngineScheduler:
         queue, instances = self.queue, self.instances
         may_start = self.residence.is_resident and not self.recovery.paused
         while queue.size and may_start and (queue.full_groups or not only_full):
-            head = queue.order.first()
-            if head.is_late(now):
-                self._expire(head, now)
-            elif not self._worth_starting():
+            head = self._next_to_start()
+            if (first := head or queue.order.first()).is_late(now):
+                self._expire(first, now)
+            elif head is None:
                 break
             elif instances.idle:
-                parts, bucket, express = self._take(now)
+                parts, bucket, express = self._take(head, now)
                 instance = instances.lease(head.group, bucket)
                 self._start(Run(self.id, instance, bucket, parts, express), now)
             else:
@@ -268,13 +284,24 @@ class EngineScheduler:
     def may_grow(self, now: float) -> bool:
         return self.instances.may_grow(now) and not self._memory.claims
 
-    def _worth_starting(self) -> bool:
-        """Whether the first request should go now, or wait for its batch to fill."""
+    def _next_to_start(self) -> Request | None:
+        order = self.queue.order
+        if self._worth_starting(head := order.first()):
+            return head
+        if head.group.has_state and len(self.queue.groups) > 1:
+            # A prompt need not wait behind the steps that are about to join a batch.
+            joined = {batch.parts[0][0].group for batch in self.running if batch.steps > 1}
+            other = next((each for each in order if each.group not in joined), head)
+            if other is not head and self._worth_starting(other):
+                return other
+        return None
+
+    def _worth_starting(self, head: Request) -> bool:
+        """Whether a request should go now, or wait for its batch to fill."""
         if self.queue.full_groups or self.state is not SERVING:
             return True
         if not (self.running or self._pacing.returning):
             return True
-        head = self.queue.order.first()
         if head.state is not QUEUED or (self.running and self._overtakes(head)):
             return True
         group = head.group
@@ -285,22 +312,35 @@ class EngineScheduler:
             if running or self._pacing.returning:
                 waiting = self.queue.groups[group].rows
                 return self._pacing.is_due(group, waiting, running, head.steps)
-        return batches.has_room((b.parts[0][0].group, b.bucket) for b in self.running)
+        # One that generates would not leave room by itself.
+        brief = (batch for batch in self.running if batch.steps == 1)
+        return batches.has_room((b.parts[0][0].group, b.bucket) for b in brief)
+
+    def wants_lane_of(self, batch: Run, now: float) -> bool:
+        """Whether a batch that generates should end, for the sake of what waits here."""
+        lane, queue, own = batch.instance.lane, self.queue, batch.parts[0][0]
+        if not (queue.size and any(each.lane is lane for each in self.instances.open)):
+            return False
+        if own.group in queue.groups and len(batch.parts) < own.group.capacity:
+            return True
+        head = queue.order.first()
+        return head.steps == 1 or head.priority < own.priority or now > batch.started + TURN
 
     def _overtakes(self, request: Request) -> bool:
         """Whether it is more urgent than all that is running."""
         return all(request.priority < batch.parts[0][0].priority for batch in self.running)
 
-    def _take(self, now: float) -> tuple[list[Part], Bucket, bool]:
-        """Take the next batch from the queue, whose first request must not have expired."""
+    def _take(self, head: Request, now: float) -> tuple[list[Part], Bucket, bool]:
+        """Take a batch from the queue. It begins with ``head``, which must not have expired."""
         queue = self.queue
-        head = queue.order.first()
         # An express batch leaves out less urgent requests, so with many priorities no batch would
         # be full. Therefore only one express batch runs at a time, and a request that was left out
         # may not leave out others.
         express = not any(batch.express for batch in self.running)
         waiting = queue.groups[head.group]
         room = batches.rows_to_take(head.group, waiting.rows)
+        if head.steps > 1:  # Any that were left out would end its batch, in order to join it.
+            room = min(waiting.rows, head.group.capacity)
         if self._unpadded:  # It takes one request, so that the others can still expire.
             head.alone, room = head.count == 1, min(room, head.rows // head.count)
         plain, rows = queue.take_plain(head, room, now)
@@ -418,7 +458,9 @@ class EngineScheduler:
             tally = counts.batches[size]
             tally.count += 1
             tally.seconds += now - batch.started
-            if request.group.has_state and (count > 1 or self.running or self.queue.size):
+            goes_on = batch.steps > 1 and self._follow(answered, now)
+            has_company = count > 1 or self.running or self.queue.size
+            if request.group.has_state and has_company and not goes_on:
                 self._pacing.answered(count)
                 self._revisit_soon()
             if not 0.875 * seconds < bucket.seconds <= seconds:

@@ -123,6 +123,16 @@ class Scheduler:
     def launched(self, batch: Run) -> None:
         batch.state = JOB[batch.state, LAUNCH]
 
+    def may_go_on(self, batch: Run, now: float) -> bool:
+        """Whether a batch that generates may queue another burst, and so keep its lane."""
+        engine = self.engines.get(batch.engine)
+        return (
+            engine is not None
+            and engine.state is SERVING
+            and not (batch.instance.lane.tasks or self.memory.claims or self.paging.is_busy)
+            and not any(each.wants_lane_of(batch, now) for each in self.engines.values())
+        )
+
     def claim_job(self, batch: Run) -> bool:
         """Of the threads that see a batch end, only the first gets True."""
         if first := batch.state is LAUNCHED:

@@ -7,17 +7,22 @@ So steps wait for the batch that is running, and for its callers, and then all g
 If Python takes about as long to submit them as the GPU takes to run them, each would then idle
 while the other works. In that case they go in two halves, which take turns.
 
-Sequences that generate need no caller between steps, so a batch of only those takes several.
+Sequences that generate need no caller between steps, so a batch of only those takes several. It
+takes them in bursts, and asks before each whether it may go on.
 """
 
 from trt_async.scheduling.actions import Run
-from trt_async.scheduling.work import Group
+from trt_async.scheduling.work import Bucket, Group
 
-#: Seconds of the GPU's time that a batch may queue. A step that arrives meanwhile waits for them.
-#: The GPU is idle for some milliseconds between such batches, while their callers submit the next.
-AHEAD = 24e-3
-#: These bound the outputs that wait for a slow reader: a batch's steps, and the bytes of all but
-#: its first.
+#: Seconds of the GPU's time in a burst, and more for each sequence, whose reader each burst wakes.
+#: Two are queued, and whatever needs their lane waits for them.
+BURST, BURST_FOR_EACH = 1.5e-3, 1e-4
+#: Seconds for which a batch keeps its lane from sequences that generate too, but cannot join it.
+TURN = 24e-3
+#: Seconds for which it goes on if nothing waits. Only then do its requests end, and get on record.
+LONGEST = 0.25
+#: Twice these bound the outputs that wait for a slow reader: the steps, and the bytes of all but
+#: two.
 MOST_STEPS, LATER_BYTES = 32, 8 << 20
 
 _WORTH_OVERLAPPING = 0.5  # The host's time for all the steps, over the GPU's.
@@ -46,24 +51,28 @@ class Pacing:
         the steps that the first would take."""
         everyone = waiting + running + self.returning
         seconds = group.buckets[-1].seconds
-        on_gpu = seconds * min(steps, _affordable(seconds))
+        on_gpu = seconds * min(steps, _affordable(LONGEST, seconds))
         return everyone == waiting or (
             2 * waiting >= everyone and everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
         )
 
 
 def steps_to_take(batch: Run) -> int:
-    """For a batch that has a graph. A sequence that wants fewer leaves its row early, but a caller
-    that waits for one step is not kept waiting for the others' later ones."""
+    """The most, for a batch that has a graph. A sequence that wants fewer leaves its row early, but
+    a caller that waits for one step is not kept waiting for the others' later ones."""
     bucket, requests = batch.bucket, [request for request, _, _ in batch.parts]
     if any(request.steps == 1 for request in requests):
         return 1
-    steps = min(max([request.steps for request in requests]), _affordable(bucket.seconds))
+    steps = min(max([request.steps for request in requests]), _affordable(LONGEST, bucket.seconds))
     for request in requests:
         if (room := bucket.steps_from(request.length)) < min(request.steps, steps):
             steps = int(room)
     return steps
 
 
-def _affordable(seconds: float) -> int:
-    return max(int(min(AHEAD / seconds, MOST_STEPS)), 1) if seconds else 1
+def burst_of(bucket: Bucket, sequences: int) -> int:
+    return _affordable(BURST + sequences * BURST_FOR_EACH, bucket.seconds)
+
+
+def _affordable(allowed: float, seconds: float) -> int:
+    return max(round(allowed / seconds), 1) if seconds else 1

@@ -139,6 +139,9 @@ class Request(Struct, eq=False, gc=False):
     retries: tuple[tuple[int, int], ...] = ()  # Parts to run again: first row, and rows.
     running: int = 0  # The number of batches that it is in.
     shortage: Any = None  # What is left to try, once it has been refused memory.
+    #: The caller may set this before it reports a batch's end. If this request is answered, that
+    #: one is submitted for the rest of its steps, with as long to start as this one had.
+    following: Any = None
 
     def split(self, start: int, stop: int) -> Self:
         """Take out some of the requests that it stands for, but not all. It must not be running."""

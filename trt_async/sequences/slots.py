@@ -13,9 +13,10 @@ constant lies as it was given, and is padded as it is read.
 
 import math
 from itertools import filterfalse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trt_async.backends.moves import LARGEST_ROW, Move
 from trt_async.errors import InvalidModel
@@ -66,6 +67,9 @@ class SlotLayout:
         )
         self._grows, self._window = state.grows, state.window
         self._offsets: dict[str, int] = {}
+        self._places: dict[
+            str, tuple[Shape, Place]
+        ] = {}  # The latest, which most sequences repeat.
         self.size = 0
         for tensor in filter(_has_two_places, state.supplied):
             self._place(tensor)
@@ -124,9 +128,26 @@ class SlotLayout:
         """
         first = slot.address
         source, target = (first, first + self._half) if step % 2 else (first + self._half, first)
-        shift = min(position, self._window or position) if self._grows else -position
+        shift = self.past_at(position) if self._grows else -position
         kept_in, kept_out = 0 if resident else first, 0 if staying else first
         return source, target, first, kept_in, first, kept_out, shift, slot.constants
+
+    def past_at(self, position: int) -> int:
+        """The positions that a bucket has to hold."""
+        return min(position, self._window or position) if self._grows else 0
+
+    def advance(
+        self, columns: NDArray[np.int64], done: NDArray[np.int64], added: int, *, staying: Any
+    ) -> None:
+        """Turn rows, which are given column by column, into those of so many steps later."""
+        source, target, first, kept_in, _, kept_out, shift, _ = columns
+        swap = (target - source) * (done % 2)
+        source += swap
+        target -= swap
+        kept_in[...], kept_out[...] = 0, np.where(staying, 0, first)
+        shift += done * (added if self._grows else -added)
+        if self._window:
+            np.minimum(shift, self._window, out=shift)
 
     def spare_row(self, like: Row, *, resident: bool) -> Row:
         """The row for padding. It reads a real row's state, which is valid, and writes nothing."""
@@ -173,10 +194,14 @@ class SlotLayout:
 
     def place_of(self, tensor: Carried, shape: Shape) -> Place:
         """Where a value of this shape goes, in a slot that has had no step."""
+        if (known := self._places.get(tensor.input)) and known[0] == shape:
+            return known[1]
         outer, inner, positions, width, _ = self._axes(tensor, shape)
         room = positions if tensor.kind == "constant" else self._positions(tensor)
         offset = self._offsets[tensor.input] + (room - positions if tensor.window else 0) * width
-        return Place(offset, room * width, positions * width, outer * inner)
+        place = Place(offset, room * width, positions * width, outer * inner)
+        self._places[tensor.input] = shape, place
+        return place
 
 
 def _has_two_places(tensor: Carried) -> bool:
