@@ -71,7 +71,7 @@ class Instance:
                 return False
             replay = self.replays[job.layout]
             job.began = perf_counter()
-            if not (replay.transfers.repeat(job) or self._address(job, replay, on_worker)):
+            if not (self._repeat(job, replay) or self._address(job, replay, on_worker)):
                 return False
             job.launching = perf_counter()
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
@@ -81,6 +81,11 @@ class Instance:
             if job.copies_out or job.parts_out:
                 replay.transfers.copy_out(job)
         return True
+
+    def _repeat(self, job: Job, replay: Replay) -> bool:
+        if replay.state and self._state:
+            return self._state.repeat(job, replay.state, replay.transfers)
+        return replay.transfers.repeat(job)
 
     def _address(self, job: Job, replay: Replay, on_worker: bool) -> bool:
         transfers, route, allocated = replay.transfers, replay.state, self._allocating.seconds
@@ -99,7 +104,7 @@ class Instance:
         self._gather(job, transfers, replay.inputs, route, on_worker=on_worker)
         if route and self._state:
             self._state.before_writing(job)
-        elif job.parts[0][0].pageable:
+        if job.parts[0][0].pageable:
             transfers.remember(job)
         if seconds := self._allocating.seconds - allocated:
             job.spent.memory += seconds

@@ -139,6 +139,9 @@ class Table:
     def write_inputs(self, entries: list[int]) -> None:
         self._input_entries.pack_into(self._bytes, _CLOCK.size, *entries)
 
+    def write_state(self, entries: list[int]) -> None:
+        struct.pack_into(f"{len(entries)}q", self._bytes, _CLOCK.size, *entries)
+
     def write_lengths(self, port: Port, address: int, pieces: list[NDArray[Any]]) -> int:
         """Write the entries of an input whose pieces lie end to end. Return their size."""
         assert port.axis is not None

@@ -107,7 +107,7 @@ class Transfers:
             and staged_out
             and staged_out is self._staged_out
             and max(job.layout.inputs.size, widest * job.layout.rows) < BY_COPY
-            and not (any(placement.values()) or job.layout.state)
+            and not any(placement.values())
             and all(
                 call.pageable and call.form.placement is placement and rows == call.rows <= most
                 for call, _, rows in job.parts

@@ -63,8 +63,8 @@ class Admission:
                     tensor = self._convert(spec, tensor)
                     on_device |= type(tensor) is Borrowed
                     any_view = True
-                elif tensor.base is not None:
-                    any_view = True
+                elif (base := tensor.base) is not None:  # An array's own memory is never pinned.
+                    any_view |= type(base) is not np.ndarray or base.base is not None
                 if spec.is_shape_tensor:
                     key.append(values_of(spec, tensor))
                 else:
