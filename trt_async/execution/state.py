@@ -5,6 +5,7 @@ names no slot to write, cannot touch live state, and a sequence can take each st
 """
 
 from collections.abc import Mapping
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from trt_async.execution.device import Device
 from trt_async.execution.job import Job
 from trt_async.execution.lane import Lane
 from trt_async.execution.streams import RecordedStream
+from trt_async.execution.transfers import Transfers
 from trt_async.owners.allocator import Block
 from trt_async.sequences.layouts import StepLayout
 from trt_async.sequences.slots import COLUMNS, SlotLayout
@@ -92,6 +94,17 @@ class StateBatch:
             seated += [None] * (len(job.parts) - len(seated))
             job.parts = [part or others.popitem()[1] for part in seated]
 
+    def repeat(self, job: Job, route: StateRoute, transfers: Transfers) -> bool:
+        """Address one step of running sequences as an earlier one was, but for their state."""
+        if job.steps > 1 or min([call.step for call, _, _ in job.parts]) <= 1:
+            return False
+        self.seat(job, route)
+        if not transfers.repeat(job):
+            return False
+        transfers.table.write_state(self.begin(job, route))
+        self.before_writing(job)
+        return True
+
     def begin(self, job: Job, route: StateRoute) -> list[int]:
         """Return the table's entries for a job. To make the slot of a first step can block."""
         slots, last, self._last = self.slots, self._last, None
@@ -100,22 +113,19 @@ class StateBatch:
             return [0] * len(COLUMNS) * route.layout.rows
         same = last is not None and last[0] is route
         ready = last[1] if last and same else []
-        rows, allocations = [], []
-        for index, (call, _, _) in enumerate(job.parts):
+        rows, allocations, row, most = [], [], slots.row, job.steps
+        for (call, _, _), held in zip(job.parts, chain(ready, repeat(None)), strict=False):
             slot, step = call.slot, call.step
             assert slot is not None
             if step == 1:
                 self._clear(call, slot, job.stream)
-            call.taken = min(call.steps, job.steps)
-            resident = index < len(ready) and ready[index] == (slot.sequence, step)
-            rows.append(
-                slots.row(slot, step, call.position, resident=resident, staying=call.taken > 1)
-            )
+            call.taken = call.steps if call.steps < most else most
+            rows.append(row(slot, step, call.position, held == (slot.sequence, step), most > 1))
             allocations.append(slot.allocation)
         spare = slots.spare_row(rows[-1], resident=same and slots.spare_rows_keep)
         rows += [spare] * (route.layout.rows - len(rows))
         job.slots = tuple(allocations)
-        return [entry for column in zip(*rows, strict=True) for entry in column]
+        return [*chain(*zip(*rows, strict=True))]
 
     def _clear(self, call: Call, slot: Slot, stream: RecordedStream) -> None:
         loaded, size = self._loaded, self.slots.size
@@ -164,25 +174,24 @@ class StateBatch:
         if not job.slots:
             return
         _make_final(job)
+        calls = [(call, call.slot) for call, _, _ in job.parts if call.slot]
         if job.steps == 1:
-            self.record(job, range(1))
+            self._record(calls, range(1))
         # A row that its sequence left early has been a spare one since.
-        ready = [
-            (call.slot.sequence, call.step + call.taken if call.taken == job.steps else 0)
-            for call, _, _ in job.parts
-            if call.slot
-        ]
+        ready = [(s.sequence, c.step + c.taken if c.taken == job.steps else 0) for c, s in calls]
         self._last = route, ready
 
     def record(self, job: Job, steps: range) -> None:
         """These of its steps, which count from 0, have taken effect."""
-        calls = [(call, call.slot) for call, _, _ in job.parts if call.slot]
-        engine, emit = self._loaded.engine, self._device.journal.emit
-        until = 0
+        self._record([(call, call.slot) for call, _, _ in job.parts if call.slot], steps)
+
+    def _record(self, calls: list[tuple[Call, Slot]], steps: range) -> None:
+        engine, emit, until = self._loaded.engine, self._device.journal.emit, 0
         for done in steps:
-            if done >= until:  # Some have left their rows.
-                calls = [(call, slot) for call, slot in calls if call.taken > done]
-                rows = [(s.sequence, s.allocation, c.step, c.taken) for c, s in calls]
+            if done >= until:  # Some may have left their rows.
+                rows = [
+                    (s.sequence, s.allocation, c.step, c.taken) for c, s in calls if c.taken > done
+                ]
                 sequences, slots, first, taken = zip(*rows, strict=True)
                 until = min(taken)
             emit(Stepped(engine, sequences, slots, (*map(done.__add__, first),) if done else first))

@@ -187,7 +187,8 @@ class Generation:
         try:
             stepping.front.check_ready()
             slot = sequence._open_slot()
-            call, _ = stepping.step(slot, steps + 1, length, number, self._inputs, *self._options)
+            call = stepping.admit(number, self._inputs, *self._options)
+            stepping.place(call, slot, steps + 1, length)
             if not self._has_stepped:
                 self._inputs = stepping.kept(self._inputs, rules.positions)
         except Error as error:

@@ -59,10 +59,9 @@ class Sequence:
         try:
             try:
                 stepping.front.check_ready()
-                slot, given = self._open_slot(), (outputs, device_outputs, priority, timeout)
-                call, length = stepping.step(
-                    slot, self.steps + 1, self.length, number, inputs, *given
-                )
+                slot = self._open_slot()
+                call = stepping.admit(number, inputs, outputs, device_outputs, priority, timeout)
+                length = stepping.place(call, slot, self.steps + 1, self.length)
             except Error as error:
                 stepping.front.turned_away(number, error)
                 raise

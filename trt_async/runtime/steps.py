@@ -31,7 +31,7 @@ class Stepping:
         self._slot_size = loaded.slot_layout.size
         self.state = state = loaded.slot_layout.state
         self.forms = forms = StepForms(loaded.model.signature, max_batch, state)
-        self._admit = Admission(device, forms).admit
+        self.admit = Admission(device, forms).admit
         self.signature = forms.signature
         self.inputs = forms.signature.inputs
         self._window = state.window
@@ -68,33 +68,34 @@ class Stepping:
             self.open.add(number := next(self._numbers))
         return Slot(number, values, constants), length
 
-    def step(self, slot: Slot, step: int, length: int, *arguments: Any) -> tuple[Call, int]:
-        """A step's call, and the length of its sequence afterwards."""
-        call = self._admit(*arguments)
+    def place(self, call: Call, slot: Slot, step: int, length: int) -> int:
+        """Make a call the next step of a sequence. Return that sequence's length afterwards."""
         length = self._fit(call, length, slot.constants)
         call.slot, call.step = slot, step
         if slot.initial and Borrowed in map(type, slot.initial.values()):
             call.producers = self._device.producers(
                 call.id, [*call.tensors, *slot.initial.values()]
             )
-        return call, length
+        return length
 
     def example(self, *arguments: Any) -> Call:
         """A step that belongs to no sequence. If the state slides, most have a full window."""
-        call, length = self._admit(0, *arguments), self._exact and self._window
+        call, length = self.admit(0, *arguments), self._exact and self._window
         self._fit(call, length or self._initial.length, self.state.constants.longest)
         return call
 
     def _fit(self, call: Call, length: int, constants: int) -> int:
         """Give a step its position and its group. Return its sequence's length afterwards."""
-        state, past = self.state, min(length, self._window or length)
         group: Any = call.group
-        position, added = length, self.added_by(call)
+        position, added = length, group.buckets[0].added
         if self._position is not None:
-            position = _on_host(state.position, call.tensors[self._position]).item(0)
+            given = call.tensors[self._position]
+            if type(given) is not np.ndarray:
+                given = _on_host(self.state.position, given)
+            position = given.item(0)
         if self.longest and not 0 <= position <= self.longest - added:
-            raise too_long(state, position, added)
-        call.position = position
+            raise too_long(self.state, position, added)
+        call.position, past = position, self._window if length > self._window > 0 else length
         if self._exact or self._exact_constants:
             call.form = form = self.forms.at_lengths(call.form, past, constants)
             by_settings = self.forms.settings and self.forms.group_by_settings(form, call.tensors)
@@ -106,7 +107,7 @@ class Stepping:
                     f"positions, and this sequence has {length}"
                 )
             call.length = past
-        return position + added
+        return position + added  # type: ignore[no-any-return]
 
     # For steps that are generated
 

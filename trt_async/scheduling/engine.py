@@ -14,6 +14,7 @@ These hold between any two calls:
 """
 
 from collections.abc import Iterable
+from math import inf
 
 from trt_async.errors import (
     Error,
@@ -56,7 +57,7 @@ from trt_async.scheduling.states import (
     EngineState,
     Move,
 )
-from trt_async.scheduling.steps import TURN, Pacing, steps_to_take
+from trt_async.scheduling.steps import TURN, Pacing, may_join, steps_to_take
 from trt_async.scheduling.work import Bucket, Limits, Part, Request
 
 _MOVES: dict[Reason, Move] = {
@@ -132,7 +133,7 @@ class EngineScheduler:
             queue.accept(request)
             if not self.residence.is_resident:
                 self._paging.want(self.residence, now)
-            elif instances.idle or not instances.complete:
+            elif (instances.idle or not instances.complete) and not self._is_early(request):
                 self._arrived(request, now)
 
     def submit_all(self, requests: Iterable[Request], now: float) -> None:
@@ -195,6 +196,16 @@ class EngineScheduler:
             refused = self._part_of(bundle, bundle.count - count, bundle.count)
             self._drop(refused, "overloaded", Overloaded(full), now)
         return displaced is not None
+
+    def _is_early(self, step: Request) -> bool:
+        """Whether it only adds to like steps that wait for more."""
+        queue = self.queue
+        return (
+            1 < queue.size < self._pacing.enough
+            and len(queue.groups) == 1 == len(queue.order.levels)
+            and step.deadline == inf
+            and not queue.full_groups
+        )
 
     def _arrived(self, request: Request, now: float) -> None:
         """A batch that is not full waits for the other callers that are ready to submit."""
@@ -259,6 +270,7 @@ class EngineScheduler:
         """
         queue, instances = self.queue, self.instances
         may_start = self.residence.is_resident and not self.recovery.paused
+        self._pacing.enough = 0
         while queue.size and may_start and (queue.full_groups or not only_full):
             head = self._next_to_start()
             if (first := head or queue.order.first()).is_late(now):
@@ -307,7 +319,7 @@ class EngineScheduler:
         group = head.group
         if group.has_state:
             # A batch with no graph may be compiling, and is not worth waiting for.
-            own = [b for b in self.running if b.parts[0][0].group is group]
+            own = [b for b in self.running if b.parts[0][0].group is group and may_join(b)]
             running = sum([len(b.parts) for b in own if b.bucket in b.instance.graphs])
             if running or self._pacing.returning:
                 waiting = self.queue.groups[group].rows
@@ -321,10 +333,13 @@ class EngineScheduler:
         lane, queue, own = batch.instance.lane, self.queue, batch.parts[0][0]
         if not (queue.size and any(each.lane is lane for each in self.instances.open)):
             return False
-        if own.group in queue.groups and len(batch.parts) < own.group.capacity:
+        if own.group in queue.groups and may_join(batch):
             return True
+        if self.instances.idle:
+            return False
         head = queue.order.first()
-        return head.steps == 1 or head.priority < own.priority or now > batch.started + TURN
+        is_brief = head.steps == 1 and head.priority == own.priority
+        return is_brief or head.priority < own.priority or now > batch.started + TURN
 
     def _overtakes(self, request: Request) -> bool:
         """Whether it is more urgent than all that is running."""

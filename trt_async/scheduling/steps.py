@@ -33,6 +33,8 @@ class Pacing:
     def __init__(self) -> None:
         # Callers that have just been answered, and have not yet had a chance to send a next step.
         self.returning = 0
+        #: Steps that were found not to be due cannot be until so many wait, or something ends.
+        self.enough = 0.0
         self._seconds = 0.0  # The mean time that the host takes to submit one step.
         self._last = 0.0
 
@@ -52,9 +54,9 @@ class Pacing:
         everyone = waiting + running + self.returning
         seconds = group.buckets[-1].seconds
         on_gpu = seconds * min(steps, _affordable(LONGEST, seconds))
-        return everyone == waiting or (
-            2 * waiting >= everyone and everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
-        )
+        in_halves = everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
+        self.enough = everyone / 2 if in_halves else everyone
+        return waiting >= self.enough
 
 
 def steps_to_take(batch: Run) -> int:
@@ -68,6 +70,11 @@ def steps_to_take(batch: Run) -> int:
         if (room := bucket.steps_from(request.length)) < min(request.steps, steps):
             steps = int(room)
     return steps
+
+
+def may_join(batch: Run) -> bool:
+    """Whether like steps should wait for it. A full one that generates would never have room."""
+    return batch.steps == 1 or len(batch.parts) < batch.parts[0][0].group.capacity
 
 
 def burst_of(bucket: Bucket, sequences: int) -> int:
