@@ -75,7 +75,8 @@ class Generation:
                 await self._wait()
             elif not sequence.steps % MOST_STEPS:  # A reader that is behind would keep the loop.
                 await self._stepping.front.checkpoint()
-            call = self._current()
+            if (call := sequence._ahead) is None or call.ended:
+                call = self._current()
             length = call.position + (sequence.steps + 2 - call.step) * self._added
             outputs = self._unread.popleft() if self._unread else self._last_of(call)
             if stops := self._rules.stops(outputs):

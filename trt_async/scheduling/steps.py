@@ -16,7 +16,7 @@ from trt_async.scheduling.work import Bucket, Group
 
 #: Seconds of the GPU's time in a burst, and more for each sequence, whose reader each burst wakes.
 #: Two are queued, and whatever needs their lane waits for them.
-BURST, BURST_FOR_EACH = 1.5e-3, 1e-4
+BURST, BURST_FOR_EACH = 2.5e-3, 7e-5
 #: Seconds for which a batch keeps its lane from sequences that generate too, but cannot join it.
 TURN = 24e-3
 #: Seconds for which it goes on if nothing waits. Only then do its requests end, and get on record.

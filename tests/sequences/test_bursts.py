@@ -1,0 +1,172 @@
+"""A batch that generates: its steps are read as they come, and it may end after any burst."""
+
+import random
+import threading
+
+import anyio
+import pytest
+
+from tests.sequences.generators import FED, FIXED, GENERATORS, UNMASKED, first_step
+from tests.support import until
+from trt_async import Closed, InferenceError
+from trt_async.execution import feedback
+from trt_async.execution.bursts import Bursts
+from trt_async.runtime.steps import Stepping
+from trt_async.scheduling import steps as pacing
+from trt_async.scheduling.scheduler import Scheduler
+
+BURST = 3
+
+
+@pytest.fixture(autouse=True)
+def _however_slow_the_host_is(monkeypatch):
+    monkeypatch.setattr(pacing, "LONGEST", 1e6)
+    monkeypatch.setattr(feedback, "burst_of", lambda bucket, sequences: BURST)
+
+
+@pytest.fixture
+def after_first_burst(monkeypatch):
+    """Have the lane's worker call this before it waits for any later burst."""
+
+    def install(function):
+        def wait(bursts):
+            if bursts._given:
+                function()
+            original(bursts)
+
+        original = Bursts.wait
+        monkeypatch.setattr(Bursts, "wait", wait)
+
+    return install
+
+
+async def read(generation, count):
+    return [(await anext(generation))["next"].item() for _ in range(count)]
+
+
+async def loaded(model, harness, folder, **options):
+    engine = await model.load(harness, folder, **options)
+    await engine.warmup()
+    return engine
+
+
+@pytest.mark.both_loops
+async def test_steps_are_read_while_their_batch_goes_on(dry, tmp_path, after_first_burst):
+    engine, released = await loaded(FIXED, dry, tmp_path), threading.Event()
+    after_first_burst(released.wait)
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=40)
+        try:
+            got = await read(generation, 2 + BURST)
+            assert (engine.statistics().executions, sequence.steps) == (1, 2 + BURST)
+        finally:
+            released.set()
+        assert got + await read(generation, 38 - BURST) == FIXED.tokens([1], 40)
+    assert engine.statistics().executions == 2
+
+
+@pytest.mark.parametrize(
+    "model", [m for m in GENERATORS if m is not UNMASKED], ids=lambda m: m.name
+)
+@pytest.mark.parametrize("burst", [1, BURST])
+async def test_a_batch_may_end_after_any_burst(harness, tmp_path, monkeypatch, model, burst):
+    engine, chance = await loaded(model, harness, tmp_path, max_batch=8), random.Random(burst)
+    monkeypatch.setattr(feedback, "burst_of", lambda bucket, sequences: burst)
+    monkeypatch.setattr(Scheduler, "may_go_on", lambda *arguments: chance.random() < 0.7)
+
+    async def caller(seed, steps):
+        prompt, got = [seed] * (1 + seed % 3), []
+        async with engine.sequence(model.initial(seed)) as sequence:
+            async for outputs in sequence.generate(first_step(prompt), **FED, steps=steps):
+                got.append(outputs["next"].item())
+                outputs["next"][...] = 0
+                length = 0 if model is FIXED else len(prompt) + len(got) - 1
+                assert (sequence.steps, sequence.length) == (len(got), length)
+            last = await sequence.infer(first_step(got[-1:], len(prompt) + steps - 1))
+        assert [*got, last["next"].item()] == model.tokens(prompt, steps + 1, seed)
+
+    async with anyio.create_task_group() as tasks:
+        for seed, steps in enumerate([90, 89, 70, 41, 23]):
+            tasks.start_soon(caller, seed, steps)
+    assert max(engine.statistics().batches) > 1
+
+
+@pytest.mark.parametrize("how", ["steps", "bytes"])
+async def test_it_goes_on_unread_for_a_window_and_no_further(dry, tmp_path, monkeypatch, how):
+    def place(*arguments):
+        submitted.append(None)
+        return original(*arguments)
+
+    engine, submitted, original = await loaded(FIXED, dry, tmp_path), [], Stepping.place
+    monkeypatch.setattr(Stepping, "place", place)
+    monkeypatch.setattr(Scheduler, "may_go_on", lambda *arguments: False)
+    window = 2 * pacing.MOST_STEPS
+    if how == "bytes":  # A step has 12 columns, a position and two outputs.
+        monkeypatch.setattr(feedback, "LATER_BYTES", 9 * (8 * 12 + 20))
+        window = 20
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=10**9)
+        got = await read(generation, 1)
+        await until(lambda: not engine.statistics().running)
+        assert window - 2 * (1 + BURST) < len(generation._unread) < window
+        assert len(submitted) == 2 < engine.statistics().requests
+        assert got + await read(generation, 99) == FIXED.tokens([1], 100)
+
+
+@pytest.mark.both_loops
+async def test_a_reader_that_is_behind_lets_other_tasks_run(dry, tmp_path):
+    engine = await loaded(FIXED, dry, tmp_path)
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=10**9)
+        await read(generation, 1)
+        await until(lambda: not engine.statistics().running)
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await read(generation, pacing.MOST_STEPS)
+        assert scope.cancelled_caught
+
+
+@pytest.mark.both_loops
+async def test_a_stop_cancels_nothing_and_leaves_nothing_running(dry, tmp_path):
+    engine, expected = await loaded(FIXED, dry, tmp_path), FIXED.tokens([1], 9)
+    async with engine.sequence() as sequence:
+        stop = {"next": expected[-1:]}
+        generation = sequence.generate(first_step([1]), **FED, steps=10**9, stop=stop)
+        assert [outputs["next"].item() async for outputs in generation] == expected
+        statistics = engine.statistics()
+    assert (statistics.cancelled, statistics.running, statistics.queued) == (0, 0, 0)
+
+
+async def test_a_failure_comes_after_the_steps_before_it(dry, tmp_path, after_first_burst):
+    def fail():
+        raise InferenceError("it broke")
+
+    engine = await loaded(FIXED, dry, tmp_path)
+    after_first_burst(fail)
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=40)
+        got = await read(generation, 1)
+        await until(lambda: engine.statistics().failed)
+        assert got + await read(generation, 1 + BURST) == FIXED.tokens([1], 2 + BURST)
+        with pytest.raises(InferenceError, match="it broke"):
+            await anext(generation)
+        assert sequence.closed
+
+
+@pytest.mark.both_loops
+async def test_a_drain_does_not_wait_for_all_of_its_steps(dry, tmp_path):
+    async def reader():
+        async for outputs in sequence.generate(first_step([1]), **FED, steps=10**9):
+            got.append(outputs["next"].item())
+
+    async def close():
+        await until(lambda: len(got) > 5)
+        await engine.aclose()
+
+    engine, got = await loaded(FIXED, dry, tmp_path), []
+    sequence = engine.sequence()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(close)
+        with pytest.raises(Closed):
+            await reader()
+    assert got[:100] == FIXED.tokens([1], min(len(got), 100))
