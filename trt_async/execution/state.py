@@ -120,7 +120,8 @@ class StateBatch:
             if step == 1:
                 self._clear(call, slot, job.stream)
             call.taken = call.steps if call.steps < most else most
-            rows.append(row(slot, step, call.position, held == (slot.sequence, step), most > 1))
+            resident = held == (slot.sequence, step)
+            rows.append(row(slot, step, call.position, resident=resident, staying=most > 1))
             allocations.append(slot.allocation)
         spare = slots.spare_row(rows[-1], resident=same and slots.spare_rows_keep)
         rows += [spare] * (route.layout.rows - len(rows))

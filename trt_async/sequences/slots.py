@@ -118,7 +118,7 @@ class SlotLayout:
 
     # Moves
 
-    def row(self, slot: Slot, step: int, position: int, resident: bool, staying: bool) -> Row:
+    def row(self, slot: Slot, step: int, position: int, *, resident: bool, staying: bool) -> Row:
         """The row for a step. Steps count from 1.
 
         The constants and the in-place cache of a ``resident`` sequence are already in the batch.
