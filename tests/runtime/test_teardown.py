@@ -135,9 +135,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 turns, inputs = iter(range(4)), {"x": np.ones((1, 4), "f")}
 jobs.POLL = 10  # The dry-run device is too slow to be polled otherwise.
 
-def interrupted(self, now, take=EngineScheduler._take):
+def interrupted(self, head, now, take=EngineScheduler._take):
     EngineScheduler._take = take
-    batch = take(self, now)
+    batch = take(self, head, now)
     signal.raise_signal(signal.SIGINT)
     return batch
 

@@ -55,7 +55,7 @@ class Pacing:
         seconds = group.buckets[-1].seconds
         on_gpu = seconds * min(steps, _affordable(LONGEST, seconds))
         in_halves = everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
-        self.enough = everyone / 2 if in_halves else everyone
+        self.enough = max(everyone / 2, running) if in_halves else everyone
         return waiting >= self.enough
 
 
