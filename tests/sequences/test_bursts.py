@@ -97,7 +97,8 @@ async def test_it_goes_on_unread_for_a_window_and_no_further(dry, tmp_path, monk
         submitted.append(None)
         return original(*arguments)
 
-    engine, submitted, original = await loaded(FIXED, dry, tmp_path), [], Stepping.place
+    engine = await loaded(FIXED, dry, tmp_path, max_batch=1)  # So its table has one size.
+    submitted, original = [], Stepping.place
     monkeypatch.setattr(Stepping, "place", place)
     monkeypatch.setattr(Scheduler, "may_go_on", lambda *arguments: False)
     window = 2 * pacing.MOST_STEPS
