@@ -13,11 +13,11 @@ from time import perf_counter
 from trt_async.errors import Closed, DeviceFault, InferenceError
 from trt_async.events import SAMPLE_ORIGIN, GraphCaptured, Shape
 from trt_async.execution.buffers import Growing
+from trt_async.execution.bursts import Bursts, LaterSteps
 from trt_async.execution.capture import Replay, capture
 from trt_async.execution.contexts import Loaded, PlainContexts, Result, bind
 from trt_async.execution.device import Device
 from trt_async.execution.draft import Draft, fixed_outputs
-from trt_async.execution.feedback import LaterSteps
 from trt_async.execution.job import ALLOWANCE, Job
 from trt_async.execution.lane import Lane, Lanes
 from trt_async.execution.state import StateBatch, StateRoute, blank
@@ -73,7 +73,7 @@ class Instance:
             replay = self.replays[job.layout]
             if not job.addressed:
                 job.began = perf_counter()
-                if not (replay.transfers.repeat(job) or self._address(job, replay, on_worker)):
+                if not (self._repeat(job, replay) or self._address(job, replay, on_worker)):
                     return False
                 job.addressed = True
             if job.copying:
@@ -86,13 +86,15 @@ class Instance:
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
             job.launched = perf_counter()
             writes = (*replay.writes, *job.writes, *job.slots)
-            job.stream.submit("replay", uses := (*replay.uses, *job.uses, *writes), writes)
-            if job.steps > 1:
-                assert self._state is not None
-                self._later.launch(job, replay, self._state, uses, writes)
+            job.stream.submit("replay", (*replay.uses, *job.uses, *writes), writes)
             if job.copies_out or job.parts_out:
                 replay.transfers.copy_out(job)
         return True
+
+    def _repeat(self, job: Job, replay: Replay) -> bool:
+        if replay.state and self._state:
+            return self._state.repeat(job, replay.state, replay.transfers)
+        return replay.transfers.repeat(job)
 
     def _address(self, job: Job, replay: Replay, on_worker: bool) -> bool:
         transfers, route, allocated = replay.transfers, replay.state, self._allocating.seconds
@@ -109,7 +111,7 @@ class Instance:
         self._address_inputs(job, transfers, route)
         if route and self._state:
             self._state.before_writing(job)
-        elif job.parts[0][0].pageable:
+        if job.parts[0][0].pageable:
             transfers.remember(job)
         if seconds := self._allocating.seconds - allocated:
             job.spent.memory += seconds
@@ -119,17 +121,16 @@ class Instance:
     def _need_not_wait(self, job: Job) -> bool:
         has_handler = self._device.allocator.handler is not None  # It is promised a worker.
         for call, _, _ in job.parts:
-            if call.writers or call.step == 1 or (call.producers and call.producers.whole_device):
+            if call.writers or (call.producers and call.producers.whole_device):
                 return False
             if has_handler and any(call.form.placement.values()):
                 return False
-        return True
+        return self._state is None or self._state.is_quick(job)
 
     def _address_inputs(self, job: Job, transfers: Transfers, route: StateRoute | None) -> None:
         transfers.wait_for_producers(job)
-        transfers.address_inputs(
-            job, self._state.begin(job, route) if route and self._state else []
-        )
+        entries = self._state.begin(job, route) if route and self._state else []
+        transfers.address_inputs(job, entries)
 
     def is_over(self, job: Job, until: float) -> bool:
         """Ask after a job until that time, or at least once. It may be over and gone already."""
@@ -153,13 +154,17 @@ class Instance:
             replay = self.replays[job.layout]
             job.stream.confirm()
             self._timer.charge(job, replay.transfers.table.read_clock())
-            replay.transfers.collect(job)
-            if job.steps > 1:
-                self._later.collect(job)
+            if job.steps == 1:
+                replay.transfers.collect(job)
             if replay.state and self._state:
                 self._state.end(job, replay.state)
 
     # On the lane's worker
+
+    def bursts(self, job: Job) -> Bursts:
+        """The later steps of a job that has been launched."""
+        assert self._state is not None
+        return self._later.begin(job, self.replays[job.layout], self._state)
 
     def abandon(self, job: Job) -> None:
         """After an error, wait until neither the GPU nor a copy is at work on the job."""

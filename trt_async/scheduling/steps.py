@@ -7,17 +7,22 @@ So steps wait for the batch that is running, and for its callers, and then all g
 If Python takes about as long to submit them as the GPU takes to run them, each would then idle
 while the other works. In that case they go in two halves, which take turns.
 
-Sequences that generate need no caller between steps, so a batch of only those takes several.
+Sequences that generate need no caller between steps, so a batch of only those takes several. It
+takes them in bursts, and asks before each whether it may go on.
 """
 
 from trt_async.scheduling.actions import Run
-from trt_async.scheduling.work import Group
+from trt_async.scheduling.work import Bucket, Group
 
-#: Seconds of the GPU's time that a batch may queue. A step that arrives meanwhile waits for them.
-#: The GPU is idle for some milliseconds between such batches, while their callers submit the next.
-AHEAD = 24e-3
-#: These bound the outputs that wait for a slow reader: a batch's steps, and the bytes of all but
-#: its first.
+#: Seconds of the GPU's time in a burst, and more for each sequence, whose reader each burst wakes.
+#: Two are queued, and whatever needs their lane waits for them.
+BURST, BURST_FOR_EACH = 2.5e-3, 7e-5
+#: Seconds for which a batch keeps its lane from sequences that generate too, but cannot join it.
+TURN = 24e-3
+#: Seconds for which it goes on if nothing waits. Only then do its requests end, and get on record.
+LONGEST = 0.25
+#: Twice these bound the outputs that wait for a slow reader: the steps, and the bytes of all but
+#: two.
 MOST_STEPS, LATER_BYTES = 32, 8 << 20
 
 _WORTH_OVERLAPPING = 0.5  # The host's time for all the steps, over the GPU's.
@@ -28,6 +33,8 @@ class Pacing:
     def __init__(self) -> None:
         # Callers that have just been answered, and have not yet had a chance to send a next step.
         self.returning = 0
+        #: Steps that were found not to be due cannot be until so many wait, or something ends.
+        self.enough = 0.0
         self._seconds = 0.0  # The mean time that the host takes to submit one step.
         self._last = 0.0
 
@@ -46,24 +53,33 @@ class Pacing:
         the steps that the first would take."""
         everyone = waiting + running + self.returning
         seconds = group.buckets[-1].seconds
-        on_gpu = seconds * min(steps, _affordable(seconds))
-        return everyone == waiting or (
-            2 * waiting >= everyone and everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
-        )
+        on_gpu = seconds * min(steps, _affordable(LONGEST, seconds))
+        in_halves = everyone * self._seconds > _WORTH_OVERLAPPING * on_gpu
+        self.enough = max(everyone / 2, running) if in_halves else everyone
+        return waiting >= self.enough
 
 
 def steps_to_take(batch: Run) -> int:
-    """For a batch that has a graph. A sequence that wants fewer leaves its row early, but a caller
-    that waits for one step is not kept waiting for the others' later ones."""
+    """The most, for a batch that has a graph. A sequence that wants fewer leaves its row early, but
+    a caller that waits for one step is not kept waiting for the others' later ones."""
     bucket, requests = batch.bucket, [request for request, _, _ in batch.parts]
     if any(request.steps == 1 for request in requests):
         return 1
-    steps = min(max([request.steps for request in requests]), _affordable(bucket.seconds))
+    steps = min(max([request.steps for request in requests]), _affordable(LONGEST, bucket.seconds))
     for request in requests:
         if (room := bucket.steps_from(request.length)) < min(request.steps, steps):
             steps = int(room)
     return steps
 
 
-def _affordable(seconds: float) -> int:
-    return max(int(min(AHEAD / seconds, MOST_STEPS)), 1) if seconds else 1
+def may_join(batch: Run) -> bool:
+    """Whether like steps should wait for it. A full one that generates would never have room."""
+    return batch.steps == 1 or len(batch.parts) < batch.parts[0][0].group.capacity
+
+
+def burst_of(bucket: Bucket, sequences: int) -> int:
+    return _affordable(BURST + sequences * BURST_FOR_EACH, bucket.seconds)
+
+
+def _affordable(allowed: float, seconds: float) -> int:
+    return max(round(allowed / seconds), 1) if seconds else 1
