@@ -167,6 +167,8 @@ class Transfers:
                     host = tensor.host and tensor.host + first * pitch
                     if tensor.allocation:
                         uses.add(tensor.allocation)
+                    else:
+                        uses.update(call.blocks)
                 if not port.column:
                     target = port.address + len(addresses) * pitch
                     job.copies_in += _copies(target, address, host, rows * pitch, call.offsets)
@@ -276,7 +278,7 @@ class Transfers:
         if port.axis is None and self._is_cut(call, port):  # A kernel cuts only one axis.
             return None
         job.kept[call, port.name] = target
-        job.writes.add(target.allocation)
+        job.writes.update(call.blocks)
         return target
 
     def _stage_outputs(self, job: Job, may_pin: bool) -> Lease | None:

@@ -133,6 +133,11 @@ class Call(Request, kw_only=True):
         return (self.context or {},)
 
     @property
+    def blocks(self) -> Collection[int]:
+        """The ids of the pinned blocks that its ``offsets`` lead into."""
+        return ()
+
+    @property
     def is_padded(self) -> bool:
         return self.form.padding > 0
 
