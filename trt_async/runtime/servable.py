@@ -9,10 +9,9 @@ from trt_async.errors import InvalidInput, InvalidType
 from trt_async.events import Dropped, Shape
 from trt_async.models.signature import Signature
 from trt_async.recording.context_vars import bound_context
-from trt_async.runtime.bundler import Bundler, Place
+from trt_async.runtime.bundler import Place, Placer, Stacker
 from trt_async.runtime.engine import Engine, EngineStatistics
 from trt_async.runtime.sequence import Sequence
-from trt_async.runtime.stacker import Stacker
 from trt_async.scheduling.work import Group
 from trt_async.tensors.call import Call
 from trt_async.tensors.layout import Layout
@@ -129,20 +128,12 @@ class EngineServable:
         ending = Dropped(engine.id, engine._front.number(), "cancelled", bound_context() or {})
         engine._device.journal.emit(ending)
 
-    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
-        engine, specs = self.engine, self.signature.inputs
-        example = self._example({name: place.shape for name, place in inputs.items()}, outputs)
-        if (
-            example is None
-            or example.rows > example.group.capacity
-            or engine._admission.forms.settings  # Their values say which requests share a batch.
-            or any(place.dtype != specs[name].dtype for name, place in inputs.items())
-            or not all(place.size for place in (*inputs.values(), *outputs.values()))
-        ):
+    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Placer | None:
+        parts = self._for_bundles(inputs, outputs)
+        if parts is None or not all(place.size for place in outputs.values()):
             return None
-        places = [inputs[name] for name in specs]
-        parts = (engine._dispatcher, engine._front, self._served, engine._device.pool)
-        return Bundler(*parts, example.form, places, outputs)
+        places = [inputs[name] for name in self.signature.inputs]
+        return Placer(*parts, pool=self.engine._device.pool, inputs=places, outputs=outputs)
 
     def stacker(
         self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
@@ -157,18 +148,26 @@ class EngineServable:
     def _new_stacker(
         self, inputs: Mapping[str, Stack], outputs: tuple[str, ...] | None
     ) -> Stacker | None:
-        engine, specs = self.engine, self.signature.inputs
-        if not self.max_batch or engine._dispatcher.ranges or engine._admission.forms.settings:
+        if not self.max_batch or (parts := self._for_bundles(inputs, outputs)) is None:
             return None
-        example = self._example({name: stack.shape for name, stack in inputs.items()}, outputs)
+        in_place = self.engine._device.importer.in_place
+        return Stacker(*parts, in_place=in_place, names=[*self.signature.inputs])
+
+    def _for_bundles(
+        self, inputs: Mapping[str, Place | Stack], outputs: Collection[str] | None
+    ) -> tuple[Any, ...] | None:
+        """The arguments of a ``Bundler``, unless each such request needs a call of its own."""
+        engine, specs = self.engine, self.signature.inputs
+        example = self._example({name: x.shape for name, x in inputs.items()}, outputs)
         if (
             example is None
             or example.rows > example.group.capacity
-            or any(x.dtype != specs[name].dtype or not x.nbytes for name, x in inputs.items())
+            or engine._dispatcher.ranges
+            or engine._admission.forms.settings  # Their values say which requests share a batch.
+            or any(x.dtype != specs[name].dtype or 0 in x.shape for name, x in inputs.items())
         ):
             return None
-        parts = (engine._dispatcher, engine._front, self._served, engine._device.importer.in_place)
-        return Stacker(*parts, example.form, [*specs])
+        return engine._dispatcher, engine._front, self._served, example.form
 
     def _example(self, shapes: Mapping[str, Shape], outputs: Collection[str] | None) -> Call | None:
         """A call with zeros of these shapes, unless they are wrong or are not all that matters."""

@@ -1,11 +1,7 @@
-"""Like requests that are scheduled as one call, with no object for each.
+"""Like requests that are scheduled as one call, with no object for each."""
 
-Each lies at an offset of its own in one block of pinned memory, where its inputs are read and its
-outputs are written. Only that offset, its id and its label set it apart from the others.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +10,12 @@ from trt_async.tensors.call import Call
 
 
 class Bundle(Call, kw_only=True):
-    """Its ``tensors`` and ``targets`` are those of a request at the offset 0.
-
-    It has at most one batch of rows, and cannot be cancelled once it has started. So when it ends,
-    however it does, the GPU is done with its memory.
-    """
+    """It has at most one batch of rows, and cannot be cancelled once it has started. So when it
+    ends, however it does, the GPU is done with its memory."""
 
     members: list[int]  # The requests' ids.
-    labels: list[str] | None = None  # The ids that their clients gave them, if any did.
+    positions: Sequence[int]  # Of its requests, among all that were submitted together.
+    labels: list[dict[str, Any]] | None  # What the log is to say of each, by position.
     on_end: Callable[["Bundle"], None]
 
     @property
@@ -30,18 +24,20 @@ class Bundle(Call, kw_only=True):
 
     @property
     def contexts(self) -> Sequence[dict[str, Any]]:
-        labels = self.labels or [""] * self.count
-        return [{"request_id": label} if label else {} for label in labels]
+        labels = self.labels
+        return [labels[position] if labels else {} for position in self.positions]
 
     def split(self, start: int, stop: int) -> Self:
-        part = super().split(start, stop)
+        part, positions = super().split(start, stop), self.positions
         part.members, self.members = _cut(self.members, start, stop)
-        part.offsets, self.offsets = _cut(self.offsets, start, stop)
-        if self.labels:
-            part.labels, self.labels = _cut(self.labels, start, stop)
+        part.positions = positions[start:stop]
+        self.positions = _cut(positions, start, stop)[1] if start else positions[stop:]
         part.id, self.id = part.members[0], self.members[0]
         part.outputs, part.wakeup = {}, part
         return part
+
+    def drop_inputs(self) -> None:
+        """It has ended, but is kept until those that were submitted with it have too."""
 
     # It is its own wakeup, since nobody waits for it.
 
@@ -49,6 +45,32 @@ class Bundle(Call, kw_only=True):
         if self.wakeup is not None:
             self.wakeup = None
             self.on_end(self)
+
+
+class Pinned(Protocol):
+    """A lease of the pinned pool."""
+
+    id: int
+
+
+class PlacedBundle(Bundle, kw_only=True):
+    """Each request has a place of its own in pinned memory, for its inputs and its outputs.
+
+    Its ``tensors`` and ``targets`` are those of a request at the start of one lease, and its
+    ``offsets`` count from there, even into other leases.
+    """
+
+    leases: Sequence[Pinned]  # That of each request.
+
+    @property
+    def blocks(self) -> Collection[int]:
+        return {lease.id for lease in self.leases}
+
+    def split(self, start: int, stop: int) -> Self:
+        part = super().split(start, stop)
+        part.offsets, self.offsets = _cut(self.offsets, start, stop)
+        part.leases, self.leases = _cut(self.leases, start, stop)
+        return part
 
 
 class CannotSplit(MemoryError):
@@ -61,30 +83,28 @@ class StackedBundle(Bundle, kw_only=True):
     So it has no offsets or targets, and its tensors may be pageable.
     """
 
-    positions: Sequence[int]  # Of its requests, among all that were submitted together.
-    own_contexts: list[dict[str, Any]]  # By position.
-    in_place: Callable[[NDArray[Any]], Any]  # It finds an array in pinned memory.
-    arrays: Sequence[NDArray[Any]] = ()  # Its inputs.
+    find: Callable[[NDArray[Any]], Any]  # It gives an array's address, if that is pinned.
+    arrays: Sequence[NDArray[Any]]  # Its inputs.
 
-    @property
-    def contexts(self) -> Sequence[dict[str, Any]]:
-        return [self.own_contexts[position] for position in self.positions]
-
-    def hold(self, arrays: list[NDArray[Any]]) -> None:
-        self.arrays, self.tensors = arrays, [self.in_place(array) for array in arrays]
-        self.pageable = all(type(tensor) is np.ndarray for tensor in self.tensors)
+    def __post_init__(self) -> None:
+        if not self.tensors:  # A part is first made as a copy of the whole.
+            self._hold(self.arrays)
 
     def split(self, start: int, stop: int) -> Self:
-        arrays, positions, each = self.arrays, self.positions, self.rows // self.count
+        arrays, each = self.arrays, self.rows // self.count
         rows = slice(start * each, stop * each)
         rest = [_without(array, rows) for array in arrays]
         part = super().split(start, stop)
-        part.offsets = self.offsets = (0,)
-        part.hold([array[rows] for array in arrays])
-        self.hold(rest)
-        part.positions = positions[start:stop]
-        self.positions = _cut(positions, start, stop)[1] if start else positions[stop:]
+        part._hold([array[rows] for array in arrays])
+        self._hold(rest)
         return part
+
+    def drop_inputs(self) -> None:
+        self.arrays = ()
+
+    def _hold(self, arrays: Sequence[NDArray[Any]]) -> None:
+        self.arrays, self.tensors = arrays, [self.find(array) for array in arrays]
+        self.pageable = all(type(tensor) is np.ndarray for tensor in self.tensors)
 
 
 def _without(array: NDArray[Any], rows: slice) -> NDArray[Any]:

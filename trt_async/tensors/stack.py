@@ -23,6 +23,12 @@ class Stack(Struct, frozen=True, gc=False):
         """A view of tensors of one size, which follow each other in a contiguous array."""
         return cls(dtype, shape, np.ndarray((count, data.nbytes // count), np.uint8, data))
 
+    @classmethod
+    def cut_from(cls, array: NDArray[Any], count: int) -> Self:
+        """The reverse of ``concatenated``. The tensor of a lone request need have no axis."""
+        shape = (len(array) // count, *array.shape[1:]) if count > 1 else array.shape
+        return cls.over(array, array.dtype, shape, count)
+
     @property
     def nbytes(self) -> int:
         """Of the largest part. Only texts differ in size."""

@@ -16,9 +16,9 @@ from trt_async.serving.interface import Inference
 
 
 @contextlib.asynccontextmanager
-async def linked(models, budget=1 << 30):
+async def linked(models, budget=1 << 30, intake=None):
     ours, theirs = socket.socketpair()
-    ends = SimpleNamespace(budget=Budget(budget), link=Link(models, ours, None, budget))
+    ends = SimpleNamespace(budget=Budget(budget), link=Link(models, ours, None, budget, intake))
     ends.proxy = Proxy(theirs, ends.budget, [0], 0, lambda at_once: None)
     for end, channel in zip((ends.proxy, ends.link), socket.socketpair(), strict=True):
         await end.loop.create_unix_connection(lambda end=end: end, sock=channel)

@@ -17,6 +17,10 @@ from tests.support import during_captures, gather, logged, until
 from trt_async import Expired, InferenceError, InvalidInput, LengthBuckets, Overloaded
 from trt_async.events import Declined, Dropped, Inferred, Leased, Unpinned
 from trt_async.execution.pool import Pool
+from trt_async.execution.transfers import Transfers
+from trt_async.runtime.bundler import Place
+from trt_async.runtime.dispatcher import Dispatcher
+from trt_async.serving.frontends.intake import Intake
 from trt_async.serving.interface import Inference
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.spec import QueuePolicy
@@ -115,6 +119,98 @@ async def test_bundles_are_split_to_fill_batches_and_keep_their_order(dry, log, 
     batches = labels(dry, log)
     assert batches[:2] == [list("1234"), list("5678")]
     assert [label for batch in batches[2:] for label in batch] == ["9", "10"]
+
+
+@contextlib.asynccontextmanager
+async def front_ends(harness, spec, x, count=3):
+    async with serving(harness, spec) as served, contextlib.AsyncExitStack() as stack:
+        intake = Intake(served)
+        every = []
+        for _ in range(count):
+            every.append(ends := await stack.enter_async_context(linked(served, intake=intake)))
+            for _ in range(2):  # A large answer keeps its block for a while, so it takes two.
+                await pinned(ends, x)
+            await until(lambda: not taken(every[-1]))
+        yield every
+
+
+@pytest.fixture
+def bundles(monkeypatch):
+    """For each bundle that is submitted, the number of its requests and of their segments."""
+    seen, submit = [], Dispatcher.submit_bundles
+
+    def noting(dispatcher, served, given):
+        seen.extend((bundle.count, len(bundle.blocks)) for bundle in given)
+        submit(dispatcher, served, given)
+
+    monkeypatch.setattr(Dispatcher, "submit_bundles", noting)
+    return seen
+
+
+@pytest.mark.parametrize("width", [4, 1 << 18])
+async def test_the_requests_of_several_front_ends_make_one_call(
+    harness, log, tmp_path, bundles, width
+):
+    spec = spec_of(tmp_path, models.DOUBLE.replace("4", str(width)), **JOINED)
+    inputs = [filled(value, 1, width) for value in range(3)]
+    async with front_ends(harness, spec, inputs[0]) as every:
+        bundles.clear()
+        asked = [ask(every[n], x, id=str(n) * (n > 0)) for n, x in enumerate(inputs)]
+        assert_array_equal([answer["y"] for answer in await gather(*asked)], 2 * np.array(inputs))
+    assert bundles == [(3, 3)]
+    assert [set(batch) for batch in labels(harness, log)] == [{None, "1", "2"}]
+
+
+async def test_a_front_end_that_dies_takes_only_its_own_requests_from_a_bundle(
+    dry, log, tmp_path, paused, bundles
+):
+    spec = spec_of(tmp_path, options={"lanes": 1}, **JOINED)
+    async with front_ends(dry, spec, filled(0)) as every:
+        statistics = engine_of(dry).statistics
+        with paused():
+            first = asyncio.create_task(ask(every[0], filled(0)))
+            await until(lambda: statistics().running)
+            tasks = [asyncio.create_task(ask(every[n % 3], filled(n))) for n in range(6)]
+            await until(lambda: statistics().queued == 6)
+            every[1].proxy.close()
+            await until(lambda: statistics().queued == 4)
+        await first
+        for n, answer in enumerate(await gather(*tasks)):
+            if n % 3 == 1:
+                assert type(answer) is trt_async.Closed
+            else:
+                assert_array_equal(answer["y"], 2 * filled(n))
+    assert bundles[-2:] == [(4, 2), (2, 1)]
+    assert [event.reason for event in logged(dry, log, Dropped)] == ["cancelled"] * 2
+
+
+async def test_a_batch_names_every_segment_that_it_uses(dry, tmp_path, monkeypatch):
+    """The ledger could not otherwise tell that one was unpinned too early."""
+    jobs, collect = [], Transfers.collect
+    async with front_ends(dry, spec_of(tmp_path, **JOINED), filled(0)) as every:
+        monkeypatch.setattr(
+            Transfers, "collect", lambda t, job: (jobs.append(job), collect(t, job))
+        )
+        await gather(*(ask(ends, filled(1)) for ends in every))
+        segments = [segment for ends in every for segment in ends.link._segments.values()]
+        blocks = {lease.id for segment in segments for lease in segment._leases.values()}
+        job = jobs.pop()
+        assert (len(blocks), blocks <= job.uses, blocks <= job.writes) == (3, True, True)
+
+
+async def test_requests_get_their_replies_if_their_bundle_cannot_be_made(
+    dry, tmp_path, monkeypatch
+):
+    def out_of_memory(*arguments):
+        raise MemoryError
+
+    async with front_ends(dry, spec_of(tmp_path, **JOINED), filled(0)) as every:
+        with monkeypatch.context() as patch:
+            patch.setattr(Place, "within", out_of_memory)
+            failures = await gather(*(ask(ends, filled(1)) for ends in every))
+        assert ["MemoryError" in str(failure) for failure in failures] == [True] * 3
+        assert not every[0].link.models.version("m", 0).in_use
+        assert_array_equal((await ask(every[0], filled(1)))["y"], 2 * filled(1))
 
 
 async def test_a_more_urgent_bundle_goes_first(dry, log, stuck):

@@ -84,7 +84,7 @@ async def test_short_texts_share_a_message_unless_their_parameters_differ(ends):
     ends.models.infer = infer
     sent = [text(n, n, 500, parameters={"a": [1, True][n % 2]}) for n in range(40)]
     answers = await asyncio.gather(*map(ends.proxy.infer, sent))
-    assert (next(ends.proxy.numbers), len(ends.link._formats)) == (2, 1)
+    assert (next(ends.proxy.numbers), len(ends.link._intake._formats)) == (2, 1)
     for n, answer in enumerate(answers):
         assert list(answer.outputs["x"].elements()) == [bytes([n]) * n]
         assert repr(answer.parameters["a"]) == ["1", "True"][n % 2]

@@ -98,7 +98,7 @@ async def test_an_engines_bundle_gets_its_replies_if_its_outputs_cannot_be_copie
     models.save(configure(repository, "m", ""), graph, "model.onnx")
     async with serving() as ends:
         await pinned(ends, filled(1))
-        for place in "frontends.submissions.Submission._place", "models.bundles.Bundles._misfits":
+        for place in "frontends.submissions.Submission._place", "models.bundles.Gathering._misfits":
             with monkeypatch.context() as patch, anyio.fail_after(10):
                 patch.setattr(f"trt_async.serving.{place}", out_of_memory)
                 with pytest.raises(Error, match="MemoryError"):

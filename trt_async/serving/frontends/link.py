@@ -7,24 +7,17 @@ a message, and nothing is made for each of them.
 import asyncio
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
-
-import msgspec
+from collections.abc import Awaitable, Callable
 
 from trt_async.errors import Closed, Error, Overloaded, Unavailable
-from trt_async.runtime.bundler import Place
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.channel import Channel, encoded
-from trt_async.serving.frontends.formats import Format, Placed
 from trt_async.serving.frontends.intake import Intake
 from trt_async.serving.frontends.messages import Failure, FromFrontEnd, Submit
 from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.frontends.submissions import Submission
 from trt_async.serving.models import ServedModels
-from trt_async.serving.models.bundles import Bundles
 from trt_async.serving.models.errors import as_error
-
-_REMEMBERED = 4096
 
 
 class Link(Channel[FromFrontEnd]):
@@ -46,17 +39,15 @@ class Link(Channel[FromFrontEnd]):
         #: Its result is None, or why the front end will never listen.
         self.listening: asyncio.Future[Error | None] = self.loop.create_future()
         self.largest_answer = min(budget, 2**32 - 1)  # The second is MessagePack's limit.
-        self._models = models
+        self.models = models
         self._intake = intake or Intake(models)
         self._files = files
         self._settle = settle
         self._segments: dict[int, SharedSegment] = {}
-        self._formats: dict[bytes, tuple[Format, Bundles | None]] = {}
         self._submissions: dict[int, Submission] = {}
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._questions: dict[int, asyncio.Future[bool]] = {}
         self._pings: list[asyncio.Event] = []
-        models.on_change.append(self._formats.clear)
 
     def ping(self) -> asyncio.Event:
         """The event is set when the front end has answered, or is dead."""
@@ -73,12 +64,12 @@ class Link(Channel[FromFrontEnd]):
                     error = Overloaded("the server has run out of file descriptors or memory")
                     self.send(messages.Failed(message.number, message.offsets, Failure.of(error)))
                     for _ in message.offsets:
-                        self._models.refused("overloaded")
+                        self.models.refused("overloaded")
                     continue
-                form, bundles = self._formats.get(message.format) or self._learn(message.format)
+                form, bundles = self._intake.format_of(message)
                 submission = Submission(self, message, form, segment)
                 self._submissions[message.number] = submission
-                submission.start(self._models, bundles, self._intake)
+                submission.start(bundles, self._intake)
                 continue
             match message:
                 case messages.Call():
@@ -97,9 +88,9 @@ class Link(Channel[FromFrontEnd]):
                     if (question := self._questions.get(message.number)) and not question.done():
                         question.set_result(message.waits)
                 case messages.Observed(model, status, seconds):
-                    self._models.observe_many(model, status, seconds)
+                    self.models.observe_many(model, status, seconds)
                 case messages.Refused():
-                    self._models.refused(message.reason)
+                    self.models.refused(message.reason)
                 case messages.Pong():
                     self._pings.pop(0).set()
                 case messages.Listening():
@@ -114,8 +105,6 @@ class Link(Channel[FromFrontEnd]):
         while self._segments:  # Now, because the garbage collector may never reach a dead link.
             self._segments.popitem()[1].close()
         self._files.close()
-        self._models.on_change.remove(self._formats.clear)
-        self._formats.clear()
         for pong in self._pings:
             pong.set()
         if not self.listening.done():
@@ -144,19 +133,6 @@ class Link(Channel[FromFrontEnd]):
                 os.close(file)
         self.send(messages.Unusable(message.segment))
 
-    def _learn(self, known_by: bytes) -> tuple[Format, Bundles | None]:
-        form, bundles = msgspec.msgpack.decode(known_by, type=Format), None
-        try:
-            version = self._models.version(form.model, form.version)
-        except Error:  # Each request will be told so.
-            pass
-        else:
-            bundles = Bundles(version, _places(form.inputs), form.wanted, _places(form.outputs))
-        if len(self._formats) >= _REMEMBERED:
-            self._formats.clear()
-        self._formats[known_by] = form, bundles
-        return form, bundles
-
     def _cancel(self, number: int, offset: int | None) -> None:
         if submission := self._submissions.get(number):
             submission.cancel(offset)
@@ -169,7 +145,7 @@ class Link(Channel[FromFrontEnd]):
                 await self._settle()
             if shapes := call.arguments.get("shapes"):  # MessagePack has no tuples.
                 call.arguments["shapes"] = {name: tuple(shape) for name, shape in shapes.items()}
-            value = await getattr(self._models, call.method)(**call.arguments)
+            value = await getattr(self.models, call.method)(**call.arguments)
             if call.method in ("load", "unload"):  # Every front end must see the change first.
                 await self._settle()
             self.send(encoded(messages.Returned(call.number, value)))
@@ -180,7 +156,3 @@ class Link(Channel[FromFrontEnd]):
             self.send(messages.Raised(call.number, failure))
         finally:
             del self._calls[call.number]
-
-
-def _places(tensors: Iterable[Placed]) -> dict[str, Place]:
-    return {t.name: Place(t.dtype, t.shape, t.offset, t.size) for t in tensors}

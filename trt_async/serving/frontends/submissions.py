@@ -26,7 +26,7 @@ from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.interface import Answer, Inference, Tensor, TooLarge
 from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
-from trt_async.serving.models.bundles import Accepted, Bundles
+from trt_async.serving.models.bundles import Bundles, Gathering
 from trt_async.serving.models.errors import as_error
 from trt_async.serving.models.pipelines import Ticket
 from trt_async.serving.models.version import Version
@@ -35,6 +35,7 @@ from trt_async.serving.trace_context import uses_opentelemetry
 
 class Sender(Protocol):
     loop: asyncio.AbstractEventLoop
+    models: ServedModels
     largest_answer: int
 
     def send(self, message: msgspec.Raw, at_once: bool = True) -> None: ...
@@ -46,10 +47,10 @@ class Sender(Protocol):
 
 class Submission:
     __slots__ = (
-        "_accepted",
         "_form",
         "_left",
         "_message",
+        "_placed",
         "_segment",
         "_sender",
         "_tasks",
@@ -65,12 +66,12 @@ class Submission:
         self._form = form
         self._segment = segment
         self._left = len(message.offsets)
-        self._accepted: Accepted | None = None
+        self._placed: tuple[Gathering, int] | None = None  # With the position of the first.
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._tickets: Sequence[Ticket] = ()
         self._window = Window() if message.responds else None
 
-    def start(self, models: ServedModels, bundles: Bundles | None, intake: Intake) -> None:
+    def start(self, bundles: Bundles | None, intake: Intake) -> None:
         message = self._message
         # A step may belong to an earlier version, and a span's parent is found from its task.
         is_plain = not (message.step or (message.trace and uses_opentelemetry()))
@@ -80,22 +81,21 @@ class Submission:
             intake.add(message, self._form, self._segment.view, self._tickets)
             return
         if is_plain and bundles is not None:
-            terms = (message.labels, message.priority, message.timeout_us)
-            self._accepted = bundles.submit(self._segment.pinned_in, message.offsets, *terms, self)
-            if self._accepted is not None:
-                if not self._left:
-                    self._accepted.close()
-                return
-        # Tasks start in the order of their creation, as a sequence's steps must.
-        for index, offset in enumerate(message.offsets):
-            self._tasks[offset] = self._sender.loop.create_task(self._infer(models, index))
+            self._placed = intake.place(message, bundles, self._segment, self)
+        if self._placed is None:
+            self.declined(message.offsets)
+
+    def declined(self, offsets: Sequence[int]) -> None:
+        """Tasks start in the order of their creation, as a sequence's steps must."""
+        for offset in offsets:
+            self.alone(offset, self._sender.models)
 
     def alone(self, offset: int, models: ServedModels) -> None:
         index = self._message.offsets.index(offset)
         self._tasks[offset] = self._sender.loop.create_task(self._infer(models, index))
 
     def cancel(self, offset: int | None = None) -> None:
-        if self._tickets:  # Later, since they may still be in the intake.
+        if self._tickets or self._placed:  # Later, since they may still be in the intake.
             self._sender.loop.call_soon(self._cancel, offset)
         else:
             self._cancel(offset)
@@ -104,8 +104,11 @@ class Submission:
         for ticket in self._tickets:
             if offset in (None, ticket.offset):
                 ticket.cancel()
-        if self._accepted is not None:
-            self._accepted.cancel(offset)
+        if self._placed:
+            gathering, first = self._placed
+            for position, own in enumerate(self._message.offsets, first):
+                if offset in (None, own):
+                    gathering.cancel(position)
         for own, task in self._tasks.items():
             if offset in (None, own):  # Later, since a task that has not begun would send no reply.
                 self._sender.loop.call_soon(task.cancel)
@@ -163,8 +166,6 @@ class Submission:
         self._left -= len(message.offsets)
         if not self._left:
             self._tickets = ()  # They refer to this, and no collector sees that cycle.
-            if self._accepted is not None:
-                self._accepted.close()
         self._sender.reply(message, last=not self._left)
 
     def _place(self, offset: int, outputs: Mapping[str, Tensor]) -> dict[str, Packed]:

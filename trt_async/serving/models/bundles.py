@@ -6,22 +6,22 @@ is declined, and is left to ``infer``: steps, requests that may be refused or de
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 from time import perf_counter
-from typing import Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from trt_async.errors import Closed, Error
 from trt_async.execution.pool import Lease, Pool
-from trt_async.runtime.bundler import Bundler, Place
-from trt_async.scheduling.states import RequestState
+from trt_async.runtime.bundler import Place, Placer, Submitted
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.errors import as_error, named
+from trt_async.serving.models.policies import Terms
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.version import Version
-from trt_async.tensors.bundle import Bundle
+from trt_async.serving.strings import tensor_of
+from trt_async.tensors.stack import Stack
+
+_MOST = 256  # Requests that start together. If the queue lacks room for them all, each goes alone.
 
 
 class Reply(Protocol):
@@ -35,31 +35,8 @@ class Reply(Protocol):
 
     def failed(self, offsets: Sequence[int], error: Error) -> None: ...
 
-
-@dataclass(slots=True)
-class Accepted:
-    """Call ``close`` once all of its requests have had their replies."""
-
-    bundler: Bundler
-    bundles: list[Bundle]
-    timer: asyncio.TimerHandle | None = None
-
-    def cancel(self, offset: int | None = None) -> None:
-        """Cancel one request, or all. One that has started runs to its end."""
-        for bundle in self.bundles:
-            self.bundler.withdraw(bundle, offset)
-
-    def expire(self, deadline: float) -> None:
-        if (left := deadline - perf_counter()) > 0:  # The loop's clock is coarser than ours.
-            self.timer = asyncio.get_running_loop().call_later(left, self.expire, deadline)
-            return
-        for bundle in self.bundles:
-            self.bundler.expire(bundle)
-
-    def close(self) -> None:
-        if self.timer:
-            self.timer.cancel()
-        self.bundles = []
+    def declined(self, offsets: Sequence[int]) -> None:
+        """Some of them may be refused, so each is for ``infer``."""
 
 
 class Bundles:
@@ -72,8 +49,8 @@ class Bundles:
         wanted: tuple[str, ...] | None,
         outputs: Mapping[str, Place],
     ) -> None:
-        self.version = version
-        self._bundlers: dict[Replica, Bundler] = {}
+        self._version = version
+        self._placers: dict[Replica, Placer] = {}
         adapter, served = version.adapter, version.info.outputs
         if version.sequences is not None or outputs.keys() != set(wanted or served):
             return
@@ -90,75 +67,158 @@ class Bundles:
             return
         inputs = {name: place._replace(shape=shapes[name]) for name, place in inputs.items()}
         for replica in version.replicas:
-            if bundler := replica.engine.bundler(inputs, outputs):
-                self._bundlers[replica] = bundler
+            if placer := replica.engine.bundler(inputs, outputs):
+                self._placers[replica] = placer
 
-    def submit(
+    def add(
         self,
+        gatherings: dict[object, "Gathering"],
+        reply: Reply,
         pinned_in: Callable[[Pool], Lease | None],
         offsets: list[int],
         labels: list[str] | None,
         priority: int,
         timeout_us: int,
-        reply: Reply,
-    ) -> Accepted | None:
-        """None means that nothing has been done."""
-        version, count = self.version, len(offsets)
-        terms = version.terms(priority, timeout_us)
-        if (
-            not self._bundlers
-            or (terms.delay and terms.timeout)
-            or (
-                terms.max_queue_size
-                and version.waiting(terms, count) + count > terms.max_queue_size
-            )
+    ) -> tuple["Gathering", int] | None:
+        """Put requests in one of ``gatherings``, or a new one. Return it, and their first position.
+
+        None means that nothing has been done.
+        """
+        version, terms = self._version, self._version.terms(priority, timeout_us)
+        if not self._placers or (terms.delay and terms.timeout):
+            return None
+        replica = version.only or least_busy(self._placers)
+        placer = self._placers[replica]
+        if (memory := pinned_in(placer.pool)) is None:
+            return None
+        placer.check(memory, offsets)
+        key = (placer, priority, timeout_us, memory.host - memory.address)
+        if (gathering := gatherings.get(key)) is None or gathering.count >= _MOST:
+            if gathering:  # It is full, so it moves to a key that no request has.
+                gatherings[object()] = gatherings.pop(key)
+            gathering = gatherings[key] = Gathering(version, replica, placer, terms, self._rows)
+        return gathering, gathering.add(reply, memory, offsets, labels)
+
+
+class Gathering:
+    """Requests from any front ends that start together. It is the ``Requests`` of their engine.
+
+    Their replica counts them from the moment that they are added, so a drain cannot miss them.
+    """
+
+    __slots__ = (
+        *("_arrived", "_labels", "_leases", "_left", "_offsets", "_placer", "_replica"),
+        *("_replies", "_rows", "_submitted", "_terms", "_timer", "_version", "count"),
+    )
+
+    def __init__(
+        self, version: Version, replica: Replica, placer: Placer, terms: Terms, rows: int
+    ) -> None:
+        self.count = 0
+        self._version = version
+        self._replica = replica
+        self._placer = placer
+        self._terms = terms
+        self._rows = rows  # Of each request.
+        # These four are by position.
+        self._replies: list[Reply] = []
+        self._leases: list[Lease] = []
+        self._offsets: list[int] = []
+        self._labels: dict[int, str] = {}
+        self._left: set[int] = set()  # The positions of those that have started, and not ended.
+        self._submitted: Submitted | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, reply: Reply, memory: Lease, offsets: list[int], labels: list[str] | None) -> int:
+        """Return the position of the first."""
+        first, count = self.count, len(offsets)
+        self._replies += [reply] * count
+        self._leases += [memory] * count
+        self._offsets += offsets
+        if labels:
+            self._labels.update(enumerate(labels, first))
+        self.count += count
+        self._replica.requests += count
+        return first
+
+    def start(self) -> None:
+        """It does not raise."""
+        terms, count, leases, placer = self._terms, self.count, self._leases, self._placer
+        self._arrived, self._left, self._leases = perf_counter(), {*range(count)}, []
+        most = terms.max_queue_size
+        if not placer.has_room(count) or (
+            most and self._version.waiting(terms, count) + count > most
         ):
-            return None
-        replica = version.only or least_busy(self._bundlers)
-        bundler, on_end = self._bundlers[replica], partial(self._ended, replica, reply)
-        if (memory := pinned_in(bundler.pool)) is None:
-            return None
-        bundles = bundler.submit(memory, offsets, labels, terms.priority, terms.timeout, on_end)
-        if not bundles:
-            return None
-        replica.requests += count
-        accepted = Accepted(bundler, bundles)
-        if terms.timeout and not all(bundle.ended for bundle in bundles):
-            accepted.expire(bundles[0].deadline)
-        return accepted
-
-    def _ended(self, replica: Replica, reply: Reply, bundle: Bundle) -> None:
-        version, count, now = self.version, bundle.count, perf_counter()
-        replica.requests -= count
-        error, bundle.error = bundle.error, None
-        if bundle.state is RequestState.CANCELLED:
-            version.tally.count_failure(asyncio.CancelledError(), now - bundle.arrived, count)
-            reply.failed(bundle.offsets, Closed("the request was cancelled"))
+            for reply, offsets in self._take(range(count)):
+                reply.declined(offsets)
             return
+        try:
+            submitted = placer.submit(leases, self._offsets, self, terms.priority, terms.timeout)
+        except Exception as error:  # Either none has been submitted, or every engine is closed.
+            self.ended(sorted(self._left), as_error(self._version.spec.name, error))
+        if self._left:  # The engine may have ended them already.
+            self._submitted = submitted
+            if terms.timeout:
+                self._expire(perf_counter() + terms.timeout)
+
+    def cancel(self, position: int) -> None:
+        """One that has started runs to its end."""
+        if (submitted := self._submitted) and position in self._left:
+            submitted.withdraw(position)
+            if position in submitted.withdrawn:
+                seconds = perf_counter() - self._arrived
+                self._version.tally.count_failure(asyncio.CancelledError(), seconds)
+                for reply, offsets in self._take([position]):
+                    reply.failed(offsets, Closed("the request was cancelled"))
+
+    def _expire(self, deadline: float) -> None:
+        if (left := deadline - perf_counter()) > 0:  # The loop's clock is coarser than ours.
+            self._timer = asyncio.get_running_loop().call_later(left, self._expire, deadline)
+        elif self._submitted:
+            self._submitted.expire()
+
+    def contexts(self) -> list[dict[str, Any]] | None:
+        if not self._labels:
+            return None
+        labels = map(self._labels.get, range(self.count))
+        return [{"request_id": label} if label else {} for label in labels]
+
+    def ended(self, positions: Sequence[int], outputs: dict[str, Stack] | Error) -> None:
+        if not self._left:  # Their start has failed, and they have had their replies.
+            return
+        version, count, now = self._version, len(positions), perf_counter()
         misfits = None
-        if error is None and np.ndarray in map(type, bundle.outputs.values()):
+        if outputs and not isinstance(outputs, Error):
             try:
-                misfits = self._misfits(bundle)
-            except Exception as caught:
-                error = as_error(version.spec.name, caught)
-        if error is not None:
-            version.tally.count_failure(error, now - bundle.arrived, count)
-            reply.failed(bundle.offsets, named(error, f"model {version.spec.name!r}"))
+                misfits = iter(self._misfits(outputs, count))
+            except Exception as error:
+                outputs = as_error(version.spec.name, error)
+        if isinstance(outputs, Error):
+            version.tally.count_failure(outputs, now - self._arrived, count)
+            for reply, offsets in self._take(positions):
+                reply.failed(offsets, named(outputs, f"model {version.spec.name!r}"))
             return
-        version.tally.count_success(self._rows, bundle.arrived, now, count)
-        if misfits is None:
-            reply.done(bundle.offsets, version)
-        for offset, own in zip(bundle.offsets, misfits or (), strict=False):
-            reply.answered(offset, version, own)
+        version.tally.count_success(self._rows, self._arrived, now, count)
+        for reply, offsets in self._take(positions):
+            if misfits is None:
+                reply.done(offsets, version)
+            else:
+                for offset in offsets:
+                    reply.answered(offset, version, next(misfits))
 
-    def _misfits(self, bundle: Bundle) -> list[Arrays]:
+    def _misfits(self, outputs: dict[str, Stack], count: int) -> list[Arrays]:
         """For each request, the outputs that could not be written in their places."""
-        each: list[Arrays] = [{} for _ in bundle.offsets]
-        for name, array in bundle.outputs.items():
-            if type(array) is np.ndarray:
-                parts = np.split(array, len(each)) if each[1:] else [array]
-                for own, part in zip(each, parts, strict=True):
-                    own[name] = part
-        for own in each:
-            self.version.adapter.reshape_outputs(own)
-        return each
+        self._version.adapter.reshape_outputs(outputs)
+        return [{name: tensor_of(x, at) for name, x in outputs.items()} for at in range(count)]
+
+    def _take(self, positions: Sequence[int]) -> list[tuple[Reply, list[int]]]:
+        """Count these requests out, and return their offsets for each ``Reply``."""
+        offsets, runs = self._offsets, groupby(positions, self._replies.__getitem__)
+        taken = [(reply, [*map(offsets.__getitem__, own)]) for reply, own in runs]
+        self._replica.requests -= len(positions)
+        self._left.difference_update(positions)
+        if not self._left:  # The collector does not look for cycles through bundles.
+            self._submitted, self._replies = None, []
+            if self._timer:
+                self._timer.cancel()
+        return taken

@@ -8,7 +8,7 @@ from prometheus_client.core import Metric
 from trt_async.errors import Error
 from trt_async.events import Shape
 from trt_async.models.signature import Signature, TensorSpec
-from trt_async.runtime.bundler import Bundler, Place
+from trt_async.runtime.bundler import Place, Placer
 from trt_async.runtime.engine import EngineStatistics
 from trt_async.sequences.state import State
 from trt_async.serving.interface import CustomParameters, Inference, Models
@@ -114,7 +114,7 @@ class Servable(Described, Runner, Protocol):
     def record_cancelled(self) -> None:
         """Put on record the end of a request that was cancelled before it could be submitted."""
 
-    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Bundler | None:
+    def bundler(self, inputs: Mapping[str, Place], outputs: Mapping[str, Place]) -> Placer | None:
         """The way to submit requests that lie so in shared memory, other than ``infer``."""
 
     def stacker(
