@@ -1,6 +1,6 @@
 """The bytes of requests and answers that a server may hold at once, in all its processes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import MutableSequence
 
 from trt_async.errors import Overloaded
@@ -25,9 +25,10 @@ class Budget:
         self.limit = limit
         self._held = [0] if held is None else held
         self._own = own
-        self._by_model: Counter[str] = Counter()  # Only the names of served models, and "".
+        # Its keys are only the names of served models, and "".
+        self._by_model = defaultdict[str, int](int)
         #: For each model, the requests in this process that hold much and wait for more.
-        self.waiting: Counter[str] = Counter()
+        self.waiting = defaultdict[str, int](int)
 
     @property
     def used(self) -> int:
@@ -42,18 +43,23 @@ class Budget:
         return self.used + adding > share * self.limit
 
     def take(self, size: int, model: str = "", held: int = 0) -> None:
-        """Count bytes that are not allocated yet, or raise if there is no room for them.
+        if not self.try_to_take(size, model, held):
+            raise self.refusal(held + size)
+
+    def try_to_take(self, size: int, model: str = "", held: int = 0) -> bool:
+        """Count bytes that are not allocated yet, if there is room for them.
 
         ``held`` is what the request has already. If that is all that is in use, it may have it all.
         """
-        free = self.limit - (used := sum(self._held))
-        if held + size > self.limit or (
-            4 * (used + size) > 3 * self.limit
-            and 2 * (self._by_model[model] + size) > free
+        limit, used = self.limit, sum(self._held)
+        if held + size > limit or (
+            4 * (used + size) > 3 * limit
+            and 2 * (self._by_model[model] + size) > limit - used
             and used != held
         ):
-            raise self.refusal(held + size)
+            return False
         self.charge(size, model)
+        return True
 
     def refusal(self, size: int) -> TooLarge | Overloaded:
         """The error for a request that needs ``size`` bytes in all, and has found no room."""

@@ -1,7 +1,8 @@
 """One HTTP/1.1 connection of the server.
 
 The loop's callbacks only feed the parser and wake the connection's one task, which answers the
-requests in order. So a request costs no task, cancel scope or timer of its own.
+requests in order. So a request costs no task, cancel scope or timer of its own. One that repeats an
+earlier request does not even wake the task (``repeats.py``).
 
 The connection reads only as much as that task has asked for. A large read is paid for from the
 budget first, and what has not been asked for waits in the kernel and then in the client. A little
@@ -14,7 +15,7 @@ import select
 import socket
 from collections.abc import Callable
 from email.utils import formatdate
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 from time import time
 from types import TracebackType
@@ -23,6 +24,7 @@ from starlette.exceptions import HTTPException
 
 from trt_async.errors import Error, InvalidInput
 from trt_async.serving import clock
+from trt_async.serving.frontends.repeats import Repeat, Repeats
 from trt_async.serving.http.exchanges import (
     CLIENT_LEFT,
     SLICE,
@@ -33,6 +35,7 @@ from trt_async.serving.http.exchanges import (
     Parts,
     slices,
 )
+from trt_async.serving.http.inference import Precedent
 from trt_async.serving.http.parser import Parser, Request
 from trt_async.serving.http.refusals import refusal
 from trt_async.serving.http.routes import Service
@@ -60,7 +63,12 @@ _GRACE = 1.0  # In a drain, the seconds that a client has to begin its first req
 class Connection(asyncio.BufferedProtocol):
     """Between requests its deadlines are checked by a sweep, and during one by the watchdog."""
 
-    def __init__(self, service: Service, on_lost: Callable[["Connection"], None]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        on_lost: Callable[["Connection"], None],
+        repeats: Repeats | None = None,
+    ) -> None:
         self.service = service
         self.is_tls = False
         self.is_last = False  # The present request is the last or, if there is none, the next.
@@ -72,6 +80,11 @@ class Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None  # None until any TLS handshake is over.
         self._exchange: _Exchange | None = None
+        self._repeats = repeats
+        self._repeat: Repeat | None = None  # One that goes on while the task sleeps.
+        self._handed: tuple[Request, Repeat] | None = None  # One that the task is to take over.
+        self._learn: Callable[[Headers, Precedent], None] | None = None  # For the next request.
+        self._is_asleep = True  # The task waits for a request, and nothing has happened since.
         self._waiter: asyncio.Future[None] | None = None
         self._credit = _HEAD_READ  # Reading is paused while this is not positive.
         self._version = _VERSION  # What is still to be sent of the next response's first word.
@@ -95,15 +108,24 @@ class Connection(asyncio.BufferedProtocol):
         return _BUFFER[: self._credit if self._credit > _HEAD_READ else _HEAD_READ]
 
     def buffer_updated(self, size: int) -> None:
-        parser = self.parser
-        parser.feed(_BUFFER[:size])
+        parser, repeats = self.parser, self._repeats
+        if repeats and self._is_asleep and not (self._repeat or self.is_last or self.is_full):
+            self._repeat = repeats.begin(data := _BUFFER[:size].tobytes(), self)
+            if self._repeat:
+                return
+            parser.feed(data)
+            if len(parser.requests) == 1 and parser.is_between_requests:
+                self._learn = repeats.learner(data)
+            self.wake()
+        else:
+            self.wake()  # First, since any repeat came before these bytes.
+            parser.feed(_BUFFER[:size])
         self._credit -= size
         if self._credit <= 0:
             if len(parser.requests) == 1 and parser.is_between_requests and not parser.error:
                 self._credit = _HEAD_READ
             elif self._transport:
                 self._transport.pause_reading()
-        self._wake()
 
     def eof_received(self) -> bool:
         """A client that has closed only its own half still wants its answers.
@@ -114,7 +136,7 @@ class Connection(asyncio.BufferedProtocol):
         """
         assert self._transport is not None
         self.has_ended = True
-        self._wake()
+        self.wake()
         if self.is_tls:  # The loop cannot half-close TLS.
             return False
         requests, exchange = self.parser.requests, self._exchange
@@ -132,14 +154,14 @@ class Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self.is_full = False
-        self._wake()
+        self.wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.has_ended, self.is_full = True, False
+        self.wake()
         self.parser.close()
-        if self._exchange is not None and self._exchange.model:  # Only inference. A load goes on.
-            self._exchange.drop(CLIENT_LEFT, "the client has left")
-        self._wake()
+        if self._exchange is None or self._exchange.model:  # Only inference. A load goes on.
+            self._drop(CLIENT_LEFT, "the client has left")
         if self._transport is None or self.task.done():
             self._end()
         else:
@@ -152,7 +174,7 @@ class Connection(asyncio.BufferedProtocol):
     # The server calls these.
 
     def check_deadlines(self, read_timeout: float, write_timeout: float) -> None:
-        if self._exchange is None:
+        if not (self._exchange or self._repeat or self._handed):
             closing = self._transport is not None and self._transport.is_closing()
             if self._idle_for() >= (write_timeout if closing else read_timeout):
                 self.abort()
@@ -163,14 +185,14 @@ class Connection(asyncio.BufferedProtocol):
             # TLS waits for the client's part of a handshake or a close, which may never come.
             if self._idle_for() > _GRACE and not (transport and transport.get_write_buffer_size()):
                 self.abort()
-        elif parser.requests or not parser.is_between_requests:
+        elif self._repeat or parser.requests or not parser.is_between_requests:
             return
         elif not self._is_new or self._idle_for() > _GRACE:
             transport.close()
 
     def give_up(self) -> None:
-        if self._exchange is not None:
-            self._exchange.drop(503, "the server is shutting down")
+        self.wake()
+        self._drop(503, "the server is shutting down")
 
     def abort(self) -> None:
         if self._transport is not None:
@@ -178,6 +200,30 @@ class Connection(asyncio.BufferedProtocol):
         else:  # The loop does not tell a protocol that its handshake has failed.
             self._is_abandoned = True
             self._on_lost(self)
+
+    # A repeat calls these.
+
+    def answer_at_once(self, headers: Headers, parts: Parts, size: int) -> bool:
+        transport = self._transport
+        if not self._is_asleep or self.is_last or transport is None or transport.is_closing():
+            return False
+        transport.write(b"".join([self.head(200, headers, size), *parts]))
+        return True
+
+    def end_repeat(self) -> None:
+        self._repeat, self._idle_since, self._is_new = None, None, False
+
+    def wake(self) -> None:
+        self._is_asleep = False
+        if repeat := self._repeat:
+            self.parser.feed(repeat.data)
+            self._repeat, self._handed = None, (request := self.parser.requests[0], repeat)
+            if repeat.sent is not None:
+                request.chunks = None
+        if (waiter := self._waiter) is not None:
+            self._waiter = None
+            if not waiter.cancelled():
+                waiter.set_result(None)
 
     # The task calls these.
 
@@ -210,28 +256,39 @@ class Connection(asyncio.BufferedProtocol):
         return b"%b%bcontent-length: %d\r\n\r\n" % (version, rest, size)
 
     async def _serve(self, transport: asyncio.Transport) -> None:
-        parser = self.parser
+        parser, opening = self.parser, _HEAD_READ
         try:
-            while not transport.is_closing():
-                if parser.requests:
-                    if not await self._answer(transport, parser.requests[0]):
+            while self._handed or not transport.is_closing():
+                if self._handed or parser.requests:
+                    request, repeat = self._handed or (parser.requests[0], None)
+                    if not await self._answer(transport, request, repeat):
                         return
+                    # The next is likely to be as long, and a small one is worth having whole.
+                    opening = _HEAD_READ + (request.length if request.length <= _UNPAID_READ else 0)
+                    del request, repeat
                 elif parser.error:
                     self._refuse(transport, _not_http(parser))
                     return
                 elif self.has_ended:
                     return
                 else:
-                    await self.read(_HEAD_READ)
+                    self._is_asleep = parser.is_between_requests
+                    await self.read(opening)
         finally:
             if not transport.is_closing():
                 transport.close()
 
-    async def _answer(self, transport: asyncio.Transport, request: Request) -> bool:
+    async def _answer(
+        self, transport: asyncio.Transport, request: Request, repeat: Repeat | None
+    ) -> bool:
         """Return whether another request may follow."""
         self._exchange = exchange = _Exchange(self, transport, request)
+        learn, self._learn, self._handed = self._learn, None, None
+        if learn and request.keep_alive:
+            exchange.on_precedent = partial(learn, exchange.persistence())
+        exchange.was_sent = repeat is not None and repeat.sent is not None
         try:
-            await self.service.answer(exchange)
+            await self.service.answer(exchange, repeat)
         except Exception as error:
             self._loop.call_exception_handler({"message": "A request failed", "exception": error})
             if not exchange.has_begun:
@@ -273,11 +330,13 @@ class Connection(asyncio.BufferedProtocol):
         if not transport.is_closing():
             transport.write(self.head(status, headers + _CLOSE, len(body)) + body)
 
-    def _wake(self) -> None:
-        if (waiter := self._waiter) is not None:
-            self._waiter = None
-            if not waiter.cancelled():
-                waiter.set_result(None)
+    def _drop(self, status: int, reason: str) -> None:
+        if self._exchange is not None:
+            self._exchange.drop(status, reason)
+        elif self._handed is not None:  # It has no exchange until the task runs.
+            request, repeat = self._handed
+            request.keep_alive = False
+            repeat.drop(HTTPException(status, reason))
 
     def _idle_for(self) -> float:
         if self._idle_since is None:
@@ -303,6 +362,7 @@ class _Exchange(Exchange):
     ) -> None:
         super().__init__(request.method, request.path, request.fields, connection.service.budget)
         self.was_dropped = False
+        self.was_sent = False  # It is a repeat, whose answer the transport has already.
         self._connection = connection
         self._transport = transport
         self._request = request
@@ -350,6 +410,9 @@ class _Exchange(Exchange):
     async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
         if status == CLIENT_LEFT or self._transport.is_closing():
             return
+        if self.was_sent:
+            await self._write((), 0)
+            return
         head = self._head(status, headers, size)
         if self._request.method == "HEAD":
             await self._write([head], 0)
@@ -379,9 +442,12 @@ class _Exchange(Exchange):
         if connection.is_last or doubtful or not request.keep_alive:
             request.keep_alive = False
             headers = headers if _CLOSE[0] in headers else headers + _CLOSE
-        elif b"connection" in self.headers:  # HTTP/1.0 has to be told.
-            headers += _KEEP_ALIVE
+        else:
+            headers += self.persistence()
         return connection.head(status, headers, size)
+
+    def persistence(self) -> Headers:
+        return _KEEP_ALIVE if b"connection" in self.headers else ()  # HTTP/1.0 has to be told.
 
     async def _write(self, parts: Parts, size: int) -> None:
         connection, transport = self._connection, self._transport

@@ -14,6 +14,7 @@ from trt_async.serving.frontends.acceptor import Acceptor, accept_backlog
 from trt_async.serving.frontends.connections import Connection
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.listeners import BACKLOG
+from trt_async.serving.frontends.repeats import Repeats
 from trt_async.serving.frontends.settings import Settings
 from trt_async.serving.http.routes import Service
 
@@ -36,8 +37,10 @@ class HttpServer:
         listener: socket.socket,
         settings: Settings,
         shared: tuple[Counters, int] | None = None,
+        repeats: Repeats | None = None,
     ) -> None:
         self._service = service
+        self._repeats = repeats
         self._listener = listener
         self._settings = settings
         self._tls = _tls_options(settings)
@@ -93,7 +96,7 @@ class HttpServer:
                 connection.close_if_idle()
 
     def _new_connection(self) -> Connection:
-        connection = Connection(self._service, self._forget)
+        connection = Connection(self._service, self._forget, self._repeats)
         self._connections.add(connection)
         self._publish_count()
         return connection

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import defaultdict
-from collections.abc import Callable, MutableSequence
+from collections.abc import Awaitable, Callable, MutableSequence
 from functools import partial
 from typing import Any, cast
 
@@ -46,8 +46,10 @@ class Proxy(Channel[FromEngine]):
         super().__init__(FromEngine)
         #: Its result is False if the engine's process closes the channel first.
         self.told_to_listen: asyncio.Future[bool] = self.loop.create_future()
-        self._requests = Requests(self, files, budget, spare, own)
-        self.arena = self._requests.arena
+        self.requests = Requests(self, files, budget, spare, own)
+        self.arena = self.requests.arena
+        #: These are called when the served versions change, and when the engine's process ends.
+        self.on_change: list[Callable[[], object]] = []
         self._budget = budget
         self._on_stop = on_stop
         self._replies: dict[int, asyncio.Future[messages.Returned | messages.Raised]] = {}
@@ -55,6 +57,7 @@ class Proxy(Channel[FromEngine]):
         self._started = False
         self._shared_bytes = 0
         self._expectations = Expectations(self._output_shapes)
+        self.on_change.append(self._expectations.clear)
         self._observed: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
 
     def find(self, name: str, version: int = 0) -> ModelInfo:
@@ -90,7 +93,7 @@ class Proxy(Channel[FromEngine]):
             expected = request.expected or await self.expect(request)
             if self.closed.is_set():
                 raise _engine_is_gone()
-            reply, number, offset = self._requests.send(request, expected, inbox)
+            reply, number, offset = self.requests.send(request, expected, inbox)
         except Error as error:
             count_refusal(self.refused, error)
             raise
@@ -99,19 +102,36 @@ class Proxy(Channel[FromEngine]):
             size += request.inputs.popitem()[1].nbytes
         self._shared_bytes += size
         try:
+            responses = None
             if inbox and request.respond:
-                await inbox.pass_on(request.respond, partial(self._acknowledge, number), reply)
+                responses = inbox.pass_on(
+                    request.respond, partial(self._acknowledge, number), reply
+                )
+            answer = await self.answer_to(reply, number, offset, responses)
+        finally:
+            self._shared_bytes -= size
+        if not expected.exact:
+            learn(expected, answer.outputs)
+        return answer
+
+    async def answer_to(
+        self,
+        reply: asyncio.Future[Answer | Failure],
+        number: int,
+        offset: int,
+        responses: Awaitable[None] | None = None,
+    ) -> Answer:
+        """Wait for a request that has been sent. If the wait fails, the request is cancelled."""
+        try:
+            if responses:
+                await responses
             answer = await reply
         except (asyncio.CancelledError, Exception):
             reply.cancel()
             self.send(messages.Cancel(number, offset))
             raise
-        finally:
-            self._shared_bytes -= size
         if type(answer) is not Answer:
             raise cast(Failure, answer).error()
-        if not expected.exact:
-            learn(expected, answer.outputs)
         return answer
 
     def _acknowledge(self, number: int, size: int) -> None:
@@ -159,19 +179,19 @@ class Proxy(Channel[FromEngine]):
         for message in incoming:
             match message:
                 case messages.Done() | messages.Answered() | messages.Failed():
-                    self._requests.received(message)
+                    self.requests.received(message)
                 case messages.Responded():
-                    self._requests.responded(message)
+                    self.requests.responded(message)
                 case messages.Unusable():
                     self.arena.avoid(message.segment)
                 case messages.DoesClientWait():
-                    self._requests.ask_client(message.number)
+                    self.requests.ask_client(message.number)
                 case messages.Returned() | messages.Raised():
                     if not (reply := self._replies.pop(message.number)).done():
                         reply.set_result(message)
                 case messages.Table():
                     self._table = {}
-                    self._expectations.clear()
+                    self._changed()
                     self._started = not message.starting
                     for info in message.models:
                         self._table.setdefault(info.name, {})[info.version] = info
@@ -183,9 +203,14 @@ class Proxy(Channel[FromEngine]):
                 case messages.Stop():
                     self._on_stop(message.at_once)
 
+    def _changed(self) -> None:
+        for callback in self.on_change:
+            callback()
+
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self._requests.close(failure := Failure.of(_engine_is_gone()))
+        self._changed()
+        self.requests.close(failure := Failure.of(_engine_is_gone()))
         for number, reply in self._replies.items():
             if not reply.done():
                 reply.set_result(messages.Raised(number, failure))

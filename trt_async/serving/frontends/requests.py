@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Awaitable, Callable, MutableSequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from mmap import mmap
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -30,7 +31,7 @@ _LENT = 64 << 10  # Bytes. A smaller answer is copied out of its block, for less
 _REMEMBERED = 4096
 
 
-class _Known(NamedTuple):
+class _Known(msgspec.Struct, frozen=True, gc=False):
     form: Format
     encoded: bytes
     outputs: list[Packed]  # As they are if they come out as expected.
@@ -38,14 +39,39 @@ class _Known(NamedTuple):
     answer_span: tuple[int, int]  # Where they begin and end in the block.
 
 
+class Manner(msgspec.Struct, frozen=True, gc=False):
+    """All that the requests of one message share, but for their segment."""
+
+    known: _Known
+    terms: tuple[Any, ...]  # The fields of a ``Submit`` from its priority to its parameters.
+    key: bytes
+
+
+class Taker(Protocol):
+    """Waits for a reply with no future, for as long as all goes as expected."""
+
+    def take(self, version: int, memory: mmap, offset: int) -> bool:
+        """Copy the outputs, which lie as the format has them. False means that it has not."""
+
+    def future(self) -> asyncio.Future[Answer | Failure]:
+        """For any other end."""
+
+
 @dataclass(slots=True)
 class _Sent:
     message: Submit
     known: _Known
     segment: Segment
-    replies: dict[int, asyncio.Future[Answer | Failure]]  # By offset.
-    client_waits: Callable[[], Awaitable[bool]] | None
-    inbox: Inbox | None
+    replies: dict[int, asyncio.Future[Answer | Failure] | Taker]  # By offset.
+    client_waits: Callable[[], Awaitable[bool]] | None = None
+    inbox: Inbox | None = None
+
+    def add(self, offset: int, label: str, waiter: asyncio.Future[Answer | Failure] | Taker) -> int:
+        message, self.replies[offset] = self.message, waiter
+        message.offsets.append(offset)
+        if message.labels is not None:
+            message.labels.append(label)
+        return message.number
 
 
 class Requests:
@@ -81,18 +107,10 @@ class Requests:
         else:
             form = Format.of(request, expected)
             known = self._learn((expected, request.version), form, expected.nbytes)
-        step = None
-        if request.sequence_id:
-            flags = request.sequence_start, request.sequence_end, request.client_waits is not None
-            step = (request.sequence_id, *flags)
-        terms = (request.priority, request.timeout_us, step, request.trace, request.parameters)
-        encoded_terms = encode_for(request.model, terms) if any(terms) else b""
+        manner = _manner(request, known)
         if request.id:
             encode_for(request.model, request.id)
-        try:
-            segment, offset = self.arena.take(known.form.block)
-        except OSError as error:
-            raise Overloaded(f"there is no shared memory for the request: {error}") from error
+        segment, offset = self._take_block(known)
         packed = None
         if packs:
             block = memoryview(segment.memory)[offset : offset + segment.block]
@@ -102,28 +120,54 @@ class Requests:
                 start = offset + place.offset
                 np.ndarray(place.shape, array.dtype, segment.memory, start)[...] = array
 
-        channel, alone = self._channel, step or request.trace or inbox
-        key = (known.encoded, segment, encoded_terms)
-        if alone or (sent := channel.open.get(key)) is None:
-            number, labels = next(channel.numbers), [request.id] if request.id else None
-            message = Submit(number, known.encoded, segment.number, [offset], labels, *terms)
-            message.responds, message.inputs = inbox is not None, packed
-            sent = _Sent(message, known, segment, {}, request.client_waits, inbox)
-            self._sent[number] = sent
-            if not alone:
-                channel.open[key] = sent
-            channel.send(message, at_once=False)
+        if request.sequence_id or request.trace or inbox:
+            sent = self._begin(manner, segment)
+            sent.client_waits, sent.inbox = request.client_waits, inbox
+            sent.message.responds = inbox is not None
         else:
-            message = sent.message
-            if request.id and message.labels is None:
-                message.labels = [""] * len(message.offsets)
-            if message.labels is not None:
-                message.labels.append(request.id)
-            if packed:
-                message.inputs += packed
-            message.offsets.append(offset)
-        reply = sent.replies[offset] = channel.loop.create_future()
-        return reply, message.number, offset
+            sent = self._open(manner, segment)
+        message, reply = sent.message, self._channel.loop.create_future()
+        if packed:
+            message.inputs = message.inputs or []
+            message.inputs += packed
+        if request.id and message.labels is None:
+            message.labels = [""] * len(message.offsets)
+        return reply, sent.add(offset, request.id, reply), offset
+
+    def manner_of(self, request: Inference) -> Manner | None:
+        """That of a request to an engine which has been sent, if it is still known."""
+        known = self._known.get((request.expected, request.version))
+        return _manner(request, known) if known else None
+
+    def send_again(
+        self, manner: Manner, data: bytes, inputs: list[slice], taker: Taker
+    ) -> tuple[int, int]:
+        """Send a request whose inputs are these parts of ``data``. Return its number and offset."""
+        segment, offset = self._take_block(manner.known)
+        for place, part in zip(manner.known.form.inputs, inputs):  # noqa: B905 (a keyword is slow)
+            start = offset + place.offset
+            segment.memory[start : start + place.size] = data[part]
+        return self._open(manner, segment).add(offset, "", taker), offset
+
+    def _take_block(self, known: _Known) -> tuple[Segment, int]:
+        try:
+            return self.arena.take(known.form.block)
+        except OSError as error:
+            raise Overloaded(f"there is no shared memory for the request: {error}") from error
+
+    def _open(self, manner: Manner, segment: Segment) -> _Sent:
+        """The message that such requests share in this turn of the loop."""
+        sent: _Sent | None = self._channel.open.get(key := (manner.key, segment))
+        if sent is None:
+            sent = self._channel.open[key] = self._begin(manner, segment)
+        return sent
+
+    def _begin(self, manner: Manner, segment: Segment) -> _Sent:
+        number, known = next(self._channel.numbers), manner.known
+        message = Submit(number, known.encoded, segment.number, [], None, *manner.terms)
+        sent = self._sent[number] = _Sent(message, known, segment, {})
+        self._channel.send(message, at_once=False)
+        return sent
 
     def received(self, reply: messages.Reply) -> None:
         sent = self._sent[reply.number]
@@ -132,8 +176,14 @@ class Requests:
             parameters, span = reply.parameters, span_of(reply.outputs)
             size = known.answer_size or span[1] - span[0]
             known = _Known(known.form, known.encoded, reply.outputs, size, span)
+        version = reply.version if type(reply) is messages.Done else None
         for offset in reply.offsets:
-            if (waiter := sent.replies.pop(offset)).done():  # Its caller has left.
+            if not isinstance(waiter := sent.replies.pop(offset), asyncio.Future):
+                if version is not None and waiter.take(version, segment.memory, offset):
+                    self.arena.give_back(segment, offset)
+                    continue
+                waiter = waiter.future()
+            if waiter.done():  # Its caller has left.
                 self.arena.give_back(segment, offset)
             elif isinstance(reply, messages.Failed):
                 self.arena.give_back(segment, offset)
@@ -207,6 +257,16 @@ class Requests:
 
     def _unshare(self, segment: Segment) -> None:
         self._channel.send(messages.Unshare(segment.number), at_once=False)
+
+
+def _manner(request: Inference, known: _Known) -> Manner:
+    step = None
+    if request.sequence_id:
+        flags = request.sequence_start, request.sequence_end, request.client_waits is not None
+        step = (request.sequence_id, *flags)
+    terms = (request.priority, request.timeout_us, step, request.trace, request.parameters)
+    key = known.encoded + encode_for(request.model, terms) if any(terms) else known.encoded
+    return Manner(known, terms, key)
 
 
 def encode_for(model: str, value: object) -> bytes:

@@ -11,6 +11,7 @@ from trt_async.serving.budget import Budget
 from trt_async.serving.frontends.counters import Counters
 from trt_async.serving.frontends.http import HttpServer
 from trt_async.serving.frontends.proxy import Proxy
+from trt_async.serving.frontends.repeats import Repeats
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown
 from trt_async.serving.heap import trim_under_pressure
@@ -37,7 +38,8 @@ async def serve(
         write_timeout=settings.write_timeout,
         access=settings.access,
     )
-    servers = [HttpServer(service(), endpoints.http, settings, shared)]
+    repeats = Repeats(models, budget) if isinstance(models, Proxy) else None
+    servers = [HttpServer(service(), endpoints.http, settings, shared, repeats)]
     if endpoints.metrics:
         servers.append(HttpServer(service(only_metrics=True), endpoints.metrics, settings))
 

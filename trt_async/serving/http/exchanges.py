@@ -2,17 +2,15 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
-from typing import Final
+from typing import Any, Final
 
 from anyio.lowlevel import checkpoint
 from starlette.exceptions import HTTPException
 
-from trt_async.errors import Overloaded
 from trt_async.serving import clock
 from trt_async.serving.budget import Budget
-from trt_async.serving.interface import TooLarge
 
 Fields = Sequence[tuple[bytes, bytes]]  # A request's headers in order, with names in lower case.
 Headers = tuple[tuple[bytes, bytes], ...]
@@ -52,6 +50,9 @@ class Exchange(ABC):
 
     ``with exchange:`` is a cancel scope, which ``drop`` cancels. It can then be entered again.
     """
+
+    #: It is told of the ``Precedent`` that the request sets, if that is any.
+    on_precedent: Callable[[Any], None] | None = None
 
     def __init__(self, method: str, path: str, fields: Fields, budget: Budget) -> None:
         self.method = method
@@ -155,9 +156,7 @@ class Exchange(ABC):
         """
         if self.held <= SMALL < self.held + size and self.budget.waiting[self.model]:
             return False
-        try:
-            self.budget.take(size, self.model, self.held)
-        except (Overloaded, TooLarge):
+        if not self.budget.try_to_take(size, self.model, self.held):
             return False
         self.held += size
         return True

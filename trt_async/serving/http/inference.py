@@ -1,11 +1,17 @@
 """The inference endpoint. This is the hot path."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trt_async.events import Shape
 from trt_async.serving import protocol
 from trt_async.serving.classification import answered_by, check_step
 from trt_async.serving.http import bodies, compression, messages
-from trt_async.serving.http.exchanges import BUSY, INFERRING, Exchange, Reply
+from trt_async.serving.http.exchanges import BUSY, INFERRING, Exchange, Headers, Reply
 from trt_async.serving.interface import (
     RESPONSE_WINDOW,
     Answer,
@@ -25,6 +31,18 @@ _Decode = Callable[
     [bytes, int | None, ModelInfo, messages.Take],
     Awaitable[tuple[messages.Envelope, dict[str, Tensor]]],
 ]
+
+
+class Precedent(Struct, frozen=True, gc=False):
+    """What holds for any request to the same model that has the same head and the same JSON."""
+
+    envelope: messages.Envelope
+    request: Inference  # It has no inputs.
+    room: int  # Its bytes of the budget.
+    #: If the answer has just these outputs, it is ``headers``, ``text`` and then their bytes.
+    outputs: list[tuple[str, np.dtype[Any], Shape]]
+    headers: Headers
+    text: bytes
 
 
 async def read(
@@ -71,19 +89,28 @@ async def read(
         exchange.watch()
         request.client_waits = exchange.client_waits
     exchange.uncounted = False
-    return envelope, request
+    return (envelope if envelope.info is info else replace(envelope, info=info)), request
 
 
 async def infer(
     models: Models, max_body: int, exchange: Exchange, model: str, version: int
 ) -> Reply:
     envelope, request = await read(messages.decode, models, max_body, exchange, model, version)
-    info = models.find(model, version)
-    answer = await models.infer(request)
-
-    exchange.enter(BUSY)
+    room, answer = exchange.held, await models.infer(request)
     request.inputs.clear()
-    info = answered_by(models, info, answer)
+    reply = await reply_with(models, exchange, envelope, answer)
+    if exchange.on_precedent and (
+        found := _precedent(exchange, envelope, request, room, answer, reply)
+    ):
+        exchange.on_precedent(found)
+    return reply
+
+
+async def reply_with(
+    models: Models, exchange: Exchange, envelope: messages.Envelope, answer: Answer
+) -> Reply:
+    exchange.enter(BUSY)
+    info = answered_by(models, envelope.info, answer)
     if envelope.has_text:  # That is written over several turns of the loop, so it counts now.
         exchange.hold(size_of(answer, envelope))
     about, parts = await messages.encode(info, envelope, answer, exchange.hold_more)
@@ -96,6 +123,33 @@ async def infer(
                 about += ((b"content-encoding", coding),)
                 parts = await compression.compress(parts, coding)
     return 200, about, parts
+
+
+def _precedent(
+    exchange: Exchange,
+    envelope: messages.Envelope,
+    request: Inference,
+    room: int,
+    answer: Answer,
+    reply: Reply,
+) -> Precedent | None:
+    """There is none if anything depends on the tensors' values, or is this request's own."""
+    _, headers, parts = reply
+    accepted = exchange.headers.get(b"accept-encoding", b"")
+    if (
+        not envelope.text
+        or b"content-encoding" in exchange.headers
+        or (request.id or envelope.id is not None or request.sequence_id or request.trace)
+        or not (request.expected and request.expected.exact)
+        or any(form.classes or not form.binary for form in envelope.outputs.values())
+        or compression.choose(accepted, 0, text=False)
+        or answer.version != envelope.info.version
+        or answer.parameters
+    ):
+        return None
+    tensors = [(name, answer.outputs[name]) for name in envelope.named or answer.outputs]
+    outputs = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
+    return Precedent(envelope, request, room, outputs, headers, b"".join(parts[: -len(outputs)]))
 
 
 def body_limit(info: ModelInfo, json_size: int | None) -> int:

@@ -93,6 +93,8 @@ class Envelope(msgspec.Struct, frozen=True, gc=False):
     usual: Form
     has_text: bool  # Whether an output's values may be wanted as JSON.
     fields: dict[str, Any]  # Of an Inference.
+    #: Its JSON, if that is short, and is followed by tensors that may have any bytes at all.
+    text: bytes = b""
 
 
 # Most clients send the same JSON again and again, with other values in the tensors.
@@ -267,7 +269,10 @@ def _envelope(text: bytes, info: ModelInfo) -> Envelope:
             raise InvalidInput(f"input {given.name!r}: {error}") from None
     named = tuple(wanted) if request.outputs else None
     has_text = not all(form.binary for form in wanted.values())
-    return Envelope(info, request.id, [*inputs.values()], wanted, named, usual, has_text, fields)
+    layouts = [*inputs.values()]
+    is_opaque = all(each.size is not None and each.dtype.kind in "fiu" for each in layouts)
+    text = text if is_opaque and len(text) <= _LONGEST_REMEMBERED else b""
+    return Envelope(info, request.id, layouts, wanted, named, usual, has_text, fields, text)
 
 
 def _layout(given: _Input, spec: TensorSpec) -> _Layout:

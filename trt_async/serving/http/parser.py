@@ -5,6 +5,8 @@ and refuses any framing that a proxy in front of us might read in another way.
 """
 
 from collections import deque
+from functools import partial
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import httptools
@@ -15,6 +17,7 @@ from trt_async.errors import InvalidInput
 LONGEST_HEAD = 64 << 10  # It also applies to trailers, and to the line that begins a chunk.
 MOST_FIELDS = 256
 _MOST_CHUNKS = 64
+_END = object()
 
 
 class Request(Struct, gc=False):
@@ -24,7 +27,8 @@ class Request(Struct, gc=False):
     keep_alive: bool
     is_modern: bool  # It is HTTP/1.1, and not 1.0.
     expects_continue: bool
-    missing: int  # The bytes of Content-Length that are still to come. It is 0 if there is none.
+    length: int  # Its Content-Length, or 0 if it has none.
+    missing: int  # The bytes of that which are still to come.
     chunks: list[bytes] | None  # The body that has come and is not yet taken. None discards it.
     complete: bool = False
 
@@ -110,6 +114,7 @@ class Parser:
             modern := parser.get_http_version() == "1.1",
             self._unusual and self._check(fields, modern),
             self._length,
+            self._length,
             [],
         )
         self.requests.append(self._request)
@@ -146,6 +151,34 @@ class Parser:
             raise InvalidInput("this server is not a proxy")
         lines = [b"%b: %b\r\n" % field for field in fields if field[0] != b"upgrade"]
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
+
+
+class Framer:
+    """For a head that a ``Parser`` has accepted before. httptools then runs none of our code."""
+
+    def __init__(self) -> None:
+        self._seen: list[object] = []
+        self._restart()
+
+    def body_of(self, data: bytes) -> bytes | None:
+        """None unless these bytes are one whole request, and no more."""
+        seen = self._seen
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            seen.clear()
+        if len(seen) != 3 or seen[2] is not _END or type(body := seen[1]) is not bytes:
+            self._restart()
+            return None
+        seen.clear()
+        return body
+
+    def _restart(self) -> None:
+        note = self._seen.append
+        begin, end = partial(note, None), partial(note, _END)
+        callbacks = SimpleNamespace(on_message_begin=begin, on_body=note, on_message_complete=end)
+        self._parser = httptools.HttpRequestParser(callbacks)
+        self._seen.clear()
 
 
 def _path_of(target: bytes) -> str:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from time import perf_counter
+from typing import Protocol
 
 from anyio.abc import TaskGroup
 from starlette.exceptions import HTTPException
@@ -69,6 +70,14 @@ def check_limits(max_body: int | None, read_timeout: float, write_timeout: float
             raise InvalidInput(f"{name} must be over 0 seconds, got {seconds}")
 
 
+class Begun(Protocol):
+    """A request that got part of the way before it had an exchange."""
+
+    started: float  # By ``perf_counter``.
+
+    def go_on(self, exchange: Exchange) -> Awaitable[Reply]: ...
+
+
 class Service:
     """It holds at most ``budget`` bytes of requests and answers.
 
@@ -113,13 +122,14 @@ class Service:
             finally:
                 tasks.cancel_scope.cancel()
 
-    async def answer(self, exchange: Exchange) -> None:
-        started, status = perf_counter(), None
+    async def answer(self, exchange: Exchange, begun: Begun | None = None) -> None:
+        started, status = begun.started if begun else perf_counter(), None
+        route = begun.go_on if begun else self._route
         self._watchdog.add(exchange)
         try:
             try:
                 with exchange:
-                    status = await _write(exchange, await self._route(exchange))
+                    status = await _write(exchange, await route(exchange))
                 if status is None:
                     assert exchange.dropped is not None
                     reply = self._refusal(exchange, exchange.dropped)

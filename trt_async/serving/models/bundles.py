@@ -10,6 +10,8 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any, Protocol
 
+import numpy as np
+
 from trt_async.errors import Closed, Error
 from trt_async.execution.pool import Lease, Pool
 from trt_async.runtime.bundler import Place, Placer, Submitted
@@ -18,7 +20,6 @@ from trt_async.serving.models.errors import as_error, named
 from trt_async.serving.models.policies import Terms
 from trt_async.serving.models.replicas import Replica, least_busy
 from trt_async.serving.models.version import Version
-from trt_async.serving.strings import tensor_of
 from trt_async.tensors.stack import Stack
 
 _MOST = 256  # Requests that start together. If the queue lacks room for them all, each goes alone.
@@ -209,7 +210,10 @@ class Gathering:
     def _misfits(self, outputs: dict[str, Stack], count: int) -> list[Arrays]:
         """For each request, the outputs that could not be written in their places."""
         self._version.adapter.reshape_outputs(outputs)
-        return [{name: tensor_of(x, at) for name, x in outputs.items()} for at in range(count)]
+        return [
+            {name: np.ndarray(x.shape, x.dtype, x.parts[at]) for name, x in outputs.items()}
+            for at in range(count)
+        ]
 
     def _take(self, positions: Sequence[int]) -> list[tuple[Reply, list[int]]]:
         """Count these requests out, and return their offsets for each ``Reply``."""
