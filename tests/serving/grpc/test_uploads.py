@@ -235,6 +235,30 @@ async def test_in_the_engines_process_streams_outlast_a_load_that_they_could_exp
         assert all(await asyncio.gather(*map(still_works, streams)))
 
 
+@pytest.mark.parametrize("loads", [1, 4])
+async def test_in_the_engines_process_loads_excuse_only_so_much(clock, heap, monkeypatch, loads):
+    monkeypatch.setattr("trt_async.serving.grpc.uploads._FOR_LOADS", 16 * MIB)
+    is_loading = Mock(return_value=False)
+    options = {"max_body": 8 * MIB, "shared_bytes": None, "is_loading": is_loading}
+    async with serving(8 * MIB, **options) as server:
+        used, stalled = await used_stream(server), server.stub.ModelStreamInfer()
+        await settle(server)
+        for _ in range(loads):
+            is_loading.return_value = False
+            await clock.advance(LONG)
+            is_loading.return_value = True
+            heap.allocated += 20 * MIB // loads
+            await clock.advance(LONG)
+        await settle(server)
+        assert not stalled.done()
+        heap.allocated += 5 * MIB
+        await clock.advance(ROUND)
+        assert (await refusal(stalled))[0] == "UNAVAILABLE"
+        heap.allocated -= 5 * MIB
+        await clock.advance(LONG)
+        assert await still_works(used)
+
+
 async def test_a_message_whose_copies_would_not_fit_in_the_budget_is_not_read():
     async with serving(24 * MIB) as server, raw_call(server.port, INFER) as call:
         await call.send(framed(of_size(9 * MIB)))

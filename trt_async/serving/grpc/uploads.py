@@ -17,7 +17,8 @@ the same size. If that fits in a window, it needs no turn. Should it send more, 
 
 The engine's process grows for reasons of its own, such as a load. So there, growth beyond what the
 slow calls can have brought is never held against later ones. Streams count for nothing, but are
-ended once the heap has grown past the whole budget while they were being read, and no model loaded.
+ended once the heap has grown past the whole budget while they were being read. Growth during loads
+is excused, but only up to a fixed amount in all, since it may be theirs.
 """
 
 import asyncio
@@ -49,6 +50,7 @@ _ROOM_FOR_HIDDEN = 7 / 8
 _OVERSIZED = 1 / 4  # The share by which reads may exceed the limit on their messages.
 _LEAST_OVERSIZED = 64 << 20  # Bytes. A heap can grow by less for many other reasons.
 _COPIED_BETWEEN_TRIMS = 1 / 16
+_FOR_LOADS = 4 << 30  # The bytes of growth that are excused.
 _BLAMELESS = 1 / 64  # Reads that hold less than this share are not why the budget is crowded.
 
 
@@ -84,6 +86,8 @@ class Uploads:
         self._growth = heap.Growth()
         self._heap_is_evidence = self._growth.measurable and shared_bytes is not None
         self._growth_under_streams: heap.Growth | None = None  # Only in the engine's process.
+        self._excused = 0  # Of that.
+        self._was_loading = False  # In the last round.
         self._hidden = 0  # What is charged for the reads that have no turn.
         self._crowded = False
         self._copied = 0  # The bytes that have arrived in this round, since any trim.
@@ -233,11 +237,14 @@ class Uploads:
     def _check_streams(self) -> None:
         """Nothing says which of them has stalled, so they go in the order of their likelihood."""
         streams = [call for call in self._reads if call.is_stream]
-        if not streams or self._is_loading():
+        was_loading, self._was_loading = self._was_loading, self._is_loading()
+        if not streams:
             self._growth_under_streams = None
             return
         growth = self._growth_under_streams = self._growth_under_streams or heap.Growth()
         size = growth.beyond(used := self._budget.used)
+        self._excused = min(size, _FOR_LOADS if was_loading or self._was_loading else self._excused)
+        size -= self._excused
         if size > len(streams) * self.sizes.ceiling:  # They cannot have brought so much.
             self._growth_under_streams = None
         elif size > _BLAMELESS * self._budget.limit and used + size > self._budget.limit:
