@@ -43,6 +43,15 @@ def allocated() -> int:
     return 0
 
 
+def keep_heap_warm() -> None:
+    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
+
+    glibc keeps twice the largest block that it has seen freed, for blocks of up to 32 MiB. So this
+    frees one such block, whose pages are never touched.
+    """
+    bytes(30 << 20)
+
+
 def trim_if_short(budget: Budget) -> None:
     if budget.is_past(1 / 4):
         trim()

@@ -13,14 +13,14 @@ from trt_async.errors import Error, InvalidInput, Unavailable
 from trt_async.gates import Report
 from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import listeners, transports
-from trt_async.serving.frontends.process_settings import keep_heap_warm, new_loop, tune_process
+from trt_async.serving.frontends.process_settings import new_loop, tune_process
 from trt_async.serving.frontends.processes import can_spawn
 from trt_async.serving.frontends.settings import Endpoints, Settings
 from trt_async.serving.frontends.shutdown import Shutdown, on_signals
 from trt_async.serving.frontends.supervisor import Supervisor
 from trt_async.serving.models import ServedModels
 
-__all__ = ["Ports", "check_ports", "keep_heap_warm", "run"]
+__all__ = ["Ports", "check_ports", "run"]
 
 
 class Ports(NamedTuple):

@@ -18,7 +18,6 @@ from email.utils import formatdate
 from functools import lru_cache, partial
 from http import HTTPStatus
 from time import time
-from types import TracebackType
 
 from starlette.exceptions import HTTPException
 
@@ -355,12 +354,11 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class _Exchange(Exchange):
-    """Cancelling it cancels the connection's task, which carries on once it has left the block."""
-
     def __init__(
         self, connection: Connection, transport: asyncio.Transport, request: Request
     ) -> None:
-        super().__init__(request.method, request.path, request.fields, connection.service.budget)
+        budget = connection.service.budget
+        super().__init__(request.method, request.path, request.fields, budget, connection.task)
         self.was_dropped = False
         self.was_sent = False  # It is a repeat, whose answer the transport has already.
         self._connection = connection
@@ -373,22 +371,9 @@ class _Exchange(Exchange):
         """Whether any of the answer has been sent."""
         return self.is_streaming or self.phase is WRITING
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
-        if self.dropped is None:
-            return False
-        return not self._connection.task.uncancel() and kind is asyncio.CancelledError
-
     def cancel(self) -> None:
         self.was_dropped, self._request.keep_alive = True, False
-        self._connection.task.cancel()
+        super().cancel()
 
     async def receive(self) -> tuple[bytes, bool]:
         request, connection = self._request, self._connection

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 
+from trt_async.serving.heap import keep_heap_warm
+
 
 def new_loop() -> asyncio.AbstractEventLoop:
     try:
@@ -11,15 +13,6 @@ def new_loop() -> asyncio.AbstractEventLoop:
     except ImportError:
         return asyncio.new_event_loop()
     return uvloop.new_event_loop()
-
-
-def keep_heap_warm() -> None:
-    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
-
-    glibc keeps twice the largest block that it has seen freed, for blocks of up to 32 MiB. So this
-    frees one such block, whose pages are never touched.
-    """
-    bytes(30 << 20)
 
 
 def collect_less_often() -> None:

@@ -18,6 +18,7 @@ from trt_async.runtime.engine import Engine
 from trt_async.runtime.harness import Harness, open_harness
 from trt_async.runtime.servable import EngineServable
 from trt_async.serving.budget import DEFAULT_BUDGET, Budget
+from trt_async.serving.heap import keep_heap_warm
 from trt_async.serving.http.asgi import ProtocolApp
 from trt_async.serving.http.refusals import refusal_response
 from trt_async.serving.http.routes import READ_TIMEOUT, ROUTES, WRITE_TIMEOUT, check_limits
@@ -125,6 +126,7 @@ class InferenceApp(Starlette):
             engines = dict(loaded)
             _check_generations(self._generations, engines)
             models = of_engines(harness, engines, self._generations)
+            keep_heap_warm()
             protocol = ProtocolApp(
                 models,
                 Budget(self._budget),

@@ -1,10 +1,13 @@
 """The protocol as a bare ASGI app, in front of any ``Models``."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from types import TracebackType
+from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 from starlette.exceptions import HTTPException
 from starlette.routing import Router
@@ -38,6 +41,7 @@ class ProtocolApp:
             write_timeout=write_timeout,
         )
         self._tasks: TaskGroup | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None  # Trio has none.
         self._not_http = Router(lifespan=self.lifespan)
 
     @contextlib.asynccontextmanager
@@ -45,6 +49,8 @@ class ProtocolApp:
         """Requests are served inside this. A server that speaks ASGI's lifespan enters it."""
         if self._tasks is not None:
             raise InvalidInput("the app has been started already")
+        token = anyio.lowlevel.current_token().native_token
+        self._loop = token if isinstance(token, asyncio.AbstractEventLoop) else None
         async with self._service.running() as self._tasks:
             try:
                 yield
@@ -57,7 +63,8 @@ class ProtocolApp:
         elif self._tasks is None:
             await refusal_response(Closed("the server is not running"))(scope, receive, send)
         else:
-            exchange = AsgiExchange(scope, receive, send, self._service.budget, self._tasks)
+            task = asyncio.current_task(self._loop) if self._loop else None
+            exchange = AsgiExchange(scope, receive, send, self._service.budget, self._tasks, task)
             await self._service.answer(exchange)
 
 
@@ -66,17 +73,20 @@ class AsgiExchange(Exchange):
     than all else here, so it is started, in ``tasks``, only for a request that is watched."""
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, budget: Budget, tasks: TaskGroup
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        budget: Budget,
+        tasks: TaskGroup,
+        task: asyncio.Task[Any] | None,
     ) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        super().__init__(scope["method"], path, scope["headers"], budget)
+        super().__init__(scope["method"], path, scope["headers"], budget, task)
         self._receive = receive
         self._send = send
         self._tasks = tasks
         self._listener: anyio.CancelScope | None = None
-
-    def __enter__(self) -> None:
-        self._scope = anyio.CancelScope().__enter__()
 
     def __exit__(
         self,
@@ -85,10 +95,7 @@ class AsgiExchange(Exchange):
         traceback: TracebackType | None,
     ) -> bool:
         self._stop_listening()
-        return self._scope.__exit__(kind, error, traceback)
-
-    def cancel(self) -> None:
-        self._scope.cancel()
+        return super().__exit__(kind, error, traceback)
 
     async def receive(self) -> tuple[bytes, bool]:
         message = await self._receive()

@@ -1,11 +1,13 @@
 """One HTTP request and its answer: what it is doing, and how much of the budget it holds."""
 
+import asyncio
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Final
 
+import anyio
 from anyio.lowlevel import checkpoint
 from starlette.exceptions import HTTPException
 
@@ -49,12 +51,17 @@ class Exchange(ABC):
     """The abstract methods are all that the protocol needs of an HTTP server.
 
     ``with exchange:`` is a cancel scope, which ``drop`` cancels. It can then be entered again.
+    ``task`` is the one that answers it, on asyncio. To cancel that is as ``asyncio.timeout`` does,
+    and needs nothing of a request that is never dropped.
     """
 
     #: It is told of the ``Precedent`` that the request sets, if that is any.
     on_precedent: Callable[[Any], None] | None = None
 
-    def __init__(self, method: str, path: str, fields: Fields, budget: Budget) -> None:
+    def __init__(
+        self, method: str, path: str, fields: Fields, budget: Budget, task: asyncio.Task[Any] | None
+    ) -> None:
+        self._task = task
         self.method = method
         self.path = path
         self.fields = fields
@@ -72,20 +79,25 @@ class Exchange(ABC):
         self.has_events = False  # The answer is a stream of events, and so any error is one too.
         self.is_streaming = False  # The head of such an answer has been sent.
 
-    @abstractmethod
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> None:
+        if self._task is None:
+            self._scope = anyio.CancelScope().__enter__()
 
-    @abstractmethod
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> bool: ...
+    ) -> bool:
+        if self._task is None:
+            return self._scope.__exit__(kind, error, traceback)
+        if self.dropped is None:
+            return False
+        return not self._task.uncancel() and kind is asyncio.CancelledError
 
-    @abstractmethod
     def cancel(self) -> None:
         """Cancel what runs inside ``with exchange:``."""
+        (self._task or self._scope).cancel()
 
     @abstractmethod
     async def receive(self) -> tuple[bytes, bool]:
