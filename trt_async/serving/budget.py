@@ -20,10 +20,15 @@ class Budget:
     """
 
     def __init__(
-        self, limit: int = DEFAULT_BUDGET, held: MutableSequence[int] | None = None, own: int = 0
+        self,
+        limit: int = DEFAULT_BUDGET,
+        held: MutableSequence[int] | None = None,
+        own: int = 0,
+        reserved: MutableSequence[int] | None = None,
     ) -> None:
         self.limit = limit
         self._held = [0] if held is None else held
+        self._reserved = [0] * len(self._held) if reserved is None else reserved  # Of ``held``.
         self._own = own
         # Its keys are only the names of served models, and "".
         self._by_model = defaultdict[str, int](int)
@@ -37,6 +42,11 @@ class Budget:
     @property
     def used_here(self) -> int:
         return self._held[self._own]
+
+    @property
+    def filled(self) -> int:
+        """The same as ``used``, without what is only reserved."""
+        return self.used - sum(self._reserved)
 
     def is_past(self, share: float, adding: int = 0) -> bool:
         """Whether the whole server would have more than this share of its budget in use."""
@@ -74,6 +84,11 @@ class Budget:
         """Count bytes that exist already, such as an answer, even past the limit."""
         self._held[self._own] += size
         self._by_model[model] += size
+
+    def reserve(self, size: int) -> None:
+        """Charge room for bytes of which most are unlikely to come, or give that back."""
+        self._reserved[self._own] += size
+        self.charge(size)
 
     def give_back(self, size: int, model: str = "") -> None:
         self.charge(-size, model)

@@ -52,16 +52,19 @@ def keep_heap_warm() -> None:
     bytes(30 << 20)
 
 
-def trim_if_short(budget: Budget) -> None:
-    if budget.is_past(1 / 4):
+def trim_if_short(budget: Budget, in_use: int) -> None:
+    if in_use > budget.limit / 4:
         trim()
 
 
 async def trim_under_pressure(budget: Budget) -> None:
-    """Run until cancelled. With another C library there is nothing to do."""
+    """Run until cancelled. With another C library there is nothing to do.
+
+    Reserved room does not count, or a few small gRPC calls would keep every process trimming.
+    """
     while can_trim():
         await clock.sleep(TRIM_INTERVAL)
-        trim_if_short(budget)
+        trim_if_short(budget, budget.filled)
 
 
 class Growth:

@@ -14,7 +14,7 @@ from tests.support import until
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.sizes import Sizes
 from trt_async.serving.grpc.uploads import ROUND, SLOW, Uploads
-from trt_async.serving.heap import allocated
+from trt_async.serving.heap import allocated, trim_under_pressure
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -60,6 +60,22 @@ async def test_turns_take_half_of_the_budget_and_flow_control_holds_the_others_b
             await sending
             await held.finish()
         assert len(server.models.requests) == 1
+
+
+async def test_the_room_of_turns_is_no_reason_to_trim_the_heap(clock, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.heap.trim", trim := Mock())
+    monkeypatch.setattr("trt_async.serving.heap.can_trim", lambda: True)
+    monkeypatch.setattr("trt_async.serving.heap.TRIM_INTERVAL", ROUND / 4)
+    async with serving(8 * MIB, max_body=2 * MIB) as server:
+        trimming = asyncio.create_task(trim_under_pressure(server.budget))
+        await silent(server, 2)
+        await clock.advance(ROUND / 3)
+        assert (server.budget.used, trim.call_count) == (4 * MIB, 0)
+        server.budget.charge(3 * MIB, "other")
+        await clock.advance(ROUND / 4)
+        assert trim.call_count == 1
+        server.budget.give_back(3 * MIB, "other")
+        trimming.cancel()
 
 
 async def test_a_process_reads_one_message_however_much_the_others_hold():

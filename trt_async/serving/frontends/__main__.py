@@ -24,7 +24,7 @@ from trt_async.serving.heap import TRIM_INTERVAL
 
 async def main(launch: Launch) -> None:
     counters, shutdown = Counters(launch.counters), Shutdown()
-    budget = Budget(launch.settings.budget, counters.held, launch.index)
+    budget = Budget(launch.settings.budget, counters.held, launch.index, counters.reserved)
     files = socket.socket(fileno=launch.arena)
     files.setblocking(False)
     proxy = Proxy(files, budget, counters.spare, launch.index, shutdown.stop)

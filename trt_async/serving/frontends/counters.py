@@ -6,7 +6,7 @@ from typing import cast
 
 from trt_async.serving.frontends import arena
 
-_ROWS = 4
+_ROWS = 5
 _WIDTH = 8
 
 
@@ -22,11 +22,13 @@ class Counters:
         numbers = memoryview(memory).cast("q")
         workers = len(numbers) // _ROWS
         rows = [numbers[row * workers : (row + 1) * workers] for row in range(_ROWS)]
-        #: For each front end: its bytes of the budget, those of its empty segments, its open
-        #: connections, and how often it has polled the listener. The last is 0 for a front end that
-        #: the others should not wait for.
-        self.held, self.spare, self.connections, self.turns = cast(list[MutableSequence[int]], rows)
+        #: For each front end: its bytes of the budget, those of them that are only reserved, those
+        #: of its empty segments, its open connections, and how often it has polled the listener.
+        #: The last is 0 for a front end that the others should not wait for.
+        self._rows = cast(list[MutableSequence[int]], rows)
+        self.held, self.reserved, self.spare, self.connections, self.turns = self._rows
 
     def clear(self, index: int) -> None:
         """Reset the counters of a front end that has died."""
-        self.held[index] = self.spare[index] = self.connections[index] = self.turns[index] = 0
+        for row in self._rows:
+            row[index] = 0

@@ -72,7 +72,8 @@ class Supervisor:
         async with anyio.create_task_group() as chores:
             chores.start_soon(self._pass_on_stop)
             # Requests are copied to this process's heap until their segments are pinned.
-            budget = Budget(self._settings.budget, self._counters.held)
+            held, reserved = self._counters.held, self._counters.reserved
+            budget = Budget(self._settings.budget, held, reserved=reserved)
             chores.start_soon(trim_under_pressure, budget)
             async with anyio.create_task_group() as keepers:
                 for index in range(self._workers):

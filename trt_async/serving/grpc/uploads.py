@@ -151,7 +151,7 @@ class Uploads:
         self._copied += size
         if self._copied > _COPIED_BETWEEN_TRIMS * self._budget.limit:
             self._copied = 0
-            heap.trim_if_short(self._budget)
+            heap.trim_if_short(self._budget, self._budget.used)
 
     def _age(self, call: Call) -> int:
         return self.round - self._reads.get(call, self.round)
@@ -182,12 +182,12 @@ class Uploads:
         if self._turns and not room:
             return False
         self._turns[call] = room
-        self._budget.charge(room)
+        self._budget.reserve(room)
         return True
 
     def _end_turn(self, call: Call) -> None:
         if room := self._turns.pop(call, 0):
-            self._budget.charge(-room)
+            self._budget.reserve(-room)
 
     async def _wait_for_turn(self, call: Call, size: int) -> None:
         if self._budget.is_past(1, self.window):
