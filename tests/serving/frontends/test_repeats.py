@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gzip
 import socket
+import ssl
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,11 +16,12 @@ from numpy.testing import assert_array_equal
 from tests import models
 from tests.serving.frontends.support import filled, linked, pinned, taken
 from tests.serving.models.support import SQUARE, Shelf, engine_of, serving, spec_of
-from tests.serving.support import JSON_SIZE, in_binary
+from tests.serving.support import JSON_SIZE, certify, in_binary
 from tests.serving.wire import LIVE, binary, own_server, post
 from tests.support import logged, until
 from trt_async.events import Dropped, Inferred
 from trt_async.serving.access import Access
+from trt_async.serving.frontends.connections import Connection
 from trt_async.serving.frontends.repeats import Repeats
 from trt_async.serving.http.parser import Framer, Parser
 
@@ -50,7 +53,7 @@ def routine(dry, tmp_path, repeats):
     """A server and a client, for whom a request like ``request`` is now a repeat if any can be."""
 
     @contextlib.asynccontextmanager
-    async def routine(request=None, spec=None, x=None, **settings):
+    async def routine(request=None, spec=None, x=None, tls=None, **settings):
         shelf = Shelf(m=[spec or spec_of(tmp_path, options={"lanes": 1}, **JOINED)])
         options = {"source": shelf, "mode": "explicit", "load_models": ["m"]}
         async with serving(dry, **options) as served, linked(served) as ends:
@@ -58,7 +61,7 @@ def routine(dry, tmp_path, repeats):
             async with own_server(ends.proxy, **settings) as server:
                 ends.served, ends.shelf, ends.server, ends.observed = served, shelf, server, []
                 ends.proxy.observe = lambda model, status, seconds: ends.observed.append(status)
-                ends.client = await server.connect()
+                ends.client = await server.connect(ssl=tls)
                 for _ in range(2):
                     ends.first = await ends.client.ask(request or binary(filled(0)))
                 assert (ends.first.status, repeats) == (200, [])
@@ -159,6 +162,24 @@ async def test_the_head_and_the_json_must_both_be_the_same(routine, repeats):
         assert ((await ends.client.ask(request)).status, len(repeats)) == (200, 1)
 
 
+async def test_a_body_of_several_kilobytes_repeats_too(routine, repeats, tmp_path):
+    spec = spec_of(tmp_path, models.DOUBLE.replace("4", "3000"), **JOINED)
+    async with routine(binary(x := filled(0, 1, 3000)), spec, x) as ends:
+        for value in (1, 2):
+            assert_array_equal((await ends.client.ask(binary(x + value))).y, 2 * (x + value))
+    assert len(repeats) == 1
+
+
+async def test_requests_repeat_over_tls(routine, repeats, tmp_path):
+    access = Access(*map(str, certify(tmp_path)))
+    async with routine(
+        tls=ssl.create_default_context(cafile=access.certificate), access=access
+    ) as ends:
+        for value in (1, 2):
+            assert_array_equal((await ends.client.ask(binary(filled(value)))).y, 2 * filled(value))
+    assert repeats
+
+
 async def test_a_repeat_keeps_its_terms(routine, repeats, paused, dry):
     async with routine(request := binary(filled(0), timeout=200_000)) as ends:
         other = await ends.server.connect()
@@ -249,6 +270,20 @@ async def test_a_client_that_leaves_cancels_its_repeat(routine, repeats, paused,
             await until(lambda: len(ends.observed) == 2 and taken(ends) == 1)
             assert (len(repeats), ends.observed, ends.server.budget.used) == (2, [499, 499], 0)
     assert [event.reason for event in logged(dry, log, Dropped)] == ["cancelled"]
+
+
+async def test_a_client_may_leave_before_its_connection_has_begun_to_wait(routine, repeats):
+    async with routine() as ends:
+        await ends.client.ask(request := binary(filled(0)))
+        (known,) = repeats
+        lost, transport = asyncio.Event(), Mock(**{"get_extra_info.return_value": None})
+        connection = Connection(known.client.service, lambda _: lost.set(), known.repeats)
+        connection.connection_made(transport)  # It is closing, as it has had a reset.
+        connection.get_buffer(-1)[: len(request)] = request
+        connection.buffer_updated(len(request))
+        asyncio.get_running_loop().call_soon(connection.connection_lost, None)
+        await lost.wait()
+        assert (len(repeats), ends.observed, ends.server.budget.used) == (2, [200, 499], 0)
 
 
 @pytest.mark.parametrize(("at_once", "status"), [(False, 200), (True, 503)])

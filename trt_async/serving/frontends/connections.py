@@ -257,7 +257,7 @@ class Connection(asyncio.BufferedProtocol):
     async def _serve(self, transport: asyncio.Transport) -> None:
         parser, opening = self.parser, _HEAD_READ
         try:
-            while self._handed or not transport.is_closing():
+            while self._repeat or self._handed or not transport.is_closing():
                 if self._handed or parser.requests:
                     request, repeat = self._handed or (parser.requests[0], None)
                     if not await self._answer(transport, request, repeat):

@@ -131,7 +131,7 @@ def _head_of(data: bytes) -> bytes:
     return data[: data.find(b"\r\n\r\n") + 4]
 
 
-class Repeat(Struct, gc=False):
+class Repeat(Struct):
     """It has its room in the budget until it ends, or until an exchange has taken it over."""
 
     repeats: Repeats
@@ -180,4 +180,6 @@ class Repeat(Struct, gc=False):
             return 200, precedent.headers, self.sent
         exchange.enter(INFERRING)
         answer = await proxy.answer_to(self.future(), *self.ticket)
-        return await inference.reply_with(proxy, exchange, precedent.envelope, answer)
+        return await inference.reply_with(
+            proxy, exchange, precedent.envelope, precedent.request, answer
+        )

@@ -41,7 +41,7 @@ class ProtocolApp:
             write_timeout=write_timeout,
         )
         self._tasks: TaskGroup | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None  # Trio has none.
+        self._is_asyncio = False
         self._not_http = Router(lifespan=self.lifespan)
 
     @contextlib.asynccontextmanager
@@ -50,7 +50,7 @@ class ProtocolApp:
         if self._tasks is not None:
             raise InvalidInput("the app has been started already")
         token = anyio.lowlevel.current_token().native_token
-        self._loop = token if isinstance(token, asyncio.AbstractEventLoop) else None
+        self._is_asyncio = isinstance(token, asyncio.AbstractEventLoop)
         async with self._service.running() as self._tasks:
             try:
                 yield
@@ -63,7 +63,7 @@ class ProtocolApp:
         elif self._tasks is None:
             await refusal_response(Closed("the server is not running"))(scope, receive, send)
         else:
-            task = asyncio.current_task(self._loop) if self._loop else None
+            task = asyncio.current_task() if self._is_asyncio else None
             exchange = AsgiExchange(scope, receive, send, self._service.budget, self._tasks, task)
             await self._service.answer(exchange)
 

@@ -51,11 +51,11 @@ class Exchange(ABC):
     """The abstract methods are all that the protocol needs of an HTTP server.
 
     ``with exchange:`` is a cancel scope, which ``drop`` cancels. It can then be entered again.
-    ``task`` is the one that answers it, on asyncio. To cancel that is as ``asyncio.timeout`` does,
-    and needs nothing of a request that is never dropped.
+    On asyncio, ``task`` is the one that answers it. That is cancelled as by ``asyncio.timeout``,
+    which costs nothing for a request that is never dropped.
     """
 
-    #: It is told of the ``Precedent`` that the request sets, if that is any.
+    #: It is told of the ``Precedent`` that the request sets, if it sets one.
     on_precedent: Callable[[Any], None] | None = None
 
     def __init__(

@@ -96,24 +96,27 @@ async def infer(
     models: Models, max_body: int, exchange: Exchange, model: str, version: int
 ) -> Reply:
     envelope, request = await read(messages.decode, models, max_body, exchange, model, version)
-    room, answer = exchange.held, await models.infer(request)
-    request.inputs.clear()
-    reply = await reply_with(models, exchange, envelope, answer)
-    if exchange.on_precedent and (
-        found := _precedent(exchange, envelope, request, room, answer, reply)
-    ):
-        exchange.on_precedent(found)
-    return reply
+    return await reply_with(models, exchange, envelope, request, await models.infer(request))
 
 
 async def reply_with(
-    models: Models, exchange: Exchange, envelope: messages.Envelope, answer: Answer
+    models: Models,
+    exchange: Exchange,
+    envelope: messages.Envelope,
+    request: Inference,
+    answer: Answer,
 ) -> Reply:
     exchange.enter(BUSY)
+    request.inputs.clear()
     info = answered_by(models, envelope.info, answer)
     if envelope.has_text:  # That is written over several turns of the loop, so it counts now.
         exchange.hold(size_of(answer, envelope))
     about, parts = await messages.encode(info, envelope, answer, exchange.hold_more)
+    if exchange.on_precedent and _sets_precedent(exchange, envelope, request, answer):
+        tensors = [(name, answer.outputs[name]) for name in envelope.named or answer.outputs]
+        outputs = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
+        text = b"".join(parts[: -len(outputs)])
+        exchange.on_precedent(Precedent(envelope, request, exchange.held, outputs, about, text))
     if accepted := exchange.headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
         if coding := compression.choose(accepted, size, text=about is messages.JSON):
@@ -125,31 +128,20 @@ async def reply_with(
     return 200, about, parts
 
 
-def _precedent(
-    exchange: Exchange,
-    envelope: messages.Envelope,
-    request: Inference,
-    room: int,
-    answer: Answer,
-    reply: Reply,
-) -> Precedent | None:
-    """There is none if anything depends on the tensors' values, or is this request's own."""
-    _, headers, parts = reply
-    accepted = exchange.headers.get(b"accept-encoding", b"")
-    if (
+def _sets_precedent(
+    exchange: Exchange, envelope: messages.Envelope, request: Inference, answer: Answer
+) -> bool:
+    """It does not if anything depends on the tensors' values, or is this request's own."""
+    return not (
         not envelope.text
-        or b"content-encoding" in exchange.headers
         or (request.id or envelope.id is not None or request.sequence_id or request.trace)
         or not (request.expected and request.expected.exact)
         or any(form.classes or not form.binary for form in envelope.outputs.values())
-        or compression.choose(accepted, 0, text=False)
+        or b"content-encoding" in exchange.headers
+        or compression.choose(exchange.headers.get(b"accept-encoding", b""), 0, text=False)
         or answer.version != envelope.info.version
         or answer.parameters
-    ):
-        return None
-    tensors = [(name, answer.outputs[name]) for name in envelope.named or answer.outputs]
-    outputs = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
-    return Precedent(envelope, request, room, outputs, headers, b"".join(parts[: -len(outputs)]))
+    )
 
 
 def body_limit(info: ModelInfo, json_size: int | None) -> int:
