@@ -43,16 +43,28 @@ def allocated() -> int:
     return 0
 
 
-def trim_if_short(budget: Budget) -> None:
-    if budget.is_past(1 / 4):
+def keep_heap_warm() -> None:
+    """Stop glibc from handing each body's pages back to the kernel, to fault them in again.
+
+    glibc keeps twice the largest block that it has seen freed, for blocks of up to 32 MiB. So this
+    frees one such block, whose pages are never touched.
+    """
+    bytes(30 << 20)
+
+
+def trim_if_short(budget: Budget, in_use: int) -> None:
+    if in_use > budget.limit / 4:
         trim()
 
 
 async def trim_under_pressure(budget: Budget) -> None:
-    """Run until cancelled. With another C library there is nothing to do."""
+    """Run until cancelled. With another C library there is nothing to do.
+
+    Reserved room does not count, or a few small gRPC calls would keep every process trimming.
+    """
     while can_trim():
         await clock.sleep(TRIM_INTERVAL)
-        trim_if_short(budget)
+        trim_if_short(budget, budget.filled)
 
 
 class Growth:

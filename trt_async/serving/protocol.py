@@ -115,7 +115,7 @@ def room_for_answer(expected: Expected, forms: Mapping[str, Form], free: int) ->
 
 
 def room_for_steps(info: ModelInfo, expected: Expected) -> int:
-    """An engine that generates keeps the outputs of up to two batches for a slow reader."""
+    """An engine that generates keeps a window of outputs for a slow reader."""
     if info.kind != "engine" or not info.decoupled:
         return 0
     return 2 * min(MOST_STEPS * expected.nbytes, expected.nbytes + LATER_BYTES)

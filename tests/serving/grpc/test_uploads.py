@@ -14,7 +14,7 @@ from tests.support import until
 from trt_async.serving.budget import Budget
 from trt_async.serving.grpc.sizes import Sizes
 from trt_async.serving.grpc.uploads import ROUND, SLOW, Uploads
-from trt_async.serving.heap import allocated
+from trt_async.serving.heap import allocated, trim_under_pressure
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -60,6 +60,22 @@ async def test_turns_take_half_of_the_budget_and_flow_control_holds_the_others_b
             await sending
             await held.finish()
         assert len(server.models.requests) == 1
+
+
+async def test_the_room_of_turns_is_no_reason_to_trim_the_heap(clock, monkeypatch):
+    monkeypatch.setattr("trt_async.serving.heap.trim", trim := Mock())
+    monkeypatch.setattr("trt_async.serving.heap.can_trim", lambda: True)
+    monkeypatch.setattr("trt_async.serving.heap.TRIM_INTERVAL", ROUND / 4)
+    async with serving(8 * MIB, max_body=2 * MIB) as server:
+        trimming = asyncio.create_task(trim_under_pressure(server.budget))
+        await silent(server, 2)
+        await clock.advance(ROUND / 3)
+        assert (server.budget.used, trim.call_count) == (4 * MIB, 0)
+        server.budget.charge(3 * MIB, "other")
+        await clock.advance(ROUND / 4)
+        assert trim.call_count == 1
+        server.budget.give_back(3 * MIB, "other")
+        trimming.cancel()
 
 
 async def test_a_process_reads_one_message_however_much_the_others_hold():
@@ -233,6 +249,30 @@ async def test_in_the_engines_process_streams_outlast_a_load_that_they_could_exp
         is_loading.return_value = False
         await clock.advance(LONG)
         assert all(await asyncio.gather(*map(still_works, streams)))
+
+
+@pytest.mark.parametrize("loads", [1, 4])
+async def test_in_the_engines_process_loads_excuse_only_so_much(clock, heap, monkeypatch, loads):
+    monkeypatch.setattr("trt_async.serving.grpc.uploads._FOR_LOADS", 16 * MIB)
+    is_loading = Mock(return_value=False)
+    options = {"max_body": 8 * MIB, "shared_bytes": None, "is_loading": is_loading}
+    async with serving(8 * MIB, **options) as server:
+        used, stalled = await used_stream(server), server.stub.ModelStreamInfer()
+        await settle(server)
+        for _ in range(loads):
+            is_loading.return_value = False
+            await clock.advance(LONG)
+            is_loading.return_value = True
+            heap.allocated += 20 * MIB // loads
+            await clock.advance(LONG)
+        await settle(server)
+        assert not stalled.done()
+        heap.allocated += 5 * MIB
+        await clock.advance(ROUND)
+        assert (await refusal(stalled))[0] == "UNAVAILABLE"
+        heap.allocated -= 5 * MIB
+        await clock.advance(LONG)
+        assert await still_works(used)
 
 
 async def test_a_message_whose_copies_would_not_fit_in_the_budget_is_not_read():
