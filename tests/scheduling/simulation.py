@@ -374,6 +374,7 @@ class Simulation:
 
     def _run(self, batch, lane_was_freed):
         audit, lane = self.engines[batch.engine], batch.instance.lane
+        assert not self.scheduler.memory.is_anothers_turn(batch.engine), "it takes another's room"
         for other in self.engines:
             # Paging decides after the lanes have been offered, and may then let an engine go on.
             if (

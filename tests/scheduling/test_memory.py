@@ -4,6 +4,7 @@ from tests.scheduling.simulation import make_group
 from trt_async.errors import OutOfMemory
 from trt_async.scheduling.actions import Task, TaskKind
 from trt_async.scheduling.graphs import Backoff
+from trt_async.scheduling.instances import WORTH_EVICTING
 
 
 def tries(backoff, start, seconds):
@@ -57,6 +58,19 @@ def test_a_request_takes_spare_lanes_and_then_graphs_before_it_fails(sim):
     sim.settle(OutOfMemory("no memory"))
     assert [task.kind for task in sim.seen(Task)] == [TaskKind.CLOSE, TaskKind.EVICT]
     assert isinstance(audit.entries[request].error, OutOfMemory)
+
+
+def test_an_idle_engine_does_not_take_back_the_buffers_that_a_request_has_evicted(sim):
+    short, idle = sim.add_engine(), sim.add_engine(size_class=1)
+    for audit in (short, idle):
+        audit.instances[0].largest_buffer = 2 * WORTH_EVICTING
+    sim.submit(short, make_group(1))
+    sim.finish(*sim.batches(), OutOfMemory("no memory"))
+    sim.end_task(*idle.tasks.values())
+    late = sim.submit(idle, make_group(1))
+    assert (len(short.running), len(idle.running)) == (1, 0)
+    sim.settle()
+    assert idle.entries[late].ending == "answered"
 
 
 def test_a_claim_waits_for_spare_lanes_to_close_and_no_lane_opens_until_its_release(sim):

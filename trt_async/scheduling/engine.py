@@ -117,6 +117,7 @@ class EngineScheduler:
             not queue.size
             and instances.idle
             and self.residence.is_resident
+            and not self.recovery.paused
             and (rows := request.rows) <= request.group.capacity
             and (not (self.running or gathering) or rows == request.group.capacity)
         ):
