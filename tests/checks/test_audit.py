@@ -21,6 +21,7 @@ from tests.audited import (
 )
 from tests.models import ROWS, rows, save
 from tests.support import gather, logged, settled
+from trt_async.backends.dry_run.model import DryRunContext
 from trt_async.checks.probe import Scale
 from trt_async.checks.samples import is_float
 from trt_async.checks.suspects import Judge
@@ -198,6 +199,20 @@ async def test_the_last_bucket_is_audited_if_an_input_is_not_padded(failing, tmp
     new_shapes.clear()
     assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x, 1e4)
     assert new_shapes == [(x.shape, (1, 4))]
+
+
+async def test_a_length_that_the_model_refuses_fails_no_request(dry, log, tmp_path, monkeypatch):
+    def bind(context, shapes, addresses):
+        if shapes["x"][1] == 31:
+            raise trt_async.InvalidInput("the shapes do not go together")
+        original(context, shapes, addresses)
+
+    original = DryRunContext.bind
+    monkeypatch.setattr(DryRunContext, "bind", bind)
+    engine = await dry.load(unmasked(tmp_path, "float[n, 4] unused"), max_batch=2, **TEXTS)
+    x = text(20)
+    assert (await engine.infer({"x": x, "unused": rows(1)}))["y"].tolist() == answer_to(x)
+    assert len(logged(dry, log, Audited)) == 1
 
 
 async def test_no_further_length_is_prepared_without_the_audit(dry, tmp_path):

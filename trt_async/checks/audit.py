@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from trt_async.checks.samples import Arrays, is_float
 from trt_async.checks.suspects import Gap, Judge, Way
-from trt_async.errors import InferenceError, OutOfMemory
+from trt_async.errors import InferenceError, InvalidInput, OutOfMemory
 from trt_async.models.signature import Signature
 from trt_async.tensors.layout import Layout, find_profile
 from trt_async.tensors.padding import LengthBuckets, Padding, resized
@@ -29,7 +29,8 @@ from trt_async.tensors.settings import row_inputs
 Cause = Literal["neighbours", "padding", "size"]
 
 _MOST_SUSPECTS = 4  # For each cause. A detector's sorted boxes have a tie in nearly every request.
-_REFUSALS = (InferenceError, OutOfMemory, MemoryError)  # Of inputs that nobody has sent.
+#: Of inputs and shapes that nobody has sent.
+_REFUSALS = (InferenceError, InvalidInput, OutOfMemory, MemoryError)
 
 
 class Member(NamedTuple):
