@@ -9,8 +9,10 @@ import pytest
 from tests.sequences.generators import FED, FIXED, GENERATORS, UNMASKED, first_step
 from tests.support import until
 from trt_async import Closed, InferenceError
+from trt_async._worker import janitor
 from trt_async.execution import feedback
-from trt_async.execution.bursts import Bursts
+from trt_async.execution.bursts import Bursts, LaterSteps
+from trt_async.execution.instance import Instance
 from trt_async.runtime.steps import Stepping
 from trt_async.scheduling import steps as pacing
 from trt_async.scheduling.scheduler import Scheduler
@@ -171,3 +173,48 @@ async def test_a_drain_does_not_wait_for_all_of_its_steps(dry, tmp_path):
         with pytest.raises(Closed):
             await reader()
     assert got[:100] == FIXED.tokens([1], min(len(got), 100))
+
+
+@pytest.mark.both_loops
+@pytest.mark.parametrize("how", ["close", "leave"])
+async def test_its_end_cancels_a_request_that_its_reader_has_not_got_to(
+    dry, tmp_path, monkeypatch, how
+):
+    def begin(later, job, *arguments):
+        if job.parts[0][0].step > 2:
+            reached.set()
+            released.wait()
+        return original(later, job, *arguments)
+
+    engine, original = await loaded(FIXED, dry, tmp_path), LaterSteps.begin
+    reached, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(Scheduler, "may_go_on", lambda *arguments: False)
+    monkeypatch.setattr(LaterSteps, "begin", begin)
+    sequence = engine.sequence()
+    generation = sequence.generate(first_step([1]), **FED, steps=10**9)
+    try:
+        await read(generation, 1)
+        await until(reached.is_set)
+        sequence.close() if how == "close" else await generation.aclose()
+        await anyio.to_thread.run_sync(janitor().flush)
+        assert engine.statistics().cancelled == 1
+    finally:
+        released.set()
+    await until(lambda: not engine.statistics().running)
+    assert engine.statistics().executions == 3
+
+
+async def test_no_burst_is_queued_once_a_teardown_has_stopped_waiting(dry, tmp_path, monkeypatch):
+    """After an interrupt, that can happen between a job's launch and its bursts."""
+
+    def launch(instance, job, *, on_worker):
+        if (launched := original(instance, job, on_worker=on_worker)) and job.steps > 1:
+            instance._is_open = False
+        return launched
+
+    engine, original = await loaded(FIXED, dry, tmp_path), Instance.launch
+    monkeypatch.setattr(Instance, "launch", launch)
+    generation = engine.sequence().generate(first_step([1]), **FED, steps=40)
+    await read(generation, 1)
+    with pytest.raises(Closed, match="torn down"):
+        await anext(generation)

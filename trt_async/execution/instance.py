@@ -163,6 +163,8 @@ class Instance:
 
     def bursts(self, job: Job) -> Bursts:
         """The later steps of a job that has been launched."""
+        if not self._is_open:
+            raise Closed(_TORN_DOWN)
         assert self._state is not None
         return self._later.begin(job, self.replays[job.layout], self._state)
 

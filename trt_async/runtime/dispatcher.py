@@ -255,8 +255,11 @@ class Dispatcher:
             self.step(self._cancel, served, calls)
 
     def _cancel(self, served: Served, calls: list[Call], now: float) -> Sequence[Action]:
+        calls = calls.copy()
         for call in calls:
             call.error = None
+            if call.following is not None:  # A reader that is behind does not know of it yet.
+                calls.append(call.following)
         return self.scheduler.cancel(served.schedule, [c for c in calls if c in served.calls], now)
 
     # The actions, under the lock
