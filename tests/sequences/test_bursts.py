@@ -140,6 +140,28 @@ async def test_a_stop_cancels_nothing_and_leaves_nothing_running(dry, tmp_path):
     assert (statistics.cancelled, statistics.running, statistics.queued) == (0, 0, 0)
 
 
+@pytest.mark.both_loops
+async def test_a_stop_does_not_wait_for_a_request_that_cannot_start(dry, tmp_path, monkeypatch):
+    def may_go_on(scheduler, batch, now):
+        scheduler.engines[batch.engine].recovery.paused = True
+        return False
+
+    engine, expected = await loaded(FIXED, dry, tmp_path), FIXED.tokens([1], 3)
+    monkeypatch.setattr(Scheduler, "may_go_on", may_go_on)
+    stop = {"next": expected[-1:]}
+    generation = engine.sequence().generate(first_step([1]), **FED, steps=10**9, stop=stop)
+    try:
+        await read(generation, 1)
+        await until(lambda: engine.statistics().executions == 2)
+        with anyio.fail_after(10):
+            assert [outputs["next"].item() async for outputs in generation] == expected[1:]
+        assert engine.statistics().queued == 1
+    finally:
+        engine._served.schedule.recovery.paused = False
+    await engine.aclose()
+    assert (engine.statistics().cancelled, engine.statistics().failed) == (0, 0)
+
+
 async def test_a_failure_comes_after_the_steps_before_it(dry, tmp_path, after_first_burst):
     def fail():
         raise InferenceError("it broke")

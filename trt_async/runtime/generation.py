@@ -168,12 +168,13 @@ class Generation:
 
     async def _wind_down(self) -> None:
         """After a stop, let the steps that ran ahead end. They were not cancelled, and whatever
-        becomes of them is no concern of the reader's."""
+        becomes of them is no concern of the reader's. Those in the queue may have long to wait, so
+        they are left to end by themselves."""
         self._unread.is_wanted = False
         with suppress(Error):
             while self._sequence._ahead is not None:
                 self._unread.clear()
-                if await self._wait_for(call := self._current()):
+                if not (call := self._current()).started or await self._wait_for(call):
                     self._last_of(call)
 
     def _go_on(self, last: Outputs, length: int) -> None:
