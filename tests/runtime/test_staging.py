@@ -232,6 +232,28 @@ async def test_a_close_does_not_depend_on_the_loop_that_waits_for_a_copy(harness
         check(seed, answers[seed])
 
 
+@pytest.mark.parametrize("by", ["the loop", "a map"])
+async def test_an_interrupt_just_before_its_launch_leaves_no_batch_for_a_close_to_wait_for(
+    dry, tmp_path, hold, begun, monkeypatch, by
+):
+    def interrupt(flight):
+        raise KeyboardInterrupt
+
+    engine, writing, dispatcher = await load(dry, tmp_path), hold(), dry._dispatcher
+    monkeypatch.setattr(dispatcher._waiters, "keep_calling", lambda poll: True)
+    async with anyio.create_task_group() as tasks:
+        await start_map(engine, tasks, [])
+        await until(lambda: is_awaited(dry))
+        tasks.cancel_scope.cancel()
+    writing.release()
+    await until(lambda: all(write.is_done() for write in begun))
+    monkeypatch.setattr(dispatcher.jobs, "start", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        dispatcher.poll() if by == "a map" else dispatcher.jobs._poll_on_loop()
+    with anyio.fail_after(10):
+        await engine.aclose()
+
+
 @pytest.mark.both_loops
 async def test_cancelled_requests_keep_their_inputs_and_their_lane_until_the_copies_end(
     harness, tmp_path, hold

@@ -89,7 +89,7 @@ class Dispatcher:
         self.step = waiters.defer_ctrl_c(self._step)
         self.run = waiters.defer_ctrl_c(self._run)
         self.submit_all = waiters.defer_ctrl_c(self._submit_all)
-        self.jobs = Jobs(device, waiters, self.scheduler, self.lock, self.step)
+        self.jobs = Jobs(device, waiters, self.scheduler, self.lock, self.step, self._give_up)
         self.poll = waiters.defer_ctrl_c(self._poll_all)
         waiters.has_work = self._has_work
 
@@ -131,7 +131,11 @@ class Dispatcher:
         return self._calls > 0
 
     def _poll_all(self) -> None:
-        self.jobs.launch_copied()
+        try:
+            self.jobs.launch_copied()
+        except BaseException as error:
+            self._give_up(error)
+            raise
         self.jobs.poll()
 
     # A call, on its caller's task or thread
@@ -466,7 +470,7 @@ class Dispatcher:
         error = served.replica.closed.error or schedule.instances.unclaimed
         return [*left, *self.scheduler.closed(schedule, now), actions.Notify(served.closed, error)]
 
-    def _give_up(self, cause: BaseException, unfinished: Later | None) -> None:
+    def _give_up(self, cause: BaseException, unfinished: Later | None = None) -> None:
         """An exception has left the bookkeeping torn, as one from a signal's handler can. No more
         work is started, and every engine is torn down, which ends every call."""
         refusal = Closed(f"the engine was interrupted by {type(cause).__name__}, and has closed")

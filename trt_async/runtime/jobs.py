@@ -55,6 +55,7 @@ class Jobs:
         scheduler: Scheduler,
         lock: threading.Lock,
         step: Callable[..., None],
+        give_up: Callable[[BaseException], None],
     ) -> None:
         self.launched: dict[Flight, None] = {}  # Those that anybody may claim.
         self.copying: dict[Flight, None] = {}  # Those that the loop is to launch.
@@ -63,6 +64,7 @@ class Jobs:
         self._scheduler = scheduler
         self._lock = lock
         self._step = step
+        self._give_up = give_up
         self._preparing: list[None] = []  # A count of the jobs that workers have yet to launch.
 
     def start(self, flight: Flight, *, polled: bool = False) -> None:
@@ -156,11 +158,15 @@ class Jobs:
 
     def _poll_on_loop(self) -> bool:
         """Return whether there is more to poll."""
-        self.launch_copied()
-        self.poll(SPIN if len(self.launched) == 1 and not self.copying else 0)
-        with self._lock:
-            self.watch()
-            return bool(self.copying) or not all(flight.watched for flight in self.launched)
+        try:
+            self.launch_copied()
+            self.poll(SPIN if len(self.launched) == 1 and not self.copying else 0)
+            with self._lock:
+                self.watch()
+                return bool(self.copying) or not all(flight.watched for flight in self.launched)
+        except BaseException as error:  # A job may have been between two of its keepers.
+            self._give_up(error)
+            raise
 
     def _finish(self, flight: Flight) -> None:
         with self._lock:
