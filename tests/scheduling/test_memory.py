@@ -1,5 +1,7 @@
 """What gives way when memory is short, and when it is asked for again."""
 
+import pytest
+
 from tests.scheduling.simulation import make_group
 from trt_async.errors import OutOfMemory
 from trt_async.scheduling.actions import Task, TaskKind
@@ -60,13 +62,15 @@ def test_a_request_takes_spare_lanes_and_then_graphs_before_it_fails(sim):
     assert isinstance(audit.entries[request].error, OutOfMemory)
 
 
-def test_an_idle_engine_does_not_take_back_the_buffers_that_a_request_has_evicted(sim):
+@pytest.mark.parametrize("is_new", [False, True])
+def test_an_idle_engine_does_not_take_the_room_that_a_request_has_made(sim, is_new):
     short, idle = sim.add_engine(), sim.add_engine(size_class=1)
     for audit in (short, idle):
         audit.instances[0].largest_buffer = 2 * WORTH_EVICTING
     sim.submit(short, make_group(1))
     sim.finish(*sim.batches(), OutOfMemory("no memory"))
     sim.end_task(*idle.tasks.values())
+    idle = sim.add_engine(size_class=1) if is_new else idle
     late = sim.submit(idle, make_group(1))
     assert (len(short.running), len(idle.running)) == (1, 0)
     sim.settle()

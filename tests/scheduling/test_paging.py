@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.scheduling.simulation import Simulation, make_group
-from trt_async.errors import DeviceFault, OutOfMemory
+from trt_async.errors import CallbackError, DeviceFault, OutOfMemory
 from trt_async.scheduling.actions import Decline, Page, Run, TaskKind
 
 
@@ -364,3 +364,12 @@ def play(seed):
     assert not any(gpu.notified.values())
     gpu.wind_up()
     return sum(audit.engine.counts.page_ins for audit in gpu.engines)
+
+
+def test_requests_that_are_refused_together_page_nothing_in():
+    gpu = Gpu(10)
+    away, _ = gpu.load(10), gpu.load(10)
+    assert away.paged_out
+    away.engine.instances.unclaimed = CallbackError("a task failed")
+    gpu.submit_all(away, gpu.groups[away], 1)
+    assert not gpu.pages()

@@ -146,8 +146,6 @@ class EngineScheduler:
             if self._pacing.returning and request.group.has_state:
                 self._pacing.arrived(now)
             self._accept_patient(request, now)
-        if not self.residence.is_resident:
-            self._paging.want(self.residence, now)
         self.dispatch(now)
 
     def _accept_patient(self, request: Request, now: float) -> None:
@@ -158,6 +156,8 @@ class EngineScheduler:
             request.state = REQUEST[request.state, ACCEPT]
             request.deadline = max(request.deadline, now)
             self.queue.accept(request)
+            if not self.residence.is_resident:
+                self._paging.want(self.residence, now)
 
     def _follow(self, answered: list[Request], now: float) -> bool:
         """Queue the rest of their steps, and say whether any has more."""
@@ -165,8 +165,6 @@ class EngineScheduler:
         for request in following:
             request.arrived, request.deadline = now, now + (request.deadline - request.arrived)
             self._accept_patient(request, now)
-        if following and not self.residence.is_resident:
-            self._paging.want(self.residence, now)
         return bool(following)
 
     def has_room(self, count: int, nbytes: int) -> bool:

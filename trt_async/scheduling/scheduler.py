@@ -62,6 +62,7 @@ class Scheduler:
         )
         self.engines[number] = engine
         self.memory.engines.append(engine.instances)
+        engine.recovery.review()  # Another may have the turn.
         if limits.weights:
             self.paging.engines.append(engine.residence)
         if self.fault is not None:  # It has nothing to drop, so the time does not matter.
