@@ -318,3 +318,12 @@ async def test_a_cancelled_caller_may_unmap_its_input_while_that_is_being_copied
     assert engine.statistics().executions == 5  # The others ran again, since their copy had failed.
     for seed in (0, 1, 3, 4):
         check(seed, answers[seed])
+
+
+async def test_buffers_that_a_lane_has_outgrown_keep_no_descriptors(dry, double):
+    engine = await dry.load(double, {"x": ((1, 4), (1, 4), (1 << 20, 4))}, lanes=1)
+    descriptors = []
+    for count in np.geomspace(1 << 18, 1 << 20, 8).astype(int).tolist():
+        await engine.infer({"x": np.ones((count, 4), "f")})
+        descriptors.append(len(os.listdir("/proc/self/fd")))
+    assert descriptors[-1] <= descriptors[0]

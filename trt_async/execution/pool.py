@@ -176,13 +176,13 @@ class Pool:
         with self._occupying_driver():
             slab.pages.close()
 
-    def trim(self, wanted: float = float("inf")) -> None:
+    def trim(self, wanted: float = float("inf"), *, only_striped: bool = False) -> None:
         """Unpin the slabs that nobody is using, until that has freed ``wanted`` bytes."""
         idle = []
         with self._lock:
             self._take_back()
             for slab in [slab for slab in self._slabs if not slab.leased]:
-                if wanted > 0:
+                if wanted > 0 and (slab.kind[1] or not only_striped):
                     wanted -= self._remove(slab)
                     idle.append(slab)
         for slab in idle:
@@ -199,6 +199,8 @@ class Pool:
 
     def _grow(self, kind: Kind, purpose: Purpose, file: int | None = None) -> Lease | None:
         size, striped = kind
+        if striped:  # Those that lanes have outgrown would each keep several descriptors.
+            self.trim(only_striped=True)
         self.trim(self.size + size - self.limit)
         with self._lock:
             room = (self.limit - self.size) // size
