@@ -18,6 +18,7 @@ from email.utils import formatdate
 from functools import lru_cache, partial
 from http import HTTPStatus
 from time import time
+from types import TracebackType
 
 from starlette.exceptions import HTTPException
 
@@ -354,11 +355,12 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class _Exchange(Exchange):
+    """Cancelling it cancels the connection's task, which carries on once it has left the block."""
+
     def __init__(
         self, connection: Connection, transport: asyncio.Transport, request: Request
     ) -> None:
-        budget = connection.service.budget
-        super().__init__(request.method, request.path, request.fields, budget, connection.task)
+        super().__init__(request.method, request.path, request.fields, connection.service.budget)
         self.was_dropped = False
         self.was_sent = False  # It is a repeat, whose answer the transport has already.
         self._connection = connection
@@ -371,9 +373,22 @@ class _Exchange(Exchange):
         """Whether any of the answer has been sent."""
         return self.is_streaming or self.phase is WRITING
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if self.dropped is None:
+            return False
+        return not self._connection.task.uncancel() and kind is asyncio.CancelledError
+
     def cancel(self) -> None:
         self.was_dropped, self._request.keep_alive = True, False
-        super().cancel()
+        self._connection.task.cancel()
 
     async def receive(self) -> tuple[bytes, bool]:
         request, connection = self._request, self._connection

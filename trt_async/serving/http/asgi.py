@@ -1,13 +1,10 @@
 """The protocol as a bare ASGI app, in front of any ``Models``."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from types import TracebackType
-from typing import Any
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import TaskGroup
 from starlette.exceptions import HTTPException
 from starlette.routing import Router
@@ -41,7 +38,6 @@ class ProtocolApp:
             write_timeout=write_timeout,
         )
         self._tasks: TaskGroup | None = None
-        self._is_asyncio = False
         self._not_http = Router(lifespan=self.lifespan)
 
     @contextlib.asynccontextmanager
@@ -49,8 +45,6 @@ class ProtocolApp:
         """Requests are served inside this. A server that speaks ASGI's lifespan enters it."""
         if self._tasks is not None:
             raise InvalidInput("the app has been started already")
-        token = anyio.lowlevel.current_token().native_token
-        self._is_asyncio = isinstance(token, asyncio.AbstractEventLoop)
         async with self._service.running() as self._tasks:
             try:
                 yield
@@ -63,8 +57,7 @@ class ProtocolApp:
         elif self._tasks is None:
             await refusal_response(Closed("the server is not running"))(scope, receive, send)
         else:
-            task = asyncio.current_task() if self._is_asyncio else None
-            exchange = AsgiExchange(scope, receive, send, self._service.budget, self._tasks, task)
+            exchange = AsgiExchange(scope, receive, send, self._service.budget, self._tasks)
             await self._service.answer(exchange)
 
 
@@ -73,20 +66,18 @@ class AsgiExchange(Exchange):
     than all else here, so it is started, in ``tasks``, only for a request that is watched."""
 
     def __init__(
-        self,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        budget: Budget,
-        tasks: TaskGroup,
-        task: asyncio.Task[Any] | None,
+        self, scope: Scope, receive: Receive, send: Send, budget: Budget, tasks: TaskGroup
     ) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        super().__init__(scope["method"], path, scope["headers"], budget, task)
+        super().__init__(scope["method"], path, scope["headers"], budget)
         self._receive = receive
         self._send = send
         self._tasks = tasks
         self._listener: anyio.CancelScope | None = None
+
+    def __enter__(self) -> None:
+        """To cancel the task would be cheaper, but would break the scopes of middleware."""
+        self._scope = anyio.CancelScope().__enter__()
 
     def __exit__(
         self,
@@ -95,7 +86,10 @@ class AsgiExchange(Exchange):
         traceback: TracebackType | None,
     ) -> bool:
         self._stop_listening()
-        return super().__exit__(kind, error, traceback)
+        return self._scope.__exit__(kind, error, traceback)
+
+    def cancel(self) -> None:
+        self._scope.cancel()
 
     async def receive(self) -> tuple[bytes, bool]:
         message = await self._receive()

@@ -1,13 +1,11 @@
 """One HTTP request and its answer: what it is doing, and how much of the budget it holds."""
 
-import asyncio
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Final
 
-import anyio
 from anyio.lowlevel import checkpoint
 from starlette.exceptions import HTTPException
 
@@ -51,17 +49,12 @@ class Exchange(ABC):
     """The abstract methods are all that the protocol needs of an HTTP server.
 
     ``with exchange:`` is a cancel scope, which ``drop`` cancels. It can then be entered again.
-    On asyncio, ``task`` is the one that answers it. That is cancelled as by ``asyncio.timeout``,
-    which costs nothing for a request that is never dropped.
     """
 
     #: It is told of the ``Precedent`` that the request sets, if it sets one.
     on_precedent: Callable[[Any], None] | None = None
 
-    def __init__(
-        self, method: str, path: str, fields: Fields, budget: Budget, task: asyncio.Task[Any] | None
-    ) -> None:
-        self._task = task
+    def __init__(self, method: str, path: str, fields: Fields, budget: Budget) -> None:
         self.method = method
         self.path = path
         self.fields = fields
@@ -79,25 +72,20 @@ class Exchange(ABC):
         self.has_events = False  # The answer is a stream of events, and so any error is one too.
         self.is_streaming = False  # The head of such an answer has been sent.
 
-    def __enter__(self) -> None:
-        if self._task is None:
-            self._scope = anyio.CancelScope().__enter__()
+    @abstractmethod
+    def __enter__(self) -> None: ...
 
+    @abstractmethod
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> bool:
-        if self._task is None:
-            return self._scope.__exit__(kind, error, traceback)
-        if self.dropped is None:
-            return False
-        return not self._task.uncancel() and kind is asyncio.CancelledError
+    ) -> bool: ...
 
+    @abstractmethod
     def cancel(self) -> None:
         """Cancel what runs inside ``with exchange:``."""
-        (self._task or self._scope).cancel()
 
     @abstractmethod
     async def receive(self) -> tuple[bytes, bool]:
