@@ -11,8 +11,10 @@ from tests.serving.support import logged
 from tests.support import gather, until
 from trt_async import Closed, InferenceError, InvalidModel, Unavailable
 from trt_async.events import InstanceChanged
+from trt_async.serving.interface import Inference
 from trt_async.serving.python import instance
 
+DECOUPLED = "model_transaction_policy { decoupled: true }"
 FRAGILE = """
 def initialize(self, args):
     assert not (SIGNALS / "broken").exists()
@@ -162,13 +164,67 @@ async def test_one_that_is_idle_or_keeps_responding_has_not_hung(dry, repository
     def execute(self, requests):
         return [answer([len(list(call("talk", x_of(requests[0])).exec(decoupled=True)))])]
     """
-    repository.add("talk", talk, "model_transaction_policy { decoupled: true }" + patient(2))
+    repository.add("talk", talk, DECOUPLED + patient(2))
     repository.add("m", listen, patient(0))
     repository.add("idle", DOUBLE, patient(0.1))
     async with repository.serving(dry) as served:
         assert (await ask(served))[0] >= 30
     await until(lambda: len(logged(log, InstanceChanged)) >= 6)
     assert {event.outcome for event in logged(log, InstanceChanged)} == {"ready", "stopped"}
+
+
+async def test_one_that_waits_for_a_model_that_hangs_is_not_killed(dry, repository):
+    methods = """
+    def execute(self, requests):
+        return [pb.InferenceResponse(error=call("stuck", x_of(requests[0])).exec().error())]
+    """
+    repository.add("stuck", f"{STUCK}def execute(self, requests): self.stick()", patient(3))
+    repository.add("m", methods, patient(1))
+    async with repository.serving(dry) as served:
+        with pytest.raises(InferenceError, match=r"model 'stuck'.* gave no response for 3 s"):
+            await ask(served)
+
+
+FLOOD = """
+def execute(self, requests):
+    sender = requests[0].get_response_sender()
+    for number in range(8):
+        sender.send(answer(np.zeros(1 << 16)))
+    sender.send(flags=FINAL)
+"""
+
+
+async def test_one_that_waits_for_a_slow_client_is_not_killed(dry, repository):
+    repository.add("m", FLOOD, DECOUPLED + patient(1))
+    repository.add("stuck", f"{STUCK}def execute(self, requests): self.stick()", patient(3))
+    responses = []
+
+    async def respond(response):
+        if not responses:  # This takes longer than the first model may.
+            await gather(ask(served, model="stuck"))
+        responses.append(response)
+
+    async with repository.serving(dry) as served:
+        await served.infer(Inference("m", 0, {"x": np.float32([1])}, respond=respond))
+    assert len(responses) == 8
+
+
+async def test_of_two_that_wait_for_each_other_the_one_that_does_not_read_is_killed(
+    dry, repository
+):
+    methods = """
+    def execute(self, requests):
+        unread, behind = [call("flood", x_of(requests[0])).exec(decoupled=True) for _ in "12"]
+        next(behind)
+    """
+    repository.add("m", methods, patient(3))
+    repository.add("flood", FLOOD, DECOUPLED + patient(1))
+    async with repository.serving(dry) as served:
+        (flood,) = served.version("flood", 0).engines
+        first = flood.supervisor.serving[0]
+        with pytest.raises(InferenceError, match="gave no response for 3 s"):
+            await ask(served)
+        assert first.ending is None
 
 
 @pytest.mark.parametrize("seconds", ["soon", "-1", "nan"])

@@ -54,6 +54,11 @@ class Bundle:
             and job.rows < self.dispatcher.max_rows
         )
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether its client has yet to take a response, which may hold up the next."""
+        return isinstance(self.requests, Awaited) and self.requests.is_behind
+
     def extend(self, inputs: Mapping[str, Stack], labels: list[str]) -> bool:
         """Add requests on the same terms, and return True, unless their inputs are unlike ours."""
         job, queue, count = self.jobs[0], self.dispatcher.queue, len(labels)
@@ -151,6 +156,10 @@ class Awaited:
         self.labels = [request.id]
         self._responses: deque[tuple[_Outputs, CustomParameters | None, int | None]] = deque()
         self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        return self._waiter is not None and self._waiter.done()
 
     def contexts(self) -> list[dict[str, Any]]:
         return [{}]

@@ -33,6 +33,10 @@ class _Window:
     untaken: int = 0  # Bytes of a decoupled call's responses.
     moved: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def is_full(self) -> bool:
+        return self.untaken >= RESPONSE_WINDOW
+
 
 class Calls:
     def __init__(self, spec: ModelSpec, services: Services, connection: Connection) -> None:
@@ -41,6 +45,11 @@ class Calls:
         self._connection = connection
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._windows: dict[int, _Window] = {}
+
+    @property
+    def are_pending(self) -> bool:
+        """They are not if the instance has left one unread, as the others may be behind that."""
+        return bool(self._tasks) and not any(window.is_full for window in self._windows.values())
 
     def start(
         self, call: messages.Call, buffers: list[Buffer], callers: tuple[Inference, ...]
@@ -105,7 +114,7 @@ class Calls:
 
     async def _respond(self, number: int, response: Answer | Error) -> None:
         window = self._windows[number]
-        while window.untaken >= RESPONSE_WINDOW:
+        while window.is_full:
             window.moved.clear()
             await window.moved.wait()
         window.untaken += self._reply(number, response, False) + RESPONSE_OVERHEAD

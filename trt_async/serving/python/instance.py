@@ -26,7 +26,7 @@ from trt_async.serving.python.services import Services
 
 GRACE = 5.0  # Seconds that it has to end its execution and ``finalize``, before it is killed.
 _SILENCE = 6.0  # Seconds after which an ``is_ready`` that has not returned again counts as false.
-_LOOKS = 10  # A hang must be seen so many times in a row, so a stall of the server is not one.
+_LOOKS = 10  # A hang must be seen so many times, so a stall of the server is not one.
 
 
 class Instance:
@@ -133,7 +133,10 @@ class Instance:
         seen, looks = None, 0
         while not self.ended.is_set():
             progress = (self.batches[0][0], self._responses) if self.batches else None
-            seen, looks = progress, looks + 1 if progress and progress == seen else 0
+            if progress is None or progress != seen:
+                seen, looks = progress, 0
+            elif not self._is_held_up():
+                looks += 1
             if looks == _LOOKS:
                 self.connection.fault = (
                     f"was killed, because execute gave no response for {patience:g} s. If it needs "
@@ -142,6 +145,10 @@ class Instance:
                 self._process.kill()
             with anyio.move_on_after(patience / _LOOKS):
                 await self.ended.wait()
+
+    def _is_held_up(self) -> bool:
+        """By another model or by a slow client, each of which has a limit of its own."""
+        return self._calls.are_pending or any(job.bundle.is_behind for job in self.open.values())
 
     async def aclose(self) -> None:
         """Even if this is cancelled, the process ends."""

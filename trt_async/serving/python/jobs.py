@@ -29,6 +29,9 @@ class Owner(Protocol):
 
     jobs: "list[Job | None]"
 
+    @property
+    def is_behind(self) -> bool: ...
+
     def caller(self, job: "Job") -> Inference: ...
 
     def receive(
