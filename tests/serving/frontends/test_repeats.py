@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import socket
 import ssl
+import weakref
 from unittest.mock import Mock
 
 import numpy as np
@@ -270,6 +272,24 @@ async def test_a_client_that_leaves_cancels_its_repeat(routine, repeats, paused,
             await until(lambda: len(ends.observed) == 2 and taken(ends) == 1)
             assert (len(repeats), ends.observed, ends.server.budget.used) == (2, [499, 499], 0)
     assert [event.reason for event in logged(dry, log, Dropped)] == ["cancelled"]
+
+
+async def test_a_connection_that_is_lost_in_a_repeat_needs_no_collection(routine, repeats, paused):
+    async with routine() as ends:
+        gc.disable()
+        try:
+            with paused():
+                ends.client.writer.write(binary(filled(1)))
+                await until(lambda: repeats)
+                lost = weakref.ref(connection := repeats.pop().client)
+                connection.abort()
+                del connection
+                await until(lambda: ends.observed == [499])
+            await until(lambda: not taken(ends))
+            await ends.link.ping().wait()
+            assert lost() is None
+        finally:
+            gc.enable()
 
 
 async def test_a_client_may_leave_before_its_connection_has_begun_to_wait(routine, repeats):

@@ -335,8 +335,7 @@ class Connection(asyncio.BufferedProtocol):
             self._exchange.drop(status, reason)
         elif self._handed is not None:  # It has no exchange until the task runs.
             request, repeat = self._handed
-            request.keep_alive = False
-            repeat.drop(HTTPException(status, reason))
+            request.keep_alive, repeat.dropped = False, (status, reason)
 
     def _idle_for(self) -> float:
         if self._idle_since is None:

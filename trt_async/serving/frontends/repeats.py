@@ -142,6 +142,7 @@ class Repeat(Struct):
     ticket: tuple[int, int] = (0, 0)  # The number of its message, and its offset.
     reply: asyncio.Future[Answer | Failure] | None = None
     sent: Parts | None = None  # An answer that its client has not taken yet.
+    dropped: tuple[int, str] | None = None  # The arguments of ``drop``, for its exchange to come.
 
     def take(self, version: int, memory: mmap, offset: int) -> bool:
         routine, client = self.routine, self.client
@@ -169,17 +170,15 @@ class Repeat(Struct):
             self.client.wake()
         return self.reply
 
-    def drop(self, error: Exception) -> None:
-        if self.sent is None and not (reply := self.future()).done():
-            reply.set_exception(error)
-
     async def go_on(self, exchange: Exchange) -> Reply:
         precedent, proxy = self.routine.precedent, self.repeats.proxy
         exchange.model, exchange.held = precedent.request.model, precedent.room
         if self.sent is not None:
             return 200, precedent.headers, self.sent
         exchange.enter(INFERRING)
-        answer = await proxy.answer_to(self.future(), *self.ticket)
+        if not (reply := self.future()).done() and self.dropped:  # Only a wait can be cancelled.
+            exchange.drop(*self.dropped)
+        answer = await proxy.answer_to(reply, *self.ticket)
         return await inference.reply_with(
             proxy, exchange, precedent.envelope, precedent.request, answer
         )
