@@ -220,19 +220,19 @@ async def test_in_the_engines_process_a_load_is_not_held_against_streams(clock, 
         assert all(await asyncio.gather(*map(still_works, streams)))
 
 
-async def test_in_the_engines_process_streams_are_ended_past_the_whole_budget(clock, heap):
+async def test_in_the_engines_process_streams_are_ended_near_the_whole_budget(clock, heap):
     async with serving(8 * MIB, max_body=8 * MIB, shared_bytes=None) as server:
         used, unused = await used_stream(server), server.stub.ModelStreamInfer()
         await settle(server)
         await clock.advance(LONG)
-        heap.allocated += 7 * MIB
+        heap.allocated += 5 * MIB
         await clock.advance(LONG)
         await settle(server)
         assert not unused.done()
         heap.allocated += 2 * MIB
         await clock.advance(ROUND)
         assert (await refusal(unused))[0] == "UNAVAILABLE"
-        heap.allocated -= 9 * MIB
+        heap.allocated -= 7 * MIB
         await clock.advance(LONG)
         assert await still_works(used)
 

@@ -679,7 +679,11 @@ async def test_nobody_gets_anothers_bytes_and_nothing_is_kept_however_requests_e
                 assert_array_equal(task.result()["y"], -x)
                 answered.append(value)
 
+    def kept():
+        return [each for each in gc.get_objects() if type(each) in (_Leg, Job, Submission)]
+
     gc.collect()
+    of_other_tests = kept()
     gc.disable()
     try:
         async with serving() as ends, linked(ends.served) as other:
@@ -687,10 +691,10 @@ async def test_nobody_gets_anothers_bytes_and_nothing_is_kept_however_requests_e
             clients = [client([ends, other][n % 2], 100 * n) for n in range(32)]
             assert await gather(*clients) == [None] * 32
             await until(lambda: not taken(other))
-        kinds = {type(each) for each in gc.get_objects()}
+        left = kept()
     finally:
         gc.enable()
     assert answered
-    assert not kinds & {_Leg, Job, Submission}
+    assert len(left) == len(of_other_tests)
     events = logged(dry, log, PipelineEnded)
     assert len({event.context["request_id"] for event in events}) == len(events)

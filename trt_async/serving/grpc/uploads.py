@@ -17,8 +17,9 @@ the same size. If that fits in a window, it needs no turn. Should it send more, 
 
 The engine's process grows for reasons of its own, such as a load. So there, growth beyond what the
 slow calls can have brought is never held against later ones. Streams count for nothing, but are
-ended once the heap has grown past the whole budget while they were being read. Growth during loads
-is excused, but only up to a fixed amount in all, since it may be theirs.
+ended once the heap has grown past the budget while they were being read, or by three quarters of
+it, since more arrives before the next round. Growth during loads is excused, but only up to a fixed
+amount in all, since it may be theirs.
 """
 
 import asyncio
@@ -242,12 +243,14 @@ class Uploads:
             self._growth_under_streams = None
             return
         growth = self._growth_under_streams = self._growth_under_streams or heap.Growth()
-        size = growth.beyond(used := self._budget.used)
+        size, limit = growth.beyond(self._budget.used), self._budget.limit
         self._excused = min(size, _FOR_LOADS if was_loading or self._was_loading else self._excused)
         size -= self._excused
         if size > len(streams) * self.sizes.ceiling:  # They cannot have brought so much.
             self._growth_under_streams = None
-        elif size > _BLAMELESS * self._budget.limit and used + size > self._budget.limit:
+        elif size > _BLAMELESS * limit and (
+            size > CROWDED * limit or self._budget.is_past(1, size)
+        ):
             self._end(_likeliest(streams))
 
     def _charge_hidden(self, size: int) -> None:
