@@ -140,9 +140,8 @@ class Ring:
         self._outputs = dict(areas[len(plan.counting) :])
         self._counted = {name: self._counting(name) for name in self._positions}
         self._written = [port.column - 1 for port in plan.wanted]
-        self._by_row = np.ones(
-            (len(first), 1), bool
-        )  # The columns in which a spare row has entries.
+        # The columns in which a spare row has entries.
+        self._by_row = np.ones((len(first), 1), bool)
         self._by_row[[port.column - 1 for _, port in table.inputs if not port.joined]] = False
         self._addressed = self._address(plan)
 
@@ -221,8 +220,7 @@ class Ring:
                 tensors[index] = last[output].reshape(tensors[index].shape).copy()
             elif port.name == feedback.positions:
                 first, strides = self._counted[port.name]
-                tensors[index] = np.asarray(first[row] + call.taken * strides[row]).astype(
-                    port.dtype
-                )
+                positions = first[row] + call.taken * strides[row]
+                tensors[index] = np.asarray(positions).astype(port.dtype)
                 feedback = feedback._replace(first=tensors[index])
         return tensors, feedback

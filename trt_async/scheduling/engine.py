@@ -225,9 +225,8 @@ class EngineScheduler:
             self._actions.append(Revisit(self.id))
 
     def _could_start(self, now: float) -> bool:
-        return (
-            bool(self.instances.idle) or self.may_grow(now)
-        ) and self._next_to_start() is not None
+        has_lane = bool(self.instances.idle) or self.may_grow(now)
+        return has_lane and self._next_to_start() is not None
 
     def revisit(self, now: float) -> None:
         self._revisit_due, self._pacing.returning = False, 0
