@@ -7,6 +7,7 @@ from trt_async.errors import OutOfMemory
 from trt_async.scheduling.actions import Task, TaskKind
 from trt_async.scheduling.graphs import Backoff
 from trt_async.scheduling.instances import WORTH_EVICTING
+from trt_async.scheduling.memory import Shortage
 
 
 def tries(backoff, start, seconds):
@@ -75,6 +76,22 @@ def test_an_idle_engine_does_not_take_the_room_that_a_request_has_made(sim, is_n
     assert (len(short.running), len(idle.running)) == (1, 0)
     sim.settle()
     assert idle.entries[late].ending == "answered"
+
+
+def test_a_batch_that_fails_during_anothers_turn_takes_nothing_until_its_own(sim):
+    first, second = sim.add_engine(), sim.add_engine(size_class=1)
+    for audit in (first, second):
+        audit.instances[0].largest_buffer = 2 * WORTH_EVICTING
+    earlier, later = (sim.submit(audit, make_group(1)) for audit in (first, second))
+    later.shortage = Shortage(second.engine.instances, sim.scheduler.memory.engines)
+    later.shortage.retries = 0  # So its next remedy would be the other's buffers.
+    for batch in sim.batches():
+        sim.finish(batch, OutOfMemory("no memory"))
+    assert (len(first.tasks), len(second.tasks)) == (0, 1)
+    sim.end_task(*second.tasks.values())
+    assert (len(first.running), len(second.running)) == (1, 0)
+    sim.settle()
+    assert (first.entries[earlier].ending, second.entries[later].ending) == ("answered",) * 2
 
 
 def test_a_claim_waits_for_spare_lanes_to_close_and_no_lane_opens_until_its_release(sim):

@@ -6,9 +6,9 @@ import threading
 import anyio
 import pytest
 
-from tests.sequences.generators import FED, FIXED, GENERATORS, UNMASKED, first_step
+from tests.sequences.generators import FED, FIXED, GENERATORS, MASKED, PRIME, UNMASKED, first_step
 from tests.support import until
-from trt_async import Closed, InferenceError
+from trt_async import Closed, InferenceError, InvalidInput
 from trt_async._worker import janitor
 from trt_async.execution import feedback
 from trt_async.execution.bursts import Bursts, LaterSteps
@@ -91,6 +91,43 @@ async def test_a_batch_may_end_after_any_burst(harness, tmp_path, monkeypatch, m
         for seed, steps in enumerate([90, 89, 70, 41, 23]):
             tasks.start_soon(caller, seed, steps)
     assert max(engine.statistics().batches) > 1
+
+
+async def test_no_request_follows_past_the_longest_past_that_its_shape_may_have(dry, tmp_path):
+    def profile(added, past):
+        step = ((1, added),) * 3
+        pasts, masks = (((1, more), (1, 8 + more), (1, past + more)) for more in (0, added))
+        return {"ids": step, "at": step, "past": pasts, "mask": masks}
+
+    shapes = [profile(1, 20), profile(2, 90)]
+    engine = await dry.load(MASKED.save(tmp_path), shapes, state={"past": "present"}, mask="mask")
+    await engine.warmup(first_step([1]))
+    async with engine.sequence() as sequence:
+        generation = sequence.generate(first_step([1]), **FED, steps=40)
+        assert await read(generation, 21) == MASKED.tokens([1], 21)
+        with pytest.raises(InvalidInput, match="at most 20 positions"):
+            await anext(generation)
+
+
+async def test_an_input_on_the_device_is_borrowed_anew_for_each_request(dry, tmp_path, monkeypatch):
+    def place(*arguments):
+        submitted.append(None)
+        return original(*arguments)
+
+    engine, submitted, original = await loaded(FIXED, dry, tmp_path), [], Stepping.place
+    async with engine.sequence() as sequence:
+        nine = (await sequence.infer(first_step([3]), device_outputs=True))["next"]
+    monkeypatch.setattr(Stepping, "place", place)
+    monkeypatch.setattr(Scheduler, "may_go_on", lambda *arguments: False)
+    total, tokens = 0, [1]
+    for _ in range(30):
+        total += (tokens[-1] + 9) ** 2
+        tokens.append(total % PRIME)
+    async with engine.sequence() as sequence:
+        inputs = first_step([1]) | {"at": nine}
+        generation = sequence.generate(inputs, feedback={"ids": "next"}, steps=30)
+        assert await read(generation, 30) == tokens[1:]
+    assert 2 < len(submitted) == engine.statistics().requests - 1 < 30
 
 
 @pytest.mark.parametrize("how", ["steps", "bytes"])

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import threading
 
 import anyio
 import numpy as np
@@ -210,6 +211,22 @@ async def test_a_first_step_that_is_refused_its_slot_can_be_taken_again(backend,
         refusing.clear()
         assert await gather(new.step(), old.step()) == [None, None]
     assert own.report().verdict == "passed"
+
+
+async def test_a_slot_is_asked_for_on_a_worker_even_if_a_table_could_be_repeated(tmp_path):
+    def allow(request):
+        threads.append(threading.current_thread())
+        return True
+
+    threads = []
+    async with trt_async.open_harness(backend="dry-run", on_allocate=allow) as own:
+        engine, (old,) = await begun(own, tmp_path, IN_PLACE, 1)
+        await engine.warmup()
+        await old.step()
+        threads.clear()
+        await Checked(IN_PLACE, engine.sequence(), 1).step()
+        assert threads
+        assert threading.current_thread() not in threads
 
 
 async def test_the_gate_finds_a_slot_that_was_not_cleared(tmp_path, monkeypatch):
