@@ -23,7 +23,8 @@ GROUPS["quick"] = [
     *("device:asyncio", "frames:asyncio", "embeddings:asyncio", "engines:asyncio"),
     "workloads:asyncio",
 ]
-LOOPLESS = ("blocking", "threads", "bert_polygraphy")  # The loop makes no difference to these.
+#: The loop makes no difference to these.
+LOOPLESS = ("blocking", "threads", "bert_polygraphy", "twelve_bare")
 
 
 def select(names, loops=LOOPS):

@@ -10,12 +10,14 @@ import numpy as np
 
 import trt_async
 from benchmarks import models, peers
+from benchmarks.bare_paging import BarePaging
 from benchmarks.cases.support import check_gates, pass_first_audits
 from benchmarks.meters import open_loop, resident_mib, throughput
 from benchmarks.targets import Row, ratio
 from benchmarks.work import Work
 
 NAMES, RESIDENT, IMAGES = models.RESNETS, 4, 32
+ZIPF, RATE = 1 / np.arange(1, len(NAMES) + 1), 2000
 
 
 def _prepare(name):
@@ -119,11 +121,11 @@ async def twelve(harness, unlogged):
             engines = await _load_all(limited, works)
             await _paged_out_ms(engines, works)  # Each is copied to the host the first time.
             on_host = (resident_mib() - before) / len(NAMES)
-            zipf = Traffic(engines, works, 1 / np.arange(1, len(NAMES) + 1))
+            zipf = Traffic(engines, works, ZIPF)
             even = Traffic(engines, works, [1] * len(NAMES))
             yield
             while True:
-                latencies = await open_loop(zipf.infer, zipf.work, 2000)
+                latencies = await open_loop(zipf.infer, zipf.work, RATE)
                 figures = {
                     "zipf p99 ms": np.percentile(latencies, 99),
                     "paged out ms": await _paged_out_ms(engines, works),
@@ -138,11 +140,21 @@ async def twelve(harness, unlogged):
                 yield figures
 
 
-CASES = (twelve, twelve_with_no_limit)
+async def twelve_bare(harness, unlogged):
+    plan = models.plan(NAMES[0])
+    bare = BarePaging(plan, models.images(1)[0], plan.stat().st_size, len(NAMES), RESIDENT)
+    bare.latencies(ZIPF, RATE, 0.2)
+    yield
+    while True:
+        yield {"bare zipf p99 ms": np.percentile(bare.latencies(ZIPF, RATE), 99)}
+
+
+CASES = (twelve, twelve_with_no_limit, twelve_bare)
 ROWS = [
     Row("Twelve ResNet-50s: the number that are resident", "resident"),
     Row("One request to a model that is paged out, ms", "paged out ms", "<=", 5),
     Row("2,000 a second by Zipf's law: p99, ms", "zipf p99 ms", "<=", 15),
+    Row("... the same for a bare loop that only makes the moves", "bare zipf p99 ms"),
     Row("256 callers, spread evenly / with no limit", ratio("even", "even unlimited"), ">=", 0.6),
     Row("Host memory for each, with its weights, MiB", "host MiB each"),
 ]
