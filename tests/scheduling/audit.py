@@ -146,8 +146,9 @@ class Audit:
     def paged(self, page, error):
         assert self.page is page
         self.page, self.stranded = None, bool(error) and not page.out
+        self.paged_out = page.out != bool(error)
         if error is None:
-            self.paged_out, self.short = page.out, False
+            self.short = False
             self.saved |= page.save
             self.owed = {entry for entry in self.waiting() if not entry.started}
 
@@ -158,6 +159,7 @@ class Audit:
         assert not self.stopped
         assert self.limits.weights
         assert self.paged_out != page.out
+        assert self.page is None, "it is moved again before its copy has ended"
         self.page = page
         self.wanted = self._has_work() or (self.wanted and not page.out)
         if page.out:

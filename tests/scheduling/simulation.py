@@ -71,6 +71,10 @@ class Simulation:
     def pages(self):
         return [audit.page for audit in self.engines if audit.page]
 
+    def mapping(self):
+        """The moves that have yet to get their memory, or to give it up."""
+        return [page for page in self.pages() if self.engines[page.engine].paged_out != page.out]
+
     def seen(self, kind):
         return [action for action in self.history if isinstance(action, kind)]
 
@@ -238,7 +242,13 @@ class Simulation:
         answer = self.scheduler.task_ended(task, error, 0.0 if error else seconds, self.now)
         self._perform(answer, frees_lanes=True)
 
+    def map_page(self, page):
+        self.engines[page.engine].paged_out = False
+        self._perform(self.scheduler.mapped(page, self.now), frees_lanes=True)
+
     def end_page(self, page, error=None):
+        if not (page.out or error) and page in self.mapping():
+            self.map_page(page)
         self._note(error)
         self.engines[page.engine].paged(page, error)
         self._perform(self.scheduler.paged(page, error, self.now), frees_lanes=True)
@@ -367,7 +377,9 @@ class Simulation:
 
     def _page(self, page):
         assert self.refused, "nothing moves while there is room"
-        assert not self.pages(), "one engine moves at a time"
+        assert not self.mapping(), "one engine's memory is mapped or given up at a time"
+        if self.pages():
+            self.reached.add("a move beside a copy")
         audit = self.engines[page.engine]
         others = [e for other in self.engines if other is not audit for e in other.waiting()]
         audit.move(page, min((entry.request.priority for entry in others), default=inf))

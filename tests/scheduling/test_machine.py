@@ -248,9 +248,13 @@ class Machine(RuleBasedStateMachine):
     def release(self, which):
         self.sim.release(pick(self.sim.claims, which))
 
-    @move(20, lambda self: self.sim.pages(), error=[None] * 6 + ERRORS[:3])
-    def end_page(self, error):
-        self.sim.end_page(*self.sim.pages(), error and error("a move failed"))
+    @move(15, lambda self: any(not page.out for page in self.sim.mapping()))
+    def map_page(self):
+        self.sim.map_page(*self.sim.mapping())
+
+    @move(20, lambda self: self.sim.pages(), which=ANY, error=[None] * 6 + ERRORS[:3])
+    def end_page(self, which, error):
+        self.sim.end_page(pick(self.sim.pages(), which), error and error("a move failed"))
 
     @move(0.5, lambda self: len(self.sim.loads) < 2)
     def begin_load(self):
@@ -295,14 +299,20 @@ TestMachine.settings = settings(max_examples=100, stateful_step_count=60)
 
 @pytest.mark.parametrize("seeds", range(0, 180, 60))
 def test_long_random_runs_keep_the_rules_and_close(seeds):
-    reached = set().union(*(play(seed) for seed in range(seeds, seeds + 60)))
+    reached = set().union(*(play(seed, 1 + seed % 3, LIMITS) for seed in range(seeds, seeds + 60)))
     assert GOALS - reached == set()
 
 
-def play(seed):
+def test_long_random_runs_with_many_engines_that_are_paged():
+    limits = LIMITS | {"weights": [10, 10, 25]}
+    reached = set().union(*(play(seed, 5, limits) for seed in range(60)))
+    assert "a move beside a copy" in reached
+
+
+def play(seed, count, limits):
     print("seed", seed)
     draw, machine = random.Random(seed), Machine()
-    engines = [{name: draw.choice(v) for name, v in LIMITS.items()} for _ in range(1 + seed % 3)]
+    engines = [{name: draw.choice(v) for name, v in limits.items()} for _ in range(count)]
     machine.load(engines, warm=draw.random() < 0.7)
     # Each run leans its own way, so that some are overloaded and some fail often.
     weights = {name: weight * draw.choice([0.3, 1, 3]) for name, (weight, _, _) in MOVES.items()}

@@ -29,8 +29,12 @@ class Gpu(Simulation):
     def end(self, work, needs=0):
         self.now += 1e-3
         if isinstance(work, Page):
-            size = 0 if work.out else self.engines[work.engine].limits.weights
-            self.end_page(work, self.refusal(size))
+            needs_memory = not work.out and work in self.mapping()
+            error = self.refusal(self.engines[work.engine].limits.weights * needs_memory)
+            if needs_memory and not error:
+                self.map_page(work)
+            else:
+                self.end_page(work, error)
         elif isinstance(work, Run):
             self.finish(work, self.refusal(needs))
         else:
@@ -108,9 +112,31 @@ def test_as_many_leave_as_the_newcomer_needs_and_no_more(gpu):
 def test_the_next_engine_is_copied_while_this_one_computes(gpu):
     first, second, *_ = (gpu.load(10) for _ in range(4))
     gpu.ask(first), gpu.ask(second)
-    while not gpu.batches() or not gpu.pages() or gpu.pages()[0].out:
-        gpu.end(*gpu.pages())
+    while not gpu.batches() or not gpu.pages() or gpu.mapping():
+        gpu.end(gpu.pages()[0])
     assert [(each.engine) for each in (*gpu.batches(), *gpu.pages())] == [0, 1]
+
+
+def test_room_is_made_for_the_next_engine_while_this_one_is_copied(gpu):
+    first, second, *_ = (gpu.load(10) for _ in range(4))
+    gpu.ask(first), gpu.ask(second)
+    while gpu.mapping():
+        gpu.end(*gpu.mapping())
+    assert ([page.engine for page in gpu.pages()], gpu.resident()) == ([0, 1], [0, 1])
+    assert not gpu.batches()
+
+
+def test_an_engine_that_is_being_copied_keeps_its_room(gpu):
+    first, second, _ = (gpu.load(20) for _ in range(3))
+    gpu.ask(first)
+    while gpu.mapping():
+        gpu.end(*gpu.mapping())
+    gpu.expire(second, *gpu.ask(second, timeout=0))
+    while gpu.mapping():
+        gpu.end(*gpu.mapping())
+    assert gpu.resident() == [0]
+    gpu.run()
+    assert (endings(first), gpu.resident()) == (["answered"], [1])
 
 
 def test_an_engine_serves_what_had_queued_and_then_gives_way(gpu):

@@ -1,6 +1,7 @@
 """Moves an engine's weights to the host and back. Their addresses stay, and so do its graphs."""
 
 import contextlib
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,8 +42,8 @@ class Weights:
                 f"weights cannot be unmapped: {error}. Restart the process."
             ) from error
 
-    def page_in(self) -> None:
-        """If this raises, they are still paged out."""
+    def page_in(self, mapped: Callable[[], None]) -> None:
+        """Call ``mapped`` while the copy is under way. If this raises, they are still paged out."""
         allocator, stream = self._device.allocator, self._on_stream()
         try:
             allocator.page_in(self._blocks)
@@ -53,6 +54,7 @@ class Weights:
         try:
             for block in self._blocks:
                 self._restore(block, stream)
+            mapped()
             stream.synchronize()
         except BaseException:
             with contextlib.suppress(InferenceError, DeviceFault):

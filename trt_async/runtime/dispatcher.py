@@ -408,7 +408,8 @@ class Dispatcher:
         served.replica.worker.submit(partial(self._page, served, page))
 
     def _page(self, served: Served, page: actions.Page) -> None:
-        self.step(self._paged, served, page, served.replica.page(page))
+        mapped = partial(self.step, self.scheduler.mapped, page)
+        self.step(self._paged, served, page, served.replica.page(page, mapped))
 
     def _paged(
         self, served: Served, page: actions.Page, error: Error | None, now: float

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -208,7 +208,7 @@ class Replica:
             raise type(error)(f"in the example, {error}") from error
         return example
 
-    def page(self, page: Page) -> Error | None:
+    def page(self, page: Page, mapped: Callable[[], None]) -> Error | None:
         try:
             if page.out:
                 # A graph only reads its weights, but nothing is known of what a plugin does.
@@ -216,7 +216,7 @@ class Replica:
                 self.weights.page_out(save=save)
                 self.auditor.has_enqueued = False
             else:
-                self.weights.page_in()
+                self.weights.page_in(mapped)
         except BaseException as exception:
             return as_error(exception)
         return None

@@ -5,7 +5,8 @@ says how many bytes were lacking. Whoever was refused then has a *claim*: a ceil
 weights that may be resident. Weights are paged out until it is met, and no others may pass it until
 the claim ends, so the room is not taken by somebody else. These hold between any two calls:
 
-- With no claim, nothing moves. One engine's weights move at a time.
+- With no claim, nothing moves. One engine's memory is mapped or given up at a time, so a refusal
+  says exactly what was resident. The copies of those that have their memory go on meanwhile.
 - Claims are met one at a time: the most urgent first, and equals in the order that they began.
 - An engine is paged out only when it has no batch or task on the GPU.
 - An engine that has been given room starts the requests that were waiting then before it is paged
@@ -196,9 +197,14 @@ class Paging:
             if engine.has_work:  # It goes to the back, or it would return before the room is used.
                 self.want(engine, now)
 
+    def mapped(self, engine: Residence, now: float) -> None:
+        self._moving = None
+        engine.move(Move.AWAIT_COPIES, now)
+
     def paged_in(self, engine: Residence, error: Error | None, tried: float, now: float) -> bool:
         """Return False if it has failed, and nothing would help."""
-        self._moving = None
+        if self._moving is engine:
+            self._moving = None
         claim, resident = self.claims.get((Need.WEIGHTS, engine)), self._resident_bytes()
         engine.move(Move.FAIL if error else Move.FINISH, now)
         if error is None:
@@ -275,6 +281,8 @@ class Paging:
 
     def _give_up(self) -> bool:
         """No engine can leave, so drop the claims that nobody waits for. Say if there were any."""
+        if any(engine.state is WeightsState.COPYING for engine in self.engines):
+            return False  # That one soon can.
         idle = [key for key, claim in self.claims.items() if _is_speculative(claim)]
         for key in idle:
             del self.claims[key]
@@ -311,7 +319,7 @@ class Paging:
         candidates = [
             engine
             for engine in self.engines
-            if engine.state is not WeightsState.PAGED_OUT
+            if engine.state not in (WeightsState.PAGED_OUT, WeightsState.COPYING)
             if engine is not claim.engine and not engine.instances.stopped
             if self.is_short(Need.BATCH, engine) or any(map(engine.may_leave_for, priorities))
         ]

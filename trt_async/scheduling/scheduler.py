@@ -291,6 +291,11 @@ class Scheduler:
         self.paging.claim_for_load(load, waiter, error, now)
         return self._decided(now)
 
+    def mapped(self, page: Page, now: float) -> list[Action]:
+        """Weights that are being paged in have their memory. ``paged`` follows the copy."""
+        self.paging.mapped(self.engines[page.engine].residence, now)
+        return self._decided(now)
+
     def paged(self, page: Page, error: Error | None, now: float) -> list[Action]:
         engine, error = self.engines[page.engine], error and self._cause(error, now)
         if page.out:
@@ -344,9 +349,8 @@ class Scheduler:
     def _end_turn(self) -> bool:
         assert self.memory.turn is not None
         number, request = self.memory.turn
-        if is_over := number not in self.engines or self.engines[number].recovery.has_had_turn(
-            request
-        ):
+        engine = self.engines.get(number)
+        if is_over := engine is None or engine.recovery.has_had_turn(request):
             self.memory.turn = None
         return is_over
 

@@ -144,7 +144,8 @@ class WeightsState(StrEnum):
     LEAVING = auto()  # The engine starts nothing more, and is paged out once its work has ended.
     PAGING_OUT = auto()
     PAGED_OUT = auto()
-    PAGING_IN = auto()
+    PAGING_IN = auto()  # Memory is being mapped for them, which may be refused.
+    COPYING = auto()  # They have their memory, and are on their way into it.
 
 
 WEIGHTS = _Table[WeightsState](
@@ -155,8 +156,10 @@ WEIGHTS = _Table[WeightsState](
         (WeightsState.PAGING_OUT, Move.FINISH): WeightsState.PAGED_OUT,
         (WeightsState.PAGING_OUT, Move.FAIL): WeightsState.RESIDENT,
         (WeightsState.PAGED_OUT, Move.PAGE_IN): WeightsState.PAGING_IN,
-        (WeightsState.PAGING_IN, Move.FINISH): WeightsState.RESIDENT,
+        (WeightsState.PAGING_IN, Move.AWAIT_COPIES): WeightsState.COPYING,
         (WeightsState.PAGING_IN, Move.FAIL): WeightsState.PAGED_OUT,
+        (WeightsState.COPYING, Move.FINISH): WeightsState.RESIDENT,
+        (WeightsState.COPYING, Move.FAIL): WeightsState.PAGED_OUT,
     }
 )
 
