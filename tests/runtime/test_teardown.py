@@ -129,15 +129,15 @@ async def test_after_a_fault_every_waiter_has_the_first_cause_and_health_is_bad(
 INTERRUPTED = """
 import signal, sys, anyio, numpy as np, trt_async
 from trt_async.runtime import jobs
-from trt_async.scheduling.engine import EngineScheduler
+from trt_async.scheduling.batches import Batcher
 model, loop, by = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 turns, inputs = iter(range(4)), {"x": np.ones((1, 4), "f")}
 jobs.POLL = 10  # The dry-run device is too slow to be polled otherwise.
 
-def interrupted(self, head, now, take=EngineScheduler._take):
-    EngineScheduler._take = take
-    batch = take(self, head, now)
+def interrupted(self, head, now, alone, take=Batcher.take):
+    Batcher.take = take
+    batch = take(self, head, now, alone=alone)
     signal.raise_signal(signal.SIGINT)
     return batch
 
@@ -145,7 +145,7 @@ async def main():
     async with trt_async.open_harness(backend="dry-run") as harness:
         engine = await harness.load(model, max_batch=3, lanes=2)
         await engine.warmup({"x": (1, 4)})
-        EngineScheduler._take = interrupted
+        Batcher.take = interrupted
         async with anyio.create_task_group() as tasks:
             for _ in range(4):
                 tasks.start_soon(call, engine)

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from trt_async.errors import CallbackError, Expired, OutOfMemory, Overloaded
-from trt_async.scheduling import batches
+from trt_async.scheduling import starts
 from trt_async.scheduling.actions import TaskKind
 from trt_async.scheduling.work import Request
 
@@ -249,11 +249,11 @@ class Audit:
             measured = bucket.seconds and full.seconds
             taken = bucket.seconds + bucket.host_seconds
             share = (
-                bucket.rows / taken * full.seconds / full.rows if measured else batches.UNMEASURED
+                bucket.rows / taken * full.seconds / full.rows if measured else starts.UNMEASURED
             )
             demand += min(share, 1)
         return not (
-            demand < batches.DEMAND
+            demand < starts.DEMAND
             or any(count >= group.capacity for group, count in rows.items())
             or self.draining
             or head.started

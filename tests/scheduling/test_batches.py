@@ -7,10 +7,10 @@ import pytest
 from tests.scheduling.audit import rows_of
 from tests.scheduling.simulation import make_group
 from trt_async.errors import InferenceError
-from trt_async.scheduling import batches
+from trt_async.scheduling import starts
 from trt_async.scheduling.actions import Run
 
-ROOM = ceil(batches.DEMAND / batches.UNMEASURED)  # For batches that have not been timed.
+ROOM = ceil(starts.DEMAND / starts.UNMEASURED)  # For batches that have not been timed.
 
 
 def members(batch):
@@ -57,7 +57,7 @@ def test_a_batch_is_padded_only_if_that_is_measured_to_be_faster(sim, seconds, s
 
 @pytest.mark.parametrize(("full_takes", "share"), [(8, 1), (2, 1 / 4)])
 def test_more_small_batches_run_at_once_if_each_uses_less_of_the_gpu(sim, full_takes, share):
-    expected = ceil(batches.DEMAND / share)
+    expected = ceil(starts.DEMAND / share)
     audit, group = sim.open_engine(lanes=expected + 3), make_group(1, 8)
     for rows, seconds in [(1, 1), (8, full_takes)]:
         sim.submit(audit, group, rows)

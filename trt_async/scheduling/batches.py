@@ -1,28 +1,81 @@
-"""Which rows make up the next batch, and whether it is worth starting before it is full.
+"""Which rows make up an engine's next batch, and which bucket holds them.
 
 Both follow from each bucket's measured time, so they adapt to the model and to the GPU.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from trt_async.scheduling.actions import Run
-from trt_async.scheduling.queue import PriorityQueue
+from trt_async.scheduling.endings import Endings
+from trt_async.scheduling.queue import PriorityQueue, Queue
+from trt_async.scheduling.starts import overtakes
+from trt_async.scheduling.states import QUEUED, REQUEST, RUN, STARTED
 from trt_async.scheduling.work import Bucket, Group, Part, Request
 
-#: A batch that is not full starts only while the running batches need less than this many GPUs.
-#: Past that, another small batch would only slow the others, and waiting lets it fill.
-DEMAND = 1.0
-UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
 
+class Batcher:
+    def __init__(self, queue: Queue, running: Collection[Run], endings: Endings) -> None:
+        self._queue = queue
+        self._running = running
+        self._endings = endings
+        # The id of the first request that an express batch left out.
+        self._passed_over: int | None = None
 
-def share_of_gpu(group: Group, bucket: Bucket) -> float:
-    """The share of the GPU that a batch keeps busy: its rows a second, over a full batch's."""
-    full = group.full(bucket)
-    if not (bucket.seconds and full.seconds):
-        return UNMEASURED
-    rate = bucket.rows / (bucket.seconds + bucket.host_seconds)
-    return min(rate * full.seconds / full.rows, 1.0)
+    def take(self, head: Request, now: float, *, alone: bool) -> tuple[list[Part], Bucket, bool]:
+        """Take a batch from the queue. It begins with ``head``, which must not have expired.
+
+        With ``alone``, it has no other request.
+        """
+        queue, running = self._queue, self._running
+        # An express batch leaves out less urgent requests, so with many priorities no batch would
+        # be full. Therefore only one express batch runs at a time, and a request that was left out
+        # may not leave out others.
+        express = not any(batch.express for batch in running)
+        waiting = queue.groups[head.group]
+        room = _rows_to_take(head.group, waiting.rows)
+        if head.steps > 1:  # Any that were left out would end its batch, in order to join it.
+            room = min(waiting.rows, head.group.capacity)
+        if alone:  # The others stay in the queue, where they can still expire.
+            head.alone, room = head.count == 1, min(room, head.rows // head.count)
+        plain, rows = queue.take_plain(head, room, now)
+        if rows < room and waiting and (first := waiting.first()).count > 1:
+            fitting = (room - rows) * first.count // first.rows
+            is_plain = first.state is QUEUED and first.priority == head.priority
+            if fitting and is_plain and not first.is_late(now):
+                plain.append(self._endings.part_of(first, 0, fitting))
+                rows += plain[-1].rows
+        parts, state, shortened = [], REQUEST[QUEUED, RUN], False
+        for request in plain:
+            request.state, request.started, request.running = state, now, 1
+            request.next_row = request.rows
+            parts.append((request, 0, request.rows))
+        if rows < room and waiting:
+            may_shorten = express and head.id != self._passed_over
+            choice = _choose(waiting, head, rows, room, now, express=may_shorten)
+            for request in choice.expired:
+                self._endings.expire(request, now)
+            for part in choice.parts:
+                self._take_part(part, now)
+            parts, rows, shortened = parts + choice.parts, choice.rows, choice.express
+            if shortened and waiting:
+                self._passed_over = waiting.first().id
+        express = express and (shortened or (bool(running) and overtakes(head, running)))
+        length = max([part[0].length for part in parts]) if head.group.has_state else 0
+        return parts, head.group.bucket_for(rows, length), express
+
+    def _take_part(self, part: Part, now: float) -> None:
+        request, first, rows = part
+        if request.retries:
+            request.retries = request.retries[1:]
+        else:
+            request.next_row = first + rows
+        last = request.next_row == request.rows and not request.retries
+        self._queue.take(request, rows, last=last)
+        if request.state is not STARTED:
+            request.started = now
+        request.state = REQUEST[request.state, RUN]
+        request.running += 1
 
 
 def move_to_fastest(batch: Run) -> None:
@@ -36,11 +89,7 @@ def move_to_fastest(batch: Run) -> None:
         best.uses += 1
 
 
-def has_room(in_flight: Iterable[tuple[Group, Bucket]]) -> bool:
-    return sum(share_of_gpu(*batch) for batch in in_flight) < DEMAND
-
-
-def rows_to_take(group: Group, waiting: int) -> int:
+def _rows_to_take(group: Group, waiting: int) -> int:
     """Take all the waiting rows, unless a smaller bucket with no padding has more throughput."""
     if waiting >= group.capacity:
         return group.capacity
@@ -59,7 +108,7 @@ class Choice(NamedTuple):
     expired: list[Request]  # These would have been in the batch, but their deadlines have passed.
 
 
-def choose(
+def _choose(
     waiting: PriorityQueue, head: Request, taken: int, room: int, now: float, *, express: bool
 ) -> Choice:
     """Choose the rest of a batch that begins with ``head`` and has ``taken`` rows so far.

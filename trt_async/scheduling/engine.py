@@ -1,5 +1,8 @@
 """One engine's scheduling: from a request's arrival, through its batches, to its end.
 
+``starts.py`` says whether a batch should start, ``batches.py`` takes its rows from the queue, and
+``endings.py`` ends requests. This file puts those in order, and keeps the engine's state.
+
 These hold between any two calls:
 
 - A request ends exactly once, in a ``Resolve`` or a ``Drop``.
@@ -14,29 +17,13 @@ These hold between any two calls:
 """
 
 from collections.abc import Iterable
-from math import inf
 
-from trt_async.errors import (
-    Error,
-    Expired,
-    Overloaded,
-    copy_of,
-)
-from trt_async.scheduling import batches
-from trt_async.scheduling.actions import (
-    Action,
-    Audit,
-    Drop,
-    Notify,
-    Resolve,
-    Revisit,
-    Run,
-    RunUnpadded,
-    Split,
-    TearDown,
-)
+from trt_async.errors import Error, Overloaded, copy_of
+from trt_async.scheduling.actions import Action, Audit, Notify, Revisit, Run, RunUnpadded, TearDown
 from trt_async.scheduling.audits import Audits, Unpadded
-from trt_async.scheduling.counts import Counts, Reason, Traffic
+from trt_async.scheduling.batches import Batcher, move_to_fastest
+from trt_async.scheduling.counts import Counts, Traffic
+from trt_async.scheduling.endings import Endings
 from trt_async.scheduling.instances import Instances
 from trt_async.scheduling.lanes import LaneTable
 from trt_async.scheduling.memory import MemoryPolicy
@@ -44,9 +31,11 @@ from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.queue import Queue
 from trt_async.scheduling.recovery import Recovery
 from trt_async.scheduling.residence import Residence
+from trt_async.scheduling.starts import StartPolicy
 from trt_async.scheduling.states import (
     ACCEPT,
-    ANSWER,
+    CLOSING,
+    DRAINING,
     ENGINE,
     JOB,
     QUEUED,
@@ -57,18 +46,8 @@ from trt_async.scheduling.states import (
     EngineState,
     Move,
 )
-from trt_async.scheduling.steps import TURN, Pacing, may_join, steps_to_take
-from trt_async.scheduling.work import Bucket, Limits, Part, Request
-
-_MOVES: dict[Reason, Move] = {
-    "cancelled": Move.CANCEL,
-    "expired": Move.EXPIRE,
-    "failed": Move.FAIL,
-    "overloaded": Move.REFUSE,
-    "closed": Move.REFUSE,
-}
-
-_ANSWERED = REQUEST[STARTED, ANSWER]
+from trt_async.scheduling.steps import Pacing, steps_to_take
+from trt_async.scheduling.work import Limits, Request
 
 
 class EngineScheduler:
@@ -102,8 +81,10 @@ class EngineScheduler:
         self._lanes = lanes
         self._pacing = Pacing()
         self._revisit_due = False
-        # The id of the first request that an express batch left out.
-        self._passed_over: int | None = None
+        self._endings = Endings(engine, self.queue, self.counts, actions)
+        self._batcher = Batcher(self.queue, self.running, self._endings)
+        self._starts = StartPolicy(self.queue, self.running, self.instances, self._pacing)
+        self.wants_lane_of = self._starts.wants_lane_of
 
     # Arriving
 
@@ -134,7 +115,7 @@ class EngineScheduler:
             queue.accept(request)
             if not self.residence.is_resident:
                 self._paging.want(self.residence, now)
-            elif (instances.idle or not instances.complete) and not self._is_early(request):
+            elif (instances.idle or not instances.complete) and not self._starts.is_early(request):
                 self._arrived(request, now)
 
     def submit_all(self, requests: Iterable[Request], now: float) -> None:
@@ -179,10 +160,10 @@ class EngineScheduler:
 
     def _turn_away(self, request: Request, now: float) -> None:
         if self.refusal is not None:
-            self._drop(request, "closed", copy_of(self.refusal), now)
+            self._endings.drop(request, "closed", copy_of(self.refusal), now)
         else:
             error, self.instances.unclaimed = self.instances.unclaimed, None
-            self._drop(request, "failed", error, now)
+            self._endings.drop(request, "failed", error, now)
 
     def _make_way(self, request: Request, now: float) -> bool:
         """Keep the queue within its bounds, at the cost of its least urgent requests."""
@@ -192,19 +173,9 @@ class EngineScheduler:
         displaced = queue.displaced_by(request, self._most + places, self._most_bytes)
         full = f"{queue.size} requests are waiting, with {queue.nbytes:,} bytes. Try again later."
         for bundle, count in ({request: request.count} if displaced is None else displaced).items():
-            refused = self._part_of(bundle, bundle.count - count, bundle.count)
-            self._drop(refused, "overloaded", Overloaded(full), now)
+            refused = self._endings.part_of(bundle, bundle.count - count, bundle.count)
+            self._endings.drop(refused, "overloaded", Overloaded(full), now)
         return displaced is not None
-
-    def _is_early(self, step: Request) -> bool:
-        """Whether it only adds to like steps that wait for more."""
-        queue = self.queue
-        return (
-            1 < queue.size < self._pacing.enough
-            and len(queue.groups) == 1 == len(queue.order.levels)
-            and step.deadline == inf
-            and not queue.full_groups
-        )
 
     def _arrived(self, request: Request, now: float) -> None:
         """A batch that is not full waits for the other callers that are ready to submit."""
@@ -226,7 +197,7 @@ class EngineScheduler:
 
     def _could_start(self, now: float) -> bool:
         has_lane = bool(self.instances.idle) or self.may_grow(now)
-        return has_lane and self._next_to_start() is not None
+        return has_lane and self._starts.next_to_start(self.state) is not None
 
     def revisit(self, now: float) -> None:
         self._revisit_due, self._pacing.returning = False, 0
@@ -236,23 +207,16 @@ class EngineScheduler:
         """If a request is in a batch, the batch runs on and keeps its lane to the end."""
         for request in requests:
             if request.state in (QUEUED, STARTED):
-                self._drop(request, "cancelled", None, now)
+                self._endings.drop(request, "cancelled", None, now)
         self.dispatch(now)
 
     def withdraw(self, bundle: Request, start: int, stop: int, now: float) -> None:
         if bundle.state is QUEUED:
-            self.cancel([self._part_of(bundle, start, stop)], now)
-
-    def _part_of(self, bundle: Request, start: int, stop: int) -> Request:
-        if stop - start == bundle.count:
-            return bundle
-        part = self.queue.split(bundle, start, stop)
-        self._actions.append(Split(self.id, bundle, part))
-        return part
+            self.cancel([self._endings.part_of(bundle, start, stop)], now)
 
     def expire(self, request: Request, now: float) -> None:
         if request.state is QUEUED and request.deadline <= now:
-            self._expire(request, now)
+            self._endings.expire(request, now)
             self.dispatch(now)
 
     # Starting
@@ -270,13 +234,13 @@ class EngineScheduler:
         may_start = self.residence.is_resident and not self.recovery.paused
         self._pacing.enough = 0
         while queue.size and may_start and (queue.full_groups or not only_full):
-            head = self._next_to_start()
+            head = self._starts.next_to_start(self.state)
             if (first := head or queue.order.first()).is_late(now):
-                self._expire(first, now)
+                self._endings.expire(first, now)
             elif head is None:
                 break
             elif instances.idle:
-                parts, bucket, express = self._take(head, now)
+                parts, bucket, express = self._batcher.take(head, now, alone=bool(self._unpadded))
                 instance = instances.lease(head.group, bucket)
                 self._start(Run(self.id, instance, bucket, parts, express), now)
             else:
@@ -287,113 +251,12 @@ class EngineScheduler:
                 break
             if once:
                 return True
-        if self.state is EngineState.DRAINING and not (queue.size or self.running):
+        if self.state is DRAINING and not (queue.size or self.running):
             self.tear_down(now)
         return False
 
     def may_grow(self, now: float) -> bool:
         return self.instances.may_grow(now) and not self._memory.claims
-
-    def _next_to_start(self) -> Request | None:
-        order = self.queue.order
-        if self._worth_starting(head := order.first()):
-            return head
-        if head.group.has_state and len(self.queue.groups) > 1:
-            # A prompt need not wait behind the steps that are about to join a batch.
-            joined = {batch.parts[0][0].group for batch in self.running if batch.steps > 1}
-            other = next((each for each in order if each.group not in joined), head)
-            if other is not head and self._worth_starting(other):
-                return other
-        return None
-
-    def _worth_starting(self, head: Request) -> bool:
-        """Whether a request should go now, or wait for its batch to fill."""
-        if self.queue.full_groups or self.state is not SERVING:
-            return True
-        if not (self.running or self._pacing.returning):
-            return True
-        if head.state is not QUEUED or (self.running and self._overtakes(head)):
-            return True
-        group = head.group
-        if group.has_state:
-            # A batch with no graph may be compiling, and is not worth waiting for.
-            own = [b for b in self.running if b.parts[0][0].group is group and may_join(b)]
-            running = sum([len(b.parts) for b in own if b.bucket in b.instance.graphs])
-            if running or self._pacing.returning:
-                waiting = self.queue.groups[group].rows
-                return self._pacing.is_due(group, waiting, running, head.steps)
-        # One that generates would not leave room by itself.
-        brief = (batch for batch in self.running if batch.steps == 1)
-        return batches.has_room((b.parts[0][0].group, b.bucket) for b in brief)
-
-    def wants_lane_of(self, batch: Run, now: float) -> bool:
-        """Whether a batch that generates should end, for the sake of what waits here."""
-        lane, queue, own = batch.instance.lane, self.queue, batch.parts[0][0]
-        if not (queue.size and any(each.lane is lane for each in self.instances.open)):
-            return False
-        if own.group in queue.groups and may_join(batch):
-            return True
-        if self.instances.idle:
-            return False
-        head = queue.order.first()
-        is_brief = head.steps == 1 and head.priority == own.priority
-        return is_brief or head.priority < own.priority or now > batch.started + TURN
-
-    def _overtakes(self, request: Request) -> bool:
-        """Whether it is more urgent than all that is running."""
-        return all(request.priority < batch.parts[0][0].priority for batch in self.running)
-
-    def _take(self, head: Request, now: float) -> tuple[list[Part], Bucket, bool]:
-        """Take a batch from the queue. It begins with ``head``, which must not have expired."""
-        queue = self.queue
-        # An express batch leaves out less urgent requests, so with many priorities no batch would
-        # be full. Therefore only one express batch runs at a time, and a request that was left out
-        # may not leave out others.
-        express = not any(batch.express for batch in self.running)
-        waiting = queue.groups[head.group]
-        room = batches.rows_to_take(head.group, waiting.rows)
-        if head.steps > 1:  # Any that were left out would end its batch, in order to join it.
-            room = min(waiting.rows, head.group.capacity)
-        if self._unpadded:  # It takes one request, so that the others can still expire.
-            head.alone, room = head.count == 1, min(room, head.rows // head.count)
-        plain, rows = queue.take_plain(head, room, now)
-        if rows < room and waiting and (first := waiting.first()).count > 1:
-            fitting = (room - rows) * first.count // first.rows
-            is_plain = first.state is QUEUED and first.priority == head.priority
-            if fitting and is_plain and not first.is_late(now):
-                plain.append(self._part_of(first, 0, fitting))
-                rows += plain[-1].rows
-        parts, state, shortened = [], REQUEST[QUEUED, RUN], False
-        for request in plain:
-            request.state, request.started, request.running = state, now, 1
-            request.next_row = request.rows
-            parts.append((request, 0, request.rows))
-        if rows < room and waiting:
-            may_shorten = express and head.id != self._passed_over
-            choice = batches.choose(waiting, head, rows, room, now, express=may_shorten)
-            for request in choice.expired:
-                self._expire(request, now)
-            for part in choice.parts:
-                self._take_part(part, now)
-            parts, rows, shortened = parts + choice.parts, choice.rows, choice.express
-            if shortened and waiting:
-                self._passed_over = waiting.first().id
-        express = express and (shortened or (bool(self.running) and self._overtakes(head)))
-        length = max([part[0].length for part in parts]) if head.group.has_state else 0
-        return parts, head.group.bucket_for(rows, length), express
-
-    def _take_part(self, part: Part, now: float) -> None:
-        request, first, rows = part
-        if request.retries:
-            request.retries = request.retries[1:]
-        else:
-            request.next_row = first + rows
-        last = request.next_row == request.rows and not request.retries
-        self.queue.take(request, rows, last=last)
-        if request.state is not STARTED:
-            request.started = now
-        request.state = REQUEST[request.state, RUN]
-        request.running += 1
 
     def _start(self, batch: Run, now: float) -> None:
         traffic, priority = self._traffic, batch.parts[0][0].priority
@@ -412,7 +275,7 @@ class EngineScheduler:
             self.instances.pad(batch)
             residence.is_saved &= batch.bucket in batch.instance.graphs
         elif batch.bucket.alternatives:
-            batches.move_to_fastest(batch)
+            move_to_fastest(batch)
         if batch.parts[0][0].steps > 1 and batch.bucket in batch.instance.graphs:
             batch.steps = steps_to_take(batch)
         if self._audits:
@@ -454,26 +317,10 @@ class EngineScheduler:
         if error is None:
             if self._paging.claims:
                 self._paging.release(Need.BATCH, self.residence)
-            answered, count, size, waited, ran = [], 0, 0, 0.0, 0.0
-            for request, _, rows in batch.parts:
-                size += rows
-                request.running -= 1
-                if request.state is STARTED and not (request.running or request.queued):
-                    request.state = _ANSWERED
-                    answered.append(request)
-                    count += (each := request.count)
-                    waited += each * (request.started - request.arrived)
-                    ran += each * (now - request.started)
-            self._actions.append(Resolve(batch, answered, None, now))
-            counts.answered += count
-            counts.queue_seconds += waited
-            counts.run_seconds += ran
-            tally = counts.batches[size]
-            tally.count += 1
-            tally.seconds += now - batch.started
+            answered, count = self._endings.answer(batch, now)
             goes_on = batch.steps > 1 and self._follow(answered, now)
             has_company = count > 1 or self.running or self.queue.size
-            if request.group.has_state and has_company and not goes_on:
+            if has_company and batch.parts[0][0].group.has_state and not goes_on:
                 self._pacing.answered(count)
                 self._revisit_soon()
             if not 0.875 * seconds < bucket.seconds <= seconds:
@@ -482,7 +329,9 @@ class EngineScheduler:
                 on_host = max(now - batch.started - seconds * batch.steps, 0)
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
-            self._failed(batch, error, now)
+            if self._audits:
+                self._audits.interrupted(batch)
+            self._endings.fail(batch, error, now, requeued=self.recovery.requeue(batch, error, now))
         fitting = batch.fitting or bucket
         fitting.uses += 1
         if fitting not in instance.graphs:
@@ -490,37 +339,8 @@ class EngineScheduler:
             if error is None and self.residence.is_resident and not self.instances.stopped:
                 self.instances.ran_without_graph(instance, fitting, bucket, now)
         self._lanes.release(instance.lane)
-        if self.state is EngineState.CLOSING and not self.running:
+        if self.state is CLOSING and not self.running:
             self._actions.append(TearDown(self.id))
-
-    def _failed(self, batch: Run, error: Error, now: float) -> None:
-        failed = []
-        if self._audits:
-            self._audits.interrupted(batch)
-        if not self.recovery.requeue(batch, error, now):
-            for request, _, _ in batch.parts:
-                request.running -= 1
-                if request.state is STARTED:
-                    self._end(request, "failed")
-                    failed.append(request)
-        self._actions.append(Resolve(batch, failed, error, now))
-        for request, _, _ in batch.parts:
-            if request.is_late(now):
-                self._expire(request, now)
-
-    def _expire(self, request: Request, now: float) -> None:
-        allowed = request.deadline - request.arrived
-        self._drop(request, "expired", Expired(f"it could not start within {allowed:.3g} s"), now)
-
-    def _drop(self, request: Request, reason: Reason, error: Error | None, now: float) -> None:
-        self._end(request, reason)
-        self._actions.append(Drop(self.id, request, reason, error, now))
-
-    def _end(self, request: Request, reason: Reason) -> None:
-        if request.queued:
-            self.queue.remove(request)
-        request.state = REQUEST[request.state, _MOVES[reason]]
-        self.counts.ended[reason] += request.count
 
     # Closing
 
@@ -532,7 +352,7 @@ class EngineScheduler:
             self.tear_down(now)
 
     def abort(self, refusal: Error, now: float) -> None:
-        if self.state not in (EngineState.CLOSING, EngineState.CLOSED):
+        if self.state not in (CLOSING, EngineState.CLOSED):
             self.refusal = self.refusal or refusal
             self.tear_down(now)
 
@@ -541,7 +361,7 @@ class EngineScheduler:
         if self.state is SERVING:
             self.state = ENGINE[self.state, Move.FAIL]
             self._stop(now)
-        elif self.state is EngineState.DRAINING:
+        elif self.state is DRAINING:
             self.tear_down(now)
 
     def tear_down(self, now: float) -> None:
@@ -561,4 +381,4 @@ class EngineScheduler:
         while self.residence.pending:
             self._actions.append(Notify(self.residence.pending.pop().waiter, copy_of(error)))
         for request in list(self.queue.order):
-            self._drop(request, "failed", copy_of(error), now)
+            self._endings.drop(request, "failed", copy_of(error), now)
