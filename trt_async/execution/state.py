@@ -65,14 +65,14 @@ class StateBatch:
         self.slots = loaded.slot_layout
         self.batch = Growing(lane.on_device("state", shared=False))
         self._initial = Growing(lane.pinned())
-        #: The route of the last job, if that went well, and the sequence and step that each of its
-        #: rows is now ready for. In the same row, its constants and cache need not be moved in.
-        self._last: tuple[StateRoute, list[tuple[int, int]]] | None = None
+        #: The sequence and step that each row is ready for. In the same row, its constants and
+        #: cache need not be moved in. Only the last job's route is here, if that job went well.
+        self._ready: dict[StateRoute, list[tuple[int, int]]] = {}
 
     def route(self, layout: Layout, *, bake: bool = False) -> StateRoute:
         """The lane must be idle. With ``bake``, its buffer stays where it is."""
         assert isinstance(layout, StepLayout)
-        self._last = None
+        self._ready = {}
         return StateRoute(self.slots, layout, self.batch.reserve(layout.state.size, bake=bake))
 
     def is_quick(self, job: Job) -> bool:
@@ -86,11 +86,11 @@ class StateBatch:
 
     def seat(self, job: Job, route: StateRoute) -> None:
         """Order a job's calls, so that each sequence has the row that it last had, if it can."""
-        if not (self.slots.keeps_rows and self._last and self._last[0] is route):
+        if not (self.slots.keeps_rows and (ready := self._ready.get(route))):
             return
         others = {(p[0].slot.sequence, p[0].step): p for p in job.parts if p[0].slot}
         if others:
-            seated = [others.pop(ready, None) for ready in self._last[1][: len(job.parts)]]
+            seated = [others.pop(held, None) for held in ready[: len(job.parts)]]
             seated += [None] * (len(job.parts) - len(seated))
             job.parts = [part or others.popitem()[1] for part in seated]
 
@@ -107,12 +107,10 @@ class StateBatch:
 
     def begin(self, job: Job, route: StateRoute) -> list[int]:
         """Return the table's entries for a job. To make the slot of a first step can block."""
-        slots, last, self._last = self.slots, self._last, None
+        slots, ready, self._ready = self.slots, self._ready.get(route, ()), {}
         if job.parts[0][0].slot is None:  # The run belongs to no sequence.
             blank(job.stream, slots, route.layout, route.batch)
             return [0] * len(COLUMNS) * route.layout.rows
-        same = last is not None and last[0] is route
-        ready = last[1] if last and same else []
         rows, allocations, row, most = [], [], slots.row, job.steps
         for (call, _, _), held in zip(job.parts, chain(ready, repeat(None)), strict=False):
             slot, step = call.slot, call.step
@@ -123,7 +121,7 @@ class StateBatch:
             resident = held == (slot.sequence, step)
             rows.append(row(slot, step, call.position, resident=resident, staying=most > 1))
             allocations.append(slot.allocation)
-        spare = slots.spare_row(rows[-1], resident=same and slots.spare_rows_keep)
+        spare = slots.spare_row(rows[-1], resident=bool(ready) and slots.spare_rows_keep)
         rows += [spare] * (route.layout.rows - len(rows))
         job.slots = tuple(allocations)
         return [*chain(*zip(*rows, strict=True))]
@@ -180,7 +178,7 @@ class StateBatch:
             self._record(calls, range(1))
         # A row that its sequence left early has been a spare one since.
         ready = [(s.sequence, c.step + c.taken if c.taken == job.steps else 0) for c, s in calls]
-        self._last = route, ready
+        self._ready = {route: ready}
 
     def record(self, job: Job, steps: range) -> None:
         """These of its steps, which count from 0, have taken effect."""
@@ -198,7 +196,7 @@ class StateBatch:
             emit(Stepped(engine, sequences, slots, (*map(done.__add__, first),) if done else first))
 
     def close(self) -> None:
-        self._last = None
+        self._ready = {}
         self.batch.close()
         self._initial.close()
 
