@@ -70,10 +70,7 @@ class Front:
             return False
         self.trace(call)
         if call.error is not None:
-            try:
-                raise call.error
-            finally:  # Its traceback leads back to the call, and to the caller's inputs.
-                call.error = None
+            call.raise_error()
         return True
 
     def abandon(self, call: Call) -> None:

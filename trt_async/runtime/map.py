@@ -142,10 +142,7 @@ class Results:
             measure = True
         self._front.trace(call)
         if call.error is not None:
-            try:
-                raise call.error
-            finally:  # Its traceback leads back to the call, and to the caller's inputs.
-                call.error = None
+            call.raise_error()
         if measure:
             self._measure(call)
         return call.take_outputs()

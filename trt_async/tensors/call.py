@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from numpy.typing import NDArray
 
@@ -150,6 +150,14 @@ class Call(Request, kw_only=True):
         """Make them the caller's alone. The worker that ended the call may still refer to it."""
         outputs, self.outputs = self.outputs, {}
         return outputs
+
+    def raise_error(self) -> NoReturn:
+        """Make its error the caller's alone. The traceback leads back to the call's inputs."""
+        assert self.error is not None
+        try:
+            raise self.error
+        finally:
+            self.error = None
 
     def __repr__(self) -> str:
         return f"<Call {self.id}, {self.state}>"
