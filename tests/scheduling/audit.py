@@ -23,7 +23,7 @@ class Entry:
     nbytes: int
     waiting: set  # The rows that are in no batch, and have not succeeded.
     succeeded: Counter = field(default_factory=Counter)
-    patient: bool = False
+    exempt: bool = False
     started: bool = False  # It has been in a batch.
     put_back: bool = False  # It has had a lane once, so it may go ahead of its equals.
     ending: str | None = None
@@ -77,7 +77,7 @@ class Audit:
 
     def bounded(self):
         """The waiting requests that count towards the queue's limits."""
-        return [entry for entry in self.waiting() if not entry.patient]
+        return [entry for entry in self.waiting() if not entry.exempt]
 
     def serving(self):
         return [each for each in self.instances if each in self.engine.instances.open]
@@ -99,16 +99,16 @@ class Audit:
 
     # Events
 
-    def submitted(self, request, *, patient=False):
+    def submitted(self, request, *, exempt=False):
         entry = Entry(
             request,
             request.count,
-            0 if patient else request.nbytes,
+            0 if exempt else request.nbytes,
             set(range(request.rows)),
-            patient=patient,
+            exempt=exempt,
         )
         self.entries[request] = self.unended[request] = entry
-        self._newcomer = None if patient else entry
+        self._newcomer = None if exempt else entry
         # The queue may also hold a batch for each instance that has none.
         spare = sum(each not in self.running for each in self.instances)
         self._most = self.limits.max_queue + spare * self.limits.max_batch
@@ -325,14 +325,14 @@ class Audit:
         elif drop.reason == "closed":
             assert self.draining or self.stopped
         elif drop.reason == "failed" and not self.stranded:
-            assert self.stopped or entry is self._newcomer or entry.patient
+            assert self.stopped or entry is self._newcomer or entry.exempt
             assert self.stopped or isinstance(drop.error, CallbackError)
         self._end(drop.request, drop.reason, drop.error)
 
     def _check_refusal(self, refused):
         newcomer = self._newcomer
-        assert not refused.patient, "a patient request is never refused"
-        assert newcomer, "a patient request displaces no other"
+        assert not refused.exempt, "an exempt request is never refused"
+        assert newcomer, "an exempt request displaces no other"
         others = [entry for entry in self.bounded() if entry is not newcomer]
         if refused is newcomer:
             others = [entry for entry in others if entry.started or entry.rank < newcomer.rank]
@@ -376,7 +376,7 @@ class Audit:
         assert self._bytes_fit(bounded), "too many bytes wait"
         assert newcomer not in bounded or count_of(bounded) <= self._most, "too many requests wait"
         assert self.engine.queue.size == count_of(waiting)
-        assert self.engine.queue.patient == len(waiting) - len(bounded)
+        assert self.engine.queue.exempt == len(waiting) - len(bounded)
         assert self.revisits <= 1
         if self.closed:
             return

@@ -90,7 +90,7 @@ class Simulation:
         now, numbers = self.now, islice(self._numbers, count)
         requests = [Request(n, group, rows, nbytes, priority, now, now + timeout) for n in numbers]
         for request in requests:
-            audit.submitted(request, patient=True)
+            audit.submitted(request, exempt=True)
         self._perform(self.scheduler.submit_all(audit.engine, requests, now))
         return requests
 

@@ -50,7 +50,7 @@ GOALS = {
     "a pause for memory",
     "a turn for memory",
     "closed with a batch running",
-    "patient requests beyond a full queue",
+    "exempt requests beyond a full queue",
     "a claim that waits",
     "a mismatch",
 }
@@ -149,7 +149,7 @@ class Machine(RuleBasedStateMachine):
         audit = pick(self.sim.engines, engine)
         self.sim.submit_all(audit, self.groups[audit][0], nbytes=45, **options)
         if len(audit.waiting()) > len(audit.bounded()) >= audit.limits.max_queue:
-            self.sim.reached.add("patient requests beyond a full queue")
+            self.sim.reached.add("exempt requests beyond a full queue")
 
     @move(
         8,

@@ -54,7 +54,7 @@ def test_a_split_request_under_way_outlasts_its_deadline_and_a_drain(sim):
 
 @pytest.mark.parametrize("bound", [{"max_queue": 2}, {"max_queue_bytes": 20}])
 @pytest.mark.parametrize("priority", [-1, 0, 1])
-def test_patient_requests_neither_meet_the_bounds_nor_count_towards_them(sim, bound, priority):
+def test_exempt_requests_neither_meet_the_bounds_nor_count_towards_them(sim, bound, priority):
     audit, group = sim.add_engine(**bound), make_group(1)
     for _ in range(3):
         sim.submit_all(audit, group, 10, priority=priority, nbytes=10)
@@ -63,7 +63,7 @@ def test_patient_requests_neither_meet_the_bounds_nor_count_towards_them(sim, bo
     assert [(drop.request, drop.reason) for drop in sim.seen(Drop)] == [(last, "overloaded")]
 
 
-def test_patient_requests_that_arrive_together_share_the_first_batch(sim):
+def test_exempt_requests_that_arrive_together_share_the_first_batch(sim):
     requests = sim.submit_all(sim.add_engine(), make_group(1, 8), 5)
     assert [batch.parts for batch in sim.batches()] == [[(each, 0, 1) for each in requests]]
 

@@ -71,7 +71,7 @@ class _Case:
         waited = self.request.times[QUEUE]
         stalls = [
             event
-            for _, event in self.history.hindrances(self.arrived - _LONGEST_STALL, self.arrived)
+            for _, event in self.history.slowdowns(self.arrived - _LONGEST_STALL, self.arrived)
             if isinstance(event, LoopStalled)
             if max(waited / 2, (self.arrived - event.timestamp) * 1e6) <= event.lag_us
         ]
@@ -80,7 +80,7 @@ class _Case:
     def delays(self, cause: str) -> list[Delayed]:
         return [
             event
-            for engine, event in self.history.hindrances(self.arrived, self.ended)
+            for engine, event in self.history.slowdowns(self.arrived, self.ended)
             if engine == self.request.engine and isinstance(event, Delayed) and event.cause == cause
         ]
 
@@ -89,7 +89,7 @@ class _Case:
         """Those of its engine, while it waited."""
         return [
             event
-            for engine, event in self.history.hindrances(self.arrived, self.started)
+            for engine, event in self.history.slowdowns(self.arrived, self.started)
             if engine == self.request.engine and isinstance(event, Audited)
         ]
 
@@ -166,7 +166,7 @@ class _Case:
             (e.delay_us, f"Its engine waited {format_us(e.delay_us)} for memory {_cite(e)}.")
             for e in self.delays("memory")
         ]
-        found, events = _longest(waits, "wait"), self.history.hindrances(self.arrived, self.ended)
+        found, events = _longest(waits, "wait"), self.history.slowdowns(self.arrived, self.ended)
         if refusals := [(engine, e) for engine, e in events if isinstance(e, Refused)]:
             engine, first = refusals[0]
             purpose = ", ".join(filter(None, [clip(first.origin), engine if first.engine else ""]))
@@ -207,7 +207,7 @@ class _Case:
             yield f"It ran at the same time as {_by_engine(beside)}."
 
     def loop(self) -> Iterator[str]:
-        events = self.history.hindrances(self.arrived, self.resumed)
+        events = self.history.slowdowns(self.arrived, self.resumed)
         stalls = [(e.lag_us, _stall(e)) for _, e in events if isinstance(e, LoopStalled)]
         yield from _longest(stalls, "stall") or [
             "No stall of the event loop was logged then, so it waited behind other tasks, or for "

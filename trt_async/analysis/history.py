@@ -11,12 +11,12 @@ import msgspec
 
 from trt_async.events import Audited, Delayed, Inferred, LoopStalled, Refused
 
-Hindrance = Audited | Delayed | LoopStalled | Refused
+Slowdown = Audited | Delayed | LoopStalled | Refused
 
 #: Some consecutive executions, by the name of their engine.
 Page = dict[str, list[Inferred]]
 
-_MAX_HINDRANCES = 10_000
+_MAX_SLOWDOWNS = 10_000
 _decoder = msgspec.json.Decoder(Page)
 
 
@@ -33,18 +33,18 @@ class History:
         self.shared_lanes = False  # Engines wait for each other's executions.
         self._pages: deque[_Packed] = deque(maxlen=pages)
         self._unpacked: dict[_Packed, Page] = {}  # Slow requests tend to come together.
-        self._hindrances: deque[tuple[str, Hindrance]] = deque(maxlen=_MAX_HINDRANCES)
+        self._slowdowns: deque[tuple[str, Slowdown]] = deque(maxlen=_MAX_SLOWDOWNS)
 
     def add(self, page: Page) -> None:
         self._unpacked.clear()
         if ends := [events[n].timestamp for events in page.values() for n in (0, -1)]:
             self._pages.append(_Packed(min(ends), max(ends), msgspec.json.encode(page)))
 
-    def note(self, engine: str, event: Hindrance) -> None:
-        self._hindrances.append((engine, event))
+    def note(self, engine: str, event: Slowdown) -> None:
+        self._slowdowns.append((engine, event))
 
     def clear(self) -> None:
-        for kept in (self._pages, self._unpacked, self._hindrances):
+        for kept in (self._pages, self._unpacked, self._slowdowns):
             kept.clear()
 
     def forgot(self, time: float) -> bool:
@@ -57,10 +57,10 @@ class History:
         during = [page for page in self._pages if page.end >= start and page.start <= end]
         return [self._unpack(page) for page in (*earlier[-1:], *during)]
 
-    def hindrances(self, start: float, end: float) -> list[tuple[str, Hindrance]]:
+    def slowdowns(self, start: float, end: float) -> list[tuple[str, Slowdown]]:
         return [
             (engine, event)
-            for engine, event in self._hindrances
+            for engine, event in self._slowdowns
             if event.timestamp >= start and event.timestamp - _length_us(event) / 1e6 <= end
         ]
 
@@ -70,7 +70,7 @@ class History:
         return self._unpacked[page]
 
 
-def _length_us(event: Hindrance) -> int:
+def _length_us(event: Slowdown) -> int:
     """Each of these events ends at its timestamp."""
     match event:
         case LoopStalled():

@@ -31,7 +31,7 @@ from trt_async.gates.requests import Tally
 
 _SET_ASIDE = 256
 _REMEMBERED_STAGES = 1 << 15  # At least this many of the engines' latest, and at most twice that.
-_REMEMBERED_SPELLS = 64  # Of stalls, and of crashes.
+_REMEMBERED_INTERVALS = 64  # Of stalls, and of crashes.
 
 
 @dataclass
@@ -72,8 +72,8 @@ class Pipelines:
         #: By a stage's id: its engine's name, the event that ended it, and its place in that.
         self._ends: dict[int, tuple[str, Inferred | Dropped, int]] = {}
         self._older_ends = self._ends.copy()
-        self._stalls: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_SPELLS)
-        self._outages: deque[_Outage] = deque(maxlen=_REMEMBERED_SPELLS)
+        self._stalls: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED_INTERVALS)
+        self._outages: deque[_Outage] = deque(maxlen=_REMEMBERED_INTERVALS)
 
     def ended(self, event: PipelineEnded) -> None:
         first = event.stages[0]
@@ -184,5 +184,5 @@ def _wait_us(stage: Stage, request: Request | None) -> int | None:
     return min(stage.turn_us + queued, stage.total_us)
 
 
-def _overlap_us(spells: Iterable[tuple[float, float]], start: float, end: float) -> float:
-    return 1e6 * sum(max(min(until, end) - max(since, start), 0) for since, until in spells)
+def _overlap_us(intervals: Iterable[tuple[float, float]], start: float, end: float) -> float:
+    return 1e6 * sum(max(min(until, end) - max(since, start), 0) for since, until in intervals)

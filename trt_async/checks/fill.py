@@ -243,8 +243,8 @@ def check_buckets(signature: Signature, lengths: LengthBuckets) -> None:
     """Refuse length buckets that do not suit the model's inputs and outputs."""
     axis = lengths.axis
     for names, specs in ((lengths.fill, signature.inputs), (lengths.cut, signature.outputs)):
-        if strangers := [name for name in names if name not in specs]:
-            raise InvalidInput(f"the length buckets name {strangers}, expected some of {[*specs]}")
+        if unknown := [name for name in names if name not in specs]:
+            raise InvalidInput(f"the length buckets name {unknown}, expected some of {[*specs]}")
     for name, value in lengths.fill.items():
         spec = signature.inputs[name]
         if spec.is_shape_tensor or spec.shape[axis : axis + 1] != (-1,):

@@ -33,9 +33,9 @@ def read_arrays(
             found = {name or sole or path.stem: found}
         elif name:
             raise InvalidInput(f"{path} names its own arrays, so give it without {name!r}")
-        if inputs is not None and (strangers := [key for key in found if key not in inputs]):
+        if inputs is not None and (unknown := [key for key in found if key not in inputs]):
             raise InvalidInput(
-                f"{path} is for {strangers}, but the inputs are {list(inputs)}. Give an .npz file "
+                f"{path} is for {unknown}, but the inputs are {list(inputs)}. Give an .npz file "
                 "with those names, or name:file.npy for each."
             )
         if twice := [key for key in found if key in arrays]:

@@ -36,8 +36,8 @@ def doctor(
     """
     if backend not in BACKENDS:
         raise InvalidInput(f"the backend is 'tensorrt' or 'dry-run', got {backend!r}")
-    if strangers := [name for name in paths or () if name not in PROBES]:
-        raise InvalidInput(f"there is no path {strangers[0]!r}. They are {', '.join(PROBES)}.")
+    if unknown := [name for name in paths or () if name not in PROBES]:
+        raise InvalidInput(f"there is no path {unknown[0]!r}. They are {', '.join(PROBES)}.")
     if logs:
         try:
             logs.mkdir(parents=True, exist_ok=True)

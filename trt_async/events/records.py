@@ -136,7 +136,7 @@ class OwnerStepped(Event, frozen=True, tag="trt.owner.stepped"):
     #: The callbacks that the attached object implements.
     methods: tuple[str, ...] = ()
     #: The owner that TensorRT says is in place: after an attach, failed or not, and before a
-    #: detach. 0 if there is none, -1 for a stranger, None where TensorRT cannot be asked.
+    #: detach. 0 if there is none, -1 for a foreign one, None where TensorRT cannot be asked.
     found: int | None = None
     in_flight: int = 0  # Callbacks running at that moment.
     diagnostic: str = ""

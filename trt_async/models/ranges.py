@@ -42,8 +42,8 @@ def by_input(option: str, given: Mapping[str, _T], names: Collection[str]) -> di
     for key in given:
         if not isinstance(key, str) or (key.count("*") > 1 and key not in names):
             raise InvalidInput(f"a key of {option} is a name with at most one *, got {key!r}")
-    if strangers := [key for key in given if not any(matches(key, name) for name in names)]:
-        raise InvalidInput(f"{option} names {strangers}, but the inputs are {list(names)}")
+    if unknown := [key for key in given if not any(matches(key, name) for name in names)]:
+        raise InvalidInput(f"{option} names {unknown}, but the inputs are {list(names)}")
     found = {}
     for name in names:
         keys = [name] if name in given else [key for key in given if matches(key, name)]
@@ -252,9 +252,9 @@ def _file_axes(axis_names: AxisNames) -> str:
 def _checked_axes(axes: Axes, axis_names: AxisNames) -> dict[str, Span]:
     if not isinstance(axes, Mapping):
         raise InvalidInput(f"axes is {{axis name: (min, opt, max)}}, got {axes!r}")
-    if strangers := [axis for axis in axes if axis not in _known(axis_names)]:
+    if unknown := [axis for axis in axes if axis not in _known(axis_names)]:
         raise InvalidInput(
-            f"axes names {strangers}, which no input has. {_file_axes(axis_names)} "
+            f"axes names {unknown}, which no input has. {_file_axes(axis_names)} "
             "For an axis with no name, give its input's range in shapes."
         )
     spans = {}

@@ -124,14 +124,14 @@ class Admission:
         device_outputs: bool | tuple[str, ...],
     ) -> Placement:
         names = list(self._signature.outputs)
-        if strangers := [name for name in outputs or () if name not in names]:
-            raise InvalidInput(f"outputs names {strangers[:16]}, but the outputs are {names}")
+        if unknown := [name for name in outputs or () if name not in names]:
+            raise InvalidInput(f"outputs names {unknown[:16]}, but the outputs are {names}")
         wanted = [name for name in names if outputs is None or name in outputs]
         if isinstance(device_outputs, bool):
             device_outputs = tuple(wanted) if device_outputs else ()
-        if strangers := [name for name in device_outputs if name not in wanted]:
+        if unknown := [name for name in device_outputs if name not in wanted]:
             raise InvalidInput(
-                f"device_outputs names {strangers[:16]}, but the outputs asked for are {wanted}"
+                f"device_outputs names {unknown[:16]}, but the outputs asked for are {wanted}"
             )
         return {name: name in device_outputs for name in wanted}
 

@@ -17,7 +17,7 @@ from trt_async.scheduling.steps import MOST_STEPS
 from trt_async.tensors.call import Call, Feedback, Slot, Unread
 
 
-class Fed(Protocol):
+class SteppedSequence(Protocol):
     """What a generation needs of its sequence."""
 
     steps: int
@@ -39,7 +39,7 @@ class Generation:
 
     def __init__(
         self,
-        sequence: Fed,
+        sequence: SteppedSequence,
         stepping: Stepping,
         rules: Rules,
         inputs: Mapping[str, Any],

@@ -254,7 +254,7 @@ class Results:
                 self._front.turned_away(number, error)
             self._window.append(error)
             return
-        call.patient, call.nbytes, size = True, 0, call.form.nbytes
+        call.exempt, call.nbytes, size = True, 0, call.form.nbytes
         largest, outputs = self._measured.get(call.form.group, (-1, 0))
         if size > largest:
             self._unmeasured.add(call)

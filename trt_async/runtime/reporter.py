@@ -93,7 +93,7 @@ class Reporter:
                 sizes.append(call.rows)
                 priorities.append(priority and bounded(priority))
                 labelled = labelled or call.context is not None
-                sleepers += not call.patient
+                sleepers += not call.exempt
             else:
                 ids += call.members
                 queued += [waited] * (count := call.count)

@@ -108,7 +108,7 @@ class EngineScheduler:
             instance = instances.lease(request.group, bucket)
             self._start(Run(self.id, instance, bucket, [(request, 0, rows)]), now)
         elif (
-            queue.size - queue.patient + request.count <= self._most
+            queue.size - queue.exempt + request.count <= self._most
             and queue.nbytes + request.nbytes <= self._most_bytes
         ) or self._make_way(request, now):
             request.state = REQUEST[request.state, ACCEPT]
@@ -121,16 +121,16 @@ class EngineScheduler:
     def submit_all(self, requests: Iterable[Request], now: float) -> None:
         """Queue requests together, so that the first batch can take from them all.
 
-        They are patient: their caller bounds their number and size, so the queue's limits do not.
+        They are exempt from the queue's limits, since their caller bounds their number and size.
         """
         for request in requests:
             if self._pacing.returning and request.group.has_state:
                 self._pacing.arrived(now)
-            self._accept_patient(request, now)
+            self._accept_exempt(request, now)
         self.dispatch(now)
 
-    def _accept_patient(self, request: Request, now: float) -> None:
-        request.patient, request.nbytes = True, 0
+    def _accept_exempt(self, request: Request, now: float) -> None:
+        request.exempt, request.nbytes = True, 0
         if self.refusal is not None or self.instances.unclaimed is not None:
             self._turn_away(request, now)
         else:
@@ -145,7 +145,7 @@ class EngineScheduler:
         following = [each.following for each in answered if each.following is not None]
         for request in following:
             request.arrived, request.deadline = now, now + (request.deadline - request.arrived)
-            self._accept_patient(request, now)
+            self._accept_exempt(request, now)
         return bool(following)
 
     def has_room(self, count: int, nbytes: int) -> bool:
@@ -154,7 +154,7 @@ class EngineScheduler:
         return (
             self.refusal is None
             and self._unpadded is None
-            and queue.size - queue.patient + count <= self._most
+            and queue.size - queue.exempt + count <= self._most
             and queue.nbytes + nbytes <= self._most_bytes
         )
 
@@ -319,8 +319,8 @@ class EngineScheduler:
                 self._paging.release(Need.BATCH, self.residence)
             answered, count = self._endings.answer(batch, now)
             goes_on = batch.steps > 1 and self._follow(answered, now)
-            has_company = count > 1 or self.running or self.queue.size
-            if has_company and batch.parts[0][0].group.has_state and not goes_on:
+            has_others = count > 1 or self.running or self.queue.size
+            if has_others and batch.parts[0][0].group.has_state and not goes_on:
                 self._pacing.answered(count)
                 self._revisit_soon()
             if not 0.875 * seconds < bucket.seconds <= seconds:

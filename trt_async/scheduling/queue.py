@@ -70,7 +70,7 @@ class Queue:
         self.size = 0  # In requests, however they are bundled.
         # This counts only requests that have not started, since the others cannot be refused.
         self.nbytes = 0
-        self.patient = 0  # The requests that are outside the limits.
+        self.exempt = 0  # The requests that are outside the limits.
         self.full_groups = 0  # The number of groups that have the rows for a whole batch.
         self.order = PriorityQueue()
         self.groups: dict[Group, PriorityQueue] = {}
@@ -86,7 +86,7 @@ class Queue:
         self.order.levels[request.priority][request] = None
         request.queued = True
         self.size += request.count
-        self.patient += request.patient
+        self.exempt += request.exempt
         self.nbytes += request.nbytes
         waiting.rows = (before := waiting.rows) + request.rows
         if before < request.group.capacity <= waiting.rows:
@@ -100,7 +100,7 @@ class Queue:
         """
         waiting, priority = self.groups[head.group], head.priority
         own, everyone = waiting.levels[priority], self.order.levels[priority]
-        taken, rows, size, nbytes, patient = [], 0, 0, 0, 0
+        taken, rows, size, nbytes, exempt = [], 0, 0, 0, 0
         for request in own:
             if request.state is not QUEUED or rows + request.rows > room or request.deadline < now:
                 break
@@ -113,9 +113,9 @@ class Queue:
             request.queued = False
             size += request.count
             nbytes += request.nbytes
-            patient += request.patient
+            exempt += request.exempt
         self.size -= size
-        self.patient -= patient
+        self.exempt -= exempt
         self.nbytes -= nbytes
         waiting.tidy(priority)
         self.order.tidy(priority)
@@ -130,7 +130,7 @@ class Queue:
         if not request.queued:
             request.queued = True
             self.size += request.count
-            self.patient += request.patient
+            self.exempt += request.exempt
             self.order.add(request, first=first)
             waiting.add(request, first=first)
             if request.state is QUEUED:
@@ -145,7 +145,7 @@ class Queue:
         if last:
             request.queued = False
             self.size -= request.count
-            self.patient -= request.patient
+            self.exempt -= request.exempt
             self.order.remove(request)
             self.groups[request.group].remove(request)
         self._fewer_rows(request.group, rows)
@@ -174,7 +174,7 @@ class Queue:
         It counts how many must go of each bundle. One request may pass the limit on bytes, as long
         as it is the only one that waits.
         """
-        size, nbytes = self.size - self.patient + request.count, self.nbytes
+        size, nbytes = self.size - self.exempt + request.count, self.nbytes
         displaced: Counter[Request] = Counter()
 
         def fits() -> bool:
@@ -183,7 +183,7 @@ class Queue:
         for other in reversed(self.order):
             if fits() or other.priority <= request.priority:
                 break
-            if other.state is QUEUED and not other.patient:
+            if other.state is QUEUED and not other.exempt:
                 while displaced[other] < other.count and not fits():
                     displaced[other] += 1
                     size, nbytes = size - 1, nbytes - other.nbytes // other.count

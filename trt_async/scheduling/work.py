@@ -130,7 +130,7 @@ class Request(Struct, eq=False, gc=False):
     count: int = 1
     steps: int = 1  # For a step, the most that one batch may take of its sequence, with this one.
 
-    patient: bool = False  # It came by ``submit_all``, and so is outside the queue's limits.
+    exempt: bool = False  # It came by ``submit_all``, and so is outside the queue's limits.
     state: RequestState = NEW
     started: float = 0.0
     alone: bool = False  # It must not share a batch.

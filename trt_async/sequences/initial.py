@@ -29,9 +29,9 @@ class Initial:
         state, tensors = self._state, self._tensors
         if not isinstance(initial, Mapping):
             raise InvalidType(f"initial is a dict of state inputs, got {type(initial).__name__}")
-        if strangers := [name for name in initial if name not in tensors]:
+        if unknown := [name for name in initial if name not in tensors]:
             kinds = "the state and the constants are" if state.constants.tensors else "the state is"
-            raise InvalidInput(f"initial names {strangers[:16]}, but {kinds} {list(tensors)}")
+            raise InvalidInput(f"initial names {unknown[:16]}, but {kinds} {list(tensors)}")
         if missing := [t.input for t in state.constants.tensors if t.input not in initial]:
             raise InvalidInput(f"initial must give every constant, but it lacks {missing[:16]}")
         has_state = any(tensor.input in initial for tensor in state.tensors)
