@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+from functools import partial
 
 import anyio
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 
 import trt_async
 from tests.sequences.kinds import FIXED, IN_PLACE, MASKED, Checked, positions
-from tests.support import gather, until
+from tests.support import gather, logged, until
 from trt_async import Closed, Expired, InferenceError, InvalidInput, OutOfMemory, Overloaded
+from trt_async.events import Stepped
 from trt_async.execution.instance import Instance
 from trt_async.execution.state import StateBatch
 from trt_async.runtime import interrupts
@@ -60,20 +62,15 @@ async def test_a_step_that_is_cancelled_while_it_runs_ends_its_sequence_alone(
     await Checked(kind, engine.sequence(), 7).step()
 
 
-async def test_an_urgent_step_overtakes(dry, tmp_path, paused):
+async def test_an_urgent_step_overtakes(dry, log, tmp_path, paused):
     engine, each = await begun(dry, tmp_path, FIXED, 3, max_batch=1)
-    order = []
-
-    async def step(index, priority):
-        await each[index].step(priority=priority)
-        order.append(index)
-
     async with anyio.create_task_group() as tasks:
         with paused():
             for index, priority in enumerate((0, 0, -1)):
-                tasks.start_soon(step, index, priority)
+                tasks.start_soon(partial(each[index].step, priority=priority))
                 await until(lambda i=index: (s := engine.statistics()).running + s.queued > i)
-    assert order.index(2) < order.index(1)
+    ran = [event.sequences for event in logged(dry, log, Stepped)[-3:]]
+    assert ran == [(each[index].sequence.id,) for index in (0, 2, 1)]
 
 
 async def test_a_second_step_at_once_is_refused_and_the_first_stands(dry, tmp_path, paused):
