@@ -142,10 +142,7 @@ class Results:
             measure = True
         self._front.trace(call)
         if call.error is not None:
-            try:
-                raise call.error
-            finally:  # Its traceback leads back to the call, and to the caller's inputs.
-                call.error = None
+            call.raise_error()
         if measure:
             self._measure(call)
         return call.take_outputs()
@@ -257,7 +254,7 @@ class Results:
                 self._front.turned_away(number, error)
             self._window.append(error)
             return
-        call.patient, call.nbytes, size = True, 0, call.form.nbytes
+        call.exempt, call.nbytes, size = True, 0, call.form.nbytes
         largest, outputs = self._measured.get(call.form.group, (-1, 0))
         if size > largest:
             self._unmeasured.add(call)
