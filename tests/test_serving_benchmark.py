@@ -44,14 +44,15 @@ def benchmark(folder, *flags):
 def test_it_gives_figures_for_each_row_and_checks_each_log(tmp_path):
     rows = ["http-small-1", "http-detector-32", "json-small-128"]
     rotating = "--serve=--log-max-bytes 65536"
-    process, found = benchmark(tmp_path, "--rows", *rows, "--peers", "app", rotating)
+    process, found = benchmark(tmp_path, "--rows", *rows, "--peers", "app", "bare", rotating)
     assert process.returncode == 0, process.stdout + process.stderr
     assert "shows nothing about a GPU" in process.stdout
     assert (found["backend"], found["faults"]) == ("dry-run", [])
 
     ours = "trt-async --log-max-bytes 65536"
     measured = {name: list(row["servers"]) for name, row in found["rows"].items()}
-    assert measured == dict(zip(rows, [[ours, "InferenceApp"], [ours], [ours]], strict=True))
+    with_apps = [ours, "InferenceApp", "uvicorn, doing nothing"]
+    assert measured == dict(zip(rows, [with_apps, [ours], [ours]], strict=True))
     for row in found["rows"].values():
         for result in row["servers"].values():
             assert min(result["requests_per_s"], result["checked"]) > 0

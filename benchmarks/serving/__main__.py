@@ -26,7 +26,7 @@ from benchmarks.serving.generators import GENERATORS
 from benchmarks.serving.pipelines import PIPELINES
 from benchmarks.serving.rows import ROWS
 
-PEERS = ("triton", "nothing", "app")
+PEERS = ("triton", "nothing", "app", "bare")
 
 
 def positive(text):
@@ -44,7 +44,7 @@ def parse():
     )
     add, names = parser.add_argument, ", ".join(row.name for row in ROWS)
     threads = max(len(os.sched_getaffinity(0)) // 2, 2)
-    peers = "Triton, its model that does nothing, and InferenceApp; all of them by default"
+    peers = "Triton, its model that does nothing, InferenceApp, and a bare ASGI app; all by default"
     add("--rows", nargs="+", default=["*"], metavar="GLOB", help=f"of {names}")
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help=peers)
     add("--serve", action="append", metavar="FLAGS", help="more flags; each use starts a server")

@@ -9,6 +9,10 @@ from benchmarks.serving.models import MODELS, samples
 from trt_async.serving import InferenceApp
 
 
+def serve(app, port):
+    uvicorn.run(app, host=HOST, port=int(port), loop="uvloop", http="httptools", access_log=False)
+
+
 def main(port, backend, log, *files):
     async def load(harness):
         engines = {}
@@ -17,8 +21,7 @@ def main(port, backend, log, *files):
             await engines[name].warmup({"x": samples(name)[0]})
         return engines
 
-    app = InferenceApp(load, backend=backend, log=log)
-    uvicorn.run(app, host=HOST, port=int(port), loop="uvloop", http="httptools", access_log=False)
+    serve(InferenceApp(load, backend=backend, log=log), port)
 
 
 if __name__ == "__main__":

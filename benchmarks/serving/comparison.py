@@ -13,9 +13,10 @@ import numpy as np
 from benchmarks.serving import answers, clients, generators, models, pipelines, table
 from benchmarks.serving.measurement import Measurement
 from benchmarks.serving.models import MODELS, SAMPLES
-from benchmarks.serving.servers import INSTANCES, NOTHING, App, Logged, Ours, Triton
+from benchmarks.serving.servers import INSTANCES, NOTHING, App, BareApp, Logged, Ours, Triton
 
-TRITON, IDLE, APP = "Triton", "Triton, doing nothing", "InferenceApp"
+TRITON, IDLE = "Triton", "Triton, doing nothing"
+APP, BARE = "InferenceApp", "uvicorn, doing nothing"
 DRAIN, LOG_CHECK = 40, 180  # These are the seconds that a server gets to stop, and its log's check.
 INCONCLUSIVE = 3  # The exit code of ``trt-async check`` for that verdict.
 
@@ -66,6 +67,8 @@ class Comparison:
         for_app = {row.model: files[row.model] for row in self._rows if row.app}
         if "app" in options.peers and for_app:
             yield App(APP, self._folder / "app", for_app)
+        if "bare" in options.peers and for_app:
+            yield BareApp(BARE, self._folder / "bare", for_app)
         if {"triton", "nothing"} & {*options.peers}:
             yield Triton(TRITON, self._folder / "triton", files, shlex.split(options.triton), piped)
 
@@ -86,7 +89,8 @@ class Comparison:
         if self._dry_run or model in ("small", pipelines.ECHO):
             source, outputs = "NumPy", pipelines.stand_in_answers(model)
         else:
-            for server in sorted(servers, key=lambda server: isinstance(server, Logged)):
+            working = [server for server in servers if not isinstance(server, BareApp)]
+            for server in sorted(working, key=lambda server: isinstance(server, Logged)):
                 try:
                     with clients.connect(server.endpoint("http", model)) as ask:
                         source, outputs = server.name, [ask(index) for index in range(SAMPLES)]
@@ -104,15 +108,16 @@ class Comparison:
     def _contenders(self, row, servers, expected):
         """For each one, this gives a label, a server, a suffix for the model, and its answers."""
         peers, y = self._options.peers, MODELS[row.model].y
+        ones = [np.ones((1, *y.shape), y.dtype)] * SAMPLES
         for server in servers:
             if not isinstance(server, Triton):
-                if row.app or not isinstance(server, App):
-                    yield server.name, server, "", expected
+                if row.app or isinstance(server, Ours):
+                    yield server.name, server, "", ones if isinstance(server, BareApp) else expected
                 continue
             if "triton" in peers:
                 yield TRITON, server, "", expected
             if "nothing" in peers and row.model not in pipelines.PIPELINES:
-                yield IDLE, server, NOTHING, [np.ones((1, *y.shape), y.dtype)] * SAMPLES
+                yield IDLE, server, NOTHING, ones
 
     def _measure(self, row, servers, expected):
         say(f"\n{row.name}, at {self._elapsed():.0f} s")
@@ -143,7 +148,7 @@ class Comparison:
         """Add the ratios to Triton's figures, and say whether the target is met."""
         triton = results.get(TRITON)
         for label, result in results.items():
-            if triton and label not in (TRITON, IDLE):
+            if triton and label not in (TRITON, IDLE, BARE):
                 result["ratio"] = result["requests_per_s"] / triton["requests_per_s"]
                 result["p99_ratio"] = result["p99_ms"] / triton["p99_ms"]
                 if row.target and label != APP:

@@ -9,7 +9,7 @@ class Row(NamedTuple):
     in_flight: int
     target: float | None = None  # This is a multiple of Triton's requests a second.
     p99_too: bool = False  # The target also asks for a p99 that is no worse than Triton's.
-    app: bool = False  # ``InferenceApp`` is measured as well.
+    app: bool = False  # ``InferenceApp`` is measured as well, and so is a bare ASGI app.
 
     @property
     def name(self):

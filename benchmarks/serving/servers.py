@@ -157,6 +157,12 @@ class App(Logged):
         )
 
 
+class BareApp(Server):
+    def launch(self, backend):
+        program = (sys.executable, "-m", "benchmarks.serving.bare_app")
+        self.start(*program, self.ports["http"], *self.files)
+
+
 class Triton(Server):
     @property
     def served(self):
