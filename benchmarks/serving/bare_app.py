@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.serving.app import serve
 from benchmarks.serving.models import MODELS
+from trt_async.serving.heap import keep_heap_warm
 
 
 def answer_of(y):
@@ -36,6 +37,7 @@ def main(port, *names):
             for message in answers[scope["path"].split("/")[3]]:  # It is /v2/models/NAME/…
                 await send(message)
 
+    keep_heap_warm()  # As ``InferenceApp`` does. Otherwise page faults are most of the cost.
     serve(app, port)
 
 
