@@ -73,11 +73,13 @@ class AsgiExchange(Exchange):
         self._receive = receive
         self._send = send
         self._tasks = tasks
+        # anyio.CancelScope() asks which loop is running, which is a quarter of a scope's cost.
+        self._new_scope = type(tasks.cancel_scope)
         self._listener: anyio.CancelScope | None = None
 
     def __enter__(self) -> None:
         """To cancel the task would be cheaper, but would break the scopes of middleware."""
-        self._scope = anyio.CancelScope().__enter__()
+        self._scope = self._new_scope().__enter__()
 
     def __exit__(
         self,
@@ -121,7 +123,7 @@ class AsgiExchange(Exchange):
 
     def watch(self) -> None:
         if self._listener is None:
-            self._listener = anyio.CancelScope()
+            self._listener = self._new_scope()
             self._tasks.start_soon(self._listen, self._listener)
 
     def abort(self) -> None:
