@@ -1,5 +1,6 @@
 """``InferenceApp`` under uvicorn, in one process. The arguments are PORT BACKEND LOG NAME=FILE…"""
 
+import gc
 import sys
 
 import uvicorn
@@ -10,6 +11,7 @@ from trt_async.serving import InferenceApp
 
 
 def serve(app, port):
+    gc.set_threshold(20_000)  # As the manual advises, and as ``trt-async serve`` does.
     uvicorn.run(app, host=HOST, port=int(port), loop="uvloop", http="httptools", access_log=False)
 
 
