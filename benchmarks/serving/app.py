@@ -1,5 +1,6 @@
 """``InferenceApp`` under uvicorn, in one process. The arguments are PORT BACKEND LOG NAME=FILE…"""
 
+import gc
 import sys
 
 import uvicorn
@@ -7,6 +8,11 @@ import uvicorn
 from benchmarks.serving.clients import HOST
 from benchmarks.serving.models import MODELS, samples
 from trt_async.serving import InferenceApp
+
+
+def serve(app, port):
+    gc.set_threshold(20_000)  # As the manual advises, and as ``trt-async serve`` does.
+    uvicorn.run(app, host=HOST, port=int(port), loop="uvloop", http="httptools", access_log=False)
 
 
 def main(port, backend, log, *files):
@@ -17,8 +23,7 @@ def main(port, backend, log, *files):
             await engines[name].warmup({"x": samples(name)[0]})
         return engines
 
-    app = InferenceApp(load, backend=backend, log=log)
-    uvicorn.run(app, host=HOST, port=int(port), loop="uvloop", http="httptools", access_log=False)
+    serve(InferenceApp(load, backend=backend, log=log), port)
 
 
 if __name__ == "__main__":
