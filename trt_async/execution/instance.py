@@ -73,7 +73,12 @@ class Instance:
             replay = self.replays[job.layout]
             if not job.addressed:
                 job.began = perf_counter()
-                if not (self._repeat(job, replay) or self._address(job, replay, on_worker)):
+                if replay.state and self._state:
+                    self._state.seat(job, replay.state)
+                    repeated = self._state.repeat(job, replay.state, replay.transfers)
+                else:
+                    repeated = replay.transfers.repeat(job)
+                if not (repeated or self._address(job, replay, on_worker)):
                     return False
                 job.addressed = True
             if job.copying:
@@ -91,17 +96,10 @@ class Instance:
                 replay.transfers.copy_out(job)
         return True
 
-    def _repeat(self, job: Job, replay: Replay) -> bool:
-        if replay.state and self._state:
-            return self._state.repeat(job, replay.state, replay.transfers)
-        return replay.transfers.repeat(job)
-
     def _address(self, job: Job, replay: Replay, on_worker: bool) -> bool:
         transfers, route, allocated = replay.transfers, replay.state, self._allocating.seconds
         if not (on_worker or (transfers.is_quick(job) and self._need_not_wait(job))):
             return False
-        if route and self._state:
-            self._state.seat(job, route)
         if job.steps > 1 and not self._later.prepare(job, transfers.table, may_pin=on_worker):
             return False
         copied = transfers.address_outputs(job, may_pin=on_worker)

@@ -98,7 +98,6 @@ class StateBatch:
         """Address one step of running sequences as an earlier one was, but for their state."""
         if job.steps > 1 or min([call.step for call, _, _ in job.parts]) <= 1:
             return False
-        self.seat(job, route)
         if not transfers.repeat(job):
             return False
         transfers.table.write_state(self.begin(job, route))

@@ -156,10 +156,7 @@ class Dispatcher:
             if call.waking is not None:
                 call.waking.resumed(call.id)
         if call.error is not None:
-            try:
-                raise call.error
-            finally:  # Its traceback leads back to the call, and to the caller's inputs.
-                call.error = None
+            call.raise_error()
 
     async def wait(self, served: Served, call: Call) -> None:
         """Return when the call has ended, or has generated a step that is unread. To cancel this
