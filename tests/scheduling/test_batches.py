@@ -77,6 +77,32 @@ def test_a_batch_that_shared_the_gpu_does_not_raise_the_measured_time(sim):
     assert 1 < group.buckets[0].seconds < 2
 
 
+@pytest.mark.parametrize(
+    ("milliseconds", "heavy"),
+    [
+        ([0.7, 1.2, 2], True),
+        ([0.7, 0, 2], True),
+        ([0.7, 1.6, 2], False),  # Mostly latency.
+        ([0, 0, 2], False),
+        ([0.07, 0.12, 0.2], False),
+    ],
+)
+def test_a_batch_beside_others_is_heavy_if_its_time_goes_with_its_rows(sim, milliseconds, heavy):
+    audit = sim.open_engine(lanes=3)
+    group = make_group(1, 4, 8, seconds=[each / 1000 for each in milliseconds])
+    for priority in (0, 0, -1):
+        sim.submit(audit, group, 8, priority=priority)
+    assert [batch.heavy for batch in sim.batches()] == [False, heavy, False]
+
+
+def test_a_heavy_batch_does_not_wait_on_the_gpu_while_a_less_urgent_one_runs(sim):
+    audit, group = sim.open_engine(lanes=3), make_group(1, 8, seconds=[1, 8])
+    for priority in (1, 0, 0):
+        sim.submit(audit, group, 8, priority=priority)
+    assert [batch.urgent for batch in sim.batches()] == [False, True, False]
+    assert not any(batch.heavy for batch in sim.batches())
+
+
 def test_a_full_batch_behind_a_partial_one_does_not_wait(sim):
     audit = sim.open_engine(lanes=ROOM + 2)
     short, long = make_group(1, 8), make_group(1, 8)

@@ -11,6 +11,7 @@ from trt_async.cache.store import Store
 from trt_async.errors import DeviceFault, Error, OutOfMemory
 from trt_async.events import MemorySampled, Submitted, Synchronized
 from trt_async.execution.outputs import OutputPool
+from trt_async.execution.overlap import Overlap
 from trt_async.execution.pool import Pool
 from trt_async.execution.streams import RecordedStream, mark_foreign
 from trt_async.owners import AllocatorOwner, LoggerOwner
@@ -36,6 +37,7 @@ class Device:
         self.logger = logger
         self.journal = allocator.journal
         self.driver_busy: list[None] = []  # A count, for append and pop are atomic.
+        self.overlap = Overlap()
         backend.attach(allocator, logger)
         backend.enter_thread()
         self.outputs = OutputPool(backend, allocator)

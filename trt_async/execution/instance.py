@@ -87,11 +87,15 @@ class Instance:
                 job.finish_copying()
             if job.copies_in:
                 replay.transfers.copy_in(job, replay.inputs.id)
+            if job.heavy:
+                self._device.overlap.wait_for_turn(job.stream.raw, job.layout.seconds)
             job.launching = perf_counter()
             job.stream.raw.launch(replay.graph)  # It is all or nothing, so its event can follow.
             job.launched = perf_counter()
             writes = (*replay.writes, *job.writes, *job.slots)
             job.stream.submit("replay", (*replay.uses, *job.uses, *writes), writes)
+            if job.heavy:
+                self._device.overlap.launched(job.stream.raw, job.layout.seconds)
             if job.copies_out or job.parts_out:
                 replay.transfers.copy_out(job)
         return True

@@ -44,6 +44,7 @@ class Job(Struct, eq=False, gc=False):
     replayed: bool = False  # It has a graph.
     started: float = 0.0  # When it got its lane.
     at_once: int = AT_ONCE_IF_FULL  # Inputs of more bytes than this are copied in the background.
+    heavy: bool = False  # On the GPU, it takes its turn among others that are.
     spent: Spent = field(default_factory=Spent)
 
     addressed: bool = False  # Its table is written.

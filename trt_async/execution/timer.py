@@ -35,7 +35,7 @@ class ReplayTimer:
             self._lead, unnoticed = lead - beside, beside
         spent.gpu = model = (computed - gathered) / 1e9
         spent.copy += launching - job.began + on_gpu - model
-        if job.copies_in:
+        if job.copies_in and not job.heavy:
             spent.copy += beside - unnoticed
         else:
             spent.gpu += beside - unnoticed

@@ -201,6 +201,7 @@ class Transfers:
                 if call.id:  # An example is no request, and its producer is not on record.
                     job.uses.add(-call.id)
                 whole_device |= producers.whole_device
+                job.heavy &= not producers.marks  # Or others would wait for its producers too.
                 for mark in producers.marks:
                     job.stream.follow(mark)
         if whole_device:

@@ -316,7 +316,7 @@ class Dispatcher:
         else:
             at_once = AT_ONCE if layout.rows < call.group.capacity else AT_ONCE_IF_FULL
         job = served.jobs[batch] = Job(layout, parts, stream, replayed, batch.started, at_once)
-        job.unmeasured, job.steps = not layout.seconds, batch.steps
+        job.unmeasured, job.steps, job.heavy = not layout.seconds, batch.steps, batch.heavy
         if served.reporter.paused and not served.schedule.recovery.paused:
             served.reporter.unpaused(batch.started)
         if self.ranges:

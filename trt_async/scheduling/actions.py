@@ -59,6 +59,7 @@ class Run(Struct, eq=False, gc=False):
     parts: list[Part]
     express: bool = False  # It is more urgent than its engine's other work.
     urgent: bool = False  # The GPU should prefer it to the batches that are running.
+    heavy: bool = False  # It needs at least half of the GPU, and may wait there for its turn.
     state: JobState = JobState.STARTING
     # The bucket that fits the batch, if it was padded to a larger one.
     fitting: Bucket | None = None

@@ -31,7 +31,7 @@ from trt_async.scheduling.paging import Need, Paging
 from trt_async.scheduling.queue import Queue
 from trt_async.scheduling.recovery import Recovery
 from trt_async.scheduling.residence import Residence
-from trt_async.scheduling.starts import StartPolicy
+from trt_async.scheduling.starts import StartPolicy, is_heavy, overtakes
 from trt_async.scheduling.states import (
     ACCEPT,
     CLOSING,
@@ -259,13 +259,16 @@ class EngineScheduler:
         return self.instances.may_grow(now) and not self._memory.claims
 
     def _start(self, batch: Run, now: float) -> None:
-        traffic, priority = self._traffic, batch.parts[0][0].priority
+        traffic, first = self._traffic, batch.parts[0][0]
+        priority = first.priority
         residence, traffic.begun = self.residence, traffic.begun + 1
         residence.turns = residence.turns[1], traffic.begun
         batch.started, batch.turn = now, 0 if traffic.running else traffic.begun
-        if len(traffic.running) > len(self.running):
+        is_behind = bool(traffic.running)
+        if is_behind and priority < max(traffic.running.values()):
             others = (each for run, each in traffic.running.items() if run not in self.running)
-            batch.urgent = priority < max(others)
+            passes_others = priority < max(others, default=priority)
+            is_behind, batch.urgent = False, passes_others or overtakes(first, self.running)
         batch.urgent |= batch.express
         traffic.running[batch], self.running[batch] = priority, None
         if self._unpadded:
@@ -276,7 +279,9 @@ class EngineScheduler:
             residence.is_saved &= batch.bucket in batch.instance.graphs
         elif batch.bucket.alternatives:
             move_to_fastest(batch)
-        if batch.parts[0][0].steps > 1 and batch.bucket in batch.instance.graphs:
+        if is_behind and not batch.urgent:
+            batch.heavy = is_heavy(batch)
+        if first.steps > 1 and batch.bucket in batch.instance.graphs:
             batch.steps = steps_to_take(batch)
         if self._audits:
             bucket = batch.fitting or batch.bucket

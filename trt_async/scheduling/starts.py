@@ -18,6 +18,7 @@ from trt_async.scheduling.work import Request
 #: Past that, another small batch would only slow the others, and waiting lets it fill.
 DEMAND = 1.0
 UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
+SHORT = 0.5e-3  # Seconds. The host cannot launch batches of less than this faster than they end.
 
 
 class StartPolicy:
@@ -89,6 +90,21 @@ class StartPolicy:
 def overtakes(request: Request, running: Iterable[Run]) -> bool:
     """Whether it is more urgent than all that is running."""
     return all(request.priority < batch.parts[0][0].priority for batch in running)
+
+
+def is_heavy(batch: Run) -> bool:
+    """Whether at least half of its time goes with its rows, as a smaller bucket's time shows.
+
+    For that part it needs the GPU to itself. The rest is latency, during which others can run.
+    """
+    bucket, group = batch.bucket, batch.parts[0][0].group
+    if bucket.seconds < SHORT or group.has_state:
+        return False
+    for smaller in group.largest_first():
+        if smaller.seconds and smaller.rows < bucket.rows:
+            for_each_row = (bucket.seconds - smaller.seconds) / (bucket.rows - smaller.rows)
+            return 2 * for_each_row * bucket.rows >= bucket.seconds
+    return False
 
 
 def _share_of_gpu(batch: Run) -> float:
