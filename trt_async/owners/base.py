@@ -39,7 +39,7 @@ class Socket(Protocol):
     def remove(self) -> None: ...
 
     def occupant(self) -> int | None:
-        """The id of the owner in place: 0 for none, -1 for a stranger, None if unknowable."""
+        """The id of the owner in place: 0 for none, -1 if foreign, None if unknowable."""
 
 
 class Owner:

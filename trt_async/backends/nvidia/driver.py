@@ -158,7 +158,7 @@ class Device:
         return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
 
     def adopt_thread(self) -> None:
-        """For our own threads. In relaxed mode their waits do not upset a stranger's capture."""
+        """For our own threads. In relaxed mode their waits do not upset others' captures."""
         cu.cuCtxSetCurrent(self._context)
         cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
 
@@ -220,11 +220,8 @@ class PinnedMemory(HostPages):
             raise
 
     def close(self) -> None:
-        with (
-            suppress(Error),
-            self._device.current(),
-            capturing,
-        ):  # It may wait for the whole device.
+        # To unregister may wait for the whole device.
+        with suppress(Error), self._device.current(), capturing:
             while self._pinned:
                 cu.cuMemHostUnregister(self._pinned.pop())
         super().close()
