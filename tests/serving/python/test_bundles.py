@@ -614,7 +614,7 @@ async def test_a_plain_request_to_a_model_that_needs_more_is_refused(
 
 
 async def test_more_requests_than_a_bundle_holds_are_all_answered(serving, repository, monkeypatch):
-    monkeypatch.setattr("trt_async.serving.frontends.intake._MOST", 3)
+    monkeypatch.setattr("trt_async.serving.models.groups._MOST", 3)
     repository.add("m", DOUBLE, BATCHED)
     async with serving() as ends:
         await check(send(ends, *range(10)), 2)

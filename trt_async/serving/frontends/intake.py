@@ -6,7 +6,7 @@ all that arrive in one turn of the loop. The busier the loop is, the larger its 
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -18,17 +18,18 @@ from trt_async.serving.frontends.segments import SharedSegment
 from trt_async.serving.interface import Inference
 from trt_async.serving.models import ServedModels, pipelines
 from trt_async.serving.models.bundles import Bundles, Gathering, Reply
+from trt_async.serving.models.groups import Groups
 from trt_async.serving.models.pipelines import Ticket
 from trt_async.tensors.stack import Stack
 
-_MOST = 256  # Requests in a bundle. To cancel one takes a time that grows with this.
 _REMEMBERED = 4096
 
 
-class _Gathered(NamedTuple):
+class _Gathered(msgspec.Struct):
     request: Inference  # All that they share.
     tickets: list[Ticket]
     inputs: dict[str, Stack]
+    count: int = 0
 
 
 class Intake:
@@ -38,8 +39,8 @@ class Intake:
         self._models = models
         self._loop = asyncio.get_running_loop()
         self._is_due = False
-        self._gathered: dict[object, _Gathered] = {}  # For Python models and ensembles.
-        self._gatherings: dict[object, Gathering] = {}  # For engines.
+        self._gathered = Groups[_Gathered]()  # For Python models and ensembles.
+        self._gatherings = Groups[Gathering]()  # For engines.
         self._formats: dict[bytes, tuple[Format, Bundles | None]] = {}
         models.on_change.append(self._formats.clear)
 
@@ -77,12 +78,10 @@ class Intake:
         terms = (form.model, form.version, form.wanted, message.priority, message.timeout_us)
         for ticket, inputs in zip(tickets, message.inputs, strict=True):
             key = (terms, parameters or None, *[packed[:3] for packed in inputs])
-            gathered = self._gathered.get(key)
-            if gathered is None or len(gathered.tickets) >= _MOST:
-                if gathered:  # It is full, so it moves to a key that no request has.
-                    self._gathered[object()] = self._gathered.pop(key)
-                gathered = self._gathered[key] = _begin(message, form, inputs)
+            if (gathered := self._gathered.with_room(key)) is None:
+                gathered = self._gathered.begin(key, _begin(message, form, inputs))
             gathered.tickets.append(ticket)
+            gathered.count += 1
             offset, stacks = ticket.offset, gathered.inputs
             for name, _, _, data in inputs:
                 stacks[name].parts.append(
@@ -95,16 +94,16 @@ class Intake:
             self._loop.call_soon(self._start_all)
 
     def _start_all(self) -> None:
-        gathered, self._gathered, self._is_due = self._gathered, {}, False
-        gatherings, self._gatherings = self._gatherings, {}
-        for gathering in gatherings.values():
+        self._is_due = False
+        for gathering in self._gatherings.take():
             gathering.start()
-        for request, tickets, inputs in gathered.values():
+        for gathered in self._gathered.take():
+            request, tickets = gathered.request, gathered.tickets
             try:
                 version = self._models.version(request.model, request.version)
             except Error:  # Each request will be told so.
                 version = None
-            if not (version and pipelines.start(version, request, inputs, tickets)):
+            if not (version and pipelines.start(version, request, gathered.inputs, tickets)):
                 for ticket in tickets:
                     ticket.reply.alone(ticket.offset, self._models)
 

@@ -17,12 +17,12 @@ from trt_async.execution.pool import Lease, Pool
 from trt_async.runtime.bundler import Place, Placer, Submitted
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.errors import as_error, named
+from trt_async.serving.models.groups import Groups
 from trt_async.serving.models.policies import Terms
 from trt_async.serving.models.replicas import Replica, least_busy
+from trt_async.serving.models.timer import Timer
 from trt_async.serving.models.version import Version
 from trt_async.tensors.stack import Stack
-
-_MOST = 256  # Requests that start together. If the queue lacks room for them all, each goes alone.
 
 
 class Reply(Protocol):
@@ -73,7 +73,7 @@ class Bundles:
 
     def add(
         self,
-        gatherings: dict[object, "Gathering"],
+        gatherings: Groups["Gathering"],
         reply: Reply,
         pinned_in: Callable[[Pool], Lease | None],
         offsets: list[int],
@@ -86,7 +86,7 @@ class Bundles:
         None means that nothing has been done.
         """
         version, terms = self._version, self._version.terms(priority, timeout_us)
-        if not self._placers or (terms.delay and terms.timeout):
+        if not self._placers or terms.may_be_delayed:
             return None
         replica = version.only or least_busy(self._placers)
         placer = self._placers[replica]
@@ -94,10 +94,10 @@ class Bundles:
             return None
         placer.check(memory, offsets)
         key = (placer, priority, timeout_us, memory.host - memory.address)
-        if (gathering := gatherings.get(key)) is None or gathering.count >= _MOST:
-            if gathering:  # It is full, so it moves to a key that no request has.
-                gatherings[object()] = gatherings.pop(key)
-            gathering = gatherings[key] = Gathering(version, replica, placer, terms, self._rows)
+        if (gathering := gatherings.with_room(key)) is None:
+            gathering = gatherings.begin(
+                key, Gathering(version, replica, placer, terms, self._rows)
+            )
         return gathering, gathering.add(reply, memory, offsets, labels)
 
 
@@ -128,7 +128,7 @@ class Gathering:
         self._labels: dict[int, str] = {}
         self._left: set[int] = set()  # The positions of those that have started, and not ended.
         self._submitted: Submitted | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Timer | None = None
 
     def add(self, reply: Reply, memory: Lease, offsets: list[int], labels: list[str] | None) -> int:
         """Return the position of the first."""
@@ -146,10 +146,7 @@ class Gathering:
         """It does not raise."""
         terms, count, leases, placer = self._terms, self.count, self._leases, self._placer
         self._arrived, self._left, self._leases = perf_counter(), {*range(count)}, []
-        most = terms.max_queue_size
-        if not placer.has_room(count) or (
-            most and self._version.waiting(terms, count) + count > most
-        ):
+        if not (placer.has_room(count) and self._version.has_room(terms, count)):
             for reply, offsets in self._take(range(count)):
                 reply.declined(offsets)
             return
@@ -160,7 +157,7 @@ class Gathering:
         if self._left:  # The engine may have ended them already.
             self._submitted = submitted
             if terms.timeout:
-                self._expire(perf_counter() + terms.timeout)
+                self._timer = Timer(terms.timeout, submitted.expire)
 
     def cancel(self, position: int) -> None:
         """One that has started runs to its end."""
@@ -171,12 +168,6 @@ class Gathering:
                 self._version.tally.count_failure(asyncio.CancelledError(), seconds)
                 for reply, offsets in self._take([position]):
                     reply.failed(offsets, Closed("the request was cancelled"))
-
-    def _expire(self, deadline: float) -> None:
-        if (left := deadline - perf_counter()) > 0:  # The loop's clock is coarser than ours.
-            self._timer = asyncio.get_running_loop().call_later(left, self._expire, deadline)
-        elif self._submitted:
-            self._submitted.expire()
 
     def contexts(self) -> list[dict[str, Any]] | None:
         if not self._labels:

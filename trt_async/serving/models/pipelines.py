@@ -36,6 +36,7 @@ from trt_async.serving.models.ensembles.run import Tensors, of_step
 from trt_async.serving.models.errors import as_error
 from trt_async.serving.models.routes import Route, route_to
 from trt_async.serving.models.stages import Calls, Visit, context_of, ending, record
+from trt_async.serving.models.timer import Timer
 from trt_async.serving.models.version import Version
 from trt_async.serving.stacks import stacks_of, tensor_of
 from trt_async.tensors.stack import Stack
@@ -241,7 +242,7 @@ class _Leg:
         self._tickets = tickets
         self._left = len(tickets)  # Those that it still holds.
         self._submitted: Any = None  # A ``Submitted``. A Python model's can also be extended.
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: Timer | None = None
         self.labels = [*map(_LABEL, tickets)]
         self.request = replace(trip.request, callers=(trip.request,)) if tensors else trip.request
         # These are for an ensemble.
@@ -266,7 +267,7 @@ class _Leg:
         if self._left:  # An engine may have ended them already.
             self._submitted = submitted
             if terms.timeout:  # Later requests would have a later deadline, and so cannot join.
-                self._expire(perf_counter() + terms.timeout)
+                self._timer = Timer(terms.timeout, submitted.expire)
             elif version.spec.python:
                 version.latest_leg = self
 
@@ -287,12 +288,6 @@ class _Leg:
         for ticket in later._tickets:
             ticket.holder = self
         return True
-
-    def _expire(self, deadline: float) -> None:
-        if (left := deadline - perf_counter()) > 0:  # The loop's clock is coarser than ours.
-            self._timer = asyncio.get_running_loop().call_later(left, self._expire, deadline)
-        elif self._submitted:
-            self._submitted.expire()
 
     def contexts(self) -> list[dict[str, Any]]:
         recorder = self._route.version.recorder

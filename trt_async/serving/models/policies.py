@@ -15,6 +15,10 @@ class Terms(Struct, frozen=True, gc=False):
     delay: bool  # If it is late, it waits on with the next priority instead of expiring.
     max_queue_size: int
 
+    @property
+    def may_be_delayed(self) -> bool:
+        return self.delay and bool(self.timeout)
+
     def after(self, seconds: float) -> "Terms":
         """The terms of a request that has already waited for this long."""
         left = self.timeout and max(self.timeout - seconds, 1e-6)

@@ -29,12 +29,7 @@ def route_to(
 ) -> Route | None:
     """None if they need ``Version.infer``: if any may be refused or delayed, for example."""
     terms = version.terms(request.priority, request.timeout_us)
-    most = terms.max_queue_size
-    if (
-        not version.takes_bundles
-        or (terms.delay and terms.timeout)
-        or (most and version.waiting(terms, count) + count > most)
-    ):
+    if terms.may_be_delayed or not (version.takes_bundles and version.has_room(terms, count)):
         return None
     try:
         version.adapter.check_types(inputs)

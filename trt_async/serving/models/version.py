@@ -58,9 +58,8 @@ class Version:
         self._by_size = bool(first.max_batch) == batched
         self.is_retired = False
         self.holders = 0  # The requests to ensembles that may yet have a step for it.
-        self.latest_leg: Any = (
-            None  # While it lasts, later requests may join it. See ``pipelines``.
-        )
+        #: The ``_Leg`` of ``pipelines.py`` that later requests may join, for as long as it lasts.
+        self.latest_leg: Any = None
         self.replicas = [Replica(engine) for engine in engines]
         self.sequences: Sequences | None = None
         if batching := sequence_batching_of(spec, first):
@@ -244,14 +243,19 @@ class Version:
     def terms(self, priority: int, timeout_us: int) -> Terms:
         return terms_of(self.spec, priority, timeout_us) if priority or timeout_us else self._usual
 
-    def waiting(self, terms: Terms, more: int) -> int:
+    def has_room(self, terms: Terms, count: int) -> bool:
+        """Whether its queue policy would refuse none of so many requests."""
+        most = terms.max_queue_size
+        return not most or self._waiting(terms, count) + count <= most
+
+    def _waiting(self, terms: Terms, more: int) -> int:
         """The queued requests on these terms, or a higher count that has room for ``more`` too."""
         on_time_or_delayed = (terms.priority, terms.priority + 1)
         few = (terms.max_queue_size - more) // len(self.engines)
         return sum([engine.waiting(on_time_or_delayed, few) for engine in self.engines])
 
     def _check_queue(self, terms: Terms) -> None:
-        if (waiting := self.waiting(terms, 1)) >= terms.max_queue_size:
+        if (waiting := self._waiting(terms, 1)) >= terms.max_queue_size:
             raise Overloaded(
                 f"{waiting} requests are waiting, which is its max_queue_size. Try again later."
             )
