@@ -4,9 +4,9 @@ The loop's callbacks only feed the parser and wake the connection's one task, wh
 requests in order. So a request costs no task, cancel scope or timer of its own. One that repeats an
 earlier request does not even wake the task (``repeats.py``).
 
-The connection reads only as much as that task has asked for. A large read is paid for from the
-budget first, and what has not been asked for waits in the kernel and then in the client. A little
-is always read beyond a whole request, because that is how a disconnect shows.
+The connection reads only as much as that task's exchange has asked for, and the rest waits in the
+kernel and then in the client. A little is always read beyond a whole request, because that is how a
+disconnect shows.
 """
 
 import asyncio
@@ -18,42 +18,30 @@ from email.utils import formatdate
 from functools import lru_cache, partial
 from http import HTTPStatus
 from time import time
-from types import TracebackType
 
-from starlette.exceptions import HTTPException
-
-from trt_async.errors import Error, InvalidInput
+from trt_async.errors import Error
 from trt_async.serving import clock
-from trt_async.serving.frontends.repeats import Repeat, Repeats
-from trt_async.serving.http.exchanges import (
-    CLIENT_LEFT,
-    SLICE,
-    SMALL,
-    WRITING,
-    Exchange,
-    Headers,
-    Parts,
-    slices,
+from trt_async.serving.frontends.exchange import (
+    CLOSE,
+    LONGEST_READ,
+    TLS_BUFFER,
+    UNPAID_READ,
+    WireExchange,
+    not_http,
 )
+from trt_async.serving.frontends.repeats import Repeat, Repeats
+from trt_async.serving.http.exchanges import CLIENT_LEFT, WRITING, Headers, Parts
 from trt_async.serving.http.inference import Precedent
 from trt_async.serving.http.parser import Parser, Request
 from trt_async.serving.http.refusals import refusal
 from trt_async.serving.http.routes import Service
 
-# The bytes that are read at a time: of a head, of a body with no room taken for it, and at most.
-_HEAD_READ, _UNPAID_READ, _LONGEST_READ = 4 << 10, 16 << 10, 1 << 20
-_TRUST = 128  # Room is taken for this many bytes of a body, for each that the client has sent.
-
-# Each TLS connection's buffers keep their largest size, and the budget does not count them.
-_TLS_BUFFER = 32 << 10
+_HEAD_READ = 4 << 10  # The bytes of a head that are read at a time.
 
 # All connections share it, because each read is parsed before the next is made.
-_BUFFER = memoryview(bytearray(_LONGEST_READ))
+_BUFFER = memoryview(bytearray(LONGEST_READ))
 
 _VERSION = b"HTTP/1.1 "  # Every response begins with this.
-_CLOSE = ((b"connection", b"close"),)
-_KEEP_ALIVE = ((b"connection", b"keep-alive"),)
-_CHUNKED = ((b"transfer-encoding", b"chunked"),)
 _COMMENT = b":\n"  # A reader of events ignores it.
 
 _FIRST_CHECK, _RAREST_CHECK = 0.002, 0.5  # Seconds between checks for a reset.
@@ -79,7 +67,7 @@ class Connection(asyncio.BufferedProtocol):
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None  # None until any TLS handshake is over.
-        self._exchange: _Exchange | None = None
+        self._exchange: WireExchange | None = None
         self._repeats = repeats
         self._repeat: Repeat | None = None  # One that goes on while the task sleeps.
         self._handed: tuple[Request, Repeat] | None = None  # One that the task is to take over.
@@ -99,7 +87,7 @@ class Connection(asyncio.BufferedProtocol):
         transport.set_write_buffer_limits(1, 0)  # With 0, TLS would pause even when it is empty.
         if transport.get_extra_info("ssl_object"):
             self.is_tls = True
-            transport.set_read_buffer_limits(_TLS_BUFFER)  # type: ignore[attr-defined]
+            transport.set_read_buffer_limits(TLS_BUFFER)  # type: ignore[attr-defined]
         if self._is_abandoned:
             transport.abort()
         self.task = self._loop.create_task(self._serve(transport))
@@ -264,10 +252,10 @@ class Connection(asyncio.BufferedProtocol):
                     if not await self._answer(transport, request, repeat):
                         return
                     # The next is likely to be as long, and a small one is worth having whole.
-                    opening = _HEAD_READ + (request.length if request.length <= _UNPAID_READ else 0)
+                    opening = _HEAD_READ + (request.length if request.length <= UNPAID_READ else 0)
                     del request, repeat
                 elif parser.error:
-                    self._refuse(transport, _not_http(parser))
+                    self._refuse(transport, not_http(parser))
                     return
                 elif self.has_ended:
                     return
@@ -282,7 +270,7 @@ class Connection(asyncio.BufferedProtocol):
         self, transport: asyncio.Transport, request: Request, repeat: Repeat | None
     ) -> bool:
         """Return whether another request may follow."""
-        self._exchange = exchange = _Exchange(self, transport, request)
+        self._exchange = exchange = WireExchange(self, transport, request)
         learn, self._learn, self._handed = self._learn, None, None
         if learn and request.keep_alive:
             exchange.on_precedent = partial(learn, exchange.persistence())
@@ -314,7 +302,7 @@ class Connection(asyncio.BufferedProtocol):
             with contextlib.suppress(OSError):  # The client has left.
                 transport.write_eof()
             while not self.has_ended:
-                await self.read(_LONGEST_READ)
+                await self.read(LONGEST_READ)
 
     async def _discard(self, transport: asyncio.Transport, request: Request) -> None:
         """Read past a refused body. To close now would reset a client that is still sending it."""
@@ -323,12 +311,12 @@ class Connection(asyncio.BufferedProtocol):
             with contextlib.suppress(OSError):  # The client has left.
                 transport.write_eof()
         while not (request.complete or self.parser.error or self.has_ended):
-            await self.read(min(request.missing, _LONGEST_READ) or _UNPAID_READ)
+            await self.read(min(request.missing, LONGEST_READ) or UNPAID_READ)
 
     def _refuse(self, transport: asyncio.Transport, error: Error) -> None:
         status, headers, (body,) = refusal(error)
         if not transport.is_closing():
-            transport.write(self.head(status, headers + _CLOSE, len(body)) + body)
+            transport.write(self.head(status, headers + CLOSE, len(body)) + body)
 
     def _drop(self, status: int, reason: str) -> None:
         if self._exchange is not None:
@@ -351,141 +339,6 @@ class Connection(asyncio.BufferedProtocol):
         else:
             later = min(2 * delay, _RAREST_CHECK)
             self._loop.call_later(delay, self._check_for_reset, transport, later)
-
-
-class _Exchange(Exchange):
-    """Cancelling it cancels the connection's task, which carries on once it has left the block."""
-
-    def __init__(
-        self, connection: Connection, transport: asyncio.Transport, request: Request
-    ) -> None:
-        super().__init__(request.method, request.path, request.fields, connection.service.budget)
-        self.was_dropped = False
-        self.was_sent = False  # It is a repeat, whose answer the transport has already.
-        self._connection = connection
-        self._transport = transport
-        self._request = request
-        self._received = 0
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether any of the answer has been sent."""
-        return self.is_streaming or self.phase is WRITING
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
-        if self.dropped is None:
-            return False
-        return not self._connection.task.uncancel() and kind is asyncio.CancelledError
-
-    def cancel(self) -> None:
-        self.was_dropped, self._request.keep_alive = True, False
-        self._connection.task.cancel()
-
-    async def receive(self) -> tuple[bytes, bool]:
-        request, connection = self._request, self._connection
-        chunks = request.chunks
-        assert chunks is not None
-        while not (chunks or request.complete):
-            if connection.parser.error:
-                raise _not_http(connection.parser)
-            if connection.has_ended or self._transport.is_closing():
-                raise HTTPException(CLIENT_LEFT, "the client has left")
-            if request.expects_continue:
-                request.expects_continue = False
-                self._transport.write(_VERSION + b"100 Continue\r\n\r\n")
-            await connection.read(self._next_read())
-        chunk = chunks.pop(0) if chunks else b""
-        self._received += len(chunk)
-        return chunk, bool(chunks) or not request.complete
-
-    async def send(self, status: int, headers: Headers, parts: Parts, size: int) -> None:
-        if status == CLIENT_LEFT or self._transport.is_closing():
-            return
-        if self.was_sent:
-            await self._write((), 0)
-            return
-        head = self._head(status, headers, size)
-        if self._request.method == "HEAD":
-            await self._write([head], 0)
-        else:
-            await self._write((head, *parts), size)
-
-    async def begin(self, status: int, headers: Headers) -> None:
-        if status == CLIENT_LEFT:
-            self.abort()
-            return
-        if self._request.is_modern:
-            headers += _CHUNKED
-        else:  # HTTP/1.0 has no chunks, so the answer ends with the connection.
-            self._request.keep_alive = False
-        await self._write([self._head(status, headers, None)], 0)
-
-    async def send_more(self, parts: Parts, size: int) -> None:
-        await self._write(self.framed(parts, size), size)
-
-    def framed(self, parts: Parts, size: int) -> Parts:
-        return (b"%x\r\n" % size, *parts, b"\r\n") if self._request.is_modern else parts
-
-    def _head(self, status: int, headers: Headers, size: int | None) -> bytes:
-        request, connection = self._request, self._connection
-        # A client that was never told to continue may send its body or not, and we cannot tell.
-        doubtful = not request.complete and (request.expects_continue or connection.parser.error)
-        if connection.is_last or doubtful or not request.keep_alive:
-            request.keep_alive = False
-            headers = headers if _CLOSE[0] in headers else headers + _CLOSE
-        else:
-            headers += self.persistence()
-        return connection.head(status, headers, size)
-
-    def persistence(self) -> Headers:
-        return _KEEP_ALIVE if b"connection" in self.headers else ()  # HTTP/1.0 has to be told.
-
-    async def _write(self, parts: Parts, size: int) -> None:
-        connection, transport = self._connection, self._transport
-        if transport.is_closing():
-            return
-        if size <= SMALL:
-            transport.write(b"".join(parts))
-        else:
-            for pieces in slices(parts, _TLS_BUFFER if connection.is_tls else SLICE):
-                while connection.is_full:
-                    await connection.wait()
-                if transport.is_closing():
-                    return
-                transport.writelines(pieces)
-                self.moved += sum(map(len, pieces))
-        while connection.is_full:
-            await connection.wait()
-
-    def watch(self) -> None:
-        """The connection always does."""
-
-    def abort(self) -> None:
-        self._transport.abort()
-
-    async def client_waits(self) -> bool:
-        """A half-close counts as leaving here, since the reset may still be on its way."""
-        return await super().client_waits() and not self._connection.has_hung_up()
-
-    def _next_read(self) -> int:
-        """Take room for as much of the body as can be read at once, if there is room to spare."""
-        wanted = min(self._request.missing, _TRUST * self._received, _LONGEST_READ)
-        if wanted > _UNPAID_READ and (more := self._received + wanted - self.held) > 0:
-            self.try_to_take(more)
-        paid = self.held - self._received
-        return max(paid, min(self._request.missing or _UNPAID_READ, _UNPAID_READ))
-
-
-def _not_http(parser: Parser) -> InvalidInput:
-    return InvalidInput(f"not a valid HTTP request: {parser.error}")
 
 
 @lru_cache(maxsize=256)
