@@ -44,7 +44,7 @@ def out_of_memory(*arguments, **options):
         "tensors.stack.Stack.concatenated",
         "tensors.call.Call.take_outputs",
         "serving.frontends.submissions.pack_part",
-        "serving.models.pipelines.tensor_of",
+        "serving.models.trips.tensor_of",
     ],
 )
 async def test_an_unexpected_exception_fails_only_its_own_requests(

@@ -19,7 +19,7 @@ from trt_async.serving.interface import Inference
 from trt_async.serving.models import ServedModels, pipelines
 from trt_async.serving.models.bundles import Bundles, Gathering, Reply
 from trt_async.serving.models.groups import Groups
-from trt_async.serving.models.pipelines import Ticket
+from trt_async.serving.models.trips import Ticket
 from trt_async.tensors.stack import Stack
 
 _REMEMBERED = 4096

@@ -28,7 +28,7 @@ from trt_async.serving.models import ServedModels
 from trt_async.serving.models.adapter import Arrays
 from trt_async.serving.models.bundles import Bundles, Gathering
 from trt_async.serving.models.errors import as_error
-from trt_async.serving.models.pipelines import Ticket
+from trt_async.serving.models.trips import Ticket
 from trt_async.serving.models.version import Version
 from trt_async.serving.trace_context import uses_opentelemetry
 

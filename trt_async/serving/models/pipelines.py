@@ -17,70 +17,29 @@ An unexpected exception, such as a ``MemoryError``, fails the requests that were
 
 import asyncio
 from collections.abc import Sequence
-from contextvars import Context
-from functools import partial
-from itertools import groupby
 from operator import attrgetter, countOf
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
-from structlog.contextvars import bind_contextvars
 
-from trt_async.errors import Closed, Error
+from trt_async.errors import Error
 from trt_async.events import STAGE_KEY
 from trt_async.serving.interface import Answer, CustomParameters, Inference
-from trt_async.serving.models.ensembles.ensemble import Chain, ensemble_of
+from trt_async.serving.models.ensembles.ensemble import ensemble_of
 from trt_async.serving.models.ensembles.run import Tensors, of_step
 from trt_async.serving.models.errors import as_error
 from trt_async.serving.models.routes import Route, route_to
-from trt_async.serving.models.stages import Calls, Visit, context_of, ending, record
+from trt_async.serving.models.stages import Calls, context_of
 from trt_async.serving.models.timer import Timer
+from trt_async.serving.models.trips import Outcome, Ticket, Trip, count_end
 from trt_async.serving.models.version import Version
-from trt_async.serving.stacks import stacks_of, tensor_of
 from trt_async.tensors.stack import Stack
 
 #: Bytes of an input that may be copied, and kept while its request waits. No budget counts that.
 _MOST_COPIED = 64 << 10
 
-_ARRIVED, _SINCE, _LABEL, _REPLY, _OFFSET, _HOLDER = map(
-    attrgetter, ("arrived", "since", "label", "reply", "offset", "holder")
-)
-
-_Outcome = dict[str, Any] | BaseException  # The outputs are stacks.
-
-
-class Reply(Protocol):
-    """Each request, known by its offset, gets one of these."""
-
-    def stacked(self, offsets: Sequence[int], answer: Answer, first: int) -> None:
-        """The answer's outputs are stacks, in which theirs begin at the position ``first``."""
-
-    def failed(self, offsets: Sequence[int], error: Error) -> None: ...
-
-    def alone(self, offset: int, models: Any) -> None:
-        """Its bundle has been declined, so it is for ``models.infer``."""
-
-
-class Ticket(Struct, eq=False, gc=False):
-    """All that sets a request apart from the others of its bundle."""
-
-    reply: Reply
-    offset: int
-    label: str  # The id that its client gave it.
-    number: int = 0  # Its id in the log.
-    arrived: float = 0.0
-    since: float = 0.0  # When it came to the model that has it now.
-    visits: tuple[Visit, ...] = ()  # These two are as in ``Recorded``.
-    stages: tuple[int, ...] = ()
-    holder: "_Leg | asyncio.Task[None] | None" = None
-
-    def cancel(self) -> None:
-        if isinstance(self.holder, _Leg):
-            self.holder.cancel(self)
-        elif self.holder:  # Later, since a task that has not begun would send no reply.
-            self.holder.get_loop().call_soon(self.holder.cancel)
+_SINCE, _LABEL, _HOLDER = map(attrgetter, ("since", "label", "holder"))
 
 
 def start(
@@ -115,7 +74,7 @@ def _first_leg(
     wanted, parameters = request.outputs, repr(request.parameters)
     if (ensemble := ensemble_of(version)) is None:
         route = route_to(version, request, inputs, wanted, len(tickets))
-        trip = _Trip(version, request, parameters, None, 0)
+        trip = Trip(version, request, parameters, None, 0)
         return _Leg(route, trip, tickets) if route else None
     rows, inputs, wanted = version.adapted(inputs, wanted)
     chain = ensemble.chain(wanted, len(tickets))
@@ -123,101 +82,34 @@ def _first_leg(
         inputs[name].nbytes > _MOST_COPIED for name in chain.copied if name in inputs
     ):
         return None
-    trip = _Trip(version, request, parameters, chain, rows)
-    return trip.leg(0, Tensors(chain.stage, inputs), tickets, 0)
+    trip = Trip(version, request, parameters, chain, rows)
+    return _leg_for(trip, 0, Tensors(chain.stage, inputs), tickets, 0)
 
 
-class _Trip(NamedTuple):
-    """What a bundle's requests share from their arrival to their replies. Equal ones may join."""
+def _leg_for(
+    trip: Trip, step: int, tensors: Tensors, tickets: list[Ticket], size: int
+) -> "_Leg | None":
+    assert trip.chain is not None
+    node, tensors = trip.chain.stage.nodes[step], tensors.copy()
+    inputs, parameters = tensors.take(node.feeds)
+    if parameters:  # They put the step in a sequence.
+        return None
+    route = route_to(node.member, trip.request, inputs, node.outputs, len(tickets))
+    return _Leg(route, trip, tickets, step, tensors, size) if route else None
 
-    version: Version
-    request: Inference
-    parameters: str  # As text, since True and 1 are equal, but are not the same parameter.
-    chain: Chain | None  # A lone Python model has none.
-    rows: int
 
-    def leg(self, step: int, tensors: Tensors, tickets: list[Ticket], size: int) -> "_Leg | None":
-        assert self.chain is not None
-        node, tensors = self.chain.stage.nodes[step], tensors.copy()
-        inputs, parameters = tensors.take(node.feeds)
-        if parameters:  # They put the step in a sequence.
-            return None
-        route = route_to(node.member, self.request, inputs, node.outputs, len(tickets))
-        return _Leg(route, self, tickets, step, tensors, size) if route else None
-
-    def go_on(self, step: int, tensors: Tensors, tickets: list[Ticket], size: int) -> None:
-        """Start the step that has this index. ``size`` is the most that one has given so far."""
-        chain = self.chain
-        assert chain is not None
-        if step == len(chain.stage.nodes):
-            outputs, parameters = tensors.take(chain.stage.results)
-            chain.admission.note_answer(size, len(tickets))
-            self.leave(tickets, outputs, parameters or None)
-        elif leg := self.leg(step, tensors, tickets, size):
-            leg.submit()
-        else:
-            create_task = asyncio.get_running_loop().create_task
-            for position, ticket in enumerate(tickets):
-                own = tensors.copy(partial(tensor_of, position=position))
-                ticket.holder = create_task(self._alone(step, own, ticket, size), context=Context())
-
-    async def _alone(self, step: int, tensors: Tensors, ticket: Ticket, size: int) -> None:
-        assert self.chain is not None
-        if ticket.label:
-            bind_contextvars(request_id=ticket.label)
-        request = replace(self.request, id=ticket.label, stage=Calls())
-        try:
-            answer = await self.chain.run(request).resume(self.chain.stage, step, tensors, size)
-            outputs = stacks_of(answer.outputs)
-        except asyncio.CancelledError:
-            self.leave([ticket], asyncio.CancelledError(), None, request.stage)
-        except Exception as error:
-            self.leave([ticket], as_error(request.model, error), None, request.stage)
-        else:
-            self.leave([ticket], outputs, answer.parameters, request.stage)
-
-    def leave(
-        self,
-        tickets: list[Ticket],
-        outcome: _Outcome,
-        parameters: CustomParameters | None = None,
-        calls: Calls | None = None,
-    ) -> None:
-        """These requests are done with their ensemble."""
-        version, chain, count = self.version, self.chain, len(tickets)
-        assert chain is not None
-        arrived = sum(map(_ARRIVED, tickets)) / count
-        version.replicas[0].requests -= count
-        chain.leave(count, _error_in(outcome), perf_counter() - arrived)
-        outcome, whole = _ended(version, outcome, count, self.rows, arrived, calls)
-        self.end(tickets, whole, outcome, parameters)
-
-    def end(
-        self,
-        tickets: list[Ticket],
-        whole: Visit,
-        outcome: _Outcome,
-        parameters: CustomParameters | None,
-    ) -> None:
-        version = self.version
-        for ticket in tickets:
-            ticket.holder = None
-        if isinstance(outcome, BaseException):
-            error: Error = Closed("the request was cancelled")
-            if isinstance(outcome, Error):
-                error = version.named(outcome)
-            for ticket in tickets:
-                ticket.reply.failed([ticket.offset], error)
-        else:
-            answer = version.answer(outcome, parameters, self.chain.labels if self.chain else None)
-            first = 0
-            for reply, own in groupby(tickets, _REPLY):
-                reply.stacked(offsets := [*map(_OFFSET, own)], answer, first)
-                first += len(offsets)
-        try:
-            record(tickets, whole, _error_in(outcome))
-        except Exception as unexpected:  # They have had their replies, so it is only logged.
-            as_error(version.spec.name, unexpected)
+def _go_on(trip: Trip, step: int, tensors: Tensors, tickets: list[Ticket], size: int) -> None:
+    """Start the step that has this index. ``size`` is the most that one has given so far."""
+    chain = trip.chain
+    assert chain is not None
+    if step == len(chain.stage.nodes):
+        outputs, parameters = tensors.take(chain.stage.results)
+        chain.admission.note_answer(size, len(tickets))
+        trip.leave(tickets, outputs, parameters or None)
+    elif leg := _leg_for(trip, step, tensors, tickets, size):
+        leg.submit()
+    else:
+        trip.disband(step, tensors, tickets, size)
 
 
 class _Leg:
@@ -231,7 +123,7 @@ class _Leg:
     def __init__(
         self,
         route: Route,
-        trip: _Trip,
+        trip: Trip,
         tickets: list[Ticket],
         step: int = 0,
         tensors: Tensors | None = None,
@@ -310,7 +202,7 @@ class _Leg:
     def ended(
         self,
         positions: Sequence[int],
-        outputs: _Outcome,
+        outputs: Outcome,
         request: Inference | None = None,
         parameters: CustomParameters | None = None,
         started: float = 0.0,
@@ -334,7 +226,7 @@ class _Leg:
             if version.latest_leg is self:
                 version.latest_leg = None
         calls, arrived = request.stage if request else None, sum(map(_SINCE, tickets)) / count
-        outcome, visit = _ended(version, outputs, count, rows, arrived, calls, started, executed)
+        outcome, visit = count_end(version, outputs, count, rows, arrived, calls, started, executed)
         if not (trip.chain and tensors):
             trip.end(tickets, visit, outcome, parameters)
             return
@@ -350,42 +242,10 @@ class _Leg:
                     tensors = tensors.copy(lambda stack: stack.select(positions))
                 tensors.put(node, Answer(0, outcome, None, parameters), {})
                 size = trip.chain.admission.note_step(outcome)
-                trip.go_on(self._step + 1, tensors, tickets, max(size, self._largest))
+                _go_on(trip, self._step + 1, tensors, tickets, max(size, self._largest))
                 return
         except Exception as error:
             outcome = as_error(trip.request.model, error)
             tickets = [ticket for ticket in tickets if ticket.holder is self]  # Some have gone on.
         if tickets:
             trip.leave(tickets, outcome)
-
-
-def _ended(
-    version: Version,
-    outcome: _Outcome,
-    count: int,
-    rows: int,
-    arrived: float,
-    calls: Calls | None,
-    started: float = 0.0,
-    executed: float = 0.0,
-) -> tuple[_Outcome, Visit]:
-    """Count the end of so many requests to a version, and reshape their outputs for its clients.
-
-    ``arrived`` is the mean of their arrivals.
-    """
-    assert version.recorder is not None
-    if not isinstance(outcome, BaseException):
-        try:
-            version.adapter.reshape_outputs(outcome)
-        except Exception as unfit:
-            outcome = as_error(version.spec.name, unfit).with_traceback(None)
-    now = perf_counter()
-    if error := _error_in(outcome):
-        version.tally.count_failure(error, now - arrived, count, by_python=bool(started))
-    else:
-        version.tally.count_success(rows, arrived, now, count)
-    return outcome, Visit(version.recorder, ending(error, started), started, executed, now, calls)
-
-
-def _error_in(outcome: _Outcome) -> BaseException | None:
-    return outcome if isinstance(outcome, BaseException) else None
