@@ -13,6 +13,8 @@ from trt_async.serving.frontends.messages import CODES, TYPES, Packed
 from trt_async.serving.frontends.packing import aligned
 from trt_async.serving.interface import Expected, Inference
 
+Described = tuple[str, np.dtype[Any], Shape]  # A tensor's name, type and shape.
+
 
 class Placed(msgspec.Struct, frozen=True, array_like=True, gc=False):
     name: str
@@ -46,20 +48,19 @@ class Format(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @classmethod
     def of(cls, request: Inference, expected: Expected) -> Self:
-        inputs, end = _place(((n, x.dtype, x.shape) for n, x in request.inputs.items()), 0)
+        inputs, end = placed(((n, x.dtype, x.shape) for n, x in request.inputs.items()), 0)
         shapes, dtypes = expected.shapes, expected.dtypes
-        outputs, end = _place(((name, dtypes[name], shapes[name]) for name in shapes), end)
+        outputs, end = placed(((name, dtypes[name], shapes[name]) for name in shapes), end)
         return cls(
             request.model, request.version, request.outputs, inputs, outputs, block_size(end)
         )
 
 
-def _place(
-    tensors: Iterable[tuple[str, np.dtype[Any], Shape]], end: int
-) -> tuple[list[Placed], int]:
-    placed = []
+def placed(tensors: Iterable[Described], end: int) -> tuple[list[Placed], int]:
+    """Their places, one after another from ``end`` on, and the new end."""
+    places = []
     for name, dtype, shape in tensors:
         offset, size = aligned(end), math.prod(shape) * dtype.itemsize
-        placed.append(Placed(name, CODES[dtype], shape, offset, size))
+        places.append(Placed(name, CODES[dtype], shape, offset, size))
         end = offset + size
-    return placed, end
+    return places, end

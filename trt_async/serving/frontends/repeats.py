@@ -12,40 +12,55 @@ an exchange of it, which goes on as any other from its wait for the answer.
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
 from mmap import mmap
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from trt_async.errors import Error
+from trt_async.serving.answers import learn
 from trt_async.serving.budget import Budget
-from trt_async.serving.frontends.messages import Failure
+from trt_async.serving.frontends.formats import Described
+from trt_async.serving.frontends.messages import CODES, Failure, Packed
 from trt_async.serving.frontends.proxy import Proxy
-from trt_async.serving.frontends.requests import Manner
+from trt_async.serving.frontends.requests import Pattern
 from trt_async.serving.http import inference
 from trt_async.serving.http.exchanges import INFERRING, SMALL, Exchange, Headers, Parts, Reply
 from trt_async.serving.http.inference import Precedent
 from trt_async.serving.http.parser import Framer
-from trt_async.serving.interface import Answer
+from trt_async.serving.interface import Answer, ModelInfo
+from trt_async.serving.strings import BYTES
 
 _REMEMBERED = 1024  # Heads.
 _LONGEST_HEAD = 2048
 
 
-class Routine(Struct, frozen=True, gc=False):
+class Routine(Struct, gc=False):
     """A precedent, with the places of its tensors."""
 
     precedent: Precedent
-    manner: Manner
+    pattern: Pattern
     headers: Headers  # The answer's, with those of the connection.
     size: int  # Of the body.
     inputs: list[slice]  # In the body.
-    outputs: list[tuple[int, int]]  # Where they begin and end in the block, in the answer's order.
     answer_size: int
+    # These two are from the latest reply.
+    packed: list[Packed] | None = None
+    outputs: list[Any] = []  # Where they begin and end in the block, in the answer's order.
+
+    def find_outputs(self, packed: list[Packed]) -> bool:
+        """False means that they are not all in the block, or are not those of the precedent."""
+        spans = {each[:3]: each[3] for each in packed if type(each[3]) is tuple}
+        wanted = [(name, CODES[dtype], shape) for name, dtype, shape in self.precedent.outputs]
+        if len(packed) != len(wanted) or spans.keys() != {*wanted}:
+            return False
+        self.packed, self.outputs = packed, [spans[each] for each in wanted]
+        return True
 
 
 class Client(Protocol):
@@ -80,7 +95,7 @@ class Repeats:
             return None
         repeat = Repeat(self, routine, client, data, perf_counter())
         try:
-            repeat.ticket = requests.send_again(routine.manner, body, routine.inputs, repeat)
+            repeat.ticket = requests.send_again(routine.pattern, body, routine.inputs, repeat)
         except Error:
             self.budget.give_back(room, model)
             return None
@@ -103,20 +118,25 @@ class Repeats:
     def _learn(self, head: bytes, size: int, own: Headers, precedent: Precedent) -> None:
         # A change to the models since the request came has removed its head. Another request may
         # have put that back, so the model is looked up too.
-        request, proxy = precedent.request, self.proxy
         if head not in self._routines or precedent.room > SMALL or not self._is_current(precedent):
             return
-        if (manner := proxy.requests.manner_of(request)) is None:
+        envelope, outputs = precedent.envelope, precedent.outputs
+        if envelope.info.kind != "engine" and not _are_as_declared(outputs, envelope.info):
             return
-        form = manner.known.form
-        ends = [*accumulate([p.size for p in form.inputs], initial=len(precedent.envelope.text))]
-        places = {(p.name, p.dtype, p.shape): (p.offset, p.offset + p.size) for p in form.outputs}
-        if ends[-1] == size and places.keys() == {*precedent.outputs}:
+        given = [(each.name, each.dtype, each.shape) for each in envelope.inputs]
+        if (pattern := self.proxy.requests.pattern_of(precedent.request, given)) is None:
+            return
+        ends = [*accumulate([p.size for p in pattern.inputs], initial=len(envelope.text))]
+        if ends[-1] == size:
             inputs = [slice(*span) for span in pairwise(ends)]
-            outputs = [places[output] for output in precedent.outputs]
-            total = len(precedent.text) + sum([place.size for place in form.outputs])
+            sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in outputs]
+            total = len(precedent.text) + sum(sizes)
             headers = precedent.headers + own
-            self._routines[head] = Routine(precedent, manner, headers, size, inputs, outputs, total)
+            self._routines[head] = Routine(precedent, pattern, headers, size, inputs, total)
+
+    def forget(self, data: bytes) -> None:
+        """The next request like this one sets a new precedent, and so takes its room anew."""
+        self._routines.pop(_head_of(data), None)
 
     def _is_current(self, precedent: Precedent) -> bool:
         try:
@@ -124,6 +144,15 @@ class Repeats:
         except Error:
             return False
         return found is precedent.envelope.info and not self.proxy.closed.is_set()
+
+
+def _are_as_declared(outputs: list[Described], info: ModelInfo) -> bool:
+    """Otherwise their sizes may follow the values of the inputs."""
+    row = slice(bool(info.max_batch_size), None)
+    return all(
+        dtype != BYTES and shape[row] == info.outputs[name].shape[row]
+        for name, dtype, shape in outputs
+    )
 
 
 def _head_of(data: bytes) -> bytes:
@@ -144,10 +173,13 @@ class Repeat(Struct):
     sent: Parts | None = None  # An answer that its client has not taken yet.
     dropped: tuple[int, str] | None = None  # The arguments of ``drop``, for its exchange to come.
 
-    def take(self, version: int, memory: mmap, offset: int) -> bool:
+    def take(self, version: int, outputs: list[Packed], memory: mmap, offset: int) -> bool:
         routine, client = self.routine, self.client
         precedent = routine.precedent
         if self.reply is not None or version != precedent.envelope.info.version:
+            return False
+        if outputs != routine.packed and not routine.find_outputs(outputs):
+            self.repeats.forget(self.data)
             return False
         parts = [precedent.text]
         for start, stop in routine.outputs:
@@ -179,6 +211,8 @@ class Repeat(Struct):
         if not (reply := self.future()).done() and self.dropped:  # Only a wait can be cancelled.
             exchange.drop(*self.dropped)
         answer = await proxy.answer_to(reply, *self.ticket)
+        if (expected := precedent.request.expected) and not expected.exact:
+            learn(expected, answer.outputs)
         return await inference.reply_with(
             proxy, exchange, precedent.envelope, precedent.request, answer
         )

@@ -7,10 +7,11 @@ until its reply has come, even if its caller has left, and then until nothing re
 import asyncio
 import socket
 import weakref
-from collections.abc import Awaitable, Callable, MutableSequence
+from collections.abc import Awaitable, Callable, Iterable, MutableSequence
 from dataclasses import dataclass
 from functools import partial
 from mmap import mmap
+from operator import attrgetter
 from typing import Any, Protocol
 
 import msgspec
@@ -21,7 +22,7 @@ from trt_async.serving.budget import Budget
 from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.arena import Arena, Segment, block_size
 from trt_async.serving.frontends.channel import Channel, call_soon
-from trt_async.serving.frontends.formats import Format
+from trt_async.serving.frontends.formats import Described, Format, Placed, placed
 from trt_async.serving.frontends.messages import Failure, Packed, Submit
 from trt_async.serving.frontends.packing import ALIGNMENT, aligned, pack, span_of, unpack
 from trt_async.serving.frontends.responses import Inbox
@@ -29,6 +30,7 @@ from trt_async.serving.interface import Answer, Estimate, Expected, Inference, T
 
 _LENT = 64 << 10  # Bytes. A smaller answer is copied out of its block, for less than a loan costs.
 _REMEMBERED = 4096
+_NBYTES = attrgetter("nbytes")
 
 
 class _Known(msgspec.Struct, frozen=True, gc=False):
@@ -47,14 +49,25 @@ class Manner(msgspec.Struct, frozen=True, gc=False):
     key: bytes
 
 
+class Pattern(msgspec.Struct, frozen=True, gc=False):
+    """How to send a request that differs from an earlier one only in its tensors' values."""
+
+    manner: Manner
+    inputs: list[Placed]
+    packed: list[Packed] | None  # The same, if its format does not have them.
+
+
 class Taker(Protocol):
     """Waits for a reply with no future, for as long as all goes as expected."""
 
-    def take(self, version: int, memory: mmap, offset: int) -> bool:
-        """Copy the outputs, which lie as the format has them. False means that it has not."""
+    def take(self, version: int, outputs: list[Packed], memory: mmap, offset: int) -> bool:
+        """Copy the outputs from the block at this offset. False means that it has not."""
 
     def future(self) -> asyncio.Future[Answer | Failure]:
         """For any other end."""
+
+
+_Waiter = asyncio.Future[Answer | Failure] | Taker
 
 
 @dataclass(slots=True)
@@ -62,13 +75,16 @@ class _Sent:
     message: Submit
     known: _Known
     segment: Segment
-    replies: dict[int, asyncio.Future[Answer | Failure] | Taker]  # By offset.
+    replies: dict[int, _Waiter]  # By offset.
     client_waits: Callable[[], Awaitable[bool]] | None = None
     inbox: Inbox | None = None
 
-    def add(self, offset: int, label: str, waiter: asyncio.Future[Answer | Failure] | Taker) -> int:
+    def add(self, offset: int, label: str, inputs: list[Packed] | None, waiter: _Waiter) -> int:
         message, self.replies[offset] = self.message, waiter
         message.offsets.append(offset)
+        if inputs is not None:
+            message.inputs = message.inputs or []
+            message.inputs.append(inputs)
         if message.labels is not None:
             message.labels.append(label)
         return message.number
@@ -99,7 +115,7 @@ class Requests:
         """Return the future of its reply, its message's number and its offset, or send nothing."""
         packs = type(expected) is Estimate
         if packs:
-            known = self._for_packing(request, expected)
+            known = self._for_packing(request, expected, map(_NBYTES, request.inputs.values()))
         elif (found := self._known.get((expected, request.version))) and (
             found.answer_size == expected.nbytes
         ):
@@ -114,7 +130,7 @@ class Requests:
         packed = None
         if packs:
             block = memoryview(segment.memory)[offset : offset + segment.block]
-            packed = [pack(request.inputs, block, 0)]
+            packed = pack(request.inputs, block, 0)
         else:
             for place, array in zip(known.form.inputs, request.inputs.values(), strict=True):
                 start = offset + place.offset
@@ -127,27 +143,29 @@ class Requests:
         else:
             sent = self._open(manner, segment)
         message, reply = sent.message, self._channel.loop.create_future()
-        if packed:
-            message.inputs = message.inputs or []
-            message.inputs += packed
         if request.id and message.labels is None:
             message.labels = [""] * len(message.offsets)
-        return reply, sent.add(offset, request.id, reply), offset
+        return reply, sent.add(offset, request.id, packed, reply), offset
 
-    def manner_of(self, request: Inference) -> Manner | None:
-        """That of a request to an engine which has been sent, if it is still known."""
-        known = self._known.get((request.expected, request.version))
-        return _manner(request, known) if known else None
+    def pattern_of(self, request: Inference, inputs: Iterable[Described]) -> Pattern | None:
+        """That of a request which has been sent with these inputs, if it has one."""
+        if type(expected := request.expected) is Estimate:
+            places, _ = placed(inputs, 0)
+            known = self._for_packing(request, expected, [place.size for place in places])
+            return Pattern(_manner(request, known), places, [place.packed for place in places])
+        if expected and expected.exact and (found := self._known.get((expected, request.version))):
+            return Pattern(_manner(request, found), found.form.inputs, None)
+        return None
 
     def send_again(
-        self, manner: Manner, data: bytes, inputs: list[slice], taker: Taker
+        self, pattern: Pattern, data: bytes, inputs: list[slice], taker: Taker
     ) -> tuple[int, int]:
         """Send a request whose inputs are these parts of ``data``. Return its number and offset."""
-        segment, offset = self._take_block(manner.known)
-        for place, part in zip(manner.known.form.inputs, inputs):  # noqa: B905 (a keyword is slow)
+        segment, offset = self._take_block(pattern.manner.known)
+        for place, part in zip(pattern.inputs, inputs):  # noqa: B905 (a keyword is slow)
             start = offset + place.offset
             segment.memory[start : start + place.size] = data[part]
-        return self._open(manner, segment).add(offset, "", taker), offset
+        return self._open(pattern.manner, segment).add(offset, "", pattern.packed, taker), offset
 
     def _take_block(self, known: _Known) -> tuple[Segment, int]:
         try:
@@ -176,10 +194,10 @@ class Requests:
             parameters, span = reply.parameters, span_of(reply.outputs)
             size = known.answer_size or span[1] - span[0]
             known = _Known(known.form, known.encoded, reply.outputs, size, span)
-        version = reply.version if type(reply) is messages.Done else None
+        version = 0 if isinstance(reply, messages.Failed) or parameters else reply.version
         for offset in reply.offsets:
             if not isinstance(waiter := sent.replies.pop(offset), asyncio.Future):
-                if version is not None and waiter.take(version, segment.memory, offset):
+                if version and waiter.take(version, known.outputs, segment.memory, offset):
                     self.arena.give_back(segment, offset)
                     continue
                 waiter = waiter.future()
@@ -237,8 +255,8 @@ class Requests:
         self._budget.give_back(rest, model)
         self.arena.give_back(segment, offset)
 
-    def _for_packing(self, request: Inference, expected: Expected) -> _Known:
-        size = sum([aligned(tensor.nbytes) for tensor in request.inputs.values()])
+    def _for_packing(self, request: Inference, expected: Expected, sizes: Iterable[int]) -> _Known:
+        size = sum(map(aligned, sizes))
         size += min(expected.nbytes, self._budget.limit) + ALIGNMENT * len(expected.shapes)
         form = (request.model, request.version, request.outputs, block := block_size(size))
         return self._known.get(form) or self._learn(form, Format(*form[:3], [], [], block), 0)
