@@ -21,7 +21,7 @@ from trt_async import Closed, Expired, InferenceError, InvalidInput, Overloaded
 from trt_async.events import MAX_STAGES, STAGE_KEY, Dropped, Inferred, PipelineEnded
 from trt_async.serving.frontends.submissions import Submission
 from trt_async.serving.interface import Inference
-from trt_async.serving.models.pipelines import _Leg
+from trt_async.serving.models import pipelines
 from trt_async.serving.models.version import Version
 from trt_async.serving.protocol import CONFIG_TYPES
 from trt_async.serving.python.jobs import Job
@@ -613,11 +613,41 @@ async def test_a_plain_request_to_a_model_that_needs_more_is_refused(
             await ask(ends, filled(0))
 
 
-async def test_more_requests_than_a_bundle_holds_are_all_answered(serving, repository, monkeypatch):
+async def test_a_full_bundle_is_followed_by_another(serving, repository, monkeypatch):
+    sizes, start = [], pipelines.start
+
+    def noting(version, request, inputs, tickets):
+        sizes.append(len(tickets))
+        return start(version, request, inputs, tickets)
+
+    monkeypatch.setattr(pipelines, "start", noting)
     monkeypatch.setattr("trt_async.serving.models.groups._MOST", 3)
     repository.add("m", DOUBLE, BATCHED)
+    async with serving() as ends, contextlib.AsyncExitStack() as stack:
+        front_ends = [
+            await stack.enter_async_context(linked(ends.served, intake=ends.link._intake))
+            for _ in range(5)
+        ]
+        for tasks in [send(each, 0, 1) for each in front_ends]:
+            await check(tasks, 2)
+    assert sizes == [4, 4, 2]
+
+
+async def test_unlike_inputs_that_arrive_together_keep_their_names_and_shapes(serving, repository):
+    methods = """
+    def execute(self, requests):
+        given = [request.inputs()[0] for request in requests]
+        return [answer(x.as_numpy() * len(x.name())) for x in given]
+    """
+    optional = 'input { name: "%s" data_type: TYPE_FP32 dims: -1 optional: true } '
+    repository.add(
+        "m", methods, BATCHED, optional % "x" + optional % "xx" + tensor("output", "y", -1)
+    )
+    inputs = [("x", filled(0)), ("x", filled(1, 2, 2)), ("xx", filled(2)), ("x", filled(3))]
     async with serving() as ends:
-        await check(send(ends, *range(10)), 2)
+        answers = await gather(*[ask(ends, {name: x}) for name, x in inputs])
+    for (name, x), answer in zip(inputs, answers, strict=True):
+        assert_array_equal(answer["y"], x * len(name), strict=True)
 
 
 async def test_a_front_end_that_dies_cancels_its_own_requests_alone(serving, repository):
@@ -680,7 +710,9 @@ async def test_nobody_gets_anothers_bytes_and_nothing_is_kept_however_requests_e
                 answered.append(value)
 
     def kept():
-        return [each for each in gc.get_objects() if type(each) in (_Leg, Job, Submission)]
+        return [
+            each for each in gc.get_objects() if type(each) in (pipelines._Leg, Job, Submission)
+        ]
 
     gc.collect()
     of_other_tests = kept()

@@ -76,13 +76,13 @@ class Intake:
         # As bytes, since True and 1 are equal, but are not the same parameter.
         parameters = message.parameters and msgspec.msgpack.encode(message.parameters)
         terms = (form.model, form.version, form.wanted, message.priority, message.timeout_us)
-        for ticket, inputs in zip(tickets, message.inputs, strict=True):
-            key = (terms, parameters or None, *[packed[:3] for packed in inputs])
-            if (gathered := self._gathered.with_room(key)) is None:
-                gathered = self._gathered.begin(key, _begin(message, form, inputs))
-            gathered.tickets.append(ticket)
-            gathered.count += 1
-            offset, stacks = ticket.offset, gathered.inputs
+        key = (terms, parameters or None, *[packed[:3] for packed in message.inputs[0]])
+        if (gathered := self._gathered.with_room(key)) is None:
+            gathered = self._gathered.begin(key, _begin(message, form, message.inputs[0]))
+        gathered.tickets += tickets
+        gathered.count += len(tickets)
+        stacks = gathered.inputs
+        for offset, inputs in zip(message.offsets, message.inputs, strict=True):
             for name, _, _, data in inputs:
                 stacks[name].parts.append(
                     memory[offset + data[0] : offset + data[1]] if type(data) is tuple else data

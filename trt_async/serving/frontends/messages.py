@@ -58,7 +58,8 @@ class Submit(Message, tag=0):
     # These are for a Python model or an ensemble. An engine that generates has the first two.
     parameters: CustomParameters | None = None
     responds: bool = False  # Whether this lone request takes decoupled responses.
-    inputs: list[list[Packed]] | None = None  # Those of each request, since the format has none.
+    #: Those of each request, since the format has none. They differ only in their data.
+    inputs: list[list[Packed]] | None = None
 
 
 class Call(Message, tag=1):

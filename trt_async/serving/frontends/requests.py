@@ -7,7 +7,7 @@ until its reply has come, even if its caller has left, and then until nothing re
 import asyncio
 import socket
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, MutableSequence
+from collections.abc import Awaitable, Callable, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
 from functools import partial
 from mmap import mmap
@@ -23,7 +23,7 @@ from trt_async.serving.frontends import messages
 from trt_async.serving.frontends.arena import Arena, Segment, block_size
 from trt_async.serving.frontends.channel import Channel, call_soon
 from trt_async.serving.frontends.formats import Described, Format, Placed, placed
-from trt_async.serving.frontends.messages import Failure, Packed, Submit
+from trt_async.serving.frontends.messages import CODES, Failure, Packed, Submit
 from trt_async.serving.frontends.packing import ALIGNMENT, aligned, pack, span_of, unpack
 from trt_async.serving.frontends.responses import Inbox
 from trt_async.serving.interface import Answer, Estimate, Expected, Inference, Tensor
@@ -123,7 +123,8 @@ class Requests:
         else:
             form = Format.of(request, expected)
             known = self._learn((expected, request.version), form, expected.nbytes)
-        manner = _manner(request, known)
+        shapes = [(n, CODES[x.dtype], x.shape) for n, x in request.inputs.items()] if packs else ()
+        manner = _manner(request, known, shapes)
         if request.id:
             encode_for(request.model, request.id)
         segment, offset = self._take_block(known)
@@ -152,7 +153,8 @@ class Requests:
         if type(expected := request.expected) is Estimate:
             places, _ = placed(inputs, 0)
             known = self._for_packing(request, expected, [place.size for place in places])
-            return Pattern(_manner(request, known), places, [place.packed for place in places])
+            packed = [place.packed for place in places]
+            return Pattern(_manner(request, known, [each[:3] for each in packed]), places, packed)
         if expected and expected.exact and (found := self._known.get((expected, request.version))):
             return Pattern(_manner(request, found), found.form.inputs, None)
         return None
@@ -277,13 +279,16 @@ class Requests:
         self._channel.send(messages.Unshare(segment.number), at_once=False)
 
 
-def _manner(request: Inference, known: _Known) -> Manner:
+def _manner(request: Inference, known: _Known, shapes: Sequence[object] = ()) -> Manner:
+    """``shapes`` describes the inputs, with their names and types, if the format does not."""
     step = None
     if request.sequence_id:
         flags = request.sequence_start, request.sequence_end, request.client_waits is not None
         step = (request.sequence_id, *flags)
     terms = (request.priority, request.timeout_us, step, request.trace, request.parameters)
-    key = known.encoded + encode_for(request.model, terms) if any(terms) else known.encoded
+    key = known.encoded
+    if shapes or any(terms):
+        key += encode_for(request.model, (shapes, terms))
     return Manner(known, terms, key)
 
 

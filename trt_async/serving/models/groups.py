@@ -2,7 +2,9 @@
 
 from typing import Generic, Protocol, TypeVar
 
-_MOST = 256  # Requests. To cancel one takes longer with more, and a queue needs room for them all.
+#: Requests, at which a group is full. A queue needs room for them all, and with more it takes
+#: longer to cancel one.
+_MOST = 256
 
 
 class Counted(Protocol):
