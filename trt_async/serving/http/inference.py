@@ -135,7 +135,6 @@ def _sets_precedent(
     return not (
         not envelope.text
         or (request.id or envelope.id is not None or request.sequence_id or request.trace)
-        or not (request.expected and request.expected.exact)
         or any(form.classes or not form.binary for form in envelope.outputs.values())
         or b"content-encoding" in exchange.headers
         or compression.choose(exchange.headers.get(b"accept-encoding", b""), 0, text=False)

@@ -1,0 +1,134 @@
+"""Requests to Python models and ensembles that repeat an earlier one."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests.serving.ensembles.support import ROWS, XY
+from tests.serving.frontends.support import filled, taken
+from tests.serving.frontends.test_repeats import repeats  # noqa: F401
+from tests.serving.python.support import DOUBLE, TENSORS, statistics
+from tests.serving.python.test_bundles import BATCHED, add_chain, serving  # noqa: F401
+from tests.serving.repository.support import tensor
+from tests.serving.support import JSON_SIZE
+from tests.serving.wire import binary, own_server, post
+from tests.support import until
+
+# ruff: noqa: F811
+
+#: The first value of an input chooses what it does.
+MOODY = """
+def execute(self, requests):
+    (x,) = map(x_of, requests)
+    mood = x.flat[0]
+    if mood == 5000:
+        wait("go")
+    if mood == 4000:
+        return [pb.InferenceResponse([], pb.TritonError("no"))]
+    width = {1000: 8, 2000: 50_000}.get(mood, 4)
+    return [answer(np.full((1, width), mood), parameters={"a": 1} if mood == 3000 else None)]
+"""
+
+
+@pytest.fixture
+def routine(serving, repeats):
+    """A server and a client, for whom a request like ``request`` is now a repeat if any can be."""
+
+    @contextlib.asynccontextmanager
+    async def routine(request=None):
+        async with serving() as ends, own_server(ends.proxy) as ends.server:
+            ends.client = await ends.server.connect()
+            for _ in range(2):
+                ends.first = await ends.client.ask(request or binary(filled(0)))
+            assert (ends.first.status, repeats) == (200, [])
+            yield ends
+
+    return routine
+
+
+@pytest.mark.parametrize("kind", ["model", "chain"])
+async def test_many_clients_each_get_their_own_answers(routine, repeats, repository, kind):
+    async def talk(client, first):
+        for x in map(filled, range(first, first + 5)):
+            assert_array_equal((await client.ask(binary(x))).y, factor * x)
+
+    if kind == "chain":
+        add_chain(repository)
+    else:
+        repository.add("m", DOUBLE, BATCHED, XY)
+    factor = -4 if kind == "chain" else 2
+    async with routine() as ends:
+        assert (await ends.client.ask(binary(filled(0)))).body == ends.first.body
+        clients = [await ends.server.connect() for _ in range(6)]
+        await asyncio.gather(*map(talk, clients, range(0, 30, 5)))
+    assert [each.reply for each in repeats] == [None] * 31
+
+
+async def test_several_tensors_keep_the_orders_that_the_request_gave(routine, repeats, repository):
+    methods = """
+    def execute(self, requests):
+        x, w = x_of(requests[0]), pb.get_input_tensor_by_name(requests[0], "w").as_numpy()
+        return [pb.InferenceResponse([pb.Tensor("y", x - w), pb.Tensor("z", -w)])]
+    """
+    repository.add("m", methods, ROWS, XY + tensor("input", "w", 4) + tensor("output", "z", 4))
+    given = '{"name":"%s","shape":[1,4],"datatype":"FP32","parameters":{"binary_data_size":16}}'
+    outputs = '"outputs":[{"name":"z"},{"name":"y"}],"parameters":{"binary_data_output":true}'
+    json = f'{{"inputs":[{given % "w"},{given % "x"}],{outputs}}}'.encode()
+    request = lambda w, x: post(json + w.tobytes() + x.tobytes(), {JSON_SIZE: len(json)})  # noqa: E731
+    async with routine(request(filled(0), filled(0))) as ends:
+        answer = await ends.client.ask(request(w := filled(1), x := filled(5)))
+    assert answer.body[-32:] == (-w).tobytes() + (x - w).tobytes()
+    assert [each.reply for each in repeats] == [None]
+
+
+async def test_a_repeat_keeps_its_parameters(routine, repeats, repository):
+    methods = """
+    def execute(self, requests):
+        return [answer([[json.loads(each.parameters())["a"]] * 4]) for each in requests]
+    """
+    repository.add("m", methods, ROWS, XY)
+    async with routine(request := binary(filled(0), a=7)) as ends:
+        assert ((await ends.client.ask(request)).y.tolist(), len(repeats)) == ([[7] * 4], 1)
+
+
+async def test_an_output_that_may_have_any_size_makes_no_routine(routine, repeats, repository):
+    repository.add("m", DOUBLE, ROWS, TENSORS)
+    async with routine() as ends:
+        assert ((await ends.client.ask(binary(filled(1)))).status, repeats) == (200, [])
+
+
+@pytest.mark.parametrize(("mood", "width"), [(1, 8), (2, 50_000)])
+async def test_an_output_unlike_its_declaration_ends_the_routine(
+    routine, repeats, repository, mood, width
+):
+    repository.add("m", MOODY, ROWS, XY)
+    async with routine() as ends:
+        for _ in range(4):
+            answer = await ends.client.ask(binary(filled(mood)))
+            assert_array_equal(answer.y, np.full((1, width), 1000 * mood))
+        (repeat,) = repeats
+        sizes = repeat.routine.precedent.request.expected.recent["y"]
+        assert sizes.count(4 * width) == 4  # So later requests take more room.
+
+
+async def test_an_answers_parameters_and_an_error_reach_the_client(routine, repeats, repository):
+    repository.add("m", MOODY, ROWS, XY)
+    async with routine() as ends:
+        assert b'"parameters":{"a":1}' in (await ends.client.ask(binary(filled(3)))).body
+        assert (await ends.client.ask(binary(filled(4)))).status == 500
+        assert (await ends.client.ask(binary(filled(0)))).body == ends.first.body
+    assert len(repeats) == 3
+
+
+async def test_a_client_that_leaves_cancels_its_repeat(routine, repeats, repository):
+    repository.add("m", MOODY, ROWS, XY)
+    async with routine() as ends:
+        ends.client.writer.write(binary(filled(5)))
+        await until(lambda: statistics(ends.served).running)
+        ends.client.writer.transport.abort()
+        await until(lambda: not (taken(ends) or ends.server.budget.used))
+        assert (statistics(ends.served).cancelled, len(repeats)) == (1, 1)
+        repository.tell("go")
