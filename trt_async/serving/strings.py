@@ -41,10 +41,8 @@ class Strings:
     @classmethod
     def over(cls, data: bytearray | memoryview, shape: Shape) -> Self:
         """A view of data that is in the binary form already."""
-        if not data:
-            np.empty(
-                shape, BYTES
-            )  # This raises ValueError for vast axes, as a model's array would.
+        if not data:  # This raises ValueError for vast axes, as a model's array would.
+            np.empty(shape, BYTES)
         return cls(shape, np.frombuffer(data, np.uint8))
 
     @property
