@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import json
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from tests.serving.frontends.test_repeats import repeats  # noqa: F401
 from tests.serving.python.support import DOUBLE, TENSORS, statistics
 from tests.serving.python.test_bundles import BATCHED, add_chain, serving  # noqa: F401
 from tests.serving.repository.support import tensor
-from tests.serving.support import JSON_SIZE
+from tests.serving.support import JSON_SIZE, in_binary
 from tests.serving.wire import binary, own_server, post
 from tests.support import until
 
@@ -76,8 +78,8 @@ async def test_several_tensors_keep_the_orders_that_the_request_gave(routine, re
     repository.add("m", methods, ROWS, XY + tensor("input", "w", 4) + tensor("output", "z", 4))
     given = '{"name":"%s","shape":[1,4],"datatype":"FP32","parameters":{"binary_data_size":16}}'
     outputs = '"outputs":[{"name":"z"},{"name":"y"}],"parameters":{"binary_data_output":true}'
-    json = f'{{"inputs":[{given % "w"},{given % "x"}],{outputs}}}'.encode()
-    request = lambda w, x: post(json + w.tobytes() + x.tobytes(), {JSON_SIZE: len(json)})  # noqa: E731
+    text = f'{{"inputs":[{given % "w"},{given % "x"}],{outputs}}}'.encode()
+    request = lambda w, x: post(text + w.tobytes() + x.tobytes(), {JSON_SIZE: len(text)})  # noqa: E731
     async with routine(request(filled(0), filled(0))) as ends:
         answer = await ends.client.ask(request(w := filled(1), x := filled(5)))
     assert answer.body[-32:] == (-w).tobytes() + (x - w).tobytes()
@@ -132,3 +134,52 @@ async def test_a_client_that_leaves_cancels_its_repeat(routine, repeats, reposit
         await until(lambda: not (taken(ends) or ends.server.budget.used))
         assert (statistics(ends.served).cancelled, len(repeats)) == (1, 1)
         repository.tell("go")
+
+
+def outputs_of(answer):
+    """Each one's description and bytes, in any order."""
+    start = int(answer.headers.get(JSON_SIZE.lower(), len(answer.body)))
+    text, outputs = json.loads(answer.body[:start]), {}
+    for each in text.pop("outputs", ()):
+        stop = start + each["parameters"]["binary_data_size"]
+        outputs[each["name"]], start = (each, answer.body[start:stop]), stop
+    return text, outputs, answer.body[start:]
+
+
+@pytest.mark.parametrize("fields", [{}, {"outputs": [{"name": "z"}, {"name": "y"}]}])
+async def test_outputs_unlike_those_declared_are_answered_as_if_nothing_repeated(
+    serving, repeats, repository, fields
+):
+    methods = """
+    def execute(self, requests):
+        x = x_of(requests[0])
+        texts = np.array([[b"a"] * 4], object)
+        outputs = [
+            dict(y=x, z=-x), {}, dict(y=x), dict(z=-x, y=x), dict(y=x, z=np.int32(x)),
+            dict(y=x, z=texts), dict(y=x, z=x[0]), dict(y=x, z=x[:0]), dict(y=x, z=x, w=x),
+        ][int(x.flat[0]) // 1000]
+        return [pb.InferenceResponse([pb.Tensor(*each) for each in outputs.items()])]
+    """
+    repository.add("m", methods, ROWS, XY + tensor("output", "z", 4))
+    new_heads = itertools.count()
+
+    async def ask(x, head):
+        parameters = {"binary_data_output": True}
+        body, size = in_binary(x.tobytes(), x.shape, parameters=parameters, **fields)
+        answer = await client.ask(post(body, {JSON_SIZE: size, "head": head}))
+        return answer.status, answer.headers | {"date": ""}, outputs_of(answer)
+
+    async with serving() as ends, own_server(ends.proxy) as server:
+        client = await server.connect()
+        for mood in range(1, 9):
+            for x in map(filled, [mood] * 3 + [0] * 3 + [mood, 0]):
+                assert await ask(x, f"for {mood}") == await ask(x, next(new_heads))
+    assert repeats
+
+
+async def test_a_model_with_no_outputs_still_has_an_answer(routine, repeats, repository):
+    methods = "def execute(self, requests): return [pb.InferenceResponse([])]"
+    repository.add("m", methods, ROWS, tensor("input", "x", 4))
+    async with routine() as ends:
+        answer = await ends.client.ask(binary(filled(1)))
+    assert (answer.body, len(repeats)) == (ends.first.body, 1)

@@ -115,7 +115,7 @@ async def reply_with(
     if exchange.on_precedent and _sets_precedent(exchange, envelope, request, answer):
         tensors = [(name, answer.outputs[name]) for name in envelope.named or answer.outputs]
         outputs = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
-        text = b"".join(parts[: -len(outputs)])
+        text = b"".join(parts[: len(parts) - len(outputs)])
         exchange.on_precedent(Precedent(envelope, request, exchange.held, outputs, about, text))
     if accepted := exchange.headers.get(b"accept-encoding"):
         size = sum(map(len, parts))
@@ -139,6 +139,7 @@ def _sets_precedent(
         or b"content-encoding" in exchange.headers
         or compression.choose(exchange.headers.get(b"accept-encoding", b""), 0, text=False)
         or answer.version != envelope.info.version
+        or answer.outputs.keys() != envelope.outputs.keys()  # A Python model may leave some out.
         or answer.parameters
     )
 
