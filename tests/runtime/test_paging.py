@@ -17,6 +17,7 @@ from trt_async.backends.dry_run.backend import DryRunBackend
 from trt_async.events import Declined, Inferred, Leased, PagedIn, PagedOut, Submitted
 from trt_async.execution.weights import Weights
 from trt_async.scheduling.instances import Instances
+from trt_async.scheduling.states import WeightsState
 
 MIB = 1 << 20
 COUNTER = """count (float[n, 1] x, float[n, 1024] total) => (float[n, 1024] y, float[n, 1024] next)
@@ -319,6 +320,46 @@ async def test_an_engine_can_end_while_requests_and_warm_ups_wait_for_it(held, e
     expected = {"drain": type(None), "abort": Closed, "fault": DeviceFault}[ending]
     assert type(asked) is expected
     assert isinstance(warmed, Closed | DeviceFault | expected)
+
+
+@dry_run_only
+@pytest.mark.both_loops
+@pytest.mark.parametrize("ending", ["copied", "failed", "drain", "abort", "fault", "interrupt"])
+async def test_others_are_paged_in_and_loaded_beside_a_copy_however_it_ends(heavy, ending):
+    def copy():
+        go_on.wait(60)
+        if ending == "failed":
+            raise InferenceError("the copy failed")
+
+    async def end():
+        try:
+            await until(lambda: engines[0]._schedule.residence.state is WeightsState.COPYING)
+            await ask(engines, 1)
+            engines.append(await heavy.load(harness, 4))
+            if ending == "fault":
+                dispatcher.step(dispatcher.scheduler.failed, DeviceFault("it broke"))
+            elif ending == "interrupt":
+                dispatcher._give_up(KeyboardInterrupt())
+            elif ending in ("drain", "abort"):
+                dispatcher.close(engines[0]._served, drain=ending == "drain")
+            assert 0 not in resident(engines)
+        finally:
+            go_on.set()
+
+    async with heavy.open() as harness:
+        engines, go_on = await heavy.fill(harness, 4), threading.Event()
+        dispatcher = harness._dispatcher
+        engines[0]._served.replica.weights._on_stream().raw.put(copy)
+        asked, ended = await gather(ask(engines, 0), end())
+        errors = {"failed": InferenceError, "fault": DeviceFault, "abort": Closed}
+        errors["interrupt"] = Closed
+        assert (type(asked), ended) == (errors.get(ending, type(None)), None)
+        if ending not in ("fault", "interrupt"):
+            for number in range(ending in ("drain", "abort"), 5):
+                await ask(engines, number)
+    assert heavy.faults() == ({"device"} if ending == "fault" else set())
+    if ending == "copied":
+        assert trt_async.explain(heavy.log, request=1).cause == "paging"
 
 
 @dry_run_only
