@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from tests.models import ROWS
 from tests.support import gather, until
+from trt_async import InferenceError
 from trt_async.execution import overlap
 from trt_async.testing import ForeignStream
 
@@ -95,3 +96,33 @@ async def test_nor_for_the_producer_of_another_batch(dry, double):
                 for event in events:
                     event.set()
                 await until(lambda: answered == {0, 2, 3})
+
+
+async def test_the_mark_of_a_lane_that_has_closed_holds_up_nothing(harness, double):
+    for _ in range(2):
+        async with await load(harness, double) as engine:
+            answers = await gather(*(engine.infer({"x": row(number)}) for number in range(20)))
+        assert_array_equal([each["y"] for each in answers], [2 * row(n) for n in range(20)])
+
+
+@pytest.mark.parametrize("method", ["wait_for_turn", "launched"])
+async def test_a_batch_whose_turn_fails_holds_up_no_other(dry, double, monkeypatch, method):
+    def fail(*_):
+        monkeypatch.setattr(overlap.Overlap, method, original)
+        raise InferenceError("the driver refused")
+
+    engine, original = await load(dry, double), getattr(overlap.Overlap, method)
+    monkeypatch.setattr(overlap.Overlap, method, fail)
+    answers = await gather(*(engine.infer({"x": row(number)}) for number in range(20)))
+    failed = [n for n, each in enumerate(answers) if isinstance(each, InferenceError)]
+    assert len(failed) == 1
+    for number in {*range(20)} - {*failed}:
+        assert_array_equal(answers[number]["y"], 2 * row(number))
+    assert not dry.report().findings
+
+
+async def test_the_scheduler_hears_how_long_each_waited(dry, double):
+    engine = await load(dry, double)
+    async with held_up(engine, map(row, range(3))):
+        batches = [*engine._served.jobs]
+    assert [batch.waited > 0 for batch in batches] == [False, True, True]

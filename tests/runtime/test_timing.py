@@ -23,12 +23,12 @@ class Replays:
     def __init__(self, drift=0.0):
         self.timer, self.now, self.drift = ReplayTimer(), 100.0, drift
 
-    def run(self, waits=0.0, unnoticed=0.0, copies_in=()):
+    def run(self, waits=0.0, unnoticed=0.0, copies_in=(), heavy=False):
         """The seconds that are the GPU's, the copies' and the loop's."""
         now = self.now = self.now + 1
         times = [now + waits + offset for offset in (0, 1e-3, 6e-3, 7e-3)]
         job = Job(None, [], None, began=now, launching=now, launched=now, copies_in=copies_in)
-        job.seen = times[-1] + unnoticed
+        job.seen, job.heavy = times[-1] + unnoticed, heavy
         self.timer.charge(job, [int((5e6 + time * (1 + self.drift)) * 1e9) for time in times])
         parts = split_job(job, job.seen, int((job.seen - now) * 1e6))
         return parts.gpu / 1e6, parts.copy / 1e6, parts.loop / 1e6
@@ -42,6 +42,8 @@ def test_a_late_start_and_a_late_look_are_told_apart_as_the_clocks_drift(drift):
     assert usual == pytest.approx((5e-3, 2e-3, 0), abs=1e-5)
     assert replays.run(waits=0.4) == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
     assert replays.run(waits=0.4, copies_in=[...]) == pytest.approx((5e-3, 0.402, 0), abs=3e-3)
+    in_turn = replays.run(waits=0.4, copies_in=[...], heavy=True)
+    assert in_turn == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
     assert replays.run(unnoticed=0.4) == pytest.approx((5e-3, 2e-3, 0.4), abs=3e-3)
 
 

@@ -103,6 +103,18 @@ def test_a_heavy_batch_does_not_wait_on_the_gpu_while_a_less_urgent_one_runs(sim
     assert not any(batch.heavy for batch in sim.batches())
 
 
+def test_a_wait_for_a_turn_on_the_gpu_does_not_make_a_batch_seem_light(sim):
+    audit, group = sim.open_engine(lanes=6), make_group(2, 8, seconds=[1, 3])
+    for _ in range(20):
+        sim.submit_all(audit, group, 2)
+        (batch,) = sim.batches()
+        sim.now, batch.waited = sim.now + 4, 3
+        sim.finish(batch, seconds=1)
+    for _ in range(4):
+        sim.submit_all(audit, group, 2)
+    assert len(sim.batches()) == 2  # Each needs three quarters of the GPU.
+
+
 def test_a_full_batch_behind_a_partial_one_does_not_wait(sim):
     audit = sim.open_engine(lanes=ROOM + 2)
     short, long = make_group(1, 8), make_group(1, 8)

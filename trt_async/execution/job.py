@@ -68,6 +68,7 @@ class Job(Struct, eq=False, gc=False):
     launched: float = 0.0
     seen: float = 0.0
     seconds: float = 0.0  # On the GPU.
+    waited: float = 0.0  # There, for its turn.
     unmeasured: bool = False  # When it began, its layout had no usual time.
     compiling: bool = False  # It is in a call that waits for kernels.
 

@@ -35,6 +35,8 @@ class ReplayTimer:
             self._lead, unnoticed = lead - beside, beside
         spent.gpu = model = (computed - gathered) / 1e9
         spent.copy += launching - job.began + on_gpu - model
+        if job.heavy:
+            job.waited = beside - unnoticed
         if job.copies_in and not job.heavy:
             spent.copy += beside - unnoticed
         else:

@@ -180,7 +180,11 @@ class Jobs:
             if not isinstance(exception, Exception):
                 raise
         else:
-            self._step(self._scheduler.finished, flight.batch, None, flight.job.seconds)
+            self._succeeded(flight)
+
+    def _succeeded(self, flight: Flight) -> None:
+        flight.batch.waited = flight.job.waited
+        self._step(self._scheduler.finished, flight.batch, None, flight.job.seconds)
 
     def _failed(self, flight: Flight, exception: BaseException) -> None:
         batch = flight.batch
@@ -241,7 +245,7 @@ class Jobs:
             self._failed(flight, exception)
             return
         if not job.replayed or job.slow_to_collect:
-            self._step(self._scheduler.finished, batch, None, job.seconds)
+            self._succeeded(flight)
             return
         with self._lock:
             self._scheduler.launched(batch)

@@ -68,6 +68,7 @@ class Run(Struct, eq=False, gc=False):
     # lowers this, if it ran fewer.
     steps: int = 1
     started: float = 0.0
+    waited: float = 0.0  # Seconds, for its turn on the GPU. The caller sets this.
     # The batch's number among all the harness's, or 0 if another was running when it started.
     turn: int = 0
 

@@ -331,7 +331,7 @@ class EngineScheduler:
             if not 0.875 * seconds < bucket.seconds <= seconds:
                 bucket.measured(seconds, alone=batch.turn == traffic.begun)
             if count > 1 and seconds:
-                on_host = max(now - batch.started - seconds * batch.steps, 0)
+                on_host = max(now - batch.started - batch.waited - seconds * batch.steps, 0)
                 bucket.host_seconds += (on_host - bucket.host_seconds) / 8
         else:
             if self._audits:
