@@ -126,3 +126,12 @@ async def test_the_scheduler_hears_how_long_each_waited(dry, double):
     async with held_up(engine, map(row, range(3))):
         batches = [*engine._served.jobs]
     assert [batch.waited > 0 for batch in batches] == [False, True, True]
+
+
+async def test_a_light_batch_neither_waits_nor_is_waited_for(dry, double, monkeypatch):
+    engine, heavy = await load(dry, double), iter([True, True, False])
+    monkeypatch.setattr("trt_async.scheduling.engine.is_heavy", lambda batch: next(heavy))
+    async with held_up(engine, map(row, range(LANES))) as (answered, events):
+        events[3].set()
+        await until(lambda: answered == {3})
+        assert not any(end.is_set() for end, _ in dry._device.overlap._ends)

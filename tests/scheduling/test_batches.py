@@ -103,6 +103,29 @@ def test_a_heavy_batch_does_not_wait_on_the_gpu_while_a_less_urgent_one_runs(sim
     assert not any(batch.heavy for batch in sim.batches())
 
 
+def test_a_batch_is_urgent_beside_another_engines_whatever_its_own_is_running(sim):
+    first, second, group = sim.open_engine(lanes=3), sim.open_engine(lanes=3), make_group(1)
+    for audit, priority in ((first, 1), (second, 0), (second, 0)):
+        sim.submit(audit, group, priority=priority)
+    assert [batch.urgent for batch in sim.batches()] == [False, True, True]
+
+
+def test_an_express_batch_does_not_wait_on_the_gpu(sim):
+    audit, group = sim.open_engine(lanes=2), make_group(1, 4, 8, seconds=[1, 4, 8])
+    sim.submit(audit, group, 8)
+    for rows, priority in ((4, 0), (4, 1)):
+        sim.submit(audit, group, rows, priority=priority)
+    assert [(each.express, each.heavy) for each in sim.batches()] == [(False, False), (True, False)]
+
+
+def test_a_batch_of_steps_is_never_heavy(sim):
+    audit, group = sim.open_engine(lanes=2), make_group(1, 8, seconds=[1, 8])
+    group.has_state = True
+    for _ in range(2):
+        sim.submit(audit, group, 8)
+    assert [batch.heavy for batch in sim.batches()] == [False, False]
+
+
 def test_a_wait_for_a_turn_on_the_gpu_does_not_make_a_batch_seem_light(sim):
     audit, group = sim.open_engine(lanes=6), make_group(2, 8, seconds=[1, 3])
     for _ in range(20):

@@ -92,6 +92,23 @@ async def test_a_running_sequence_keeps_its_row(dry, tmp_path, monkeypatch, paus
     assert copied == []
 
 
+async def test_a_spare_row_is_given_constants_until_its_batch_has_some(dry, tmp_path, monkeypatch):
+    engine = await dry.load(save(tmp_path, SCALED), max_batch=4, constants=["scale"], lanes=1)
+    await engine.warmup()
+    # The first step's time could otherwise send the second to another bucket.
+    monkeypatch.setattr("trt_async.scheduling.engine.move_to_fastest", lambda batch: None)
+    sequence, kept, spare_row = engine.sequence({"scale": ONES}), [], SlotLayout.spare_row
+
+    def noting(self, like, *, resident):
+        kept.append(resident)
+        return spare_row(self, like, resident=resident)
+
+    monkeypatch.setattr(SlotLayout, "spare_row", noting)
+    for _ in range(2):
+        await sequence.infer({"x": ONES})
+    assert kept == [False, True]
+
+
 async def test_an_encoders_outputs_go_straight_to_its_decoder(harness, tmp_path):
     engine = await CROSS.load(harness, tmp_path)
     given = CROSS.initial(4)

@@ -172,6 +172,21 @@ async def test_a_body_of_several_kilobytes_repeats_too(routine, repeats, tmp_pat
     assert len(repeats) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("m (float[n, t] x) => (float[n, t] y) { y = Neg(x) }", 1),
+        ("m (float[n, 4] x) => (int64[2, k] y) { y = NonZero(x) }", 0),
+    ],
+)
+async def test_an_open_axis_repeats_unless_it_follows_the_data(
+    routine, repeats, tmp_path, text, count
+):
+    async with routine(spec=spec_of(tmp_path, text, max_batch_size=0)) as ends:
+        assert (await ends.client.ask(binary(filled(0)))).body == ends.first.body
+    assert len(repeats) == count
+
+
 async def test_requests_repeat_over_tls(routine, repeats, tmp_path):
     access = Access(*map(str, certify(tmp_path)))
     async with routine(

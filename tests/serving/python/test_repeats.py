@@ -16,7 +16,7 @@ from tests.serving.python.support import DOUBLE, TENSORS, statistics
 from tests.serving.python.test_bundles import BATCHED, add_chain, serving  # noqa: F401
 from tests.serving.repository.support import tensor
 from tests.serving.support import JSON_SIZE, in_binary
-from tests.serving.wire import binary, own_server, post
+from tests.serving.wire import Client, binary, own_server, post
 from tests.support import until
 
 # ruff: noqa: F811
@@ -183,3 +183,62 @@ async def test_a_model_with_no_outputs_still_has_an_answer(routine, repeats, rep
     async with routine() as ends:
         answer = await ends.client.ask(binary(filled(1)))
     assert (answer.body, len(repeats)) == (ends.first.body, 1)
+
+
+async def test_an_answer_with_parameters_sets_no_precedent(routine, repeats, repository):
+    repository.add("m", MOODY, ROWS, XY)
+    async with routine(binary(filled(3))) as ends:
+        assert b'"a":1' not in (await ends.client.ask(binary(filled(0)))).body
+
+
+async def test_repeats_of_different_shapes_share_no_message(routine, repeats, repository):
+    repository.add("m", DOUBLE, BATCHED, XY)
+    async with routine() as ends:
+        clients = [ends.client, await ends.server.connect()]
+        for value in range(5):
+            inputs = [filled(value), filled(value, rows=2)]
+            answers = await asyncio.gather(*map(Client.ask, clients, map(binary, inputs)))
+            for answer, x in zip(answers, inputs, strict=True):
+                assert_array_equal(answer.y, 2 * x)
+    assert [each.reply for each in repeats] == [None] * 8
+
+
+async def test_an_expected_output_that_does_not_fit_its_block_is_sent(routine, repeats, repository):
+    methods = """
+    def execute(self, requests):
+        self.calls = getattr(self, "calls", 0) + 1
+        return [answer(np.tile(x_of(requests[0]), (1 if self.calls == 1 else 1000, 1)))]
+    """
+    repository.add("m", methods, ROWS, XY)
+    async with routine() as ends:
+        assert_array_equal((await ends.client.ask(binary(x := filled(1)))).y, np.tile(x, (1000, 1)))
+    assert len(repeats) == 1
+
+
+@pytest.mark.parametrize("copies", [1, 1000], ids=["in its block", "too large for that"])
+async def test_a_repeat_gets_the_outputs_of_a_reload_that_its_front_end_has_not_heard_of(
+    serving, repeats, repository, copies
+):
+    methods = """
+    def execute(self, requests):
+        x = x_of(requests[0])
+        return [pb.InferenceResponse([pb.Tensor(name, np.tile(x, n)) for name, n in %r.items()])]
+    """
+    repository.add("m", methods % {"y": 1}, ROWS, XY)
+    async with (
+        serving(mode="explicit", load_models=["m"]) as ends,
+        own_server(ends.proxy) as server,
+    ):
+        client = await server.connect()
+        for _ in range(3):
+            await client.ask(binary(filled(0)))
+        ends.served.on_change.pop()
+        tensors = XY + tensor("output", "z", 4 * copies)
+        repository.add("m", methods % {"y": 1, "z": copies}, ROWS, tensors)
+        await ends.served.load("m")
+        _, outputs, rest = outputs_of(await client.ask(binary(x := filled(1))))
+    assert ([data for _, data in outputs.values()], rest) == (
+        [x.tobytes(), x.tobytes() * copies],
+        b"",
+    )
+    assert len(repeats) == 2
