@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import json
 
 import numpy as np
 import pytest
@@ -13,8 +15,8 @@ from tests.serving.frontends.test_repeats import repeats  # noqa: F401
 from tests.serving.python.support import DOUBLE, TENSORS, statistics
 from tests.serving.python.test_bundles import BATCHED, add_chain, serving  # noqa: F401
 from tests.serving.repository.support import tensor
-from tests.serving.support import JSON_SIZE
-from tests.serving.wire import binary, own_server, post
+from tests.serving.support import JSON_SIZE, in_binary
+from tests.serving.wire import Client, binary, own_server, post
 from tests.support import until
 
 # ruff: noqa: F811
@@ -76,8 +78,8 @@ async def test_several_tensors_keep_the_orders_that_the_request_gave(routine, re
     repository.add("m", methods, ROWS, XY + tensor("input", "w", 4) + tensor("output", "z", 4))
     given = '{"name":"%s","shape":[1,4],"datatype":"FP32","parameters":{"binary_data_size":16}}'
     outputs = '"outputs":[{"name":"z"},{"name":"y"}],"parameters":{"binary_data_output":true}'
-    json = f'{{"inputs":[{given % "w"},{given % "x"}],{outputs}}}'.encode()
-    request = lambda w, x: post(json + w.tobytes() + x.tobytes(), {JSON_SIZE: len(json)})  # noqa: E731
+    text = f'{{"inputs":[{given % "w"},{given % "x"}],{outputs}}}'.encode()
+    request = lambda w, x: post(text + w.tobytes() + x.tobytes(), {JSON_SIZE: len(text)})  # noqa: E731
     async with routine(request(filled(0), filled(0))) as ends:
         answer = await ends.client.ask(request(w := filled(1), x := filled(5)))
     assert answer.body[-32:] == (-w).tobytes() + (x - w).tobytes()
@@ -132,3 +134,111 @@ async def test_a_client_that_leaves_cancels_its_repeat(routine, repeats, reposit
         await until(lambda: not (taken(ends) or ends.server.budget.used))
         assert (statistics(ends.served).cancelled, len(repeats)) == (1, 1)
         repository.tell("go")
+
+
+def outputs_of(answer):
+    """Each one's description and bytes, in any order."""
+    start = int(answer.headers.get(JSON_SIZE.lower(), len(answer.body)))
+    text, outputs = json.loads(answer.body[:start]), {}
+    for each in text.pop("outputs", ()):
+        stop = start + each["parameters"]["binary_data_size"]
+        outputs[each["name"]], start = (each, answer.body[start:stop]), stop
+    return text, outputs, answer.body[start:]
+
+
+@pytest.mark.parametrize("fields", [{}, {"outputs": [{"name": "z"}, {"name": "y"}]}])
+async def test_outputs_unlike_those_declared_are_answered_as_if_nothing_repeated(
+    serving, repeats, repository, fields
+):
+    methods = """
+    def execute(self, requests):
+        x = x_of(requests[0])
+        texts = np.array([[b"a"] * 4], object)
+        outputs = [
+            dict(y=x, z=-x), {}, dict(y=x), dict(z=-x, y=x), dict(y=x, z=np.int32(x)),
+            dict(y=x, z=texts), dict(y=x, z=x[0]), dict(y=x, z=x[:0]), dict(y=x, z=x, w=x),
+        ][int(x.flat[0]) // 1000]
+        return [pb.InferenceResponse([pb.Tensor(*each) for each in outputs.items()])]
+    """
+    repository.add("m", methods, ROWS, XY + tensor("output", "z", 4))
+    new_heads = itertools.count()
+
+    async def ask(x, head):
+        parameters = {"binary_data_output": True}
+        body, size = in_binary(x.tobytes(), x.shape, parameters=parameters, **fields)
+        answer = await client.ask(post(body, {JSON_SIZE: size, "head": head}))
+        return answer.status, answer.headers | {"date": ""}, outputs_of(answer)
+
+    async with serving() as ends, own_server(ends.proxy) as server:
+        client = await server.connect()
+        for mood in range(1, 9):
+            for x in map(filled, [mood] * 3 + [0] * 3 + [mood, 0]):
+                assert await ask(x, f"for {mood}") == await ask(x, next(new_heads))
+    assert repeats
+
+
+async def test_a_model_with_no_outputs_still_has_an_answer(routine, repeats, repository):
+    methods = "def execute(self, requests): return [pb.InferenceResponse([])]"
+    repository.add("m", methods, ROWS, tensor("input", "x", 4))
+    async with routine() as ends:
+        answer = await ends.client.ask(binary(filled(1)))
+    assert (answer.body, len(repeats)) == (ends.first.body, 1)
+
+
+async def test_an_answer_with_parameters_sets_no_precedent(routine, repeats, repository):
+    repository.add("m", MOODY, ROWS, XY)
+    async with routine(binary(filled(3))) as ends:
+        assert b'"a":1' not in (await ends.client.ask(binary(filled(0)))).body
+
+
+async def test_repeats_of_different_shapes_share_no_message(routine, repeats, repository):
+    repository.add("m", DOUBLE, BATCHED, XY)
+    async with routine() as ends:
+        clients = [ends.client, await ends.server.connect()]
+        for value in range(5):
+            inputs = [filled(value), filled(value, rows=2)]
+            answers = await asyncio.gather(*map(Client.ask, clients, map(binary, inputs)))
+            for answer, x in zip(answers, inputs, strict=True):
+                assert_array_equal(answer.y, 2 * x)
+    assert [each.reply for each in repeats] == [None] * 8
+
+
+async def test_an_expected_output_that_does_not_fit_its_block_is_sent(routine, repeats, repository):
+    methods = """
+    def execute(self, requests):
+        self.calls = getattr(self, "calls", 0) + 1
+        return [answer(np.tile(x_of(requests[0]), (1 if self.calls == 1 else 1000, 1)))]
+    """
+    repository.add("m", methods, ROWS, XY)
+    async with routine() as ends:
+        assert_array_equal((await ends.client.ask(binary(x := filled(1)))).y, np.tile(x, (1000, 1)))
+    assert len(repeats) == 1
+
+
+@pytest.mark.parametrize("copies", [1, 1000], ids=["in its block", "too large for that"])
+async def test_a_repeat_gets_the_outputs_of_a_reload_that_its_front_end_has_not_heard_of(
+    serving, repeats, repository, copies
+):
+    methods = """
+    def execute(self, requests):
+        x = x_of(requests[0])
+        return [pb.InferenceResponse([pb.Tensor(name, np.tile(x, n)) for name, n in %r.items()])]
+    """
+    repository.add("m", methods % {"y": 1}, ROWS, XY)
+    async with (
+        serving(mode="explicit", load_models=["m"]) as ends,
+        own_server(ends.proxy) as server,
+    ):
+        client = await server.connect()
+        for _ in range(3):
+            await client.ask(binary(filled(0)))
+        ends.served.on_change.pop()
+        tensors = XY + tensor("output", "z", 4 * copies)
+        repository.add("m", methods % {"y": 1, "z": copies}, ROWS, tensors)
+        await ends.served.load("m")
+        _, outputs, rest = outputs_of(await client.ask(binary(x := filled(1))))
+    assert ([data for _, data in outputs.values()], rest) == (
+        [x.tobytes(), x.tobytes() * copies],
+        b"",
+    )
+    assert len(repeats) == 2
