@@ -43,7 +43,8 @@ def test_a_late_start_and_a_late_look_are_told_apart_as_the_clocks_drift(drift):
     assert replays.run(waits=0.4) == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
     assert replays.run(waits=0.4, copies_in=[...]) == pytest.approx((5e-3, 0.402, 0), abs=3e-3)
     in_turn = replays.run(waits=0.4, copies_in=[...], heavy=True)
-    assert in_turn == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
+    assert in_turn == pytest.approx((0.010, 0.397, 0), abs=2e-3)
+    assert replays.run(waits=0.4, heavy=True) == pytest.approx((0.405, 2e-3, 0), abs=3e-3)
     assert replays.run(unnoticed=0.4) == pytest.approx((5e-3, 2e-3, 0.4), abs=3e-3)
 
 

@@ -35,12 +35,12 @@ class ReplayTimer:
             self._lead, unnoticed = lead - beside, beside
         spent.gpu = model = (computed - gathered) / 1e9
         spent.copy += launching - job.began + on_gpu - model
-        if job.heavy:
-            job.waited = beside - unnoticed
-        if job.copies_in and not job.heavy:
-            spent.copy += beside - unnoticed
-        else:
-            spent.gpu += beside - unnoticed
+        before = beside - unnoticed  # From the launch until the gather.
+        if job.heavy:  # Its inputs are copied meanwhile, and a turn is as long as a model's run.
+            job.waited = min(before, model) if job.copies_in else before
+        copying = before - job.waited if job.copies_in else 0
+        spent.copy += copying
+        spent.gpu += before - copying
 
 
 def charge_failure(job: Job) -> None:
