@@ -10,7 +10,7 @@ import trt_async
 from tests.gates.cuts import cuts
 from tests.gates.stories import healthy_pool, pin, play, work
 from trt_async.analysis.profile import profile_logs
-from trt_async.events import Leased, LeaseEnded, Unpinned
+from trt_async.events import Leased, LeaseEnded, Pinned, Unpinned
 from trt_async.gates import judge
 from trt_async.gates.checkpoints import CheckpointBuilder
 from trt_async.gates.judges import RunJudge
@@ -26,6 +26,7 @@ def story(text):
         moves = {
             "lease": lambda purpose="inputs": s.emit(Leased(block, purpose)),
             "return": lambda: s.emit(LeaseEnded(block)),
+            "pin": lambda: s.emit(Pinned((block,), 64)),
             "unpin": lambda: s.emit(Unpinned((block,))),
             "read": lambda on: work(s, block, on=on),
             "write": lambda on: work(s, writes=[block], on=on),
@@ -162,6 +163,11 @@ def test_a_note_says_what_the_program_holds():
     s.emit(LeaseEnded(output))
     s.emit(LeaseEnded(blocks[-1]))
     assert s.report.gates["ledger"].notes == ()
+
+
+def test_a_block_that_was_pinned_again_under_its_owner_is_not_held_once_returned():
+    report = play(story("lease array, unpin, pin, return, unpin")).report
+    assert not [note for note in report.gates["ledger"].notes if "held" in note]
 
 
 def test_pinned_bytes_are_not_device_bytes(log):

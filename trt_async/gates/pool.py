@@ -63,8 +63,7 @@ class Pool:
             self._find("lease", block, "was returned, but has no owner", event.seq)
         elif block in self.blocks:
             self._usable.discard(block)
-        else:
-            self._outlasting.pop(block, None)
+        self._outlasting.pop(block, None)
 
     def unpinned(self, event: Unpinned) -> None:
         for block in event.blocks:
