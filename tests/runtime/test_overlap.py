@@ -14,7 +14,7 @@ from trt_async import InferenceError
 from trt_async.execution import overlap
 from trt_async.testing import ForeignStream
 
-LANES = 4
+LANES = 5
 
 
 @pytest.fixture(autouse=True)
@@ -64,20 +64,20 @@ async def test_they_get_their_own_answers(harness, double):
     assert len(harness._device.overlap._ends) == overlap.AT_A_TIME
 
 
-async def test_one_waits_for_the_last_but_one(dry, double):
+async def test_one_waits_for_the_last_but_two(dry, double):
     engine = await load(dry, double)
     async with held_up(engine, map(row, range(LANES))) as (answered, events):
-        for number in (3, 2, 0):
+        for number in (4, 3, 2, 0):
             events[number].set()
-        await until(lambda: answered >= {0, 2})
+        await until(lambda: answered >= {0, 2, 3})
         await anyio.sleep(0.02)
-        assert answered == {0, 2}
-    assert answered == {0, 1, 2, 3}
+        assert answered == {0, 2, 3}
+    assert answered == {0, 1, 2, 3, 4}
 
 
 async def test_but_not_if_that_takes_much_longer(dry, double):
     engine = await load(dry, double)
-    dry._device.overlap._ends.extend([(never := threading.Event(), 1000)] * 2)
+    dry._device.overlap._ends.extend([(never := threading.Event(), 1000)] * 3)
     try:
         async with held_up(engine, map(row, range(2))) as (answered, events):
             events[1].set()
@@ -90,12 +90,12 @@ async def test_nor_for_the_producer_of_another_batch(dry, double):
     engine = await load(dry, double)
     with ForeignStream(dry) as stream, contextlib.ExitStack() as pause:
         pause.enter_context(stream.paused())
-        inputs = [row(0), stream.produce(row(1)), row(2), row(3)]
+        inputs = [row(0), stream.produce(row(1)), row(2), row(3), row(4)]
         async with held_up(engine, inputs) as (answered, events):
             with pause:
                 for event in events:
                     event.set()
-                await until(lambda: answered == {0, 2, 3})
+                await until(lambda: answered == {0, 2, 3, 4})
 
 
 async def test_the_mark_of_a_lane_that_has_closed_holds_up_nothing(harness, double):
@@ -129,9 +129,9 @@ async def test_the_scheduler_hears_how_long_each_waited(dry, double):
 
 
 async def test_a_light_batch_neither_waits_nor_is_waited_for(dry, double, monkeypatch):
-    engine, heavy = await load(dry, double), iter([True, True, False])
+    engine, heavy = await load(dry, double), iter([True, True, True, False])
     monkeypatch.setattr("trt_async.scheduling.engine.is_heavy", lambda batch: next(heavy))
     async with held_up(engine, map(row, range(LANES))) as (answered, events):
-        events[3].set()
-        await until(lambda: answered == {3})
+        events[4].set()
+        await until(lambda: answered == {4})
         assert not any(end.is_set() for end, _ in dry._device.overlap._ends)

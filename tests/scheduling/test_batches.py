@@ -95,6 +95,15 @@ def test_a_batch_beside_others_is_heavy_if_its_time_goes_with_its_rows(sim, mill
     assert [batch.heavy for batch in sim.batches()] == [False, heavy, False]
 
 
+@pytest.mark.parametrize(("on_host", "heavy"), [(24, True), (40, False)])
+def test_a_batch_that_is_bound_by_the_host_is_not_heavy(sim, on_host, heavy):
+    audit, group = sim.open_engine(lanes=2), make_group(1, 8, seconds=[1, 8])
+    group.buckets[1].host_seconds = on_host
+    for _ in range(2):
+        sim.submit(audit, group, 8)
+    assert [batch.heavy for batch in sim.batches()] == [False, heavy]
+
+
 def test_a_heavy_batch_does_not_wait_on_the_gpu_while_a_less_urgent_one_runs(sim):
     audit, group = sim.open_engine(lanes=3), make_group(1, 8, seconds=[1, 8])
     for priority in (1, 0, 0):

@@ -1,8 +1,8 @@
 """Keeps heavy batches from all sharing the GPU at once.
 
 Batches that share the GPU tend to end together, and it is then idle while the host prepares all of
-their successors. Two heavy ones are enough to fill it. So each is launched at once, but its stream
-waits for the last but one. They then end in order, and some are always queued.
+their successors. Three heavy ones fill it, where two leave gaps. So each is launched at once, but
+its stream waits for the last but two. They then end in order, and some are always queued.
 
 This order is only for speed. No memory depends on it, so it is not on record.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from trt_async.backends.base import Stream
 
-AT_A_TIME = 2
+AT_A_TIME = 3
 _MUCH_LONGER = 2  # A batch does not wait for one that takes over this many times as long.
 
 

@@ -19,6 +19,7 @@ from trt_async.scheduling.work import Request
 DEMAND = 1.0
 UNMEASURED = 0.5  # The share that a bucket is taken to need until it has been timed.
 SHORT = 0.5e-3  # Seconds. The host cannot launch batches of less than this faster than they end.
+HOST_BOUND = 4  # A batch that takes the host this many times as long leaves the GPU idle anyway.
 
 
 class StartPolicy:
@@ -96,9 +97,10 @@ def is_heavy(batch: Run) -> bool:
     """Whether at least half of its time goes with its rows, as a smaller bucket's time shows.
 
     For that part it needs the GPU to itself. The rest is latency, during which others can run.
+    To take turns costs two calls of CUDA, so one that is bound by the host is never heavy.
     """
     bucket, group = batch.bucket, batch.parts[0][0].group
-    if bucket.seconds < SHORT or group.has_state:
+    if bucket.seconds < max(SHORT, bucket.host_seconds / HOST_BOUND) or group.has_state:
         return False
     for smaller in group.largest_first():
         if smaller.seconds and smaller.rows < bucket.rows:
