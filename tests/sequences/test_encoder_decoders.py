@@ -250,7 +250,8 @@ def test_the_script_prints_what_is_said_in_each_file(whisper, backend, log, tmp_
     files = {tmp_path / f"{n}.wav": text for n, text in enumerate(SPOKEN)}
     for path, text in files.items():
         write_wav(path, speech(text))
-    variables = os.environ | {"BACKEND": backend, "LOG": str(log), "PYTHONPATH": str(ROOT)}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = os.environ | {"BACKEND": backend, "LOG": str(log), "PYTHONPATH": paths}
     done = python(TRANSCRIBE, *files, cwd=whisper.folder.parent, env=variables)
     assert done.returncode == 0, done.stderr
 
