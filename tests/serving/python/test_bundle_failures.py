@@ -97,7 +97,8 @@ async def test_an_engines_bundle_gets_its_replies_if_its_outputs_cannot_be_copie
     graph = "g (float[n, 4] x) => (int64[2, found] y) { y = NonZero(x) }"
     models.save(configure(repository, "m", ""), graph, "model.onnx")
     async with serving() as ends:
-        await ask(ends, filled(1))  # It gives the open axis a range, and is no use of its segment.
+        # The first request gives the open axis a range, and does not count towards pinning.
+        await ask(ends, filled(1))
         await pinned(ends, filled(1))
         for place in "frontends.submissions.Submission._place", "models.bundles.Gathering._misfits":
             with monkeypatch.context() as patch, anyio.fail_after(10):
